@@ -1,0 +1,1 @@
+"""tc: an ahead-of-time compiler and profiler for PyTorch models."""

@@ -1,0 +1,1 @@
+"""The .tc file format: write, read and check. Imports no torch."""

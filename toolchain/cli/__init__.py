@@ -1,0 +1,1 @@
+"""The tc command: one thin module per subcommand."""

@@ -1,0 +1,1 @@
+"""The compiler: one subpackage per stage."""

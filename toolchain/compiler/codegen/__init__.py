@@ -1,0 +1,1 @@
+"""Source generation: kernels for each back end, and the wrapper that launches them."""

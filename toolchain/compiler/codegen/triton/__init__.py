@@ -1,0 +1,1 @@
+"""The CUDA back end: loop kernels to Triton, and Triton to cubins."""

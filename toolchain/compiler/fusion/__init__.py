@@ -1,0 +1,1 @@
+"""Decides which values get memory and which share a kernel."""

@@ -1,0 +1,1 @@
+"""The three intermediate representations: tensor graph, loop kernels and launch plan."""

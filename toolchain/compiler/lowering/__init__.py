@@ -1,0 +1,1 @@
+"""From tensor operators to scalar loop bodies."""

@@ -1,0 +1,1 @@
+"""Orders launches, names kernels and lays out the arena."""

@@ -1,0 +1,1 @@
+"""The C ABI, its C++ sources and the Python loader. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Provenance records, queries and the files that tlparse reads. Imports no torch."""
