@@ -1,0 +1,22 @@
+// What a generated CPU kernel and the CPU runtime see of each other.
+#pragma once
+#include <stdint.h>
+
+// Each thread has this much scratch memory, aligned to a page. Its contents do not survive a task.
+#define TC_SCRATCH_BYTES (4 << 20)
+
+struct tc_cpu;
+
+// One piece of a kernel's work. `context` is what the kernel gave to `parallel`.
+typedef void tc_task(const void* context, int64_t task, void* scratch);
+
+struct tc_cpu {
+  int threads;
+  // Runs tasks 0 to count - 1, each once, on the caller and the pool, and returns when all have finished.
+  // A single task runs on the caller, and wakes nobody.
+  void (*parallel)(tc_cpu* cpu, int64_t count, tc_task* task, const void* context);
+  // Reports failure `site` of the current launch. Any thread may call it; the first report is kept.
+  void (*fail)(tc_cpu* cpu, int site, int64_t detail);
+};
+
+typedef void tc_cpu_kernel(tc_cpu* cpu, void* const* buffers, const int64_t* sizes);
