@@ -1,0 +1,166 @@
+"""Joins the exported program, the tensor graph and the plan into a provenance record, and proves that it is exact."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from toolchain.compiler.ir import graph as ir
+from toolchain.compiler.ir.plan import Callback, Launch, Plan
+from toolchain.compiler.ir.printing import print_graph
+from toolchain.compiler.ir.program import Program
+from toolchain.errors import InternalError
+from toolchain.trace.origins import Fate, PreGradNode
+from toolchain.trace.record import LaunchRecord, PostGradNode, Provenance, headline_frame
+
+# A pre-grad node may become several post-grad nodes. Its fate is the first of theirs in this order.
+_PRECEDENCE = (Fate.COMPUTED, Fate.SIZE, Fate.CHECK, Fate.VIEW, Fate.FOLDED, Fate.DEAD)
+
+
+def record_provenance(
+    program: Program, graph: ir.Graph, names: Mapping[ir.Node, str], fates: Mapping[str, Fate], plan: Plan
+) -> Provenance:
+    """`fates` holds those that the front end and the passes have settled; the rest follow from `graph`."""
+    pre_grad = {node.name: node for node in program.pre_grad}
+    nodes = {names[node]: node for node in graph.walk()}
+    sites = plan.sites()
+    _fail_on(_holes_in_plan(nodes, sites) + _unknown_origins(program.pre_grad, nodes))
+
+    launched = {name for site in sites for name, _ in site.costs}
+    final = _settle_fates(pre_grad, nodes, launched, {**program.fates, **fates})
+    _fail_on([f"pre-grad node {name} ({node.op}) has no fate" for name, node in pre_grad.items() if name not in final])
+
+    post_grad = {name: PostGradNode(name, _kind(node), _own_origins(node, final)) for name, node in nodes.items()}
+    return Provenance(
+        pre_grad=pre_grad,
+        fates={name: final[name] for name in pre_grad},
+        post_grad=post_grad,
+        pre_grad_text=_print_pre_grad(program),
+        post_grad_text=print_graph(graph, names),
+        launches=tuple(_launch_record(site, post_grad, final) for site in sites),
+    )
+
+
+def _fail_on(problems: Sequence[str]) -> None:
+    if problems:
+        more = [f"and {len(problems) - 10} more"] if len(problems) > 10 else []
+        raise InternalError("\n  ".join(["provenance is not exact:", *problems[:10], *more]))
+
+
+def _holes_in_plan(nodes: Mapping[str, ir.Node], sites: Sequence[Launch | Callback]) -> list[str]:
+    problems = []
+    for position, site in enumerate(sites, 1):
+        if site.handle != position:
+            problems.append(f"launch {site.key} is number {position} in the wrapper")
+        if not site.costs:
+            problems.append(f"launch {site.key} lists no node")
+        problems += [f"launch {site.key} lists the unknown node {name}" for name, _ in site.costs if name not in nodes]
+    launched = {name for site in sites for name, _ in site.costs}
+    return problems + [
+        f"post-grad node {name} {node!r}, from {', '.join(node.origins) or 'nowhere'}, is in no launch"
+        for name, node in nodes.items()
+        if name not in launched and _needs_launch(node)
+    ]
+
+
+def _unknown_origins(pre_grad: Sequence[PreGradNode], nodes: Mapping[str, ir.Node]) -> list[str]:
+    known = {node.name for node in pre_grad}
+    problems = [] if len(known) == len(pre_grad) else ["two pre-grad nodes have the same name"]
+    return problems + [
+        f"post-grad node {name} comes from the unknown pre-grad node {origin}"
+        for name, node in nodes.items()
+        for origin in node.origins
+        if origin not in known
+    ]
+
+
+def _is_pure_view(node: ir.Node) -> bool:
+    return isinstance(node.op, ir.View) and len(node.args) == 1
+
+
+def _kind(node: ir.Node) -> str:
+    return "gather" if isinstance(node.op, ir.View) and not _is_pure_view(node) else type(node.op).__name__.lower()
+
+
+def _needs_launch(node: ir.Node) -> bool:
+    if isinstance(node.op, ir.Fallback):
+        return True
+    if isinstance(node.op, ir.Assert):
+        return 0 not in node.args[0].shape
+    return _node_fate(node) is Fate.COMPUTED and not node.subgraphs and 0 not in node.shape
+
+
+def _node_fate(node: ir.Node) -> Fate:
+    if isinstance(node.op, ir.Constant | ir.Full):
+        return Fate.FOLDED
+    if isinstance(node.op, ir.Input | ir.State | ir.Result) or _is_pure_view(node):
+        return Fate.VIEW
+    if isinstance(node.op, ir.Assert | ir.Check):
+        return Fate.CHECK
+    return Fate.SIZE if isinstance(node.op, ir.ReadSize) else Fate.COMPUTED
+
+
+def _settle_fates(
+    pre_grad: Mapping[str, PreGradNode], nodes: Mapping[str, ir.Node], launched: set[str], settled: Mapping[str, Fate]
+) -> dict[str, Fate]:
+    """What survives in the graph outranks what a pass said, since a pass may have removed only a part of a node."""
+    parts: dict[str, set[Fate]] = defaultdict(set)
+    for name, node in nodes.items():
+        fate = _node_fate(node)
+        if fate is Fate.COMPUTED and name not in launched and not node.subgraphs:
+            fate = Fate.DEAD  # it has no elements
+        for position, origin in enumerate(node.origins):
+            earlier = (pre_grad[other].op for other in node.origins[:position])
+            if settled.get(origin) is not Fate.MERGED or pre_grad[origin].op not in earlier:
+                parts[origin].add(fate)
+
+    fates = dict(settled)
+    for name, found in parts.items():
+        if Fate.CHECK in found and "assert" in pre_grad[name].op:
+            fates[name] = Fate.CHECK  # and not the cast of its condition
+        elif settled.get(name) is not Fate.MERGED or Fate.COMPUTED in found:
+            fates[name] = min(found, key=_PRECEDENCE.index)
+    return fates
+
+
+def _own_origins(node: ir.Node, fates: Mapping[str, Fate]) -> tuple[str, ...]:
+    """A view that a layer ends in is often composed with the views after it. It then stands for those alone."""
+    origins = tuple(dict.fromkeys(node.origins))
+    if _is_pure_view(node):
+        return tuple(name for name in origins if fates[name] is not Fate.COMPUTED) or origins
+    return origins
+
+
+def _launch_record(
+    site: Launch | Callback, post_grad: Mapping[str, PostGradNode], fates: Mapping[str, Fate]
+) -> LaunchRecord:
+    """Reading another launch's result through that node's last reshape is not computing the node, so it is left out."""
+    costs: dict[str, int] = defaultdict(int)
+    for name, cost in site.costs:
+        costs[name] += cost
+    views = {name for name, cost in costs.items() if post_grad[name].op == "view" and not cost}
+    own = {origin for name in costs if name not in views for origin in post_grad[name].origins}
+    foreign = {
+        name
+        for name in views
+        if any(fates[origin] is Fate.COMPUTED and origin not in own for origin in post_grad[name].origins)
+    }
+    kept = [(name, cost) for name, cost in costs.items() if name not in foreign] or list(costs.items())
+    return LaunchRecord(site.name, site.handle, tuple(kept), site.refusals if isinstance(site, Launch) else ())
+
+
+def _print_pre_grad(program: Program) -> str:
+    """One line per node, under a comment with its source line wherever that changes."""
+    lines = [f"# inputs: {', '.join(port.name for port in program.signature.inputs)}"]
+    previous = None
+    for node in program.pre_grad:
+        frame = headline_frame(node.stack)
+        if frame and (frame, node.module) != previous:
+            module = f" ({node.module})" if node.module else ""
+            lines += ["", _one_line(f"# {frame.file}:{frame.line} in {frame.function}{module}: {frame.text}")]
+        previous = frame, node.module
+        result = f": {node.result}" if node.result else ""
+        lines.append(_one_line(f"{node.name}{result} = {node.op}({node.arguments})"))
+    return "\n".join(lines)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.splitlines())
