@@ -128,7 +128,7 @@ class Provenance:
         return {name: position for position, name in enumerate(self.pre_grad)}
 
     def _payers(self, node: PostGradNode) -> list[str]:
-        """The origins that bear a node's cost. A batch norm folded into a convolution bears none of the convolution's."""
+        """The origins that bear a node's cost. A batch norm folded into a convolution bears none of it."""
         payers = [name for name in node.origins if self.fates[name] in (Fate.COMPUTED, Fate.CHECK)]
         if node.op in _HEAVY_POST_GRAD:
             payers = [name for name in payers if _HEAVY_PRE_GRAD.search(self.pre_grad[name].op)] or payers

@@ -1,0 +1,1 @@
+"""Times tc beside its peers: `python -m benchmarks.run --help`."""
