@@ -1,0 +1,46 @@
+"""Common subexpressions: equal nodes become one, which carries the origins of all."""
+
+from collections.abc import Hashable
+
+import torch
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.passes.rewriting import Ledger, joined, rewrite, settle
+from toolchain.trace.origins import Fate
+
+COMPARED_BY_VALUE = 1 << 16  # elements; larger constants are equal only if they are the same memory
+
+
+def _identity(op: g.Op) -> Hashable:
+    if not isinstance(op, g.Constant):
+        return op
+    tensor = op.data.tensor
+    if op.data.name or tensor.numel() > COMPARED_BY_VALUE:
+        return tensor.data_ptr(), tensor.stride()
+    return bytes(tensor.new_empty(tensor.shape).copy_(tensor).flatten().view(torch.uint8).numpy())
+
+
+def merge_equal_nodes(graph: Graph, ledger: Ledger) -> Graph:
+    first: dict[Hashable, Node] = {}
+    kept: dict[Node, Node] = {}
+    copies: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        unique = isinstance(node.op, g.Input | g.State | g.MultiResult)
+        key = node if unique else (_identity(node.op), tuple(kept[arg] for arg in node.args), node.type)
+        kept[node] = first.setdefault(key, node)
+        copies.setdefault(kept[node], []).append(node)
+    survivors = set(joined(*(node.origins for node in copies)))
+    for node in graph.nodes:
+        if kept[node] is not node and node.args:
+            settle(ledger, set(node.origins) - survivors, Fate.MERGED)
+    rebuilt: dict[Node, Node] = {}
+
+    def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node:
+        if kept[node] is node:
+            b.origins = joined(*(copy.origins for copy in copies[node]))
+            rebuilt[node] = b.add(node.op, args, node.dtype, node.shape)
+        return rebuilt[kept[node]]
+
+    return rewrite(graph, rule)

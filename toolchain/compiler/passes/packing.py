@@ -1,0 +1,78 @@
+"""Lays out the weights of matrix products and convolutions in the order that the kernels read them.
+
+The operand becomes a view of the packed constant, so the graph still means the same. A convolution's weights are
+ordered window first and channel last, to match channels-last activations.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.passes.rewriting import prune, rewrite
+from toolchain.compiler.passes.weights import is_weight, weight_name, weight_origins, weight_value
+from toolchain.compiler.target import Target
+
+
+def is_depthwise(conv: Node) -> bool:
+    """Whether groups have too few output channels for a matrix tile, so that the convolution runs as a reduction."""
+    assert isinstance(conv.op, g.Conv)
+    return conv.op.groups > 1 and shapes.estimate(conv.shape[1]) // conv.op.groups < 4
+
+
+def _panels(columns: torch.Tensor, panel: int) -> torch.Tensor:
+    """[groups, N, K] as [groups, ceil(N / panel), K, panel], padded with zeros."""
+    groups, count, depth = columns.shape
+    whole = count // panel
+    packed = columns.new_empty(groups, math.ceil(count / panel), depth, panel)
+    packed[:, :whole] = columns[:, : whole * panel].unflatten(1, (whole, panel)).transpose(2, 3)
+    if whole * panel < count:
+        packed[:, whole] = 0
+        packed[:, whole, :, : count - whole * panel] = columns[:, whole * panel :].transpose(1, 2)
+    return packed
+
+
+def _pack(b: Builder, weight: Node, op: g.Matmul | g.Conv, panel: int) -> Node:
+    value, point = weight_value(weight), shapes.axes(weight.shape)
+    if isinstance(op, g.Matmul):
+        columns = value.t()[None]
+        group, column, depth = sym.total(()), point[1], point[0]
+    else:
+        width = value.shape[0] // op.groups
+        columns = value.movedim(1, -1).reshape(op.groups, width, -1)
+        group, column = point[0] // width, point[0] % width
+        depth = shapes.flatten((*point[2:], point[1]), shapes.dense_strides((*weight.shape[2:], weight.shape[1])))
+    if not panel:
+        return b.view(b.constant(columns.contiguous(), weight_name(weight)), weight.shape, (group, column, depth))
+    packed = b.constant(_panels(columns, panel), weight_name(weight))
+    return b.view(packed, weight.shape, (group, column // panel, depth, column % panel))
+
+
+def pack_weights(graph: Graph, target: Target) -> Graph:
+    done: dict[tuple[Node, int], Node] = {}
+
+    def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
+        op = node.op
+        if not (isinstance(op, g.Matmul | g.Conv) and node.dtype.is_float and is_weight(args[1])):
+            return None
+        if isinstance(op, g.Matmul) and len(args[1].shape) != 2:
+            return None
+        weight = args[1]
+        b.origins = weight_origins(weight) or node.origins
+        if isinstance(op, g.Conv) and is_depthwise(node):
+            rank = len(weight.shape)
+            stored = b.constant(weight_value(weight).movedim(0, -1).contiguous(), weight_name(weight))
+            packed = b.permute(stored, (rank - 1, *range(rank - 1)))
+        else:
+            op = replace(op, panel=0 if node.dtype is DType.F64 else target.panel)
+            key = (weight, op.groups if isinstance(op, g.Conv) else 0)
+            packed = done[key] = done.get(key) or _pack(b, weight, op, op.panel)
+        b.origins = node.origins
+        return b.add(op, (args[0], packed), node.dtype, node.shape)
+
+    return prune(rewrite(graph, rule))

@@ -1,0 +1,43 @@
+"""Reads operands that are known at build time."""
+
+import torch
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.passes.evaluate import evaluate_node
+from toolchain.compiler.passes.rewriting import joined
+
+
+def is_static(node: Node) -> bool:
+    """Whether neither the node's shape nor its formulas read a size symbol."""
+    op = node.op
+    formulas = (
+        (*op.index, op.mask) if isinstance(op, g.View | g.Scatter) else (op.value,) if isinstance(op, g.Iota) else ()
+    )
+    positional = all(name[0] in "ig" and name[1:].isdigit() for name in sym.names(*formulas))
+    return positional and all(isinstance(extent, int) for extent in node.shape)
+
+
+def is_plain_view(node: Node) -> bool:
+    return isinstance(node.op, g.View) and len(node.args) == 1
+
+
+def is_weight(node: Node) -> bool:
+    """Whether the node is a constant, or a view of one."""
+    while is_plain_view(node) and is_static(node):
+        node = node.args[0]
+    return isinstance(node.op, g.Constant | g.Full) and is_static(node)
+
+
+def weight_value(node: Node) -> torch.Tensor:
+    return evaluate_node(node, [weight_value(arg) for arg in node.args])
+
+
+def weight_origins(*nodes: Node) -> tuple[str, ...]:
+    """The origins that a constant made from these weights stands for."""
+    return joined(*(joined(weight_origins(*node.args), node.origins) for node in nodes))
+
+
+def weight_name(node: Node) -> str:
+    return node.op.data.name if isinstance(node.op, g.Constant) else weight_name(node.args[0]) if node.args else ""
