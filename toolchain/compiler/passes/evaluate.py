@@ -1,0 +1,326 @@
+"""The reference meaning of the tensor graph, in eager PyTorch: for constant folding, and for testing the other stages."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import fields, replace
+from functools import reduce
+from types import MappingProxyType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import scalars, shapes, sym
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.ir.sym import Expr, Sym
+from toolchain.errors import InputError, InternalError, RunError
+
+_RENAMED = MappingProxyType(
+    {"not": "bitwise_not", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
+    | {"shl": "bitwise_left_shift", "shr": "bitwise_right_shift"}
+)
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # PyTorch stores these, but has few kernels for them
+_SIGN = -(2**63)
+
+
+def _cast(x: Tensor, dtype: DType) -> Tensor:
+    if dtype.is_half:
+        x = x.float()
+    elif x.is_floating_point() and dtype.is_int and dtype is not DType.I32:
+        x = x.long()
+    return x.to(dtype.torch)
+
+
+def _unsigned64(name: str, a: Tensor, b: Tensor) -> Tensor:
+    """The operators whose result differs when int64 bits are read as unsigned."""
+    if name in ("lt", "le", "maximum", "minimum"):
+        result = getattr(torch, name)(a ^ _SIGN, b ^ _SIGN)
+        return result if result.dtype is torch.bool else result ^ _SIGN
+    x, y = (t.view(torch.uint64).numpy() for t in (a, b if name == "shr" else b + (b == 0)))
+    result = torch.tensor({"shr": operator.rshift, "truncdiv": operator.floordiv, "fmod": operator.mod}[name](x, y))
+    return result.view(torch.int64) * (1 if name == "shr" else b != 0)
+
+
+def _pointwise(name: str, args: Sequence[Tensor], dtype: DType) -> Tensor:
+    if name == "cast":
+        return _cast(args[0], dtype)
+    if name == "bitcast":
+        return args[0].view(dtype.torch)
+    if args[-1].dtype in _WIDE_UNSIGNED:
+        signed = [x if x.dtype is torch.bool else x.long() for x in args]
+        differs = name in ("lt", "le", "maximum", "minimum", "shr", "truncdiv", "fmod")
+        if args[-1].dtype is torch.uint64 and differs:
+            return _unsigned64(name, *signed).to(dtype.torch)
+        return _pointwise("cast" if name == "abs" else name, signed, DType.I64).to(dtype.torch)
+    if dtype.is_int and name in ("truncdiv", "fmod"):
+        a, b = args
+        minus_one = b.long() == -1
+        safe = torch.where((b == 0) | minus_one, 1, b)
+        if name == "fmod":
+            return torch.fmod(a, safe)
+        return torch.where(minus_one, -a, torch.div(a, safe, rounding_mode="trunc")) * (b != 0)
+    return getattr(torch, _RENAMED.get(name, name))(*args)
+
+
+def _formula(e: Sym, values: Mapping[str, Tensor]) -> Tensor:
+    """`e` at every point, as a tensor that broadcasts along the axes that it does not read."""
+
+    def atom(a: sym.Atom) -> Tensor:
+        if a.name:
+            return values[a.name]
+        args = [_formula(x, values) for x in a.args]
+        if a.kind in ("div", "mod"):
+            return (operator.floordiv if a.kind == "div" else operator.mod)(args[0], args[1].clamp(min=1))
+        return torch.maximum(*args) if a.kind == "max" else (args[0] >= 0).long()
+
+    parts = [reduce(operator.mul, map(atom, m), torch.tensor(c)) for m, c in sym.terms(e).items()]
+    return reduce(operator.add, parts) if parts else torch.tensor(0)
+
+
+def _points(shape: Sequence[int], lookups: Sequence[Tensor] = ()) -> dict[str, Tensor]:
+    axes = {f"i{d}": torch.arange(n).view(n, *[1] * (len(shape) - 1 - d)) for d, n in enumerate(shape)}
+    return axes | {f"g{k}": lookup for k, lookup in enumerate(lookups)}
+
+
+def _strided(x: Tensor, index: Sequence[Sym], shape: Sequence[int]) -> Tensor | None:
+    """The view as plain strides over `x`, where there are such."""
+    rest = shapes.flatten(index, x.stride())
+    strides = []
+    for d in range(len(shape)):
+        split = sym.linear(rest, f"i{d}")
+        if split is None or not isinstance(split[0], int) or split[0] < 0:
+            return None
+        strides.append(split[0])
+        rest = split[1]
+    return x.as_strided(shape, strides, x.storage_offset() + rest) if isinstance(rest, int) else None
+
+
+def _view(op: g.View, x: Tensor, lookups: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    if 0 in shape or x.numel() == 0 or op.mask == 0:
+        return torch.full(shape, op.fill.value, dtype=x.dtype)
+    if not lookups and op.mask == 1:
+        result = _strided(x, op.index, shape)
+        result = _strided(x.contiguous(), op.index, shape) if result is None else result
+        if result is not None:
+            return result
+    elif not lookups and op.mask == sym.product(map(sym.within, op.index, x.shape)):
+        # Plain padding, as in packed weights: pad once, and what remains may be strides.
+        reach = [(max(0, -sym.bounds(i)[0]), max(0, sym.bounds(i)[1] + 1 - n)) for i, n in zip(op.index, x.shape)]
+        if math.prod(n + a + b for n, (a, b) in zip(x.shape, reach)) <= 2 * math.prod(shape):
+            padded = torch.full([int(n + a + b) for n, (a, b) in zip(x.shape, reach)], op.fill.value, dtype=x.dtype)
+            padded[tuple(slice(int(a), int(a + n)) for n, (a, _) in zip(x.shape, reach))] = x
+            return _view(g.View(tuple(i + int(a) for i, (a, _) in zip(op.index, reach))), padded, (), shape)
+    points = _points(shape, lookups)
+    index = [_formula(i, points) for i in op.index]
+    if op.mask == 1:
+        return x[tuple(index)].expand(shape)
+    result = x[tuple(i.clamp(0, n - 1) for i, n in zip(index, x.shape))]
+    return torch.where(_formula(op.mask, points) != 0, result, torch.tensor(op.fill.value, dtype=x.dtype)).expand(shape)
+
+
+def _scatter(op: g.Scatter, base: Tensor, source: Tensor, lookups: Sequence[Tensor]) -> Tensor:
+    points = _points(source.shape, lookups)
+    result = base.clone(memory_format=torch.contiguous_format)
+    kept = (_formula(op.mask, points) != 0).expand(source.shape)
+    offsets = _formula(shapes.flatten(op.index, result.stride()), points).expand(source.shape)[kept]
+    if op.combine == "set":
+        result.view(-1).scatter_(0, offsets, source[kept])
+    else:
+        kind = {"max": "amax", "min": "amin"}.get(op.combine, op.combine)
+        result.view(-1).scatter_reduce_(0, offsets, source[kept], kind)
+    return result
+
+
+def _reduce(op: g.Reduce, x: Tensor, shape: Sequence[int]) -> Tensor:
+    others = [d for d in range(x.dim()) if d not in op.dims]
+    rows = x.permute(*others, *op.dims).flatten(len(others))
+    if rows.shape[-1] == 0:
+        return torch.full(shape, scalars.identity(op.kind, DType.of(x.dtype)), dtype=x.dtype)
+    name = {"max": "amax", "min": "amin"}.get(op.kind, op.kind)
+    return getattr(torch, name)(rows.byte() if x.dtype is torch.bool else rows, -1).reshape(shape)
+
+
+def _conv(op: g.Conv, x: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor:
+    if 0 in shape or x.numel() == 0:
+        return x.new_zeros(shape)
+    padding: list[int] = []
+    for d, before in enumerate(op.padding):
+        needed = (shape[2 + d] - 1) * op.stride[d] + (weight.shape[2 + d] - 1) * op.dilation[d] + 1
+        padding = [before, needed - before - x.shape[2 + d], *padding]
+    convolve: Callable[..., Tensor] = (F.conv1d, F.conv2d, F.conv3d)[len(op.stride) - 1]
+    return convolve(F.pad(x, padding), weight, None, op.stride, 0, op.dilation, op.groups)
+
+
+def _attention(op: g.Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+    scores = q @ k.mT * op.scale + (0 if bias is None else bias)
+    if op.causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+    return scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) @ v
+
+
+def _arithmetic(op: g.Op, args: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    x = args[0]
+    match op:
+        case g.Concat():
+            return torch.cat(list(args), op.dim)
+        case g.Scatter():
+            return _scatter(op, x, args[1], args[2:])
+        case g.Reduce():
+            return _reduce(op, x, shape)
+        case g.Scan():
+            result = getattr(torch, f"cum{op.kind}")(x, op.dim)
+            return result if op.kind in ("sum", "prod") else result.values
+        case g.ArgSort():
+            return x.argsort(dim=op.dim, descending=op.descending, stable=True).narrow(op.dim, 0, shape[op.dim])
+        case g.Softmax():
+            return x.log_softmax(op.dim) if op.log else x.softmax(op.dim)
+        case g.Norm():
+            x = x - x.mean(op.dims, keepdim=True) if op.centered else x
+            return x * ((x * x).mean(op.dims, keepdim=True) + op.eps).rsqrt()
+        case g.Matmul():
+            batch = args[1].dim() - 2
+            return (x.reshape(*x.shape[:batch], math.prod(x.shape[batch:-1]), x.shape[-1]) @ args[1]).reshape(shape)
+        case g.Conv():
+            return _conv(op, x, args[1], shape)
+        case g.Attention():
+            return _attention(op, *args)
+    raise InternalError(f"{type(op).__name__} has no value of its own")
+
+
+def evaluate_node(node: Node, args: Sequence[Tensor]) -> Tensor:
+    """The value of a tensor node whose sizes are all known. It may share memory with `args`, with any strides."""
+    op, dtype = node.op, node.dtype
+    shape: Any = node.shape
+    match op:
+        case g.Constant():
+            return op.data.tensor
+        case g.Full():
+            return torch.tensor(op.value, dtype=dtype.torch).expand(shape)
+        case g.Iota():
+            return _formula(op.value, _points(shape)).expand(shape)
+        case g.Pointwise():
+            return _pointwise(op.name, args, dtype)
+        case g.View() if dtype.torch in _WIDE_UNSIGNED:
+            signed = replace(op, fill=g.Full(DType.I64.convert(op.fill.value)))
+            return _view(signed, args[0].long(), args[1:], shape).to(dtype.torch)
+        case g.View():
+            return _view(op, args[0], args[1:], shape)
+    if dtype is DType.F32:
+        args = [x.float() if x.is_floating_point() else x for x in args]
+    return _arithmetic(op, [x.long() if x.dtype in _WIDE_UNSIGNED else x for x in args], shape).to(dtype.torch)
+
+
+def _with_sizes(node: Node, sizes: Mapping[str, int]) -> Node:
+    """`node` with numbers for its size symbols."""
+    if not sizes:
+        return node
+    shape = tuple(sym.substitute(extent, sizes) for extent in node.shape)
+    domain = node.args[1].shape if isinstance(node.op, g.Scatter) else node.shape
+    values = {**sizes, **shapes.bind(shapes.axes([sym.substitute(extent, sizes) for extent in domain]))}
+
+    def known(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(known, value))
+        return sym.substitute(value, values) if isinstance(value, Expr) else value
+
+    op = replace(node.op, **{field.name: known(getattr(node.op, field.name)) for field in fields(node.op)})
+    return Node(op, node.args, g.TensorType(node.dtype, shape), node.origins)
+
+
+def _bind(symbol: Expr, value: int, sizes: dict[str, int], error: type[RunError]) -> None:
+    (name,) = symbol.names
+    if not symbol.lo <= value <= symbol.hi:
+        raise error(f"{name} is {value}, outside its range of {symbol.lo} to {symbol.hi}")
+    sizes[name] = value
+
+
+def _input_sizes(graph: Graph, inputs: Sequence[Tensor]) -> dict[str, int]:
+    for node, x in zip(graph.inputs, inputs, strict=True):
+        if x.dtype is not node.dtype.torch or x.dim() != len(node.shape):
+            raise InputError(f"expected {node.type}, got {x.dtype}{list(x.shape)}")
+    sizes: dict[str, int] = {}
+    pairs = [pair for node, x in zip(graph.inputs, inputs) for pair in zip(node.shape, x.shape)]
+    for extent, actual in pairs:
+        unknown = sym.substitute(extent, sizes)
+        if len(sym.names(unknown)) == 1:
+            (atom,) = [a for a in sym.atoms(unknown) if a.name]
+            match sym.linear(unknown, atom.name):
+                case (int(step), int(start)):
+                    _bind(sym.size(atom.name, atom.lo, atom.hi), (actual - start) // step, sizes, InputError)
+    for extent, actual in pairs:
+        if sym.substitute(extent, sizes) != actual:
+            raise InputError(f"a dimension of size {actual} should be {extent}, where {sizes}")
+    return sizes
+
+
+FallbackCall = Callable[[Node, Sequence[Tensor]], Sequence[Tensor]]
+
+
+def _run(graph: Graph, values: dict[Node, Any], sizes: dict[str, int], fallback: FallbackCall | None) -> list[Tensor]:
+    def call(subgraph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
+        return _run(subgraph, dict(zip(subgraph.inputs, operands, strict=True)), sizes, fallback)
+
+    for node in graph.nodes:
+        if node in values:
+            continue
+        op, args = node.op, [values[arg] for arg in node.args]
+        match op:
+            case g.Assert():
+                if not args[0].all():
+                    detail = args[1][~args[0]][0].item() if args[1:] else ""
+                    raise RunError(op.message.replace("{value}", str(detail)))
+            case g.Check():
+                if sym.substitute(op.condition, sizes) != 1:
+                    raise RunError(op.message)
+            case g.ReadSize():
+                _bind(op.symbol, int(args[0]), sizes, RunError)
+            case g.Cond():
+                values[node] = call(op.then if args[0] else op.otherwise, args[1:])
+                for symbol, a, b in op.sizes:
+                    _bind(symbol, int(sym.bounds(sym.substitute(a if args[0] else b, sizes))[0]), sizes, RunError)
+            case g.While():
+                while call(op.test, args)[0]:
+                    args[: len(op.results)] = call(op.body, args)
+                values[node] = args
+            case g.Fallback() if fallback:
+                values[node] = fallback(node, args)
+            case g.Result():
+                values[node] = args[0][op.position]
+            case _:
+                known = _with_sizes(node, sizes)
+                values[node] = result = evaluate_node(known, args)
+                if tuple(result.shape) != known.shape or result.dtype is not node.dtype.torch:
+                    raise InternalError(f"{node} from {node.origins} gave {result.dtype}{list(result.shape)}")
+    return [values[output.node] for output in graph.outputs]
+
+
+def evaluate_graph(
+    graph: Graph,
+    inputs: Sequence[Tensor],
+    state: MutableMapping[g.Data, Tensor] | None = None,
+    fallback: FallbackCall | None = None,
+) -> list[Tensor]:
+    """Runs `graph` as a compiled model would: it mutates `inputs`, and carries `state` over to the next call."""
+    state = {} if state is None else state
+    sizes = _input_sizes(graph, inputs)
+    values: dict[Node, Any] = {node: x.clone() for node, x in zip(graph.inputs, inputs)}
+    for node in graph.nodes:
+        if isinstance(node.op, g.State):
+            values[node] = state.get(node.op.initial, node.op.initial.tensor)
+    results = []
+    for output, value in zip(graph.outputs, _run(graph, values, sizes, fallback)):
+        strides: Any = [sym.substitute(s, sizes) for s in output.strides or shapes.dense_strides(value.shape)]
+        result = torch.empty_strided(value.shape, strides, dtype=value.dtype)
+        distinct = tuple(slice(1 if stride == 0 else None) for stride in strides)
+        result[distinct] = value[distinct]
+        results.append(result)
+    for target, update in graph.updates:
+        if isinstance(target.op, g.State):
+            state[target.op.initial] = values[update].clone()
+        else:
+            inputs[graph.inputs.index(target)].copy_(values[update])
+    return results
