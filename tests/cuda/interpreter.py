@@ -1,0 +1,152 @@
+"""Runs the shipped Triton source in Triton's interpreter, and mends the interpreter's gaps in this one place.
+
+It lacks libdevice and inline assembly, gets bfloat16 rounding and products wrong, cannot take a run-time loop bound under
+NumPy 2.4, and reduces one element at a time. On top of that, every access here is checked against the known buffers.
+"""
+
+import contextlib
+import hashlib
+import linecache
+import types
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter as ti
+from triton.runtime.jit import JITFunction
+
+_TORCH_NAMES = {"rint": "round"}
+_BUILDER = ti.InterpreterBuilder
+
+
+def _tensor(data, dtype, scalar):
+    return tl.tensor(ti.TensorHandle(data, dtype), dtype if scalar else tl.block_type(dtype, list(data.shape)))
+
+
+class _Libdevice:
+    def __getattr__(self, name):
+        def call(*args):
+            result = getattr(torch, _TORCH_NAMES.get(name, name))(*(torch.tensor(a.handle.data) for a in args))
+            return _tensor(result.numpy(), args[0].dtype, not any(a.type.is_block() for a in args))
+
+        return call
+
+
+def _from_bfloat16(handle):
+    if handle.dtype != tl.bfloat16:
+        return handle
+    return ti.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _cast(self, source, target, *_):
+    data = _from_bfloat16(source).data
+    if target.scalar == tl.bfloat16:
+        data = torch.tensor(data.astype(np.float32)).bfloat16().view(torch.uint16).numpy()
+    return ti.TensorHandle(data.astype(ti._get_np_dtype(target)), target.scalar)
+
+
+def _dot(self, a, b, total, *_):
+    a, b = (_from_bfloat16(x).data.astype(total.data.dtype) for x in (a, b))
+    return ti.TensorHandle(a @ b + total.data, total.dtype.scalar)
+
+
+def _combine(op, inputs, left, right):
+    tensors = [_tensor(data, x.dtype, False) for side in (left, right) for data, x in zip(side, inputs)]
+    result = op.combine_fn(*tensors)
+    return [r.handle.data for r in (result if isinstance(result, tuple) else (result,))]
+
+
+def _tree_reduce(op, inputs):
+    inputs_1d, axis = op.unravel(inputs, op.axis)
+    parts = [x.handle.data for x in inputs_1d]
+    while parts[0].shape[axis] > 1:
+        parts = _combine(op, inputs, *zip(*(np.split(part, 2, axis) for part in parts)))
+    return [op.to_tensor(part if op.keep_dims else part.squeeze(axis), x.dtype) for part, x in zip(parts, inputs)]
+
+
+def _doubling_scan(op, inputs):
+    data, step = np.moveaxis(inputs[0].handle.data, op.axis, 0).copy(), 1
+    while step < len(data):
+        combined = _combine(op, inputs, [np.roll(data, step, 0)], [data])[0]
+        data[step:], step = combined[step:], 2 * step
+    return [op.to_tensor(np.moveaxis(data, 0, op.axis), inputs[0].dtype)]
+
+
+def _range(*bounds, **_):
+    numbers = [int(b.handle.data.item()) if isinstance(b, tl.tensor) else b for b in bounds]
+    return (_tensor(np.array([i], np.int32), tl.int32, True) for i in range(*numbers))
+
+
+def _checked(method, mask_position, regions):
+    def access(self, *args, **kwargs):
+        pointers = next(a for a in args if isinstance(a, ti.TensorHandle))
+        addresses = pointers.data
+        if mask_position is not None:
+            addresses = addresses[np.broadcast_to(args[mask_position].data, addresses.shape)]
+        size = pointers.get_element_ty().primitive_bitwidth // 8
+        if addresses.size:
+            first, end = int(addresses.min()), int(addresses.max()) + size
+            assert any(start <= first and end <= start + length for start, length in regions), "out of bounds"
+        return method(self, *args, **kwargs)
+
+    return access
+
+
+class Interpreter:
+    def __init__(self):
+        self._modules = {}
+        self._functions = {}
+
+    def run(self, text, entry, signature, grid, arguments, regions):
+        """`arguments` are integers, addresses included. `regions` lists the (address, bytes) that may be touched."""
+        kernel = self._load(text)[entry]
+        with self._mended(kernel, regions), np.errstate(all="ignore"):
+            values = [_argument(kind, value) for (_, kind), value in zip(signature, arguments, strict=True)]
+            ti.interpreter_builder.set_grid_dim(grid, 1, 1)
+            for program in reversed(range(grid)):  # a GPU promises no order, so the obvious one is avoided
+                ti.interpreter_builder.set_grid_idx(program, 0, 0)
+                kernel(*values)
+
+    def _load(self, text):
+        if text not in self._modules:
+            name = f"<kernel {hashlib.sha256(text.encode()).hexdigest()}>"
+            linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+            module = types.ModuleType("kernel").__dict__
+            exec(compile(text, name, "exec"), module)
+            self._modules[text] = module
+            module.update(libdevice=_Libdevice(), range=_range)
+        return self._modules[text]
+
+    def _call(self, function, *args, **kwargs):
+        if function.fn not in self._functions:
+            self._functions[function.fn] = ti.FunctionRewriter(function.fn).rewrite_ast()
+        return self._functions[function.fn](*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _mended(self, kernel, regions):
+        checks = {"create_masked_load": 1, "create_masked_store": 2, "create_atomic_rmw": 3, "create_atomic_cas": None}
+        patches = [
+            (JITFunction, "__call__", lambda function, *args, **kwargs: self._call(function, *args, **kwargs)),
+            (_BUILDER, "cast_impl", _cast),
+            (_BUILDER, "create_fp_to_fp", _cast),
+            (_BUILDER, "create_dot", _dot),
+            (ti.ReduceOps, "generic_reduce", _tree_reduce),
+            (ti.ScanOps, "generic_scan", _doubling_scan),
+            (ti.interpreter_builder, "options", ti.InterpreterOptions(sanitize_overflow=False)),
+            (tl, "range", _range),
+            (tl, "inline_asm_elementwise", lambda *_: None),
+            *((_BUILDER, name, _checked(getattr(_BUILDER, name), at, regions)) for name, at in checks.items()),
+        ]
+        with contextlib.ExitStack() as stack:
+            for function in (kernel, triton.language.standard.sort):  # the second sees `tl.core`
+                stack.callback(ti._patch_lang(function.fn).restore)
+            for owner, name, replacement in patches:
+                stack.enter_context(mock.patch.object(owner, name, replacement))
+            yield
+
+
+def _argument(kind, value):
+    dtype = tl.str_to_ty(kind, None)
+    return tl.tensor(ti.TensorHandle(np.array([value], np.uint64).astype(ti._get_np_dtype(dtype)), dtype), dtype)

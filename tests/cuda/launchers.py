@@ -1,0 +1,108 @@
+"""Runs single kernels under any schedule, with no wrapper: in the interpreter, or as cubins on a real GPU."""
+
+import ctypes
+from dataclasses import replace
+
+import torch
+
+from tests.cuda.interpreter import Interpreter
+from toolchain.compiler.codegen.triton.backend import request_for
+from toolchain.compiler.codegen.triton.cubins import compile_cubins
+from toolchain.compiler.codegen.triton.emit import emit
+from toolchain.compiler.codegen.triton.gpu import find_gpu
+from toolchain.compiler.codegen.triton.heuristics import choose, varying_rows
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.plan import Launch, Space
+from toolchain.compiler.ir.printing import node_names
+from toolchain.compiler.options import no_progress
+from toolchain.compiler.planning.planner import make_plan
+from toolchain.compiler.target import Target
+
+
+class Interpreted:
+    device = "cpu"
+
+    def __init__(self):
+        self.gpu = find_gpu("sm_90")
+        self._interpreter = Interpreter()
+
+    def prepare(self, jobs):
+        return [source for source, _ in jobs]
+
+    def launch(self, source, grid, arguments):
+        regions = [(a.data_ptr(), -(-a.nbytes // 4) * 4) for a in arguments if isinstance(a, torch.Tensor)]
+        self._interpreter.run(source.module("kernel"), "kernel", source.signature, grid, _numbers(arguments), regions)
+
+
+class OnGpu:
+    device = "cuda"
+
+    def __init__(self):
+        self.gpu = find_gpu(None)
+        self.driver = ctypes.CDLL("libcuda.so.1")
+        torch.zeros(1, device="cuda")  # makes the primary context current
+
+    def prepare(self, jobs):
+        requests = [request_for(source, "kernel", schedule, self.gpu) for source, schedule in jobs]
+        return [self.load(cubin) for cubin in compile_cubins(requests, no_progress)]
+
+    def load(self, cubin):
+        module, function = ctypes.c_void_p(), ctypes.c_void_p()
+        assert self.driver.cuModuleLoadData(ctypes.byref(module), cubin.path.read_bytes()) == 0
+        assert self.driver.cuModuleGetFunction(ctypes.byref(function), module, b"kernel") == 0
+        assert self.driver.cuFuncSetAttribute(function, 8, cubin.shared_bytes) == 0
+        return function, cubin
+
+    def launch(self, loaded, grid, arguments):
+        function, cubin = loaded
+        values = [ctypes.c_int64(number) for number in (*_numbers(arguments), 0, 0)]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        shape = (grid, 1, 1, cubin.threads, 1, 1, cubin.shared_bytes)
+        assert self.driver.cuLaunchKernel(function, *shape, stream, pointers, None) == 0
+
+
+def _numbers(arguments):
+    return [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments]
+
+
+def plan_for(graph, gpu):
+    return make_plan(graph, node_names(graph), Target("cuda", gpu.arch, 0, gpu.processors, 16384))
+
+
+def run_graph(launcher, graph, inputs, sizes=None, **changes):
+    """The outputs of a graph with no control flow, and its error record. `changes` are made to every schedule."""
+
+    def number(e):
+        return sym.substitute(e, sizes or {})
+
+    def storage(buffer):
+        if buffer.space is Space.WEIGHT:
+            return buffer.data.to(launcher.device)
+        length = number(shapes.span(buffer.shape, buffer.strides)) * buffer.dtype.size
+        return torch.full((length,), 255, dtype=torch.uint8, device=launcher.device).view(buffer.dtype.torch)
+
+    def view(buffer):
+        return memory[buffer].as_strided([number(e) for e in buffer.shape], [number(e) for e in buffer.strides])
+
+    plan = plan_for(graph, launcher.gpu)
+    launches = [step for step in plan.steps if isinstance(step, Launch) and number(step.guard)]
+    memory = {b: storage(b) for b in (*plan.inputs, *plan.outputs, *(b for step in launches for b in step.buffers))}
+    for buffer, tensor in zip(plan.inputs, inputs):
+        view(buffer).copy_(tensor)
+    workspace, latch, error = (torch.zeros(n, dtype=torch.int64, device=launcher.device) for n in (1 << 18, 1, 3))
+    jobs, arguments = [], []
+    for step in launches:
+        values = {f"n{i}": number(size) for i, size in enumerate(step.sizes)}
+        rows = sym.substitute(varying_rows(step.kernel), values)
+        choice = next(c for c in choose(step.kernel, launcher.gpu, False) if rows <= c.most_rows)
+        schedule = replace(choice.schedule, **changes)
+        source = emit(step.kernel, schedule)
+        named = values | {"workspace": workspace, "latch": latch, "error": error, "handle": step.handle}
+        rest = [named[name] for name, _ in source.signature[len(step.buffers) :]]
+        jobs.append((source, schedule))
+        arguments.append((sym.substitute(source.grid, values), [*(memory[b] for b in step.buffers), *rest]))
+    for kernel, (grid, passed) in zip(launcher.prepare(jobs), arguments):
+        launcher.launch(kernel, grid, passed)
+    assert not workspace[:512].any(), "a split product must leave its counters at zero"
+    return [view(buffer).cpu() for buffer in plan.outputs], error.tolist()

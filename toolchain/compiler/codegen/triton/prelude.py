@@ -1,0 +1,135 @@
+# mypy: ignore-errors
+"""Device functions that generated kernels call. Never imported: each kernel's source gets a copy of those it uses."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def wait_for_inputs():
+    """Blocks until the launches ahead have ended. Only weights may be read before this."""
+    tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def release_next_launch():
+    """Lets the next launch start, and run as far as its own `wait_for_inputs`."""
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch(pointers):
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def floor_div(a, b):
+    return tl.where(a < 0, a - b + 1, a) // b
+
+
+@triton.jit
+def floor_mod(a, b):
+    rest = a % b
+    return tl.where(rest < 0, rest + b, rest)
+
+
+@triton.jit
+def trunc_div(a, b):
+    zero = tl.full([], 0, a.dtype)
+    if a.dtype.is_int_signed():
+        quotient = tl.where(b == -1, zero - a, a // tl.where((b == 0) | (b == -1), zero + 1, b))
+    else:
+        quotient = a // tl.where(b == 0, zero + 1, b)
+    return tl.where(b == 0, zero, quotient)
+
+
+@triton.jit
+def trunc_mod(a, b):
+    trivial = b == 0
+    if a.dtype.is_int_signed():
+        trivial = trivial | (b == -1)
+    return a % tl.where(trivial, tl.full([], 1, a.dtype), b)
+
+
+@triton.jit
+def integer_power(a, b):
+    base, exponent = tl.broadcast(a, b)
+    result = base * 0 + 1
+    for _ in range(a.dtype.primitive_bitwidth):
+        result = tl.where((exponent & 1) != 0, result * base, result)
+        base = base * base
+        exponent = exponent >> 1
+    if a.dtype.is_int_signed():
+        result = tl.where((b < 0) & (a != 1) & (a != -1), result * 0, result)
+    return result
+
+
+@triton.jit
+def shift_left(a, b):
+    amount = b & (a.dtype.primitive_bitwidth - 1)
+    return tl.where(amount == b, a << amount, a * 0)
+
+
+@triton.jit
+def shift_right(a, b):
+    amount = b & (a.dtype.primitive_bitwidth - 1)
+    emptied = (a >> (a.dtype.primitive_bitwidth - 1)) >> 1
+    return tl.where(amount == b, a >> amount, emptied)
+
+
+@triton.jit
+def combine_sum(a, b):
+    return a + b
+
+
+@triton.jit
+def combine_prod(a, b):
+    return a * b
+
+
+@triton.jit
+def combine_max(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def combine_min(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def pick_first(better, a, i, b, j):
+    """(a, i) if it is `better` than (b, j), or a NaN against a number, or as good and earlier; else (b, j)."""
+    a_nan = a != a
+    b_nan = b != b
+    keep = better | (a_nan & (b == b)) | (((a == b) | (a_nan & b_nan)) & (i < j))
+    return tl.where(keep, a, b), tl.where(keep, i, j)
+
+
+@triton.jit
+def combine_argmax(a, i, b, j):
+    return pick_first(a > b, a, i, b, j)
+
+
+@triton.jit
+def combine_argmin(a, i, b, j):
+    return pick_first(a < b, a, i, b, j)
+
+
+@triton.jit
+def float_order(x, integer: tl.constexpr, highest: tl.constexpr):
+    """Integers that order as `x` does, with both zeros equal and NaN last."""
+    bits = x.to(integer, bitcast=True)
+    magnitude = bits & highest
+    return tl.where(x != x, highest, tl.where(bits < 0, 0 - magnitude, magnitude))
+
+
+@triton.jit
+def report_failure(failed, detail, latch, error, handle, site):
+    """The first failure since the host last looked takes the latch, and writes the error record."""
+    if tl.max(failed.to(tl.int32)) != 0:
+        example = tl.max(tl.where(failed, detail, tl.full([], -(2**63), tl.int64)))
+        if tl.atomic_xchg(latch, 1) == 0:
+            tl.store(error + 2, example)
+            tl.store(error + 1, site)
+            tl.store(error, handle)

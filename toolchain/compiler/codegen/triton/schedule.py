@@ -1,0 +1,37 @@
+"""How a kernel is tiled and threaded. Emitters read this record, and never choose anything themselves."""
+
+from dataclasses import dataclass
+
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.loops import Axis
+from toolchain.compiler.ir.sym import Sym
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Block sizes are powers of two. A reduce block that is shorter than its axes makes a loop."""
+
+    rows: int  # the block of the row axes, or of the parallel axes in a kernel that has no row axes
+    columns: int = 1  # the block of the column axis; of `across` in a pointwise kernel
+    reduce: int = 1
+    depth: int = 1
+    warps: int = 4
+    stages: int = 1  # how many steps of a loop have their loads in flight
+    split: int = 1  # how many programs share one tile's reduce axes
+    innermost: str = ""  # the axis that varies fastest within `rows`, if that is not the last one
+    across: str = ""  # an axis that a pointwise kernel tiles by itself, because some access is transposed
+    rows_first: bool = False  # neighbouring programs differ in their rows, and so share their columns' operand
+    early_epilogue: bool = False  # the epilogue's loads are issued before the main loop
+    by_counting: bool = False  # a sort ranks each element by counting those ahead of it
+    precision: str = "ieee"  # of `tl.dot` on float32
+    overlap: str = ""  # the launch may start before the one ahead of it has ended
+    prefetch: bool = False  # and meanwhile pulls its weights into the L2 cache
+
+
+def extent(axes: tuple[Axis, ...]) -> Sym:
+    return sym.product(axis.extent for axis in axes)
+
+
+def power_of_two(n: float, most: int = 1 << 30) -> int:
+    """The smallest power of two that is at least `n`, but no more than `most`."""
+    return most if n >= most else 1 << max(int(n) - 1, 0).bit_length()

@@ -1,0 +1,312 @@
+// One instance's hold on a GPU: the primary context, its kernels, and the order of its work across streams.
+#include "cuda_device.h"
+
+#include <alloca.h>
+#include <stdlib.h>
+
+#include "cuda_graphs.h"
+#include "cuda_nvtx.h"
+#include "cuda_timer.h"
+#include "device.h"
+
+namespace tc {
+
+// In mapped host memory, so that looking for a failure costs one read. The kernel that takes the latch writes it.
+struct ErrorRecord {
+  int64_t handle, site, detail;
+};
+
+struct LoadedCubin {
+  Handle module, function;
+};
+
+struct Device {
+  Driver driver;
+  int gpu;
+  Handle context;
+  bool pushed;  // `enter` made the context current
+  bool use_graphs;
+  LoadedCubin* cubins;  // by slot
+  int cubin_count;
+  void* workspace;
+  void* latch;
+  volatile ErrorRecord* record;
+  void* mapped_record;
+  Handle copy_stream, handover;
+  Handle stream;   // of the last run
+  bool pending;    // work that nobody has waited for may be queued there
+  bool capturing;  // the current run is being captured by the caller, and so queues nothing
+  GraphCache graphs;
+  Timer timer;
+};
+
+namespace {
+
+constexpr int kDynamicSharedAttribute = 8, kCarveoutAttribute = 9, kSharedLimitAttribute = 97;
+constexpr int kOverlapAttribute = 6;  // programmatic stream serialisation
+constexpr unsigned kMapped = 2, kNonBlocking = 1, kUntimed = 2;
+constexpr int kHiddenArguments = 2;  // Triton's scratch pointers, which these kernels never use
+
+const CudaKernel& kernel_at(int k) { return *static_cast<const CudaKernel*>(program.kernels[k]); }
+
+bool drain(Device& device, tc_error* error) {
+  if (!device.pending) return true;
+  device.pending = false;
+  return device.driver.check(device.driver.synchronize(device.stream), "finish the work on the GPU", error);
+}
+
+bool finish_copy(Device& device, Result queued, tc_error* error) {
+  const char* action = "copy to or from the GPU";
+  return device.driver.check(queued, action, error) &&
+         device.driver.check(device.driver.synchronize(device.copy_stream), action, error);
+}
+
+bool zero(Device& device, void* data, size_t bytes, tc_error* error) {
+  return finish_copy(device, device.driver.fill(data, 0, bytes, device.copy_stream), error);
+}
+
+bool load_cubin(Device& device, const CudaKernel& kernel, const Cubin& cubin, tc_error* error) {
+  const Driver& driver = device.driver;
+  auto loaded = [&](Result result) { return driver.check(result, "load the model's kernels", error); };
+  int limit = 0;
+  if (!loaded(driver.device_attribute(&limit, kSharedLimitAttribute, device.gpu))) return false;
+  if (cubin.shared_bytes > limit) {
+    return fail(error, TC_ERROR_DEVICE,
+                "this model was built for %s and needs %d bytes of shared memory in a block, but this GPU has %d: "
+                "build it with this GPU's own --arch",
+                program.info.arch, cubin.shared_bytes, limit);
+  }
+  LoadedCubin& slot = device.cubins[cubin.slot];
+  return loaded(driver.load_module(&slot.module, cubin.image)) &&
+         loaded(driver.get_function(&slot.function, slot.module, kernel.entry)) &&
+         loaded(driver.set_function_attribute(slot.function, kDynamicSharedAttribute, cubin.shared_bytes)) &&
+         loaded(driver.set_function_attribute(slot.function, kCarveoutAttribute, cubin.carveout));
+}
+
+bool load_kernels(Device& device, tc_error* error) {
+  int count = 0;
+  for (int k = 0; k < program.kernel_count; ++k) count += kernel_at(k).cubin_count;
+  device.cubins = static_cast<LoadedCubin*>(calloc(count + 1, sizeof(LoadedCubin)));
+  if (!device.cubins) return fail(error, TC_ERROR_MEMORY, "out of memory");
+  device.cubin_count = count;
+  int64_t workspace = 0;
+  for (int k = 0; k < program.kernel_count; ++k) {
+    const CudaKernel& kernel = kernel_at(k);
+    for (int c = 0; c < kernel.cubin_count; ++c) {
+      if (!load_cubin(device, kernel, kernel.cubins[c], error)) return false;
+      workspace = maximum(workspace, kernel.cubins[c].workspace_bytes);
+    }
+  }
+  if (workspace == 0) return true;
+  return (device.workspace = allocate(&device, workspace, error)) && zero(device, device.workspace, workspace, error);
+}
+
+bool set_up(Device& device, tc_error* error) {
+  const Driver& driver = device.driver;
+  auto made = [&](Result result) { return driver.check(result, "set up the GPU", error); };
+  void* record;
+  if (!made(driver.allocate_host(&record, sizeof(ErrorRecord), kMapped))) return false;
+  device.record = static_cast<ErrorRecord*>(record);
+  device.record->handle = 0;
+  return made(driver.map_host(&device.mapped_record, record, 0)) &&
+         made(driver.create_stream(&device.copy_stream, kNonBlocking)) &&
+         made(driver.create_event(&device.handover, kUntimed)) &&
+         (device.latch = allocate(&device, sizeof(int32_t), error)) &&
+         zero(device, device.latch, sizeof(int32_t), error) && load_kernels(device, error);
+}
+
+void tear_down(Device& device) {
+  const Driver& driver = device.driver;
+  device.graphs.clear(driver);
+  device.timer.close(driver);
+  for (int k = 0; k < device.cubin_count; ++k) {
+    if (device.cubins[k].module) driver.unload_module(device.cubins[k].module);
+  }
+  if (device.workspace) driver.free(device.workspace);
+  if (device.latch) driver.free(device.latch);
+  if (device.record) driver.free_host(const_cast<ErrorRecord*>(device.record));
+  if (device.handover) driver.destroy_event(device.handover);
+  if (device.copy_stream) driver.destroy_stream(device.copy_stream);
+}
+
+// Runs share the arena, so one that changes stream must still come after the last.
+bool move_to_stream(Device& device, Run& run) {
+  const Driver& driver = device.driver;
+  auto ordered = [&](Result result) { return driver.check(result, "order a run after the last one", run.error); };
+  if (device.pending && device.stream != run.stream &&
+      !(ordered(driver.record_event(device.handover, device.stream)) &&
+        ordered(driver.wait_for_event(run.stream, device.handover, 0)))) {
+    return false;
+  }
+  device.stream = run.stream;
+  device.pending = true;
+  return true;
+}
+
+bool submit(Device& device, Run& run, int handle, const Call& call) {
+  const Driver& driver = device.driver;
+  const KernelParams& params = call.params;
+  if (device.graphs.recording()) return device.graphs.record(driver, call, run.error);
+  if (run.microseconds) {
+    ++run.counts[handle - 1];
+    return device.timer.time(driver, params, run, run.microseconds[handle - 1]);
+  }
+  LaunchAttribute overlap = {kOverlapAttribute, {1}};
+  const LaunchConfig config = {{params.grid[0], 1, 1}, {params.block[0], 1, 1}, params.shared_bytes, run.stream, &overlap,
+                               call.overlaps};
+  device.pending |= !device.capturing;
+  return driver.check(driver.launch(&config, params.function, params.arguments, nullptr), "launch a kernel", run.error);
+}
+
+}  // namespace
+
+Device* open_device(const tc_create_options& options, tc_error* error) {
+  Device* device = static_cast<Device*>(calloc(1, sizeof(Device)));
+  if (!device) {
+    fail(error, TC_ERROR_MEMORY, "out of memory");
+    return nullptr;
+  }
+  Driver& driver = device->driver;
+  device->use_graphs = program.replayable && !(options.flags & TC_CREATE_NO_CUDA_GRAPHS);
+  bool ok = driver.open(error) && driver.find_device(options.device_index, device->gpu, error) &&
+            driver.check(driver.retain_context(&device->context, device->gpu), "open the GPU", error) &&
+            enter(device, error);
+  if (ok) {
+    ok = set_up(*device, error);
+    leave(device);
+  }
+  if (ok) return device;
+  close_device(device);
+  return nullptr;
+}
+
+void close_device(Device* device) {
+  tc_error ignored;
+  if (device->context && enter(device, &ignored)) {
+    tear_down(*device);
+    leave(device);
+  }
+  if (device->context) device->driver.release_context(device->gpu);
+  free(device->cubins);
+  free(device);
+}
+
+bool enter(Device* device, tc_error* error) {
+  const Driver& driver = device->driver;
+  Handle current;
+  if (!driver.check(driver.current_context(&current), "use the GPU", error)) return false;
+  device->pushed = current != device->context;
+  return !device->pushed || driver.check(driver.push_context(device->context), "use the GPU", error);
+}
+
+void leave(Device* device) {
+  Handle context;
+  if (device->pushed) device->driver.pop_context(&context);
+}
+
+void* allocate(Device* device, size_t bytes, tc_error* error) {
+  void* data;
+  return device->driver.check(device->driver.allocate(&data, bytes), "allocate GPU memory", error) ? data : nullptr;
+}
+
+void release(Device* device, void* data) {
+  tc_error ignored;  // a fault of the context stays, and the next call reports it
+  drain(*device, &ignored);
+  device->driver.free(data);
+}
+
+bool upload(Device* device, void* to, const void* from, size_t bytes, tc_error* error) {
+  return drain(*device, error) &&
+         finish_copy(*device, device->driver.upload(to, from, bytes, device->copy_stream), error);
+}
+
+bool download(Device* device, void* to, const void* from, size_t bytes, tc_error* error) {
+  return drain(*device, error) &&
+         finish_copy(*device, device->driver.download(to, from, bytes, device->copy_stream), error);
+}
+
+bool execute(Device* device, Run& run) {
+  const Driver& driver = device->driver;
+  int capture = 0;
+  if (!driver.check(driver.is_capturing(run.stream, &capture), "use the stream", run.error)) return false;
+  device->capturing = capture != 0;
+  if (device->capturing) {
+    if (program.replayable && !run.microseconds) return program.run(run);
+    return fail(run.error, TC_ERROR_USAGE, "the stream is being captured, but %s waits for the GPU between launches",
+                program.replayable ? "a profiled run" : "a model with control flow, sizes from data or fallbacks");
+  }
+  if (!move_to_stream(*device, run)) return false;
+  return device->use_graphs && !run.microseconds ? device->graphs.replay(driver, run) : program.run(run);
+}
+
+bool wait(Device* device, tc_error* error) {
+  if (!drain(*device, error)) return false;
+  volatile ErrorRecord& record = *device->record;
+  const int handle = static_cast<int>(record.handle);
+  if (handle == 0) return true;
+  fail_launch(error, handle, static_cast<int>(record.site), record.detail);
+  record.handle = 0;
+  zero(*device, device->latch, sizeof(int32_t), error);
+  return false;
+}
+
+bool launch(Run& run, int handle, const CudaKernel& kernel, Buffers buffers, Integers integers) {
+  Device& device = *run.device;
+  const char* key = program.info.launch_keys[handle - 1];
+  const NvtxRange range(key);
+  const Cubin* cubin = kernel.cubins;
+  const int64_t rows = kernel.rows ? kernel.rows(integers.begin()) : 0, blocks = integers.end()[-1];
+  while (rows > cubin->most_rows) ++cubin;
+
+  const size_t room = buffers.size() + integers.size() + 4 + kHiddenArguments;
+  Call call = {{device.cubins[cubin->slot].function,
+                {static_cast<unsigned>(blocks), 1, 1},
+                {static_cast<unsigned>(cubin->threads), 1, 1},
+                static_cast<unsigned>(cubin->shared_bytes),
+                nullptr,
+                {}},
+               nullptr,
+               0,
+               static_cast<int>(buffers.size()),
+               cubin->overlaps};
+  call.values = static_cast<uint64_t*>(alloca(room * sizeof(uint64_t)));
+  call.params.arguments = static_cast<void**>(alloca(room * sizeof(void*)));
+  // Every argument gets 64 bits. A kernel that takes 32 reads the low half, which comes first.
+  auto pass = [&](uint64_t value) {
+    call.params.arguments[call.value_count] = &call.values[call.value_count];
+    call.values[call.value_count++] = value;
+  };
+  for (void* buffer : buffers) pass(reinterpret_cast<uint64_t>(buffer));
+  for (size_t k = 0; k + 1 < integers.size(); ++k) pass(integers.begin()[k]);
+  if (cubin->workspace_bytes) pass(reinterpret_cast<uint64_t>(device.workspace));
+  if (kernel.reports) {
+    pass(reinterpret_cast<uint64_t>(device.latch));
+    pass(reinterpret_cast<uint64_t>(device.mapped_record));
+    pass(handle);
+  }
+  for (int k = 0; k < kHiddenArguments; ++k) pass(0);
+
+  if (blocks > INT32_MAX) {
+    fail(run.error, TC_ERROR_DEVICE, "%lld blocks are more than one launch may have", static_cast<long long>(blocks));
+  } else if (blocks <= 0 || submit(device, run, handle, call)) {
+    return true;
+  }
+  run.error->handle = handle;
+  run.error->key = key;
+  return false;
+}
+
+bool begin_callback(Run& run, int) { return !run.microseconds || run.device->timer.start(run.device->driver, run); }
+
+bool end_callback(Run& run, int handle) {
+  run.device->pending = true;
+  if (!run.microseconds) return true;
+  ++run.counts[handle - 1];
+  return run.device->timer.stop(run.device->driver, run, run.microseconds[handle - 1]);
+}
+
+int thread_count(Device*) { return 1; }
+
+const char* timing_method(Device* device) { return device->timer.method(); }
+
+}  // namespace tc

@@ -1,0 +1,30 @@
+// The GPU's side of the wrapper: see device.h.
+#pragma once
+#include "program.h"
+
+namespace tc {
+
+// A kernel compiled under one schedule.
+struct Cubin {
+  const unsigned char* image;
+  int slot;           // counts the library's cubins from 0
+  int64_t most_rows;  // the first cubin whose limit is at least `CudaKernel::rows` is the one launched
+  int threads;
+  int shared_bytes;
+  int64_t workspace_bytes;  // zeroed once; if there is any, its address follows the sizes
+  bool overlaps;            // it waits for the launch ahead by itself, and so may start early
+  int carveout;
+};
+
+struct CudaKernel {
+  const char* entry;
+  const Cubin* cubins;
+  int cubin_count;
+  int64_t (*rows)(const int64_t* sizes);  // null with one cubin
+  bool reports;                           // its last arguments are the latch, the error record and the handle
+};
+
+// `integers` are the kernel's sizes, then the number of blocks.
+bool launch(Run& run, int handle, const CudaKernel& kernel, Buffers buffers, Integers integers);
+
+}  // namespace tc

@@ -1,0 +1,179 @@
+// A run is recorded with placeholders for the addresses of its inputs and outputs. That tells exactly which arguments
+// follow which tensor, even if two inputs are the same memory, and a replay patches only the nodes whose tensors moved.
+#include "cuda_graphs.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+namespace tc {
+namespace {
+
+// A placeholder is this flag, the tensor's number, and an offset in the low bits.
+constexpr uint64_t kPlaceholder = uint64_t{1} << 63;
+constexpr int kOffsetBits = 44;
+
+int tensor_count() { return program.info.input_count + program.info.output_count; }
+
+uint64_t address_of(const Run& run, int tensor) {
+  const int inputs = program.info.input_count;
+  return reinterpret_cast<uint64_t>(tensor < inputs ? run.inputs[tensor] : run.outputs[tensor - inputs]);
+}
+
+int tensor_in(uint64_t placeholder) { return static_cast<int>((placeholder & ~kPlaceholder) >> kOffsetBits); }
+
+template <class T>
+bool make_zeros(T*& array, size_t count, tc_error* error) {
+  array = static_cast<T*>(calloc(count + 1, sizeof(T)));
+  return array || fail(error, TC_ERROR_MEMORY, "out of memory");
+}
+
+// A kernel node that reads or writes a tensor of the caller's.
+struct MovingNode {
+  Handle node;
+  Call call;           // with arrays of its own
+  uint64_t* recorded;  // its buffers, placeholders included
+
+  bool copy(const Call& from, tc_error* error) {
+    call = from;
+    call.values = nullptr;
+    call.params.arguments = nullptr;
+    if (!make_zeros(recorded, call.buffer_count, error) || !make_zeros(call.values, call.value_count, error) ||
+        !make_zeros(call.params.arguments, call.value_count, error)) {
+      return false;
+    }
+    memcpy(recorded, from.values, call.buffer_count * sizeof *recorded);
+    memcpy(call.values, from.values, call.value_count * sizeof *call.values);
+    for (int k = 0; k < call.value_count; ++k) call.params.arguments[k] = &call.values[k];
+    return true;
+  }
+
+  // Whether any address changed.
+  bool follow(const Run& run) {
+    bool moved = false;
+    for (int k = 0; k < call.buffer_count; ++k) {
+      if (!(recorded[k] & kPlaceholder)) continue;
+      uint64_t address = address_of(run, tensor_in(recorded[k])) + recorded[k] % (uint64_t{1} << kOffsetBits);
+      moved |= address != call.values[k];
+      call.values[k] = address;
+    }
+    return moved;
+  }
+};
+
+}  // namespace
+
+// All zeros is a graph that is yet to be recorded.
+class Graph {
+ public:
+  bool serves(const Run& run) const {
+    return memcmp(symbols_, run.symbols, program.bound_symbols * sizeof *symbols_) == 0;
+  }
+
+  bool record(const Driver& driver, Run& run) {
+    void** placeholders;
+    if (!make_zeros(symbols_, program.symbol_count, run.error) ||
+        !make_zeros(moving_, program.info.launch_count, run.error) ||
+        !driver.check(driver.create_graph(&graph_, 0), "create a CUDA graph", run.error) ||
+        !make_zeros(placeholders, tensor_count(), run.error)) {
+      return false;
+    }
+    for (int k = 0; k < tensor_count(); ++k) {
+      placeholders[k] = reinterpret_cast<void*>(kPlaceholder | static_cast<uint64_t>(k) << kOffsetBits);
+    }
+    Run abstract = run;
+    abstract.inputs = placeholders;
+    abstract.outputs = placeholders + program.info.input_count;
+    actual_ = &run;
+    bool ok = program.run(abstract);
+    free(placeholders);
+    memcpy(symbols_, run.symbols, program.symbol_count * sizeof *symbols_);
+    return ok && (!last_ || driver.check(driver.instantiate(&executable_, graph_, 0), "build a CUDA graph", run.error));
+  }
+
+  // The graph is a chain. An edge into a kernel that waits by itself is programmatic: it lets that kernel start early.
+  bool add(const Driver& driver, const Call& call, tc_error* error) {
+    bool moves = false;
+    for (int k = 0; k < call.buffer_count; ++k) moves |= (call.values[k] & kPlaceholder) != 0;
+    MovingNode* moving = moves ? &moving_[moving_count_++] : nullptr;
+    if (moving) {
+      if (!moving->copy(call, error)) return false;
+      moving->follow(*actual_);
+    }
+    Handle node;
+    const EdgeData edge = {call.overlaps, 0, call.overlaps, {}};
+    const KernelParams& params = moving ? moving->call.params : call.params;
+    if (!driver.check(driver.add_kernel(&node, graph_, nullptr, 0, &params), "add to a CUDA graph", error) ||
+        (last_ && !driver.check(driver.add_edges(graph_, &last_, &node, &edge, 1), "order a CUDA graph", error))) {
+      return false;
+    }
+    if (moving) moving->node = node;
+    last_ = node;
+    return true;
+  }
+
+  bool launch(const Driver& driver, Run& run) {
+    memcpy(run.symbols, symbols_, program.symbol_count * sizeof *symbols_);
+    for (int k = 0; k < moving_count_; ++k) {
+      MovingNode& moving = moving_[k];
+      if (moving.follow(run) && !driver.check(driver.patch_kernel(executable_, moving.node, &moving.call.params),
+                                              "update a CUDA graph", run.error)) {
+        return false;
+      }
+    }
+    return !executable_ || driver.check(driver.launch_graph(executable_, run.stream), "launch a CUDA graph", run.error);
+  }
+
+  // The driver lets a launch that is in flight finish.
+  void destroy(const Driver& driver) {
+    if (executable_) driver.destroy_executable(executable_);
+    if (graph_) driver.destroy_graph(graph_);
+    for (int k = 0; k < moving_count_; ++k) {
+      for (void* array : Buffers{moving_[k].recorded, moving_[k].call.values, moving_[k].call.params.arguments}) {
+        free(array);
+      }
+    }
+    for (void* data : Buffers{moving_, symbols_, this}) free(data);
+  }
+
+ private:
+  int64_t* symbols_;  // as the recorded run left them
+  Handle graph_, executable_, last_;
+  MovingNode* moving_;
+  int moving_count_;
+  const Run* actual_;  // while recording: the run with the real addresses
+};
+
+bool GraphCache::replay(const Driver& driver, Run& run) {
+  if (run.arena != arena_) clear(driver);
+  arena_ = run.arena;
+  int found = 0;
+  while (found < count_ && !graphs_[found]->serves(run)) ++found;
+  Graph* graph = found < count_ ? graphs_[found] : nullptr;
+  if (!graph) {
+    if (!make_zeros(graph, 0, run.error)) return false;
+    recording_ = graph;
+    bool ok = graph->record(driver, run);
+    recording_ = nullptr;
+    if (!ok) {
+      graph->destroy(driver);
+      return false;
+    }
+    if (count_ == kCapacity) graphs_[--count_]->destroy(driver);
+    found = count_++;
+  }
+  memmove(graphs_ + 1, graphs_, found * sizeof *graphs_);
+  graphs_[0] = graph;
+  if (graph->launch(driver, run)) return true;
+  clear(driver);  // a failed patch leaves the graph's addresses unknown
+  return false;
+}
+
+bool GraphCache::record(const Driver& driver, const Call& call, tc_error* error) {
+  return recording_->add(driver, call, error);
+}
+
+void GraphCache::clear(const Driver& driver) {
+  while (count_ > 0) graphs_[--count_]->destroy(driver);
+}
+
+}  // namespace tc

@@ -1,0 +1,94 @@
+#include "cuda_timer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+namespace tc {
+namespace {
+
+constexpr char kEmptyKernel[] = ".version 7.0\n.target sm_80\n.address_size 64\n.visible .entry tc_empty() { ret; }\n";
+constexpr int kSamples = 15;
+constexpr int kChain = 9;  // empty kernels in a row, to tell their cost from the events'
+
+double median(double (&samples)[kSamples]) {
+  qsort(samples, kSamples, sizeof *samples, [](const void* a, const void* b) {
+    double difference = *static_cast<const double*>(a) - *static_cast<const double*>(b);
+    return (difference > 0) - (difference < 0);
+  });
+  return samples[kSamples / 2];
+}
+
+}  // namespace
+
+bool Timer::prepare(const Driver& driver, Run& run) {
+  if (ready_) return true;
+  auto made = [&](Result result) { return driver.check(result, "set up the profiler", run.error); };
+  empty_ = {nullptr, {1, 1, 1}, {32, 1, 1}, 0, nullptr, {}};
+  if (!(start_ || made(driver.create_event(&start_, 0))) || !(stop_ || made(driver.create_event(&stop_, 0))) ||
+      !(module_ || made(driver.load_module(&module_, kEmptyKernel))) ||
+      !made(driver.get_function(&empty_.function, module_, "tc_empty"))) {
+    return false;
+  }
+  double one[kSamples], chain[kSamples];
+  for (int k = 0; k < kSamples; ++k) {
+    if (!measure(driver, empty_, 1, run, one[k]) || !measure(driver, empty_, kChain, run, chain[k])) return false;
+  }
+  least_ = (median(chain) - median(one)) / (kChain - 1);
+  overhead_ = median(one) - least_;
+  snprintf(method_, sizeof method_, "CUDA events, less %.1f us of overhead each; an empty kernel takes %.1f us", overhead_,
+           least_);
+  return ready_ = true;
+}
+
+bool Timer::measure(const Driver& driver, const KernelParams& kernel, int times, Run& run, double& microseconds) {
+  auto done = [&](Result result) { return driver.check(result, "time a launch", run.error); };
+  Handle graph, last, executable = nullptr;
+  if (!done(driver.create_graph(&graph, 0))) return false;
+  // The leading empty kernel takes the cost of starting a graph.
+  bool ok = done(driver.add_kernel(&last, graph, nullptr, 0, &empty_));
+  for (int k = -1; ok && k <= times; ++k) {
+    const Handle before = last;
+    ok = done(k < 0 || k == times ? driver.add_event(&last, graph, &before, 1, k < 0 ? start_ : stop_)
+                                  : driver.add_kernel(&last, graph, &before, 1, &kernel));
+  }
+  ok = ok && done(driver.instantiate(&executable, graph, 0)) && done(driver.launch_graph(executable, run.stream)) &&
+       read(driver, run, microseconds);
+  if (executable) driver.destroy_executable(executable);
+  driver.destroy_graph(graph);
+  return ok;
+}
+
+bool Timer::read(const Driver& driver, Run& run, double& microseconds) {
+  float milliseconds = 0;
+  bool ok = driver.check(driver.synchronize(run.stream), "wait for the GPU", run.error) &&
+            driver.check(driver.elapsed_milliseconds(&milliseconds, start_, stop_), "read an event", run.error);
+  microseconds = 1e3 * milliseconds;
+  return ok;
+}
+
+bool Timer::time(const Driver& driver, const KernelParams& kernel, Run& run, double& microseconds) {
+  double elapsed;
+  if (!prepare(driver, run) || !measure(driver, kernel, 1, run, elapsed)) return false;
+  microseconds += elapsed - overhead_ > least_ ? elapsed - overhead_ : least_;
+  return true;
+}
+
+bool Timer::start(const Driver& driver, Run& run) {
+  return prepare(driver, run) && driver.check(driver.record_event(start_, run.stream), "record an event", run.error);
+}
+
+bool Timer::stop(const Driver& driver, Run& run, double& microseconds) {
+  double elapsed;
+  if (!driver.check(driver.record_event(stop_, run.stream), "record an event", run.error)) return false;
+  if (!read(driver, run, elapsed)) return false;
+  microseconds += elapsed;
+  return true;
+}
+
+void Timer::close(const Driver& driver) {
+  if (module_) driver.unload_module(module_);
+  if (start_) driver.destroy_event(start_);
+  if (stop_) driver.destroy_event(stop_);
+}
+
+}  // namespace tc

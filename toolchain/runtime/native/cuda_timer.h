@@ -1,0 +1,34 @@
+// Device time of single launches.
+//
+// A kernel runs between two event nodes of a graph of its own, so no delay of the host's can fall between the events.
+// The events still add microseconds. How many is measured with empty kernels, and taken off.
+#pragma once
+#include "cuda_driver.h"
+
+namespace tc {
+
+// All zeros is a timer that has not been used yet.
+class Timer {
+ public:
+  // Runs the kernel, waits for it, and adds its time.
+  bool time(const Driver& driver, const KernelParams& kernel, Run& run, double& microseconds);
+  // Around work that others queue on the run's stream. That time includes the host's delays.
+  bool start(const Driver& driver, Run& run);
+  bool stop(const Driver& driver, Run& run, double& microseconds);
+
+  const char* method() const { return ready_ ? method_ : "CUDA events"; }
+  void close(const Driver& driver);
+
+ private:
+  bool prepare(const Driver& driver, Run& run);
+  bool measure(const Driver& driver, const KernelParams& kernel, int times, Run& run, double& microseconds);
+  bool read(const Driver& driver, Run& run, double& microseconds);
+
+  Handle start_, stop_, module_;
+  KernelParams empty_;
+  double overhead_, least_;  // of a pair of events, and of an empty kernel
+  bool ready_;
+  char method_[120];
+};
+
+}  // namespace tc
