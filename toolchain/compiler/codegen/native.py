@@ -32,7 +32,9 @@ BASE_FLAGS = (
 )
 
 _LOCAL_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
-_MACHINE_TROUBLE = re.compile("No space left|Killed signal|out of memory|Cannot allocate|unrecognized command|bad value")
+_MACHINE_TROUBLE = re.compile(
+    "No space left|Killed signal|out of memory|Cannot allocate|unrecognized command|bad value"
+)
 
 
 class Job(NamedTuple):

@@ -122,7 +122,7 @@ enum {
 typedef struct tc_create_options {
   size_t size;
   const char* weights_path; /* weights.bin; may be NULL if the model has neither weights nor state */
-  int64_t weights_offset;   /* where the weights start in that file; a multiple of 256 */
+  int64_t weights_offset;   /* where the weights start in that file; they can be mapped if it is a multiple of 256 */
   int32_t threads;          /* on the CPU; 0 takes every processor that the process may use */
   int32_t device_index;     /* on CUDA */
   uint64_t flags;           /* TC_CREATE_* */

@@ -1,0 +1,11 @@
+"""The names of the files inside an artifact."""
+
+MANIFEST = "manifest.json"
+LIBRARY = "model.so"
+HEADER = "tc_model.h"
+WEIGHTS = "weights.bin"
+EXAMPLES = "example_inputs.safetensors"
+PROVENANCE = "provenance.json"
+SOURCES = "sources"
+WRAPPER = f"{SOURCES}/wrapper.cpp"
+CHECKSUMS = "checksums.json"

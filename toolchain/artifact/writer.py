@@ -1,0 +1,62 @@
+"""Writes an artifact: a plain, uncompressed zip. Equal contents give equal bytes."""
+
+import struct
+import zipfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from toolchain.artifact import members
+from toolchain.artifact.atomic import replacing
+
+PAGE = 4096
+
+_LOCAL_HEADER_BYTES = 30
+_ZIP64_FIELD_BYTES = 20
+_ALIGNMENT_FIELD = struct.Struct("<HHH")  # id, length, alignment: the extra field that Android's tools use for padding
+_ALIGNMENT_FIELD_ID = 0xD935
+_SLICE_BYTES = 4 << 20  # written while the checksum has left it in the cache
+
+
+class ArtifactWriter:
+    """A context manager. The file and its checksums appear when the block ends without an error."""
+
+    def __init__(self, path: Path) -> None:
+        self._stack = ExitStack()
+        self._file = self._stack.enter_context(replacing(path))
+        self._zip = self._stack.enter_context(zipfile.ZipFile(self._file, "w"))
+
+    def __enter__(self) -> "ArtifactWriter":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if error[0] is not None:
+            self._stack.__exit__(*error)
+            return
+        with self._stack:
+            sums = {info.filename: {"bytes": info.file_size, "crc32": info.CRC} for info in self._zip.infolist()}
+            self.add(members.CHECKSUMS, orjson.dumps(sums, option=orjson.OPT_INDENT_2))
+
+    def add(self, name: str, data: bytes, executable: bool = False) -> None:
+        self._zip.writestr(_entry(name, 0o755 if executable else 0o644), data)
+
+    def add_aligned(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+        """Streams a member of any size, starting at a page boundary so that it can be mapped."""
+        entry = _entry(name, 0o644)
+        header = _LOCAL_HEADER_BYTES + len(name.encode()) + _ALIGNMENT_FIELD.size + _ZIP64_FIELD_BYTES
+        padding = -(self._file.tell() + header) % PAGE
+        entry.extra = _ALIGNMENT_FIELD.pack(_ALIGNMENT_FIELD_ID, 2 + padding, PAGE) + bytes(padding)
+        with self._zip.open(entry, "w", force_zip64=True) as member:
+            for chunk in map(memoryview, chunks):
+                for start in range(0, len(chunk), _SLICE_BYTES):
+                    member.write(chunk[start : start + _SLICE_BYTES])
+        entry.extra = b""  # the central directory needs no padding
+
+
+def _entry(name: str, mode: int) -> zipfile.ZipInfo:
+    entry = zipfile.ZipInfo(name)
+    entry.external_attr = (0o100000 | mode) << 16
+    return entry

@@ -1,0 +1,55 @@
+"""How the wrapper spells sizes, strings and names in C++."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.sym import Atom, Sym
+
+_ATOMS = {
+    "div": "floor_div({}, {})",
+    "mod": "floor_mod({}, {})",
+    "max": "maximum({}, {})",
+    "nonneg": "int64_t({} >= 0)",
+}
+_INT64_LIMIT = 2**63
+
+
+def c_name(prefix: str, name: str) -> str:
+    """A readable identifier. The prefix keeps it clear of keywords and macros; it need not be unique."""
+    return f"{prefix}_{re.sub('[^0-9A-Za-z]+', '_', name).strip('_')}"
+
+
+def c_symbol(name: str) -> str:
+    """The enumerator for a size symbol. Different names give different enumerators."""
+    return "s_" + re.sub("[^0-9A-Za-z]", lambda match: f"_{ord(match[0]):x}_" if match[0] != "_" else "__", name)
+
+
+def c_expr(e: Sym) -> str:
+    """An int64 expression that reads the symbols from an array named `size`."""
+
+    def spelling(atom: Atom, args: Sequence[str]) -> str:
+        return f"size[{c_symbol(atom.name)}]" if atom.name else _ATOMS[atom.kind].format(*args)
+
+    return c_bound(e) if isinstance(e, int) else sym.render(e, spelling)
+
+
+def c_bound(value: float) -> str:
+    """An integer, or the nearest that int64 holds."""
+    return "INT64_MAX" if value >= _INT64_LIMIT - 1 else "INT64_MIN" if value <= -_INT64_LIMIT else str(int(value))
+
+
+def c_list(items: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
+
+
+def c_string(text: str) -> str:
+    """A literal on one line of ASCII, in which tlparse cannot find the text that it searches the wrapper for."""
+
+    def escaped(byte: int) -> str:
+        if chr(byte) in '"\\':
+            return "\\" + chr(byte)
+        return chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
+
+    body = "".join(map(escaped, text.encode(errors="replace")))
+    return '"' + body.replace("??", "?\\?").replace("::run_impl", ":\\072run_impl") + '"'

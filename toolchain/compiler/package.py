@@ -1,0 +1,201 @@
+"""The last stage: links the wrapper, the kernels and the runtime, and writes the artifact and its trace folder."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import orjson
+import torch
+
+from toolchain.artifact import manifest, members
+from toolchain.artifact.tensors import RawTensor, encode_safetensors
+from toolchain.artifact.writer import ArtifactWriter
+from toolchain.compiler.codegen import native
+from toolchain.compiler.codegen.backend import Backend, KernelCode
+from toolchain.compiler.codegen.sizes import Sizes, analyse_sizes
+from toolchain.compiler.codegen.wrapper import generate_wrapper
+from toolchain.compiler.ir.plan import ALIGNMENT, Callback, Launch, Plan, Space
+from toolchain.compiler.ir.program import Port, Program
+from toolchain.compiler.ir.sym import Sym
+from toolchain.compiler.options import Options, Progress, no_progress
+from toolchain.errors import BuildError, InternalError
+from toolchain.runtime.abi import ABI_VERSION
+from toolchain.trace.folder import trace_folder, write_trace_folder
+from toolchain.trace.record import Provenance
+
+_COMMON_SOURCES = ("model.cpp", "checks.cpp", "steps.cpp", "host_memory.cpp")
+_SUFFIXES = {"cpp": "cpp", "triton": "py"}
+# The wrapper runs once per call and is mostly a list of calls, so optimising it would only slow the build.
+_WRAPPER_FLAGS = ("-O0", "-fwrapv", "-w")
+
+
+def package(
+    output: Path,
+    program: Program,
+    plan: Plan,
+    backend: Backend,
+    code: Mapping[str, KernelCode],
+    record: Provenance,
+    options: Options,
+    progress: Progress = no_progress,
+) -> None:
+    """Writes `output` whole or not at all, and then its trace folder."""
+    output = Path(output)
+    progress("package", 0, 0)
+    sizes = analyse_sizes(program, plan)
+    wrapper = generate_wrapper(program, plan, sizes, backend, code)
+    kernel_objects = [path for name in plan.kernels for path in code[name].objects]
+    described = _manifest(program, plan, sizes, backend, code, record if options.provenance else None)
+    try:
+        with ThreadPoolExecutor(1) as pool, ArtifactWriter(output) as writer:
+            library = pool.submit(_build_library, wrapper, kernel_objects, backend.target.device)
+            writer.add_aligned(members.WEIGHTS, _weight_chunks(plan))
+            writer.add(members.MANIFEST, described.to_json())
+            writer.add(members.HEADER, (native.RUNTIME_FOLDER / members.HEADER).read_bytes())
+            if program.examples is not None:
+                writer.add(members.EXAMPLES, _examples(program.signature.inputs, program.examples))
+            if options.provenance:
+                writer.add(members.PROVENANCE, orjson.dumps(record.to_json()))
+                writer.add(members.WRAPPER, wrapper.encode())
+            for kernel in described.kernels:
+                if kernel.source is not None:
+                    writer.add(kernel.source, code[kernel.name].source.encode())
+            writer.add(members.LIBRARY, library.result(), executable=True)
+        write_trace_folder(trace_folder(output), record, wrapper)
+    except OSError as error:
+        raise BuildError(f"cannot write {output} and its trace folder: {error.strerror or error}") from error
+
+
+def runtime_jobs(device: str) -> list[native.Job]:
+    """The runtime's translation units. They depend on no model, so a build may start them before it has a plan."""
+    folder = native.RUNTIME_FOLDER
+    common = "".join(f'#include "{name}"\n' for name in _COMMON_SOURCES)  # one compiler start instead of four
+    own = [f'#include "{path.name}"\n' for path in sorted(folder.glob(f"{device}*.cpp"))]
+    return [native.Job(source, ("-O1",)) for source in (common, *own)]
+
+
+def _build_library(wrapper: str, kernel_objects: Sequence[Path], device: str) -> bytes:
+    objects = native.compile_objects([native.Job(wrapper, _WRAPPER_FLAGS), *runtime_jobs(device)])
+    return native.link_library([*objects, *kernel_objects])
+
+
+def _raw(tensor: torch.Tensor) -> memoryview:
+    """The row-major bytes of a tensor, with no copy if it is already so."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    flat = dense.as_strided((dense.numel(),), (1,))
+    return (flat.view(torch.uint8).numpy() if dense.numel() else np.empty(0, np.uint8)).data
+
+
+def _weight_chunks(plan: Plan) -> Iterator[bytes | memoryview]:
+    """The weights, and then the state's initial values from the next multiple of the alignment."""
+    state_start = -(-plan.weight_bytes // ALIGNMENT) * ALIGNMENT
+    written = 0
+    for space, start, length in ((Space.WEIGHT, 0, plan.weight_bytes), (Space.STATE, state_start, plan.state_bytes)):
+        placed = {}
+        for buffer, offset in plan.offsets.items():
+            if buffer.space is space and buffer.data is not None and buffer.data.numel():
+                assert isinstance(offset, int)
+                placed[start + offset] = buffer.data
+        for offset in sorted(placed):
+            data = _raw(placed[offset])
+            if offset < written or offset + len(data) > start + length:
+                raise InternalError(
+                    f"the {space} buffer at byte {offset - start} overlaps another or runs past the end"
+                )
+            yield bytes(offset - written)
+            yield data
+            written = offset + len(data)
+        yield bytes(start + length - written)
+        written = start + length
+
+
+def _examples(ports: Sequence[Port], tensors: Sequence[torch.Tensor]) -> bytes:
+    pairs = zip(ports, tensors, strict=True)
+    return b"".join(encode_safetensors({p.name: RawTensor(p.dtype, tuple(t.shape), _raw(t)) for p, t in pairs}))
+
+
+def _size(e: Sym) -> manifest.Size:
+    return e if isinstance(e, int) else str(e)
+
+
+def _port(port: Port) -> manifest.Port:
+    shape, strides = tuple(map(_size, port.shape)), tuple(map(_size, port.strides))
+    return manifest.Port(port.name, port.dtype, shape, strides, port.mutated)
+
+
+def _bound(value: float) -> int | None:
+    return int(value) if abs(value) < 2**63 - 1 else None
+
+
+def _launch(site: Launch | Callback, sizes: Sizes, backend: Backend, record: Provenance | None) -> manifest.Launch:
+    launch = site if isinstance(site, Launch) else None
+    return manifest.Launch(
+        key=site.key,
+        name=site.name,
+        handle=site.handle,
+        kind=launch.kernel.kind.value if launch else "fallback",
+        modules=tuple(record.modules(record.launch(site.handle))) if record else (),
+        flops=sizes.example(site.flops),
+        bytes=sizes.example(site.bytes),
+        grid=tuple(map(sizes.example, backend.integers(launch)[len(launch.sizes) :])) if launch else (),
+        after=site.after,
+        refusals=launch.refusals if launch and record else (),
+    )
+
+
+def _version() -> str:
+    try:
+        return metadata.version("toolchain")
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _manifest(
+    program: Program,
+    plan: Plan,
+    sizes: Sizes,
+    backend: Backend,
+    code: Mapping[str, KernelCode],
+    record: Provenance | None,
+) -> manifest.Manifest:
+    """`record` is None at provenance level 0."""
+    signature, target = program.signature, backend.target
+    fallbacks = sorted({orjson.loads(site.call)["op"] for site in plan.sites() if isinstance(site, Callback)})
+    return manifest.Manifest(
+        format_version=manifest.FORMAT_VERSION,
+        abi_version=ABI_VERSION,
+        producer={"toolchain": _version(), "torch": str(torch.__version__)},
+        device=target.device,
+        arch=target.arch,
+        machine=os.uname().machine,
+        tf32=target.tf32,
+        provenance=int(record is not None),
+        needs_pytorch=bool(fallbacks),
+        fallback_ops=tuple(fallbacks),
+        symbols=tuple(
+            manifest.Symbol(a.name, _bound(a.lo), _bound(a.hi), sizes.examples[a.name], a in sizes.from_data)
+            for a in sizes.symbols
+        ),
+        inputs=tuple(map(_port, signature.inputs)),
+        outputs=tuple(map(_port, signature.outputs)),
+        positional=signature.positional,
+        keywords=signature.keywords,
+        result=signature.result,
+        arena_bytes=sizes.example(plan.arena_bytes),
+        arena_formula=_size(plan.arena_bytes),
+        weight_bytes=plan.weight_bytes,
+        state_bytes=plan.state_bytes,
+        launches=tuple(_launch(site, sizes, backend, record) for site in plan.sites()),
+        kernels=tuple(
+            manifest.Kernel(
+                name,
+                code[name].language,
+                f"{members.SOURCES}/{name}.{_SUFFIXES[code[name].language]}" if record else None,
+                dict(code[name].details),
+            )
+            for name in plan.kernels
+        ),
+    )

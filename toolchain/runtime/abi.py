@@ -1,0 +1,161 @@
+"""native/tc_model.h in ctypes, and loading a model's library."""
+
+import _ctypes
+import ctypes
+import os
+import secrets
+import tempfile
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from enum import IntEnum
+
+ABI_VERSION = 1
+MAX_RANK = 16
+DYNAMIC = -1
+
+CREATE_COPY_WEIGHTS = 1
+CREATE_NO_CUDA_GRAPHS = 2
+RUN_WAIT = 1
+
+DTYPE_CODES = {
+    "bool": 1,
+    "uint8": 2,
+    "uint16": 3,
+    "uint32": 4,
+    "uint64": 5,
+    "int8": 6,
+    "int16": 7,
+    "int32": 8,
+    "int64": 9,
+    "float16": 10,
+    "bfloat16": 11,
+    "float32": 12,
+    "float64": 13,
+    "complex32": 14,
+    "complex64": 15,
+    "complex128": 16,
+}
+DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
+
+
+class Status(IntEnum):
+    OK = 0
+    USAGE = 1
+    INPUT = 2
+    ASSERTION = 3
+    INDEX = 4
+    CALLBACK = 5
+    MEMORY = 6
+    WEIGHTS = 7
+    DEVICE = 8
+
+
+class Error(ctypes.Structure):
+    _fields_ = (
+        ("status", c_int32),
+        ("handle", c_int32),
+        ("key", c_char_p),
+        ("node", c_char_p),
+        ("message", ctypes.c_char * 1000),
+    )
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("bytes", c_int64),
+        ("dtype", c_int32),
+        ("rank", c_int32),
+        ("shape", c_int64 * MAX_RANK),
+        ("strides", c_int64 * MAX_RANK),
+    )
+
+
+class FallbackCall(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("key", c_char_p),
+        ("call", c_char_p),
+        ("inputs", POINTER(Tensor)),
+        ("outputs", POINTER(Tensor)),
+        ("input_count", c_int32),
+        ("output_count", c_int32),
+        ("stream", c_void_p),
+    )
+
+
+Fallback = ctypes.CFUNCTYPE(c_int32, c_void_p, POINTER(FallbackCall), c_void_p, c_size_t)
+Profiler = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_char_p, c_int64, c_double)
+
+
+class CreateOptions(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("weights_path", c_char_p),
+        ("weights_offset", c_int64),
+        ("threads", c_int32),
+        ("device_index", c_int32),
+        ("flags", c_uint64),
+        ("fallback", Fallback),
+        ("fallback_user", c_void_p),
+    )
+
+
+class RunOptions(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("stream", c_void_p),
+        ("flags", c_uint64),
+        ("profiler", Profiler),
+        ("profiler_user", c_void_p),
+    )
+
+
+# tc_model_run is left out: its callers pass ready-made ctypes objects, which spares the conversions on every call.
+_SIGNATURES = {
+    "tc_model_layout": (c_int32, [c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p]),
+    "tc_model_create": (c_int32, [c_void_p, c_void_p, c_void_p]),
+    "tc_model_destroy": (None, [c_void_p]),
+    "tc_model_wait": (c_int32, [c_void_p, c_void_p]),
+    "tc_model_reset": (c_int32, [c_void_p, c_void_p]),
+    "tc_model_threads": (c_int32, [c_void_p]),
+    "tc_model_timing_method": (c_char_p, [c_void_p]),
+    "tc_model_allocate": (c_int32, [c_void_p, c_int64, c_void_p, c_void_p]),
+    "tc_model_free": (None, [c_void_p, c_void_p]),
+    "tc_model_upload": (c_int32, [c_void_p, c_void_p, c_void_p, c_int64, c_void_p]),
+    "tc_model_download": (c_int32, [c_void_p, c_void_p, c_void_p, c_int64, c_void_p]),
+}
+
+
+def open_library(image: bytes) -> ctypes.CDLL:
+    """Loads a library from its bytes, under a path that this process has never seen. Raises OSError.
+
+    `dlopen` answers a path that it knows with the library that it loaded from there before.
+    """
+    try:
+        library = _open_from_file(image)
+    except OSError:  # no temporary folder, or one that forbids running code
+        library = _open_from_memory(image)
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def close_library(library: ctypes.CDLL) -> None:
+    _ctypes.dlclose(library._handle)  # type: ignore[attr-defined,unused-ignore]
+
+
+def _open_from_file(image: bytes) -> ctypes.CDLL:
+    with tempfile.NamedTemporaryFile(prefix=f"tc-model-{secrets.token_hex(8)}-", suffix=".so") as file:
+        file.write(image)
+        file.flush()
+        return ctypes.CDLL(file.name)
+
+
+def _open_from_memory(image: bytes) -> ctypes.CDLL:
+    with open(os.memfd_create("tc-model"), "wb") as file:
+        file.write(image)
+        file.flush()
+        # Descriptor numbers are reused, so the path is made unique by how it is spelt.
+        spelling = "".join(secrets.choice(("/", "./")) for _ in range(64))
+        return ctypes.CDLL(f"/proc/self/fd/{spelling}{file.fileno()}")

@@ -1,0 +1,98 @@
+"""Timing and profiling of the bare C call, on inputs that already lie in the device's memory."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from toolchain.errors import RunError
+from toolchain.runtime import abi
+from toolchain.runtime.calls import Call
+from toolchain.runtime.instance import Instance
+
+
+class LaunchTime(NamedTuple):
+    """A launch site in one run. Inside a loop it may run several times, and `microseconds` is their sum."""
+
+    count: int  # type: ignore[assignment]
+    microseconds: float
+
+
+class Bench:
+    """A context manager. Every run starts from the initial state and the given inputs, and leaving resets the state."""
+
+    def __init__(self, instance: Instance, lock: threading.RLock, leaves: Sequence[Any]) -> None:
+        self._instance, self._lock, self._open = instance, lock, True
+        call = self._call = Call(instance, leaves)
+        self._copies = [kind.copy_in(leaf, layout) for leaf, kind, layout in zip(leaves, call.kinds, call.layouts)]
+        self._copies = [copy if kind.on_host else _to_host(copy) for copy, kind in zip(self._copies, call.kinds)]
+        self._names = [(id(self), k) for k in range(len(call.layouts))]
+        for name, tensor in zip(self._names, call.tensors):
+            tensor.data = instance.block(name, tensor.bytes)
+        self._upload(range(len(leaves)))
+
+    def __enter__(self) -> Bench:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._open = False
+            for name in self._names:
+                self._instance.release(name)
+            if not self._instance.closed:
+                self._instance.call("tc_model_reset")
+
+    def time(self) -> float:
+        """The seconds that one run takes, with the wait for the device."""
+        with self._lock:
+            self._rewind()
+            start = time.perf_counter()
+            self._call.run_in_place()
+            return time.perf_counter() - start
+
+    def profile(self) -> dict[str, LaunchTime]:
+        """The launches of one run, by key, in the order of their handles. Those that did not run are left out."""
+        times: dict[str, LaunchTime] = {}
+
+        def note(user: None, handle: int, key: bytes, count: int, microseconds: float) -> None:
+            times[key.decode()] = LaunchTime(count, microseconds)
+
+        with self._lock:
+            self._rewind()
+            self._call.options.profiler = abi.Profiler(note)
+            try:
+                self._call.run_in_place()
+            finally:
+                self._call.options.profiler = abi.Profiler()
+        return times
+
+    @property
+    def timing_method(self) -> str:
+        """How the last profile was timed, in words."""
+        with self._lock:
+            self._check_open()
+            return self._instance.library.tc_model_timing_method(self._instance.handle).decode()
+
+    def _check_open(self) -> None:
+        if not self._open or self._instance.closed:
+            raise RunError("the bench or its model has been closed")
+
+    def _rewind(self) -> None:
+        self._check_open()
+        if self._instance.artifact.manifest.state_bytes:
+            self._instance.call("tc_model_reset")
+        self._upload(self._call.mutated)
+
+    def _upload(self, positions: Sequence[int]) -> None:
+        for k in positions:
+            tensor = self._call.tensors[k]
+            self._instance.call(
+                "tc_model_upload", tensor.data, self._call.kinds[k].address(self._copies[k]), tensor.bytes
+            )
+
+
+def _to_host(tensor: Any) -> Any:
+    """A CUDA tensor on the host, with exactly its strides."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride(), device="cpu").copy_(tensor)

@@ -1,0 +1,147 @@
+// The CPU as a device. This file is compiled for the baseline instruction set, so that it can refuse a processor.
+#include "cpu_device.h"
+
+#include <stdlib.h>
+#include <string.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#include "cpu_pool.h"
+#include "device.h"
+#include "host_memory.h"
+
+namespace tc {
+
+struct Device {
+  tc_cpu cpu;  // first, so that a kernel's `tc_cpu*` is also the device
+  int32_t failed;
+  int failed_site;
+  int64_t failed_detail;
+  int64_t callback_start;
+  Pool pool;
+};
+
+namespace {
+
+constexpr int kMostThreads = 4096;
+
+void parallel(tc_cpu* cpu, int64_t count, tc_task* task, const void* context) {
+  run_tasks(reinterpret_cast<Device*>(cpu)->pool, count, task, context);
+}
+
+void record_failure(tc_cpu* cpu, int site, int64_t detail) {
+  Device& device = *reinterpret_cast<Device*>(cpu);
+  if (__atomic_load_n(&device.failed, __ATOMIC_RELAXED) || __atomic_exchange_n(&device.failed, 1, __ATOMIC_RELAXED)) {
+    return;
+  }
+  device.failed_site = site;
+  device.failed_detail = detail;
+}
+
+// An instruction set that the kernels use and this processor lacks, or null.
+const char* missing_instructions(const char* arch) {
+  bool avx512 = strcmp(arch, "avx512") == 0, avx2 = avx512 || strcmp(arch, "avx2") == 0;
+  if (strcmp(arch, "generic") == 0) return nullptr;
+#if defined(__x86_64__)
+  if (!avx2) return arch;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+  __builtin_cpu_init();
+  if (!__builtin_cpu_supports("avx2")) return "AVX2";
+  if (!__builtin_cpu_supports("fma")) return "FMA";
+  if (!__builtin_cpu_supports("bmi2")) return "BMI2";
+  if (!(ecx & bit_F16C)) return "F16C";
+  bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return avx512 && !wide ? "AVX-512" : nullptr;
+#else
+  return avx2 ? arch : nullptr;
+#endif
+}
+
+void record_time(Run& run, int handle, int64_t start) {
+  run.microseconds[handle - 1] += (now_nanoseconds() - start) * 1e-3;
+  run.counts[handle - 1] += 1;
+}
+
+}  // namespace
+
+Device* open_device(const tc_create_options& options, tc_error* error) {
+  if (const char* missing = missing_instructions(program.info.arch)) {
+    fail(error, TC_ERROR_DEVICE,
+         "the model was built for %s, but this processor lacks %s: build it on this machine, or with another --arch",
+         program.info.arch, missing);
+    return nullptr;
+  }
+  if (options.threads > kMostThreads) {
+    fail(error, TC_ERROR_USAGE, "%d threads are too many: the limit is %d", options.threads, kMostThreads);
+    return nullptr;
+  }
+  Device* device = static_cast<Device*>(allocate_host(sizeof(Device), error));
+  if (!device) return nullptr;
+  *device = {};
+  device->cpu = {options.threads > 0 ? options.threads : available_processors(), parallel, record_failure};
+  if (start_pool(device->pool, device->cpu.threads, error)) return device;
+  close_device(device);
+  return nullptr;
+}
+
+void close_device(Device* device) {
+  stop_pool(device->pool);
+  free(device);
+}
+
+bool enter(Device*, tc_error*) { return true; }
+
+void leave(Device*) {}
+
+void* allocate(Device*, size_t bytes, tc_error* error) { return allocate_host(bytes, error); }
+
+void release(Device*, void* data) { free(data); }
+
+bool upload(Device*, void* to, const void* from, size_t bytes, tc_error*) {
+  memcpy(to, from, bytes);
+  return true;
+}
+
+bool download(Device* device, void* to, const void* from, size_t bytes, tc_error* error) {
+  return upload(device, to, from, bytes, error);
+}
+
+bool execute(Device* device, Run& run) {
+  begin_run(device->pool);
+  bool ok = program.run(run);
+  end_run(device->pool);
+  return ok;
+}
+
+bool wait(Device*, tc_error*) { return true; }
+
+bool launch(Run& run, int handle, tc_cpu_kernel& kernel, Buffers buffers, Integers integers) {
+  Device& device = *run.device;
+  int64_t start = run.microseconds ? now_nanoseconds() : 0;
+  kernel(&device.cpu, buffers.begin(), integers.begin());
+  if (run.microseconds) record_time(run, handle, start);
+  if (!device.failed) return true;
+  device.failed = 0;
+  return fail_launch(run.error, handle, device.failed_site, device.failed_detail);
+}
+
+bool begin_callback(Run& run, int) {
+  end_run(run.device->pool);  // the callback has threads of its own
+  run.device->callback_start = now_nanoseconds();
+  return true;
+}
+
+bool end_callback(Run& run, int handle) {
+  if (run.microseconds) record_time(run, handle, run.device->callback_start);
+  begin_run(run.device->pool);
+  return true;
+}
+
+int thread_count(Device* device) { return device->cpu.threads; }
+
+const char* timing_method(Device*) { return "wall clock"; }
+
+}  // namespace tc

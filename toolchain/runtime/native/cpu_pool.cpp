@@ -1,0 +1,224 @@
+#include "cpu_pool.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "host_memory.h"
+
+namespace tc {
+namespace {
+
+// Waking a sleeper costs tens of microseconds, so a worker spins through the gaps between launches, and through the
+// gap between back-to-back runs. After kPoliteAfter it also yields, in case the thread it waits for needs its processor.
+constexpr int64_t kSpinInRun = 3'000'000;
+constexpr int64_t kSpinAfterRun = 200'000;
+constexpr int64_t kPoliteAfter = 30'000;
+constexpr int kPausesPerClockRead = 32;
+constexpr size_t kStackBytes = 8 << 20;
+
+template <class T>
+T load(const T& word) {
+  return __atomic_load_n(&word, __ATOMIC_SEQ_CST);
+}
+
+template <class T>
+void store(T& word, T value) {
+  __atomic_store_n(&word, value, __ATOMIC_SEQ_CST);
+}
+
+// Returns the value before.
+template <class T>
+T add(T& word, T amount) {
+  return __atomic_fetch_add(&word, amount, __ATOMIC_SEQ_CST);
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("isb");
+#endif
+}
+
+// Spins until `ready()`, and returns true, or until `give_up(nanoseconds waited)`.
+template <class Ready, class GiveUp>
+bool spin(Ready ready, GiveUp give_up) {
+  for (int64_t start = 0;;) {
+    for (int k = 0; k < kPausesPerClockRead; ++k) {
+      if (ready()) return true;
+      relax();
+    }
+    int64_t now = now_nanoseconds();
+    if (start == 0) start = now;
+    if (give_up(now - start)) return false;
+    if (now - start > kPoliteAfter) sched_yield();
+  }
+}
+
+void wake(Pool& pool, int64_t count) {
+  add(pool.wakeups, 1);
+  syscall(SYS_futex, &pool.wakeups, FUTEX_WAKE_PRIVATE, count < INT_MAX ? static_cast<int>(count) : INT_MAX);
+}
+
+void take_part(Pool& pool, void* scratch) {
+  int64_t finished = 0;
+  for (int64_t left; (left = add(pool.unclaimed, int64_t{-1})) > 0; ++finished) {
+    pool.task(pool.context, pool.count - left, scratch);
+  }
+  if (finished > 0) add(pool.unfinished, -finished);
+}
+
+void* serve(void* argument) {
+  Worker& worker = *static_cast<Worker*>(argument);
+  Pool& pool = *worker.pool;
+  auto wanted = [&] { return load(pool.unclaimed) > 0 || load(pool.stopping); };
+  auto tired = [&](int64_t waited) { return waited > (load(pool.in_run) ? kSpinInRun : kSpinAfterRun); };
+  while (!load(pool.stopping)) {
+    if (spin(wanted, tired)) {
+      take_part(pool, worker.scratch);
+      continue;
+    }
+    // Work that is posted after this look at `wanted` finds `sleepers` raised, and changes `wakeups`.
+    int32_t seen = load(pool.wakeups);
+    add(pool.sleepers, 1);
+    if (!wanted()) syscall(SYS_futex, &pool.wakeups, FUTEX_WAIT_PRIVATE, seen, nullptr);
+    add(pool.sleepers, -1);
+  }
+  return nullptr;
+}
+
+// Returns 0 or the error of the first thread that could not start. The pool works with however many did.
+int start_threads(Pool& pool) {
+  pool.process = getpid();
+  pool.started = pool.sleepers = 0;
+  sigset_t all, before;  // signals are for the application's own threads
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, kStackBytes);
+  int status = 0;
+  while (pool.started + 1 < pool.threads) {
+    Worker& worker = pool.workers[pool.started + 1];
+    if ((status = pthread_create(&worker.thread, &attributes, serve, &worker)) != 0) break;
+    pthread_setname_np(worker.thread, "tc-worker");
+    ++pool.started;
+  }
+  pthread_attr_destroy(&attributes);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return status;
+}
+
+// Reads up to two integers, and returns how many there were.
+int read_integers(const char* folder, const char* name, long long* first, long long* second) {
+  char path[PATH_MAX + 64];
+  snprintf(path, sizeof path, "%s/%s", folder, name);
+  FILE* file = fopen(path, "re");
+  if (!file) return 0;
+  int count = fscanf(file, "%lld %lld", first, second);
+  fclose(file);
+  return count;
+}
+
+// The quota of one control group of version 2 or 1, in whole processors.
+int quota_of(const char* folder) {
+  long long quota = 0, period = 0, unused = 0;
+  bool found = read_integers(folder, "cpu.max", &quota, &period) == 2 ||
+               (read_integers(folder, "cpu.cfs_quota_us", &quota, &unused) == 1 &&
+                read_integers(folder, "cpu.cfs_period_us", &period, &unused) == 1);
+  return found && quota > 0 && period > 0 ? static_cast<int>((quota + period - 1) / period) : INT_MAX;
+}
+
+// The tightest quota of this process's control group and its ancestors.
+int quota() {
+  FILE* groups = fopen("/proc/self/cgroup", "re");
+  if (!groups) return INT_MAX;
+  int least = INT_MAX;
+  char line[PATH_MAX / 2], folder[PATH_MAX];
+  while (fgets(line, sizeof line, groups)) {
+    line[strcspn(line, "\n")] = 0;
+    const char* group = strchr(line, '/');
+    bool unified = strncmp(line, "0::", 3) == 0;
+    if (!group || !(unified || strstr(line, ":cpu,") || strstr(line, ":cpu:") || strstr(line, ",cpu:"))) continue;
+    const char* root = unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu";
+    snprintf(folder, sizeof folder, "%s%s", root, group);
+    for (; strlen(folder) >= strlen(root); *strrchr(folder, '/') = 0) {
+      int processors = quota_of(folder);
+      if (processors < least) least = processors;
+    }
+  }
+  fclose(groups);
+  return least;
+}
+
+}  // namespace
+
+int available_processors() {
+  cpu_set_t mask;
+  long allowed = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : sysconf(_SC_NPROCESSORS_ONLN);
+  int limit = quota();
+  return static_cast<int>(maximum(1, allowed < limit ? allowed : limit));
+}
+
+int64_t now_nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * int64_t{1'000'000'000} + now.tv_nsec;
+}
+
+bool start_pool(Pool& pool, int threads, tc_error* error) {
+  pool.workers = static_cast<Worker*>(calloc(threads, sizeof(Worker)));
+  if (!pool.workers) return fail(error, TC_ERROR_MEMORY, "out of memory");
+  pool.threads = threads;
+  for (int k = 0; k < threads; ++k) {
+    pool.workers[k].pool = &pool;
+    if (!(pool.workers[k].scratch = allocate_host(TC_SCRATCH_BYTES, error))) return false;
+  }
+  int status = start_threads(pool);
+  return status == 0 || fail(error, TC_ERROR_DEVICE, "cannot start %d threads: %s", threads, strerror(status));
+}
+
+void stop_pool(Pool& pool) {
+  if (pool.process == getpid()) {
+    store(pool.stopping, 1);
+    wake(pool, INT_MAX);
+    for (int k = 1; k <= pool.started; ++k) pthread_join(pool.workers[k].thread, nullptr);
+  }
+  for (int k = 0; k < pool.threads; ++k) free(pool.workers[k].scratch);
+  free(pool.workers);
+}
+
+void begin_run(Pool& pool) {
+  if (pool.threads > 1 && pool.process != getpid()) start_threads(pool);  // a forked child has none of the threads
+  store(pool.in_run, 1);
+}
+
+void end_run(Pool& pool) { store(pool.in_run, 0); }
+
+void run_tasks(Pool& pool, int64_t count, tc_task* task, const void* context) {
+  void* scratch = pool.workers[0].scratch;
+  if (count <= 1 || pool.started == 0) {
+    for (int64_t k = 0; k < count; ++k) task(context, k, scratch);
+    return;
+  }
+  pool.count = count;
+  pool.task = task;
+  pool.context = context;
+  __atomic_store_n(&pool.unfinished, count, __ATOMIC_RELAXED);
+  store(pool.unclaimed, count);
+  int sleepers = load(pool.sleepers);
+  int64_t missing = count - 1 - (pool.started - sleepers);
+  if (sleepers > 0 && missing > 0) wake(pool, missing);
+  take_part(pool, scratch);
+  spin([&] { return load(pool.unfinished) == 0; }, [](int64_t) { return false; });
+}
+
+}  // namespace tc

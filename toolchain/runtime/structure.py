@@ -1,0 +1,187 @@
+"""The original call and result structure of a model, to and from the flat lists that its library takes."""
+
+import importlib
+import numbers
+import operator
+import sys
+from collections import namedtuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from toolchain.artifact.manifest import Manifest, Tree
+from toolchain.errors import ArtifactError, InputError
+
+Builder = Callable[[Sequence[Any]], Any]
+
+
+class Record(dict):
+    """Stands in for a result class that is not at hand. A field is read by name, as an attribute, or by position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        raise AttributeError(name)
+
+    def __missing__(self, key: Any) -> Any:
+        if isinstance(key, int | slice):
+            return tuple(self.values())[key]
+        raise KeyError(key)
+
+
+class Arguments:
+    """Finds the model's inputs in a call, and checks the rest of it against what was fixed at export."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._ports = manifest.inputs
+        self._positional = [name for name, _ in manifest.positional]
+        self._trees = dict((*manifest.positional, *manifest.keywords))
+        plain = list(self._trees.values()) == [{"kind": "tensor", "index": k} for k in range(len(self._ports))]
+        self._plain_names = list(self._trees) if plain else None
+        self.only_numbers = not any(map(_holds_tensor, self._trees.values()))
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        names = self._plain_names
+        if names is not None and len(args) + len(kwargs) == len(names) and len(args) <= len(self._positional):
+            if not kwargs:
+                return args
+            try:
+                return [*args, *[kwargs[name] for name in names[len(args) :]]]
+            except KeyError:
+                pass  # the general way words the error
+        given = self._bind(args, kwargs)
+        leaves: list[Any] = [None] * len(self._ports)
+        for name, tree in self._trees.items():
+            self._collect(given.get(name), tree, name, leaves)
+        return leaves
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if len(args) > len(self._positional):
+            raise self._wrong_call(f"got {len(args)} positional argument{'s' * (len(args) != 1)}")
+        given = dict(zip(self._positional, args))
+        for name, value in kwargs.items():
+            if name in given or name not in self._trees:
+                raise self._wrong_call(f"got {name!r} twice" if name in given else f"got the unknown argument {name!r}")
+            given[name] = value
+        none = {"kind": "constant", "value": None}
+        if missing := [name for name, tree in self._trees.items() if name not in given and tree != none]:
+            raise self._wrong_call(f"the call lacks {', '.join(map(repr, missing))}")
+        return given
+
+    def _wrong_call(self, problem: str) -> InputError:
+        keywords = list(self._trees)[len(self._positional) :]
+        listed = ", ".join([*self._positional, *(["*", *keywords] if keywords else [])])
+        return InputError(f"{problem}, but the model takes ({listed})")
+
+    def _collect(self, value: Any, tree: Tree, path: str, leaves: list[Any]) -> None:
+        kind = tree["kind"]
+        if kind == "tensor":
+            leaves[tree["index"]] = value
+        elif kind == "scalar":
+            leaves[tree["index"]] = _scalar(value, self._ports[tree["index"]].dtype, path)
+        elif kind == "constant":
+            if not _equals_constant(value, fixed := _constant(tree)):
+                raise InputError(f"{path} was fixed to {fixed!r} when the model was built, but the call has {value!r}")
+        else:
+            for (step, child), item in zip(_children(value, tree, path), tree["items"]):
+                self._collect(child, item, path + step, leaves)
+
+
+def _holds_tensor(tree: Tree) -> bool:
+    return tree["kind"] == "tensor" or any(map(_holds_tensor, tree.get("items", ())))
+
+
+def _constant(tree: Tree) -> Any:
+    """JSON has no infinity or NaN, so those are stored under "float", as text."""
+    return float(tree["float"]) if "float" in tree else tree["value"]
+
+
+def _equals_constant(value: Any, fixed: Any) -> bool:
+    if fixed is None or not isinstance(value, numbers.Number | str | np.bool_):
+        return value is fixed
+    return bool(value == fixed or (value != value and fixed != fixed))
+
+
+def _scalar(value: Any, dtype: str, path: str) -> np.ndarray:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    wanted: Any = bool if dtype == "bool" else numbers.Integral if "int" in dtype else numbers.Real
+    try:
+        if isinstance(value, wanted):
+            return np.array(value, dtype)
+    except OverflowError:
+        pass
+    raise InputError(f"{path} must be a number that fits {dtype}, but the call has {value!r}")
+
+
+def _children(value: Any, tree: Tree, path: str) -> list[tuple[str, Any]]:
+    """The parts of a container in the tree's order, each with the step that leads to it."""
+    kind, count = tree["kind"], len(tree["items"])
+    if kind in ("tuple", "list") or (kind == "namedtuple" and not isinstance(value, Mapping)):
+        if not isinstance(value, tuple | list) or len(value) != count:
+            found = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
+            raise InputError(f"{path} must be a {kind} of {count} items, but the call has {found}")
+        return [(f"[{k}]", item) for k, item in enumerate(value)]
+    keys = tree["keys"]
+    if isinstance(value, Mapping):
+        if set(value) != set(keys):
+            raise InputError(f"{path} must have the keys {keys}, but the call has {list(value)}")
+        return [(f"[{key!r}]", value[key]) for key in keys]
+    if kind == "dict" or not all(hasattr(value, key) for key in keys):
+        raise InputError(f"{path} must have the fields {keys}, but the call has {type(value).__name__}")
+    return [(f".{key}", getattr(value, key)) for key in keys]
+
+
+def result_builder(tree: Tree, may_import: bool) -> Builder:
+    """A function from the flat outputs to the model's result.
+
+    A result class is imported only if `may_import`: its module usually brings torch with it.
+    """
+    kind = tree["kind"]
+    if kind == "tensor":
+        return operator.itemgetter(tree["index"])
+    if kind == "scalar":
+        return lambda outputs: outputs[tree["index"]].item()
+    if kind == "constant":
+        value = _constant(tree)
+        return lambda outputs: value
+    parts = [result_builder(item, may_import) for item in tree["items"]]
+    assemble = _assembler(tree, may_import)
+    return lambda outputs: assemble([part(outputs) for part in parts])
+
+
+def _assembler(tree: Tree, may_import: bool) -> Callable[[list[Any]], Any]:
+    kind = tree["kind"]
+    if kind in ("tuple", "list"):
+        return tuple if kind == "tuple" else list
+    if kind not in ("dict", "namedtuple", "object"):
+        raise ArtifactError(f"the model's result holds a {kind!r}, which this tc does not know: upgrade tc")
+    keys = tree["keys"]
+    if kind == "dict":
+        return lambda items: dict(zip(keys, items))
+    found = _find_class(tree["type"], may_import)
+    if kind == "namedtuple":
+        if found is None or not issubclass(found, tuple):
+            found = namedtuple(tree["type"].replace(":", ".").rpartition(".")[2], keys, rename=True)  # type: ignore[misc]
+        return getattr(found, "_make", found)  # PyTorch's own result tuples have no _make, and take one sequence
+
+    def construct(items: list[Any]) -> Any:
+        fields = dict(zip(keys, items))
+        try:
+            return found(**fields) if found else Record(fields)
+        except TypeError:  # the class has changed since the build, or is not made from its fields
+            return Record(fields)
+
+    return construct
+
+
+def _find_class(name: str, may_import: bool) -> type | None:
+    module, _, qualified = name.partition(":")
+    try:
+        found: Any = importlib.import_module(module) if may_import and module != "__main__" else sys.modules[module]
+        for part in qualified.split("."):
+            found = getattr(found, part)
+    except (ImportError, KeyError, AttributeError):
+        return None
+    return found if isinstance(found, type) else None
