@@ -1,1 +1,49 @@
-"""tc: an ahead-of-time compiler and profiler for PyTorch models."""
+"""tc: an ahead-of-time compiler and profiler for PyTorch models.
+
+`build` compiles a model to one file, and `load` runs that file. Only `build` needs PyTorch.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from toolchain.compiler.options import Options, Progress, no_progress
+from toolchain.errors import ArtifactError, BuildError, InputError, RunError, ToolchainError, UnsupportedError
+from toolchain.runtime.model import Model, load
+
+__all__ = [
+    "ArtifactError",
+    "BuildError",
+    "InputError",
+    "Model",
+    "RunError",
+    "ToolchainError",
+    "UnsupportedError",
+    "build",
+    "load",
+]
+
+
+def build(
+    program: Any,
+    output: str | os.PathLike[str] = "model.tc",
+    *,
+    device: str | None = None,
+    arch: str | None = None,
+    dynamic_shapes: Any = None,
+    tf32: bool = False,
+    allow_fallback: bool = False,
+    provenance: int = 1,
+    dump: str | os.PathLike[str] | None = None,
+    progress: Progress = no_progress,
+) -> Path:
+    """Compiles an `ExportedProgram`, `(module, args)` or `(module, args, kwargs)`, and returns the artifact's path.
+
+    The device follows the inputs unless it is given. `dynamic_shapes` is as for `torch.export.export`. `dump` names a
+    folder that gets the compiler's IR after every pass.
+    """
+    from toolchain.compiler import driver
+
+    options = Options(device, arch, tf32, allow_fallback, provenance, None if dump is None else Path(dump))
+    driver.build(program, Path(output), options, dynamic_shapes, progress)
+    return Path(output)

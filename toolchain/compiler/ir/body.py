@@ -36,7 +36,7 @@ class Body:
         self, item: Item, moved: Mapping[int, int], variables: Mapping[str, Sym], buffers: Sequence[Buffer]
     ) -> Item:
         """An item of another kernel, restated for this body: `moved` says where that kernel's values are here."""
-        looked_up = {name: loops.value_of(moved[int(name[1:])]) for name in sym.names(*item.formulas) if name[0] == "v"}
+        looked_up = {f"v{k}": loops.value_of(moved[k]) for k in loops.lookups(*item.formulas)}
         values = {**variables, **looked_up} if looked_up else variables
         changes: dict[str, object] = {}
         if isinstance(item, loops.Load | loops.Store):

@@ -22,12 +22,12 @@ def op_label(node: Node) -> str:
 
 
 def node_names(graph: Graph) -> dict[Node, str]:
-    """A name for each node that is unique across subgraphs."""
+    """A name for each node that is unique across subgraphs, of a form that no pre-grad name has."""
     counts: Counter[str] = Counter()
     names = {}
     for node in graph.walk():
         label = op_label(node)
-        names[node] = f"{label}_{counts[label]}"
+        names[node] = f"{label}_p{counts[label]}"
         counts[label] += 1
     return names
 

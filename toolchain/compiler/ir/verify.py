@@ -77,7 +77,7 @@ def _kernel_problems(kernel: loops.Kernel) -> Iterator[str]:
     for k, item in enumerate(items):
         if any(read >= min(k, len(kernel.body)) for read in loops.reads(item)):
             yield f"item {k} reads a later value"
-        elif any(name not in known and name[0] != "v" for name in sym.names(*item.formulas)):
+        elif len(sym.names(*item.formulas) - known) > len(loops.lookups(*item.formulas)):
             yield f"item {k} reads an unknown variable"
         elif isinstance(item, loops.Apply):
             if problem := scalars.type_problem(item.name, [kernel.body[a].dtype for a in item.args], item.dtype):

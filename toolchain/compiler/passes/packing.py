@@ -39,9 +39,10 @@ def _panels(columns: torch.Tensor, panel: int) -> torch.Tensor:
 
 def _pack(b: Builder, weight: Node, op: g.Matmul | g.Conv, panel: int) -> Node:
     value, point = weight_value(weight), shapes.axes(weight.shape)
+    group: sym.Sym
     if isinstance(op, g.Matmul):
         columns = value.t()[None]
-        group, column, depth = sym.total(()), point[1], point[0]
+        group, column, depth = 0, point[1], point[0]
     else:
         width = value.shape[0] // op.groups
         columns = value.movedim(1, -1).reshape(op.groups, width, -1)

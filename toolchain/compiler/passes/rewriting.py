@@ -56,7 +56,7 @@ def in_every_graph(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
 
 
 def has_effect(node: Node) -> bool:
-    """Whether the node must run even if no result needs it. A region may assert or bind a size; a callback may raise."""
+    """Whether the node must run even if no result needs it. Regions and callbacks may assert or bind a size."""
     return isinstance(node.op, (*g.EFFECTS, g.MultiResult))
 
 

@@ -1,0 +1,123 @@
+"""The C++ back end against eager, at sizes that reach every tail, block edge and thread split."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+from tests.support import assert_same, check, compiled
+from toolchain.compiler.codegen.cpp.machines import MACHINES, find_machine
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 1.5, 2.5, -2.5, 1e-40, 3e38, -3e38, 88.7, -103.0, math.inf, -math.inf, math.nan]
+ARCHES = [name for name, machine in MACHINES.items() if set(machine.features) <= set(find_machine(None).features)]
+ARCHES = [name for name in ARCHES if MACHINES[name].family in (None, find_machine(None).family)]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_polynomial_functions_are_good_to_a_few_ulp(arch):
+    functions = (torch.exp, torch.log, torch.erf, torch.tanh, torch.sigmoid, torch.rsqrt)
+    spread = torch.logspace(-44, 38, 20001)
+    x = torch.cat([torch.tensor(SPECIAL), torch.linspace(-20, 20, 40001), torch.linspace(-85, 88, 999), spread])
+    for got, function in zip(compiled(lambda x: [f(x) for f in functions], x, arch=arch)(x), functions):
+        torch.testing.assert_close(got, function(x.double()).float(), rtol=5e-7, atol=1e-38, equal_nan=True)
+
+
+def test_rounding_and_sixteen_bit_casts_are_exact():
+    def f(x, raw):
+        halves = raw.view(torch.float16).float(), raw.view(torch.bfloat16).float()
+        return x.floor(), x.ceil(), x.round(), x.trunc(), x.half(), x.bfloat16(), x.double().floor(), *halves
+
+    raw = torch.arange(-32768, 32768).to(torch.int16)
+    values = raw.view(torch.float16).float().sort().values
+    x = torch.cat([torch.tensor(SPECIAL), (values[1:] + values[:-1]) / 2, torch.randn(999) * 1e7])
+    check(f, x, raw, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64])
+def test_integer_operators_match_at_the_edges(dtype):
+    def f(a, b):
+        return a * b, a << b, a >> b, a.maximum(b), a.abs(), a ^ b, a < b, a ** (b & 7), a.sum(1), a.float()
+
+    info = torch.iinfo(dtype)
+    values = torch.tensor([info.min, info.max, 0, 1, 2, 7, 8, 31, 32, 63, 64, -1, -3]).to(dtype)
+    check(f, *(x.contiguous() for x in torch.meshgrid(values, values, indexing="ij")))
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_products_of_any_size(arch):
+    def f(a, b, c):
+        return (a @ b).relu(), a @ c.transpose(1, 2), a.transpose(1, 2) @ a
+
+    def inputs(batch, m, k, n):
+        return torch.randn(batch, m, k) / k**0.25, torch.randn(k, n) / k**0.25, torch.randn(batch, n, k) / k**0.25
+
+    b, m, k, n = (Dim(name, min=1) for name in ("batch", "rows", "depth", "columns"))
+    sizes = [(1, 1, 1, 1), (1, 150, 300, 70), (3, 7, 513, 17), (2, 290, 33, 129), (1, 5, 2100, 8)]
+    dynamic = ({0: b, 1: m, 2: k}, {0: k, 1: n}, {0: b, 1: n, 2: k})
+    check(f, *inputs(2, 3, 5, 7), more=[inputs(*s) for s in sizes], dynamic=dynamic, arch=arch)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+def test_packed_weights(dtype):
+    model = nn.Sequential(nn.Linear(300, 75), nn.GELU(), nn.Linear(75, 3)).to(dtype)
+    more = [(torch.randn(rows, 300, dtype=dtype),) for rows in (1, 13, 400)]
+    check(model, torch.randn(4, 300, dtype=dtype), more=more, dynamic=({0: Dim("rows", min=1)},))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(3, 20, 7, 2, 3), (2, 3, 33, 30)),
+        (lambda: nn.Conv2d(20, 40, 3, 1, 1), (2, 20, 13, 14)),
+        (lambda: nn.Conv2d(64, 72, 3, 1, 1), (2, 64, 17, 14)),
+        (lambda: nn.Conv2d(24, 36, (3, 2), (2, 1), (2, 0), (2, 3), groups=2), (1, 24, 11, 12)),
+        (lambda: nn.Conv2d(21, 42, 3, 2, 1, groups=21), (2, 21, 9, 10)),
+        (lambda: nn.Conv1d(32, 17, 1, 2), (3, 32, 25)),
+        (lambda: nn.Conv3d(17, 8, 3, 1, 1), (1, 17, 4, 5, 6)),
+    ],
+)
+def test_convolutions(layer, shape):
+    check(nn.Sequential(layer(), nn.ReLU()), torch.randn(shape))
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_attention_of_any_length(arch):
+    def f(q, k, v, keep):
+        attend = F.scaled_dot_product_attention
+        return attend(q, k, v, keep, enable_gqa=True), attend(q, k, v, is_causal=True, enable_gqa=True)
+
+    def inputs(queries, keys):
+        keep = torch.rand(queries, keys) > 0.3
+        keep[0] = False
+        return torch.randn(1, 4, queries, 20) * 2, torch.randn(1, 2, keys, 20), torch.randn(1, 2, keys, 37), keep
+
+    l, s = Dim("queries", min=1), Dim("keys", min=1)
+    more = [inputs(*sizes) for sizes in ((1, 1), (2, 300), (310, 530), (300, 9))]
+    check(f, *inputs(5, 7), more=more, dynamic=({2: l}, {2: s}, {2: s}, {0: l, 1: s}), arch=arch)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_rows_of_any_length(arch):
+    def f(x):
+        return x.softmax(1), x.log_softmax(0), x.argmax(1), x.argmin(0), x.cumsum(1), x.cumsum(0), x.mean(), x.sort(1)
+
+    more = [(torch.randn(shape),) for shape in ((1, 1), (3, 8), (70, 1031), (1031, 3))]
+    check(f, torch.randn(5, 7), more=more, dynamic=({0: Dim("rows", min=1), 1: Dim("columns", min=1)},), arch=arch)
+
+
+def test_long_rows():
+    x = torch.randn(2, 200_003)
+    check(lambda x: (x.topk(5), x.sort(descending=True, stable=True), x.argmax(1), x.softmax(1) * 1e5), x)
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    model, x = nn.Sequential(nn.Linear(200, 300), nn.LayerNorm(300), nn.Linear(300, 90)), torch.randn(170, 200)
+    assert_same(compiled(model, x, threads=1)(x), compiled(model, x, threads=5)(x), tolerance=0)

@@ -1,0 +1,227 @@
+"""Emits a kernel's scalar body as vector code.
+
+Every value is a vector. Inside a vector loop one axis is `W*q + l`, for vector `q` and lane `l`, and the integer
+algebra then shows whether an access is the same for all lanes, contiguous, or has to be made lane by lane.
+"""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from toolchain.compiler.codegen.cpp import syntax
+from toolchain.compiler.codegen.cpp.syntax import Writer, memory_type, vector_type
+from toolchain.compiler.ir import loops, scalars, sym
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.loops import Axis, Kernel
+from toolchain.compiler.ir.sym import Sym
+
+
+@dataclass(frozen=True)
+class Lanes:
+    axis: Axis
+    position: Sym  # of lane l along the axis
+    count: str | None  # how many lanes are in use; None is all
+
+
+class Emitter:
+    def __init__(self, kernel: Kernel, width: int, out: Writer) -> None:
+        self.kernel, self.width, self.out = kernel, width, out
+        self.known: ChainMap[int, None] = ChainMap()  # the values that have a variable in scope
+        self.lanes: Lanes | None = None
+
+    @contextmanager
+    def scope(self, head: str) -> Iterator[None]:
+        with self.out.block(head):
+            self.known = self.known.new_child()
+            yield
+            self.known = self.known.parents
+
+    def unpack(self, source: str) -> None:
+        """Names the buffers and sizes, which are members of `source`."""
+        for k, param in enumerate(self.kernel.params):
+            pointer = f"{'' if param.written else 'const '}{memory_type(param.dtype)}*"
+            self.out.line(f"{pointer} __restrict p{k} = ({pointer}){source}buffers[{k}];")
+        self.unpack_sizes(source)
+
+    def unpack_sizes(self, source: str) -> None:
+        for k in range(len(self.kernel.sizes)):
+            self.out.line(f"const int64_t n{k} = {source}sizes[{k}];")
+
+    def decode(self, number: str, axes: Sequence[Axis]) -> None:
+        """Names the digits of a row-major position."""
+        for d, axis in enumerate(axes):
+            step = sym.product(inner.extent for inner in axes[d + 1 :])
+            digit = f"uint64_t({number})" + ("" if step == 1 else f" / ({self.text(step)})")
+            self.out.line(f"const int64_t {axis.name} = {digit}" + (f" % ({self.text(axis.extent)});" if d else ";"))
+
+    def _by_lane(self, k: int) -> bool:
+        return self.lanes is not None and self.lanes.axis.name in self.kernel.varies[k]
+
+    def text(self, e: Sym) -> str:
+        def spell(atom: sym.Atom, args: Sequence[str]) -> str:
+            if atom.name:
+                looked_up = loops.lookups(sym.variable(atom.name))
+                return f"{atom.name}[{'l' if self._by_lane(looked_up[0]) else 0}]" if looked_up else atom.name
+            if atom.kind in ("div", "mod") and sym.bounds(atom.args[0])[0] >= 0:
+                return f"int64_t(uint64_t({args[0]}) {'/' if atom.kind == 'div' else '%'} {args[1]})"
+            forms = {"div": "floor_div({}, {})", "mod": "floor_mod({}, {})", "max": "larger({}, {})"}
+            return forms.get(atom.kind, "int64_t({} >= 0)").format(*args)
+
+        return sym.render(e, spell)
+
+    def condition(self, mask: Sym) -> str:
+        factors = _conjuncts(mask)
+        return " && ".join(f"{self.text(e)} >= 0" for e in factors) if factors else f"({self.text(mask)}) != 0"
+
+    def vector_loop(self, axis: Axis, body: Callable[[], None], ranged: bool = False, ragged: bool = False) -> None:
+        """Runs `body` over the axis or, if `ranged`, over its elements from the variable `start` up to `stop`.
+
+        `start` is a multiple of the width. So is `stop`, unless it is the end of the axis or the range is `ragged`.
+        """
+        width, (least, most) = self.width, sym.bounds(axis.extent)
+        first, stop = ("start / W", "stop") if ranged else ("0", f"({self.text(axis.extent)})")
+        position = sym.axis("q", sym.ceildiv(axis.extent, width)) * width + sym.axis("l", int(min(most, width)))
+        outer = self.lanes
+        if most >= width:
+            self.lanes = Lanes(axis, position, None)
+            with self.scope(f"for (int64_t q = {first}; q < {stop} / W; ++q)"):
+                body()
+        if ragged or axis.extent % width != 0:
+            self.lanes = Lanes(axis, position, "n")
+            with self.scope(f"if ({stop} % W)"):
+                self.out.line(f"const int64_t q = {stop} / W;")
+                self.out.line(f"const int n = {int(most) % width if least == most and not ragged else f'{stop} % W'};")
+                body()
+        self.lanes = outer
+
+    def hoist(self, roots: Sequence[int], over: Sequence[Axis]) -> None:
+        """Computes now whatever `roots` need that does not vary over these axes."""
+        names = {axis.name for axis in over}
+        for k in self.needed(roots):
+            if names.isdisjoint(self.kernel.varies[k]) and not isinstance(self.kernel.body[k], loops.Aggregate):
+                self.value(k)
+
+    def needed(self, roots: Sequence[int]) -> list[int]:
+        """What computing `roots` would compute, in order."""
+        wanted = set(roots)
+        for k in range(max(roots, default=-1), -1, -1):
+            if k in wanted and k not in self.known and not isinstance(self.kernel.body[k], loops.Aggregate):
+                wanted.update(loops.reads(self.kernel.body[k]))
+        return sorted(k for k in wanted if k not in self.known)
+
+    def define(self, k: int, expression: str) -> None:
+        self.out.line(f"const {vector_type(self.kernel.body[k].dtype)} v{k} = {expression};")
+        self.known[k] = None
+
+    def value(self, k: int) -> str:
+        for j in self.needed([k]):
+            self.define(j, self._expression(j))
+        return f"v{k}"
+
+    def _expression(self, k: int) -> str:
+        value = self.kernel.body[k]
+        if isinstance(value, loops.Const):
+            return syntax.constant(value.literal.value, value.dtype)
+        if isinstance(value, loops.Index):
+            return self.index(value.formula, value.dtype, f"t{k}")
+        if isinstance(value, loops.Load):
+            loaded = self._load(value, f"t{k}")
+            return f"as_bool({loaded} != 0)" if value.dtype is DType.BOOL else loaded
+        assert isinstance(value, loops.Apply), f"v{k} is read outside its loop"
+        operand = self.kernel.body[value.args[-1]].dtype
+        return syntax.operation(value.name, [f"v{j}" for j in value.args], operand, value.dtype)
+
+    def in_lanes(self, e: Sym) -> Sym:
+        return sym.substitute(e, {self.lanes.axis.name: self.lanes.position}) if self.lanes else e
+
+    def _is_uniform(self, e: Sym) -> bool:
+        return "l" not in sym.names(e) and not any(map(self._by_lane, loops.lookups(e)))
+
+    def _contiguous_from(self, offset: Sym) -> str | None:
+        parts = sym.linear(offset, "l")
+        return self.text(parts[1]) if parts and parts[0] == 1 and self._is_uniform(parts[1]) else None
+
+    def each_lane(self, unrolled: bool = True) -> str:
+        count = self.lanes.count if self.lanes else "1"
+        return "TC_EACH_LANE" if count is None and unrolled else f"for (int l = 0; l < {count or 'W'}; ++l)"
+
+    def _count_argument(self) -> str:
+        return f", {self.lanes.count}" if self.lanes and self.lanes.count else ""
+
+    def index(self, formula: Sym, dtype: DType, temporary: str) -> str:
+        formula = self.in_lanes(formula)
+        element = f"-int32_t({self.condition(formula)})" if dtype is DType.BOOL else self.text(formula)
+        if self._is_uniform(formula):
+            return f"splat<{vector_type(dtype)}>({element})"
+        self.out.line(f"{vector_type(dtype)} {temporary} = {{}};")
+        self.out.line(f"TC_EACH_LANE {temporary}[l] = {element};")
+        return temporary
+
+    def _holds_in_every_lane(self, mask: Sym) -> str | None:
+        """A test of the first and last lane that settles all, if each factor of the mask is monotonic."""
+        factors = _conjuncts(mask)
+        if not factors or not all((p := sym.linear(e, "l")) and all(map(self._is_uniform, p)) for e in factors):
+            return None
+        ends = [sym.substitute(e, {"l": lane}) for e in factors for lane in (0, self.width - 1)]
+        return " && ".join(f"{self.text(e)} >= 0" for e in dict.fromkeys(ends))
+
+    def _load(self, load: loops.Load, temporary: str) -> str:
+        offset, mask = self.in_lanes(load.offset), self.in_lanes(load.mask)
+        vector, pointer = f"vec<{memory_type(load.dtype)}>", f"p{load.param}"
+        start = self._contiguous_from(offset)
+        whole = None if start is None else f"load({pointer} + ({start}){self._count_argument()})"
+        if self._is_uniform(offset):
+            whole = f"splat<{vector}>({pointer}[{self.text(offset)}])"
+        if whole and self._is_uniform(mask):
+            return whole if mask == 1 else f"({self.condition(mask)} ? {whole} : {vector}{{}})"
+        self.out.line(f"{vector} {temporary} = {{}};")
+        loop = self.each_lane()
+        if whole and (everywhere := self._holds_in_every_lane(mask)):
+            self.out.line(f"if ({everywhere}) {temporary} = {whole};")
+            loop = f"else {self.each_lane(unrolled=False)}"
+        self.out.line(f"{loop} {self._guard(mask)}{temporary}[l] = {pointer}[{self.text(offset)}];")
+        return temporary
+
+    def _guard(self, mask: Sym) -> str:
+        return "" if mask == 1 else f"if ({self.condition(mask)}) "
+
+    def effect(self, effect: loops.Effect) -> None:
+        for k in loops.reads(effect):
+            self.value(k)
+        if isinstance(effect, loops.Store):
+            self._store(effect)
+            return
+        detail = "0" if effect.detail is None else f"v{effect.detail}[l]"
+        failure = f"args.cpu->fail(args.cpu, {effect.site}, {detail})"
+        self.out.line(f"{self.each_lane(unrolled=False)} if (!v{effect.condition}[l]) {failure};")
+
+    def _store(self, store: loops.Store) -> None:
+        dtype, pointer = self.kernel.params[store.param].dtype, f"p{store.param}"
+        offset, mask = self.in_lanes(store.offset), self.in_lanes(store.mask)
+        value = f"convert<vu8>(-v{store.value})" if dtype is DType.BOOL else f"v{store.value}"
+
+        def combined(old: str, new: str) -> str:
+            name = syntax.function_name(scalars.COMBINE[store.combine], dtype)
+            wide = [syntax.cast(x, dtype, dtype.compute) for x in (old, new)]
+            return syntax.cast(f"{name}({wide[0]}, {wide[1]})", dtype.compute, dtype)
+
+        start = self._contiguous_from(offset)
+        if start is not None and self._is_uniform(mask):
+            place, count = f"{pointer} + ({start})", self._count_argument()
+            value = value if store.combine == "set" else combined(f"load({place}{count})", value)
+            self.out.line(f"{self._guard(mask)}store({place}, {value}{count});")
+            return
+        place, value = f"{pointer}[{self.text(offset)}]", f"{value}[l]"
+        if store.combine != "set" and dtype.is_half:
+            value = combined(f"splat<vu16>({place})", f"splat<vu16>({value})") + "[0]"
+        elif store.combine != "set":
+            value = combined(place, f"{memory_type(dtype)}({value})")
+        self.out.line(f"{self.each_lane()} {self._guard(mask)}{place} = {value};")
+
+
+def _conjuncts(mask: Sym) -> list[Sym]:
+    """The expressions that must all be non-negative, if the mask is of that form."""
+    ((monomial, coefficient), *others) = sym.terms(mask).items() or [((), 0)]
+    plain = not others and coefficient == 1 and all(atom.kind == "nonneg" for atom in monomial)
+    return [atom.args[0] for atom in monomial] if plain else []

@@ -1,0 +1,219 @@
+// Vectors of TC_LANES elements and the scalar operators on them, in the compiler's vector extensions.
+// No intrinsics header is included: parsing one would take longer than compiling a kernel.
+// A bool is an int32 lane of all ones or all zeros, and a 16-bit float is its bits.
+#pragma once
+#include "cpu_kernel.h"
+
+#define TC_INLINE static inline __attribute__((always_inline))
+#define TC_EACH_LANE _Pragma("GCC unroll 16") for (int l = 0; l < W; ++l)
+
+namespace tc {
+
+constexpr int W = TC_LANES;
+
+template <class T, int N = W> struct vector_of { typedef T type __attribute__((vector_size(N * sizeof(T)))); };
+template <class T> using vec = typename vector_of<T>::type;
+template <class V> auto first_lane(V v) { return v[0]; }
+template <class V> using lane = decltype(first_lane(V{}));
+
+typedef vec<uint8_t> vu8;
+typedef vec<uint16_t> vu16;
+typedef vec<uint32_t> vu32;
+typedef vec<uint64_t> vu64;
+typedef vec<int8_t> vi8;
+typedef vec<int16_t> vi16;
+typedef vec<int32_t> vi32;
+typedef vec<int64_t> vi64;
+typedef vec<float> vf32;
+typedef vec<double> vf64;
+typedef vi32 vbool;
+typedef vu16 vf16;
+typedef vu16 vbf16;
+
+// What every task of a kernel receives.
+struct Args {
+  tc_cpu* cpu;
+  void* const* buffers;
+  const int64_t* sizes;
+  int64_t units, tasks;
+};
+
+// The failure site that reports an allocation that the system refused.
+constexpr int OUT_OF_MEMORY = -1;
+
+// Index arithmetic. Divisors are positive.
+TC_INLINE int64_t floor_div(int64_t a, int64_t d) { return a / d - (a % d < 0); }
+TC_INLINE int64_t floor_mod(int64_t a, int64_t d) { return a % d + (a % d < 0 ? d : 0); }
+TC_INLINE int64_t ceil_div(int64_t a, int64_t d) { return (a + d - 1) / d; }
+TC_INLINE int64_t round_up(int64_t a, int64_t d) { return ceil_div(a, d) * d; }
+TC_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+TC_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// Cuts `units` of work, `cost` each, into tasks that are worth a wake-up, and runs them.
+TC_INLINE void run_units(tc_cpu* cpu, void* const* buffers, const int64_t* sizes, int64_t units, double cost, tc_task* task) {
+  double worthwhile = double(units) * cost / 24000;
+  int64_t tasks = cpu->threads == 1 || worthwhile < 2 ? 1 : smaller(units, worthwhile < 4 * cpu->threads ? int64_t(worthwhile) : 4 * cpu->threads);
+  Args args{cpu, buffers, sizes, units, tasks};
+  cpu->parallel(cpu, tasks, task, &args);
+}
+
+template <class To, class From> TC_INLINE To bits(From v) {
+  static_assert(sizeof(To) == sizeof(From));
+  To r;
+  __builtin_memcpy(&r, &v, sizeof r);
+  return r;
+}
+template <class To, class From> TC_INLINE To convert(From v) { return __builtin_convertvector(v, To); }
+template <class V> TC_INLINE V splat(lane<V> x) { return x - V{}; }  // x - 0 keeps the sign of a zero
+
+TC_INLINE vi32 lane_numbers() {
+  vi32 r = {};
+  TC_EACH_LANE r[l] = l;
+  return r;
+}
+TC_INLINE vbool first_lanes(int n) { return lane_numbers() < n; }
+template <class M> TC_INLINE vbool as_bool(M comparison) { return convert<vbool>(comparison); }
+template <class V> TC_INLINE V where(vbool c, V a, V b) {
+  typedef decltype(a < b) M;
+  if constexpr (sizeof(V) == sizeof(vbool)) return c < 0 ? a : b;
+  M m = convert<M>(c);
+  return bits<V>((bits<M>(a) & m) | (bits<M>(b) & ~m));
+}
+
+template <class T> TC_INLINE vec<T> load(const T* p) {
+  vec<T> v;
+  __builtin_memcpy(&v, p, sizeof v);
+  return v;
+}
+template <class T> TC_INLINE void store(T* p, vec<T> v) { __builtin_memcpy(p, &v, sizeof v); }
+
+// The first n lanes. Memory beyond them is not touched, and the other lanes load as zero.
+template <class T> TC_INLINE vec<T> load(const T* p, int n) {
+#if TC_LANES == 16 && defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return bits<vec<T>>(__builtin_ia32_loadups512_mask((const float*)p, vf32{}, (1u << n) - 1));
+#elif TC_LANES == 8 && defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) return bits<vec<T>>(__builtin_ia32_maskloadps256((const vf32*)p, first_lanes(n)));
+#endif
+  T lanes[W] = {};
+  for (int l = 0; l < n; ++l) lanes[l] = p[l];
+  return load(lanes);
+}
+template <class T> TC_INLINE void store(T* p, vec<T> v, int n) {
+#if TC_LANES == 16 && defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return __builtin_ia32_storeups512_mask((float*)p, bits<vf32>(v), (1u << n) - 1);
+#endif
+  TC_EACH_LANE if (l < n) p[l] = v[l];
+}
+
+// These five also take single elements, for scans and scatters.
+template <class V> TC_INLINE V add(V a, V b) { return a + b; }
+template <class V> TC_INLINE V mul(V a, V b) { return a * b; }
+template <class V> TC_INLINE V maximum(V a, V b) { return (a < b) | (b != b) ? b : a; }
+template <class V> TC_INLINE V minimum(V a, V b) { return (b < a) | (b != b) ? b : a; }
+template <class V> TC_INLINE V either(V a, V b) { return a | b; }
+template <class V> TC_INLINE V both(V a, V b) { return a & b; }
+
+// Combines all lanes pairwise. Every lane of the result holds the answer.
+template <class V, class F> TC_INLINE V across_lanes(V v, F combine) {
+  _Pragma("GCC unroll 4") for (int distance = W / 2; distance; distance /= 2) {
+#ifdef __clang__
+    V other = {};
+    TC_EACH_LANE other[l] = v[l ^ distance];
+#else
+    V other = __builtin_shuffle(v, convert<decltype(v < v)>(lane_numbers() ^ distance));
+#endif
+    v = combine(v, other);
+  }
+  return splat<V>(v[0]);
+}
+
+// Whether `x` displaces `best` in an argmax or argmin: NaN beats every number, and the earlier of equals stays.
+template <bool Largest, class V> TC_INLINE auto beats(V x, V best) {
+  return (Largest ? x > best : x < best) | ((x != x) & (best == best));
+}
+template <bool Largest, class V> TC_INLINE vi64 best_position(V best, vi64 position) {
+  int winner = 0;
+  for (int l = 1; l < W; ++l) {
+    bool tie = !beats<Largest>(best[winner], best[l]);
+    if (beats<Largest>(best[l], best[winner]) || (tie && position[l] < position[winner])) winner = l;
+  }
+  return splat<vi64>(position[winner]);
+}
+
+TC_INLINE vf32 from_bfloat16(vbf16 h) { return bits<vf32>(convert<vu32>(h) << 16); }
+TC_INLINE vbf16 to_bfloat16(vf32 x) {
+  vu32 u = bits<vu32>(x);
+  vu32 rounded = (u + 0x7fffu + ((u >> 16) & 1u)) >> 16;
+  return convert<vu16>(x != x ? splat<vu32>(0x7fc0) : rounded);
+}
+TC_INLINE vf32 from_float16(vf16 h) {
+#if TC_LANES == 8 && defined(__F16C__) && __has_builtin(__builtin_ia32_vcvtph2ps256)
+  return __builtin_ia32_vcvtph2ps256(bits<vi16>(h));
+#else
+  vu32 wide = convert<vu32>(h), magnitude = wide & 0x7fffu;
+  vu32 normal = (magnitude << 13) + (magnitude >= 0x7c00u ? splat<vu32>(224u << 23) : splat<vu32>(112u << 23));
+  vu32 subnormal = bits<vu32>(convert<vf32>(bits<vi32>(magnitude)) * 0x1p-24f);
+  return bits<vf32>((magnitude < 0x400u ? subnormal : normal) | ((wide & 0x8000u) << 16));
+#endif
+}
+TC_INLINE vf16 to_float16(vf32 x) {
+  vu32 u = bits<vu32>(x), magnitude = u & 0x7fffffffu;
+  vu32 normal = (magnitude - (112u << 23) + 0xfffu + ((magnitude >> 13) & 1u)) >> 13;
+  vu32 subnormal = bits<vu32>(bits<vf32>(magnitude) + 0.5f) - 0x3f000000u;  // the addition rounds to steps of 2^-24
+  vu32 beyond = magnitude > 0x7f800000u ? splat<vu32>(0x7e00) : splat<vu32>(0x7c00);
+  vu32 result = magnitude >= (143u << 23) ? beyond : magnitude < (113u << 23) ? subnormal : normal;
+  return convert<vu16>(result | ((u >> 16) & 0x8000u));
+}
+
+template <class V> TC_INLINE V magnitude(V a) {
+  typedef decltype(a < a) M;
+  if constexpr (lane<V>(0.5) != 0) return bits<V>(bits<M>(a) & ~bits<M>(-V{}));
+  return a < 0 ? -a : a;
+}
+template <class V> TC_INLINE V with_sign_of(V a, V b) {
+  typedef decltype(a < a) M;
+  return bits<V>(bits<M>(magnitude(a)) | (bits<M>(b) & bits<M>(-V{})));
+}
+
+// Integer operators that C++ leaves undefined, or lets trap, for some operands.
+template <class T> constexpr bool is_signed = T(-1) < T(0);
+template <class V> TC_INLINE V quotient(V a, V b) {
+  for (int l = 0; l < W; ++l) a[l] = b[l] == 0 ? 0 : is_signed<lane<V>> && b[l] == lane<V>(-1) ? -a[l] : a[l] / b[l];
+  return a;
+}
+template <class V> TC_INLINE V remainder(V a, V b) {
+  for (int l = 0; l < W; ++l) a[l] = b[l] == 0 || (is_signed<lane<V>> && b[l] == lane<V>(-1)) ? 0 : a[l] % b[l];
+  return a;
+}
+template <class V> TC_INLINE V power(V base, V exponent) {
+  for (int l = 0; l < W; ++l) {
+    uint64_t result = 1, factor = uint64_t(base[l]);
+    if (exponent[l] < 0) result = base[l] == 1 ? 1 : base[l] == lane<V>(-1) ? (exponent[l] & 1 ? -1 : 1) : 0;
+    for (lane<V> e = exponent[l]; e > 0; e >>= 1, factor *= factor) result *= e & 1 ? factor : 1;
+    base[l] = lane<V>(result);
+  }
+  return base;
+}
+template <class V> TC_INLINE V shift_left(V a, V n) {
+  constexpr lane<V> last = 8 * sizeof(lane<V>) - 1;
+  return (n < 0) | (n > last) ? V{} : a << (n & last);
+}
+template <class V> TC_INLINE V shift_right(V a, V n) {
+  constexpr lane<V> last = 8 * sizeof(lane<V>) - 1;
+  return (n < 0) | (n > last) ? (is_signed<lane<V>> ? a >> last : V{}) : a >> (n & last);
+}
+
+// Memory for one task: the thread's scratch space if that is enough, else the heap. `data` is null if neither is.
+struct Scratch {
+  char* data;
+  void* owned = nullptr;
+  Scratch(tc_cpu* cpu, void* scratch, int64_t bytes) : data((char*)scratch) {
+    if (bytes <= TC_SCRATCH_BYTES) return;
+    owned = __builtin_malloc(bytes + 64);
+    data = owned ? (char*)round_up((int64_t)owned, 64) : nullptr;
+    if (!owned) cpu->fail(cpu, OUT_OF_MEMORY, bytes);
+  }
+  ~Scratch() { __builtin_free(owned); }
+};
+
+}  // namespace tc

@@ -1,0 +1,127 @@
+// Floating-point functions. The ones that models spend time in are polynomials, fitted for least maximum relative
+// error and good to a few units in the last place of a float32. All others, and float64, call the C library by lane.
+#pragma once
+#include "vector.h"
+
+namespace tc {
+
+TC_INLINE vf32 fma(vf32 a, vf32 b, vf32 c) {
+#if __has_builtin(__builtin_elementwise_fma) && (defined(__FMA__) || defined(__aarch64__))
+  return __builtin_elementwise_fma(a, b, c);
+#elif TC_LANES == 16 && defined(__AVX512F__)
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif TC_LANES == 8 && defined(__FMA__)
+  return __builtin_ia32_vfmaddps256(a, b, c);
+#elif TC_LANES == 4 && __has_builtin(__builtin_aarch64_fmav4sf)
+  return __builtin_aarch64_fmav4sf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Coefficients from the constant term up.
+TC_INLINE vf32 polynomial(vf32, float c) { return splat<vf32>(c); }
+template <class... Rest> TC_INLINE vf32 polynomial(vf32 x, float c, Rest... rest) {
+  return fma(polynomial(x, rest...), x, splat<vf32>(c));
+}
+
+#define TC_BY_LANE(name, T, call) \
+  static inline vec<T> name(vec<T> x) { for (int l = 0; l < W; ++l) x[l] = call(x[l]); return x; }
+#define TC_BY_LANE_2(name, T, call) \
+  static inline vec<T> name(vec<T> x, vec<T> y) { for (int l = 0; l < W; ++l) x[l] = call(x[l], y[l]); return x; }
+#define TC_DOUBLE(name) TC_BY_LANE(name, double, __builtin_##name)
+#define TC_UNARY(name) TC_DOUBLE(name) TC_BY_LANE(name, float, __builtin_##name##f)
+#define TC_BINARY(name) TC_BY_LANE_2(name, double, __builtin_##name) TC_BY_LANE_2(name, float, __builtin_##name##f)
+
+TC_DOUBLE(exp) TC_DOUBLE(log) TC_DOUBLE(erf) TC_DOUBLE(tanh) TC_DOUBLE(sqrt)
+TC_UNARY(exp2) TC_UNARY(expm1) TC_UNARY(log2) TC_UNARY(log10) TC_UNARY(log1p) TC_UNARY(erfc) TC_UNARY(lgamma)
+TC_UNARY(sin) TC_UNARY(cos) TC_UNARY(tan) TC_UNARY(asin) TC_UNARY(acos) TC_UNARY(atan)
+TC_UNARY(sinh) TC_UNARY(cosh) TC_UNARY(asinh) TC_UNARY(acosh) TC_UNARY(atanh)
+TC_BINARY(fmod) TC_BINARY(pow) TC_BINARY(atan2) TC_BINARY(hypot) TC_BINARY(nextafter)
+
+TC_INLINE vf32 sqrt(vf32 x) {
+#if __has_builtin(__builtin_elementwise_sqrt)
+  return __builtin_elementwise_sqrt(x);
+#elif TC_LANES == 16 && __has_builtin(__builtin_ia32_sqrtps512_mask)
+  return __builtin_ia32_sqrtps512_mask(x, x, -1, 4);
+#elif TC_LANES == 8 && __has_builtin(__builtin_ia32_sqrtps256)
+  return __builtin_ia32_sqrtps256(x);
+#else
+  TC_EACH_LANE x[l] = __builtin_sqrtf(x[l]);
+  return x;
+#endif
+}
+template <class V> TC_INLINE V rsqrt(V x) { return 1 / sqrt(x); }
+
+// Adding the first number too large to have a fraction rounds half to even.
+template <class V> TC_INLINE V round(V x) {
+  constexpr lane<V> whole = sizeof(lane<V>) == 4 ? 0x1p23 : 0x1p52;
+  V size = magnitude(x);
+  return size < whole ? with_sign_of((size + whole) - whole, x) : x;
+}
+template <class V> TC_INLINE V floor(V x) {
+  V nearest = round(x);
+  return nearest > x ? nearest - 1 : nearest;
+}
+template <class V> TC_INLINE V ceil(V x) { return -floor(-x); }
+template <class V> TC_INLINE V trunc(V x) { return with_sign_of(floor(magnitude(x)), x); }
+
+// exp(x) is the result times 2^n, where n is in the low bits of `biased`. |x| must be under 1e5.
+TC_INLINE vf32 exp_mantissa(vf32 x, vi32& biased) {
+  constexpr float shifter = 0x1.8p23f;
+  vf32 shifted = fma(x, splat<vf32>(1.44269504f), splat<vf32>(shifter)), n = shifted - shifter;
+  vf32 r = fma(n, splat<vf32>(-0x1.7f7d1cp-20f), fma(n, splat<vf32>(-0x1.62e4p-1f), x));
+  biased = bits<vi32>(shifted);
+  return polynomial(r, 1.0f, 1.0f, 0.5f, 0.166665182f, 0.041666206f, 0.00836888794f, 0.00139504881f);
+}
+
+TC_INLINE vf32 exp(vf32 x) {
+  x = x < -104.0f ? splat<vf32>(-104.0f) : x;
+  x = x > 89.0f ? splat<vf32>(89.0f) : x;
+  vi32 biased;
+  vf32 mantissa = exp_mantissa(x, biased);
+  vi32 n = biased - 0x4b400000, half = n >> 1;  // two factors reach the subnormals and infinity
+  return mantissa * bits<vf32>((half + 127) << 23) * bits<vf32>((n - half + 127) << 23);
+}
+
+// exp for x <= 0, as softmax needs it. What would be subnormal, and slow in the product that follows, is zero.
+TC_INLINE vf32 exp_of_nonpositive(vf32 x) {
+  vi32 biased;
+  vf32 mantissa = exp_mantissa(x, biased);
+  return bits<vf32>(bits<vi32>(mantissa * bits<vf32>((biased + 127) << 23)) & ~(x < -80.0f));
+}
+TC_INLINE vf64 exp_of_nonpositive(vf64 x) { return exp(x); }
+
+template <class V> TC_INLINE V sigmoid(V x) { return 1 / (1 + exp(-x)); }
+
+TC_INLINE vf32 log(vf32 x) {
+  vbool subnormal = x < 0x1p-126f;
+  vi32 offset = bits<vi32>(subnormal ? x * 0x1p24f : x) - 0x3f3504f3;  // splits at the square root of one half
+  vf32 n = convert<vf32>((offset >> 23) - (subnormal & 24));
+  vf32 m = bits<vf32>((offset & 0x7fffff) + 0x3f3504f3) - 1.0f;
+  vf32 series = polynomial(m, -0.5f, 0.333333164f, -0.250008106f, 0.200022861f, -0.166245535f, 0.141811922f,
+                           -0.131287545f, 0.128816485f, -0.0785961524f);
+  vf32 result = fma(n, splat<vf32>(0x1.62e4p-1f), m + fma(m * m, series, n * 0x1.7f7d1cp-20f));
+  vf32 special = x == 0 ? splat<vf32>(-__builtin_inff()) : x < 0 ? splat<vf32>(__builtin_nanf("")) : x;
+  return (x > 0) & (x < __builtin_inff()) ? result : special;
+}
+
+// An odd function that is `ratio * x` up to `edge`, and 1 in size from there on.
+TC_INLINE vf32 saturating(vf32 x, vf32 ratio, float edge) {
+  vf32 size = magnitude(x), result = size * ratio;
+  return with_sign_of((size > edge) | (result > 1.0f) ? splat<vf32>(1.0f) : result, x);
+}
+TC_INLINE vf32 erf(vf32 x) {
+  vf32 s = x * x;
+  vf32 above = polynomial(s, 1.12837911f, 0.190783471f, 0.0527902395f, 0.00377959409f, 0.00028480831f, 2.04197408e-06f);
+  vf32 below = polynomial(s, 1.0f, 0.502410173f, 0.114257373f, 0.0149974069f, 0.00116520911f, 3.80040947e-05f);
+  return saturating(x, above / below, 3.92f);
+}
+TC_INLINE vf32 tanh(vf32 x) {
+  vf32 s = x * x;
+  vf32 above = polynomial(s, 1.0f, 0.133797199f, 0.00349403685f, 2.05835167e-05f, 1.33191165e-08f);
+  vf32 below = polynomial(s, 1.0f, 0.467130363f, 0.0258710813f, 0.000328309659f, 7.76203876e-07f);
+  return saturating(x, above / below, 9.01f);
+}
+
+}  // namespace tc

@@ -1,0 +1,254 @@
+"""Emits pointwise, scatter, reduction, scan and sort kernels: a threaded nest over the parallel axes, and for each of
+its points as many passes over the reduce axes as the kernel's reductions need.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from toolchain.compiler.codegen.cpp import syntax
+from toolchain.compiler.codegen.cpp.lanes import Emitter
+from toolchain.compiler.codegen.cpp.schedule import Schedule, value_cost
+from toolchain.compiler.codegen.cpp.syntax import Writer, vector_type
+from toolchain.compiler.ir import loops, scalars, shapes, sym
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.loops import Axis, Kernel, Kind, Role
+
+LONG_SUM = 256  # terms in one lane from which a float32 sum is kept in float64
+KEPT_LENGTH = 1 << 15  # the longest row whose costly values are kept from one pass to the next
+KEPT_COST = 8
+MOST_KEPT = 8
+
+
+class _Rows:
+    def __init__(self, kernel: Kernel, plan: Schedule, width: int, out: Writer) -> None:
+        self.kernel, self.out = kernel, out
+        self.emit = Emitter(kernel, width, out)
+        self.inner = kernel.with_role(Role.REDUCE)
+        self.across = plan.vector is not None and plan.vector.role is Role.REDUCE  # lanes run along the row
+        self.passes: list[int] = []  # for each value, how many passes must end before it is known
+        for value in kernel.body:
+            latest = max((self.passes[k] for k in loops.reads(value)), default=0)
+            self.passes.append(latest + isinstance(value, loops.Reduction))
+        self.kept: dict[int, int] = {}  # values in scratch memory, with their slots
+
+    def one_point(self) -> None:
+        """Everything for one point of the parallel axes, or for one vector of them."""
+        kernel = self.kernel
+        self.kept = {}
+        if kernel.kind is Kind.SORT:
+            self._sort()
+        elif kernel.kind is Kind.SCAN:
+            self._scan()
+        else:
+            self._reduce()
+        for effect in kernel.effects:
+            if not effect.inner:
+                self.emit.effect(effect)
+
+    def _over_row(self, roots: Sequence[int], body: Callable[[], None]) -> None:
+        emit = self.emit
+        emit.hoist(roots, self.inner)
+        with ExitStack() as nest:
+            for axis in self.inner[:-1] if self.across else self.inner:
+                if isinstance(axis.extent, int) and axis.extent <= 5 and len(self.kernel.body) < 24:
+                    self.out.line('_Pragma("GCC unroll 5")')
+                name = axis.name
+                nest.enter_context(emit.scope(f"for (int64_t {name} = 0; {name} < {emit.text(axis.extent)}; ++{name})"))
+            if self.across:
+                emit.vector_loop(self.inner[-1], body)
+            elif self.inner:
+                body()
+            else:
+                with emit.scope(""):
+                    body()
+
+    def _reduce(self) -> None:
+        kernel, emit = self.kernel, self.emit
+        effects = [e for e in kernel.effects if e.inner]
+        ready = [max(self.passes[k] for k in loops.reads(e)) for e in effects]
+        reductions = {k: v for k, v in enumerate(kernel.body) if isinstance(v, loops.Reduction)}
+        work = []
+        for number in range(max([*self.passes, *ready]) + 1):
+            now = {k: v for k, v in reductions.items() if self.passes[k] == number + 1}
+            stores = [e for e, first in zip(effects, ready) if first == number]
+            roots = [v.args[0] for v in now.values()] + [k for e in stores for k in loops.reads(e)]
+            work += [(now, stores, roots)] if roots else []
+        for number, (now, stores, roots) in enumerate(work):
+            keep = self._worth_keeping(roots, [k for _, _, later in work[number + 1 :] for k in later])
+            for k, reduction in now.items():
+                self._start(k, reduction)
+
+            def body(now=now, stores=stores, roots=roots, keep=keep) -> None:  # type: ignore[no-untyped-def]
+                for k in self._recalled(roots):
+                    emit.define(k, f"*{self._slot(k, self.kept[k])}")
+                for k, reduction in now.items():
+                    self._update(k, reduction, emit.value(reduction.args[0]))
+                for effect in stores:
+                    emit.effect(effect)
+                for k, slot in keep.items():
+                    self.out.line(f"*{self._slot(k, slot)} = {emit.value(k)};")
+
+            self._over_row(roots, body)
+            self.kept.update(keep)
+            for k, reduction in now.items():
+                self._finish(k, reduction)
+
+    def _slot(self, k: int, slot: int) -> str:
+        return f"(({vector_type(self.kernel.body[k].dtype)}*)((char*)scratch + {slot * (8 * KEPT_LENGTH + 128)}) + q)"
+
+    def _frontier(self, roots: Sequence[int], available: set[int]) -> list[int]:
+        """The available values that `roots` read, directly or through values that are not available."""
+        wanted = set(roots)
+        for k in range(max(roots, default=-1), -1, -1):
+            if k in wanted and k not in available and not isinstance(self.kernel.body[k], loops.Aggregate):
+                wanted.update(loops.reads(self.kernel.body[k]))
+        return sorted(wanted & available)
+
+    def _recalled(self, roots: Sequence[int]) -> list[int]:
+        return self._frontier(roots, set(self.kept))
+
+    def _worth_keeping(self, roots: Sequence[int], later: Sequence[int]) -> dict[int, int]:
+        """The costly values that this pass computes and a later one needs, each with a slot."""
+        kernel = self.kernel
+        if not self.across or len(self.inner) != 1 or sym.bounds(self.inner[0].extent)[1] > KEPT_LENGTH:
+            return {}
+
+        def fresh(values: Sequence[int]) -> set[int]:
+            old = set(kernel.needed_for(list(self.kept)))
+            return {k for k in kernel.needed_for(list(values)) if self.inner[0].name in kernel.varies[k]} - old
+
+        shared = self._frontier(later, fresh(roots) | set(self.kept))
+        costly = [k for k in shared if sum(value_cost(kernel.body[j]) for j in fresh([k])) >= KEPT_COST]
+        return dict(zip(costly, range(len(self.kept), MOST_KEPT)))
+
+    def _accumulator(self, reduction: loops.Reduction | loops.Running) -> DType:
+        dtype = self.kernel.body[reduction.args[0]].dtype
+        terms = sym.bounds(sym.product(axis.extent for axis in self.inner))[1] / (self.emit.width if self.across else 1)
+        long = isinstance(reduction, loops.Running) or terms > LONG_SUM
+        return DType.F64 if dtype is DType.F32 and reduction.kind == "sum" and long else dtype
+
+    def _start(self, k: int, reduction: loops.Reduction) -> None:
+        dtype = self._accumulator(reduction)
+        self.out.line(f"{vector_type(dtype)} a{k} = {syntax.constant(scalars.identity(reduction.kind, dtype), dtype)};")
+        if reduction.kind in scalars.ARG_REDUCTIONS:
+            self.out.line(f"vi64 at{k} = {{}};")
+
+    def _update(self, k: int, reduction: loops.Reduction, x: str) -> None:
+        emit, dtype = self.emit, self._accumulator(reduction)
+        x = syntax.cast(x, self.kernel.body[reduction.args[0]].dtype, dtype)
+        if self.across and emit.lanes and emit.lanes.count:
+            x = f"where(first_lanes(n), {x}, {syntax.constant(scalars.identity(reduction.kind, dtype), dtype)})"
+        if reduction.kind not in scalars.ARG_REDUCTIONS:
+            self.out.line(f"a{k} = {syntax.function_name(scalars.COMBINE[reduction.kind], dtype)}(a{k}, {x});")
+            return
+        position = shapes.flatten([a.var for a in self.inner], shapes.dense_strides([a.extent for a in self.inner]))
+        here = emit.index(position, DType.I64, f"t{k}")
+        pair = f"{syntax.ordered(x, dtype)}, {syntax.ordered(f'a{k}', dtype)}"
+        self.out.line(f"const vbool wins{k} = as_bool(beats<{_largest(reduction)}>({pair}));")
+        self.out.line(f"a{k} = where(wins{k}, {x}, a{k});")
+        self.out.line(f"at{k} = where(wins{k}, {here}, at{k});")
+
+    def _finish(self, k: int, reduction: loops.Reduction) -> None:
+        dtype = self._accumulator(reduction)
+        if reduction.kind in scalars.ARG_REDUCTIONS:
+            best = f"best_position<{_largest(reduction)}>({syntax.ordered(f'a{k}', dtype)}, at{k})"
+            self.emit.define(k, best if self.across else f"at{k}")
+            return
+        combine = f"{syntax.function_name(scalars.COMBINE[reduction.kind], dtype)}<{vector_type(dtype)}>"
+        self.emit.define(
+            k, syntax.cast(f"across_lanes(a{k}, {combine})" if self.across else f"a{k}", dtype, reduction.dtype)
+        )
+
+    def _finish_inner_effects(self) -> None:
+        for effect in self.kernel.effects:
+            self.emit.effect(effect)
+
+    def _scan(self) -> None:
+        emit, out = self.emit, self.out
+        k, running = next((k, v) for k, v in enumerate(self.kernel.body) if isinstance(v, loops.Running))
+        dtype = self._accumulator(running)
+        combine = syntax.function_name(scalars.COMBINE[running.kind], dtype)
+        start = syntax.constant(scalars.identity(running.kind, dtype), dtype)
+        out.line(f"auto carry = {start}{'[0]' if self.across else ''};")
+
+        def body() -> None:
+            out.line(f"{vector_type(dtype)} t{k} = {syntax.cast(emit.value(running.args[0]), running.dtype, dtype)};")
+            if self.across:
+                out.line(f"{emit.each_lane()} t{k}[l] = carry = {combine}<decltype(carry)>(carry, t{k}[l]);")
+            else:
+                out.line(f"t{k} = carry = {combine}(carry, t{k});")
+            emit.define(k, syntax.cast(f"t{k}", dtype, running.dtype))
+            self._finish_inner_effects()
+
+        self._over_row(running.args, body)
+
+    def _sort(self) -> None:
+        emit, out, (axis,) = self.emit, self.out, self.inner
+        k, ranking = next((k, v) for k, v in enumerate(self.kernel.body) if isinstance(v, loops.Ranking))
+        dtype = self.kernel.body[ranking.args[0]].dtype
+        count = emit.text(axis.extent)
+        out.line(f"const int64_t room = round_up({count}, W);")
+        out.line("Scratch memory(args.cpu, scratch, 3 * 8 * room);")
+        out.line("if (!memory.data) return;")
+        out.line("uint64_t* keys = (uint64_t*)memory.data;")
+        out.line("int64_t* order = (int64_t*)keys + room;")
+
+        def fill() -> None:
+            x = syntax.ordered(syntax.cast(emit.value(ranking.args[0]), dtype, dtype.compute), dtype)
+            out.line(f"store(keys + q * W, sort_key({x}, {str(ranking.descending).lower()}));")
+
+        def write() -> None:
+            emit.define(k, "load(order + q * W)")
+            self._finish_inner_effects()
+
+        self._over_row(ranking.args, fill)
+        out.line(f"int64_t wanted = {count};")
+        mask = self.kernel.effects[0].formulas[1]
+        if mask != 1:
+            out.line(f"for (int64_t {axis.name} = 0; {axis.name} < wanted; ++{axis.name})")
+            out.line(f"  if (!({emit.condition(mask)})) wanted = {axis.name};")
+        out.line(f"rank_keys(keys, {count}, wanted, order, order + room);")
+        self._over_row([], write)
+
+
+def _largest(reduction: loops.Reduction) -> str:
+    return "true" if reduction.kind == "argmax" else "false"
+
+
+def emit_rows(kernel: Kernel, plan: Schedule, width: int, out: Writer) -> Callable[[], None]:
+    """Writes the task function, and returns what writes the body of the kernel's entry."""
+    rows = _Rows(kernel, plan, width, out)
+    emit = rows.emit
+    outer = [axis for axis in kernel.with_role(Role.PARALLEL) if axis is not plan.vector]
+    vector = None if rows.across else plan.vector
+    blocked = vector is not None and sym.bounds(vector.extent)[1] > plan.block
+    points = sym.product(axis.extent for axis in rows.inner)
+    if vector:
+        outer += [Axis("block", sym.ceildiv(vector.extent, plan.block), Role.PARALLEL)] if blocked else []
+        points *= sym.minimum(vector.extent, plan.block)
+    roots = [k for effect in kernel.effects for k in loops.reads(effect)]
+    roots += [k for value in kernel.body if isinstance(value, loops.Aggregate) for k in value.args]
+    early = kernel.before_aggregates(roots)
+
+    with emit.scope("static void task(const void* context, int64_t task, void* scratch)"):
+        out.line("const Args& args = *(const Args*)context;")
+        emit.unpack("args.")
+        emit.hoist(early, kernel.axes)
+        out.line("const int64_t end = args.units * (task + 1) / args.tasks;")
+        with emit.scope("for (int64_t unit = args.units * task / args.tasks; unit < end; ++unit)"):
+            emit.decode("unit", outer)
+            if vector is None:
+                rows.one_point()
+            else:
+                emit.hoist(early, [vector, *rows.inner])
+                if blocked:
+                    out.line(f"const int64_t start = block * {plan.block};")
+                    out.line(f"const int64_t stop = smaller(start + {plan.block}, {emit.text(vector.extent)});")
+                emit.vector_loop(vector, rows.one_point, ranged=blocked)
+
+    def entry() -> None:
+        emit.unpack_sizes("")
+        units = emit.text(sym.product(axis.extent for axis in outer))
+        out.line(f"run_units(cpu, buffers, sizes, {units}, {plan.cost}.0 * ({emit.text(points)}), task);")
+
+    return entry

@@ -1,0 +1,112 @@
+"""How types, literals and scalar operators are spelt in C++, on the vectors of library/vector.h."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType
+
+import torch
+
+from toolchain.compiler.ir.dtypes import DType
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._depth = 0
+
+    def line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text if text else "")
+
+    @contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    def text(self) -> str:
+        return "\n".join(self._lines) + "\n"
+
+
+def memory_type(dtype: DType) -> str:
+    special = {
+        DType.BOOL: "uint8_t",
+        DType.F16: "uint16_t",
+        DType.BF16: "uint16_t",
+        DType.F32: "float",
+        DType.F64: "double",
+    }
+    return special.get(dtype, f"{dtype.value}_t")
+
+
+def vector_type(dtype: DType) -> str:
+    return f"v{dtype}"
+
+
+def literal(value: int | float, dtype: DType) -> str:
+    """One lane's worth."""
+    if dtype is DType.BOOL:
+        return "-1" if value else "0"
+    if dtype.is_half:
+        return hex(int(torch.tensor(value, dtype=dtype.torch).view(torch.int16)) & 0xFFFF)
+    if dtype.is_int:
+        return str(value) if abs(value) < 2**31 else f"{memory_type(dtype)}({int(value) % 2**64:#x}ull)"
+    suffix = "f" if dtype is DType.F32 else ""
+    if math.isfinite(value):
+        return f"{float(value)!r}{suffix}"
+    return f'__builtin_nan{suffix}("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf{suffix}()"
+
+
+def constant(value: int | float, dtype: DType) -> str:
+    return f"splat<{vector_type(dtype)}>({literal(value, dtype)})"
+
+
+def cast(x: str, source: DType, to: DType) -> str:
+    if source is to:
+        return x
+    if source.is_half:
+        return cast(f"from_{source.value}({x})", DType.F32, to)
+    if to.is_half:
+        return f"to_{to.value}({cast(x, source, DType.F32)})"
+    if to is DType.BOOL:
+        return f"as_bool({x} != 0)"
+    if source is DType.BOOL:
+        return f"convert<{vector_type(to)}>(-{x})"
+    if source.is_float and to.is_int and (to.is_unsigned or to.size < 4) and to is not DType.U64:
+        x = f"convert<vi64>({x})"
+    return f"convert<{vector_type(to)}>({x})"
+
+
+_INFIX = MappingProxyType({"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"})
+_COMPARISONS = MappingProxyType({"eq": "==", "ne": "!=", "lt": "<", "le": "<="})
+_FUNCTIONS = MappingProxyType(
+    {"abs": "magnitude", "copysign": "with_sign_of", "truncdiv": "quotient", "shl": "shift_left", "shr": "shift_right"}
+)
+
+
+def function_name(name: str, dtype: DType) -> str:
+    special = {"maximum": "either", "minimum": "both"} if dtype is DType.BOOL else {}
+    special |= {"fmod": "remainder", "pow": "power"} if dtype.is_int else {}
+    return special.get(name) or _FUNCTIONS.get(name, name)
+
+
+def ordered(x: str, dtype: DType) -> str:
+    """`x` as numbers that compare as its values do. A true lane is -1."""
+    return f"-{x}" if dtype is DType.BOOL else x
+
+
+def operation(name: str, args: Sequence[str], operand: DType, result: DType) -> str:
+    """`args` are names. `operand` is the type of the last."""
+    if name == "cast":
+        return cast(args[0], operand, result)
+    if name == "bitcast":
+        return f"bits<{vector_type(result)}>({args[0]})"
+    if name in ("neg", "not"):
+        return f"{'-' if name == 'neg' else '~'}{args[0]}"
+    if name in _INFIX:
+        return f" {_INFIX[name]} ".join(args)
+    if name in _COMPARISONS:
+        return f"as_bool({ordered(args[0], operand)} {_COMPARISONS[name]} {ordered(args[1], operand)})"
+    return f"{function_name(name, operand)}({', '.join(args)})"

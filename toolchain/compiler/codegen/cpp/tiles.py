@@ -1,0 +1,154 @@
+"""Emits matrix products, convolutions and attention: the block functions that the drivers of library/matrix.h call."""
+
+from collections.abc import Callable, Sequence
+
+from toolchain.compiler.codegen.cpp import syntax
+from toolchain.compiler.codegen.cpp.lanes import Emitter
+from toolchain.compiler.codegen.cpp.syntax import Writer, memory_type
+from toolchain.compiler.ir import loops, shapes, sym
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.loops import Axis, Kernel, Role
+from toolchain.compiler.ir.sym import Sym
+
+
+def _position(axes: Sequence[Axis]) -> Sym:
+    return shapes.flatten([axis.var for axis in axes], shapes.dense_strides([axis.extent for axis in axes]))
+
+
+class _Tiles:
+    def __init__(self, kernel: Kernel, width: int, out: Writer) -> None:
+        self.kernel, self.out = kernel, out
+        self.emit = Emitter(kernel, width, out)
+        self.cores = {k: value for k, value in enumerate(kernel.body) if isinstance(value, loops.Aggregate)}
+        self.dtype: DType = next(iter(self.cores.values())).dtype
+        self.real = memory_type(self.dtype)
+        self.batch, self.rows = kernel.with_role(Role.PARALLEL), kernel.with_role(Role.ROW)
+        (self.column,) = kernel.with_role(Role.COLUMN)
+        *self.taps, self.depth = kernel.with_role(Role.REDUCE)
+
+    def count(self, *axes: Axis) -> str:
+        return self.emit.text(sym.product(axis.extent for axis in axes))
+
+    def block_function(
+        self,
+        name: str,
+        rows: Sequence[Axis],
+        column: Axis,
+        roots: Sequence[int],
+        body: Callable[[], None],
+        ragged: bool = False,
+    ) -> str:
+        emit, out = self.emit, self.out
+        with emit.scope(f"static void {name}(const Args& args, const Block<{self.real}>& block)"):
+            emit.unpack("args.")
+            out.line("const int64_t start = block.column, stop = start + block.columns;")
+            emit.decode("block.batch", self.batch)
+            emit.decode("block.tap", self.taps)
+            early = self.kernel.before_aggregates(roots)
+            emit.hoist(early, [*rows, column])
+            with emit.scope("for (int64_t i = 0, rows = block.rows; i < rows; ++i)"):
+                emit.decode("block.row + i", rows)
+                out.line(f"{self.real}* __restrict line = block.data + i * block.stride - start;")
+                if len(self.cores) > 1:
+                    out.line(f"{self.real}* __restrict second = block.second + i * block.stride - start;")
+                emit.hoist(early, [column])
+                emit.vector_loop(column, body, ranged=True, ragged=ragged)
+        out.line("")
+        return name
+
+    def fill(self, name: str, k: int, rows: Sequence[Axis], column: Axis, add: bool = False) -> str:
+        """A function that writes value `k` into a block, or adds it to scores, which may end anywhere."""
+
+        def body() -> None:
+            x = syntax.cast(self.emit.value(k), self.kernel.body[k].dtype, self.dtype)
+            self.out.line(f"store(line + q * W, {'load(line + q * W) + ' * add}{x});")
+
+        return self.block_function(name, rows, column, [k], body, ragged=add)
+
+    def finish(self) -> str:
+        def body() -> None:
+            for k, line in zip(self.cores, ("line", "second")):
+                self.emit.define(k, f"load({line} + q * W)")
+            for effect in self.kernel.effects:
+                self.emit.effect(effect)
+
+        roots = [k for effect in self.kernel.effects for k in loops.reads(effect)]
+        return self.block_function("finish", self.rows, self.column, roots, body)
+
+    def address(self, name: str, load: loops.Load) -> str:
+        """A function that gives the address of the operand's first element in a batch."""
+        emit = self.emit
+        with emit.scope(f"static const {self.real}* {name}(const Args& args, int64_t batch)"):
+            emit.unpack("args.")
+            emit.decode("batch", self.batch)
+            origin = {axis.name: 0 for axis in self.kernel.axes if axis.role is not Role.PARALLEL}
+            self.out.line(f"return p{load.param} + ({emit.text(sym.substitute(load.offset, origin))});")
+        self.out.line("")
+        return name
+
+    def plain_load(self, k: int) -> loops.Load | None:
+        value = self.kernel.body[k]
+        plain = isinstance(value, loops.Load) and value.dtype is self.dtype and value.mask == 1
+        return value if plain and isinstance(value, loops.Load) and not loops.lookups(value.offset) else None
+
+    def row_stride(self, load: loops.Load) -> Sym | None:
+        """The distance between rows, if the left operand lies in memory as a row-major matrix."""
+        parts = sym.linear(load.offset, self.rows[-1].name)
+        if parts is None:
+            return None
+        rest = load.offset - parts[0] * _position(self.rows) - _position([*self.taps, self.depth])
+        inner = {axis.name for axis in self.kernel.axes if axis.role is not Role.PARALLEL}
+        every = {axis.name for axis in self.kernel.axes}
+        return parts[0] if inner.isdisjoint(sym.names(rest)) and every.isdisjoint(sym.names(parts[0])) else None
+
+    def weights(self, number: int, dot: loops.Dot) -> str:
+        k = dot.args[1]
+        if dot.panel and (load := self.plain_load(k)):
+            return f"{{{self.address(f'right{number}', load)}, nullptr, false}}"
+        loads = [v for j in self.kernel.needed_for([k]) if isinstance(v := self.kernel.body[j], loops.Load)]
+        transposed = any((parts := sym.linear(load.offset, self.depth.name)) and parts[0] == 1 for load in loads)
+        outer, inner = (self.column, self.depth) if transposed else (self.depth, self.column)
+        return f"{{nullptr, {self.fill(f'fill_right{number}', k, [outer], inner)}, {str(transposed).lower()}}}"
+
+    def product(self) -> str:
+        dots = [dot for dot in self.cores.values() if isinstance(dot, loops.Dot)]
+        load = self.plain_load(dots[0].args[0])
+        stride = self.row_stride(load) if load else None
+        if load and stride is not None:
+            left = f"{self.address('left', load)}, {self.emit.text(stride)}, nullptr"
+        else:
+            left = f"nullptr, 0, {self.fill('fill_left', dots[0].args[0], self.rows, self.depth)}"
+        right = ", ".join(self.weights(number, dot) for number, dot in enumerate(dots))
+        sizes = [self.count(*axes) for axes in (self.batch, self.rows, [self.column], self.taps, [self.depth])]
+        return (
+            f"multiply<{self.real}>(args, {{{', '.join(sizes)}, {left}, {len(dots)}, {{{right}}}, {self.finish()}}});"
+        )
+
+    def attention(self, core: loops.Attend) -> str:
+        key, (depth,) = self.depth, self.kernel.with_role(Role.DEPTH)
+        q, k, v, *bias = core.args
+        fields = [
+            *(self.count(*axes) for axes in (self.batch, self.rows, [key], [depth], [self.column])),
+            syntax.literal(self.dtype.convert(core.scale), self.dtype),
+            str(core.causal).lower(),
+            self.fill("fill_queries", q, self.rows, depth),
+            self.fill("fill_keys", k, [key], depth),
+            self.fill("fill_values", v, [key], self.column),
+            self.fill("add_bias", bias[0], self.rows, key, add=True) if bias else "nullptr",
+            self.finish(),
+        ]
+        return f"attend<{self.real}>(args, {{{', '.join(fields)}}});"
+
+
+def emit_tiles(kernel: Kernel, width: int, out: Writer) -> Callable[[], None]:
+    """Writes the block functions, and returns what writes the body of the kernel's entry."""
+    tiles = _Tiles(kernel, width, out)
+    core = next(iter(tiles.cores.values()))
+    call = tiles.attention(core) if isinstance(core, loops.Attend) else tiles.product()
+
+    def entry() -> None:
+        tiles.emit.unpack_sizes("")
+        out.line("const Args args{cpu, buffers, sizes};")
+        out.line(call)
+
+    return entry

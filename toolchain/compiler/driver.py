@@ -1,0 +1,71 @@
+"""A build from start to end: the stages, in order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolchain.compiler.codegen.backend import Backend
+from toolchain.compiler.codegen.cpp.backend import CppBackend
+from toolchain.compiler.dump import Dump
+from toolchain.compiler.frontend.export import export_program
+from toolchain.compiler.frontend.importer import import_program
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.ir.plan import Plan
+from toolchain.compiler.ir.printing import node_names
+from toolchain.compiler.ir.program import Program
+from toolchain.compiler.options import Options, Progress, no_progress
+from toolchain.compiler.package import package
+from toolchain.compiler.passes.pipeline import optimize
+from toolchain.compiler.planning.planner import make_plan
+from toolchain.compiler.provenance import record_provenance
+from toolchain.compiler.target import Target
+from toolchain.errors import BuildError
+from toolchain.trace.record import Provenance
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A program as far as it goes without a back end."""
+
+    graph: Graph
+    names: Mapping[Node, str]
+    plan: Plan
+    provenance: Provenance
+
+
+def choose_backend(device: str, options: Options) -> Backend:
+    if device == "cpu":
+        return CppBackend(options.arch)
+    if device != "cuda":
+        raise BuildError(f"tc builds for the devices cpu and cuda, not for {device!r}")
+    from toolchain.compiler.codegen.triton.backend import TritonBackend  # importing Triton takes a second
+
+    return TritonBackend(options.arch, options.tf32)
+
+
+def plan_program(
+    program: Program, target: Target, dump: Dump | None = None, progress: Progress = no_progress
+) -> Planned:
+    progress("Optimising", 0, 0)
+    graph, fates = optimize(program, target, dump)
+    progress("Fusing and planning", 0, 0)
+    names = node_names(graph)
+    plan = make_plan(graph, names, target, program.pre_grad, dump)
+    return Planned(graph, names, plan, record_provenance(program, graph, names, fates, plan))
+
+
+def build(
+    source: Any, output: Path, options: Options, dynamic_shapes: Any = None, progress: Progress = no_progress
+) -> None:
+    if options.provenance not in (0, 1):
+        raise BuildError(f"the provenance level is 0 or 1, not {options.provenance!r}")
+    progress("Exporting", 0, 0)
+    exported = export_program(source, dynamic_shapes)
+    progress("Lowering operators", 0, 0)
+    program = import_program(exported, options.allow_fallback)
+    implied = "cuda" if (options.arch or "").startswith("sm_") else program.device
+    backend = choose_backend(options.device or implied, options)
+    planned = plan_program(program, backend.target, Dump(options.dump), progress)
+    code = backend.compile(planned.plan.kernels, progress)
+    package(output, program, planned.plan, backend, code, planned.provenance, options, progress)

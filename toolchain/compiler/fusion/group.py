@@ -1,0 +1,198 @@
+"""A kernel that grows by taking in later launches, and the rules for lining their loops up with its own."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from toolchain.compiler.ir import loops, scalars, shapes, sym
+from toolchain.compiler.ir.body import Body
+from toolchain.compiler.ir.loops import Axis, Kind, Role
+from toolchain.compiler.ir.plan import Buffer, Launch
+from toolchain.compiler.ir.sym import Sym
+
+MOST_VALUES = 400
+MOST_BUFFERS = 40
+
+
+class Refusal(Exception):
+    """Why a launch cannot join a kernel."""
+
+
+@dataclass(frozen=True)
+class Alignment:
+    variables: Mapping[str, Sym]  # each axis of the newcomer, in the axes of the group
+    inner: bool  # whether the newcomer's points range over the group's reduce axes too
+
+
+def _real(axes: Sequence[Axis]) -> list[Axis]:
+    return [axis for axis in axes if axis.extent != 1]
+
+
+def _volume(axes: Sequence[Axis]) -> Sym:
+    return sym.product(axis.extent for axis in axes)
+
+
+def _position(axes: Sequence[Axis], values: Mapping[str, Sym] | None = None) -> Sym:
+    point = [values.get(axis.name, 0) if values else axis.var for axis in axes]
+    return shapes.flatten(point, shapes.dense_strides([axis.extent for axis in axes]))
+
+
+def solve(offset: Sym, axes: Sequence[Axis], buffer: Buffer, equal_to: Sym) -> dict[str, Sym]:
+    """The point of `axes` at which `offset` is `equal_to`, if `offset` visits each element of the buffer once."""
+    strides, rest = {}, offset
+    for axis in axes:
+        if axis.name in sym.names(offset):
+            parts = sym.linear(rest, axis.name)
+            if parts is None:
+                raise Refusal(f"it reads {buffer.name} in an order that cannot be inverted")
+            strides[parts[0]], rest = axis, parts[1]
+    solution: dict[str, Sym] = {}
+    step: Sym = 1
+    while step in strides:
+        axis = strides.pop(step)
+        solution[axis.name] = equal_to // step % axis.extent
+        step = step * axis.extent
+    if (
+        rest != 0
+        or step != sym.product(buffer.shape)
+        or not sym.names(offset).isdisjoint(axis.name for axis in axes if axis.name not in solution)
+    ):
+        raise Refusal(f"it does not read each element of {buffer.name} exactly once")
+    return solution
+
+
+class Group:
+    def __init__(self, kind: Kind, axes: Sequence[Axis]) -> None:
+        self.kind, self.axes = kind, tuple(axes)
+        self.body = Body()
+        self.effects: list[loops.Effect] = []
+        self.whole: dict[Buffer, loops.Store] = {}  # buffers of which each point of the kernel stores one element
+        self.consumed: Counter[Buffer] = Counter()  # how many of a buffer's readers are inside the kernel
+        self.members: list[Launch] = []
+
+    def launch(self, unread: frozenset[Buffer] = frozenset()) -> Launch:
+        """The group as one launch, with no store to the `unread` buffers."""
+        buffers = tuple(self.body.buffers)
+        effects = [e for e in self.effects if not (isinstance(e, loops.Store) and buffers[e.param] in unread)]
+        costs: Counter[str] = Counter()
+        for member in self.members:
+            costs.update(dict(member.costs))
+        return replace(
+            self.members[0],
+            kernel=self.body.kernel(self.kind, self.axes, effects),
+            buffers=buffers,
+            costs=tuple(costs.items()),
+            flops=sym.total(member.flops for member in self.members),
+        )
+
+    def _written(self) -> set[Buffer]:
+        buffers = list(self.body.buffers)
+        return {buffers[effect.param] for effect in self.effects if isinstance(effect, loops.Store)}
+
+    def own_loads(self, launch: Launch) -> list[tuple[loops.Load, Buffer]]:
+        """The launch's loads of buffers that this kernel writes."""
+        written = self._written()
+        loads = [(v, launch.buffers[v.param]) for v in launch.kernel.body if isinstance(v, loops.Load)]
+        return [(load, buffer) for load, buffer in loads if buffer in written]
+
+    def absorb(self, launch: Launch, alignment: Alignment | None = None) -> None:
+        """Adds the launch's work. Without an alignment it has the group's own axes."""
+        variables = alignment.variables if alignment else {}
+        own = dict(self.own_loads(launch))
+        for load, buffer in own.items():
+            store = self.whole.get(buffer)
+            if store is None or load.mask != 1 or sym.substitute(load.offset, variables) != store.offset:
+                raise Refusal(f"it reads elements of {buffer.name} that other points of that kernel compute")
+        if self.members and len(self.body.values) + len(launch.kernel.body) > MOST_VALUES:
+            raise Refusal("the kernel would grow too long")
+        if self.members and len(self.body.buffers) + len(launch.buffers) > MOST_BUFFERS:
+            raise Refusal("the kernel would touch too many buffers")
+
+        moved: dict[int, int] = {}
+        for k, value in enumerate(launch.kernel.body):
+            if isinstance(value, loops.Load) and value in own:
+                moved[k] = self.whole[own[value]].value
+            else:
+                moved[k] = self.body.add(self.body.copy(value, moved, variables, launch.buffers))
+        for effect in launch.kernel.effects:
+            new = self.body.copy(effect, moved, variables, launch.buffers)
+            if alignment and alignment.inner and launch.kernel.kind is Kind.POINTWISE:
+                new = replace(new, inner=True)
+            self.effects.append(new)
+            if isinstance(effect, loops.Store) and isinstance(new, loops.Store) and new.mask == 1:
+                buffer = launch.buffers[effect.param]
+                domain = [a for a in self.axes if a.role is not Role.DEPTH and (new.inner or a.role is not Role.REDUCE)]
+                if self.kind not in (Kind.SCATTER, Kind.SORT) and _volume(domain) == sym.product(buffer.shape):
+                    self.whole[buffer] = new
+        self.consumed.update(set(own.values()))
+        self.members.append(launch)
+
+    def anchor(self, launch: Launch) -> tuple[loops.Load, Buffer]:
+        """The load that ties the launch's loops to this kernel's most tightly."""
+        loads = [(load, buffer) for load, buffer in self.own_loads(launch) if buffer in self.whole]
+        if not loads:
+            raise Refusal(f"its operand comes from a {self.kind} kernel that writes it piecemeal")
+        return max(loads, key=lambda pair: (self.whole[pair[1]].inner, len(sym.names(pair[0].offset))))
+
+    def align(self, launch: Launch) -> Alignment:
+        """Lines up a pointwise launch or a reduction that reads what this kernel computes."""
+        kernel = launch.kernel
+        if kernel.kind is not Kind.POINTWISE and not (kernel.kind is self.kind is Kind.REDUCTION):
+            raise Refusal(f"a {kernel.kind} cannot run inside a {self.kind} kernel")
+        load, buffer = self.anchor(launch)
+        store = self.whole[buffer]
+        variables = solve(load.offset, kernel.axes, buffer, store.offset)
+        spread = [axis for axis in _real(kernel.axes) if axis.name not in variables]
+        reduced = _real([axis for axis in self.axes if axis.role is Role.REDUCE])
+        if spread:
+            if self.kind is not Kind.REDUCTION or store.inner or _volume(spread) != _volume(reduced):
+                raise Refusal(f"it reads each element of {buffer.name} several times")
+            digits = shapes.unflatten(_position(reduced), [axis.extent for axis in spread])
+            variables.update(zip((axis.name for axis in spread), digits))
+        if kernel.kind is Kind.REDUCTION:
+            theirs = _real(kernel.with_role(Role.REDUCE))
+            names = {axis.name for axis in reduced}
+            rows = [variables[axis.name] for axis in _real(kernel.with_role(Role.PARALLEL))]
+            along = _position(theirs, variables)
+            parallel = {axis.name for axis in self.axes} - names
+            ordered = any(isinstance(v, loops.Reduction) and v.kind in scalars.ARG_REDUCTIONS for v in kernel.body)
+            if (
+                _volume(theirs) != _volume(reduced)
+                or sym.names(*rows) & names
+                or sym.names(along) & parallel
+                or not (store.inner or spread)
+                or (ordered and along != _position(reduced))
+            ):
+                raise Refusal("it reduces along other axes than that kernel")
+        return Alignment(variables, store.inner or bool(spread))
+
+    def turned_into_rows(self, launch: Launch) -> "Group":
+        """This pointwise kernel and a reduction of its result, as one kernel with the reduction's loops."""
+        load, buffer = self.anchor(launch)
+        if len(solve(load.offset, launch.kernel.axes, buffer, load.offset)) != len(_real(launch.kernel.axes)):
+            raise Refusal(f"it reads each element of {buffer.name} several times")
+        variables = solve(self.whole[buffer].offset, self.axes, buffer, load.offset)
+        group = Group(Kind.REDUCTION, launch.kernel.axes)
+        group.absorb(self.launch(), Alignment(variables, True))
+        group.absorb(launch)
+        group.consumed.update(self.consumed)
+        return group
+
+    def is_sibling(self, launch: Launch) -> bool:
+        """Whether the launch has this kernel's loops, and gains from sharing its reads."""
+        kernel = launch.kernel
+        if (kernel.kind, kernel.axes) != (self.kind, self.axes):
+            return False
+        if self.kind is not Kind.CONTRACTION:
+            return self.kind in (Kind.POINTWISE, Kind.REDUCTION)
+        ours, theirs = ([v for v in body if isinstance(v, loops.Dot)] for body in (self.body.values, kernel.body))
+        a, b = self.body.values[ours[0].args[0]], kernel.body[theirs[0].args[0]]
+        return (
+            len(ours) == 1
+            and ours[0].panel == theirs[0].panel
+            and not self.own_loads(launch)
+            and isinstance(a, loops.Load)
+            and isinstance(b, loops.Load)
+            and not loops.lookups(*a.formulas)
+            and (a.formulas, a.param) == (b.formulas, self.body.buffers.get(launch.buffers[b.param]))
+        )

@@ -1,0 +1,132 @@
+"""Chooses the roots: the nodes that get a loop of their own. Every other node is computed inside its readers.
+
+A root is not yet a launch or a buffer. Grouping later puts roots that share a loop into one kernel, and stores only
+those that something outside the kernel reads.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.ir.scalars import SCALAR_OPS
+from toolchain.compiler.passes.weights import is_plain_view
+
+CHEAP = 8  # the cost up to which a value made of inputs and weights alone is recomputed wherever it is read
+DEEPEST = 48  # operators in a row inside one root
+MASKED_PARTS = 4  # a concatenation of more parts is stored part by part
+FEW_QUERIES = 128  # up to here attention reads each key about once, so keys and values can be computed as it goes
+
+_STORED = (g.Input, g.Constant, g.State, g.Result)
+_INLINABLE = (g.Pointwise, g.View, g.Concat, g.Full, g.Iota)
+
+
+@dataclass
+class Roots:
+    reasons: dict[Node, str] = field(default_factory=dict)  # why each root is one; "" if its operator demands it
+    orders: dict[Node, tuple[int, ...]] = field(default_factory=dict)  # the layout that a reader wants, outermost first
+
+
+def _numel(node: Node) -> int:
+    return shapes.estimate(sym.product(node.shape))
+
+
+def _is_free(node: Node) -> bool:
+    widening = node.op == g.Pointwise("cast") and node.dtype.size > node.args[0].dtype.size
+    return widening or is_plain_view(node) or isinstance(node.op, g.Full | g.Iota)
+
+
+def _cheap_nodes(graph: Graph) -> set[Node]:
+    costs: dict[Node, int] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, _STORED):
+            costs[node] = 2
+        elif (isinstance(node.op, g.Pointwise) or _is_free(node)) and all(arg in costs for arg in node.args):
+            own = SCALAR_OPS[node.op.name].cost if isinstance(node.op, g.Pointwise) else 0
+            if (cost := own + sum(costs[arg] for arg in node.args)) <= CHEAP:
+                costs[node] = cost
+    return set(costs)
+
+
+def _buffer_operands(node: Node) -> list[tuple[Node, tuple[int, ...] | None]]:
+    """The operands that a matrix kernel reads many times over, with the layout that suits it."""
+    rank = len(node.shape)
+    if isinstance(node.op, g.Matmul):
+        return [(node.args[0], tuple(range(rank))), (node.args[1], None)]
+    if isinstance(node.op, g.Conv):
+        return [(node.args[0], (0, *range(2, rank), 1)), (node.args[1], None)]
+    if isinstance(node.op, g.Attention) and sym.bounds(node.shape[-2])[1] > FEW_QUERIES:
+        return [(node.args[1], None), (node.args[2], None)]
+    return []
+
+
+def _demanded_roots(graph: Graph) -> Roots:
+    roots, users = Roots(), graph.users()
+    for node in graph.nodes:
+        if not isinstance(node.op, _INLINABLE) or (isinstance(node.op, g.Concat) and len(node.args) > MASKED_PARTS):
+            roots.reasons[node] = ""
+        if isinstance(node.op, g.MultiResult | g.ReadSize):
+            for arg in node.args:
+                roots.reasons.setdefault(arg, "control flow, a size or a callback reads it")
+        for operand, order in _buffer_operands(node):
+            source, private = operand, True
+            while is_plain_view(source):
+                source = source.args[0]
+                private = private and len(users[source]) == 1
+            if isinstance(source.op, (*_STORED, g.Full)):
+                continue
+            # If the operand only rearranges a value that nothing else reads, that value is stored rearranged.
+            if order and private and sym.product(source.shape) == sym.product(operand.shape):
+                source = operand
+                roots.orders.setdefault(operand, order)
+            roots.reasons.setdefault(source, "a matrix kernel reads it many times")
+    return roots
+
+
+def choose_roots(graph: Graph) -> Roots:
+    roots, cheap = _demanded_roots(graph), _cheap_nodes(graph)
+    # The ways in which each node is read: (the root and the index maps on the way, whether reads repeat).
+    readings: dict[Node, set[tuple[Hashable, bool]]] = {node: set() for node in graph.nodes}
+    for k, node in enumerate(graph.results()):
+        readings[node].add((k, False))
+    for node in reversed(graph.nodes):
+        ways = readings[node]
+        if node not in roots.reasons and node not in cheap and not _is_free(node):
+            if len(ways) > 1:
+                roots.reasons[node] = "it has several readers"
+            elif any(repeated for _, repeated in ways):
+                roots.reasons[node] = "its reader would compute each element several times"
+        if node in roots.reasons:
+            ways = {(node, False)}
+        for position, arg in enumerate(node.args):
+            pointwise = isinstance(node.op, g.Pointwise)
+            if isinstance(node.op, g.Attention):
+                readings[arg].add(((node, position), position == 3))  # a bias is shared by heads
+                continue
+            spread = isinstance(node.op, g.Pointwise | g.View) and _numel(node) > _numel(arg)
+            if spread and is_plain_view(node) and _only_pads_or_shares_heads(node, ways):
+                spread = False
+            same_place = pointwise and not spread
+            readings[arg].update((w if same_place else (w, node, position), r or spread) for w, r in list(ways)[:2])
+
+    depths: dict[Node, int] = {}
+    for node in graph.nodes:
+        depth = 1 + max((depths[arg] for arg in node.args), default=0)
+        if depth > DEEPEST:
+            roots.reasons.setdefault(node, "the expression would grow too deep")
+        depths[node] = 0 if node in roots.reasons else depth
+    return roots
+
+
+def _only_pads_or_shares_heads(view: Node, ways: set[tuple[Hashable, bool]]) -> bool:
+    """Whether a view that is larger than its source still costs little to compute through."""
+    assert isinstance(view.op, g.View)
+    if view.op.mask != 1 and _numel(view) < 2 * _numel(view.args[0]):
+        return True
+    for way, _ in ways:
+        while isinstance(way, tuple):
+            way = way[0]
+        if not (isinstance(way, Node) and isinstance(way.op, g.Attention)):
+            return False
+    return True

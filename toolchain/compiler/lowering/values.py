@@ -1,0 +1,99 @@
+"""Computes one element of a node as scalar code. Views become index arithmetic, and roots become loads."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import loops, shapes, sym
+from toolchain.compiler.ir.body import Body
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.plan import Buffer
+from toolchain.compiler.ir.scalars import SCALAR_OPS
+from toolchain.compiler.ir.sym import Shape, Sym
+from toolchain.compiler.lowering.expand import ChannelsLast
+
+GATHER_COST = 4
+
+
+class Values:
+    """The body of one kernel in the making, and what each post-grad node costs per point of it."""
+
+    def __init__(self, homes: Mapping[Node, Buffer], skipped: set[Node]) -> None:
+        self.body = Body()
+        self.costs: Counter[str] = Counter()
+        self._homes, self._skipped = homes, skipped
+        self._done: dict[tuple[Node, Shape, Sym], int] = {}
+
+    def read(self, node: Node, index: Shape, mask: Sym = 1) -> int:
+        """The element at `index`. Where `mask` fails, the index may be out of range and the value means nothing."""
+        key = (node, index, mask)
+        if key not in self._done:
+            if mask == 0:
+                self._skipped.add(node)
+                self._done[key] = self.body.const(0, node.dtype)
+            elif buffer := self._homes.get(node):
+                self._done[key] = self.load(buffer, index, mask)
+            else:
+                self._done[key] = self.compute(node, index, mask)
+        return self._done[key]
+
+    def load(self, buffer: Buffer, index: Shape, mask: Sym = 1) -> int:
+        offset = shapes.flatten(index, buffer.strides)
+        return self.body.add(loops.Load(buffer.dtype, self.body.param(buffer), offset, mask))
+
+    def padded(self, node: Node, index: Shape, inside: Sym, fill: g.Full, mask: Sym = 1) -> int:
+        """The element at `index` where `inside` holds, else `fill`."""
+        position = self.read(node, index, mask * inside)
+        value, filler = self.body.values[position], g.Full(node.dtype.convert(fill.value))
+        zeroed = isinstance(value, loops.Load) and value.mask * inside == value.mask
+        if inside == 1 or (zeroed and filler == g.Full(node.dtype.convert(0))):
+            return position
+        return self._select(inside, position, self.body.add(loops.Const(node.dtype, filler)))
+
+    def variables(self, lookups: Sequence[Node], index: Shape, mask: Sym = 1) -> dict[str, Sym]:
+        """What the variables of a view's or a scatter's formulas stand for at `index`."""
+        values = shapes.bind(index)
+        for k, lookup in enumerate(lookups):
+            position = self.read(lookup, shapes.broadcast_index(lookup.shape, index), mask)
+            value = self.body.values[position]
+            values[f"g{k}"] = value.formula if isinstance(value, loops.Index) else loops.value_of(position)
+        return values
+
+    def charge(self, node: Node, cost: int) -> None:
+        self.costs[node.origins[0]] += cost
+
+    def _select(self, condition: Sym, first: int, second: int) -> int:
+        if isinstance(condition, int):
+            return first if condition else second
+        test = self.body.add(loops.Index(DType.BOOL, condition))
+        return self.body.add(loops.Apply(self.body.values[first].dtype, (test, first, second), "where"))
+
+    def compute(self, node: Node, index: Shape, mask: Sym = 1) -> int:
+        op, args = node.op, node.args
+        if isinstance(op, g.Full):
+            return self.body.add(loops.Const(node.dtype, op))
+        if isinstance(op, g.Pointwise):
+            self.charge(node, SCALAR_OPS[op.name].cost)
+            operands = tuple(self.read(arg, shapes.broadcast_index(arg.shape, index), mask) for arg in args)
+            return self.body.add(loops.Apply(node.dtype, operands, op.name))
+        self.charge(node, GATHER_COST if isinstance(op, g.View) and len(args) > 1 else int(not isinstance(op, g.View)))
+        if isinstance(op, g.Iota):
+            return self.body.add(loops.Index(DType.I64, sym.substitute(op.value, shapes.bind(index))))
+        if isinstance(op, g.View):
+            values = self.variables(args[1:], index, mask)
+            source = tuple(sym.substitute(formula, values) for formula in op.index)
+            return self.padded(args[0], source, sym.substitute(op.mask, values), op.fill, mask)
+        if isinstance(op, g.Concat):
+            return self._concat(args, op.dim, index, mask)
+        assert isinstance(op, ChannelsLast), f"{node} is neither stored nor computable in place"
+        return self.read(args[0], index, mask)
+
+    def _concat(self, parts: Sequence[Node], dim: int, index: Shape, mask: Sym) -> int:
+        first, rest = parts[0], parts[1:]
+        if not rest:
+            return self.read(first, index, mask)
+        here = sym.lt(index[dim], first.shape[dim])
+        beyond = (*index[:dim], index[dim] - first.shape[dim], *index[dim + 1 :])
+        left = self.read(first, index, mask * here)
+        return self._select(here, left, self._concat(rest, dim, beyond, mask * sym.nonneg(beyond[dim])))

@@ -1,0 +1,51 @@
+"""Names kernels. A name identifies code, so launches of equal kernels share one."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from toolchain.compiler.ir import plan
+from toolchain.compiler.ir.loops import Kernel, Kind
+from toolchain.compiler.ir.plan import Step
+
+MOST_WORDS = 4
+_TRITON_PREFIXES = {Kind.POINTWISE: "poi", Kind.SCATTER: "poi", Kind.CONTRACTION: "tem", Kind.ATTENTION: "tem"}
+
+
+def operator_word(op: str) -> str:
+    """`aten.relu_.default` as `relu`."""
+    parts = op.split(".")
+    word = re.sub(r"\W", "_", parts[1] if len(parts) > 1 else parts[0], flags=re.ASCII).strip("_").lower()
+    return {"scaled_dot_product_attention": "attention"}.get(word, word)
+
+
+def _words(site: plan.Site, words: Mapping[str, str]) -> str:
+    """The user's operators behind the costliest nodes, in program order."""
+    costs: dict[str, int] = {}
+    for node, cost in site.costs:
+        costs[words[node]] = costs.get(words[node], 0) + cost
+    chosen = sorted((word for word in costs if costs[word]), key=lambda word: -costs[word])[:MOST_WORDS]
+    in_order = dict.fromkeys(word for node, word in words.items() if word in chosen and node in dict(site.costs))
+    return "_".join(in_order) or "copy"
+
+
+def name_kernels(
+    steps: Sequence[Step], words: Mapping[str, str], device: str
+) -> tuple[tuple[Step, ...], dict[str, Kernel]]:
+    """`words` gives each post-grad node, in graph order, the name of the operator that the user called."""
+    names: dict[Kernel | str, str] = {}
+
+    def name(step: Step) -> Step:
+        if not isinstance(step, plan.Launch | plan.Callback):
+            return step
+        if isinstance(step, plan.Callback):
+            code, prefix = step.call, "fallback"
+            names.setdefault(code, f"{prefix}_{_words(step, words)}_{len(names)}")
+            return replace(step, name=names[code])
+        if step.kernel not in names:
+            prefix = "cpp" if device == "cpu" else f"triton_{_TRITON_PREFIXES.get(step.kernel.kind, 'red')}"
+            names[step.kernel] = f"{prefix}_fused_{_words(step, words)}_{len(names)}"
+        return replace(step, name=names[step.kernel])
+
+    named = plan.map_steps(steps, name)
+    return named, {name: code for code, name in names.items() if isinstance(code, Kernel)}

@@ -1,0 +1,88 @@
+"""Gives launches their handles and dependencies, and works out which steps are certain to precede which."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from toolchain.compiler.ir import plan, sym
+from toolchain.compiler.ir.plan import Buffer, Step
+
+
+def checks_first(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Moves the checks that need only input shapes ahead of all work: they then fail early, and split no kernel."""
+    late = {s.symbol for s in plan.walk(steps) if isinstance(s, plan.ReadSize | plan.SetSize)}
+    unknown = sym.names(*late)
+
+    def is_early(step: Step) -> bool:
+        return isinstance(step, plan.CheckSizes) and unknown.isdisjoint(sym.names(step.condition))
+
+    return tuple(sorted(steps, key=lambda step: not is_early(step)))
+
+
+def with_handles(steps: Sequence[Step]) -> tuple[Step, ...]:
+    writer: dict[Buffer, int] = {}
+    readers: dict[Buffer, list[int]] = {}
+    count = 0
+
+    def number(step: Step) -> Step:
+        nonlocal count
+        if not isinstance(step, plan.Launch | plan.Callback):
+            return step
+        count += 1
+        after: set[int] = set()
+        for buffer, written in plan.accesses(step):
+            after.update([writer[buffer]] if buffer in writer else [])
+            if written:
+                after.update(readers.pop(buffer, []))
+                writer[buffer] = count
+            else:
+                readers.setdefault(buffer, []).append(count)
+        return replace(step, handle=count, after=tuple(sorted(after - {count})))
+
+    return plan.map_steps(steps, number)
+
+
+@dataclass
+class Lifetime:
+    """Sets of steps, as bits: those that use a buffer, and those certain to finish before any of them starts."""
+
+    uses: int = 0
+    before: int = -1
+
+    def is_apart_from(self, other: "Lifetime") -> bool:
+        return self.uses & ~other.before == 0 or other.uses & ~self.before == 0
+
+
+def lifetimes(steps: Sequence[Step]) -> dict[Buffer, Lifetime]:
+    """Launches are ordered by their dependencies alone. Any other step, and the edge of a region, orders everything."""
+    result: dict[Buffer, Lifetime] = {}
+    through: dict[int, int] = {}  # by handle: the launch and all that precedes it
+    clock, barrier = 0, 0
+
+    def use(buffers: list[Buffer], before: int | None) -> int:
+        nonlocal clock, barrier
+        bit, clock = 1 << clock, clock + 1
+        if before is None:
+            before, barrier = bit - 1, 2 * bit - 1
+        for buffer in buffers:
+            life = result.setdefault(buffer, Lifetime())
+            life.uses, life.before = life.uses | bit, life.before & before
+        return before | bit
+
+    def visit(region: Sequence[Step]) -> None:
+        for step in region:
+            buffers = [buffer for buffer, _ in plan.accesses(step)]
+            if isinstance(step, plan.Launch):
+                before = barrier
+                for handle in step.after:
+                    before |= through.get(handle, 0)
+                through[step.handle] = use(buffers, before)
+                continue
+            use(buffers, None)
+            inside = (b for inner in plan.regions(step) for s in plan.walk(inner) for b, _ in plan.accesses(s))
+            needed_again = [b for b in inside if b in result] + buffers if isinstance(step, plan.Loop) else []
+            for inner in plan.regions(step):
+                visit(inner)
+                use(needed_again, None)
+
+    visit(steps)
+    return result
