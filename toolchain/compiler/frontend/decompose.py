@@ -1,0 +1,170 @@
+"""Runs a decomposition on fake tensors and lowers each operator that it calls, on the spot. Nothing is retraced.
+
+The fake tensors live on the CPU in a shape environment of their own, so the exported program is left as it was, and
+every assumption that the decomposition makes about sizes can be collected and checked at run time.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, constrain_range
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from toolchain.compiler.frontend import registry
+from toolchain.compiler.frontend.aliases import Ref, stored
+from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.numbers import as_operand, check
+from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, Sizes, Symbolic
+from toolchain.compiler.frontend.values import Number, Refusal, leaves, mapped
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.sym import Sym
+from toolchain.errors import ToolchainError
+
+
+class _Bug(BaseException):
+    """Carries an error of tc's own through PyTorch's code, whose errors mean that the call is unsupported."""
+
+
+class Decomposer(TorchDispatchMode):
+    def __init__(self, outer: Sizes, call_op: Callable[..., Any], active: tuple[Any, ...]) -> None:
+        super().__init__()
+        self.env = ShapeEnv(duck_shape=False)
+        self.fake_mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.sizes = Sizes(outer.builder, outer.symbols, self.env.var_to_range)
+        self.call_op, self.active = call_op, active
+        self.refs: dict[int, tuple[torch.Tensor, Ref]] = {}
+        self.variables: dict[str, Any] = {}
+        self.checked: set[Any] = set()
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        # In inference mode composite operators arrive whole, so those with a lowering keep it.
+        with torch.inference_mode():
+            with self.fake_mode:
+                args, kwargs = mapped(self._fake, args), mapped(self._fake, kwargs)
+            try:
+                with enable_python_dispatcher(), self:
+                    result = function(*args, **kwargs)
+            except _Bug as bug:
+                raise bug.args[0] from None
+            except (Refusal, ToolchainError):
+                raise
+            except Exception as error:
+                reason = f"{type(error).__name__}: {error}".splitlines()[0]
+                raise Refusal(f"PyTorch's decomposition of it failed here ({reason})") from error
+        self._check_assumptions()
+        return result if result is NotImplemented else mapped(self._lowered, result)
+
+    def _variable(self, atom: sym.Atom) -> Any:
+        symbols = self.sizes.symbols
+        if atom.name not in self.variables:
+            if atom.name in symbols.from_data:
+                value = self.env.create_unbacked_symint()
+                lo = atom.lo
+            else:  # as in export, a size is taken to be at least 2, so that nothing is specialised on 0 or 1
+                hint = max(symbols.examples[atom.name], 2)
+                symbol = self.env.create_symbol(hint, ConstantSource(atom.name), DimDynamic.DYNAMIC)
+                value = self.env.create_symintnode(symbol, hint=hint)
+                lo = max(atom.lo, 2)
+            symbol = value.node.expr
+            self.sizes.known[symbol] = sym.size(atom.name, atom.lo, atom.hi)
+            if lo < atom.hi:
+                ends: Any = [int(x) if math.isfinite(x) else None for x in (lo, atom.hi)]
+                constrain_range(value, min=ends[0], max=ends[1])
+            self.variables[atom.name] = value
+        return self.variables[atom.name]
+
+    def _symint(self, e: Sym) -> Any:
+        def factor(atom: sym.Atom) -> Any:
+            if atom.name:
+                return self._variable(atom)
+            a, *rest = map(self._symint, atom.args)
+            if atom.kind == "nonneg":
+                return torch.sym_max(torch.sym_min(a + 1, 1), 0)
+            return (
+                a // rest[0] if atom.kind == "div" else a % rest[0] if atom.kind == "mod" else torch.sym_max(a, *rest)
+            )
+
+        return sum(reduce(lambda x, atom: x * factor(atom), m, scale) for m, scale in sym.terms(e).items())
+
+    def _fake(self, x: Any) -> Any:
+        if isinstance(x, Ref):
+            meta, offset = x.meta, x.offset()
+            shape, strides = list(map(self._symint, meta.shape)), list(map(self._symint, meta.strides))
+            if offset == 0:
+                fake = torch.empty_strided(shape, strides, dtype=meta.torch_dtype)
+            else:
+                storage = torch.empty(
+                    self._symint(offset + shapes.span(meta.shape, meta.strides)), dtype=meta.torch_dtype
+                )
+                fake = storage.as_strided(shape, strides, self._symint(offset))
+            self.refs[id(fake)] = (fake, x)
+            return fake
+        if isinstance(x, Symbolic):
+            c = Call(x.sizes)
+            operand = as_operand(c, x)
+            if not isinstance(operand, Number):
+                return self._symint(operand)
+            value = getattr(self.env, f"create_unbacked_sym{x.kind.__name__}")()
+            (symbol,) = value.node.expr.free_symbols
+            self.sizes.scalars[symbol] = (c.cast(operand.node, DType.F64 if x.kind is float else DType.I64), ())
+            if x.kind is int and isinstance(x.expr, sympy.Symbol):
+                lo, hi = (int(end) if math.isfinite(end) else None for end in x.sizes.range(x.expr))
+                constrain_range(value, min=lo, max=hi)
+            return value
+        return torch.device("cpu") if isinstance(x, torch.device) else x
+
+    def _lowered(self, x: Any) -> Any:
+        if isinstance(x, SYMBOLIC):
+            return Symbolic.of(x, self.sizes)
+        if not isinstance(x, torch.Tensor):
+            return x
+        if id(x) in self.refs:
+            return self.refs[id(x)][1]
+        if isinstance(x, FakeTensor):
+            raise Refusal("PyTorch's decomposition of it makes a tensor that tc cannot follow")
+        with torch.utils._python_dispatch._disable_current_modes():
+            data = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+            return stored(self.sizes.builder.constant(data.clone()), Meta(x, self.sizes))
+
+    def _check_assumptions(self) -> None:
+        for name, value in self.variables.items():
+            if name not in self.sizes.symbols.from_data and value.node.expr.is_number:
+                raise Refusal(f"PyTorch's decomposition of it works for one value only of the dynamic size {name}")
+        c = Call(self.sizes)
+        asserted = [item for items in self.env.deferred_runtime_asserts.values() for item in items]
+        for expr in (item.expr for item in (*self.env.guards, *asserted)):
+            if expr not in self.checked and not any(map(self.sizes.is_new, expr.free_symbols)):
+                self.checked.add(expr)
+                check(c, Symbolic(expr, bool, self.sizes), f"{self.active[0]} was compiled for sizes where " + "{}")
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        known = registry.lowerings(op) or registry.lowerings(op, is_complex=True) or registry.functional_form(op)
+        if not known and op.namespace != "prim" and registry.decompositions(op) == [op.decompose]:
+            with self:
+                return op.decompose(*args, **kwargs)
+        operands = None if op.namespace == "prim" else mapped(self._lowered, [args, kwargs])
+        with self.fake_mode:
+            fake = op(*args, **kwargs)
+        if operands is None:
+            return fake
+        try:
+            self._check_assumptions()
+            result = self.call_op(self.sizes, op, *operands, fake, self.active)
+        except Refusal:
+            raise
+        except Exception as error:
+            raise _Bug(error) from error
+        for tensor, ref in zip(leaves(fake), leaves(result)):
+            if isinstance(ref, Ref):
+                self.refs[id(tensor)] = (tensor, ref)
+        return fake

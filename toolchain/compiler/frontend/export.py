@@ -1,0 +1,115 @@
+"""Runs `torch.export`, keeping the whole Python stack of every operator."""
+
+import contextlib
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from toolchain.compiler.frontend.stacks import parse_stack
+from toolchain.errors import BuildError
+
+_TORCH = str(Path(torch.__file__).parent)
+_LAYERS = str(Path(_TORCH, "nn", "modules"))
+
+
+def _is_the_models(file: str, function: str) -> bool:
+    """Of PyTorch's own frames, only the `forward` of its layers says something about the model."""
+    if file.startswith(_TORCH):
+        return file.startswith(_LAYERS) and function == "forward"
+    return "<eval_with_key>" not in file and not file.endswith("contextlib.py")
+
+
+def _traced_from(frame: FrameType) -> list[traceback.FrameSummary]:
+    """Dynamo traces `cond` and loop bodies into generated code. Each line is a node that knows its real source."""
+    module = frame.f_locals.get("self")
+    text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    name = re.match(r"\s*(\w+)", text)
+    if not isinstance(module, fx.GraphModule) or not name:
+        return []
+    stack = next((node.meta.get("stack_trace") for node in module.graph.nodes if node.name == name[1]), None)
+    frames = [f for f in parse_stack(stack or "") if _is_the_models(f.file, f.function)]
+    return [traceback.FrameSummary(f.file, f.line, f.function, line=f.text) for f in frames]
+
+
+def _model_frames(start: FrameType) -> traceback.StackSummary:
+    found: list[traceback.FrameSummary] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not start:
+        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        if "<eval_with_key>" in file:
+            seen = {(f.filename, f.lineno) for f in found}
+            found += [f for f in reversed(_traced_from(frame)) if (f.filename, f.lineno) not in seen]
+        elif file != __file__ and _is_the_models(file, function):
+            found.append(traceback.FrameSummary(file, frame.f_lineno, function))
+        frame = frame.f_back
+    return traceback.StackSummary.from_list(found[::-1])
+
+
+@contextlib.contextmanager
+def _whole_stacks(start: FrameType) -> Iterator[None]:
+    """Export keeps only frames named `forward`, which hides helper functions. It has no option for that."""
+    tracer: Any = fx.proxy.TracerBase
+    original = tracer._filter_traceback_frames
+    tracer._filter_traceback_frames = lambda self, summary: _model_frames(start)
+    try:
+        yield
+    finally:
+        tracer._filter_traceback_frames = original
+
+
+def _failure(error: Exception) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if not f.filename.startswith(_TORCH)]
+    frames = [f for f in frames if _is_the_models(f.filename, f.name) and f.filename != __file__]
+    place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
+    reason = str(error).strip().split("\n\nFor more information")[0].split("\nFor more information")[0]
+    return f"torch.export could not trace the model{place}: {type(error).__name__}: {reason}"
+
+
+def split_call(program: Any) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:
+    """`(module, args)` or `(module, args, kwargs)`, checked."""
+    if not (isinstance(program, tuple | list) and len(program) in (2, 3) and isinstance(program[0], torch.nn.Module)):
+        given = type(program).__name__
+        if isinstance(program, tuple | list):
+            given = f"({', '.join(type(item).__name__ for item in program)})"
+        raise BuildError(f"expected (module, args), (module, args, kwargs) or an ExportedProgram, but got {given}")
+    module, args, kwargs = (*program, None)[:3]
+    args = (args,) if isinstance(args, torch.Tensor) else args
+    if not isinstance(args, tuple | list) or not isinstance(kwargs, dict | None):
+        raise BuildError("the example's args must be a tuple, and its kwargs a dict")
+    return module, tuple(args), kwargs or {}
+
+
+def _distinct(arguments: Any) -> Any:
+    """Export takes a tensor that is passed twice for one input, and would ignore the other at run time."""
+    seen: set[int] = set()
+
+    def once(x: torch.Tensor) -> torch.Tensor:
+        repeated = id(x) in seen
+        seen.add(id(x))
+        return x.clone() if repeated else x
+
+    return torch.utils._pytree.tree_map_only(torch.Tensor, once, arguments)
+
+
+def export_program(program: Any, dynamic_shapes: Any = None) -> ExportedProgram:
+    """`program` is an `ExportedProgram`, `(module, args)` or `(module, args, kwargs)`."""
+    if isinstance(program, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise BuildError("an ExportedProgram has its shapes already; pass dynamic_shapes to torch.export.export")
+        return program
+    module, *example = split_call(program)
+    args, kwargs = _distinct(example)
+    try:
+        with _whole_stacks(sys._getframe()), torch.no_grad():
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    except Exception as error:
+        raise BuildError(_failure(error)) from error

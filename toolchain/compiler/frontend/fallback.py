@@ -1,0 +1,68 @@
+"""Calls that tc cannot compile, run through a callback into PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+import torch
+from torch._ops import OpOverload
+
+from toolchain.compiler.frontend import registry
+from toolchain.compiler.frontend.aliases import Ref, stored
+from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.dispatch import as_node, from_node, results_of
+from toolchain.compiler.frontend.numbers import NUMBER_TYPES
+from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, NoFormula, Sizes, Symbolic
+from toolchain.compiler.frontend.values import Refusal, leaves, mapped
+from toolchain.compiler.ir import graph as g
+from toolchain.runtime.fallback import SizeRef, TensorRef, encode_call
+
+
+def _stored_type(x: Any, sizes: Sizes) -> g.TensorType:
+    if not isinstance(x, torch.Tensor):
+        return g.TensorType(NUMBER_TYPES[x.node.pytype if isinstance(x, SYMBOLIC) else type(x)], ())
+    meta = Meta(x, sizes)
+    try:
+        return g.TensorType(meta.dtype, (*meta.shape, 2) if meta.is_complex else meta.shape)
+    except NoFormula:
+        raise Refusal("it has no lowering, and cannot run through PyTorch as its size depends on the data") from None
+
+
+def call_back(sizes: Sizes, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], fake: Any) -> Any:
+    """The operator works on copies. Those that it writes to come back as further results."""
+    if registry.is_random(op):
+        raise Refusal(registry.RANDOM)
+    given = dict(zip((a.name for a in op._schema.arguments), args)) | kwargs
+    writes = {a.name: a.alias_info.is_write for a in op._schema.arguments if a.alias_info}
+    if not all(writes.values()):
+        raise Refusal("it has no lowering, and cannot run through PyTorch as its result is a view of its argument")
+    c = Call(sizes)
+    operands: dict[Any, g.Node] = {}
+
+    def encoded(x: Any) -> Any:
+        if not isinstance(x, Ref | Symbolic):
+            return x
+        if x not in operands:
+            operands[x] = as_node(c, x)
+        position = list(operands).index(x)
+        if isinstance(x, Symbolic) and x.kind is not int:
+            raise Refusal(
+                f"it has no lowering, and a {x.kind.__name__} computed at run time cannot be passed to PyTorch"
+            )
+        return TensorRef(position, x.meta.is_complex) if isinstance(x, Ref) else SizeRef(position)
+
+    try:
+        call = encode_call(str(op), mapped(encoded, args), mapped(encoded, kwargs))
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+    targets = [x for x in leaves([given.get(name) for name in writes]) if isinstance(x, Ref)]
+    if targets:
+        call = orjson.dumps(orjson.loads(call) | {"mutated": [list(operands).index(x) for x in targets]}).decode()
+    types = [_stored_type(x, sizes) for x in leaves(fake) if x is not None] + [operands[x].type for x in targets]
+    nodes = iter(c.results(g.Fallback(tuple(types), call), *operands.values()))
+    result = results_of(c, mapped(lambda x: None if x is None else from_node(c, next(nodes), x), fake), fake)
+    for target, node in zip(targets, nodes, strict=True):
+        target.write(c, stored(node, target.meta).read(c))
+    if targets and any(r.alias_info for r in op._schema.returns):
+        return targets[0] if isinstance(result, Ref) else targets
+    return result

@@ -1,0 +1,155 @@
+"""The inputs' size symbols with their true ranges, and the conditions that export assumed about them."""
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Sequence
+from functools import reduce
+from types import MappingProxyType
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.utils._sympy import functions
+
+from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.numbers import check
+from toolchain.compiler.frontend.signature import Argument
+from toolchain.compiler.frontend.sizes import SYMBOLIC, Sizes, Symbolic, limits
+from toolchain.compiler.frontend.values import Refusal
+
+
+def _slope(expr: Any, symbol: Any) -> tuple[int, int] | None:
+    """`(a, b)` where `expr` is `a*symbol + b` with a positive `a`."""
+    start, step = expr.subs(symbol, 0), expr.coeff(symbol)
+    return (int(step), int(start)) if step.is_Integer and step > 0 and expr == step * symbol + start else None
+
+
+def _range(exported: ExportedProgram, symbol: Any, named: bool) -> tuple[float, float]:
+    """Export traces as if sizes were at least 2. What the user allowed shows in the ranges of the input dimensions."""
+    ranges = exported.range_constraints
+    lo, hi = limits(ranges[symbol]) if symbol in ranges else (0, math.inf)
+    if lo == 2:
+        derived = [
+            (limits(r)[0], _slope(e, symbol)) for e, r in ranges.items() if e != symbol and e.free_symbols == {symbol}
+        ]
+        lows = [math.ceil((low - line[1]) / line[0]) for low, line in derived if line and math.isfinite(low)]
+        lo = min(2, max(lows)) if lows else 2 if named or math.isfinite(hi) else 1
+    return max(lo, 0), hi
+
+
+def _dim_names(fake: torch.Tensor) -> dict[Any, str]:
+    """The names of the user's `Dim`s, while the program still has its original shape environment."""
+    env = getattr(getattr(fake, "fake_mode", None), "shape_env", None)
+    names = getattr(env, "source_name_to_debug_name", {})
+    found = {}
+    for symbol, sources in getattr(env, "var_to_sources", {}).items():
+        for source in sources:
+            name = names.get(source.name, source.name if type(source).__name__ == "ConstantSource" else "")
+            if name.isidentifier() and name != str(symbol):
+                found[symbol] = name
+    return found
+
+
+def bind_symbols(exported: ExportedProgram, sizes: Sizes, arguments: Sequence[Argument]) -> None:
+    tensors = [a for a in arguments if isinstance(a.fake, torch.Tensor)]
+    names = _dim_names(tensors[0].fake) if tensors else {}
+    dims = [(a, d, raw) for a in tensors for d, raw in enumerate(a.fake.shape) if isinstance(raw, torch.SymInt)]
+    for argument, dim, raw in sorted(dims, key=lambda item: not item[2].node.expr.is_Symbol):
+        expr = raw.node.expr
+        new = [symbol for symbol in expr.free_symbols if sizes.is_new(symbol)]
+        if not new:
+            continue
+        seen = argument.example.shape[dim] if isinstance(argument.example, torch.Tensor) else raw.node.hint
+        line = _slope(expr, new[0]) if len(expr.free_symbols) == 1 else None
+        lo, hi = _range(exported, new[0], new[0] in names)
+        if line is None:
+            raise Refusal(f"dimension {dim} of {argument.name} is {expr}, which does not determine its symbols")
+        example = int(min(max(lo, 2), hi)) if seen is None else (int(seen) - line[1]) // line[0]
+        name = names.get(new[0], f"{argument.name}_dim{dim}")
+        sizes.known[new[0]] = int(lo) if lo == hi else sizes.symbols.new(name, lo, hi, example)
+
+
+def _either(on_integers: Any, on_floats: Any) -> Any:
+    return lambda *args: (on_integers if all(a.is_integer for a in args) else on_floats)(*args)
+
+
+_OPERATORS = MappingProxyType(
+    {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: operator.pow}
+    | {ast.FloorDiv: functions.FloorDiv, ast.Mod: functions.PythonMod}
+    | {ast.Div: _either(functions.IntTrueDiv, functions.FloatTrueDiv)}
+    | {ast.Eq: sympy.Eq, ast.NotEq: sympy.Ne, ast.Lt: sympy.Lt, ast.LtE: sympy.Le, ast.Gt: sympy.Gt, ast.GtE: sympy.Ge}
+    | {ast.And: sympy.And, ast.Or: sympy.Or, ast.Not: sympy.Not, ast.USub: operator.neg}
+)
+_FUNCTIONS = MappingProxyType(
+    {"max": functions.Max, "min": functions.Min, "abs": sympy.Abs, "float": functions.ToFloat}
+    | {"floor": functions.FloorToInt, "ceil": functions.CeilToInt, "trunc": functions.TruncToInt}
+    | {"int": functions.TruncToInt, "round": functions.RoundToInt}
+)
+
+
+class _AboutLayout(Exception):
+    """A guard on strides. Inputs are brought into the compiled layout, so it always holds."""
+
+
+def _expr(value: Any) -> Any:
+    return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
+
+
+def _plain(name: str) -> str:
+    return "_".join(re.findall(r"[A-Za-z0-9]+", name)).lower()
+
+
+def _argument(source: ast.expr, arguments: Sequence[Argument]) -> Any:
+    """The input that text such as `L['batch']['mask']` names."""
+    path = _plain(ast.unparse(source).removeprefix("L"))
+    if (flat := re.fullmatch(r"flat_args_(\d+)", path)) and int(flat[1]) < len(arguments):
+        return arguments[int(flat[1])].fake
+    for spelling in (path, path.removeprefix("kwargs_")):
+        for argument in arguments:
+            if spelling in (_plain(argument.name), _plain(argument.placeholder)):
+                return argument.fake
+    raise KeyError(path)
+
+
+def _parse(node: ast.expr, arguments: Sequence[Argument]) -> Any:
+    def parsed(*items: ast.expr) -> list[Any]:
+        return [_parse(item, arguments) for item in items]
+
+    match node:
+        case ast.Constant(value):
+            return sympy.sympify(value)
+        case ast.BinOp(left, op, right):
+            return _OPERATORS[type(op)](*parsed(left, right))
+        case ast.UnaryOp(op, operand):
+            return _OPERATORS[type(op)](*parsed(operand))
+        case ast.BoolOp(op, values):
+            return _OPERATORS[type(op)](*parsed(*values))
+        case ast.Compare(left, ops, rights):
+            terms = parsed(left, *rights)
+            return reduce(sympy.And, [_OPERATORS[type(op)](a, b) for op, a, b in zip(ops, terms, terms[1:])])
+        case ast.IfExp(test, body, orelse):
+            return sympy.Piecewise(tuple(parsed(body, test)), (*parsed(orelse), True))
+        case ast.Subscript(ast.Call(ast.Attribute(source, "size")), ast.Constant(int(dim))):
+            return _expr(_argument(source, arguments).shape[dim])
+        case ast.Subscript(ast.Call(ast.Attribute(_, "stride"))) | ast.Call(ast.Attribute(_, "storage_offset")):
+            raise _AboutLayout
+        case ast.Call(function, args):
+            return _FUNCTIONS[ast.unparse(function).rpartition(".")[2].removeprefix("sym_")](*parsed(*args))
+    return _expr(_argument(node, arguments))
+
+
+def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argument]) -> None:
+    """Export keeps its assumptions on the inputs' sizes, `torch._check` included, as Python text beside the graph."""
+    for text in getattr(exported, "_guards_code", ()):
+        try:
+            condition = _parse(ast.parse(text.strip(), mode="eval").body, arguments)
+        except _AboutLayout:
+            continue
+        except (KeyError, SyntaxError):
+            raise Refusal(f"export assumed {text}, and tc cannot check that") from None
+        if condition.free_symbols and not any(map(c.sizes.is_new, condition.free_symbols)):
+            c.origins = next((c.sizes.scalars[s][1] for s in condition.free_symbols if s in c.sizes.scalars), ())
+            check(c, Symbolic(condition, bool, c.sizes), "the inputs' sizes must satisfy {}")

@@ -1,0 +1,202 @@
+"""From an `ExportedProgram` to a `Program`: the inputs, the weights and the state around the interpreted graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from toolchain.compiler.frontend import guards, signature
+from toolchain.compiler.frontend.aliases import Ref, stored
+from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conformed
+from toolchain.compiler.frontend.interpreter import Interpreter, Journal
+from toolchain.compiler.frontend.numbers import NUMBER_TYPES
+from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, Sizes, Symbolic, Symbols, dense_order
+from toolchain.compiler.frontend.values import Refusal
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes
+from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.ir.program import Port, Program, Signature
+from toolchain.compiler.ir.sym import Shape
+from toolchain.errors import BuildError, UnsupportedError
+
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+def _port(name: str, meta: Meta, strides: Shape) -> Port:
+    return Port(name, str(meta.torch_dtype).removeprefix("torch."), meta.shape, strides)
+
+
+def _stored_strides(meta: Meta, strides: Shape) -> Shape:
+    return (*(2 * stride for stride in strides), 1) if meta.is_complex else strides
+
+
+class _Importer:
+    def __init__(self, exported: ExportedProgram, allow_fallback: bool) -> None:
+        self.exported = exported
+        self.builder = Builder()
+        self.sizes = Sizes(self.builder, Symbols(), exported.range_constraints)
+        self.journal = Journal(allow_fallback)
+        self.placeholders = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
+        self.operands: dict[str, Any] = {}
+        self.inputs: list[tuple[Node, Port, Any]] = []
+        self.weights: dict[Any, tuple[Node, Ref, torch.Tensor]] = {}
+
+    def _weight(self, name: str, fake: torch.Tensor) -> Ref:
+        tables: Sequence[Mapping[str, Any]] = (self.exported.state_dict, self.exported.constants)
+        tensor = next(table[name] for table in tables if name in table).detach()
+        if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
+            raise BuildError(f"the weight {name} holds no data: load the model's weights before the export")
+        meta = Meta(fake, self.sizes)
+        if type(tensor) is not torch.Tensor:
+            raise Refusal(f"the weight {name} is a {type(tensor).__name__}; tensor subclasses are not supported")
+        key = (tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
+        if key not in self.weights:  # tied weights are one tensor
+            data = torch.view_as_real(tensor.resolve_conj()) if meta.is_complex else tensor.resolve_neg()
+            node = self.builder.constant(data, name)
+            self.weights[key] = (node, stored(node, meta), tensor)
+        return self.weights[key][1]
+
+    def _input(self, name: str, placeholder: torch.fx.Node) -> Any:
+        fake = placeholder.meta["val"]
+        if isinstance(fake, SYMBOLIC):
+            node = self.builder.input(name, NUMBER_TYPES[fake.node.pytype], (), ())
+            c = Call(self.sizes)
+            c.origins = tuple(user.name for user in placeholder.users if user.op == "call_function")[:1]
+            if not c.origins and self.sizes.is_new(fake.node.expr):  # at most returned, so any value will do
+                self.sizes.scalars[fake.node.expr] = (node, ())
+            value = bind_scalar(c, node, fake) if c.origins else Symbolic.of(fake, self.sizes)
+            value = value if isinstance(value, Symbolic) else Symbolic(fake.node.expr, fake.node.pytype, self.sizes)
+            self.inputs.append((node, Port(name, node.dtype.value, (), ()), value))
+            return value
+        meta = Meta(fake, self.sizes)
+        strides = meta.strides if dense_order(*meta.example) is not None else shapes.dense_strides(meta.shape)
+        shape = (*meta.shape, 2) if meta.is_complex else meta.shape
+        node = self.builder.input(name, meta.dtype, shape, _stored_strides(meta, strides))
+        self.inputs.append((node, _port(name, meta, strides), stored(node, meta)))
+        return self.inputs[-1][2]
+
+    def read_inputs(self, arguments: Sequence[signature.Argument]) -> None:
+        guards.bind_symbols(self.exported, self.sizes, arguments)
+        names = {argument.placeholder: argument.name for argument in arguments}
+        for spec in self.exported.graph_signature.input_specs:
+            key = spec.arg.name
+            fake = self.placeholders[key].meta.get("val")
+            if spec.kind in _WEIGHTS:
+                self.operands[key] = self._weight(str(spec.target), fake)
+            elif spec.kind is not InputKind.USER_INPUT:
+                raise Refusal(f"the program takes a {spec.kind.name.lower().replace('_', ' ')}, {key}")
+            else:
+                variable = isinstance(fake, (torch.Tensor, *SYMBOLIC))
+                self.operands[key] = self._input(names[key], self.placeholders[key]) if variable else fake
+        guards.check_guards(self.exported, Call(self.sizes), arguments)
+
+    def apply_mutations(self, results: Sequence[Any]) -> list[Any]:
+        """A program that is already functional returns its writes. Gives the results that are the user's."""
+        specs = self.exported.graph_signature
+        targets = {s.target or s.arg.name: self.operands[s.arg.name] for s in specs.input_specs}
+        outputs, writes = [], []
+        for spec, result in zip(specs.output_specs, results, strict=True):
+            self.builder.origins = (spec.arg.name,)
+            c = Call(self.sizes)
+            if spec.kind is OutputKind.USER_OUTPUT:
+                settled = isinstance(result, Ref) and spec.arg.name not in self.placeholders
+                outputs.append(Ref.fresh(result.read(c), result.meta) if settled else result)
+            elif spec.kind.name.endswith("_MUTATION"):
+                writes.append((c, targets[str(spec.target)], result.read(c)))
+            else:
+                raise Refusal(f"the program gives a {spec.kind.name.lower().replace('_', ' ')}; tc compiles inference")
+        for c, target, value in writes:
+            target.write(c, conformed(c, value, target.meta))
+        return outputs
+
+    def _copied(self, node: Node, origins: tuple[str, ...]) -> Node:
+        """A result that is a plain copy still costs a launch, which belongs to the operator that asked for it."""
+        if node.args or not isinstance(node.op, g.Input | g.Constant) or not origins:
+            return node
+        self.builder.origins = origins
+        op = g.View(shapes.axes(node.shape), 1, g.Full(node.dtype.convert(0)))
+        return self.builder.add(op, (node,), node.dtype, node.shape)
+
+    def outputs(self, results: Sequence[Any], names: Sequence[str]) -> list[tuple[g.Output, Port]]:
+        specs = [s for s in self.exported.graph_signature.output_specs if s.kind is OutputKind.USER_OUTPUT]
+        found = []
+        for spec, result, name in zip(specs, results, names, strict=True):
+            if isinstance(result, Ref | Symbolic):
+                origins = () if spec.arg.name in self.placeholders else (spec.arg.name,)
+                self.builder.origins = origins
+                source = self.operands.get(spec.arg.name)
+                returned = isinstance(source, Ref) and isinstance(source.cell.value, Node)
+                node = source.cell.value if source and returned else as_node(Call(self.sizes), result)
+                node = self._copied(node, origins)
+                if isinstance(result, Ref):
+                    meta = result.meta
+                    found.append((g.Output(node, _stored_strides(meta, meta.strides)), _port(name, meta, meta.strides)))
+                else:
+                    found.append((g.Output(node, ()), Port(name, node.dtype.value, (), ())))
+        return found
+
+    def updates(self) -> list[tuple[Node, Node]]:
+        owners = [(node, ref) for node, _, ref in self.inputs] + [(n, ref) for n, ref, _ in self.weights.values()]
+        changed = [(node, ref.cell) for node, ref in owners if isinstance(ref, Ref) and ref.cell.value is not node]
+        storages = [(node, tensor.untyped_storage().data_ptr()) for node, _, tensor in self.weights.values()]
+        for node, storage in storages:
+            if storage and node in dict(changed) and sum(other == storage for _, other in storages) > 1:
+                raise Refusal(f"the model changes {node.op}, which shares its memory with another buffer or parameter")
+        return [(node, self._copied(cell.value, cell.writer)) for node, cell in changed if isinstance(cell.value, Node)]
+
+
+def _with_state(graph: Graph) -> Graph:
+    """Weights that turned out to be written become state."""
+    renewed = {n: replace(n, op=g.State(n.op.data)) for n, _ in graph.updates if isinstance(n.op, g.Constant)}
+    if not renewed:
+        return graph
+    for node in graph.nodes:
+        if any(arg in renewed for arg in node.args):
+            renewed[node] = replace(node, args=tuple(renewed.get(arg, arg) for arg in node.args))
+
+    def new(node: Node) -> Node:
+        return renewed.get(node, node)
+
+    outputs = tuple(replace(output, node=new(output.node)) for output in graph.outputs)
+    return Graph(tuple(map(new, graph.nodes)), graph.inputs, outputs, tuple((new(a), new(b)) for a, b in graph.updates))
+
+
+def _device(exported: ExportedProgram) -> str:
+    values = [node.meta.get("val") for node in exported.graph.nodes]
+    return "cuda" if any(isinstance(x, torch.Tensor) and x.device.type == "cuda" for x in values) else "cpu"
+
+
+def import_program(exported: ExportedProgram, allow_fallback: bool = False) -> Program:
+    """Raises one `UnsupportedError` that lists everything that cannot be compiled. `exported` is left as it was."""
+    importer = _Importer(exported, allow_fallback)
+    journal = importer.journal
+    try:
+        arguments = signature.arguments(exported)
+        importer.read_inputs(arguments)
+        operands = [importer.operands[name] for name in importer.placeholders]
+        results = Interpreter(journal, importer.sizes).run(exported.graph_module, operands)
+        journal.raise_refusals()
+        results = importer.apply_mutations(results)
+        outputs = importer.outputs(results, signature.output_names(exported))
+        updates = importer.updates()
+        positional, keywords = signature.call_trees(exported, [importer.operands[a.placeholder] for a in arguments])
+        result_tree = signature.result_tree(exported, results)
+    except Refusal as refusal:
+        raise UnsupportedError(f"tc cannot compile this model: {refusal}") from None
+    inputs = [node for node, _, _ in importer.inputs]
+    graph = _with_state(importer.builder.finish(inputs, [output for output, _ in outputs], updates))
+    ports = tuple(replace(port, mutated=node in dict(updates)) for node, port, _ in importer.inputs)
+    computed = {origin for node in graph.walk() for origin in node.origins}
+    return Program(
+        graph,
+        Signature(ports, tuple(port for _, port in outputs), positional, keywords, result_tree),
+        tuple(journal.nodes),
+        {name: fate for name, fate in journal.fates.items() if name not in computed},
+        signature.examples(arguments),
+        _device(exported),
+    )

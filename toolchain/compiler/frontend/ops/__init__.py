@@ -1,0 +1,1 @@
+"""Operator lowerings, one module per family. `registry` explains how to write one."""

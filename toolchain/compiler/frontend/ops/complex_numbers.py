@@ -1,0 +1,161 @@
+"""Complex tensors, as pairs of real ones."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from toolchain.compiler.frontend.aliases import Recast, Ref, join_pairs, split_pairs
+from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.ops import creation, products
+from toolchain.compiler.frontend.registry import Table
+from toolchain.compiler.frontend.values import Complex, Value, each_part, promoted
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Node
+
+ops = Table()
+
+
+def _recast(c: Call, x: Ref, read: Callable[..., Value], write: Callable[..., Value]) -> Ref:
+    return x.viewed([Recast(read, write, c.origins)], c.metas[0])
+
+
+def _negated(c: Call, x: Node) -> Node:
+    return c.cast(c.pointwise("neg", c.widen(x, x.dtype)), x.dtype)
+
+
+def _conjugate(c: Call, z: Any) -> Value:
+    return Complex(z.re, _negated(c, z.im)) if isinstance(z, Complex) else z
+
+
+@ops.alias("real")
+def real(c: Call, x: Ref) -> Ref:
+    return _recast(c, x, lambda c, z: z.re, lambda c, z, re: Complex(re, z.im)) if x.meta.is_complex else x
+
+
+ops.alias("imag")(lambda c, x: _recast(c, x, lambda c, z: z.im, lambda c, z, im: Complex(z.re, im)))
+ops.alias("view_as_real")(lambda c, x: _recast(c, x, join_pairs, lambda c, _, pairs: split_pairs(c, pairs)))
+ops.alias("view_as_complex")(lambda c, x: _recast(c, x, split_pairs, lambda c, _, z: join_pairs(c, z)))
+ops.alias("conj _conj prims::conj")(lambda c, x: _recast(c, x, _conjugate, lambda c, _, z: _conjugate(c, z)))
+ops.alias("conj_physical _conj_physical")(lambda c, x: _conjugate(c, x.read(c)))
+
+
+@ops.alias("_neg_view")
+def negative_view(c: Call, x: Ref) -> Ref:
+    def negate(c: Call, *values: Value) -> Value:
+        return each_part(lambda part: _negated(c, part), values[-1])
+
+    return _recast(c, x, negate, negate)
+
+
+def pair(c: Call, x: Any, dtype: DType) -> Complex:
+    """A tensor or a number, real or complex, as two nodes in the compute type of `dtype`."""
+    re, im = (x.re, x.im) if isinstance(x, Complex) else (x.real, x.imag) if isinstance(x, complex) else (x, 0)
+    return Complex(c.widen(re, dtype), c.widen(im, dtype))
+
+
+def _pairs(c: Call, *operands: Any) -> list[Complex]:
+    return [pair(c, x, promoted(*operands)) for x in operands]
+
+
+def _whole(c: Call, re: Node, im: Node) -> Complex:
+    return Complex(c.expand(re, c.shape), c.expand(im, c.shape))
+
+
+def _product(c: Call, a: Complex, b: Complex, times: Callable[[Node, Node], Node]) -> Complex:
+    return Complex(c.minus(times(a.re, b.re), times(a.im, b.im)), c.plus(times(a.re, b.im), times(a.im, b.re)))
+
+
+ops.complex("complex")(_whole)
+
+
+@ops.complex("polar")
+def polar(c: Call, length: Any, angle: Node) -> Complex:
+    return Complex(*(c.times(c.widen(length), c.pointwise(name, c.widen(angle))) for name in ("cos", "sin")))
+
+
+def _additive(name: str, swapped: bool = False) -> Callable[..., Complex]:
+    def lower(c: Call, a: Any, b: Any, alpha: Any = 1) -> Complex:
+        x, y = _pairs(c, b, a) if swapped else _pairs(c, a, b)
+        y = y if alpha == 1 else _product(c, y, pair(c, alpha, y.re.dtype), c.times)
+        return _whole(c, c.pointwise(name, x.re, y.re), c.pointwise(name, x.im, y.im))
+
+    return lower
+
+
+ops.complex("add")(_additive("add"))
+ops.complex("sub")(_additive("sub"))
+ops.complex("rsub")(_additive("sub", swapped=True))
+
+
+@ops.complex("mul")
+def multiply(c: Call, a: Any, b: Any) -> Complex:
+    x, y = _pairs(c, a, b)
+    return _product(c, x, y, c.times)
+
+
+@ops.complex("div.Tensor div.Scalar true_divide")
+def divide(c: Call, a: Any, b: Any) -> Complex:
+    """Both sides are scaled by the divisor's larger part, so that squaring it cannot overflow."""
+    x, y = _pairs(c, a, b)
+    scale = c.pointwise("maximum", c.pointwise("abs", y.re), c.pointwise("abs", y.im))
+    unit = Complex(c.over(y.re, scale), c.over(c.pointwise("neg", y.im), scale))
+    norm = c.minus(c.times(y.re, unit.re), c.times(y.im, unit.im))
+    top, by_zero = _product(c, x, unit, c.times), c.compare("eq", scale, 0)
+    return Complex(*(c.where(by_zero, c.over(p, scale), c.over(q, norm)) for p, q in ((x.re, top.re), (x.im, top.im))))
+
+
+ops.complex("reciprocal")(lambda c, z: divide(c, 1, z))
+
+
+@ops.complex("abs")
+def absolute(c: Call, z: Complex) -> Node:
+    return c.pointwise("hypot", c.widen(z.re), c.widen(z.im))
+
+
+@ops.complex("angle")
+def angle(c: Call, z: Complex) -> Node:
+    return c.pointwise("atan2", c.widen(z.im), c.widen(z.re))
+
+
+@ops.lower("angle")
+def real_angle(c: Call, x: Node) -> Node:
+    x = c.widen(x)
+    return c.where(c.compare("ne", x, x), x, c.where(c.compare("lt", x, 0), c.full(math.pi, x.dtype), 0))
+
+
+ops.complex("exp")(lambda c, z: polar(c, c.pointwise("exp", c.widen(z.re)), z.im))
+ops.complex("log")(lambda c, z: Complex(c.pointwise("log", absolute(c, z)), angle(c, z)))
+ops.complex("sqrt")(lambda c, z: polar(c, c.pointwise("sqrt", absolute(c, z)), c.times(angle(c, z), 0.5)))
+
+
+def _equality(name: str, join: str) -> Callable[..., Node]:
+    def lower(c: Call, a: Any, b: Any) -> Node:
+        x, y = _pairs(c, a, b)
+        return c.pointwise(join, c.compare(name, x.re, y.re), c.compare(name, x.im, y.im))
+
+    return lower
+
+
+ops.complex("eq")(_equality("eq", "and"))
+ops.complex("ne")(_equality("ne", "or"))
+ops.complex("isnan")(lambda c, z: _equality("ne", "or")(c, z, z))
+
+
+@ops.complex("where.self where.ScalarSelf where.ScalarOther where.Scalar")
+def where(c: Call, test: Node, a: Any, b: Any) -> Complex:
+    x, y = _pairs(c, a, b)
+    return _whole(c, c.where(test, x.re, y.re), c.where(test, x.im, y.im))
+
+
+ops.complex("masked_fill")(lambda c, x, mask, value: where(c, mask, value, x))
+
+
+@ops.complex("matmul mm bmm mv dot")
+def matmul(c: Call, a: Complex, b: Complex) -> Complex:
+    return _product(c, a, b, lambda x, y: products.matmul(c, x, y))
+
+
+@ops.complex("constant_pad_nd")
+def constant_pad(c: Call, z: Complex, amounts: Any, value: Any) -> Complex:
+    parts = ((z.re, complex(value).real), (z.im, complex(value).imag))
+    return Complex(*(creation.constant_pad(c, part, amounts, fill) for part, fill in parts))

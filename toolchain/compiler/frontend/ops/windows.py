@@ -1,0 +1,184 @@
+"""Pooling and resampling."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from toolchain.compiler.frontend.context import Call, per_dim, static
+from toolchain.compiler.frontend.registry import Table
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.sym import Shape, Sym
+
+ops = Table()
+
+
+class _Windows:
+    """Every window of a pooling operator, as a view of shape [*leading, *outputs, *taps]."""
+
+    def __init__(self, c: Call, x: Node, taps: Sequence[Sym]) -> None:
+        self.c, self.x, self.rank = c, x, len(taps)
+        self.shape = (*c.shape, *taps)
+        point, rank = shapes.axes(self.shape), self.rank
+        self.leading, self.outputs, self.taps = point[: -2 * rank], point[-2 * rank : -rank], point[-rank:]
+        self.space = x.shape[-rank:]
+        self.positions: Shape = ()
+        self.mask: Sym = 1
+        for extent in c.shape[-rank:]:
+            c.require(sym.le(1, extent) if not isinstance(extent, int) else 1, "the input is smaller than the window")
+
+    def reduced(self, kind: str, values: Node) -> Node:
+        return self.c.reshape(self.c.reduce(kind, values, range(len(self.c.shape), len(self.shape))), self.c.shape)
+
+    def values(self, fill: float) -> Node:
+        wide = self.c.widen(self.x)
+        return self.c.view(wide, self.shape, (*self.leading, *self.positions), self.mask, fill)
+
+    def largest(self) -> Any:
+        c, lowest = self.c, self.c.dtype.lowest
+        values = self.values(lowest)
+        best = self.reduced("max", values)
+        if len(c.metas) == 1:
+            return best
+        # The first largest element that is not padding; of several NaNs, the last.
+        place = c.iota(shapes.flatten(self.positions, shapes.dense_strides(self.space)), self.shape)
+        hit = c.compare("eq", values, c.reshape(best, (*c.shape, *[1] * self.rank)))
+        hit = c.pointwise("and", hit, c.cast(c.iota(self.mask, self.shape), DType.BOOL))
+        first = self.reduced("min", c.where(hit, place, DType.I64.highest))
+        last_nan = self.reduced("max", c.where(c.compare("ne", values, values), place, -1))
+        return best, c.where(c.compare("lt", last_nan, 0), first, last_nan)
+
+    def average(self, counts: Callable[[Sequence[Sym]], Sym]) -> Node:
+        c, outputs = self.c, self.c.shape[-self.rank :]
+        total, count = self.reduced("sum", self.values(0)), counts(shapes.axes(outputs))
+        divisor = c.cast(c.iota(count, () if isinstance(count, int) else outputs), total.dtype)
+        return c.pointwise("div" if total.dtype.is_float else "truncdiv", total, divisor)
+
+
+def _sliding(c: Call, x: Node, size: Shape, stride: Shape, padding: Shape, dilation: Shape) -> _Windows:
+    w = _Windows(c, x, size)
+    w.positions = tuple(o * s + t * d - p for o, s, t, d, p in zip(w.outputs, stride, w.taps, dilation, padding))
+    w.mask = sym.product(map(sym.within, w.positions, w.space))
+    return w
+
+
+def _max_pool(rank: int) -> Callable[..., Any]:
+    def lower(c: Call, x: Node, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
+        return _sliding(c, x, *(per_dim(v, rank) for v in (size, stride or size, padding, dilation))).largest()
+
+    return lower
+
+
+def _avg_pool(rank: int) -> Callable[..., Node]:
+    def lower(
+        c: Call, x: Node, size: Any, stride: Any, padding: Any, _: bool, with_pad: bool, divisor: Any = None
+    ) -> Node:
+        size, stride, padding = (per_dim(v, rank) for v in (size, stride or size, padding))
+
+        def counts(outputs: Sequence[Sym]) -> Sym:
+            lengths = []
+            for o, k, s, p, n in zip(outputs, size, stride, padding, x.shape[-rank:]):
+                start, margin = o * s - p, p if with_pad else 0
+                lengths.append(sym.minimum(start + k, n + margin) - sym.maximum(start, -margin))
+            return sym.product(lengths) if divisor is None else divisor
+
+        return _sliding(c, x, size, stride, padding, (1,) * rank).average(counts)
+
+    return lower
+
+
+def _adaptive(rank: int, average: bool) -> Callable[..., Any]:
+    def lower(c: Call, x: Node, _: Any) -> Any:
+        if 0 in c.shape:
+            return c.full(0, c.dtype, c.shape) if average else [c.full(0, m.dtype, m.shape) for m in c.metas]
+        pairs = list(zip(x.shape[-rank:], c.shape[-rank:]))
+
+        def bounds(outputs: Sequence[Sym]) -> list[tuple[Sym, Sym]]:
+            return [(o * n // m, sym.ceildiv((o + 1) * n, m)) for o, (n, m) in zip(outputs, pairs)]
+
+        w = _Windows(c, x, [n // m if n % m == 0 else sym.ceildiv(n, m) + 1 for n, m in pairs])
+        w.positions = tuple(start + t for (start, _), t in zip(bounds(w.outputs), w.taps))
+        w.mask = sym.product(sym.lt(i, end) for i, (_, end) in zip(w.positions, bounds(w.outputs)))
+        return w.average(lambda outputs: sym.product(b - a for a, b in bounds(outputs))) if average else w.largest()
+
+    return lower
+
+
+for _rank in (1, 2, 3):
+    ops.lower(f"max_pool{_rank}d max_pool{_rank}d_with_indices")(_max_pool(_rank))
+    ops.lower(f"avg_pool{_rank}d")(_avg_pool(_rank))
+    ops.lower(f"adaptive_avg_pool{_rank}d" + f" _adaptive_avg_pool{_rank}d" * (_rank > 1))(_adaptive(_rank, True))
+    ops.lower(f"adaptive_max_pool{_rank}d")(_adaptive(_rank, False))
+
+
+def _step(c: Call, source: Sym, target: Sym, factor: float | None, dtype: DType) -> Node:
+    """The distance between two output pixels, in input pixels."""
+    return c.full(1 / factor, dtype) if factor else c.over(c.tensor(source, dtype), c.tensor(target, dtype))
+
+
+def _nearest(c: Call, x: Node, dim: int, factor: float | None, exact: bool) -> Node:
+    source, target, point = x.shape[dim], c.shape[dim], shapes.axes(c.shape[dim : dim + 1])[0]
+    times = sym.divide(target, source)[0] if source != 0 else 0
+    if (
+        times in (1, 2, 4, 8, 16)
+        and source * times == target
+        and (factor in (None, times) or (times <= 2 and not exact))
+    ):
+        shape = (*x.shape[:dim], target, *x.shape[dim + 1 :])
+        return c.view(x, shape, [i // times if d == dim else i for d, i in enumerate(shapes.axes(shape))])
+    centre = c.cast(c.iota(point, (target,)), DType.F32)
+    position = c.times(c.plus(centre, 0.5) if exact else centre, _step(c, source, target, factor, DType.F32))
+    return c.take(x, dim, c.along(c.clamp(c.cast(position, DType.I64), None, source - 1), dim, len(x.shape)))
+
+
+def _cubic_weights(c: Call, t: Node, a: float = -0.75) -> list[Node]:
+    def near(d: Node) -> Node:
+        return c.plus(c.times(c.times(c.minus(c.times(d, a + 2), a + 3), d), d), 1)
+
+    def far(d: Node) -> Node:
+        return c.minus(c.times(c.plus(c.times(c.minus(c.times(d, a), 5 * a), d), 8 * a), d), 4 * a)
+
+    return [far(c.plus(t, 1)), near(t), near(c.minus(1, t)), far(c.minus(2, t))]
+
+
+def _interpolated(c: Call, x: Node, dim: int, factor: float | None, corners: bool, cubic: bool) -> Node:
+    source, target, rank = x.shape[dim], c.shape[dim], len(x.shape)
+    if source == target and (not cubic or corners or factor in (None, 1)):
+        return x
+    centre = c.cast(c.iota(shapes.axes([target])[0], (target,)), x.dtype)
+    if corners:
+        position = c.times(centre, _step(c, source - 1, sym.maximum(target - 1, 1), None, x.dtype))
+    else:
+        position = c.minus(c.times(c.plus(centre, 0.5), _step(c, source, target, factor, x.dtype)), 0.5)
+        position = position if cubic else c.clamp(position, 0, None)
+    below = c.clamp(c.pointwise("floor", position), None, source - 1)
+    t = c.clamp(c.minus(position, below), 0, 1)
+    terms = []
+    for k, weight in enumerate(_cubic_weights(c, t) if cubic else [c.minus(1, t), t], -1 if cubic else 0):
+        index = c.clamp(c.plus(c.cast(below, DType.I64), k), 0, source - 1)
+        terms.append(c.times(c.take(x, dim, c.along(index, dim, rank)), c.along(weight, dim, rank)))
+    return reduce(c.plus, terms)
+
+
+def _resampling(mode: str) -> Callable[..., Any]:
+    def lower(c: Call, x: Node, _: Any, *rest: Any) -> Any:
+        corners, rest = (False, rest) if "nearest" in mode else (rest[0], rest[1:])
+        count = len(x.shape) - 2
+        factors = static(*(rest[0] if isinstance(rest[0], list) else (*rest, *[None] * count)[:count]))
+        if "nearest" not in mode and not x.dtype.is_float:
+            return NotImplemented
+        for dim, factor in reversed(list(enumerate(factors, 2))):
+            if "nearest" in mode:
+                x = _nearest(c, x, dim, factor, exact=mode == "nearest_exact")
+            else:
+                x = _interpolated(c, c.cast(x, x.dtype.compute), dim, factor, corners, cubic=mode == "cubic")
+        return x
+
+    return lower
+
+
+ops.lower("upsample_nearest1d upsample_nearest2d upsample_nearest3d")(_resampling("nearest"))
+ops.lower("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d")(_resampling("nearest_exact"))
+ops.lower("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")(_resampling("linear"))
+ops.lower("upsample_bicubic2d")(_resampling("cubic"))

@@ -1,0 +1,144 @@
+"""How the exported program is called: the names and the structure of its arguments and results."""
+
+import dataclasses
+from collections import OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from toolchain.compiler.frontend.aliases import Ref
+from toolchain.compiler.frontend.sizes import SYMBOLIC, Symbolic
+from toolchain.compiler.frontend.values import Refusal
+from toolchain.compiler.ir.program import Tree
+
+Named = tuple[tuple[str, Tree], ...]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One leaf of the call's arguments."""
+
+    name: str  # as the user knows it: "input_ids", or "batch.mask" inside a container
+    placeholder: str
+    fake: Any
+    example: Any
+
+
+def _children(spec: pytree.TreeSpec) -> list[pytree.TreeSpec]:
+    return list(spec.children())
+
+
+def _keys(spec: pytree.TreeSpec) -> list[Any] | None:
+    """The names of a container's items, if they have any."""
+    kind, context = spec.type, spec.context
+    if kind in (dict, OrderedDict):
+        return list(context)
+    if kind is defaultdict:
+        return list(context[1])
+    if kind is namedtuple:
+        return list(context._fields)
+    if hasattr(kind, "n_fields"):  # torch.return_types
+        return list(kind.__match_args__)
+    if isinstance(context, list) and len(context) == spec.num_children and all(isinstance(k, str) for k in context):
+        return context
+    if dataclasses.is_dataclass(kind) and isinstance(context, list | tuple) and context:
+        return list(context[0])
+    return None
+
+
+def _paths(spec: pytree.TreeSpec, path: str) -> Iterator[str]:
+    if spec.is_leaf():
+        yield path
+        return
+    for key, child in zip(_keys(spec) or range(spec.num_children), _children(spec)):
+        yield from _paths(child, f"{path}.{key}" if path else str(key))
+
+
+def _unique(names: Sequence[str]) -> list[str]:
+    return [f"{name}_{k}" if name in names[:k] else name for k, name in enumerate(names)]
+
+
+def _parameters(exported: ExportedProgram) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
+    """The positional and the keyword arguments, each with its structure."""
+    args, kwargs = _children(exported.call_spec.in_spec)
+    recorded = exported.module_call_graph[0].signature
+    names = list(getattr(recorded, "forward_arg_names", None) or [])
+    names += [f"arg_{k}" for k in range(len(names), args.num_children)]
+    return list(zip(names, _children(args))), list(zip(kwargs.context, _children(kwargs)))
+
+
+def arguments(exported: ExportedProgram) -> list[Argument]:
+    positional, keywords = _parameters(exported)
+    names = _unique([path for name, spec in (*positional, *keywords) for path in _paths(spec, name)])
+    placeholders = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
+    used = [spec.arg.name for spec in exported.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
+    values: list[Any] = []
+    if exported.example_inputs is not None:
+        args, kwargs = exported.example_inputs
+        values = pytree.tree_leaves([args, [kwargs.get(name) for name, _ in keywords]])
+    if len(values) != len(used):
+        values = [None] * len(used)
+    return [Argument(n, p, placeholders[p].meta.get("val"), v) for n, p, v in zip(names, used, values, strict=True)]
+
+
+def examples(given: Sequence[Argument]) -> tuple[torch.Tensor, ...] | None:
+    """The example of each input, if the program still has them all."""
+    found = []
+    for argument in given:
+        example = argument.example
+        if isinstance(argument.fake, SYMBOLIC) and isinstance(example, int | float):
+            found.append(torch.tensor(example, dtype=torch.float64 if isinstance(example, float) else None))
+        elif isinstance(argument.fake, (torch.Tensor, *SYMBOLIC)):
+            if (
+                not isinstance(example, torch.Tensor)
+                or example.is_meta
+                or torch._subclasses.fake_tensor.is_fake(example)
+            ):
+                return None
+            found.append(example.detach().cpu().resolve_conj())
+    return tuple(found)
+
+
+def output_names(exported: ExportedProgram) -> list[str]:
+    paths = _paths(exported.call_spec.out_spec, "")
+    return _unique([f"output_{path}" if path[:1].isdigit() else path or "output" for path in paths])
+
+
+def _leaf_trees(values: Sequence[Any]) -> Iterator[Tree]:
+    index = 0
+    for value in values:
+        if isinstance(value, Ref | Symbolic):
+            yield {"kind": "tensor" if isinstance(value, Ref) else "scalar", "index": index}
+            index += 1
+        elif value is None or isinstance(value, int | float | str):
+            yield {"kind": "constant", "value": value}
+        else:
+            raise Refusal(f"it takes or returns a {type(value).__name__}, which is neither a tensor nor a plain value")
+
+
+def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
+    if spec.is_leaf():
+        return next(leaves)
+    items, keys = [_tree(child, leaves) for child in _children(spec)], _keys(spec)
+    if keys is None:
+        return {"kind": "list" if spec.type in (list, deque) else "tuple", "items": items}
+    if spec.type in (dict, OrderedDict, defaultdict):
+        return {"kind": "dict", "keys": keys, "items": items}
+    kind = spec.context if spec.type is namedtuple else spec.type
+    family = "namedtuple" if issubclass(kind, tuple) else "object"
+    return {"kind": family, "type": f"{kind.__module__}:{kind.__qualname__}", "keys": keys, "items": items}
+
+
+def call_trees(exported: ExportedProgram, values: Sequence[Any]) -> tuple[Named, Named]:
+    leaves = _leaf_trees(values)
+    positional, keywords = (tuple((name, _tree(spec, leaves)) for name, spec in part) for part in _parameters(exported))
+    return positional, keywords
+
+
+def result_tree(exported: ExportedProgram, values: Sequence[Any]) -> Tree:
+    return _tree(exported.call_spec.out_spec, _leaf_trees(values))

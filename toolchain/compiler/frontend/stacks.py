@@ -1,0 +1,64 @@
+"""The record of each pre-grad node: its text, its module and its source stack."""
+
+import linecache
+import re
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._dtype_abbrs import dtype_abbrs
+
+from toolchain.trace.origins import Frame, PreGradNode
+
+_FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<function>[^\n]*)(?:\n {4}(?P<text>[^\n]*))?')
+
+
+@lru_cache(maxsize=4096)
+def parse_stack(text: str) -> tuple[Frame, ...]:
+    """The frames of a formatted traceback, without those of generated code."""
+    return tuple(
+        Frame(
+            m["file"],
+            int(m["line"]),
+            m["function"],
+            (m["text"] or linecache.getline(m["file"], int(m["line"]))).strip(),
+        )
+        for m in _FRAME.finditer(text)
+        if "<eval_with_key>" not in m["file"]
+    )
+
+
+def _stack(node: fx.Node) -> tuple[Frame, ...]:
+    return parse_stack(node.meta.get("stack_trace") or "")
+
+
+def _type(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{dtype_abbrs.get(value.dtype, value.dtype)}[{', '.join(map(str, value.shape))}]"
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_type, value))})"
+    return f"Sym({value})" if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else str(value)
+
+
+def target_name(target: Any) -> str:
+    if isinstance(target, torch._ops.OperatorBase):
+        return str(target) if isinstance(target, torch._ops.OpOverload) else f"higher_order.{target.name()}"
+    return f"{(getattr(target, '__module__', '') or '').lstrip('_')}.{getattr(target, '__name__', target)}"
+
+
+def describe(node: fx.Node, name: str, parent: PreGradNode | None) -> PreGradNode:
+    """`parent` is the call whose subgraph holds `node`. It stands in where export recorded nothing."""
+    neighbours = (node, *node.all_input_nodes, *node.users)
+    stack = _stack(node) or (parent.stack if parent else next(filter(None, map(_stack, neighbours)), ()))
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    path, kind = modules[-1] if modules else ("", "")
+    path = re.sub(r"^L\['self'\]\.?", "", path)
+    if not isinstance(kind, str):
+        kind = f"{kind.__module__}.{kind.__qualname__}"
+    if parent and (not path or "GraphModule" in kind):
+        path, kind = parent.module, parent.module_type
+    elif "_empty_nn_module_stack" in path:
+        path = kind = ""
+    arguments = ", ".join([*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())])
+    return PreGradNode(name, target_name(node.target), arguments, _type(node.meta.get("val")), stack, path, kind)
