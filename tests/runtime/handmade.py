@@ -43,6 +43,8 @@ KERNEL(require_below) {
   }
 }
 
+KERNEL(lack_memory) { cpu->fail(cpu, -1, 12345); }
+
 KERNEL(first_below) { *AT(bool, 1) = *AT(float, 0) < n[0]; }
 
 KERNEL(keep_positive) {
@@ -94,7 +96,7 @@ def tensor_tree(index):
 
 
 class Handmade:
-    """Collects buffers and steps. The launch with handle h computes the node `node_h`, from line 100 + h of model.py."""
+    """Collects buffers and steps. Handle h computes the node `node_h`, from line 100 + h of model.py."""
 
     def __init__(self):
         self.ports = {Space.INPUT: [], Space.OUTPUT: []}

@@ -2,15 +2,18 @@
 
 import sys
 from collections import namedtuple
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 import torch
 
 from tests.runtime.handmade import Handmade, echo, shifter, tensor_tree
+from toolchain.artifact.reader import Artifact
+from toolchain.compiler.ir import sym
 from toolchain.errors import InputError
-from toolchain.runtime.model import load
+from toolchain.runtime.instance import Instance
+from toolchain.runtime.model import Model, load
 
 Pair = namedtuple("Pair", "left right")
 
@@ -233,3 +236,20 @@ def test_plain_arguments_go_by_position_or_name(add_into):
         add_into(x, x, x)
     with pytest.raises(InputError, match="the inputs lack 'y' and hold the unknown 'z'; the model takes x, y"):
         add_into.run({"x": x, "z": x})
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_host_data_of_a_gpu_model_travels_through_device_memory(tmp_path, convert):
+    """The loader is told that a CPU library is a GPU's, so that its copies are tested on any machine."""
+    m, n = Handmade(), sym.size("n")
+    x, y = m.input("x", (n,), mutated=True), m.input("y", (n,))
+    with Artifact(m.build(tmp_path / "m.tc", [m.add(x, y, x), m.add(x, x, m.output("z", (n,)))])) as artifact:
+        artifact.manifest = replace(artifact.manifest, device="cuda")
+        model = Model(Instance(artifact, threads=1, device_index=0, flags=0))
+        for length in (2, 300, 0, 5):
+            before = np.arange(2 * length, dtype=np.float32)
+            data, total = convert(before.copy()), before[::2] + before[1::2]
+            z = model.enqueue(data[::2], data[1::2])
+            assert type(z) is type(data) and z.tolist() == (2 * total).tolist()
+            assert data[::2].tolist() == total.tolist() and data[1::2].tolist() == before[1::2].tolist()
+        model.close()

@@ -115,6 +115,12 @@ def test_a_failed_kernel_stops_the_run_and_names_its_place(tmp_path, provenance)
     assert model(floats(1, 2)).tolist() == [1, 2]
 
 
+def test_a_kernel_that_runs_out_of_memory_says_so(tmp_path):
+    m = Handmade()
+    with pytest.raises(RunError, match="out of memory: cannot allocate 12345 bytes\n  in launch lack_memory:1"):
+        load(m.build(tmp_path / "m.tc", [m.launch("lack_memory", [], [])]))()
+
+
 def test_a_branch_decides_the_size_of_the_result(tmp_path):
     m, width = Handmade(), sym.size("u0", 2, 4)
     x, flag, y = m.input("x", (4,)), m.temporary((), "bool"), m.output("y", (width,), capacity=4)

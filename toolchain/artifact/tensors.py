@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from tokenize import TokenError
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ _CODES = {
 # The format has no names for these. They appear only in the example inputs inside an artifact.
 _PRIVATE_CODES = {"complex32": "C32", "complex128": "C128"}
 _NAMES = {code: name for name, code in (_CODES | _PRIVATE_CODES).items()}
+# What zipfile and NumPy raise for a damaged file. A garbled shape asks for too much memory.
+_NPZ_ERRORS = (zipfile.BadZipFile, zlib.error, TokenError, ValueError, EOFError, RuntimeError, OSError, MemoryError)
 
 
 class RawTensor(NamedTuple):
@@ -118,7 +121,7 @@ def _decode_npz(data: bytearray, origin: str) -> dict[str, np.ndarray]:
                     raise TensorFileError(f"{origin} is a zip but not an .npz file: it holds {member}")
                 with archive.open(member) as file:
                     arrays[member.removesuffix(".npy")] = _numeric(np.lib.format.read_array(file), member, origin)
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, NotImplementedError, RuntimeError, OSError) as error:
+    except _NPZ_ERRORS as error:
         reason = "it holds Python objects, not numbers" if "allow_pickle" in str(error) else f"it is damaged ({error})"
         raise TensorFileError(f"cannot read {origin}: {reason}") from error
     return arrays

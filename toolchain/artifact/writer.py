@@ -50,9 +50,9 @@ class ArtifactWriter:
         padding = -(self._file.tell() + header) % PAGE
         entry.extra = _ALIGNMENT_FIELD.pack(_ALIGNMENT_FIELD_ID, 2 + padding, PAGE) + bytes(padding)
         with self._zip.open(entry, "w", force_zip64=True) as member:
-            for chunk in map(memoryview, chunks):
+            for chunk in chunks:
                 for start in range(0, len(chunk), _SLICE_BYTES):
-                    member.write(chunk[start : start + _SLICE_BYTES])
+                    member.write(memoryview(chunk)[start : start + _SLICE_BYTES])
         entry.extra = b""  # the central directory needs no padding
 
 

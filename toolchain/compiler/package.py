@@ -44,7 +44,7 @@ def package(
 ) -> None:
     """Writes `output` whole or not at all, and then its trace folder."""
     output = Path(output)
-    progress("package", 0, 0)
+    progress("Packaging", 0, 0)
     sizes = analyse_sizes(program, plan)
     wrapper = generate_wrapper(program, plan, sizes, backend, code)
     kernel_objects = [path for name in plan.kernels for path in code[name].objects]

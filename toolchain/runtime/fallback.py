@@ -10,6 +10,7 @@ strings and lists stand for themselves. Everything else is an object with one of
     {"device": null}             the model's device
 
 The results are flattened: None is skipped, a number becomes a 0-d tensor, a complex tensor its real view.
+If the call has "mutated": [i, ...], those operands follow as further results, as the operator left them.
 """
 
 import ctypes
@@ -122,6 +123,7 @@ class FallbackRunner:
         args = decode_argument(call["args"], operands, self._device)
         kwargs = {name: decode_argument(value, operands, self._device) for name, value in call["kwargs"].items()}
         results = list(self._flatten(self._operator(call["op"])(*args, **kwargs)))
+        results += [operands[k] for k in call.get("mutated", ())]
         if len(results) != request.output_count:
             raise RunError(f"{call['op']} gave {len(results)} results, but {request.output_count} when it was exported")
         for k, result in enumerate(results):

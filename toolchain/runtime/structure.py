@@ -162,9 +162,9 @@ def _assembler(tree: Tree, may_import: bool) -> Callable[[list[Any]], Any]:
         return lambda items: dict(zip(keys, items))
     found = _find_class(tree["type"], may_import)
     if kind == "namedtuple":
-        if found is None or not issubclass(found, tuple):
-            found = namedtuple(tree["type"].replace(":", ".").rpartition(".")[2], keys, rename=True)  # type: ignore[misc]
-        return getattr(found, "_make", found)  # PyTorch's own result tuples have no _make, and take one sequence
+        name = tree["type"].replace(":", ".").rpartition(".")[2]
+        cls: Any = found if found and issubclass(found, tuple) else namedtuple(name, keys, rename=True)
+        return getattr(cls, "_make", cls)  # PyTorch's own result tuples have no _make, and take one sequence
 
     def construct(items: list[Any]) -> Any:
         fields = dict(zip(keys, items))

@@ -116,7 +116,7 @@ def compile_object(source: str, flags: Sequence[str] = (), include_dirs: Sequenc
 def compile_objects(
     jobs: Sequence[Job | tuple[str, Sequence[str], Sequence[Path]]],
     progress: Progress = no_progress,
-    stage: str = "compile",
+    stage: str = "Compiling",
 ) -> list[Path]:
     """One object file per job. Jobs start in order, so list the slowest first. Equal jobs compile once."""
     keys = [(source, tuple(flags), tuple(folders)) for source, flags, folders in jobs]

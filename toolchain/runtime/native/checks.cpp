@@ -240,9 +240,13 @@ bool fail_launch(tc_error* error, int handle, int site, int64_t detail) {
     text.add("%.*s%lld", static_cast<int>(hole - rest), rest, (long long)detail);
   }
   text.add("%s", rest).raise(error, failure.index ? TC_ERROR_INDEX : TC_ERROR_ASSERTION);
+  error->node = failure.node;
+  return blame_launch(error, handle);
+}
+
+bool blame_launch(tc_error* error, int handle) {
   error->handle = handle;
   error->key = program.info.launch_keys[handle - 1];
-  error->node = failure.node;
   return false;
 }
 

@@ -25,6 +25,7 @@ struct Device {
 namespace {
 
 constexpr int kMostThreads = 4096;
+constexpr int kAllocationSite = -1;  // what a kernel reports when the heap refuses it; the detail is the size
 
 void parallel(tc_cpu* cpu, int64_t count, tc_task* task, const void* context) {
   run_tasks(reinterpret_cast<Device*>(cpu)->pool, count, task, context);
@@ -125,7 +126,11 @@ bool launch(Run& run, int handle, tc_cpu_kernel& kernel, Buffers buffers, Intege
   if (run.microseconds) record_time(run, handle, start);
   if (!device.failed) return true;
   device.failed = 0;
-  return fail_launch(run.error, handle, device.failed_site, device.failed_detail);
+  if (device.failed_site != kAllocationSite) {
+    return fail_launch(run.error, handle, device.failed_site, device.failed_detail);
+  }
+  fail(run.error, TC_ERROR_MEMORY, "out of memory: cannot allocate %lld bytes", (long long)device.failed_detail);
+  return blame_launch(run.error, handle);
 }
 
 bool begin_callback(Run& run, int) {

@@ -17,7 +17,7 @@ namespace tc {
 namespace {
 
 // Waking a sleeper costs tens of microseconds, so a worker spins through the gaps between launches, and through the
-// gap between back-to-back runs. After kPoliteAfter it also yields, in case the thread it waits for needs its processor.
+// gap between back-to-back runs. After kPoliteAfter it also yields, in case another thread needs its processor.
 constexpr int64_t kSpinInRun = 3'000'000;
 constexpr int64_t kSpinAfterRun = 200'000;
 constexpr int64_t kPoliteAfter = 30'000;

@@ -22,7 +22,7 @@ bool copy_part(int file, int64_t offset, int64_t bytes, FilePart& part, tc_error
   for (int64_t done = 0; done < bytes;) {
     ssize_t got = pread(file, part.data + done, bytes - done, offset + done);
     if (got < 0 && errno == EINTR) continue;
-    if (got <= 0) return fail(error, TC_ERROR_WEIGHTS, "cannot read the weights: %s", got ? strerror(errno) : "cut off");
+    if (got <= 0) return fail(error, TC_ERROR_WEIGHTS, "cannot read the weights: %s", strerror(got ? errno : EIO));
     done += got;
   }
   return true;

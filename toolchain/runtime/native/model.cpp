@@ -232,7 +232,8 @@ tc_status tc_model_layout(const tc_tensor* inputs, int32_t input_count, tc_tenso
   return reporting(error, [&](tc_error* error) {
     int64_t* symbols;
     if (!allocate_zeros(symbols, program.symbol_count, error)) return false;
-    bool ok = check_shapes(inputs, input_count, symbols, error) && (!outputs || check_output_count(output_count, error));
+    bool ok = check_shapes(inputs, input_count, symbols, error) &&
+              (!outputs || check_output_count(output_count, error));
     if (ok && layouts) describe_inputs(symbols, layouts);
     if (ok && outputs) describe_outputs(symbols, outputs, false);
     free(symbols);
@@ -325,7 +326,7 @@ const char* tc_model_timing_method(tc_model* model) {
 
 tc_status tc_model_allocate(tc_model* model, int64_t bytes, void** data, tc_error* error) {
   return on_instance(model, error, [&](tc_error* error) {
-    if (!data || bytes < 0) return fail(error, TC_ERROR_USAGE, "an allocation needs a size and a place for its address");
+    if (!data || bytes < 0) return fail(error, TC_ERROR_USAGE, "an allocation needs a size and a pointer to set");
     *data = allocate(model->device, maximum(bytes, 1), error);
     return *data != nullptr;
   });
@@ -346,6 +347,7 @@ tc_status tc_model_upload(tc_model* model, void* device, const void* host, int64
 
 tc_status tc_model_download(tc_model* model, void* host, const void* device, int64_t bytes, tc_error* error) {
   return on_instance(model, error, [&](tc_error* error) {
-    return check_copy(host, device, bytes, error) && (bytes == 0 || download(model->device, host, device, bytes, error));
+    return check_copy(host, device, bytes, error) &&
+           (bytes == 0 || download(model->device, host, device, bytes, error));
   });
 }

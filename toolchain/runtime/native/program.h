@@ -73,6 +73,7 @@ using Integers = std::initializer_list<int64_t>;
 // Errors. Each fills `error` and returns false.
 bool fail(tc_error* error, tc_status status, const char* format, ...) __attribute__((format(printf, 3, 4)));
 bool fail_launch(tc_error* error, int handle, int site, int64_t detail);  // failure `site` of a kernel
+bool blame_launch(tc_error* error, int handle);                           // adds the launch to a filled error
 bool fail_check(tc_error* error, tc_status status, const char* node, const char* message, const int64_t* symbols,
                 std::initializer_list<int> involved);
 

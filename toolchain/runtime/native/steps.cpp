@@ -54,10 +54,8 @@ bool call_back(Run& run, int handle, const char* name, const char* call, std::in
   if (!end_callback(run, handle)) return false;
   if (status == 0) return true;
   message[sizeof message - 1] = 0;
-  message[0] ? fail(run.error, TC_ERROR_CALLBACK, "%s", message) : fail(run.error, TC_ERROR_CALLBACK, "%s failed", name);
-  run.error->handle = handle;
-  run.error->key = request.key;
-  return false;
+  fail(run.error, TC_ERROR_CALLBACK, message[0] ? "%s" : "%s failed", message[0] ? message : name);
+  return blame_launch(run.error, handle);
 }
 
 int64_t floor_div(int64_t a, int64_t b) {
