@@ -11,7 +11,7 @@ import torch
 from tests.runtime.handmade import Handmade, echo, shifter, tensor_tree
 from toolchain.artifact.reader import Artifact
 from toolchain.compiler.ir import sym
-from toolchain.errors import InputError
+from toolchain.errors import InputError, UnsupportedError
 from toolchain.runtime.instance import Instance
 from toolchain.runtime.model import Model, load
 
@@ -219,6 +219,17 @@ def test_the_original_structure_goes_in_and_out(structured):
 def test_a_wrong_structure_is_explained(structured, change, message):
     with pytest.raises(InputError, match=message):
         structured(**GOOD | change)
+
+
+def test_keys_and_constants_survive_the_manifest_or_are_refused(tmp_path):
+    def returning(keys, values):
+        result = {"kind": "dict", "keys": keys, "items": list(map(constant, values))}
+        return load(Handmade().build(tmp_path / "m.tc", [], result=result))()
+
+    assert repr(returning([1, ("a", 2), None], [np.nan, -np.inf, 2.0])) == "{1: nan, ('a', 2): -inf, None: 2.0}"
+    for keys, values in (([torch.int8], [1]), (["big"], [2**70])):
+        with pytest.raises(UnsupportedError, match="an artifact cannot store"):
+            returning(keys, values)
 
 
 def test_plain_arguments_go_by_position_or_name(add_into):

@@ -1,5 +1,6 @@
 """The last stage: links the wrapper, the kernels and the runtime, and writes the artifact and its trace folder."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +19,10 @@ from toolchain.compiler.codegen.backend import Backend, KernelCode
 from toolchain.compiler.codegen.sizes import Sizes, analyse_sizes
 from toolchain.compiler.codegen.wrapper import generate_wrapper
 from toolchain.compiler.ir.plan import ALIGNMENT, Callback, Launch, Plan, Space
-from toolchain.compiler.ir.program import Port, Program
+from toolchain.compiler.ir.program import Port, Program, Tree
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.options import Options, Progress, no_progress
-from toolchain.errors import BuildError, InternalError
+from toolchain.errors import BuildError, InternalError, UnsupportedError
 from toolchain.runtime.abi import ABI_VERSION
 from toolchain.trace.folder import trace_folder, write_trace_folder
 from toolchain.trace.record import Provenance
@@ -126,6 +127,28 @@ def _port(port: Port) -> manifest.Port:
     return manifest.Port(port.name, port.dtype, shape, strides, port.mutated)
 
 
+def _survives_json(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_survives_json, value))
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return value is None or isinstance(value, str) or (isinstance(value, int) and -(2**63) <= value < 2**64)
+
+
+def _portable(tree: Tree) -> Tree:
+    """JSON would turn an infinity or NaN into null without a word, and has no place for other objects."""
+    value = tree.get("value")
+    if isinstance(value, float):
+        return {"kind": "constant", **({"value": float(value)} if math.isfinite(value) else {"float": str(value)})}
+    for item in (value, *tree.get("keys", ())):
+        if not _survives_json(item):
+            raise UnsupportedError(
+                f"the model's arguments or results hold the constant or key {item!r}, which an artifact cannot store: "
+                "use strings and numbers of at most 64 bits"
+            )
+    return {**tree, "items": [_portable(item) for item in tree["items"]]} if "items" in tree else tree
+
+
 def _bound(value: float) -> int | None:
     return int(value) if abs(value) < 2**63 - 1 else None
 
@@ -181,9 +204,9 @@ def _manifest(
         ),
         inputs=tuple(map(_port, signature.inputs)),
         outputs=tuple(map(_port, signature.outputs)),
-        positional=signature.positional,
-        keywords=signature.keywords,
-        result=signature.result,
+        positional=tuple((name, _portable(tree)) for name, tree in signature.positional),
+        keywords=tuple((name, _portable(tree)) for name, tree in signature.keywords),
+        result=_portable(signature.result),
         arena_bytes=sizes.example(plan.arena_bytes),
         arena_formula=_size(plan.arena_bytes),
         weight_bytes=plan.weight_bytes,

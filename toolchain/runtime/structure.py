@@ -97,6 +97,11 @@ def _constant(tree: Tree) -> Any:
     return float(tree["float"]) if "float" in tree else tree["value"]
 
 
+def _key(stored: Any) -> Any:
+    """JSON turns a tuple that is a dict's key into a list."""
+    return tuple(map(_key, stored)) if isinstance(stored, list) else stored
+
+
 def _equals_constant(value: Any, fixed: Any) -> bool:
     if fixed is None or not isinstance(value, numbers.Number | str | np.bool_):
         return value is fixed
@@ -123,7 +128,7 @@ def _children(value: Any, tree: Tree, path: str) -> list[tuple[str, Any]]:
             found = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
             raise InputError(f"{path} must be a {kind} of {count} items, but the call has {found}")
         return [(f"[{k}]", item) for k, item in enumerate(value)]
-    keys = tree["keys"]
+    keys = [_key(key) for key in tree["keys"]]
     if isinstance(value, Mapping):
         if set(value) != set(keys):
             raise InputError(f"{path} must have the keys {keys}, but the call has {list(value)}")
@@ -157,7 +162,7 @@ def _assembler(tree: Tree, may_import: bool) -> Callable[[list[Any]], Any]:
         return tuple if kind == "tuple" else list
     if kind not in ("dict", "namedtuple", "object"):
         raise ArtifactError(f"the model's result holds a {kind!r}, which this tc does not know: upgrade tc")
-    keys = tree["keys"]
+    keys = [_key(key) for key in tree["keys"]]
     if kind == "dict":
         return lambda items: dict(zip(keys, items))
     found = _find_class(tree["type"], may_import)
