@@ -22,7 +22,7 @@ def record_provenance(
     pre_grad = {node.name: node for node in program.pre_grad}
     nodes = {names[node]: node for node in graph.walk()}
     sites = plan.sites()
-    _fail_on(_holes_in_plan(nodes, sites) + _unknown_origins(program.pre_grad, nodes))
+    _fail_on(_holes_in_plan(nodes, sites, plan.elided) + _unknown_origins(program.pre_grad, nodes))
 
     launched = {name for site in sites for name, _ in site.costs}
     final = _settle_fates(pre_grad, nodes, launched, {**program.fates, **fates})
@@ -45,7 +45,9 @@ def _fail_on(problems: Sequence[str]) -> None:
         raise InternalError("\n  ".join(["provenance is not exact:", *problems[:10], *more]))
 
 
-def _holes_in_plan(nodes: Mapping[str, ir.Node], sites: Sequence[Launch | Callback]) -> list[str]:
+def _holes_in_plan(
+    nodes: Mapping[str, ir.Node], sites: Sequence[Launch | Callback], elided: frozenset[str]
+) -> list[str]:
     problems = []
     for position, site in enumerate(sites, 1):
         if site.handle != position:
@@ -57,7 +59,7 @@ def _holes_in_plan(nodes: Mapping[str, ir.Node], sites: Sequence[Launch | Callba
     return problems + [
         f"post-grad node {name} {node!r}, from {', '.join(node.origins) or 'nowhere'}, is in no launch"
         for name, node in nodes.items()
-        if name not in launched and _needs_launch(node)
+        if name not in launched and name not in elided and _needs_launch(node)
     ]
 
 
@@ -106,7 +108,7 @@ def _settle_fates(
     for name, node in nodes.items():
         fate = _node_fate(node)
         if fate is Fate.COMPUTED and name not in launched and not node.subgraphs:
-            fate = Fate.DEAD  # it has no elements
+            fate = Fate.DEAD  # it has no elements, or none that is read
         for position, origin in enumerate(node.origins):
             earlier = (pre_grad[other].op for other in node.origins[:position])
             if settled.get(origin) is not Fate.MERGED or pre_grad[origin].op not in earlier:

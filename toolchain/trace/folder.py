@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from toolchain.trace.record import Provenance
+from toolchain.trace.record import LaunchRecord, Provenance
 
 _MAPPINGS = "inductor_provenance_tracking_node_mappings"
 _STACK_TRACES = "inductor_provenance_tracking_kernel_stack_traces"
@@ -23,7 +23,7 @@ def write_trace_folder(folder: Path, record: Provenance, wrapper: str) -> None:
     tlparse finds launches in `wrapper` by text search. It must hold `AOTInductorModel::run_impl(` above the launches,
     and each launch's key on a line of its own just before the call, which spells the kernel's name.
     """
-    information = kernel_information(record)
+    information = {launch.key: launch_information(record, launch) for launch in record.launches}
     mappings = _json(node_mappings(record))
     stack_traces = _json({key: entry["stack_traces"] for key, entry in information.items()})
     log = [
@@ -54,14 +54,11 @@ def node_mappings(record: Provenance) -> dict[str, Any]:
     }
 
 
-def kernel_information(record: Provenance) -> dict[str, dict[str, list[str]]]:
+def launch_information(record: Provenance, launch: LaunchRecord) -> dict[str, list[str]]:
     return {
-        launch.key: {
-            "stack_traces": record.stack_traces(launch),
-            "post_grad_nodes": launch.nodes,
-            "pre_grad_nodes": [node.name for node in record.origins(launch)],
-        }
-        for launch in record.launches
+        "stack_traces": record.stack_traces(launch),
+        "post_grad_nodes": launch.nodes,
+        "pre_grad_nodes": [node.name for node in record.origins(launch)],
     }
 
 

@@ -57,6 +57,12 @@ def format_stack(stack: Sequence[Frame]) -> str:
     return "\n  ".join(f'File "{f.file}", line {f.line}, in {f.function}\n    {f.text}' for f in stack)
 
 
+def node_lines(graph_text: str) -> dict[str, int]:
+    """The line of each node in a printed graph, counted from 0: it starts with the name, then `:` or `=`."""
+    starts = (re.match(r"\s*([^#\s:=]+)\s*[:=]", line) for line in graph_text.split("\n"))
+    return {start[1]: number for number, start in enumerate(starts) if start}
+
+
 @dataclass(frozen=True)
 class Provenance:
     pre_grad: Mapping[str, PreGradNode]  # by name, in program order
@@ -116,12 +122,22 @@ class Provenance:
         return _first_line(self.pre_grad[name] for name in self._payers(self.post_grad[post_grad_node]))
 
     @cached_property
+    def post_grad_lines(self) -> dict[str, int]:
+        """Where each post-grad node is in `post_grad_text`, counted from 0."""
+        return node_lines(self.post_grad_text)
+
+    @cached_property
     def pre_to_post(self) -> dict[str, list[str]]:
         return _invert((node.name, node.origins) for node in self.post_grad.values())
 
     @cached_property
     def post_to_keys(self) -> dict[str, list[str]]:
         return _invert((launch.key, launch.nodes) for launch in self.launches)
+
+    @cached_property
+    def frames(self) -> list[Frame]:
+        """Every distinct frame of every stack."""
+        return list(dict.fromkeys(frame for node in self.pre_grad.values() for frame in node.stack))
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -178,7 +194,7 @@ class Provenance:
                 )
             frames = [Frame(f["file"], f["line"], f["function"], f["text"]) for f in data["frames"]]
             stacks = [tuple(frames[k] for k in stack) for stack in data["stacks"]]
-            return cls(
+            record = cls(
                 pre_grad={
                     n["name"]: PreGradNode(
                         n["name"],
@@ -202,8 +218,14 @@ class Provenance:
                     for one in data["launches"]
                 ),
             )
-        except (KeyError, IndexError, TypeError, ValueError) as error:
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise ArtifactError(f"the provenance record is damaged ({type(error).__name__}: {error})") from error
+        unknown = (record.pre_to_post.keys() - record.pre_grad.keys()) | (
+            record.post_to_keys.keys() - record.post_grad.keys()
+        )
+        if unknown:
+            raise ArtifactError(f"the provenance record is damaged (it refers to the unknown node {min(unknown)})")
+        return record
 
 
 def _first_line(nodes: Iterable[PreGradNode]) -> Frame | None:

@@ -1,0 +1,109 @@
+import json
+import textwrap
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from toolchain.cli.main import main
+
+SAMPLES = Path(__file__).parents[2] / "samples"
+
+MODELS = """
+    import torch
+    from torch import nn
+
+    print("a model file may print")
+
+
+    class Net(nn.Module):
+        def __init__(self, seed=0, activation=torch.relu, deeper=False):
+            super().__init__()
+            torch.manual_seed(seed)
+            self.first, self.second = nn.Linear(8, 16), nn.Linear(16, 4)
+            self.extra = nn.Linear(4, 4) if deeper else nn.Identity()
+            self.activation = activation
+
+        def forward(self, x):
+            x.tan()
+            hidden = self.activation(self.first(x))  # [bold]</script><img src=x>
+            return {"logits": self.extra(self.second(hidden))}
+
+
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(1))
+
+        def forward(self, x):
+            self.calls.add_(1)
+            x.mul_(2)
+            return x + self.calls
+
+
+    class Eigen(nn.Module):
+        def forward(self, x):
+            return torch.linalg.eigvalsh(x) + 1
+
+
+    def model(**options):
+        return Net(**options).eval(), (torch.randn(3, 8),)
+
+
+    def reseeded():
+        return model(seed=1)
+
+
+    def edited():
+        return model(activation=torch.tanh, deeper=True)
+
+
+    def counter():
+        return Counter(), (torch.ones(4),)
+
+
+    def eigen():
+        return Eigen(), (torch.eye(3),)
+
+
+    def broken():
+        raise ValueError("no such checkpoint")
+"""
+
+
+class Tc:
+    """Runs the program in this process."""
+
+    def __call__(self, *arguments, status=0, env=None):
+        result = CliRunner().invoke(main, [str(argument) for argument in arguments], env=env, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        assert "Traceback" not in result.output and "bug in tc" not in result.output, result.output
+        return result
+
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)
+
+
+@pytest.fixture(scope="session")
+def tc():
+    return Tc()
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    path = tmp_path_factory.mktemp("my modèles") / "net.py"
+    path.write_text(textwrap.dedent(MODELS))
+    return path
+
+
+@pytest.fixture(scope="session")
+def net(tc, source):
+    tc("build", source, "-o", source.with_suffix(".tc"))
+    return source.with_suffix(".tc")
+
+
+@pytest.fixture(scope="session")
+def transformer(tc, tmp_path_factory):
+    path = tmp_path_factory.mktemp("sample") / "transformer.tc"
+    tc("build", SAMPLES / "transformer.py", "-o", path)
+    return path

@@ -1,0 +1,128 @@
+"""`tc build`: from a model to an artifact and its trace folder."""
+
+import shlex
+import sys
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import click
+
+import toolchain
+from toolchain.artifact.reader import Artifact
+from toolchain.cli.arguments import FILE, FLOAT_DTYPES, json_option, verbose_option
+from toolchain.cli.documents import describe_artifact
+from toolchain.cli.inspect import overview
+from toolchain.cli.output import Printer, print_json
+from toolchain.cli.progress import show_progress
+from toolchain.errors import BuildError
+from toolchain.trace.folder import trace_folder
+
+
+@click.command("build")
+@click.argument("source")
+@click.option("--output", "-o", type=FILE, default="model.tc", show_default=True, help="The artifact to write.")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: where the example inputs are]")
+@click.option("--dtype", type=FLOAT_DTYPES, help="Convert the floating-point weights and inputs first.")
+@click.option(
+    "--arch", metavar="A", help="avx2, avx512, neon, generic, or sm_90 and the like.  [default: this machine]"
+)
+@click.option(
+    "--input", "inputs", multiple=True, metavar="NAME=SHAPE[:DTYPE]", help="An example: input_ids=1x128:int64."
+)
+@click.option(
+    "--dynamic", multiple=True, metavar="NAME:DIM=SIZE[:MIN..MAX]", help="A size that varies: input_ids:1=seq:1..512."
+)
+@click.option("--tf32", is_flag=True, help="On CUDA, let float32 matrix products use TF32.")
+@click.option(
+    "--allow-fallback", is_flag=True, help="Run unsupported operators in PyTorch, which the artifact then needs."
+)
+@click.option(
+    "--provenance",
+    "--provenance-level",
+    type=click.IntRange(0, 1),
+    metavar="LEVEL",
+    default=1,
+    help="0 keeps stacks, module paths and generated sources out of the artifact.",
+)
+@click.option("--dump", type=click.Path(file_okay=False, path_type=Path), help="Write the IR after every pass here.")
+@click.option("--quiet", "-q", is_flag=True, help="Print nothing but errors.")
+@verbose_option
+@json_option
+def command(
+    source: str,
+    output: Path,
+    device: str | None,
+    dtype: str | None,
+    arch: str | None,
+    inputs: tuple[str, ...],
+    dynamic: tuple[str, ...],
+    tf32: bool,
+    allow_fallback: bool,
+    provenance: int,
+    dump: Path | None,
+    quiet: bool,
+    as_json: bool,
+) -> None:
+    """Compile a model into an artifact.
+
+    \b
+    SOURCE is one of:
+      model.pt2        a program saved by torch.export.save
+      file.py[:name]   a function, `model` by default, that returns
+                       (module, args), (module, args, kwargs) or an ExportedProgram
+      hf:ORG/NAME      a model on Hugging Face
+
+    --input and --dynamic may be repeated. Dimensions that are given the same SIZE name are tied together.
+    """
+    if output.exists() and any(
+        Path(name).exists() and output.samefile(name) for name in (source, source.rpartition(":")[0])
+    ):
+        raise click.BadParameter(f"{output} is the source, which would be lost", param_hint="--output")
+
+    start = time.perf_counter()
+    with redirect_stdout(sys.stderr), show_progress(quiet) as progress:  # the model's own prints are not our output
+        progress("Starting PyTorch", 0, 0)
+        from toolchain.compiler.frontend.sources import load_source
+
+        _check_syntax(inputs, dynamic)
+        progress("Loading and exporting the model", 0, 0)
+        program = load_source(source, inputs, dynamic, dtype)
+        path = toolchain.build(
+            program,
+            output,
+            device=device,
+            arch=arch,
+            tf32=tf32,
+            allow_fallback=allow_fallback,
+            provenance=provenance,
+            dump=dump,
+            progress=progress,
+        )
+    seconds = time.perf_counter() - start
+
+    with Artifact(path) as artifact:
+        document = describe_artifact(artifact, artifact.provenance() if as_json and provenance else None)
+    if as_json:
+        print_json({**document, "trace_folder": str(trace_folder(path)), "build_seconds": seconds})
+    elif not quiet:
+        out = Printer()
+        out.line((f"Built {path} in {seconds:.1f} s", "bold green"))
+        shown = [(label, text) for label, text in overview(document) if label != "built by"]
+        next_step = f"tc run {shlex.quote(str(path))} --profile"
+        out.fields(
+            [*shown, ("trace", str(trace_folder(path))), ("IR dumps", str(dump or "")), ("next", next_step)], "  "
+        )
+
+
+def _check_syntax(inputs: tuple[str, ...], dynamic: tuple[str, ...]) -> None:
+    """A malformed option is wrong usage, unlike one that does not fit the model."""
+    from toolchain.compiler.frontend.inputs import DynamicSpec, InputSpec
+
+    try:
+        for text in inputs:
+            InputSpec.parse(text)
+        for text in dynamic:
+            DynamicSpec.parse(text)
+    except BuildError as error:
+        raise click.UsageError(str(error)) from error
