@@ -4,12 +4,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from toolchain.compiler.frontend.export import export_program
 from torch.utils import _pytree as pytree
 
 import toolchain
 from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.driver import plan_program
+from toolchain.compiler.frontend.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.float64: 1e-10}

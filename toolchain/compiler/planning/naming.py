@@ -23,16 +23,17 @@ def _words(site: plan.Site, words: Mapping[str, str]) -> str:
     """The user's operators behind the costliest nodes, in program order."""
     costs: dict[str, int] = {}
     for node, cost in site.costs:
-        costs[words[node]] = costs.get(words[node], 0) + cost
-    chosen = sorted((word for word in costs if costs[word]), key=lambda word: -costs[word])[:MOST_WORDS]
-    in_order = dict.fromkeys(word for node, word in words.items() if word in chosen and node in dict(site.costs))
-    return "_".join(in_order) or "copy"
+        if cost and words[node]:
+            costs[words[node]] = costs.get(words[node], 0) + cost
+    chosen = sorted(costs, key=lambda word: -costs[word])[:MOST_WORDS]
+    checks = ["check"] if isinstance(site, plan.Launch) and site.failures else []
+    return "_".join([*(word for word in costs if word in chosen), *checks]) or "copy"
 
 
 def name_kernels(
     steps: Sequence[Step], words: Mapping[str, str], device: str
 ) -> tuple[tuple[Step, ...], dict[str, Kernel]]:
-    """`words` gives each post-grad node, in graph order, the name of the operator that the user called."""
+    """`words` gives each post-grad node the name of the operator that the user called, or "" if it only moves data."""
     names: dict[Kernel | str, str] = {}
 
     def name(step: Step) -> Step:

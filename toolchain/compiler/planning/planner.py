@@ -14,6 +14,7 @@ from toolchain.compiler.ir.printing import op_label, print_plan, print_steps
 from toolchain.compiler.ir.sym import Expr, Sym
 from toolchain.compiler.ir.verify import verify_plan
 from toolchain.compiler.lowering.regions import lower
+from toolchain.compiler.passes.weights import is_plain_view
 from toolchain.compiler.planning.arena import Bounds, place_in_arena, place_in_sequence
 from toolchain.compiler.planning.in_place import write_in_place
 from toolchain.compiler.planning.naming import name_kernels, operator_word
@@ -37,11 +38,12 @@ def _traffic(launch: Launch) -> Sym:
     return sym.total(part * buffer.dtype.size for part, buffer in zip(parts, launch.buffers))
 
 
-def _finished(step: Step) -> Step:
+def _finished(step: Step, positions: Mapping[str, int]) -> Step:
     if not isinstance(step, Launch):
         return step
     launch = canonical(step)
-    return replace(launch, bytes=_traffic(launch))
+    costs = sorted(launch.costs, key=lambda entry: positions[entry[0]])
+    return replace(launch, bytes=_traffic(launch), costs=tuple(costs))
 
 
 def _late_sizes(steps: Sequence[Step]) -> dict[Expr, list[Sym]]:
@@ -67,11 +69,12 @@ def make_plan(
     steps = fuse(steps)
     dump("fused", partial(print_steps, steps))
     steps, freed = write_in_place(steps)
-    steps = plan.map_steps(steps, _finished)
+    steps = plan.map_steps(steps, partial(_finished, positions={name: k for k, name in enumerate(names.values())}))
     dump("in_place", partial(print_steps, steps))
 
     called = {node.name: operator_word(node.op) for node in pre_grad}
-    words = {names[n]: called.get(n.origins[0] if n.args else "", op_label(n)) for n in graph.walk()}
+    working = (node for node in graph.walk() if node.origins and not is_plain_view(node))
+    words = dict.fromkeys(names.values(), "") | {names[n]: called.get(n.origins[0], op_label(n)) for n in working}
     steps, kernels = name_kernels(with_handles(steps), words, target.device)
 
     lives, bounds = lifetimes(steps), Bounds(_late_sizes(steps))
