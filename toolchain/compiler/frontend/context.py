@@ -1,8 +1,7 @@
 """`Call`: the builder that an operator's lowering works with."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from toolchain.compiler.frontend.sizes import Meta, Sizes
 from toolchain.compiler.frontend.values import Number, Operand, Refusal, promoted
@@ -212,14 +211,10 @@ class Call(Builder):
 
     def new_size(self, count: Node, most: Sym) -> Sym:
         """A size read from a 0-d int64 tensor, which is known to lie between 0 and `most`."""
-        top = sym.bounds(most)[1]
-        if math.isinf(top):
-            raise Refusal(
-                f"the result's size depends on the data, and its bound {most} has no maximum; "
-                "give the dynamic dimensions one"
-            )
-        if top == 0:
+        if sym.bounds(most)[1] == 0:
             return 0
-        size = self.sizes.symbols.new("count", 0, top)
+        size = self.sizes.symbols.new("count", 0, sym.bounds(most)[1])
+        if isinstance(most, Expr):  # the bound follows the inputs' actual sizes
+            size = cast(Expr, sym.axis(*size.names, most + 1))
         self.read_size(size, count)
         return size

@@ -75,7 +75,7 @@ class Decomposer(TorchDispatchMode):
                 value = self.env.create_symintnode(symbol, hint=hint)
                 lo = max(atom.lo, 2)
             symbol = value.node.expr
-            self.sizes.known[symbol] = sym.size(atom.name, atom.lo, atom.hi)
+            self.sizes.known[symbol] = sym.of_atom(atom)
             if lo < atom.hi:
                 ends: Any = [int(x) if math.isfinite(x) else None for x in (lo, atom.hi)]
                 constrain_range(value, min=ends[0], max=ends[1])

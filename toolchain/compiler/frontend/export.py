@@ -1,23 +1,30 @@
 """Runs `torch.export`, keeping the whole Python stack of every operator."""
 
 import contextlib
+import inspect
 import linecache
+import os
 import re
 import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
+from torch._dynamo.exc import UserError
+from torch.export import Dim, ExportedProgram
+from torch.export.dynamic_shapes import _check_dynamic_shapes, _combine_args, _tree_map_with_path
+from torch.utils import _pytree as pytree
 
+from toolchain.compiler.frontend.inputs import resized
 from toolchain.compiler.frontend.stacks import parse_stack
 from toolchain.errors import BuildError
 
-_TORCH = str(Path(torch.__file__).parent)
+_TORCH = str(Path(torch.__file__).parent) + os.sep
+_FRONT_END = str(Path(__file__).parent)
 _LAYERS = str(Path(_TORCH, "nn", "modules"))
 
 
@@ -25,7 +32,13 @@ def _is_the_models(file: str, function: str) -> bool:
     """Of PyTorch's own frames, only the `forward` of its layers says something about the model."""
     if file.startswith(_TORCH):
         return file.startswith(_LAYERS) and function == "forward"
-    return "<eval_with_key>" not in file and not file.endswith("contextlib.py")
+    return not file.startswith(("<eval_with_key>", "<string>")) and not file.endswith("contextlib.py") and not file.startswith(_FRONT_END)
+
+
+def _is_decorator(code: CodeType) -> bool:
+    """A closure that takes `*args, **kwargs` only hands a call on."""
+    forwards = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_NESTED
+    return code.co_flags & forwards == forwards and code.co_name != "forward"
 
 
 def _traced_from(frame: FrameType) -> list[traceback.FrameSummary]:
@@ -48,7 +61,7 @@ def _model_frames(start: FrameType) -> traceback.StackSummary:
         if "<eval_with_key>" in file:
             seen = {(f.filename, f.lineno) for f in found}
             found += [f for f in reversed(_traced_from(frame)) if (f.filename, f.lineno) not in seen]
-        elif file != __file__ and _is_the_models(file, function):
+        elif _is_the_models(file, function) and not (found and _is_decorator(frame.f_code)):
             found.append(traceback.FrameSummary(file, frame.f_lineno, function))
         frame = frame.f_back
     return traceback.StackSummary.from_list(found[::-1])
@@ -68,7 +81,7 @@ def _whole_stacks(start: FrameType) -> Iterator[None]:
 
 def _failure(error: Exception) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if not f.filename.startswith(_TORCH)]
-    frames = [f for f in frames if _is_the_models(f.filename, f.name) and f.filename != __file__]
+    frames = [f for f in frames if _is_the_models(f.filename, f.name)]
     place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
     reason = str(error).strip().split("\n\nFor more information")[0].split("\nFor more information")[0]
     return f"torch.export could not trace the model{place}: {type(error).__name__}: {reason}"
@@ -88,16 +101,54 @@ def split_call(program: Any) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str
     return module, tuple(args), kwargs or {}
 
 
-def _distinct(arguments: Any) -> Any:
-    """Export takes a tensor that is passed twice for one input, and would ignore the other at run time."""
+def _prepared(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+    """The example as export needs it. Export specialises a dynamic size of 1, and takes a tensor that is passed twice
+    for one input, so that it would ignore the other."""
+    widths: dict[int, list[int]] = {}
+
+    def widen(path: Any, x: Any, dims: Any) -> None:
+        if isinstance(x, torch.Tensor) and dims and x.numel():
+            shape = widths[id(x)] = list(x.shape)
+            for d, dim in dims.items() if isinstance(dims, dict) else enumerate(dims):
+                asked = type(dim) is Dim or getattr(dim, "type", None) is Dim.DYNAMIC.type
+                if asked and d < len(shape) and shape[d] == 1 and (dim.max is None or dim.max > 1):
+                    shape[d] = max(2, dim.min or 0)
+
+    if dynamic_shapes is not None:
+        named = _combine_args(module, args, kwargs)
+        _check_dynamic_shapes(named, dynamic_shapes)
+        _tree_map_with_path(
+            widen,
+            named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values()),
+            dynamic_shapes,
+            tree_name="inputs",
+        )
     seen: set[int] = set()
 
-    def once(x: torch.Tensor) -> torch.Tensor:
+    def own(x: torch.Tensor) -> torch.Tensor:
+        wide = resized(x, widths.get(id(x), x.shape))
         repeated = id(x) in seen
         seen.add(id(x))
-        return x.clone() if repeated else x
+        return wide.clone() if repeated else wide
 
-    return torch.utils._pytree.tree_map_only(torch.Tensor, once, arguments)
+    return pytree.tree_map_only(torch.Tensor, own, (args, kwargs))
+
+
+def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection knows its tensors by identity
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    example = _prepared(module, args, kwargs, dynamic_shapes)
+    with _whole_stacks(sys._getframe()), torch.no_grad():
+        try:
+            exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
+        except UserError as error:
+            if "Constraints violated" not in str(error):
+                raise
+            # A condition that a Dim cannot state, such as divisibility, becomes a run-time check.
+            deferred = {"prefer_deferred_runtime_asserts_over_guards": True}
+            exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False, **deferred)
+    exported._example_inputs = (args, kwargs)
+    return exported
 
 
 def export_program(program: Any, dynamic_shapes: Any = None) -> ExportedProgram:
@@ -106,10 +157,8 @@ def export_program(program: Any, dynamic_shapes: Any = None) -> ExportedProgram:
         if dynamic_shapes is not None:
             raise BuildError("an ExportedProgram has its shapes already; pass dynamic_shapes to torch.export.export")
         return program
-    module, *example = split_call(program)
-    args, kwargs = _distinct(example)
+    call = split_call(program)
     try:
-        with _whole_stacks(sys._getframe()), torch.no_grad():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        return _export(*call, dynamic_shapes)
     except Exception as error:
         raise BuildError(_failure(error)) from error

@@ -62,7 +62,7 @@ def bind_symbols(exported: ExportedProgram, sizes: Sizes, arguments: Sequence[Ar
         new = [symbol for symbol in expr.free_symbols if sizes.is_new(symbol)]
         if not new:
             continue
-        seen = argument.example.shape[dim] if isinstance(argument.example, torch.Tensor) else raw.node.hint
+        seen = raw.node.hint  # the traced size; a stored example may have a size of 1, which hides the layout
         line = _slope(expr, new[0]) if len(expr.free_symbols) == 1 else None
         lo, hi = _range(exported, new[0], new[0] in names)
         if line is None:

@@ -1,6 +1,7 @@
 """How the exported program is called: the names and the structure of its arguments and results."""
 
 import dataclasses
+import math
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -115,7 +116,9 @@ def _leaf_trees(values: Sequence[Any]) -> Iterator[Tree]:
         if isinstance(value, Ref | Symbolic):
             yield {"kind": "tensor" if isinstance(value, Ref) else "scalar", "index": index}
             index += 1
-        elif value is None or isinstance(value, int | float | str):
+        elif isinstance(value, float) and not math.isfinite(value):
+            yield {"kind": "constant", "float": str(value)}
+        elif value is None or isinstance(value, float | str) or (isinstance(value, int) and abs(value) < 2**63):
             yield {"kind": "constant", "value": value}
         else:
             raise Refusal(f"it takes or returns a {type(value).__name__}, which is neither a tensor nor a plain value")

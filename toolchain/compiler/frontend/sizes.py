@@ -58,7 +58,7 @@ class Symbols:
         return int(sym.bounds(sym.substitute(e, self.examples))[0])
 
     def require_bounded(self, shape: Shape) -> None:
-        for atom in (a for extent in shape for a in sym.atoms(extent) if a.name in self.from_data):
+        for atom in (a for extent in shape for a in sym.atoms(extent) if a.name in self.from_data and a.limit is None):
             if any(atom.name in sym.names(extent) and _grows_with(extent, atom) for extent in shape):
                 raise Refusal(
                     "a size depends on the data and has no upper bound; state one with torch._check(size <= N), "
