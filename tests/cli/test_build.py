@@ -22,7 +22,7 @@ def test_samples_build_and_match_eager(tc, tmp_path, monkeypatch, name):
 
 def test_options_reach_the_artifact(tc, source, tmp_path):
     path, dump = tmp_path / "m.tc", tmp_path / "ir"
-    options = ["--input", "x=5x8:float32", "--dynamic", "x:0=rows:1..64", "--dtype", "bfloat16", "--dump", dump]
+    options = ["--input", "x=5x8", "--dynamic", "x:0=rows:1..64", "--dtype", "bfloat16", "--dump", dump]
     document = tc.json("build", source, "-o", path, *options)
     assert [(port["dtype"], port["shape"]) for port in document["inputs"]] == [("bfloat16", ["rows", 8])]
     assert len(list(dump.iterdir())) > 3

@@ -94,9 +94,10 @@ def test_diff_lines_launches_up_by_module(tc, source, net, tmp_path):
     tc("build", f"{source}:edited", "-o", tmp_path / "new.tc")
     document = tc.json("diff", net, tmp_path / "new.tc")
     assert document["totals"]["launches"] == {"old": 2, "new": 3}
-    changes = {change["module"]: change for change in document["launches"]}
-    assert changes["first"]["notes"][:2] == ["now computes aten.tanh.default", "no longer computes aten.relu.default"]
-    assert changes["extra"]["change"] == "added"
+    changed, *_, added = document["launches"]
+    assert changed["old"].endswith(":1") and changed["new"].endswith(":1")
+    assert changed["notes"][:2] == ["now computes aten.tanh.default", "no longer computes aten.relu.default"]
+    assert (added["change"], added["module"]) == ("added", "extra")
     assert "1 removed" in tc("diff", tmp_path / "new.tc", net).stdout
 
     tc("check", net, "--baseline", tmp_path / "new.tc")

@@ -51,7 +51,10 @@ def test_bert_products_and_costliest_lines(traced):
     config = hf.BertConfig(
         vocab_size=50, hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=128
     )
-    path, record = traced((hf.BertModel(config).eval(), (torch.randint(50, (1, 12)),)))
+    path, record = traced((hf.BertModel(config).eval(), (torch.randint(50, (1, 12)), (torch.arange(12) < 9)[None])))
+    for launch in record.launches:  # though every layer makes its attention bias from the same mask
+        layers = {node.module.split(".")[2] for node in record.origins(launch) if "encoder.layer." in node.module}
+        assert len(layers) <= 1, launch.key
     assert_products_are_named(path, record)
     for layer in range(2):
         for part in ("intermediate.dense", "output.dense"):
@@ -60,6 +63,15 @@ def test_bert_products_and_costliest_lines(traced):
             assert record.modules(launch)[0] == module
             assert record.line(launch).file.endswith("modeling_bert.py")
             assert record.line(launch).text == "hidden_states = self.dense(hidden_states)"
+
+
+def test_storing_through_the_next_layers_reshape_is_not_that_layers_work(traced):
+    class Flat(nn.Linear):
+        def forward(self, x):
+            return torch.addmm(self.bias, x.view(-1, 16), self.weight.t())
+
+    _, record = traced((nn.Sequential(nn.LayerNorm(16), Flat(16, 8)), (torch.randn(2, 3, 16),)))
+    assert [record.modules(launch) for launch in record.launches] == [["0"], ["1"]]
 
 
 def test_an_operator_in_a_helper_resolves_to_the_helper(sample):

@@ -86,13 +86,14 @@ def _identities(launch: Document, traced: bool) -> list[object]:
         stem = re.sub(r"_\d+$", "", launch["name"])
         return [(stem, launch["flops"], launch["bytes"]), stem]
     module, ops, text = launch["module"], tuple(launch["ops"]), (launch["line"] or {}).get("text")
-    return [(module, text, ops), (module, text), (module, launch["kind"])]
+    modules = frozenset(launch["modules"])  # an edit may make another of its nodes the costliest
+    return [(modules, text, ops), (module, text), (modules, launch["kind"]), (module, launch["kind"])]
 
 
 def _compare_launches(old: list[Document], new: list[Document], traced: bool) -> list[Document]:
     partners: dict[str, Document] = {}
     unmatched = old
-    for rank in range(3 if traced else 2):
+    for rank in range(len(_identities(old[0], traced)) if old else 0):
         waiting: dict[object, list[Document]] = {}
         for launch in unmatched:
             waiting.setdefault(_identities(launch, traced)[rank], []).append(launch)

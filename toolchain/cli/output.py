@@ -13,6 +13,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
+_NARROWEST_CLIP = 16
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -65,12 +66,16 @@ class Printer:
         """Columns with nothing in them are left out."""
         used = [k for k in range(len(columns)) if any(row[k] for row in rows)]
         widths = {k: max(len(columns[k].title), *(cell_len(row[k]) for row in rows)) for k in used}
-        excess = len(indent) + sum(width + 2 for width in widths.values()) - 2 - self.table_width
-        spilled = [k for k in used if columns[k].spills and excess > 0]
-        widths = {k: width for k, width in widths.items() if k not in spilled}
-        for k in widths:
-            if columns[k].clips and excess > 0:
-                widths[k] = max(widths[k] - excess, 12)
+
+        def excess() -> int:
+            return len(indent) + sum(width + 2 for width in widths.values()) - 2 - self.table_width
+
+        for k in used:  # clipping is tried first, since it keeps a row on one line
+            if columns[k].clips and excess() > 0:
+                widths[k] = max(widths[k] - excess(), min(widths[k], _NARROWEST_CLIP))
+        spilled = [k for k in used if columns[k].spills and excess() > 0]
+        for k in spilled:
+            del widths[k]
 
         def cell(k: int, text: str, style: str) -> tuple[str, str]:
             if cell_len(text) > widths[k]:

@@ -151,7 +151,7 @@ def _percent(share: float) -> str:
     return "<1%" if share < 0.005 else f"{share:.0%}"
 
 
-_NODE_COLUMNS = (Column(""), Column("", style="dim"), Column("", style="green", spills=True))
+_NODE_COLUMNS = (Column(""), Column("", style="dim", clips=True), Column("", style="green", spills=True))
 
 
 def _node_cells(node: PreGradNode) -> list[str]:

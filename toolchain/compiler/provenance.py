@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from toolchain.compiler.ir import graph as ir
 from toolchain.compiler.ir.plan import Callback, Launch, Plan
@@ -29,14 +30,15 @@ def record_provenance(
     _fail_on([f"pre-grad node {name} ({node.op}) has no fate" for name, node in pre_grad.items() if name not in final])
 
     post_grad = {name: PostGradNode(name, _kind(node), _own_origins(node, final)) for name, node in nodes.items()}
-    return Provenance(
+    record = Provenance(
         pre_grad=pre_grad,
         fates={name: final[name] for name in pre_grad},
         post_grad=post_grad,
         pre_grad_text=_print_pre_grad(program),
         post_grad_text=print_graph(graph, names),
-        launches=tuple(_launch_record(site, post_grad, final) for site in sites),
+        launches=tuple(_launch_record(site, nodes, post_grad, final) for site in sites),
     )
+    return _split_recomputed(record)
 
 
 def _fail_on(problems: Sequence[str]) -> None:
@@ -124,20 +126,26 @@ def _settle_fates(
 
 
 def _own_origins(node: ir.Node, fates: Mapping[str, Fate]) -> tuple[str, ...]:
-    """A view that a layer ends in is often composed with the views after it. It then stands for those alone."""
+    """A view stands for views alone where it can: not for the layer that ends in it, nor for its twins elsewhere."""
     origins = tuple(dict.fromkeys(node.origins))
     if _is_pure_view(node):
-        return tuple(name for name in origins if fates[name] is not Fate.COMPUTED) or origins
+        return tuple(name for name in origins if fates[name] not in (Fate.COMPUTED, Fate.MERGED)) or origins
     return origins
 
 
 def _launch_record(
-    site: Launch | Callback, post_grad: Mapping[str, PostGradNode], fates: Mapping[str, Fate]
+    site: Launch | Callback,
+    nodes: Mapping[str, ir.Node],
+    post_grad: Mapping[str, PostGradNode],
+    fates: Mapping[str, Fate],
 ) -> LaunchRecord:
-    """Reading another launch's result through that node's last reshape is not computing the node, so it is left out."""
+    """Reading or writing through a reshape inside another launch's node is not computing that node."""
     costs: dict[str, int] = defaultdict(int)
     for name, cost in site.costs:
         costs[name] += cost
+    moves = {name for name in costs if _is_pure_view(nodes[name]) and getattr(nodes[name].op, "mask", 1) == 1}
+    if any(cost for name, cost in costs.items() if name not in moves):
+        costs.update(dict.fromkeys(moves, 0))  # the store would have happened in any layout
     views = {name for name, cost in costs.items() if post_grad[name].op == "view" and not cost}
     own = {origin for name in costs if name not in views for origin in post_grad[name].origins}
     foreign = {
@@ -147,6 +155,48 @@ def _launch_record(
     }
     kept = [(name, cost) for name, cost in costs.items() if name not in foreign] or list(costs.items())
     return LaunchRecord(site.name, site.handle, tuple(kept), site.refusals if isinstance(site, Launch) else ())
+
+
+def _split_recomputed(record: Provenance) -> Provenance:
+    """Gives a launch its own copy of a node that it computes again on behalf of only some of the node's origins.
+
+    Every attention layer turns the same mask into a bias. That becomes one node with all the layers as its origins, and
+    is cheap, so each layer's launch computes it. Without copies, each launch would name every layer.
+    """
+    shared = {
+        name
+        for name, keys in record.post_to_keys.items()
+        if len(keys) > 1 and len(record.post_grad[name].origins) > 1 and record.post_grad[name].op != "view"
+    }
+    own = {
+        launch.key: {origin for name in launch.nodes if name not in shared for origin in record.post_grad[name].origins}
+        for launch in record.launches
+    }
+    post_grad: dict[str, PostGradNode] = {}
+    renamed: dict[tuple[str, str], str] = {}
+    lines = record.post_grad_text.split("\n")
+    for name, node in record.post_grad.items():
+        post_grad[name] = node
+        if name not in shared:
+            continue
+        keys = record.post_to_keys[name]
+        claimed = set().union(*(own[key] for key in keys))
+        copies: dict[tuple[str, ...], str] = {}
+        for key in keys:
+            origins = tuple(o for o in node.origins if o in own[key] or o not in claimed) or node.origins
+            renamed[key, name] = copies.setdefault(origins, f"{name}_{len(copies)}" if copies else name)
+        if len(copies) > 1:
+            post_grad |= {copy: PostGradNode(copy, node.op, origins) for origins, copy in copies.items()}
+            number = record.post_grad_lines[name]
+            code = lines[number].rpartition("  # ")[0]
+            lines[number] = "\n".join(
+                f"{code.replace(name, copy, 1)}  # {', '.join(origins)}" for origins, copy in copies.items()
+            )
+    launches = tuple(
+        replace(one, costs=tuple((renamed.get((one.key, name), name), cost) for name, cost in one.costs))
+        for one in record.launches
+    )
+    return replace(record, post_grad=post_grad, post_grad_text="\n".join(lines), launches=launches)
 
 
 def _print_pre_grad(program: Program) -> str:
