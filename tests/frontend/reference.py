@@ -3,19 +3,11 @@
 import torch
 from torch.utils import _pytree as pytree
 
+from tests.support import Function
 from toolchain.compiler.frontend.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.ir.verify import verify_graph
 from toolchain.compiler.passes.evaluate import evaluate_graph
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def _leaves(tree):

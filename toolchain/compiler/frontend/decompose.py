@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toolchain.compiler.frontend import registry
 from toolchain.compiler.frontend.aliases import Ref, stored
 from toolchain.compiler.frontend.context import Call
-from toolchain.compiler.frontend.numbers import as_operand, check
+from toolchain.compiler.frontend.numbers import as_operand, check, rules_out_one
 from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, Sizes, Symbolic
 from toolchain.compiler.frontend.values import Number, Refusal, leaves, mapped
 from toolchain.compiler.ir import shapes, sym
@@ -142,7 +142,11 @@ class Decomposer(TorchDispatchMode):
         c = Call(self.sizes)
         asserted = [item for items in self.env.deferred_runtime_asserts.values() for item in items]
         for expr in (item.expr for item in (*self.env.guards, *asserted)):
-            if expr not in self.checked and not any(map(self.sizes.is_new, expr.free_symbols)):
+            if (
+                expr not in self.checked
+                and not rules_out_one(expr)
+                and not any(map(self.sizes.is_new, expr.free_symbols))
+            ):
                 self.checked.add(expr)
                 check(c, Symbolic(expr, bool, self.sizes), f"{self.active[0]} was compiled for sizes where " + "{}")
 

@@ -123,7 +123,7 @@ def call_op(
             return results_of(c, result, fake)
     if registry.is_random(op):
         raise Refusal(registry.RANDOM)
-    if functional := registry.functional_form(op):
+    if fake is not None and (functional := registry.functional_form(op)):
         return _call_variant(c, op, functional, args, kwargs, fake, active)
     if active.count(op) < _MAX_RECURSION:
         for decomposition in registry.decompositions(op):
@@ -153,12 +153,7 @@ def _call_variant(
 ) -> Any:
     outs = [a.name for a in op._schema.arguments if a.is_out]
     targets = [kwargs[name] for name in outs] if outs else args[0]
-    expected = fake
-    if fake is None:  # in-place operators on lists return nothing
-        expected = mapped(lambda ref: ref.meta, targets)
-        result = Decomposer(c.sizes, call_op, active).run(functional, args, kwargs)
-    else:
-        result = call_op(c.sizes, functional, args, {k: v for k, v in kwargs.items() if k not in outs}, fake, active)
+    result = call_op(c.sizes, functional, args, {k: v for k, v in kwargs.items() if k not in outs}, fake, active)
     if not op._schema.is_mutable:
         return mapped(lambda ref: Ref.fresh(ref.read(c), ref.meta), result)
     if functional.is_view:
@@ -169,7 +164,7 @@ def _call_variant(
         if not resized:
             target.write(c, conformed(c, ref.read(c), target.meta))
         written.append(ref if resized else target)
-    return None if fake is None else written if isinstance(expected, list | tuple) else written[0]
+    return written if isinstance(fake, list | tuple) else written[0]
 
 
 def _lower(c: Call, entry: Entry, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], is_complex: bool) -> Any:

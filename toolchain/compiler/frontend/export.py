@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import linecache
-import os
 import re
 import sys
 import traceback
@@ -11,28 +10,33 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._dynamo.exc import UserError
 from torch.export import Dim, ExportedProgram
-from torch.export.dynamic_shapes import _check_dynamic_shapes, _combine_args, _tree_map_with_path
+from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from toolchain.compiler.frontend.inputs import resized
-from toolchain.compiler.frontend.stacks import parse_stack
+from toolchain.compiler.frontend.stacks import is_pytorchs, parse_stack
 from toolchain.errors import BuildError
 
-_TORCH = str(Path(torch.__file__).parent) + os.sep
 _FRONT_END = str(Path(__file__).parent)
-_LAYERS = str(Path(_TORCH, "nn", "modules"))
+_LAYERS = str(Path(torch.nn.modules.__file__).parent)
 
 
 def _is_the_models(file: str, function: str) -> bool:
     """Of PyTorch's own frames, only the `forward` of its layers says something about the model."""
-    if file.startswith(_TORCH):
+    if is_pytorchs(file):
         return file.startswith(_LAYERS) and function == "forward"
-    return not file.startswith(("<eval_with_key>", "<string>")) and not file.endswith("contextlib.py") and not file.startswith(_FRONT_END)
+    return (
+        not file.startswith(("<eval_with_key>", "<string>"))
+        and not file.endswith("contextlib.py")
+        and not file.startswith(_FRONT_END)
+    )
 
 
 def _is_decorator(code: CodeType) -> bool:
@@ -69,21 +73,23 @@ def _model_frames(start: FrameType) -> traceback.StackSummary:
 
 @contextlib.contextmanager
 def _whole_stacks(start: FrameType) -> Iterator[None]:
-    """Export keeps only frames named `forward`, which hides helper functions. It has no option for that."""
-    tracer: Any = fx.proxy.TracerBase
-    original = tracer._filter_traceback_frames
-    tracer._filter_traceback_frames = lambda self, summary: _model_frames(start)
-    try:
+    """Export keeps only frames named `forward`, which hides helper functions, and it forgets who asked for each
+    condition on sizes. It has no options for either."""
+    with (
+        mock.patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", lambda self, _: _model_frames(start)),
+        mock.patch.object(ShapeEnv, "cleanup", lambda self: None),
+    ):
         yield
-    finally:
-        tracer._filter_traceback_frames = original
 
 
 def _failure(error: Exception) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if not f.filename.startswith(_TORCH)]
+    frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if not is_pytorchs(f.filename)]
     frames = [f for f in frames if _is_the_models(f.filename, f.name)]
     place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
-    reason = str(error).strip().split("\n\nFor more information")[0].split("\nFor more information")[0]
+    reason = re.split(r"\n\s*(?:For more information|For more details|Set TORCH|The error above)", str(error).strip())[
+        0
+    ]
+    reason = re.sub(r" For more information, run with TORCH_LOGS=.*", "", reason).strip()
     return f"torch.export could not trace the model{place}: {type(error).__name__}: {reason}"
 
 
@@ -116,7 +122,6 @@ def _prepared(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: A
 
     if dynamic_shapes is not None:
         named = _combine_args(module, args, kwargs)
-        _check_dynamic_shapes(named, dynamic_shapes)
         _tree_map_with_path(
             widen,
             named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values()),
@@ -142,7 +147,7 @@ def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
         try:
             exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
         except UserError as error:
-            if "Constraints violated" not in str(error):
+            if "Constraints violated" not in str(error) or "to be a constant" in str(error):
                 raise
             # A condition that a Dim cannot state, such as divisibility, becomes a run-time check.
             deferred = {"prefer_deferred_runtime_asserts_over_guards": True}

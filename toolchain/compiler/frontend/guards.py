@@ -12,12 +12,14 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import uninteresting_files
 from torch.utils._sympy import functions
 
 from toolchain.compiler.frontend.context import Call
-from toolchain.compiler.frontend.numbers import check
+from toolchain.compiler.frontend.numbers import check, rules_out_one
 from toolchain.compiler.frontend.signature import Argument
 from toolchain.compiler.frontend.sizes import SYMBOLIC, Sizes, Symbolic, limits
+from toolchain.compiler.frontend.stacks import is_pytorchs
 from toolchain.compiler.frontend.values import Refusal
 
 
@@ -40,9 +42,13 @@ def _range(exported: ExportedProgram, symbol: Any, named: bool) -> tuple[float, 
     return max(lo, 0), hi
 
 
-def _dim_names(fake: torch.Tensor) -> dict[Any, str]:
+def _shape_env(arguments: Sequence[Argument]) -> Any:
+    modes = (getattr(argument.fake, "fake_mode", None) for argument in arguments)
+    return next((mode.shape_env for mode in modes if mode is not None), None)
+
+
+def _dim_names(env: Any) -> dict[Any, str]:
     """The names of the user's `Dim`s, while the program still has its original shape environment."""
-    env = getattr(getattr(fake, "fake_mode", None), "shape_env", None)
     names = getattr(env, "source_name_to_debug_name", {})
     found = {}
     for symbol, sources in getattr(env, "var_to_sources", {}).items():
@@ -55,7 +61,7 @@ def _dim_names(fake: torch.Tensor) -> dict[Any, str]:
 
 def bind_symbols(exported: ExportedProgram, sizes: Sizes, arguments: Sequence[Argument]) -> None:
     tensors = [a for a in arguments if isinstance(a.fake, torch.Tensor)]
-    names = _dim_names(tensors[0].fake) if tensors else {}
+    names = _dim_names(_shape_env(arguments))
     dims = [(a, d, raw) for a in tensors for d, raw in enumerate(a.fake.shape) if isinstance(raw, torch.SymInt)]
     for argument, dim, raw in sorted(dims, key=lambda item: not item[2].node.expr.is_Symbol):
         expr = raw.node.expr
@@ -141,7 +147,30 @@ def _parse(node: ast.expr, arguments: Sequence[Argument]) -> Any:
     return _expr(_argument(node, arguments))
 
 
-def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argument]) -> None:
+def incidental(arguments: Sequence[Argument]) -> frozenset[Any]:
+    """Conditions that only PyTorch's own shape rules asked for, and that need no check. A saved program cannot tell."""
+    env = _shape_env(arguments)
+    asked = [(guard.expr, guard.sloc.framework_loc) for guard in getattr(env, "guards", ())]
+    for item in (item for items in getattr(env, "deferred_runtime_asserts", {}).values() for item in items):
+        frames = [f for f in item.stack.summary() if f.filename not in uninteresting_files()]
+        asked.append((item.expr, frames[-1] if frames else None))
+    inside = [(expr, is_pytorchs(getattr(frame, "filename", ""))) for expr, frame in asked if rules_out_one(expr)]
+    own = {expr.xreplace(env.replacements) for expr, framework in inside if not framework}
+    return frozenset({expr.xreplace(env.replacements) for expr, _ in inside} - own)
+
+
+def is_among(condition: Any, conditions: frozenset[Any], sizes: Sizes) -> bool:
+    """Compared in the integer algebra, as export spells one condition in several ways."""
+    if not rules_out_one(condition):
+        return False
+    known = [e for e in (condition, *conditions) if all(symbol in sizes.known for symbol in e.free_symbols)]
+    try:
+        return known[:1] == [condition] and sizes.convert(condition) in map(sizes.convert, known[1:])
+    except Refusal:
+        return False
+
+
+def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argument], skipped: frozenset[Any]) -> None:
     """Export keeps its assumptions on the inputs' sizes, `torch._check` included, as Python text beside the graph."""
     for text in getattr(exported, "_guards_code", ()):
         try:
@@ -150,6 +179,8 @@ def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argumen
             continue
         except (KeyError, SyntaxError):
             raise Refusal(f"export assumed {text}, and tc cannot check that") from None
+        if is_among(condition, skipped, c.sizes):
+            continue
         if condition.free_symbols and not any(map(c.sizes.is_new, condition.free_symbols)):
             c.origins = next((c.sizes.scalars[s][1] for s in condition.free_symbols if s in c.sizes.scalars), ())
             check(c, Symbolic(condition, bool, c.sizes), "the inputs' sizes must satisfy {}")

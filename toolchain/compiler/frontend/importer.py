@@ -93,7 +93,8 @@ class _Importer:
             else:
                 variable = isinstance(fake, (torch.Tensor, *SYMBOLIC))
                 self.operands[key] = self._input(names[key], self.placeholders[key]) if variable else fake
-        guards.check_guards(self.exported, Call(self.sizes), arguments)
+        self.journal.incidental = guards.incidental(arguments)
+        guards.check_guards(self.exported, Call(self.sizes), arguments, self.journal.incidental)
 
     def apply_mutations(self, results: Sequence[Any]) -> list[Any]:
         """A program that is already functional returns its writes. Gives the results that are the user's."""

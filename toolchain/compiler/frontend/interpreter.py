@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 
-from toolchain.compiler.frontend import control, stacks
+from toolchain.compiler.frontend import control, guards, stacks
 from toolchain.compiler.frontend.aliases import Ref
 from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.dispatch import Missing, call_op, results_of
@@ -28,6 +28,7 @@ class Journal:
     """What one import has seen, across all subgraphs."""
 
     allow_fallback: bool
+    incidental: frozenset[Any] = frozenset()  # see `guards.incidental`
     nodes: list[PreGradNode] = field(default_factory=list)
     fates: dict[str, Fate] = field(default_factory=dict)  # what a node is if its lowering added nothing to the graph
     refusals: list[tuple[PreGradNode, Refusal]] = field(default_factory=list)
@@ -175,6 +176,8 @@ class Interpreter:
 
     def _assert_scalar(self, condition: Any, message: str) -> None:
         if isinstance(condition, Symbolic):
+            if guards.is_among(condition.expr, self.journal.incidental, self.sizes):
+                return
             generated = message.startswith("Runtime assertion failed")
             check(Call(self.sizes), condition, "the model requires {}" if generated else message)
         elif not condition:

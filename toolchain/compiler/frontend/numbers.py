@@ -89,6 +89,14 @@ def readable(expr: Any, sizes: Sizes) -> str:
     return str(expr.xreplace({s: sympy.Symbol(str(sizes.known.get(s, "value"))) for s in expr.free_symbols}))
 
 
+def rules_out_one(condition: Any) -> bool:
+    """Whether a condition only says that a size is not 1. PyTorch's shape rules assume so to choose broadcasts and
+    strides, and what they choose is right for a size of 1 too. `squeeze` is the exception, and checks for itself."""
+    if isinstance(condition, sympy.Ne):
+        return 1 in condition.args
+    return isinstance(condition, sympy.StrictLessThan | sympy.StrictGreaterThan) and condition.lts == 1
+
+
 def check(c: Call, condition: Symbolic, message: str) -> None:
     """A run-time check of a symbolic condition. `{}` in the message stands for the condition."""
     expr, sizes = condition.expr, condition.sizes

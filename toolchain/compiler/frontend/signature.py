@@ -1,7 +1,6 @@
 """How the exported program is called: the names and the structure of its arguments and results."""
 
 import dataclasses
-import math
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -116,8 +115,6 @@ def _leaf_trees(values: Sequence[Any]) -> Iterator[Tree]:
         if isinstance(value, Ref | Symbolic):
             yield {"kind": "tensor" if isinstance(value, Ref) else "scalar", "index": index}
             index += 1
-        elif isinstance(value, float) and not math.isfinite(value):
-            yield {"kind": "constant", "float": str(value)}
         elif value is None or isinstance(value, float | str) or (isinstance(value, int) and abs(value) < 2**63):
             yield {"kind": "constant", "value": value}
         else:

@@ -1,6 +1,7 @@
 """The record of each pre-grad node: its text, its module and its source stack."""
 
 import linecache
+import os
 import re
 from functools import lru_cache
 from typing import Any
@@ -12,6 +13,10 @@ from torch.utils._dtype_abbrs import dtype_abbrs
 from toolchain.trace.origins import Frame, PreGradNode
 
 _FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<function>[^\n]*)(?:\n {4}(?P<text>[^\n]*))?')
+
+
+def is_pytorchs(file: str) -> bool:
+    return file.startswith(os.path.dirname(torch.__file__) + os.sep)
 
 
 @lru_cache(maxsize=4096)

@@ -1,4 +1,4 @@
-"""The reference meaning of the tensor graph, in eager PyTorch: for constant folding, and for testing the other stages."""
+"""The reference meaning of the tensor graph, in eager PyTorch: for constant folding, and to test other stages."""
 
 import math
 import operator

@@ -1,0 +1,128 @@
+"""What the front end says about a model: origins, stacks, signatures and refusals."""
+
+from collections import namedtuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.frontend.reference import Evaluated, exported
+from tests.support import Function
+from toolchain.compiler.frontend.export import export_program
+from toolchain.compiler.frontend.importer import import_program
+from toolchain.compiler.ir import graph as g
+from toolchain.errors import UnsupportedError
+from toolchain.trace.origins import Fate
+
+Pair = namedtuple("Pair", "low high")
+
+
+@torch.library.custom_op("tc_reports::mystery", mutates_args=())
+def mystery(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+mystery.register_fake(torch.empty_like)
+
+
+def helper(x):
+    return x.exp()
+
+
+def then(x):
+    return helper(x)
+
+
+def otherwise(x):
+    return x.cos()
+
+
+def nodes(program):
+    return {node.name: node for node in program.pre_grad}
+
+
+def test_an_operator_in_a_helper_resolves_to_the_helpers_line():
+    stack = nodes(import_program(exported(lambda x: helper(x) + 1, torch.ones(2))))["exp"].stack
+    assert [frame.function for frame in stack] == ["forward", "<lambda>", "helper"]
+    assert (stack[-1].file, stack[-1].text) == (__file__, "return x.exp()")
+
+
+def test_branches_have_qualified_names_and_the_users_lines():
+    found = nodes(import_program(exported(lambda x: torch.cond(x.sum() > 0, then, otherwise, (x,)), torch.ones(2))))
+    assert [frame.function for frame in found["cond.then.exp"].stack] == ["forward", "<lambda>", "then", "helper"]
+    assert found["cond.else.cos"].stack[-1].text == "return x.cos()"
+    assert "torch.cond" in found["cond"].stack[-1].text
+
+
+def test_each_call_of_a_region_has_its_own_nodes():
+    region = torch.compiler.nested_compile_region(helper)
+    program = import_program(torch.export.export(Function(lambda x: region(region(x))), (torch.ones(2),), strict=True))
+    origins = [node.origins for node in program.graph.nodes if node.op == g.Pointwise("exp")]
+    assert origins == [("invoke_subgraph.exp",), ("invoke_subgraph_1.exp",)]
+
+
+def test_nodes_that_compute_nothing_have_their_fates():
+    def function(x):
+        mystery(x).sin()
+        return F.dropout(x.float(), training=False) * x.shape[0]
+
+    program = import_program(exported(function, torch.ones(4), dynamic=[{0: torch.export.Dim("n")}]))
+    assert {nodes(program)[name].op: fate for name, fate in program.fates.items()} == {
+        "tc_reports.mystery.default": Fate.DEAD,
+        "aten.sin.default": Fate.DEAD,
+        "aten.sym_size.int": Fate.SIZE,
+        "aten._assert_tensor_metadata.default": Fate.CHECK,
+        "aten.to.dtype": Fate.VIEW,
+        "aten.dropout.default": Fate.VIEW,
+    }
+
+
+def test_a_decomposition_keeps_the_origin_of_its_operator():
+    program = import_program(exported(lambda x: x.logsumexp(0), torch.ones(4, 3)))
+    assert {node.origins for node in program.graph.nodes if node.args} == {("logsumexp",)}
+
+
+def test_every_refusal_is_listed_with_its_line():
+    def function(x):
+        y = mystery(x)
+        z = F.dropout(y, training=True)
+        return mystery(z), torch.ones(x.sum().long().item())
+
+    with pytest.raises(UnsupportedError) as caught:
+        import_program(exported(function, torch.ones(4)))
+    for text in (
+        "y = mystery(x)",
+        "return mystery(z)",
+        "z = F.dropout(y",
+        "eval()",
+        "no upper bound",
+        "--allow-fallback",
+    ):
+        assert text in str(caught.value)
+    assert str(caught.value).count("tc_reports.mystery.default") == 1
+
+
+def test_the_signature_keeps_names_and_structure():
+    class Model(nn.Module):
+        def forward(self, pair, limit, *, extra):
+            return {"pair": Pair(pair.low + extra["bias"], None), "top": pair.high.clamp(max=limit).max(0)}
+
+    example = (Pair(torch.ones(2), torch.ones(3)), float("inf")), {"extra": {"bias": torch.ones(2)}}
+    signature = Evaluated(export_program((Model(), *example))).program.signature
+    assert [port.name for port in signature.inputs] == ["pair.low", "pair.high", "extra.bias"]
+    assert [port.name for port in signature.outputs] == ["pair.low", "top.values", "top.indices"]
+    assert signature.positional[1] == ("limit", {"kind": "constant", "value": float("inf")})
+    assert signature.result["items"][0] == {
+        "kind": "namedtuple",
+        "type": f"{__name__}:Pair",
+        "keys": ["low", "high"],
+        "items": [{"kind": "tensor", "index": 0}, {"kind": "constant", "value": None}],
+    }
+
+
+def test_tied_weights_are_stored_once():
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+    model[1].weight = model[0].weight
+    graph = import_program(exported(model, torch.ones(4))).graph
+    assert sum(isinstance(node.op, g.Constant) for node in graph.nodes) == 1
