@@ -89,10 +89,25 @@ def test_convolutions(layer, shape):
 
 
 @pytest.mark.parametrize("arch", ARCHES)
+def test_winograd_is_accurate_and_keeps_nan_and_infinity_in_place(arch):
+    model = nn.Sequential(nn.Conv2d(160, 140, 3, padding=1, groups=2), nn.ReLU()).eval()
+    sizes = ({0: Dim("batch", min=1), 2: Dim("height", min=3), 3: Dim("width", min=3)},)
+    loaded = compiled(model, torch.randn(2, 160, 9, 10), dynamic=sizes, arch=arch)
+    assert any("convolve_3x3" in loaded.artifact.kernel_source(kernel.name) for kernel in loaded.manifest.kernels)
+    with torch.no_grad():
+        for shape in ((1, 3, 3), (1, 7, 7), (3, 14, 13), (1, 30, 41)):
+            x = torch.randn(shape[0], 160, *shape[1:])
+            assert_same(loaded(x), model(x), tolerance=2e-5)
+        x[0, 3, 10, 10], x[0, 90, 20, 0] = math.nan, math.inf
+        assert_same(loaded(x), model(x))
+
+
+@pytest.mark.parametrize("arch", ARCHES)
 def test_attention_of_any_length(arch):
     def f(q, k, v, keep):
         attend = F.scaled_dot_product_attention
-        return attend(q, k, v, keep, enable_gqa=True), attend(q, k, v, is_causal=True, enable_gqa=True)
+        masks = ({"attn_mask": keep}, {"attn_mask": keep[-1:]}, {"is_causal": True})
+        return [attend(q, k, v, enable_gqa=True, **mask) for mask in masks]
 
     def inputs(queries, keys):
         keep = torch.rand(queries, keys) > 0.3
@@ -121,3 +136,32 @@ def test_long_rows():
 def test_results_do_not_depend_on_the_thread_count():
     model, x = nn.Sequential(nn.Linear(200, 300), nn.LayerNorm(300), nn.Linear(300, 90)), torch.randn(170, 200)
     assert_same(compiled(model, x, threads=1)(x), compiled(model, x, threads=5)(x), tolerance=0)
+
+
+def test_a_failed_run_makes_no_later_update():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+
+        def forward(self, x, table, index):
+            scaled = x.exp()
+            picked = table[index]
+            self.total.add_(scaled)
+            return picked, scaled, self.total * 1
+
+    x, table = torch.zeros(3), torch.randn(4)
+    model = compiled(Counter(), x, table, torch.tensor([1]))
+    with pytest.raises(IndexError):
+        model(x, table, torch.tensor([9]))
+    assert model(x, table, torch.tensor([2]))[2].tolist() == [1, 1, 1]
+
+
+def test_carried_values_may_swap_or_stay():
+    def f(a, b, c):
+        def body(i, a, b, c):
+            return i + 1, b.clone(), a + c, c.clone()
+
+        return torch.while_loop(lambda i, *_: i < 5, body, (torch.tensor(0), a, b, c))
+
+    check(f, *(torch.randn(3, 11) for _ in range(3)))

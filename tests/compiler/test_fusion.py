@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.support import planned
 from toolchain.compiler.ir import loops
-from toolchain.compiler.ir.plan import Space, accesses
+from toolchain.compiler.ir.plan import Loop, Space, accesses
 
 x, y = torch.randn(8, 48), torch.randn(8, 48)
 
@@ -113,3 +113,29 @@ def test_a_cache_update_touches_only_its_rows():
     assert [launch.kernel.kind for launch in writers] == [loops.Kind.SCATTER]
     assert writers[0].bytes < 1024
     assert plan.arena_bytes == 0
+
+
+def test_a_product_that_is_read_later_is_stored_after_its_cast():
+    a, b = (nn.Linear(48, 16).bfloat16().requires_grad_(False) for _ in range(2))
+    plan = planned(lambda x, y: a(x) + b(y), x.bfloat16(), y.bfloat16()).plan
+    assert [str(buffer.dtype) for buffer in arena_buffers(plan)] == ["bf16"]
+
+
+class Recurrence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.step = nn.Linear(48, 48)
+
+    def forward(self, x):
+        def body(i, h, rows):
+            h = self.step(h).tanh()
+            return i + 1, h, rows.index_copy(0, i[None], h[:1])
+
+        return torch.while_loop(lambda i, *_: i < 500, body, (torch.tensor(0), x, torch.zeros(500, 48)))[2]
+
+
+def test_a_loop_packs_its_weights_and_updates_its_rows_in_place():
+    (loop,) = (step for step in planned(Recurrence(), x).plan.steps if isinstance(step, Loop))
+    values = [value for launch in loop.body for value in launch.kernel.body]
+    assert [value.panel > 0 for value in values if isinstance(value, loops.Dot)] == [True]
+    assert max(launch.bytes for launch in loop.body) < 500 * 48

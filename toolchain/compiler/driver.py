@@ -1,12 +1,14 @@
 """A build from start to end: the stages, in order."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from toolchain.compiler.codegen.backend import Backend
 from toolchain.compiler.codegen.cpp.backend import CppBackend
+from toolchain.compiler.codegen.native import compile_object
 from toolchain.compiler.dump import Dump
 from toolchain.compiler.frontend.export import export_program
 from toolchain.compiler.frontend.importer import import_program
@@ -15,7 +17,7 @@ from toolchain.compiler.ir.plan import Plan
 from toolchain.compiler.ir.printing import node_names
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.options import Options, Progress, no_progress
-from toolchain.compiler.package import package
+from toolchain.compiler.package import package, runtime_jobs
 from toolchain.compiler.passes.pipeline import optimize
 from toolchain.compiler.planning.planner import make_plan
 from toolchain.compiler.provenance import record_provenance
@@ -66,6 +68,10 @@ def build(
     program = import_program(exported, options.allow_fallback)
     implied = "cuda" if (options.arch or "").startswith("sm_") else program.device
     backend = choose_backend(options.device or implied, options)
-    planned = plan_program(program, backend.target, Dump(options.dump), progress)
+    with ThreadPoolExecutor(1) as pool:
+        # The runtime depends on no model, so it compiles into the cache meanwhile. Packaging reports any failure.
+        for job in runtime_jobs(backend.target.device):
+            pool.submit(compile_object, *job)
+        planned = plan_program(program, backend.target, Dump(options.dump), progress)
     code = backend.compile(planned.plan.kernels, progress)
     package(output, program, planned.plan, backend, code, planned.provenance, options, progress)

@@ -11,7 +11,7 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.scalars import SCALAR_OPS
-from toolchain.compiler.passes.weights import is_plain_view
+from toolchain.compiler.passes.weights import is_plain_view, is_weight
 
 CHEAP = 8  # the cost up to which a value made of inputs and weights alone is recomputed wherever it is read
 DEEPEST = 48  # operators in a row inside one root
@@ -61,6 +61,16 @@ def _buffer_operands(node: Node) -> list[tuple[Node, tuple[int, ...] | None]]:
     return []
 
 
+def _with_bias_and_cast(product: Node, users: dict[Node, list[Node]]) -> Node:
+    """The end of the operators that belong in the product's kernel even if their reader goes elsewhere."""
+    end = product
+    for name in ("add", "cast"):
+        user = users[end][0] if len(users[end]) == 1 else end
+        if user.op == g.Pointwise(name) and user.shape == end.shape and not _is_free(user):
+            end = user if user is not end and all(arg is end or is_weight(arg) for arg in user.args) else end
+    return end
+
+
 def _demanded_roots(graph: Graph) -> Roots:
     roots, users = Roots(), graph.users()
     for node in graph.nodes:
@@ -69,6 +79,8 @@ def _demanded_roots(graph: Graph) -> Roots:
         if isinstance(node.op, g.MultiResult | g.ReadSize):
             for arg in node.args:
                 roots.reasons.setdefault(arg, "control flow, a size or a callback reads it")
+        if isinstance(node.op, g.Matmul | g.Conv):
+            roots.reasons.setdefault(_with_bias_and_cast(node, users), "it is a product's own bias or cast")
         for operand, order in _buffer_operands(node):
             source, private = operand, True
             while is_plain_view(source):

@@ -21,6 +21,7 @@ class _Sweep:
         self.groups: list[Group] = []
         self.last_write: dict[Buffer, int] = {}
         self.last_use: dict[Buffer, int] = {}
+        self.last_assertion = -1
 
     def add(self, launch: Launch) -> None:
         accesses = plan.accesses(launch)
@@ -43,7 +44,10 @@ class _Sweep:
         producer = max((self.last_write.get(buffer, -1) for buffer in reads), default=-1)
         reader = max((self.last_use.get(buffer, -1) for buffer in reads), default=-1)
         hazard = max((self.last_use.get(buffer, -1) for buffer, written in accesses if written), default=-1)
+        if any(written and buffer.space in (Space.STATE, Space.INPUT) for buffer, written in accesses):
+            hazard = max(hazard, self.last_assertion)  # a run that fails there must not have made this write
         if launch.failures:
+            self.last_assertion = len(self.groups)
             raise Refusal("an assertion has a launch of its own, so that a failure names it")
 
         def is_open(position: int) -> bool:
@@ -67,13 +71,13 @@ class _Sweep:
 
     def _join_sibling(self, launch: Launch, position: int) -> int | None:
         group = self.groups[position]
-        if not group.is_sibling(launch) or _is_copy_for_scatter(launch) or _is_copy_for_scatter(group.members[0]):
+        if not group.is_sibling(launch) or _is_plain_copy(launch) or _is_plain_copy(group.members[0]):
             return None
         group.absorb(launch)
         return position
 
 
-def _is_copy_for_scatter(launch: Launch) -> bool:
+def _is_plain_copy(launch: Launch) -> bool:
     """A plain copy of an input or a state stays alone: it may turn out not to be needed."""
     return len(launch.kernel.body) == 1 and launch.kernel.kind is Kind.POINTWISE
 

@@ -99,11 +99,11 @@ class _Region:
 
     def write_updates(self) -> None:
         """Every new value is complete before any old one is overwritten."""
-        staged = []
+        staged, targets = [], {self.homes[target] for target, _ in self.graph.updates}
         for target, value in self.graph.updates:
             buffer = self.homes.get(value)
             if buffer is not self.homes[target]:
-                if buffer is None or buffer.space is not Space.ARENA:
+                if buffer is None or buffer.space is not Space.ARENA or buffer in targets:
                     buffer = self.lowered.temporary(value.type)
                     self.copy(value, _whole(buffer), value)
                 staged.append((buffer, _whole(self.homes[target]), value))
@@ -175,20 +175,20 @@ class _Region:
     def lower_multi_result(self, node: Node, op: g.MultiResult) -> list[Buffer]:
         temporary = self.lowered.temporary
         operands = [self.homes[arg] for arg in node.args]
+        if isinstance(op, g.While):
+            carried = [self.contiguous(arg, node, fresh=True) for arg in node.args[: len(op.results)]]
+            inputs = carried + operands[len(carried) :]
+            predicate = temporary(op.test.outputs[0].node.type)
+            # A trip updates the carried values as a call updates the state.
+            body = replace(op.body, outputs=(), updates=tuple(zip(op.body.inputs, op.body.results())))
+            test = self.nested(op.test, inputs, [predicate])
+            self.steps.append(plan.Loop(predicate, test, self.nested(body, inputs, [])))
+            return carried
         results = [temporary(kind) for kind in op.results]
         if isinstance(op, g.Cond):
             then = (*self.nested(op.then, operands[1:], results), *(plan.SetSize(s, a) for s, a, _ in op.sizes))
             other = (*self.nested(op.otherwise, operands[1:], results), *(plan.SetSize(s, b) for s, _, b in op.sizes))
             self.steps.append(plan.Branch(operands[0], then, other))
-        elif isinstance(op, g.While):
-            carried = [self.contiguous(arg, node, fresh=True) for arg in node.args[: len(results)]]
-            inputs = carried + operands[len(results) :]
-            predicate = temporary(op.test.outputs[0].node.type)
-            test, body = self.nested(op.test, inputs, [predicate]), self.nested(op.body, inputs, results)
-            moves = [(new, old) for new, old in zip(results, carried) if 0 not in new.shape]
-            body += tuple(kernels.copy(self.values(), new, _whole(old), node) for new, old in moves)
-            self.steps.append(plan.Loop(predicate, test, body))
-            return carried
         else:
             assert isinstance(op, g.Fallback)
             arguments = tuple(self.contiguous(arg, node) for arg in node.args)

@@ -15,6 +15,7 @@ from toolchain.compiler.passes.packing import pack_weights
 from toolchain.compiler.passes.projections import merge_projections
 from toolchain.compiler.passes.rewriting import Ledger, in_every_graph, prune
 from toolchain.compiler.passes.simplify import simplify
+from toolchain.compiler.passes.sinking import sink_weights
 from toolchain.compiler.target import Target
 from toolchain.trace.origins import Fate
 
@@ -28,6 +29,8 @@ def optimize(program: Program, target: Target, dump: Dump | None = None) -> tupl
         ("cse", partial(merge_equal_nodes, ledger=ledger)),
         ("simplify", partial(simplify, ledger=ledger)),
         ("fold_constants", partial(fold_constants, ledger=ledger)),
+        ("sink_weights", sink_weights),
+        ("fold_sunk", partial(fold_constants, ledger=ledger)),
         ("simplify_folded", partial(simplify, ledger=ledger)),
         ("fold_affine", fold_affine),
         ("merge_projections", merge_projections),

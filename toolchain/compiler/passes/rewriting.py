@@ -40,17 +40,22 @@ def rewrite(graph: Graph, rule: Rule, origins: Mapping[Node, tuple[str, ...]] | 
     return b.finish([new[x] for x in graph.inputs], outputs, [(new[t], new[v]) for t, v in graph.updates])
 
 
+def with_subgraphs(node: Node, transform: Callable[[Graph], Graph]) -> g.Op:
+    """The operator of a branch or loop, with both its regions transformed."""
+    first, second = map(transform, node.subgraphs)
+    if isinstance(node.op, g.Cond):
+        return replace(node.op, then=first, otherwise=second)
+    assert isinstance(node.op, g.While)
+    return replace(node.op, test=first, body=second)
+
+
 def in_every_graph(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
     """Apply `transform` to each subgraph, innermost first, and then to the graph itself."""
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         if not node.subgraphs:
             return None
-        first, second = (in_every_graph(subgraph, transform) for subgraph in node.subgraphs)
-        if isinstance(node.op, g.Cond):
-            return b.effect(replace(node.op, then=first, otherwise=second), *args)
-        assert isinstance(node.op, g.While)
-        return b.effect(replace(node.op, test=first, body=second), *args)
+        return b.effect(with_subgraphs(node, lambda subgraph: in_every_graph(subgraph, transform)), *args)
 
     return transform(rewrite(graph, rule) if any(node.subgraphs for node in graph.nodes) else graph)
 

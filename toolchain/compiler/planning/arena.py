@@ -1,10 +1,10 @@
 """Lays out memory: one arena for the intermediates, in which buffers with separate lifetimes share space."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 from toolchain.compiler.ir import sym
-from toolchain.compiler.ir.plan import ALIGNMENT, Buffer
+from toolchain.compiler.ir.plan import ALIGNMENT, Buffer, Space
 from toolchain.compiler.ir.sym import Expr, Sym
 from toolchain.compiler.planning.order import Lifetime
 from toolchain.errors import UnsupportedError
@@ -48,26 +48,28 @@ class Bounds:
         return elements * buffer.dtype.size
 
 
-def _aligned(size: Sym) -> Sym:
-    return sym.ceildiv(size, ALIGNMENT) * ALIGNMENT
+def _padded(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def place_in_sequence(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, Sym], int]:
-    """Offsets for buffers that live as long as the model, and their total size."""
+    """Offsets for buffers that live as long as the model, and their total size. Tied weights are stored once."""
     offsets: dict[Buffer, Sym] = {}
+    places: dict[Hashable, int] = {}
     end = 0
     for buffer in buffers:
-        offsets[buffer] = end
-        size = _aligned(sym.product(buffer.shape) * buffer.dtype.size)
-        assert isinstance(size, int)
-        end += size
+        assert buffer.data is not None
+        memory = (buffer.data.data_ptr(), buffer.data.nbytes) if buffer.space is Space.WEIGHT else buffer
+        if memory not in places:
+            places[memory], end = end, end + _padded(buffer.data.nbytes)
+        offsets[buffer] = places[memory]
     return offsets, end
 
 
 def place_in_arena(lives: Mapping[Buffer, Lifetime], bounds: Bounds) -> tuple[dict[Buffer, Sym], Sym]:
     """Buffers of known size go largest first into the lowest gap. The others share slots that follow them."""
     sizes = {buffer: bounds.bytes_of(buffer) for buffer in lives}
-    fixed = {buffer: -(-size // ALIGNMENT) * ALIGNMENT for buffer, size in sizes.items() if isinstance(size, int)}
+    fixed = {buffer: _padded(size) for buffer, size in sizes.items() if isinstance(size, int)}
     placed: dict[Buffer, tuple[int, int]] = {}
     for buffer in sorted(fixed, key=lambda b: -fixed[b]):
         life, start = lives[buffer], 0
@@ -92,5 +94,5 @@ def place_in_arena(lives: Mapping[Buffer, Lifetime], bounds: Bounds) -> tuple[di
     end: Sym = max((high for _, high in placed.values()), default=0)
     for size, held in slots:
         offsets.update(dict.fromkeys(held, end))
-        end += _aligned(size)
+        end += sym.ceildiv(size, ALIGNMENT) * ALIGNMENT
     return offsets, end

@@ -62,14 +62,11 @@ def _region_in_place(region: Sequence[Step], top_level: bool, freed: set[str]) -
         if copy is None or copy[1].space is not Space.ARENA or not _feeds_scatter(steps, position, copy[1]):
             continue
         (source, to), later = copy, steps[position + 1 :]
-        dropped = [step]
-        if source.space in (Space.INPUT, Space.STATE) and top_level:
-            dropped += [other for other in later if _as_copy(other) == (to, source)]
-            later = [other for other in later if all(other is not gone for gone in dropped)]
-            allowed = len(dropped) == 2
-        else:  # inside a region, a buffer from outside may be read again, or on the next trip
-            made_here = any((source, True) in plan.accesses(other) for other in steps[:position])
-            allowed = source.space is Space.ARENA and (top_level or made_here)
+        dropped = [step, *(other for other in later if _as_copy(other) == (to, source))]
+        later = [other for other in later if all(other is not gone for gone in dropped)]
+        # Inside a region, a buffer from outside may be read again, or on the next trip.
+        local = top_level or any((source, True) in plan.accesses(other) for other in steps[:position])
+        allowed = len(dropped) == 2 or (source.space is Space.ARENA and local)
         if allowed and source not in _touched(later):
             freed.update(name for gone in dropped if isinstance(gone, Launch) for name, _ in gone.costs)
             steps[position:] = _renamed(later, to, source)

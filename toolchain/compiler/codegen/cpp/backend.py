@@ -9,7 +9,7 @@ from toolchain.compiler.codegen.cpp.machines import Machine, find_machine
 from toolchain.compiler.codegen.cpp.rows import emit_rows
 from toolchain.compiler.codegen.cpp.schedule import schedule
 from toolchain.compiler.codegen.cpp.syntax import Writer, memory_type
-from toolchain.compiler.codegen.cpp.tiles import emit_tiles
+from toolchain.compiler.codegen.cpp.tiles import emit_tiles, is_convolution_3x3
 from toolchain.compiler.codegen.native import Job, compile_objects
 from toolchain.compiler.ir import loops
 from toolchain.compiler.ir.loops import Kernel, Kind
@@ -43,14 +43,11 @@ def kernel_source(kernel: Kernel, machine: Machine) -> str:
 
 
 def _library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:
-    files = {Kind.CONTRACTION: ("panel", "product"), Kind.ATTENTION: ("panel", "attention"), Kind.SORT: ("sort",)}
-    if kernel.kind not in files:
-        return []
-    real = memory_type(next(value.dtype for value in kernel.body if isinstance(value, loops.Aggregate)))
+    parts = {Kind.CONTRACTION: ["panel", "product"], Kind.ATTENTION: ["panel", "attention"], Kind.SORT: ["sort"]}
+    files = parts.get(kernel.kind, []) + (["winograd"] if is_convolution_3x3(kernel) else [])
+    real = next((memory_type(value.dtype) for value in kernel.body if isinstance(value, loops.Aggregate)), "")
     flags = (*_FLAGS, *machine.flags, "-ffp-contract=fast", f"-DTC_REAL={real}")
-    return [
-        Job((LIBRARY / f"{file}.cpp").read_text(encoding="utf-8"), flags, (LIBRARY,)) for file in files[kernel.kind]
-    ]
+    return [Job(f'#include "{file}.cpp"\n', flags, (LIBRARY,)) for file in files]
 
 
 class CppBackend:

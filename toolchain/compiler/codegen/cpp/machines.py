@@ -34,7 +34,7 @@ MACHINES = MappingProxyType(
     {
         machine.name: machine
         for machine in (
-            Machine("avx512", "x86_64", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"), 16, 64, 96),
+            Machine("avx512", "x86_64", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"), 16, 64, 128),
             Machine("avx2", "x86_64", _AVX2, 8, 16, 256),
             Machine("neon", "aarch64", (), 4, 16, 256),
             Machine("generic", None, (), 4, 8, 256),

@@ -1,6 +1,7 @@
 """Emits matrix products, convolutions and attention: the block functions that the drivers of library/matrix.h call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from toolchain.compiler.codegen.cpp import syntax
 from toolchain.compiler.codegen.cpp.lanes import Emitter
@@ -10,9 +11,25 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Axis, Kernel, Role
 from toolchain.compiler.ir.sym import Sym
 
+WINOGRAD_CHANNELS = 64
+
 
 def _position(axes: Sequence[Axis]) -> Sym:
     return shapes.flatten([axis.var for axis in axes], shapes.dense_strides([axis.extent for axis in axes]))
+
+
+def is_convolution_3x3(kernel: Kernel) -> bool:
+    """Whether the kernel slides a 3x3 window with stride 1 over enough channels for Winograd's method to pay."""
+    dots = [value for value in kernel.body if isinstance(value, loops.Dot)]
+    rows, inner = kernel.with_role(Role.ROW), kernel.with_role(Role.REDUCE)
+    if len(dots) != 1 or not dots[0].panel or len(rows) < 2 or [axis.extent for axis in inner[:-1]] != [3, 3]:
+        return False
+    image, channels, (column,) = kernel.body[dots[0].args[0]], inner[-1].extent, kernel.with_role(Role.COLUMN)
+    wide = min(sym.bounds(channels)[0], sym.bounds(column.extent)[0]) >= WINOGRAD_CHANNELS and channels % 16 == 0
+    if not (wide and isinstance(image, loops.Load) and image.dtype is DType.F32) or loops.lookups(*image.formulas):
+        return False
+    slid = {row.name: row.var + tap.var for row, tap in zip(rows[-2:], inner)} | {tap.name: 0 for tap in inner[:2]}
+    return all(sym.substitute(formula, slid) == formula for formula in image.formulas)
 
 
 class _Tiles:
@@ -29,6 +46,16 @@ class _Tiles:
     def count(self, *axes: Axis) -> str:
         return self.emit.text(sym.product(axis.extent for axis in axes))
 
+    @contextmanager
+    def block_scope(self, name: str) -> Iterator[None]:
+        with self.emit.scope(f"static void {name}(const Args& args, const Block<{self.real}>& block)"):
+            self.emit.unpack("args.")
+            self.out.line("const int64_t start = block.column, stop = start + block.columns;")
+            self.emit.decode("block.batch", self.batch)
+            self.emit.decode("block.tap", self.taps)
+            yield
+        self.out.line("")
+
     def block_function(
         self,
         name: str,
@@ -39,11 +66,7 @@ class _Tiles:
         ragged: bool = False,
     ) -> str:
         emit, out = self.emit, self.out
-        with emit.scope(f"static void {name}(const Args& args, const Block<{self.real}>& block)"):
-            emit.unpack("args.")
-            out.line("const int64_t start = block.column, stop = start + block.columns;")
-            emit.decode("block.batch", self.batch)
-            emit.decode("block.tap", self.taps)
+        with self.block_scope(name):
             early = self.kernel.before_aggregates(roots)
             emit.hoist(early, [*rows, column])
             with emit.scope("for (int64_t i = 0, rows = block.rows; i < rows; ++i)"):
@@ -53,7 +76,6 @@ class _Tiles:
                     out.line(f"{self.real}* __restrict second = block.second + i * block.stride - start;")
                 emit.hoist(early, [column])
                 emit.vector_loop(column, body, ranged=True, ragged=ragged)
-        out.line("")
         return name
 
     def fill(self, name: str, k: int, rows: Sequence[Axis], column: Axis, add: bool = False) -> str:
@@ -63,6 +85,16 @@ class _Tiles:
             x = syntax.cast(self.emit.value(k), self.kernel.body[k].dtype, self.dtype)
             self.out.line(f"store(line + q * W, {'load(line + q * W) + ' * add}{x});")
 
+        def for_all_rows() -> None:
+            x = self.emit.value(k)
+            self.out.line(f"{self.real}* line = block.data + q * W - start;")
+            self.out.line("for (int64_t i = block.rows; i--; line += block.stride)")
+            self.out.line(f"  store(line, load(line) + {x});")
+
+        if add and self.kernel.varies[k].isdisjoint(axis.name for axis in rows):
+            with self.block_scope(name):
+                self.emit.vector_loop(column, for_all_rows, ranged=True, ragged=True)
+            return name
         return self.block_function(name, rows, column, [k], body, ragged=add)
 
     def finish(self) -> str:
@@ -120,9 +152,10 @@ class _Tiles:
             left = f"nullptr, 0, {self.fill('fill_left', dots[0].args[0], self.rows, self.depth)}"
         right = ", ".join(self.weights(number, dot) for number, dot in enumerate(dots))
         sizes = [self.count(*axes) for axes in (self.batch, self.rows, [self.column], self.taps, [self.depth])]
-        return (
-            f"multiply<{self.real}>(args, {{{', '.join(sizes)}, {left}, {len(dots)}, {{{right}}}, {self.finish()}}});"
-        )
+        product = f"{{{', '.join(sizes)}, {left}, {len(dots)}, {{{right}}}, {self.finish()}}}"
+        if is_convolution_3x3(self.kernel):
+            return f"convolve_3x3(args, {product}, {self.count(self.rows[-2])}, {self.count(self.rows[-1])});"
+        return f"multiply<{self.real}>(args, {product});"
 
     def attention(self, core: loops.Attend) -> str:
         key, (depth,) = self.depth, self.kernel.with_role(Role.DEPTH)

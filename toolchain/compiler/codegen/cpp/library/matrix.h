@@ -46,6 +46,27 @@ template <class T> struct Attention {
 template <class T> void multiply(const Args& args, const Product<T>& product);
 template <class T> void attend(const Args& args, const Attention<T>& attention);
 
+// A product that is a 3x3 convolution of stride 1 over images of this size, with packed weights and a filled input.
+void convolve_3x3(const Args& args, const Product<float>& product, int64_t height, int64_t width);
+
+// Units of work, in blocks whose units share preparation. Workers claim long runs first, so that each keeps its block
+// and its prefetch, and short ones last, so that all end together.
+struct Units {
+  int64_t per_block, count, workers, next = 0;
+  Units(int64_t count, int64_t per_block, int64_t threads)
+      : per_block(per_block), count(count), workers(smaller(threads, count)) {}
+
+  bool claim(int64_t& first, int64_t& last) {
+    first = __atomic_load_n(&next, __ATOMIC_RELAXED);
+    do {
+      if (first >= count) return false;
+      last = workers == 1 ? count : first + larger((count - first) / (2 * workers), 1);
+      if (last - first > per_block) last -= last % per_block;
+    } while (!__atomic_compare_exchange_n(&next, &first, last, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+    return true;
+  }
+};
+
 // c (+)= a b, for one panel b[depth][PANEL]. Whole vectors of c are written. `upcoming` is memory to prefetch meanwhile,
 // as large as this part of b.
 template <class T>

@@ -17,19 +17,9 @@ constexpr int64_t BLOCK_BYTES = 256 << 10, FEWEST_ROWS = 72, MOST_ROWS = 144;
 struct Work {
   const Args& args;
   const Product<Real>& p;
-  int64_t height, blocks, strips, units, workers;
-  mutable int64_t next;
-
-  // Long runs of units first, so that a worker keeps its block and its prefetch; short ones last, so that all end together.
-  bool claim(int64_t& first, int64_t& last) const {
-    first = __atomic_load_n(&next, __ATOMIC_RELAXED);
-    do {
-      if (first >= units) return false;
-      last = workers == 1 ? units : first + larger((units - first) / (2 * workers), 1);
-      if (last - first > strips) last -= last % strips;
-    } while (!__atomic_compare_exchange_n(&next, &first, last, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
-    return true;
-  }
+  int64_t height, blocks;
+  int64_t whole, slices;  // the units after the first `whole` are cut into slices of rows, so that no worker idles
+  mutable Units units;
 };
 
 struct Left {
@@ -71,19 +61,22 @@ void work(const void* context, int64_t, void* scratch) {
   if (!memory.data) return;
   Real *sums = (Real*)memory.data, *panel = sums + 2 * sums_size, *filled = panel + panel_size;
 
-  Left a{};
-  int64_t held = -1;
-  for (int64_t unit, last; w.claim(unit, last);) {
-    for (; unit < last; ++unit) {
-      int64_t block = unit / w.strips, column = unit % w.strips * STRIP, columns = smaller(STRIP, p.columns - column);
-      if (block != held) {
-        held = block;
-        int64_t batch = block / w.blocks, row = block % w.blocks * w.height;
-        a = {filled, stride, batch, row, smaller(w.height, p.rows - row)};
-        if (p.left) a.data = p.left(w.args, batch) + row * p.left_stride, a.stride = p.left_stride;
+  Left held{nullptr, 0, -1};
+  for (int64_t claimed, last; w.units.claim(claimed, last);) {
+    for (; claimed < last; ++claimed) {
+      const int64_t cut = claimed - w.whole, unit = cut < 0 ? claimed : w.whole + cut / w.slices;
+      const int64_t block = unit / w.units.per_block, batch = block / w.blocks, row = block % w.blocks * w.height;
+      const int64_t column = unit % w.units.per_block * STRIP, columns = smaller(STRIP, p.columns - column);
+      if (batch != held.batch || row != held.row) {
+        held = {filled, stride, batch, row, smaller(w.height, p.rows - row)};
+        if (p.left) held.data = p.left(w.args, batch) + row * p.left_stride, held.stride = p.left_stride;
         for (int64_t tap = 0; !p.left && tap < p.taps; ++tap)
-          p.fill_left(w.args, {batch, tap, row, a.rows, 0, p.depth, filled + tap * p.depth, stride});
+          p.fill_left(w.args, {batch, tap, row, held.rows, 0, p.depth, filled + tap * p.depth, stride});
       }
+      const int64_t from = cut < 0 ? 0 : held.rows * (cut % w.slices) / w.slices;
+      const int64_t to = cut < 0 ? held.rows : held.rows * (cut % w.slices + 1) / w.slices;
+      const Left a{held.data + from * held.stride, held.stride, batch, row + from, to - from};
+      if (a.rows == 0) continue;
       if (depth == 0) __builtin_memset(sums, 0, 2 * sums_size * sizeof(Real));
       for (int64_t at = column; depth && at < column + columns; at += WIDTH) {
         for (int which = 0; which < p.products; ++which) {
@@ -114,9 +107,11 @@ template <class T> void multiply(const Args& args, const Product<T>& p) {
   if (!p.left) height = smaller(height, larger(TC_SCRATCH_BYTES / 2 / (depth * int64_t(sizeof(T))), 6));
   while (height > 24 && p.batches * ceil_div(p.rows, height) * strips < 4 * workers && workers > 1) height = ceil_div(height, 2);
   height = smaller(round_up(ceil_div(p.rows, ceil_div(p.rows, height)), 6), p.rows);
-  const int64_t blocks = ceil_div(p.rows, height), units = p.batches * blocks * strips;
-  Work w{args, p, height, blocks, strips, units, smaller(workers, units), 0};
-  args.cpu->parallel(args.cpu, w.workers, work, &w);
+  const int64_t blocks = ceil_div(p.rows, height);
+  const int64_t units = p.batches * blocks * strips, odd = units % workers;
+  const int64_t slices = odd ? larger(smaller(workers / odd, height / 6), 1) : 1;
+  Work w{args, p, height, blocks, units - odd, slices, Units(units - odd + odd * slices, strips, workers)};
+  args.cpu->parallel(args.cpu, w.units.workers, work, &w);
 }
 
 template void multiply(const Args&, const Product<Real>&);

@@ -66,29 +66,26 @@ template <class V> TC_INLINE V floor(V x) {
 template <class V> TC_INLINE V ceil(V x) { return -floor(-x); }
 template <class V> TC_INLINE V trunc(V x) { return with_sign_of(floor(magnitude(x)), x); }
 
-// exp(x) is the result times 2^n, where n is in the low bits of `biased`. |x| must be under 1e5.
-TC_INLINE vf32 exp_mantissa(vf32 x, vi32& biased) {
-  constexpr float shifter = 0x1.8p23f;
-  vf32 shifted = fma(x, splat<vf32>(1.44269504f), splat<vf32>(shifter)), n = shifted - shifter;
-  vf32 r = fma(n, splat<vf32>(-0x1.7f7d1cp-20f), fma(n, splat<vf32>(-0x1.62e4p-1f), x));
-  biased = bits<vi32>(shifted);
-  return polynomial(r, 1.0f, 1.0f, 0.5f, 0.166665182f, 0.041666206f, 0.00836888794f, 0.00139504881f);
-}
+// Adding this rounds a number under 2^22 to a whole one, and leaves that in the low bits.
+constexpr float SHIFTER = 0x1.8p23f;
+constexpr float LOG2_E = 1.44269504f;
 
 TC_INLINE vf32 exp(vf32 x) {
   x = x < -104.0f ? splat<vf32>(-104.0f) : x;
   x = x > 89.0f ? splat<vf32>(89.0f) : x;
-  vi32 biased;
-  vf32 mantissa = exp_mantissa(x, biased);
-  vi32 n = biased - 0x4b400000, half = n >> 1;  // two factors reach the subnormals and infinity
+  vf32 shifted = fma(x, splat<vf32>(LOG2_E), splat<vf32>(SHIFTER)), whole = shifted - SHIFTER;
+  vf32 r = fma(whole, splat<vf32>(-0x1.7f7d1cp-20f), fma(whole, splat<vf32>(-0x1.62e4p-1f), x));
+  vf32 mantissa = polynomial(r, 1.0f, 1.0f, 0.5f, 0.166665182f, 0.041666206f, 0.00836888794f, 0.00139504881f);
+  vi32 n = bits<vi32>(shifted) - bits<int32_t>(SHIFTER), half = n >> 1;  // two factors reach the subnormals and infinity
   return mantissa * bits<vf32>((half + 127) << 23) * bits<vf32>((n - half + 127) << 23);
 }
 
-// exp for x <= 0, as softmax needs it. What would be subnormal, and slow in the product that follows, is zero.
+// exp for x <= 0, as attention needs it: the error stays under an ulp of exp(0). What would be subnormal, and slow in
+// the product that follows, is zero.
 TC_INLINE vf32 exp_of_nonpositive(vf32 x) {
-  vi32 biased;
-  vf32 mantissa = exp_mantissa(x, biased);
-  return bits<vf32>(bits<vi32>(mantissa * bits<vf32>((biased + 127) << 23)) & ~(x < -80.0f));
+  vf32 power = x * LOG2_E, shifted = power + (SHIFTER + 127), fraction = power - (shifted - (SHIFTER + 127));
+  vf32 mantissa = polynomial(fraction, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f);
+  return bits<vf32>(bits<vi32>(mantissa * bits<vf32>(bits<vi32>(shifted) << 23)) & ~(x < -80.0f));
 }
 TC_INLINE vf64 exp_of_nonpositive(vf64 x) { return exp(x); }
 
