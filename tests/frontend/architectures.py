@@ -56,6 +56,8 @@ ARCHITECTURES = {
     "ModernBertModel": {"local_attention": 8},
     "ConvBertModel": {},
     "RoFormerModel": {},
+    "BigBirdModel": {},
+    "FNetModel": {},
     "XLNetModel": {},
     "EsmModel": {"vocab_size": 33, "position_embedding_type": "rotary", "pad_token_id": 1},
     # Decoders
@@ -71,6 +73,8 @@ ARCHITECTURES = {
     "Gemma2ForCausalLM": {},
     "Phi3ForCausalLM": {},
     "MixtralForCausalLM": {},
+    "GptOssForCausalLM": {},
+    "Llama4ForCausalLM": {},
     "MambaForCausalLM": {},
     # Encoder-decoders
     "T5ForConditionalGeneration": {},
@@ -103,7 +107,7 @@ ARCHITECTURES = {
     "Wav2Vec2ConformerModel": WAVE,
     "ASTForAudioClassification": {"max_length": 48, "num_mel_bins": 32},
     "Speech2TextModel": {"conv_channels": 16},
-    "EncodecModel": {"num_filters": 4, "codebook_size": 16, "upsampling_ratios": [4, 2], "target_bandwidths": [24.0]},
+    "Data2VecAudioModel": WAVE,
 }
 
 

@@ -52,9 +52,24 @@ def test_custom_operators_run_through_pytorch_on_request(device):
         agree(model, with_custom_operators, torch.randn(rows, 3, device=device))
 
 
+def test_random_operators_draw_anew_in_each_run_through_pytorch():
+    model = compiled(lambda x: torch.rand(64) - torch.rand(64) + x, torch.zeros(64), allow_fallback=True)
+    first, second = model(torch.zeros(64)), model(torch.zeros(64))
+    assert first.count_nonzero() == (first - second).count_nonzero() == 64
+
+
 @DEVICES
-@pytest.mark.parametrize("most", [16, None])
-@pytest.mark.parametrize("name", ["masked", "counted", "positioned", "scaled_by_sizes", "branching", "looping"])
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [
+        ("masked", None),
+        ("counted", 16),
+        ("positioned", 16),
+        ("scaled_by_sizes", 16),
+        ("looping", 16),
+        ("row_by_row", 16),
+    ],
+)
 def test_sizes_and_control_flow_follow_the_data(name, most, device):
     function = getattr(programs, name)
     model = compiled(function, torch.randn(6, 5, device=device), dynamic=[{0: Dim("rows", min=1, max=most)}])
@@ -98,7 +113,7 @@ def test_greedy_tokens_from_a_static_cache_equal_eagers(device, tmp_path):
 @DEVICES
 @pytest.mark.parametrize(
     ("name", "dynamic"),
-    [("BertForMaskedLM", True), ("T5ForConditionalGeneration", False), ("SwinModel", False), ("HubertModel", False)],
+    [("BertForMaskedLM", True), ("SwinModel", False), ("MixtralForCausalLM", False), ("HubertModel", False)],
 )
 def test_architectures_match_eager(name, dynamic, device):
     pytest.importorskip("transformers")

@@ -78,6 +78,17 @@ def test_nodes_that_compute_nothing_have_their_fates():
     }
 
 
+def test_a_refused_write_matters_only_if_its_tensor_is_read():
+    def function(x, read):
+        scratch = x + 1
+        scratch[0].uniform_()
+        return scratch.sum() if read else x * 2
+
+    assert Evaluated(exported(function, torch.ones(2, 2), False))(torch.ones(2, 2), False)[0].sum() == 8
+    with pytest.raises(UnsupportedError, match="uniform_"):
+        import_program(exported(function, torch.ones(2, 2), True))
+
+
 def test_a_decomposition_keeps_the_origin_of_its_operator():
     program = import_program(exported(lambda x: x.logsumexp(0), torch.ones(4, 3)))
     assert {node.origins for node in program.graph.nodes if node.args} == {("logsumexp",)}

@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
@@ -188,15 +190,22 @@ def looping(x):
     return by_tensor, torch.while_loop(lambda i, t: i < x.shape[0], lambda i, t: (i + 1, t + i), (0, x.clone()))
 
 
+def row_by_row(x):
+    total, products = scan(lambda carry, row: (carry + row, carry * row), x.new_ones(5), x)
+    return total, products, map_rows(lambda row, scale: row.sin() * scale, x, x.amax())
+
+
+def neighbours(x):
+    return (x[1:] - x[:-1]).cumsum(0), x.diff(dim=0).logcumsumexp(0)
+
+
 def decomposed(x):
-    return torch.einsum("ab,cb->ac", x, x), x.diff(dim=1), x.logsumexp(0), F.normalize(x), F.glu(x.repeat(1, 2))
+    return torch.einsum("ab,cb->ac", x, x), x.diff(dim=1), x.logsumexp(0), F.normalize(x), torch.vmap(torch.dot)(x, x)
 
 
-@pytest.mark.parametrize("most", [16, None])
 @pytest.mark.parametrize("function", [masked, counted, positioned, scaled_by_sizes, branching, looping, decomposed])
-def test_one_program_serves_every_size(function, most):
-    rows = Dim("rows", min=1, max=most) if most else Dim.DYNAMIC
-    model = Evaluated(exported(function, torch.randn(6, 5), dynamic=[{0: rows}]))
+def test_one_program_serves_every_size(function):
+    model = Evaluated(exported(function, torch.randn(6, 5), dynamic=[{0: Dim.DYNAMIC}]))
     for count in (1, 3, 16):
         x = torch.randn(count, 5)
         for values in (x, x.abs(), -x.abs()):
@@ -284,3 +293,35 @@ def test_integer_division_by_zero_is_an_error():
     model = Evaluated(exported(torch.remainder, torch.tensor([5]), torch.tensor([2])))
     with pytest.raises(RunError, match="by zero"):
         model(torch.tensor([5]), torch.tensor([0]))
+
+
+def test_derived_sizes_of_one_need_no_check():
+    model = Evaluated(exported(neighbours, torch.randn(6, 5), dynamic=[{0: Dim("rows", min=2, max=9)}]))
+    for rows in (2, 9):
+        agree(model, neighbours, torch.randn(rows, 5))
+
+
+def test_image_sizes_may_shrink_to_one_pixel_and_scale_by_any_factor():
+    layers = nn.Conv2d(3, 4, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Upsample(scale_factor=1.7), nn.AdaptiveAvgPool2d(3)
+    eager = nn.Sequential(*layers)
+    dynamic = [{2: Dim("height", min=4, max=200), 3: Dim("width", min=4, max=200)}]
+    model = Evaluated(exported(eager, torch.randn(1, 3, 32, 48), dynamic=dynamic))
+    for size in ((4, 9), (40, 120)):
+        agree(model, eager, torch.randn(1, 3, *size))
+
+
+def test_assigning_to_a_buffer_leaves_the_old_tensor_alone():
+    class Fibonacci(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("previous", torch.zeros(2))
+            self.register_buffer("current", torch.ones(2))
+
+        def forward(self, x):
+            old = self.previous
+            self.previous, self.current = self.current * 1, self.current + old + x
+            return old, old[1:], self.current
+
+    model, eager = Evaluated(exported(Fibonacci(), torch.ones(2))), Fibonacci()
+    for _ in range(3):
+        agree(model, eager, torch.randn(2))

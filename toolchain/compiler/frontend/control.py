@@ -15,10 +15,12 @@ from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.dispatch import Missing, as_node, call_op, from_node, results_of
 from toolchain.compiler.frontend.fallback import call_back
 from toolchain.compiler.frontend.numbers import NUMBER_TYPES, scalar_node
-from toolchain.compiler.frontend.sizes import SYMBOLIC, Symbolic
+from toolchain.compiler.frontend.ops.looping import repeated
+from toolchain.compiler.frontend.ops.terms import Term
+from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, Symbolic
 from toolchain.compiler.frontend.values import Number, Refusal, leaves, mapped
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import sym
+from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
@@ -50,6 +52,11 @@ def _region(outer: Interpreter, call: PreGradNode, body: fx.GraphModule, operand
     return results_of(c, mapped(lambda x: Number(scalar_node(c, x)) if isinstance(x, Symbolic) else x, results), fake)
 
 
+def _require_unchanged(operands: Sequence[Any]) -> None:
+    if any(isinstance(x, Ref) and x.cell.writer for x in operands):
+        raise Refusal("its body changes an operand in place; change a clone and return that")
+
+
 class _Operands:
     """The tensors that a subgraph takes: its tensor operands, the numbers that it carries, and pending `item()`s."""
 
@@ -77,8 +84,7 @@ class _Operands:
                 operands[k] = Symbolic.of(fake, sizes)
         builder.origins = (call.name,)
         results = replace(outer, sizes=sizes, prefix=f"{call.name}.{label}.", parent=call).run(body, operands)
-        if any(isinstance(x, Ref) and x.cell.writer for x in operands):
-            raise Refusal("its body changes an operand in place; change a clone and return that")
+        _require_unchanged(operands)
         return builder.finish(inputs, [g.Output(as_node(Call(sizes), x)) for x in leaves(results) if x is not None])
 
 
@@ -133,6 +139,36 @@ def _while(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any
     return _picked(c, g.While(types, test, body), passed.nodes, fake)
 
 
+def _over_rows(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
+    """`scan`, and `map` as a scan that carries nothing: a loop that fills its results row by row."""
+    body, initial, sequences, fixed = args
+    c = Call(outer.sizes)
+    rows, fakes = [as_node(c, x) for x in sequences], list(leaves(fake))
+    metas = [Meta(x.meta["val"], c.sizes) for x in body.graph.find_nodes(op="placeholder")[: len(initial) + len(rows)]]
+    stacked = [Meta(x, c.sizes) for x in fakes[len(initial) :]]
+    empty = [c.full(0, meta.dtype, meta.stored_shape) for meta in stacked]
+    shared = [(as_node(c, x), x.meta) if isinstance(x, Ref) else None for x in fixed]
+
+    def trip(step: Term, *state: Term) -> list[Term]:
+        builder = Builder()
+        builder.nodes, builder.origins = c.nodes, c.origins
+        current = [
+            c.view(x, x.shape[1:], (g.looked_up(0), *shapes.axes(x.shape[1:])), lookups=[step.node]) for x in rows
+        ]
+        operands = list(map(stored, [*(x.node for x in state[: len(initial)]), *current], metas))
+        operands += [stored(*tensor) if tensor else x for tensor, x in zip(shared, fixed)]
+        results = _inline(replace(outer, sizes=outer.sizes.nested(builder)), call, body, operands)
+        _require_unchanged(operands)
+        new = [as_node(c, x) for x in leaves(results)]
+        for k in range(len(initial), len(new)):
+            new[k] = c.scatter(state[k].node, new[k], (g.looked_up(0), *shapes.axes(new[k].shape)), [step.node])
+        return [Term(c, x) for x in new]
+
+    state = [Term(c, x) for x in (*(as_node(c, x) for x in initial), *empty)]
+    final = iter(repeated(c, rows[0].shape[0], trip, *state, unroll=-1))
+    return results_of(c, mapped(lambda x: from_node(c, next(final).node, x), fake), fake)
+
+
 def _functionalized(outer: Interpreter, op: Any, kwargs: dict[str, Any], fake: Any) -> Any:
     """A mutating operator that an earlier functionalisation wrapped: it runs on copies, which are further results."""
     c = Call(outer.sizes)
@@ -167,6 +203,10 @@ def call_higher_order(
             return _cond(outer, call, args, fake)
         case "while_loop":
             return _while(outer, call, args, fake)
+        case "scan":
+            return _over_rows(outer, call, args, fake)
+        case "map_impl":
+            return _over_rows(outer, call, [args[0], [], *args[1:]], fake)
         case "invoke_subgraph":
             return _region(outer, call, args[0], args[2:], fake)
         case "wrap_with_set_grad_enabled":

@@ -90,6 +90,8 @@ def _failure(error: Exception) -> str:
         0
     ]
     reason = re.sub(r" For more information, run with TORCH_LOGS=.*", "", reason).strip()
+    if re.search(r"Found <class '[\w.]+Cache'> in output", reason):
+        reason = "it returns a cache object; pass use_cache=False, or keep the cache in buffers"
     return f"torch.export could not trace the model{place}: {type(error).__name__}: {reason}"
 
 

@@ -7,7 +7,6 @@ import orjson
 import torch
 from torch._ops import OpOverload
 
-from toolchain.compiler.frontend import registry
 from toolchain.compiler.frontend.aliases import Ref, stored
 from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.dispatch import as_node, from_node, results_of
@@ -23,15 +22,13 @@ def _stored_type(x: Any, sizes: Sizes) -> g.TensorType:
         return g.TensorType(NUMBER_TYPES[x.node.pytype if isinstance(x, SYMBOLIC) else type(x)], ())
     meta = Meta(x, sizes)
     try:
-        return g.TensorType(meta.dtype, (*meta.shape, 2) if meta.is_complex else meta.shape)
+        return g.TensorType(meta.dtype, meta.stored_shape)
     except NoFormula:
         raise Refusal("it has no lowering, and cannot run through PyTorch as its size depends on the data") from None
 
 
 def call_back(sizes: Sizes, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], fake: Any) -> Any:
     """The operator works on copies. Those that it writes to come back as further results."""
-    if registry.is_random(op):
-        raise Refusal(registry.RANDOM)
     given = dict(zip((a.name for a in op._schema.arguments), args)) | kwargs
     writes = {a.name: a.alias_info.is_write for a in op._schema.arguments if a.alias_info}
     if not all(writes.values()):

@@ -20,7 +20,7 @@ from toolchain.compiler.frontend.numbers import check, rules_out_one
 from toolchain.compiler.frontend.signature import Argument
 from toolchain.compiler.frontend.sizes import SYMBOLIC, Sizes, Symbolic, limits
 from toolchain.compiler.frontend.stacks import is_pytorchs
-from toolchain.compiler.frontend.values import Refusal
+from toolchain.compiler.frontend.values import Refusal, leaves
 
 
 def _slope(expr: Any, symbol: Any) -> tuple[int, int] | None:
@@ -29,16 +29,16 @@ def _slope(expr: Any, symbol: Any) -> tuple[int, int] | None:
     return (int(step), int(start)) if step.is_Integer and step > 0 and expr == step * symbol + start else None
 
 
-def _range(exported: ExportedProgram, symbol: Any, named: bool) -> tuple[float, float]:
+def _range(exported: ExportedProgram, symbol: Any, stated: bool | None) -> tuple[float, float]:
     """Export traces as if sizes were at least 2. What the user allowed shows in the ranges of the input dimensions."""
-    ranges = exported.range_constraints
+    ranges = exported.range_constraints  # with Dim.AUTO, no range is `stated`; a saved program cannot tell
     lo, hi = limits(ranges[symbol]) if symbol in ranges else (0, math.inf)
     if lo == 2:
         derived = [
             (limits(r)[0], _slope(e, symbol)) for e, r in ranges.items() if e != symbol and e.free_symbols == {symbol}
         ]
         lows = [math.ceil((low - line[1]) / line[0]) for low, line in derived if line and math.isfinite(low)]
-        lo = min(2, max(lows)) if lows else 2 if named or math.isfinite(hi) else 1
+        lo = min(2, max(lows)) if lows else 2 if (math.isfinite(hi) if stated is None else stated) else 1
     return max(lo, 0), hi
 
 
@@ -61,7 +61,8 @@ def _dim_names(env: Any) -> dict[Any, str]:
 
 def bind_symbols(exported: ExportedProgram, sizes: Sizes, arguments: Sequence[Argument]) -> None:
     tensors = [a for a in arguments if isinstance(a.fake, torch.Tensor)]
-    names = _dim_names(_shape_env(arguments))
+    env = _shape_env(arguments)
+    names, original = _dim_names(env), bool(getattr(env, "var_to_sources", None))
     dims = [(a, d, raw) for a in tensors for d, raw in enumerate(a.fake.shape) if isinstance(raw, torch.SymInt)]
     for argument, dim, raw in sorted(dims, key=lambda item: not item[2].node.expr.is_Symbol):
         expr = raw.node.expr
@@ -70,7 +71,7 @@ def bind_symbols(exported: ExportedProgram, sizes: Sizes, arguments: Sequence[Ar
             continue
         seen = raw.node.hint  # the traced size; a stored example may have a size of 1, which hides the layout
         line = _slope(expr, new[0]) if len(expr.free_symbols) == 1 else None
-        lo, hi = _range(exported, new[0], new[0] in names)
+        lo, hi = _range(exported, new[0], new[0] in names if original else None)
         if line is None:
             raise Refusal(f"dimension {dim} of {argument.name} is {expr}, which does not determine its symbols")
         example = int(min(max(lo, 2), hi)) if seen is None else (int(seen) - line[1]) // line[0]
@@ -83,7 +84,12 @@ def _either(on_integers: Any, on_floats: Any) -> Any:
 
 
 _OPERATORS = MappingProxyType(
-    {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: operator.pow}
+    {
+        ast.Add: operator.add,
+        ast.Sub: operator.sub,
+        ast.Mult: operator.mul,
+        ast.Pow: _either(operator.pow, functions.FloatPow),
+    }
     | {ast.FloorDiv: functions.FloorDiv, ast.Mod: functions.PythonMod}
     | {ast.Div: _either(functions.IntTrueDiv, functions.FloatTrueDiv)}
     | {ast.Eq: sympy.Eq, ast.NotEq: sympy.Ne, ast.Lt: sympy.Lt, ast.LtE: sympy.Le, ast.Gt: sympy.Gt, ast.GtE: sympy.Ge}
@@ -92,7 +98,7 @@ _OPERATORS = MappingProxyType(
 _FUNCTIONS = MappingProxyType(
     {"max": functions.Max, "min": functions.Min, "abs": sympy.Abs, "float": functions.ToFloat}
     | {"floor": functions.FloorToInt, "ceil": functions.CeilToInt, "trunc": functions.TruncToInt}
-    | {"int": functions.TruncToInt, "round": functions.RoundToInt}
+    | {"sqrt": functions.OpaqueUnaryFn_sqrt, "int": functions.TruncToInt, "round": functions.RoundToInt}
 )
 
 
@@ -143,8 +149,16 @@ def _parse(node: ast.expr, arguments: Sequence[Argument]) -> Any:
         case ast.Subscript(ast.Call(ast.Attribute(_, "stride"))) | ast.Call(ast.Attribute(_, "storage_offset")):
             raise _AboutLayout
         case ast.Call(function, args):
-            return _FUNCTIONS[ast.unparse(function).rpartition(".")[2].removeprefix("sym_")](*parsed(*args))
+            return _FUNCTIONS[ast.unparse(function).rpartition(".")[2].lstrip("_").removeprefix("sym_")](*parsed(*args))
     return _expr(_argument(node, arguments))
+
+
+def _is_incidental(condition: Any, frame: Any) -> bool:
+    """Shape rules have short cuts for empty, broadcast and contiguous tensors. The general way suits those too."""
+    if not is_pytorchs(getattr(frame, "filename", "")):
+        return False
+    about_layout = "_prims_common" in frame.filename and re.search("contiguous|dense|stride|perm", frame.name)
+    return isinstance(condition, sympy.Ne) or rules_out_one(condition) or bool(about_layout)
 
 
 def incidental(arguments: Sequence[Argument]) -> frozenset[Any]:
@@ -154,25 +168,41 @@ def incidental(arguments: Sequence[Argument]) -> frozenset[Any]:
     for item in (item for items in getattr(env, "deferred_runtime_asserts", {}).values() for item in items):
         frames = [f for f in item.stack.summary() if f.filename not in uninteresting_files()]
         asked.append((item.expr, frames[-1] if frames else None))
-    inside = [(expr, is_pytorchs(getattr(frame, "filename", ""))) for expr, frame in asked if rules_out_one(expr)]
-    own = {expr.xreplace(env.replacements) for expr, framework in inside if not framework}
-    return frozenset({expr.xreplace(env.replacements) for expr, _ in inside} - own)
+    verdicts = [(expr.xreplace(env.replacements), _is_incidental(expr, frame)) for expr, frame in asked]
+    return frozenset({expr for expr, spare in verdicts if spare} - {expr for expr, spare in verdicts if not spare})
 
 
 def is_among(condition: Any, conditions: frozenset[Any], sizes: Sizes) -> bool:
     """Compared in the integer algebra, as export spells one condition in several ways."""
-    if not rules_out_one(condition):
+    if not conditions:
         return False
-    known = [e for e in (condition, *conditions) if all(symbol in sizes.known for symbol in e.free_symbols)]
+    if condition in conditions:
+        return True
+    plain = [e for e in (condition, *conditions) if not e.has(sympy.Float)]
+    known = [e for e in plain if all(symbol in sizes.known for symbol in e.free_symbols)]
     try:
         return known[:1] == [condition] and sizes.convert(condition) in map(sizes.convert, known[1:])
     except Refusal:
         return False
 
 
+def _first_reader(exported: ExportedProgram, condition: Any, sizes: Sizes) -> tuple[str, ...]:
+    """A condition on numbers, or on rounded sizes, may take a kernel. That belongs to the first operator it is about."""
+    parts = [e for e in sympy.preorder_traversal(condition) if e in sizes.scalars or type(e).__name__.endswith("ToInt")]
+    calls = [node for node in exported.graph.nodes if node.op == "call_function"] if parts else []
+    for node in calls:
+        for value in leaves([source.meta.get("val") for source in (node, *node.all_input_nodes)]):
+            numbers = value.shape if isinstance(value, torch.Tensor) else [value]
+            if any(isinstance(x, SYMBOLIC) and x.node.expr.has(*parts) for x in numbers):
+                return (node.name,)
+    return tuple(node.name for node in calls[:1])
+
+
 def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argument], skipped: frozenset[Any]) -> None:
     """Export keeps its assumptions on the inputs' sizes, `torch._check` included, as Python text beside the graph."""
     for text in getattr(exported, "_guards_code", ()):
+        if "._base" in text:  # about the tensor that the example was a view of
+            continue
         try:
             condition = _parse(ast.parse(text.strip(), mode="eval").body, arguments)
         except _AboutLayout:
@@ -182,5 +212,6 @@ def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argumen
         if is_among(condition, skipped, c.sizes):
             continue
         if condition.free_symbols and not any(map(c.sizes.is_new, condition.free_symbols)):
-            c.origins = next((c.sizes.scalars[s][1] for s in condition.free_symbols if s in c.sizes.scalars), ())
+            c.origins = c.sizes.builder.origins = _first_reader(exported, condition, c.sizes)
             check(c, Symbolic(condition, bool, c.sizes), "the inputs' sizes must satisfy {}")
+    c.sizes.builder.origins = ()

@@ -85,6 +85,7 @@ def example_inputs(model: Any, processing: Mapping[str, Any]) -> dict[str, torch
     if main in ("input_values", "inputs"):
         spectrogram = hasattr(config, "num_mel_bins") and hasattr(config, "max_length")
         shape = (1, config.max_length, config.num_mel_bins) if spectrogram else (1, _SAMPLES)
+        shape = (1, config.audio_channels, _SAMPLES) if hasattr(config, "audio_channels") else shape  # codecs
         found[main] = torch.randn(shape, generator=generator)
     if main == "input_features":
         width = _setting(config, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", default=80)

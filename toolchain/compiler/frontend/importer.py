@@ -12,7 +12,8 @@ from toolchain.compiler.frontend import guards, signature
 from toolchain.compiler.frontend.aliases import Ref, stored
 from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conformed
-from toolchain.compiler.frontend.interpreter import Interpreter, Journal
+from toolchain.compiler.frontend.interpreter import Interpreter
+from toolchain.compiler.frontend.journal import Journal
 from toolchain.compiler.frontend.numbers import NUMBER_TYPES
 from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, Sizes, Symbolic, Symbols, dense_order
 from toolchain.compiler.frontend.values import Refusal
@@ -75,8 +76,7 @@ class _Importer:
             return value
         meta = Meta(fake, self.sizes)
         strides = meta.strides if dense_order(*meta.example) is not None else shapes.dense_strides(meta.shape)
-        shape = (*meta.shape, 2) if meta.is_complex else meta.shape
-        node = self.builder.input(name, meta.dtype, shape, _stored_strides(meta, strides))
+        node = self.builder.input(name, meta.dtype, meta.stored_shape, _stored_strides(meta, strides))
         self.inputs.append((node, _port(name, meta, strides), stored(node, meta)))
         return self.inputs[-1][2]
 
@@ -100,13 +100,15 @@ class _Importer:
         """A program that is already functional returns its writes. Gives the results that are the user's."""
         specs = self.exported.graph_signature
         targets = {s.target or s.arg.name: self.operands[s.arg.name] for s in specs.input_specs}
-        outputs, writes = [], []
+        outputs, writes = [], self.journal.assignments
         for spec, result in zip(specs.output_specs, results, strict=True):
             self.builder.origins = (spec.arg.name,)
             c = Call(self.sizes)
             if spec.kind is OutputKind.USER_OUTPUT:
-                settled = isinstance(result, Ref) and spec.arg.name not in self.placeholders
-                outputs.append(Ref.fresh(result.read(c), result.meta) if settled else result)
+                if isinstance(result, Ref):  # its value now, before the writes below
+                    whole = spec.arg.name in self.placeholders
+                    result = Ref.fresh(result.cell.value if whole else result.read(c), result.meta)
+                outputs.append(result)
             elif spec.kind.name.endswith("_MUTATION"):
                 writes.append((c, targets[str(spec.target)], result.read(c)))
             else:
@@ -130,10 +132,7 @@ class _Importer:
             if isinstance(result, Ref | Symbolic):
                 origins = () if spec.arg.name in self.placeholders else (spec.arg.name,)
                 self.builder.origins = origins
-                source = self.operands.get(spec.arg.name)
-                returned = isinstance(source, Ref) and isinstance(source.cell.value, Node)
-                node = source.cell.value if source and returned else as_node(Call(self.sizes), result)
-                node = self._copied(node, origins)
+                node = self._copied(as_node(Call(self.sizes), result), origins)
                 if isinstance(result, Ref):
                     meta = result.meta
                     found.append((g.Output(node, _stored_strides(meta, meta.strides)), _port(name, meta, meta.strides)))
@@ -172,8 +171,18 @@ def _device(exported: ExportedProgram) -> str:
     return "cuda" if any(isinstance(x, torch.Tensor) and x.device.type == "cuda" for x in values) else "cpu"
 
 
+def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
+    """Export leaves `torch.vmap` as markers around unbatched operators. Only a retrace applies the batching rules."""
+    if not any(getattr(node.target, "__name__", "") == "_add_batch_dim" for node in exported.graph.nodes):
+        return exported
+    batched = exported.run_decompositions({})
+    batched._guards_code, batched._example_inputs = exported._guards_code, exported.example_inputs
+    return batched
+
+
 def import_program(exported: ExportedProgram, allow_fallback: bool = False) -> Program:
     """Raises one `UnsupportedError` that lists everything that cannot be compiled. `exported` is left as it was."""
+    exported = _without_vmap(exported)
     importer = _Importer(exported, allow_fallback)
     journal = importer.journal
     try:
@@ -181,7 +190,7 @@ def import_program(exported: ExportedProgram, allow_fallback: bool = False) -> P
         importer.read_inputs(arguments)
         operands = [importer.operands[name] for name in importer.placeholders]
         results = Interpreter(journal, importer.sizes).run(exported.graph_module, operands)
-        journal.raise_refusals()
+        journal.raise_certain_refusals()
         results = importer.apply_mutations(results)
         outputs = importer.outputs(results, signature.output_names(exported))
         updates = importer.updates()
@@ -190,7 +199,8 @@ def import_program(exported: ExportedProgram, allow_fallback: bool = False) -> P
     except Refusal as refusal:
         raise UnsupportedError(f"tc cannot compile this model: {refusal}") from None
     inputs = [node for node, _, _ in importer.inputs]
-    graph = _with_state(importer.builder.finish(inputs, [output for output, _ in outputs], updates))
+    graph = importer.builder.finish(inputs, [output for output, _ in outputs], updates)
+    graph = _with_state(journal.without_dead_refusals(graph))
     ports = tuple(replace(port, mutated=node in dict(updates)) for node, port, _ in importer.inputs)
     computed = {origin for node in graph.walk() for origin in node.origins}
     return Program(

@@ -2,72 +2,24 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 
-from toolchain.compiler.frontend import control, guards, stacks
+from toolchain.compiler.frontend import control, guards, registry, stacks
 from toolchain.compiler.frontend.aliases import Ref
 from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.dispatch import Missing, call_op, results_of
 from toolchain.compiler.frontend.fallback import call_back
+from toolchain.compiler.frontend.journal import Journal, place
 from toolchain.compiler.frontend.numbers import check
 from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, Sizes, Symbolic
 from toolchain.compiler.frontend.values import Refusal, each_part, leaves, mapped
 from toolchain.errors import InternalError, UnsupportedError
-from toolchain.trace.origins import Fate, Frame, PreGradNode
-
-_PLACES_SHOWN = 5
-
-
-@dataclass
-class Journal:
-    """What one import has seen, across all subgraphs."""
-
-    allow_fallback: bool
-    incidental: frozenset[Any] = frozenset()  # see `guards.incidental`
-    nodes: list[PreGradNode] = field(default_factory=list)
-    fates: dict[str, Fate] = field(default_factory=dict)  # what a node is if its lowering added nothing to the graph
-    refusals: list[tuple[PreGradNode, Refusal]] = field(default_factory=list)
-
-    def raise_refusals(self) -> None:
-        if not self.refusals:
-            return
-        places: dict[tuple[str, str], dict[str, None]] = {}
-        for node, refusal in self.refusals:
-            places.setdefault((node.op, str(refusal).removeprefix(f"{node.op} ")), {})[_place(node)] = None
-        lines = [f"the model uses {len(places)} operator{'s' * (len(places) > 1)} that tc cannot compile:"]
-        for (op, reason), found in places.items():
-            lines += [f"  {op}: {reason}", *(f"    at {place}" for place in list(found)[:_PLACES_SHOWN])]
-            if len(found) > _PLACES_SHOWN:
-                lines.append(f"    and at {len(found) - _PLACES_SHOWN} more lines")
-        if not self.allow_fallback and any(isinstance(refusal, Missing) for _, refusal in self.refusals):
-            lines.append("With --allow-fallback, operators that have no lowering run through PyTorch.")
-        raise UnsupportedError("\n".join(lines))
-
-
-def _place(node: PreGradNode) -> str:
-    outside: list[Frame] = [frame for frame in node.stack if "/torch/" not in frame.file] or list(node.stack)
-    if not outside:
-        return f"node {node.name}"
-    return f"{outside[-1].file}:{outside[-1].line} in {outside[-1].function}: {outside[-1].text}"
-
-
-def _is_dead(node: fx.Node) -> bool:
-    """Whether nothing depends on a pure node, however indirectly."""
-    pending, seen = [node], {node}
-    while pending:
-        current = pending.pop()
-        if current.op == "output" or current.meta.get("val") is None or isinstance(current.target, HigherOrderOperator):
-            return False
-        if isinstance(current.target, OpOverload) and current.target._schema.is_mutable:
-            return False
-        pending += [user for user in current.users if user not in seen]
-        seen.update(current.users)
-    return True
+from toolchain.trace.origins import Fate, PreGradNode
 
 
 @dataclass(frozen=True)
@@ -110,46 +62,54 @@ class Interpreter:
             return self._call(node, record, args, kwargs)
         except Refusal as error:
             refusal = error
+        except InternalError:
+            raise
+        except Exception as error:
+            raise InternalError(f"lowering {record.op} failed at {place(record)}: {error!r}") from error
         # Effects of the failed attempt must not stay. Its other nodes are dead, and may be cached as reads.
         for cell, (value, writer) in cells.items():
             cell.value, cell.writer = value, writer
         if sizes.known.keys() == known.keys():
             sizes.builder.nodes[start:] = [n for n in sizes.builder.nodes[start:] if not control.is_effect(n)]
-        if _is_dead(node):
-            self.journal.fates[record.name] = Fate.DEAD
-            return self._dead(node)
         if self.journal.allow_fallback and isinstance(node.target, OpOverload):
             try:
                 return call_back(sizes, node.target, args, kwargs, fake)
             except Refusal as error:
                 refusal = error
         self.journal.refusals.append((record, refusal))
-        return self._stand_in(fake)
+        try:
+            return self._stand_in(node, record, args)
+        except Refusal:
+            return _Lost()
 
-    def _dead(self, node: fx.Node) -> "_Lost":
-        pending = list(node.users)
-        while pending:
-            user = pending.pop()
-            if self.journal.fates.get(self.prefix + user.name) is not Fate.DEAD:
-                self.journal.fates[self.prefix + user.name] = Fate.DEAD
-                pending += user.users
-        return _Lost()
+    def _stand_in(self, node: fx.Node, record: PreGradNode, args: Sequence[Any]) -> Any:
+        """Opaque results for a refused call, so that the import can go on and find the other refusals."""
+        c, fake, op = Call(self.sizes), node.meta.get("val"), node.target
+        made, known = [], len(c.sizes.symbols.examples)
 
-    def _stand_in(self, fake: Any) -> Any:
-        """Results for a refused call, so that the import can go on and find the other refusals."""
-        c = Call(self.sizes)
-
-        def zeros(x: Any) -> Any:
+        def opaque(x: Any) -> Any:
             for raw in x.shape if isinstance(x, torch.Tensor) else [x]:
                 for symbol in raw.node.expr.free_symbols if isinstance(raw, SYMBOLIC) else ():
                     if c.sizes.is_new(symbol):
                         c.sizes.known[symbol] = c.sizes.symbols.new("count", 0, 2**31)
-            return c.full(0, Meta(x, c.sizes).dtype, Meta(x, c.sizes).shape) if isinstance(x, torch.Tensor) else None
+            if not isinstance(x, torch.Tensor):
+                return None
+            meta = Meta(x, c.sizes)
+            made.append(c.input(record.name, meta.dtype, meta.shape))
+            return made[-1]
 
-        try:
-            return results_of(c, mapped(zeros, fake), fake)
-        except Refusal:
-            return _Lost()
+        result = results_of(c, mapped(opaque, fake), fake)
+        if not isinstance(op, OpOverload) or not made or len(c.sizes.symbols.examples) > known:
+            return result
+        aliased = [k for k, argument in enumerate(op._schema.arguments) if argument.alias_info]
+        in_place = aliased == [0] and op._schema.name.endswith("_") and torch.Tag.inplace_view not in op.tags
+        if in_place and isinstance(result, Ref) and args:
+            args[0].write(c, result.read(c))
+            result = args[0]
+        elif aliased or registry.is_composite(op) or len(made) < len(list(leaves(fake))):
+            return result  # it may alias an argument or give numbers, so the graph cannot show whether it matters
+        self.journal.stand_ins[record.name] = made
+        return result
 
     def _call(self, node: fx.Node, record: PreGradNode, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         target, fake, fates = node.target, node.meta.get("val"), self.journal.fates
@@ -167,6 +127,13 @@ class Interpreter:
             return Symbolic.of(fake, self.sizes)
         if not isinstance(target, OpOverload):
             raise Missing(record.op)
+        if self.parent is None and _is_assignment(node):
+            c, fates[record.name] = Call(self.sizes), Fate.VIEW
+            self.journal.assignments.append((c, args[0], args[1].read(c)))
+            return args[1]
+        reshapes = torch.Tag.inplace_view in target.tags and target is not torch.ops.aten.detach_.default
+        if reshapes and self.parent is None and node.all_input_nodes[0].op == "placeholder":
+            raise Refusal("it changes the shape or the strides of an input or a buffer; use the form without the _")
         if self.autocast:
             args = self._autocast(target, args, fake)
         result = call_op(self.sizes, target, args, kwargs, fake)
@@ -198,6 +165,16 @@ class Interpreter:
             return Ref.fresh(each_part(lambda part: c.cast(part, meta.dtype), x.read(c)), meta)
 
         return mapped(cast, args)
+
+
+def _is_assignment(node: fx.Node) -> bool:
+    """For `self.buffer = new`, export appends a `copy_`. Unlike a real one, it must not reach aliases of the old value."""
+    appended = node.target is torch.ops.aten.copy_.default and node.name.startswith("copy__default")
+    return (
+        appended
+        and node.all_input_nodes[0].op == "placeholder"
+        and (node.next.op == "output" or _is_assignment(node.next))
+    )
 
 
 class _Lost:

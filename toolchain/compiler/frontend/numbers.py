@@ -20,7 +20,14 @@ _FOLDED = MappingProxyType(
     | {"BitwiseFn_bitwise_and": "and", "BitwiseFn_bitwise_or": "or", "BitwiseFn_bitwise_xor": "xor"}
 )
 _ROUNDED = MappingProxyType(
-    {"FloorToInt": "floor", "CeilToInt": "ceil", "TruncToInt": "trunc", "TruncToFloat": "trunc", "RoundToInt": "round"}
+    {"floor": "floor", "ceiling": "ceil"}
+    | {
+        "FloorToInt": "floor",
+        "CeilToInt": "ceil",
+        "TruncToInt": "trunc",
+        "TruncToFloat": "trunc",
+        "RoundToInt": "round",
+    }
 )
 
 
@@ -29,7 +36,7 @@ def _node(c: Call, expr: Any, sizes: Sizes) -> Node:
     if expr in sizes.scalars:
         return sizes.scalars[expr][0]
     condition = isinstance(expr, sympy.logic.boolalg.Boolean) and not isinstance(expr, sympy.Symbol)
-    if (condition or expr.is_integer) and not sizes.needs_data(expr):
+    if (condition or expr.is_integer) and not sizes.needs_data(expr) and kind not in _ROUNDED:
         try:
             return c.cast(c.iota(sizes.convert(expr)), DType.BOOL if condition else DType.I64)
         except NoFormula:
@@ -59,6 +66,10 @@ def _node(c: Call, expr: Any, sizes: Sizes) -> Node:
     if name not in scalars.SCALAR_OPS:
         raise Refusal(f"the scalar formula {expr} is not supported")
     return c.pointwise(name, *args)
+
+
+def rounded_node(sizes: Sizes, expr: Any) -> Node:
+    return _node(Call(sizes), expr, sizes)
 
 
 def scalar_node(c: Call, value: Symbolic | int | float) -> Node:

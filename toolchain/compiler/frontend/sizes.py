@@ -12,6 +12,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils._sympy.value_ranges import bound_sympy
 
 from toolchain.compiler.frontend.values import Refusal, part_dtype
 from toolchain.compiler.ir import shapes, sym
@@ -135,6 +136,16 @@ class Sizes:
         self.builder.origins = outer
         return size
 
+    def _computed(self, expr: Any) -> Sym:
+        """A size that is rounded from floating point, such as `int(0.7 * n)`: a kernel computes it as Python would."""
+        from toolchain.compiler.frontend.numbers import rounded_node  # that module builds on this one
+
+        node = rounded_node(self, expr)
+        lo, hi = limits(bound_sympy(expr, {s: self.ranges[s] for s in expr.free_symbols if s in self.ranges}))
+        size = self.symbols.new("rounded", min(lo, 0), hi)
+        self.builder.read_size(size, node)
+        return size
+
     def _ratio(self, expr: Any) -> tuple[Sym, Sym]:
         """A real expression as a numerator and a positive denominator, where floating point computes it exactly."""
         kind = type(expr).__name__
@@ -160,7 +171,10 @@ class Sizes:
             (p, q), (r, s) = self._ratio(expr.lhs), self._ratio(expr.rhs)
             return compare(expr.rel_op, p * s, r * q)
         if kind in ("FloorToInt", "floor", "CeilToInt", "ceiling", "TruncToInt", "RoundToInt"):
-            return _rounded(kind[:4].lower(), *self._ratio(expr.args[0]))
+            try:
+                return _rounded(kind[:4].lower(), *self._ratio(expr.args[0]))
+            except NoFormula:
+                return self._computed(expr)
         if kind == "Piecewise":
             pieces = [(self.convert(value), self.convert(test)) for value, test in expr.args]
             return reduce(lambda rest, piece: rest + piece[1] * (piece[0] - rest), reversed(pieces), pieces[-1][0])
@@ -259,6 +273,11 @@ class Meta:
         shape = tuple(map(self.sizes.size, self.raw_shape))
         self.sizes.symbols.require_bounded(shape)
         return shape
+
+    @property
+    def stored_shape(self) -> Shape:
+        """Across the boundary of a graph, a complex tensor is a real one with a last dimension of 2."""
+        return (*self.shape, 2) if self.is_complex else self.shape
 
     @cached_property
     def example(self) -> tuple[tuple[int, ...], tuple[int, ...]]:

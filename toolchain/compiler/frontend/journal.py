@@ -1,0 +1,68 @@
+"""The record of one import: the pre-grad nodes, their fates, and the calls that were refused."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from toolchain.compiler.frontend import stacks
+from toolchain.compiler.frontend.aliases import Ref
+from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.dispatch import Missing
+from toolchain.compiler.frontend.registry import RANDOM
+from toolchain.compiler.frontend.values import Refusal, Value
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.errors import UnsupportedError
+from toolchain.trace.origins import Fate, Frame, PreGradNode
+
+_PLACES_SHOWN = 5
+
+
+@dataclass
+class Journal:
+    """What one import has seen, across all subgraphs."""
+
+    allow_fallback: bool
+    incidental: frozenset[Any] = frozenset()  # see `guards.incidental`
+    nodes: list[PreGradNode] = field(default_factory=list)
+    fates: dict[str, Fate] = field(default_factory=dict)  # what a node is if its lowering added nothing to the graph
+    assignments: list[tuple[Call, Ref, Value]] = field(default_factory=list)  # writes that wait for the outputs
+    refusals: list[tuple[PreGradNode, Refusal]] = field(default_factory=list)
+    stand_ins: dict[str, list[Node]] = field(default_factory=dict)  # the results of refused calls that may be dead
+
+    def raise_certain_refusals(self) -> None:
+        if len(self.stand_ins) < len(self.refusals):
+            self._raise_refusals()
+
+    def without_dead_refusals(self, graph: Graph) -> Graph:
+        """A call that cannot be compiled does no harm if nothing depends on it."""
+        if not self.refusals:
+            return graph
+        tainted = {node for nodes in self.stand_ins.values() for node in nodes}
+        for node in graph.nodes:
+            if not tainted.isdisjoint(node.args):
+                tainted.add(node)
+        needed = {*graph.results(), *(n for n in graph.nodes if isinstance(n.op, (*g.EFFECTS, g.MultiResult)))}
+        if not tainted.isdisjoint(needed) or not tainted.issubset(graph.nodes):
+            self._raise_refusals()
+        self.fates |= {origin: Fate.DEAD for node in tainted for origin in node.origins}
+        return replace(graph, nodes=tuple(node for node in graph.nodes if node not in tainted))
+
+    def _raise_refusals(self) -> None:
+        places: dict[tuple[str, str], dict[str, None]] = {}
+        for node, refusal in self.refusals:
+            places.setdefault((node.op, str(refusal).removeprefix(f"{node.op} ")), {})[place(node)] = None
+        lines = [f"the model uses {len(places)} operator{'s' * (len(places) > 1)} that tc cannot compile:"]
+        for (op, reason), found in places.items():
+            lines += [f"  {op}: {reason}", *(f"    at {place}" for place in list(found)[:_PLACES_SHOWN])]
+            if len(found) > _PLACES_SHOWN:
+                lines.append(f"    and at {len(found) - _PLACES_SHOWN} more lines")
+        if not self.allow_fallback and any(isinstance(r, Missing) or str(r) == RANDOM for _, r in self.refusals):
+            lines.append("With --allow-fallback, operators that have no lowering run through PyTorch.")
+        raise UnsupportedError("\n".join(lines))
+
+
+def place(node: PreGradNode) -> str:
+    outside: list[Frame] = [frame for frame in node.stack if not stacks.is_pytorchs(frame.file)] or list(node.stack)
+    if not outside:
+        return f"node {node.name}"
+    return f"{outside[-1].file}:{outside[-1].line} in {outside[-1].function}: {outside[-1].text}"
