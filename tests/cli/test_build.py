@@ -1,5 +1,6 @@
 """The commands that need PyTorch: build, verify and ops."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -81,6 +82,15 @@ def test_level_0_keeps_only_keys(tc, source, tmp_path):
     for command in (["provenance", "1"], ["trace"], ["report"], ["run", "--by", "line"]):
         assert "--provenance 0" in tc(*command, path, status=1).stderr
     assert tc.json("diff", path, path)["identical"]
+    tc("check", path)
+
+
+def test_a_cuda_artifact_is_explained_without_a_gpu(tc, source, tmp_path):
+    pytest.importorskip("triton")
+    path = tmp_path / "m.tc"
+    tc("build", source, "-o", path, "--device", "cuda", "--arch", "sm_90")
+    assert re.search(r"triton_\w+:1 .*grid [\dx]+, block \d+, registers \d+, shared \d", tc("inspect", path).stdout)
+    assert "@triton.jit" in tc("provenance", "first", path).stdout
     tc("check", path)
 
 

@@ -40,7 +40,7 @@ class _Size(click.ParamType):
 def command(
     path: Path | None, baseline: Path | None, max_growth: float | None, as_json: bool, **budgets: int | None
 ) -> None:
-    """Check an artifact's integrity and budgets; exit with 1 on a breach."""
+    """Check an artifact's integrity and budgets. A breach exits with 1."""
     if max_growth is not None and baseline is None:
         raise click.UsageError("--max-growth needs --baseline")
     path = find_artifact(path)

@@ -118,7 +118,7 @@ def _compare_launches(old: list[Document], new: list[Document], traced: bool) ->
 
 
 def _differences(old: Document, new: Document) -> list[str]:
-    before, after = Counter(old["ops"]), Counter(new["ops"])
+    before, after = Counter[str](old["ops"]), Counter[str](new["ops"])
     notes = [f"now computes {op}" for op in after - before] + [f"no longer computes {op}" for op in before - after]
     for field, label, show in (("flops", "work", units.flops), ("bytes", "moved", units.size)):
         if old[field] != new[field]:

@@ -164,7 +164,7 @@ def _print(document: Document, top: int | None) -> None:
         return
 
     by, launches = document.get("by"), document["launches"]
-    entries = sorted(document.get("groups", launches), key=lambda entry: -entry["time_us"])
+    entries = sorted(document["groups"] if by else launches, key=lambda entry: -entry["time_us"])
     columns, cells = _GROUPINGS[by]
     by_key = {launch["key"]: launch for launch in launches}
     rows = [[*_time_cells([entry]), *cells(entry, by_key)] for entry in entries[:top]]

@@ -44,9 +44,10 @@ def command(
     threads: int | None,
     as_json: bool,
 ) -> None:
-    """Compare an artifact with eager PyTorch; exit with 1 if they differ.
+    """Compare an artifact with eager PyTorch.
 
     SOURCE is what the artifact was built from. Both run on the example, and then on new inputs of like values.
+    The exit status is 1 if they differ.
     """
     path = find_artifact(path)
     with load(path, threads) as model, redirect_stdout(sys.stderr):

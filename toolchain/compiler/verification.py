@@ -156,7 +156,7 @@ def _trial(
             result = eager.module(*args, **kwargs)
     except Exception as error:
         reason = f"eager rejects these inputs: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        return "skipped" if optional and failure else "failed", [], reason
+        return "skipped" if optional else "failed", [], reason
     if failure:
         return "failed", [], f"the artifact fails where eager does not: {failure}"
     try:

@@ -89,7 +89,7 @@ def _by_pre_grad(record: Provenance, text: str) -> _Match | None:
 
 def _by_post_grad(record: Provenance, text: str) -> _Match | None:
     node = record.post_grad.get(text)
-    return node and _Match(set(record.post_to_keys.get(text, [])), set(node.origins))
+    return _Match(set(record.post_to_keys.get(text, [])), set(node.origins)) if node else None
 
 
 def _by_module(record: Provenance, text: str) -> _Match | None:

@@ -1,0 +1,40 @@
+"""The benchmark's arithmetic, and one whole run on a sample. No time is asserted."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.tables import markdown, summarize
+
+
+def entry(median_ms, seconds, alone=True):
+    build = {"seconds": seconds, "alone": alone, "reused": False}
+    return {"median_ms": median_ms, "error": 0.0, "accurate": True, "build": build}
+
+
+def test_geometric_means_cover_only_what_is_comparable():
+    cases = [
+        {"model": "a", "batch": 1, "contenders": {"aoti": entry(2, 30), "tc": entry(1, 10)}},
+        {"model": "b", "batch": 1, "contenders": {"aoti": entry(80, 60), "tc": entry(10, 5)}},
+        {"model": "c", "batch": 1, "contenders": {"aoti": {"failed": "no"}, "tc": entry(1, 1)}},
+        {"model": "a", "batch": 32, "contenders": {"aoti": entry(3, 30, alone=False), "tc": entry(1, 1)}},
+    ]
+    summary = summarize(cases)
+    assert [(row["models"], row["latency_ratio"], row.get("build_ratio")) for row in summary] == [
+        (2, pytest.approx(4), pytest.approx(6)),
+        (1, pytest.approx(3), None),
+    ]
+    text = markdown({"setup": {}, "cases": cases, "summary": summary})
+    assert "| c | 1 | failed | 1 |" in text and "not comparable" in text
+
+
+def test_a_whole_run(tmp_path):
+    options = ["--models", "samples/mlp.py", "--contenders", "eager", "tc", "--rounds", "1", "--output", tmp_path]
+    subprocess.run([sys.executable, "-m", "benchmarks.run", *options], check=True, cwd=Path(__file__).parents[1])
+    (case,) = json.loads((tmp_path / "results.json").read_text())["cases"]
+    ours = case["contenders"]["tc"]
+    assert ours["error"] < 1e-5 and ours["build"]["alone"] and ours["profile"]["launches"] >= 3
+    assert "| eager | 1 | 1 |" in (tmp_path / "results.md").read_text()
