@@ -6,7 +6,7 @@ from typing import Any
 
 from toolchain.compiler.frontend.aliases import Recast, Ref, join_pairs, split_pairs
 from toolchain.compiler.frontend.context import Call
-from toolchain.compiler.frontend.ops import creation, products
+from toolchain.compiler.frontend.ops import creation, elementwise, indexing, products, reductions
 from toolchain.compiler.frontend.registry import Table
 from toolchain.compiler.frontend.values import Complex, Value, each_part, promoted
 from toolchain.compiler.ir.dtypes import DType
@@ -61,7 +61,7 @@ def _whole(c: Call, re: Node, im: Node) -> Complex:
     return Complex(c.expand(re, c.shape), c.expand(im, c.shape))
 
 
-def _product(c: Call, a: Complex, b: Complex, times: Callable[[Node, Node], Node]) -> Complex:
+def product(c: Call, a: Complex, b: Complex, times: Callable[[Node, Node], Node]) -> Complex:
     return Complex(c.minus(times(a.re, b.re), times(a.im, b.im)), c.plus(times(a.re, b.im), times(a.im, b.re)))
 
 
@@ -76,7 +76,7 @@ def polar(c: Call, length: Any, angle: Node) -> Complex:
 def _additive(name: str, swapped: bool = False) -> Callable[..., Complex]:
     def lower(c: Call, a: Any, b: Any, alpha: Any = 1) -> Complex:
         x, y = _pairs(c, b, a) if swapped else _pairs(c, a, b)
-        y = y if alpha == 1 else _product(c, y, pair(c, alpha, y.re.dtype), c.times)
+        y = y if alpha == 1 else product(c, y, pair(c, alpha, y.re.dtype), c.times)
         return _whole(c, c.pointwise(name, x.re, y.re), c.pointwise(name, x.im, y.im))
 
     return lower
@@ -90,7 +90,7 @@ ops.complex("rsub")(_additive("sub", swapped=True))
 @ops.complex("mul")
 def multiply(c: Call, a: Any, b: Any) -> Complex:
     x, y = _pairs(c, a, b)
-    return _product(c, x, y, c.times)
+    return product(c, x, y, c.times)
 
 
 @ops.complex("div.Tensor div.Scalar true_divide")
@@ -100,7 +100,7 @@ def divide(c: Call, a: Any, b: Any) -> Complex:
     scale = c.pointwise("maximum", c.pointwise("abs", y.re), c.pointwise("abs", y.im))
     unit = Complex(c.over(y.re, scale), c.over(c.pointwise("neg", y.im), scale))
     norm = c.minus(c.times(y.re, unit.re), c.times(y.im, unit.im))
-    top, by_zero = _product(c, x, unit, c.times), c.compare("eq", scale, 0)
+    top, by_zero = product(c, x, unit, c.times), c.compare("eq", scale, 0)
     return Complex(*(c.where(by_zero, c.over(p, scale), c.over(q, norm)) for p, q in ((x.re, top.re), (x.im, top.im))))
 
 
@@ -123,9 +123,8 @@ def real_angle(c: Call, x: Node) -> Node:
     return c.where(c.compare("ne", x, x), x, c.where(c.compare("lt", x, 0), c.full(math.pi, x.dtype), 0))
 
 
-ops.complex("exp")(lambda c, z: polar(c, c.pointwise("exp", c.widen(z.re)), z.im))
-ops.complex("log")(lambda c, z: Complex(c.pointwise("log", absolute(c, z)), angle(c, z)))
-ops.complex("sqrt")(lambda c, z: polar(c, c.pointwise("sqrt", absolute(c, z)), c.times(angle(c, z), 0.5)))
+def _nonzero(c: Call, x: Value) -> Node:
+    return x if isinstance(x, Node) else c.pointwise("or", c.cast(x.re, DType.BOOL), c.cast(x.im, DType.BOOL))
 
 
 def _equality(name: str, join: str) -> Callable[..., Node]:
@@ -152,10 +151,45 @@ ops.complex("masked_fill")(lambda c, x, mask, value: where(c, mask, value, x))
 
 @ops.complex("matmul mm bmm mv dot")
 def matmul(c: Call, a: Complex, b: Complex) -> Complex:
-    return _product(c, a, b, lambda x, y: products.matmul(c, x, y))
+    return product(c, a, b, lambda x, y: products.matmul(c, x, y))
 
 
 @ops.complex("constant_pad_nd")
 def constant_pad(c: Call, z: Complex, amounts: Any, value: Any) -> Complex:
     parts = ((z.re, complex(value).real), (z.im, complex(value).imag))
     return Complex(*(creation.constant_pad(c, part, amounts, fill) for part, fill in parts))
+
+
+ops.complex("isinf")(lambda c, z: c.pointwise("or", elementwise.isinf(c, z.re), elementwise.isinf(c, z.im)))
+for _name in ("and", "or", "xor", "not"):
+    ops.complex(f"logical_{_name}")(
+        lambda c, *operands, name=_name: c.pointwise(name, *(c.cast(_nonzero(c, x), DType.BOOL) for x in operands))
+    )
+ops.complex("any")(lambda c, z, *rest: reductions.truth("max")(c, _nonzero(c, z), *rest))
+ops.complex("all")(lambda c, z, *rest: reductions.truth("min")(c, _nonzero(c, z), *rest))
+ops.complex("nonzero")(lambda c, z: indexing.nonzero(c, _nonzero(c, z)))
+ops.complex("linalg_vector_norm")(lambda c, z, *rest: reductions.vector_norm(c, absolute(c, z), *rest))
+
+
+def _with_bias(c: Call, z: Complex, bias: Any, place: Callable[[Node], Node] = lambda part: part) -> Complex:
+    if bias is None:
+        return z
+    return Complex(c.plus(z.re, place(c.widen(bias.re))), c.plus(z.im, place(c.widen(bias.im))))
+
+
+@ops.complex("linear")
+def linear(c: Call, x: Complex, weight: Complex, bias: Any) -> Complex:
+    return _with_bias(c, product(c, x, weight, lambda a, b: products.linear(c, a, b, None)), bias)
+
+
+def _convolving(real: Callable[..., Node]) -> Callable[..., Complex]:
+    def lower(c: Call, x: Complex, weight: Complex, bias: Any, *rest: Any) -> Complex:
+        result = product(c, x, weight, lambda a, b: real(c, a, b, None, *rest))
+        return _with_bias(c, result, bias, lambda part: c.along(part, 0, len(weight.shape) - 1))
+
+    return lower
+
+
+ops.complex("convolution")(_convolving(products.convolution))
+ops.complex("conv1d conv2d conv3d")(_convolving(products.conv))
+ops.complex("conv_transpose1d conv_transpose2d conv_transpose3d")(_convolving(products.conv_transpose))

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.ops.looping import while_any
+from toolchain.compiler.frontend.ops.terms import Term
 from toolchain.compiler.frontend.registry import Table
 from toolchain.compiler.frontend.values import Operand, promoted
 from toolchain.compiler.ir import graph as g
@@ -55,6 +57,38 @@ ops.lower("bitwise_right_shift __rshift__")(_promoting("shr"))
 ops.lower("maximum max.other")(_promoting("maximum"))
 ops.lower("minimum min.other")(_promoting("minimum"))
 ops.linear("neg")(_promoting("neg"))
+
+
+def _ignoring_nan(name: str) -> Callable[..., Node]:
+    def lower(c: Call, a: Node, b: Node) -> Node:
+        x, y = (Term(c, operand) for operand in c.promote(a, b))
+        return x.is_nan().where(y, y.is_nan().where(x, x.apply(name, y))).node
+
+    return lower
+
+
+ops.lower("fmax")(_ignoring_nan("maximum"))
+ops.lower("fmin")(_ignoring_nan("minimum"))
+
+
+@ops.lower("frexp")
+def frexp(c: Call, given: Node) -> list[Node]:
+    x = Term(c, c.cast(given, DType.F64))
+    subnormal = abs(x) < 2.0**-1022
+    bits = Term(c, c.bitcast(subnormal.where(x * 2.0**64, x).node, DType.I64))
+    exponent = bits.apply("shr", 52).apply("and", 0x7FF) - subnormal.where(bits.like(1022 + 64), 1022)
+    fraction = c.bitcast(bits.apply("and", ~(0x7FF << 52)).apply("or", 1022 << 52).node, DType.F64)
+    regular = (abs(x) > 0) & (abs(x) < math.inf)
+    return [regular.where(fraction, x).node, regular.where(exponent, 0).node]
+
+
+@ops.lower("gcd")
+def gcd(c: Call, a: Node, b: Node) -> Node:
+    def step(x: Term, y: Term) -> list[Term]:
+        return [y.equals(0).where(x, y), x.apply("fmod", y)]
+
+    start = [abs(Term(c, operand)).expand(c.shape) for operand in c.promote(a, b)]
+    return while_any(c, lambda x, y: ~y.equals(0), step, *start)[0].node
 
 
 @ops.lower("nextafter")

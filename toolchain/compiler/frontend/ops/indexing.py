@@ -33,7 +33,7 @@ class Selection:
         return c.scatter(x, c.expand(c.tensor(source, x.dtype), self.shape), self.index, self.lookups, combine)
 
 
-def _formula(node: Node) -> Sym | None:
+def position_formula(node: Node) -> Sym | None:
     """An int64 tensor's elements in terms of their position, where it is made from `arange` and sizes alone."""
     op = node.op
     if node.dtype is not DType.I64:
@@ -41,7 +41,7 @@ def _formula(node: Node) -> Sym | None:
     if isinstance(op, g.Iota | g.Full):
         return op.value if isinstance(op, g.Iota) else int(op.value)
     if isinstance(op, g.View) and op.mask == 1 and len(node.args) == 1:
-        inner = _formula(node.args[0])
+        inner = position_formula(node.args[0])
         return None if inner is None else sym.substitute(inner, shapes.bind(op.index))
     if (
         isinstance(op, g.Pointwise)
@@ -54,7 +54,7 @@ def _formula(node: Node) -> Sym | None:
 
 
 def _formula_at(node: Node, shape: Shape) -> Sym | None:
-    value = _formula(node)
+    value = position_formula(node)
     point = shapes.broadcast_index(node.shape, shapes.axes(shape))
     return None if value is None else sym.substitute(value, shapes.bind(point))
 
@@ -180,7 +180,7 @@ def embedding(c: Call, weight: Node, ids: Node, *_: Any) -> Node:
     return select_by(c, weight, shape, [_trailing(c, ids, 1), shapes.axes(shape)[-1]], wrap=False).read(c, weight)
 
 
-def _at_least_1d(c: Call, x: Node) -> Node:
+def at_least_1d(c: Call, x: Node) -> Node:
     return c.reshape(x, x.shape or (1,))
 
 
@@ -194,7 +194,7 @@ def _slabs(c: Call, x: Node, dim: int, index: Node, wrap: bool = False) -> Selec
 
 def _elements(c: Call, x: Node, dim: int, index: Node) -> Selection:
     """One element of `x` per element of `index`, which replaces the coordinate along `dim`."""
-    dim, index = wrap_dim(dim, len(x.shape)), _at_least_1d(c, index)
+    dim, index = wrap_dim(dim, len(x.shape)), at_least_1d(c, index)
     if 0 in index.shape:
         return Selection((0,) * len(x.shape), (0,) * len(x.shape), ())
     for d, (extent, most) in enumerate(zip(index.shape, x.shape)):
@@ -207,13 +207,13 @@ def _elements(c: Call, x: Node, dim: int, index: Node) -> Selection:
 
 @ops.linear("index_select")
 def index_select(c: Call, x: Node, dim: int, index: Node) -> Node:
-    x = _at_least_1d(c, x)
+    x = at_least_1d(c, x)
     return c.reshape(_slabs(c, x, dim, index).read(c, x), c.shape)
 
 
 @ops.linear("gather")
 def gather(c: Call, x: Node, dim: int, index: Node, *, sparse_grad: bool) -> Node:
-    x = _at_least_1d(c, x)
+    x = at_least_1d(c, x)
     return c.reshape(_elements(c, x, dim, index).read(c, x), c.shape)
 
 
@@ -241,7 +241,7 @@ def _update(c: Call, x: Node, chosen: Selection, source: Operand, how: str = "se
 def scatter(
     c: Call, x: Node, dim: int, index: Node, source: Operand, reduce: str = "set", include_self: bool = True
 ) -> Node:
-    x = _at_least_1d(c, x)
+    x = at_least_1d(c, x)
     return _update(c, x, _elements(c, x, dim, index), source, reduce, include_self)
 
 
@@ -250,7 +250,7 @@ ops.linear("scatter_add")(lambda c, x, dim, index, source: scatter(c, x, dim, in
 
 @ops.lower("index_reduce")
 def index_reduce(c: Call, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True) -> Node:
-    x = _at_least_1d(c, x)
+    x = at_least_1d(c, x)
     return _update(c, x, _slabs(c, x, dim, index), source, reduce, include_self)
 
 
@@ -266,5 +266,5 @@ def index_add(c: Call, x: Node, dim: int, index: Node, source: Node, *, alpha: O
 
 @ops.lower("index_fill")
 def index_fill(c: Call, x: Node, dim: int, index: Node, value: Operand) -> Node:
-    x = _at_least_1d(c, x)
+    x = at_least_1d(c, x)
     return _update(c, x, _slabs(c, x, dim, index, wrap=True), value)

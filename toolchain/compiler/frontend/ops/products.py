@@ -54,22 +54,47 @@ def addmm(c: Call, bias: Node, a: Node, b: Node, *, beta: Operand, alpha: Operan
     return product if beta == 0 else c.plus(product, c.scaled(c.cast(bias, product.dtype), beta))
 
 
-def _transposed(c: Call, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
-    """A plain convolution with the flipped filter, over the input with zeros between its elements."""
+def _flipped(c: Call, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
+    """With a stride of 1, a transposed convolution is a plain one with the flipped filter."""
     window = weight.shape[2:]
     before = [d * (k - 1) - p for d, k, p in zip(op.dilation, static(*window), op.padding)]
     cropped = [max(-amount, 0) for amount in before]
-    spread = (*x.shape[:2], *((n - 1) * s + 1 - cut for n, s, cut in zip(x.shape[2:], op.stride, cropped)))
-    point = shapes.axes(spread)
-    positions = [i + cut for i, cut in zip(point[2:], cropped)]
-    mask = sym.product(sym.eq(i % s, 0) for i, s in zip(positions, op.stride))
-    x = c.view(x, spread, (*point[:2], *(i // s for i, s in zip(positions, op.stride))), mask)
+    x = c.pad(x, (0, 0, *(-cut for cut in cropped)), (*x.shape[:2], *(n - cut for n, cut in zip(x.shape[2:], cropped))))
     inputs, outputs = weight.shape[0] // op.groups, weight.shape[1]
     shape = (outputs * op.groups, inputs, *window)
     o, i, *taps = shapes.axes(shape)
     weight = c.view(weight, shape, (o // outputs * inputs + i, o % outputs, *(k - 1 - t for k, t in zip(window, taps))))
-    plain = g.Conv((1,) * len(window), tuple(max(amount, 0) for amount in before), op.dilation, op.groups)
+    plain = g.Conv(op.stride, tuple(max(amount, 0) for amount in before), op.dilation, op.groups)
     return c.conv(x, weight, plain, space)
+
+
+def _transposed(c: Call, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
+    """One product gives what each input pixel adds through each tap, and each output pixel sums those that reach it.
+
+    No multiplication is spent on the zeros that a stride puts between the input's pixels.
+    """
+    if set(op.stride) == {1}:
+        return _flipped(c, x, weight, op, space)
+    window, rank = static(*weight.shape[2:]), len(space)
+    inputs, outputs = weight.shape[0] // op.groups, weight.shape[1]
+    channels = (op.groups, *window, outputs)
+    shape = (sym.product(channels), inputs, *[1] * rank)
+    row, column = shapes.axes(shape)[:2]
+    group, *taps, o = shapes.unflatten(row, channels)
+    pointwise = g.Conv((1,) * rank, (0,) * rank, (1,) * rank, op.groups)
+    shares = c.conv(x, c.view(weight, shape, (group * inputs + column, o, *taps)), pointwise, x.shape[2:])
+
+    reaching = [k if d > 1 else -(-k // s) for k, s, d in zip(window, op.stride, op.dilation)]
+    shape = (x.shape[0], op.groups * outputs, *space, *reaching)
+    batch, o, *point = shapes.axes(shape)
+    taps, pixels, conditions = [], [], []
+    for y, j, k, n, s, p, d in zip(point, point[rank:], window, x.shape[2:], op.stride, op.padding, op.dilation):
+        taps.append(j if d > 1 else (y + p) % s + j * s)
+        pixels.append((y + p - j * d) // s if d > 1 else (y + p) // s - j)
+        conditions += [sym.eq((y + p - j * d) % s, 0) if d > 1 else sym.lt(taps[-1], k), sym.within(pixels[-1], n)]
+    channel = shapes.flatten((o // outputs, *taps, o % outputs), shapes.dense_strides(channels))
+    reached = c.view(shares, shape, (batch, channel, *pixels), sym.product(conditions))
+    return c.reshape(c.reduce("sum", reached, range(2 + rank, 2 + 2 * rank)), shape[: 2 + rank])
 
 
 @ops.lower("convolution _convolution")

@@ -6,6 +6,8 @@ from typing import Any
 
 from toolchain.compiler.frontend.context import Call, replaced, wrap_dim
 from toolchain.compiler.frontend.ops.elementwise import power
+from toolchain.compiler.frontend.ops.looping import repeated
+from toolchain.compiler.frontend.ops.terms import Term
 from toolchain.compiler.frontend.registry import Table
 from toolchain.compiler.frontend.values import Operand
 from toolchain.compiler.ir import shapes, sym
@@ -67,15 +69,15 @@ for _kind in ("max", "min"):
 ops.lower("aminmax")(_extremes("min", "max"))
 
 
-def _truth(kind: str) -> Callable[..., Node]:
+def truth(kind: str) -> Callable[..., Node]:
     def lower(c: Call, x: Node, dims: Dims = None, keepdim: bool = False) -> Node:
         return c.reshape(c.reduce(kind, c.cast(x, DType.BOOL), [] if dims == [] else reduced_dims(x, dims)), c.shape)
 
     return lower
 
 
-ops.lower("any _is_any_true")(_truth("max"))
-ops.lower("all _is_all_true")(_truth("min"))
+ops.lower("any _is_any_true")(truth("max"))
+ops.lower("all _is_all_true")(truth("min"))
 
 
 def _moments(root: bool, with_mean: bool) -> Callable[..., Any]:
@@ -118,6 +120,26 @@ def _scanning(kind: str) -> Callable[..., Node]:
 
 ops.linear("cumsum")(_scanning("sum"))
 ops.lower("cumprod")(_scanning("prod"))
+
+
+@ops.lower("logcumsumexp _logcumsumexp")
+def logcumsumexp(c: Call, x: Node, dim: int) -> Node:
+    """Each trip doubles the reach of the partial sums. One shift for a whole row would lose its early terms."""
+    if not x.shape or 0 in x.shape:
+        return x
+    dim = wrap_dim(dim, len(x.shape))
+
+    def combine(k: Term, a: Term) -> list[Term]:
+        earlier = a.positions(dim) - k.like(1).apply("shl", k)
+        b = (earlier < 0).where(-math.inf, a.take(dim, earlier))
+        gap = a.equals(b).where(0, abs(a - b))
+        return [a.apply("maximum", b) + (-gap).apply("exp").apply("log1p")]
+
+    length = x.shape[dim]
+    trips = Term(c, c.tensor(length, DType.F64)).apply("log2").apply("ceil").clamp(0, None).to(DType.I64)
+    return repeated(c, (length - 1).bit_length() if isinstance(length, int) else trips, combine, Term(c, c.widen(x)))[
+        0
+    ].node
 
 
 def _running_extreme(kind: str) -> Callable[..., Any]:

@@ -112,7 +112,7 @@ for _rank in (1, 2, 3):
     ops.lower(f"adaptive_max_pool{_rank}d")(_adaptive(_rank, False))
 
 
-def _step(c: Call, source: Sym, target: Sym, factor: float | None, dtype: DType) -> Node:
+def pixel_step(c: Call, source: Sym, target: Sym, factor: float | None, dtype: DType) -> Node:
     """The distance between two output pixels, in input pixels."""
     return c.full(1 / factor, dtype) if factor else c.over(c.tensor(source, dtype), c.tensor(target, dtype))
 
@@ -128,11 +128,11 @@ def _nearest(c: Call, x: Node, dim: int, factor: float | None, exact: bool) -> N
         shape = (*x.shape[:dim], target, *x.shape[dim + 1 :])
         return c.view(x, shape, [i // times if d == dim else i for d, i in enumerate(shapes.axes(shape))])
     centre = c.cast(c.iota(point, (target,)), DType.F32)
-    position = c.times(c.plus(centre, 0.5) if exact else centre, _step(c, source, target, factor, DType.F32))
+    position = c.times(c.plus(centre, 0.5) if exact else centre, pixel_step(c, source, target, factor, DType.F32))
     return c.take(x, dim, c.along(c.clamp(c.cast(position, DType.I64), None, source - 1), dim, len(x.shape)))
 
 
-def _cubic_weights(c: Call, t: Node, a: float = -0.75) -> list[Node]:
+def cubic_weights(c: Call, t: Node, a: float = -0.75) -> list[Node]:
     def near(d: Node) -> Node:
         return c.plus(c.times(c.times(c.minus(c.times(d, a + 2), a + 3), d), d), 1)
 
@@ -148,14 +148,14 @@ def _interpolated(c: Call, x: Node, dim: int, factor: float | None, corners: boo
         return x
     centre = c.cast(c.iota(shapes.axes([target])[0], (target,)), x.dtype)
     if corners:
-        position = c.times(centre, _step(c, source - 1, sym.maximum(target - 1, 1), None, x.dtype))
+        position = c.times(centre, pixel_step(c, source - 1, sym.maximum(target - 1, 1), None, x.dtype))
     else:
-        position = c.minus(c.times(c.plus(centre, 0.5), _step(c, source, target, factor, x.dtype)), 0.5)
+        position = c.minus(c.times(c.plus(centre, 0.5), pixel_step(c, source, target, factor, x.dtype)), 0.5)
         position = position if cubic else c.clamp(position, 0, None)
     below = c.clamp(c.pointwise("floor", position), None, source - 1)
     t = c.clamp(c.minus(position, below), 0, 1)
     terms = []
-    for k, weight in enumerate(_cubic_weights(c, t) if cubic else [c.minus(1, t), t], -1 if cubic else 0):
+    for k, weight in enumerate(cubic_weights(c, t) if cubic else [c.minus(1, t), t], -1 if cubic else 0):
         index = c.clamp(c.plus(c.cast(below, DType.I64), k), 0, source - 1)
         terms.append(c.times(c.take(x, dim, c.along(index, dim, rank)), c.along(weight, dim, rank)))
     return reduce(c.plus, terms)

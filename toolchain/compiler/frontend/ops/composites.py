@@ -1,0 +1,127 @@
+"""Operators that are plainest in terms of other PyTorch operators. The table of PyTorch's own covers the rest."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolchain.compiler.frontend.registry import Table
+
+ops = Table()
+_PADDING_MASK = 1
+
+
+@ops.decompose("addbmm")
+def addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@ops.decompose("bilinear")
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    pairs = (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2)
+    return F.linear(pairs, weight.flatten(1), bias)
+
+
+@ops.decompose("_trilinear")
+def trilinear(*args: Any) -> Tensor:
+    factors = []
+    for x, missing in zip(args[:3], args[3:6]):
+        for dim in sorted(missing):
+            x = x.unsqueeze(dim)
+        factors.append(x)
+    product = math.prod(factors)
+    return product.sum(args[6]) if args[6] else product
+
+
+@ops.decompose("_cdist_forward")
+def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    differences = a.unsqueeze(-2) - b.unsqueeze(-3)
+    return differences.sum(-1) if a.shape[-1] == 0 else torch.linalg.vector_norm(differences, p, -1)
+
+
+@ops.decompose("_pdist_forward")
+def pdist(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1)
+    return cdist(x[first].unsqueeze(1), x[second].unsqueeze(1), p, None).flatten()
+
+
+@ops.decompose("as_strided_scatter")
+def as_strided_scatter(x: Tensor, source: Tensor, shape: Any, strides: Any, offset: int | None = None) -> Any:
+    if x.storage_offset() != 0:
+        return NotImplemented
+    result = x.clone()
+    result.as_strided(shape, strides, offset or 0).copy_(source)
+    return result
+
+
+ops.decompose("take")(lambda x, index: x.reshape(-1)[index.reshape(-1)].reshape(index.shape))
+
+
+@ops.decompose("put")
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate).reshape(x.shape)
+
+
+@ops.decompose("embedding_renorm")
+def embedding_renorm(weight: Tensor, ids: Tensor, most: float, order: float) -> Tensor:
+    rows = weight[ids.reshape(-1)]
+    norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
+    return weight.index_put([ids.reshape(-1)], torch.where(norms > most, rows * (most / (norms + 1e-7)), rows))
+
+
+@ops.decompose("_native_multi_head_attention")
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The fast path of `nn.MultiheadAttention`. Any nonzero element of the mask hides a key."""
+    q, k, v = (
+        F.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for x, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3))
+    )
+    if mask is not None:
+        mask = mask[:, None, None] == 0 if mask_type == _PADDING_MASK and mask.dim() == 2 else mask == 0
+    weights = None
+    if need_weights:
+        scores = q @ k.mT / math.sqrt(width // heads)
+        weights = (scores if mask is None else torch.where(mask, scores, -math.inf)).softmax(-1)
+        mixed, weights = weights @ v, weights.mean(1) if average else weights
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, mask)
+        if mask is not None:  # here a query that sees no key gives NaN
+            mixed = torch.where(mask.any(-1, keepdim=True), mixed, math.nan)
+    return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+
+
+@ops.decompose("_transformer_encoder_layer_fwd")
+def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
+    """The fast path of `nn.TransformerEncoderLayer`."""
+    projections, (gelu, norm_first, eps), norms, dense = args[:4], args[4:7], args[7:11], args[11:15]
+    mask, mask_type = (*args[15:], None, None)[:2]
+
+    def attend(x: Tensor) -> Tensor:
+        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = F.linear(x, *dense[:2])
+        return F.linear(F.gelu(hidden) if gelu else F.relu(hidden), *dense[2:])
+
+    for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        if norm_first:
+            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
+        else:
+            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
+    return x

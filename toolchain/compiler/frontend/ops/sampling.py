@@ -1,0 +1,119 @@
+"""Grid sampling, and resizing with antialiasing."""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from toolchain.compiler.frontend.context import Call, replaced, static
+from toolchain.compiler.frontend.ops.terms import Term, counting
+from toolchain.compiler.frontend.ops.windows import cubic_weights, pixel_step
+from toolchain.compiler.frontend.registry import Table
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.sym import Sym
+
+ops = Table()
+_NEAREST, _CUBIC = 1, 2
+_ZEROS, _REFLECTION = 0, 2
+
+
+def _padded(position: Term, extent: Sym, padding: int, corners: bool) -> Term:
+    if padding == _REFLECTION:
+        low, span = (0, position.like(extent - 1)) if corners else (-0.5, position.like(extent))
+        within_two = abs(position - low).apply("fmod", 2 * span)
+        position = span.equals(0).where(0, (within_two > span).where(2 * span - within_two, within_two) + low)
+    return position if padding == _ZEROS else position.clamp(0, extent - 1)
+
+
+def _taps(coordinate: Term, extent: Sym, mode: int, padding: int, corners: bool) -> list[tuple[Node, Term]]:
+    """The pixels along one dimension that a sample blends, with their weights. Those outside the image read 0."""
+    size = coordinate.like(extent)
+    position = (coordinate + 1) * ((size - 1) * 0.5) if corners else (coordinate + 1) * (size * 0.5) - 0.5
+    position = position if mode == _CUBIC else _padded(position, extent, padding, corners)
+    below = position.apply("round" if mode == _NEAREST else "floor")
+    part = position - below
+    if mode == _CUBIC:
+        weights = enumerate(cubic_weights(part.c, part.node), -1)
+        taps = [(_padded(below + k, extent, padding, corners), Term(part.c, weight)) for k, weight in weights]
+    else:
+        taps = [(below, part.like(1))] if mode == _NEAREST else [(below, 1 - part), (below + 1, part)]
+    return [((pixel >= 0).where(pixel.clamp(None, extent), -1).to(DType.I64).node, weight) for pixel, weight in taps]
+
+
+@ops.lower("grid_sampler grid_sampler_2d grid_sampler_3d")
+def grid_sample(c: Call, x: Node, grid: Node, mode: int, padding: int, corners: bool) -> Node:
+    space = x.shape[2:]
+    grid = c.unsqueeze(c.fit(c.widen(grid), (c.shape[0], *c.shape[2:], len(space))), 1)
+    coordinates = [Term(c, c.select(grid, len(space) + 2, k)) for k in reversed(range(len(space)))]
+    index = (*shapes.axes(c.shape)[:2], *map(g.looked_up, range(len(space))))
+    terms = []
+    for corner in itertools.product(*(_taps(p, n, mode, padding, corners) for p, n in zip(coordinates, space))):
+        pixels, weights = zip(*corner)
+        value = Term(c, c.widen(c.view(x, c.shape, index, lookups=pixels)))
+        terms.append(value if mode == _NEAREST else value * reduce(Term.__mul__, weights))
+    return reduce(Term.__add__, terms).node
+
+
+def _triangle(distance: Term) -> Term:
+    return (1 - distance).clamp(0, None)
+
+
+def _cubic(distance: Term) -> Term:
+    whole = distance.apply("floor")
+    far, near, *_ = cubic_weights(distance.c, (distance - whole).node, -0.5)
+    return (whole < 1).where(near, (whole < 2).where(far, 0))
+
+
+def _fixed_point(weights: Term) -> tuple[Term, Term]:
+    """Eager resizes 8-bit images with 16-bit weights. Gives those, and their number of fraction bits."""
+    fits = 0.5 + weights.reduce("max").reshape(()) * (counting(weights.c, 22, DType.F64) + 1).apply("exp2") < 2**15
+    bits = fits.to(DType.F64).reduce("sum").reshape(())
+    return (weights * bits.apply("exp2") + weights.like(0.5).apply("copysign", weights)).to(DType.I32), bits.to(
+        DType.I32
+    )
+
+
+def _filtered(x: Term, dim: int, factor: float | None, corners: bool, kernel: Callable[..., Term], radius: int) -> Term:
+    c, source, target = x.c, x.shape[dim], x.c.shape[dim]
+    if source == target:
+        return x
+    real = x.dtype if x.dtype.is_float else DType.F64
+    spans = (source - 1, sym.maximum(target - 1, 1)) if corners else (source, target)
+    step = Term(c, pixel_step(c, *spans, None if corners else factor, real)) * (sym.lt(1, target) if corners else 1)
+    widest = math.ceil(1 / factor) if factor and not corners else sym.ceildiv(*spans)
+    taps = sym.minimum(2 * radius * sym.maximum(widest, 1) + 1, source)
+    width = step.clamp(1, None)
+    centre = (counting(c, target, real).reshape((target, 1)) + 0.5) * step
+    pixels = (centre - width * radius + 0.5).to(DType.I64).clamp(0, None) + counting(c, taps)
+    inside = pixels < (centre + width * radius + 0.5).to(DType.I64).clamp(None, source)
+    weights = inside.where(kernel(abs(pixels.to(real) - centre + 0.5) / width), 0)
+    total = weights.reduce("sum", 1)
+    weights = total.equals(0).where(weights, weights / total)
+
+    shape, spread = (*replaced(x.shape, dim, target), taps), (target, *[1] * (len(x.shape) - 1 - dim), taps)
+    index = replaced(shapes.axes(shape)[:-1], dim, g.looked_up(0))
+    values = Term(c, c.view(x.node, shape, index, lookups=[inside.where(pixels, -1).reshape(spread).node]))
+    if x.dtype.is_float:
+        return (values * weights.reshape(spread)).reduce("sum", -1).reshape(shape[:-1])
+    weights, bits = _fixed_point(weights)
+    total = (values.to(DType.I32) * weights.reshape(spread)).reduce("sum", -1) + bits.like(1).apply("shl", bits - 1)
+    return total.apply("shr", bits).clamp(0, 255).to(x.dtype).reshape(shape[:-1])
+
+
+def _antialiased(kernel: Callable[[Term], Term], radius: int) -> Callable[..., Node]:
+    def lower(c: Call, x: Node, _: Any, corners: bool, *factors: Any) -> Node:
+        image = Term(c, c.widen(x))
+        down, across = static(*(factors if len(factors) == 2 else factors[0] or (None, None)))
+        for dim, factor in ((3, across), (2, down)):
+            image = _filtered(image, dim, factor, corners, kernel, radius)
+        return image.node
+
+    return lower
+
+
+ops.lower("_upsample_bilinear2d_aa")(_antialiased(_triangle, 1))
+ops.lower("_upsample_bicubic2d_aa")(_antialiased(_cubic, 2))
