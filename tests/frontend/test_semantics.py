@@ -264,6 +264,30 @@ def test_the_models_own_test_for_a_size_of_one_is_kept():
         model(torch.ones(2))
 
 
+@pytest.mark.parametrize("harmless", [True, False])
+def test_a_python_branch_on_a_size_of_one_is_refused_if_it_matters(harmless):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += 1
+            if x.shape[0] > 1:
+                x = x.cumsum(0) if harmless else x * 2
+            return x + self.calls
+
+    eager = Model()
+    model = Evaluated(exported(eager, torch.ones(3), dynamic=[{0: Dim("n", min=1, max=9)}]))
+    assert eager.calls == 0
+    agree(model, eager, torch.randn(4))
+    if harmless:
+        agree(model, eager, torch.randn(1))
+    else:
+        with pytest.raises(RunError, match=r"n must not be 1.*test_semantics.py:\d+"):
+            model(torch.ones(1))
+
+
 def test_a_python_integer_can_be_an_input():
     def function(x, shift):
         return x[shift] * shift, shift + 1

@@ -20,6 +20,7 @@ from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
+from toolchain.compiler.frontend import size_one
 from toolchain.compiler.frontend.inputs import resized
 from toolchain.compiler.frontend.stacks import is_pytorchs, parse_stack
 from toolchain.errors import BuildError
@@ -145,15 +146,18 @@ def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection knows its tensors by identity
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
     example = _prepared(module, args, kwargs, dynamic_shapes)
-    with _whole_stacks(sys._getframe()), torch.no_grad():
+    with _whole_stacks(sys._getframe()), size_one.recording_branches() as branches, torch.no_grad():
         try:
             exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
         except UserError as error:
             if "Constraints violated" not in str(error) or "to be a constant" in str(error):
                 raise
+            branches.clear()
             # A condition that a Dim cannot state, such as divisibility, becomes a run-time check.
             deferred = {"prefer_deferred_runtime_asserts_over_guards": True}
             exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False, **deferred)
+    if branches:
+        size_one.mark_refused(module, exported, branches)
     exported._example_inputs = (args, kwargs)
     return exported
 

@@ -15,12 +15,14 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import uninteresting_files
 from torch.utils._sympy import functions
 
+from toolchain.compiler.frontend import size_one
 from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.numbers import check, rules_out_one
 from toolchain.compiler.frontend.signature import Argument
 from toolchain.compiler.frontend.sizes import SYMBOLIC, Sizes, Symbolic, limits
 from toolchain.compiler.frontend.stacks import is_pytorchs
 from toolchain.compiler.frontend.values import Refusal, leaves
+from toolchain.compiler.ir import sym
 
 
 def _slope(expr: Any, symbol: Any) -> tuple[int, int] | None:
@@ -187,7 +189,7 @@ def is_among(condition: Any, conditions: frozenset[Any], sizes: Sizes) -> bool:
 
 
 def _first_reader(exported: ExportedProgram, condition: Any, sizes: Sizes) -> tuple[str, ...]:
-    """A condition on numbers, or on rounded sizes, may take a kernel. That belongs to the first operator it is about."""
+    """A condition on numbers, or on rounded sizes, may take a kernel. That belongs to the first operator concerned."""
     parts = [e for e in sympy.preorder_traversal(condition) if e in sizes.scalars or type(e).__name__.endswith("ToInt")]
     calls = [node for node in exported.graph.nodes if node.op == "call_function"] if parts else []
     for node in calls:
@@ -200,6 +202,11 @@ def _first_reader(exported: ExportedProgram, condition: Any, sizes: Sizes) -> tu
 
 def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argument], skipped: frozenset[Any]) -> None:
     """Export keeps its assumptions on the inputs' sizes, `torch._check` included, as Python text beside the graph."""
+    for symbol, place in exported.graph_module.meta.get(size_one.REFUSED, {}).items():
+        size = c.sizes.convert(symbol)
+        c.require(
+            1 - sym.eq(size, 1), f"{size} must not be 1: the model then takes a branch at {place} that export left out"
+        )
     for text in getattr(exported, "_guards_code", ()):
         if "._base" in text:  # about the tensor that the example was a view of
             continue

@@ -78,8 +78,6 @@ def example_inputs(model: Any, processing: Mapping[str, Any]) -> dict[str, torch
         found["input_ids"] = _tokens(_setting(config, "text_config", default=config), _TOKENS, generator)
         if "attention_mask" in accepted:
             found["attention_mask"] = torch.ones_like(found["input_ids"])
-        if "ForSequenceClassification" in type(model).__name__ and config.is_encoder_decoder:
-            found["input_ids"][:, -1] = config.eos_token_id  # these classify from the end-of-sequence token
     if main == "pixel_values" or (paired and "pixel_values" in accepted):
         found["pixel_values"] = torch.randn(_pixel_shape(config, processing), generator=generator)
     if main in ("input_values", "inputs"):
@@ -116,6 +114,8 @@ def example_of(model: Any, specs: Sequence[InputSpec] = (), processing: Mapping[
             found[name] = example_for(given.get(name, InputSpec(name, shape, None)), old)
     if not found:
         raise BuildError(f"tc knows no example for a {type(model).__name__}; give {model.main_input_name} with --input")
+    if "ForSequenceClassification" in type(model).__name__ and getattr(model.config, "is_encoder_decoder", False):
+        found["input_ids"][:, -1] = model.config.eos_token_id  # these classify from the end-of-sequence token
     for config in (model.config, *(getattr(module, "config", None) for module in model.modules())):
         if getattr(config, "use_cache", None):
             config.use_cache = False

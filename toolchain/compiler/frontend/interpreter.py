@@ -168,7 +168,7 @@ class Interpreter:
 
 
 def _is_assignment(node: fx.Node) -> bool:
-    """For `self.buffer = new`, export appends a `copy_`. Unlike a real one, it must not reach aliases of the old value."""
+    """For `self.buffer = new`, export appends a `copy_`. Unlike a real one, it leaves the old aliases alone."""
     appended = node.target is torch.ops.aten.copy_.default and node.name.startswith("copy__default")
     return (
         appended

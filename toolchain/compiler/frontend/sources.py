@@ -1,12 +1,13 @@
 """The three kinds of SOURCE: `model.pt2`, `file.py[:name]` and `hf:ORG/NAME`."""
 
+import contextlib
 import importlib.util
 import inspect
 import logging
 import sys
 import traceback
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -110,6 +111,15 @@ def _with_examples(exported: ExportedProgram, specs: Sequence[InputSpec]) -> Exp
     return exported
 
 
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    """A file that makes random weights gives the same ones to `tc build` and to `tc verify`."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
+
+
+@_seeded()
 def _load(source: str, inputs: Sequence[str], dtype: str | None) -> Example | ExportedProgram:
     specs = [InputSpec.parse(text) for text in inputs]
     floats = None if dtype is None else parse_dtype(dtype)
