@@ -41,9 +41,9 @@ MODELS = """
             return x + self.calls
 
 
-    class Eigen(nn.Module):
+    class Opaque(nn.Module):
         def forward(self, x):
-            return torch.linalg.eigvalsh(x) + 1
+            return torch.ops.cli_tests.mystery(x) + 1
 
 
     def model(**options):
@@ -62,8 +62,13 @@ MODELS = """
         return Counter(), (torch.ones(4),)
 
 
-    def eigen():
-        return Eigen(), (torch.eye(3),)
+    def opaque():
+        @torch.library.custom_op("cli_tests::mystery", mutates_args=())
+        def mystery(x: torch.Tensor) -> torch.Tensor:
+            return x * 3
+
+        mystery.register_fake(torch.empty_like)
+        return Opaque(), (torch.eye(3),)
 
 
     def broken():

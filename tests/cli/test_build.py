@@ -55,12 +55,13 @@ def test_verify_follows_state_and_mutated_inputs(tc, source, tmp_path):
 
 def test_unsupported_operators_and_the_fallback(tc, source, tmp_path):
     path = tmp_path / "m.tc"
-    refusal = tc("build", f"{source}:eigen", "-o", path, status=1).stderr
-    assert "eig" in refusal and "net.py" in refusal
+    refusal = tc("build", f"{source}:opaque", "-o", path, status=1).stderr
+    assert "mystery" in refusal and "net.py" in refusal
     assert not path.exists()
 
-    assert "needs PyTorch" in tc("build", f"{source}:eigen", "-o", path, "--allow-fallback").stdout
-    assert "linalg_eig" in tc("provenance", "1", path).stdout
+    assert "needs PyTorch" in tc("build", f"{source}:opaque", "-o", path, "--allow-fallback").stdout
+    assert "cli_tests.mystery" in tc("provenance", "1", path).stdout
+    assert tc.json("verify", f"{source}:opaque", path)["passed"]
     tc("check", path, "--max-fallbacks", "0", status=1)
 
 

@@ -84,4 +84,4 @@ def _print(path: Path, passed: bool, trials: list[Document]) -> None:
     out.line((f"{path} {'matches' if passed else 'does not match'} eager.", "green" if passed else "red"))
     errors = [output["error"] or 0 for trial in trials for output in trial["outputs"]]
     if not passed and min(errors, default=0) > 0.1:
-        out.paragraph("Errors this large usually mean other weights. If the source makes random ones, seed them.")
+        out.paragraph("Errors this large usually mean that the source's weights are not those of the build.")
