@@ -34,6 +34,7 @@ DEFINED_PART = {
     "kthvalue": lambda results, x, k, *rest, **named: _one_of_equals(results, x, *rest, **named),
     **dict.fromkeys(("median", "nanmedian", "mode"), _one_of_equals),
     **dict.fromkeys(("sort", "argsort"), _sorted),
+    **dict.fromkeys(("resize_", "resize_as_"), lambda results, x, *_, **__: [results[0].flatten()[: x.numel()]]),
     **dict.fromkeys(UNINITIALISED, lambda results, *_, **__: []),
 }
 

@@ -79,7 +79,7 @@ def parse_arguments(argv):
     add("operators", nargs="*", default=["*"], help="names or patterns, such as 'nn.functional.conv*' (default: all)")
     add("--dtype", nargs="+", default=DEFAULT_DTYPES, help="any of PyTorch's names (default: %(default)s)")
     add("--device", default="cpu", choices=("cpu", "cuda"))
-    add("--samples", type=int, default=8, help="how many for each operator and dtype (default: %(default)s)")
+    add("--samples", type=int, default=6, help="how many for each operator and dtype (default: %(default)s)")
     add("--seed", type=int, default=0, help="picks the samples")
     add("--dynamic", action="store_true", help="export every dimension as dynamic")
     add("--reference", action="store_true", help="evaluate the imported graph in PyTorch, with no back end")

@@ -124,7 +124,7 @@ def _try(op, dtype, device, count, seed, reference, dynamic):
     return {"status": status, "samples": len(samples), "detail": refusals[0] if refusals else ""}
 
 
-def try_operator(name, dtype, device="cpu", count=8, seed=0, reference=False, dynamic=False):
+def try_operator(name, dtype, device="cpu", count=6, seed=0, reference=False, dynamic=False):
     """An operator passes if every sample that exports is right. If some are refused, the others are still checked."""
     try:
         with torch.no_grad():

@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from toolchain.compiler.frontend import size_one
 from toolchain.compiler.frontend.inputs import resized
+from toolchain.compiler.frontend.rnn_shapes import recurrent_shapes
 from toolchain.compiler.frontend.stacks import is_pytorchs, parse_stack
 from toolchain.errors import BuildError
 
@@ -146,7 +147,7 @@ def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection knows its tensors by identity
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
     example = _prepared(module, args, kwargs, dynamic_shapes)
-    with _whole_stacks(sys._getframe()), size_one.recording_branches() as branches, torch.no_grad():
+    with _whole_stacks(sys._getframe()), recurrent_shapes(), size_one.recording_branches() as branches, torch.no_grad():
         try:
             exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
         except UserError as error:

@@ -12,6 +12,7 @@ raises `Refusal`, or returns `NotImplemented` to leave this call to a decomposit
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -27,6 +28,12 @@ from toolchain.errors import InternalError
 
 IMPLIED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 RANDOM = "it draws random numbers; if it is dropout or the like, call model.eval() before the export"
+# PyTorch decomposes these, but into operators that tc refuses; or they are not for models at all.
+_DEAD_ENDS = re.compile(
+    "backward|sparse|quantiz|qparams|fake_quant|fbgemm|cudnn|cufft|nnpack|vulkan|xla|nested|packed|prepack|batch_dim|"
+    "^_test_|_dual$|sobol|lanczos|rowwise|histogram|ctc_loss|ldl_|^(linalg_)?(svd|eigh|eigvals)$|^s(spadd)?mm$|coalesce|"
+    "^(thnn|slow)_conv|^(corrcoef|cov|get_gradients|set_data|retain_grad|pin_memory|_saturate_weight_to_fp16)$"
+)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -160,12 +167,11 @@ def supported_operators() -> dict[str, str]:
     names = {name.partition(".")[0] for name in (*torch._C._dispatch_get_all_op_names(), *entries())}
     found = {}
     for name in sorted(name.removeprefix("aten::") for name in names if name.startswith("aten::")):
-        if "backward" in name:
-            continue
         forms = [functional_form(op) or op for op in _overloads("aten", name)]
         known = [op for op in forms if torch._C._dispatch_has_kernel(op.name())]
+        known = [op for op in known if torch.Tag.nondeterministic_seeded not in op.tags]
         if any(lowerings(op) or lowerings(op, is_complex=True) for op in forms):
             found[f"aten.{name}"] = "lowered"
-        elif any(decompositions(op) and torch.Tag.nondeterministic_seeded not in op.tags for op in known):
+        elif not _DEAD_ENDS.search(name) and any(decompositions(op) for op in known):
             found[f"aten.{name}"] = "decomposed"
     return found

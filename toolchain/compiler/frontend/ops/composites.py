@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._decomp import decomposition_table
 
 from toolchain.compiler.frontend.registry import Table
 
@@ -54,6 +55,15 @@ def as_strided_scatter(x: Tensor, source: Tensor, shape: Any, strides: Any, offs
     result = x.clone()
     result.as_strided(shape, strides, offset or 0).copy_(source)
     return result
+
+
+@ops.decompose("binary_cross_entropy")
+def binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's decomposition, with the checks that its kernel makes."""
+    for name, values in (("input", x), ("target", target)):
+        inside = ((values >= 0) & (values <= 1)).all()
+        torch._assert_async(inside, f"binary_cross_entropy: all elements of the {name} must be between 0 and 1")
+    return decomposition_table[torch.ops.aten.binary_cross_entropy.default](x, target, *args, **kwargs)
 
 
 ops.decompose("take")(lambda x, index: x.reshape(-1)[index.reshape(-1)].reshape(index.shape))

@@ -53,6 +53,26 @@ ops.lower("arange.start arange.start_step")(lambda c, start, end, step=1: _arang
 ops.lower("prims::iota")(lambda c, length, *, start, step, requires_grad: _arange(c, start, step))
 
 
+def _evenly_spaced(c: Call, start: Operand, end: Operand, steps: Sym, dtype: DType) -> Node:
+    """As in eager, the ends round to the result's type, and each half counts from its own end."""
+    first, last = (c.cast(c.tensor(x, c.dtype), dtype) for x in (start, end))
+    step = c.over(c.minus(last, first), sym.maximum(steps - 1, 1))
+    position = c.cast(c.iota(shapes.axes(c.shape)[0], c.shape), dtype)
+    rising = c.plus(first, c.times(step, position))
+    falling = c.minus(last, c.times(step, c.minus(steps - 1, position)))
+    return c.where(c.compare("lt", position, sym.maximum(steps // 2, 1)), rising, falling)
+
+
+@ops.lower("linspace")
+def linspace(c: Call, start: Operand, end: Operand, steps: Sym) -> Node:
+    return _evenly_spaced(c, start, end, steps, c.dtype.compute if c.dtype.is_float else DType.F64)
+
+
+@ops.lower("logspace")
+def logspace(c: Call, start: Operand, end: Operand, steps: Sym, base: Operand) -> Node:
+    return c.pointwise("pow", base, _evenly_spaced(c, start, end, steps, DType.F64))
+
+
 @ops.lower("eye")
 def eye(c: Call, *_: Sym) -> Node:
     return c.iota(sym.eq(*shapes.axes(c.shape)), c.shape)

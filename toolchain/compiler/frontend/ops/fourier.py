@@ -1,11 +1,12 @@
 """Fourier transforms as products with DFT matrices. A long transform is factored into short ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from toolchain.compiler.frontend.context import Call, replaced
 from toolchain.compiler.frontend.ops.complex_numbers import product
+from toolchain.compiler.frontend.ops.terms import Term, counting
 from toolchain.compiler.frontend.registry import Table
 from toolchain.compiler.frontend.values import Complex, Value, each_part
 from toolchain.compiler.ir import shapes, sym
@@ -85,3 +86,32 @@ def to_real(c: Call, z: Any, dims: Sequence[int], normalization: int, length: Sy
     own_half = c.cast(c.iota(sym.le(2 * point[dim], length), shape), DType.BOOL)
     signal = _along(c, Complex(re, c.where(own_half, im, c.pointwise("neg", im))), dim, 1, length).re
     return _normalized(c, signal, [c.shape[d] for d in dims], normalization)
+
+
+def _frequencies(signed: bool) -> Callable[..., Node]:
+    def lower(c: Call, length: Sym, spacing: float) -> Node:
+        (k,) = shapes.axes(c.shape)
+        cycles = c.cast(c.iota(k - length * sym.le(length, 2 * k) if signed else k, c.shape), DType.F64)
+        return c.over(cycles, c.times(c.tensor(length, DType.F64), spacing))
+
+    return lower
+
+
+ops.lower("fft_fftfreq")(_frequencies(signed=True))
+ops.lower("fft_rfftfreq")(_frequencies(signed=False))
+
+
+def _window(curve: Callable[..., Term]) -> Callable[..., Node]:
+    """`curve` takes the angle, from 0 to 2 pi across the window, and the window's own parameters."""
+
+    def lower(c: Call, length: Sym, periodic: bool = True, *parameters: float) -> Node:
+        angle = counting(c, length, DType.F64) * (2 * math.pi) / (length if periodic else length - 1)
+        return angle.like(length).equals(1).where(1, curve(angle, *parameters)).node
+
+    return lower
+
+
+ops.lower("hann_window")(_window(lambda t: 0.5 - 0.5 * t.apply("cos")))
+ops.lower("hamming_window")(_window(lambda t, alpha=0.54, beta=0.46: alpha - beta * t.apply("cos")))
+ops.lower("blackman_window")(_window(lambda t: 0.42 - 0.5 * t.apply("cos") + 0.08 * (2 * t).apply("cos")))
+ops.lower("bartlett_window")(_window(lambda t: 1 - abs(t / math.pi - 1)))

@@ -1,4 +1,4 @@
-"""Grid sampling, and resizing with antialiasing."""
+"""Grid sampling, and resizing with antialiasing or in 8 bits."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 from toolchain.compiler.frontend.context import Call, replaced, static
 from toolchain.compiler.frontend.ops.terms import Term, counting
-from toolchain.compiler.frontend.ops.windows import cubic_weights, pixel_step
+from toolchain.compiler.frontend.ops.windows import cubic_weights, interpolation_taps, pixel_step
 from toolchain.compiler.frontend.registry import Table
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
@@ -68,19 +68,27 @@ def _cubic(distance: Term) -> Term:
     return (whole < 1).where(near, (whole < 2).where(far, 0))
 
 
-def _fixed_point(weights: Term) -> tuple[Term, Term]:
-    """Eager resizes 8-bit images with 16-bit weights. Gives those, and their number of fraction bits."""
-    fits = 0.5 + weights.reduce("max").reshape(()) * (counting(weights.c, 22, DType.F64) + 1).apply("exp2") < 2**15
-    bits = fits.to(DType.F64).reduce("sum").reshape(())
-    return (weights * bits.apply("exp2") + weights.like(0.5).apply("copysign", weights)).to(DType.I32), bits.to(
-        DType.I32
-    )
+def _blended(x: Term, dim: int, pixels: Term, weights: Term, peak: Term | None = None) -> Term:
+    """Each row of `pixels` and `weights` makes one position of `dim`. A pixel of -1 is none.
+
+    Eager blends 8-bit images in fixed point, with as many fraction bits as keep the `peak` weight within 16 bits.
+    """
+    c, (target, taps) = x.c, pixels.shape
+    shape, spread = (*replaced(x.shape, dim, target), taps), (target, *[1] * (len(x.shape) - 1 - dim), taps)
+    index = replaced(shapes.axes(shape)[:-1], dim, g.looked_up(0))
+    values = Term(c, c.view(x.node, shape, index, lookups=[pixels.reshape(spread).node]))
+    if x.dtype.is_float:
+        return (values * weights.reshape(spread)).reduce("sum", -1).reshape(shape[:-1])
+    fits = 0.5 + (peak or weights).reduce("max").reshape(()) * (counting(c, 22, DType.F64) + 1).apply("exp2") < 2**15
+    bits = fits.to(DType.I32).reduce("sum").reshape(())
+    one = bits.like(1).apply("shl", bits)
+    whole = (weights * one.to(DType.F64) + weights.like(0.5).apply("copysign", weights)).to(DType.I32)
+    total = (values.to(DType.I32) * whole.reshape(spread)).reduce("sum", -1) + one.apply("shr", 1)
+    return total.apply("shr", bits).clamp(0, 255).to(x.dtype).reshape(shape[:-1])
 
 
-def _filtered(x: Term, dim: int, factor: float | None, corners: bool, kernel: Callable[..., Term], radius: int) -> Term:
+def _antialiased(x: Term, dim: int, factor: float | None, corners: bool, radius: int) -> Term:
     c, source, target = x.c, x.shape[dim], x.c.shape[dim]
-    if source == target:
-        return x
     real = x.dtype if x.dtype.is_float else DType.F64
     spans = (source - 1, sym.maximum(target - 1, 1)) if corners else (source, target)
     step = Term(c, pixel_step(c, *spans, None if corners else factor, real)) * (sym.lt(1, target) if corners else 1)
@@ -90,30 +98,36 @@ def _filtered(x: Term, dim: int, factor: float | None, corners: bool, kernel: Ca
     centre = (counting(c, target, real).reshape((target, 1)) + 0.5) * step
     pixels = (centre - width * radius + 0.5).to(DType.I64).clamp(0, None) + counting(c, taps)
     inside = pixels < (centre + width * radius + 0.5).to(DType.I64).clamp(None, source)
-    weights = inside.where(kernel(abs(pixels.to(real) - centre + 0.5) / width), 0)
+    weights = inside.where((_triangle if radius == 1 else _cubic)(abs(pixels.to(real) - centre + 0.5) / width), 0)
     total = weights.reduce("sum", 1)
-    weights = total.equals(0).where(weights, weights / total)
-
-    shape, spread = (*replaced(x.shape, dim, target), taps), (target, *[1] * (len(x.shape) - 1 - dim), taps)
-    index = replaced(shapes.axes(shape)[:-1], dim, g.looked_up(0))
-    values = Term(c, c.view(x.node, shape, index, lookups=[inside.where(pixels, -1).reshape(spread).node]))
-    if x.dtype.is_float:
-        return (values * weights.reshape(spread)).reduce("sum", -1).reshape(shape[:-1])
-    weights, bits = _fixed_point(weights)
-    total = (values.to(DType.I32) * weights.reshape(spread)).reduce("sum", -1) + bits.like(1).apply("shl", bits - 1)
-    return total.apply("shr", bits).clamp(0, 255).to(x.dtype).reshape(shape[:-1])
+    return _blended(x, dim, inside.where(pixels, -1), total.equals(0).where(weights, weights / total))
 
 
-def _antialiased(kernel: Callable[[Term], Term], radius: int) -> Callable[..., Node]:
-    def lower(c: Call, x: Node, _: Any, corners: bool, *factors: Any) -> Node:
+def _eight_bit(x: Term, dim: int, factor: float | None, corners: bool, radius: int) -> Term:
+    """Taps that fall past an edge add their weights to the edge's before those are rounded."""
+    c, source, target = x.c, x.shape[dim], x.c.shape[dim]
+    taps = [
+        (Term(c, c.unsqueeze(pixel, 1)), Term(c, c.unsqueeze(weight, 1)))
+        for pixel, weight in interpolation_taps(c, source, target, factor, corners, radius == 2, DType.F64)
+    ]
+    pixels = taps[0][0] + counting(c, len(taps))
+    sums = list(itertools.accumulate(pixels.equals(pixel).where(weight, 0) for pixel, weight in taps))
+    return _blended(x, dim, pixels, sums[-1], peak=reduce(lambda a, b: a.apply("maximum", b), sums))
+
+
+def _resizing(resize: Callable[..., Term], radius: int) -> Callable[..., Any]:
+    def lower(c: Call, x: Node, _: Any, corners: bool, *factors: Any) -> Any:
+        if resize is _eight_bit and x.dtype is not DType.U8:
+            return NotImplemented
         image = Term(c, c.widen(x))
         down, across = static(*(factors if len(factors) == 2 else factors[0] or (None, None)))
         for dim, factor in ((3, across), (2, down)):
-            image = _filtered(image, dim, factor, corners, kernel, radius)
+            image = image if x.shape[dim] == c.shape[dim] else resize(image, dim, factor, corners, radius)
         return image.node
 
     return lower
 
 
-ops.lower("_upsample_bilinear2d_aa")(_antialiased(_triangle, 1))
-ops.lower("_upsample_bicubic2d_aa")(_antialiased(_cubic, 2))
+for _name, _radius in (("bilinear", 1), ("bicubic", 2)):
+    ops.lower(f"_upsample_{_name}2d_aa")(_resizing(_antialiased, _radius))
+    ops.lower(f"upsample_{_name}2d.default upsample_{_name}2d.vec")(_resizing(_eight_bit, _radius))

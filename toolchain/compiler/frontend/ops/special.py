@@ -117,7 +117,9 @@ def _incomplete_gamma(upper: bool) -> Callable[..., Node]:
         part = total * (a * x.apply("log") - x - a.apply("lgamma")).apply("exp")
         limit = (x > a).to(DType.F64)
         value = regular.where(rising.equals(upper).where(1 - part, part), 1 - limit if upper else limit)
-        return ((a >= 0) & (x >= 0) & (regular | a.apply("ne", x))).where(value, math.nan).node
+        at_end = x.equals(0) | x.equals(math.inf)  # there eager does not look at a NaN in `a`
+        defined = at_end.where(~(a < 0) & a.apply("ne", x), (a >= 0) & (x > 0))
+        return defined.where(value, math.nan).node
 
     return lower
 

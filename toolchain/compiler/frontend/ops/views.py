@@ -225,6 +225,26 @@ def as_strided(c: Call, x: Ref, shape: Sequence[Sym], strides: Sequence[Sym], of
     return Ref(x.cell, (Reindex(c.shape, index, c.origins),), c.metas[0])
 
 
+@ops.alias("resize_.default resize_as_.default")
+def resize(c: Call, x: Ref, *_: Any) -> Ref | Value:
+    """The storage from the tensor's first element on. What lies past its end is uninitialised in eager, and 0 here."""
+    owner, start = x.cell.meta, x.offset()
+    if x.meta.shape == c.shape:
+        return x.viewed((), c.metas[0])
+    stored = sym.product(owner.shape)
+    if sym.le(start + sym.product(c.shape), stored) == 1:
+        return as_strided(c, x, c.shape, c.metas[0].strides, None)
+    if x.steps or dense_order(*owner.example) != list(range(len(owner.shape))):
+        raise Refusal("only a contiguous tensor that owns its storage can be resized to a larger size")
+    address = shapes.flatten(shapes.axes(c.shape), c.metas[0].strides)
+    return each_part(
+        lambda part: c.view(c.reshape(part, [stored]), c.shape, [address], sym.lt(address, stored)), x.read(c)
+    )
+
+
+ops.decompose("resize")(lambda x, size, **options: x.clone().resize_(size, **options))
+
+
 def _bits(size: int) -> DType:
     return {1: DType.U8, 2: DType.I16, 4: DType.I32, 8: DType.I64}[size]
 

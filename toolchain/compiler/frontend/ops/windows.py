@@ -6,6 +6,7 @@ from typing import Any
 
 from toolchain.compiler.frontend.context import Call, per_dim, static
 from toolchain.compiler.frontend.registry import Table
+from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
@@ -112,6 +113,14 @@ for _rank in (1, 2, 3):
     ops.lower(f"adaptive_max_pool{_rank}d")(_adaptive(_rank, False))
 
 
+@ops.lower("max_unpool2d max_unpool3d")
+def max_unpool(c: Call, x: Node, places: Node, size: Sequence[Sym], *_: Any) -> Node:
+    leading, area = x.shape[: -len(size)], sym.product(size)
+    index = (*shapes.axes(x.shape)[: len(leading)], g.looked_up(0))
+    planes = c.scatter(c.full(0, x.dtype, (*leading, area)), x, index, [c.checked(c.fit(places, x.shape), area)])
+    return c.reshape(planes, c.shape)
+
+
 def pixel_step(c: Call, source: Sym, target: Sym, factor: float | None, dtype: DType) -> Node:
     """The distance between two output pixels, in input pixels."""
     return c.full(1 / factor, dtype) if factor else c.over(c.tensor(source, dtype), c.tensor(target, dtype))
@@ -142,23 +151,28 @@ def cubic_weights(c: Call, t: Node, a: float = -0.75) -> list[Node]:
     return [far(c.plus(t, 1)), near(t), near(c.minus(1, t)), far(c.minus(2, t))]
 
 
+def interpolation_taps(
+    c: Call, source: Sym, target: Sym, factor: float | None, corners: bool, cubic: bool, dtype: DType
+) -> list[tuple[Node, Node]]:
+    """For each tap, the input pixel and the weight of every output pixel."""
+    centre = c.cast(c.iota(shapes.axes([target])[0], (target,)), dtype)
+    if corners:
+        position = c.times(centre, pixel_step(c, source - 1, sym.maximum(target - 1, 1), None, dtype))
+    else:
+        position = c.minus(c.times(c.plus(centre, 0.5), pixel_step(c, source, target, factor, dtype)), 0.5)
+        position = position if cubic else c.clamp(position, 0, None)
+    below = c.clamp(c.pointwise("floor", position), None, source - 1)
+    t = c.clamp(c.minus(position, below), 0, 1)
+    weights = enumerate(cubic_weights(c, t) if cubic else [c.minus(1, t), t], -1 if cubic else 0)
+    return [(c.clamp(c.plus(c.cast(below, DType.I64), k), 0, source - 1), weight) for k, weight in weights]
+
+
 def _interpolated(c: Call, x: Node, dim: int, factor: float | None, corners: bool, cubic: bool) -> Node:
     source, target, rank = x.shape[dim], c.shape[dim], len(x.shape)
     if source == target and (not cubic or corners or factor in (None, 1)):
         return x
-    centre = c.cast(c.iota(shapes.axes([target])[0], (target,)), x.dtype)
-    if corners:
-        position = c.times(centre, pixel_step(c, source - 1, sym.maximum(target - 1, 1), None, x.dtype))
-    else:
-        position = c.minus(c.times(c.plus(centre, 0.5), pixel_step(c, source, target, factor, x.dtype)), 0.5)
-        position = position if cubic else c.clamp(position, 0, None)
-    below = c.clamp(c.pointwise("floor", position), None, source - 1)
-    t = c.clamp(c.minus(position, below), 0, 1)
-    terms = []
-    for k, weight in enumerate(cubic_weights(c, t) if cubic else [c.minus(1, t), t], -1 if cubic else 0):
-        index = c.clamp(c.plus(c.cast(below, DType.I64), k), 0, source - 1)
-        terms.append(c.times(c.take(x, dim, c.along(index, dim, rank)), c.along(weight, dim, rank)))
-    return reduce(c.plus, terms)
+    taps = interpolation_taps(c, source, target, factor, corners, cubic, x.dtype)
+    return reduce(c.plus, (c.times(c.take(x, dim, c.along(i, dim, rank)), c.along(w, dim, rank)) for i, w in taps))
 
 
 def _resampling(mode: str) -> Callable[..., Any]:
