@@ -67,7 +67,8 @@ class Decoder(nn.Module):
             for project in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
         q, k = transformers.models.llama.modeling_llama.apply_rotary_pos_emb(q, k, *rotation)
-        mixed = nn.functional.scaled_dot_product_attention(q, *cache(k, v, at), visible, enable_gqa=True)
+        keys, values = cache(k, v, at)
+        mixed = nn.functional.scaled_dot_product_attention(q, keys, values, visible, enable_gqa=True)
         hidden = hidden + attention.o_proj(mixed.transpose(1, 2).flatten(2))
         return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
 

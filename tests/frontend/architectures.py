@@ -42,6 +42,7 @@ WAVE = {"conv_dim": (16, 16, 16), "conv_stride": (5, 4, 2), "conv_kernel": (10, 
 PATCHES = {"image_size": 32, "patch_size": 8}
 STAGES = {"hidden_sizes": [8, 16, 24, 32], "depths": [1, 1, 1, 1]}
 TOWERS = {"vision_config": PATCHES}
+FIXED_LENGTH = {"MambaForCausalLM"}  # a Python loop over the tokens, which export unrolls
 
 ARCHITECTURES = {
     # Text encoders
@@ -167,7 +168,8 @@ def check(name, evaluate=False, dynamic=False, device="cpu"):
     """The largest relative error of any output, on inputs other than the example."""
     example = make(name)
     first = next(iter(example.leaves()))
-    specs = [f"{first}:0=batch:1..8", *["input_ids:1=seq:1..40"] * (first == "input_ids")] if dynamic else []
+    any_length = dynamic and first == "input_ids" and name not in FIXED_LENGTH
+    specs = [f"{first}:0=batch:1..8"] * dynamic + ["input_ids:1=seq:1..40"] * any_length
     program = export_example(example, list(map(DynamicSpec.parse, specs)))
     worst = 0.0
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
@@ -176,7 +178,7 @@ def check(name, evaluate=False, dynamic=False, device="cpu"):
         else:
             compiled = toolchain.load(toolchain.build(program, Path(folder, "m.tc"), device=device))
         for batch, tokens in [(1, 1), (3, 2), (1, 19)] if dynamic else [(2, 11)]:
-            args = _other_inputs(example, batch, tokens)
+            args = _other_inputs(example, batch, tokens if any_length else 11)
             results = pytree.tree_leaves(compiled(*(x.to(device) for x in args)))
             for got, want in zip(results, example.module(*args).values(), strict=True):
                 assert (got.dtype, got.shape) == (want.dtype, want.shape)

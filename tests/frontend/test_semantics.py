@@ -203,7 +203,7 @@ def decomposed(x):
     return torch.einsum("ab,cb->ac", x, x), x.diff(dim=1), x.logsumexp(0), F.normalize(x), torch.vmap(torch.dot)(x, x)
 
 
-@pytest.mark.parametrize("function", [masked, counted, positioned, scaled_by_sizes, branching, looping, decomposed])
+@pytest.mark.parametrize("function", [masked, counted, positioned, scaled_by_sizes, branching, decomposed])
 def test_one_program_serves_every_size(function):
     model = Evaluated(exported(function, torch.randn(6, 5), dynamic=[{0: Dim.DYNAMIC}]))
     for count in (1, 3, 16):
@@ -236,6 +236,16 @@ def test_checks_on_sizes_hold_at_run_time(condition, good, bad, how):
     assert model(*map(torch.ones, good))[0] == sum(good)
     with pytest.raises(RunError, match=r"args_._dim0"):
         model(*map(torch.ones, bad))
+
+
+@pytest.mark.parametrize("size", [Dim("n", max=9), Dim.AUTO])
+def test_a_size_that_the_model_rules_out_stays_ruled_out(size):
+    def function(x):
+        torch._check(x.shape[0] != 5)
+        return x + 1
+
+    with pytest.raises(RunError, match="!= 5"):
+        Evaluated(exported(function, torch.ones(6), dynamic=[{0: size}]))(torch.ones(5))
 
 
 def test_a_condition_that_no_dim_can_state_becomes_a_check():

@@ -34,7 +34,7 @@ def is_effect(node: Node) -> bool:
     return isinstance(node.op, g.Assert | g.Check)
 
 
-def _inline(outer: Interpreter, call: PreGradNode, body: fx.GraphModule, operands: Sequence[Any], **mode: bool) -> Any:
+def _inline(outer: Interpreter, call: PreGradNode, body: fx.GraphModule, operands: Sequence[Any], **mode: Any) -> Any:
     return replace(outer, prefix=f"{call.name}.", parent=call, **mode).run(body, operands)
 
 
@@ -72,7 +72,7 @@ class _Operands:
         sizes = outer.sizes.nested(builder)
         inputs = [builder.input(f"operand{k}", x.dtype, x.shape) for k, x in enumerate(self.nodes)]
         sizes.scalars = {symbol: (node, ()) for symbol, node in zip(self.scalars, inputs[len(self.passed) :])}
-        operands = [replace(x, sizes=sizes) if isinstance(x, Symbolic) else x for x in self.operands]
+        operands: list[Any] = [replace(x, sizes=sizes) if isinstance(x, Symbolic) else x for x in self.operands]
         placeholders = body.graph.find_nodes(op="placeholder")
         for k, node in zip(self.passed, inputs):
             fake = placeholders[k].meta.get("val")

@@ -7,6 +7,7 @@ every assumption that the decomposition makes about sizes can be collected and c
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import sympy
@@ -67,7 +68,7 @@ class Decomposer(TorchDispatchMode):
         symbols = self.sizes.symbols
         if atom.name not in self.variables:
             if atom.name in symbols.from_data:
-                value = self.env.create_unbacked_symint()
+                value: Any = self.env.create_unbacked_symint()
                 lo = atom.lo
             else:  # as in export, a size is taken to be at least 2, so that nothing is specialised on 0 or 1
                 hint = max(symbols.examples[atom.name], 2)
@@ -140,8 +141,8 @@ class Decomposer(TorchDispatchMode):
             if name not in self.sizes.symbols.from_data and value.node.expr.is_number:
                 raise Refusal(f"PyTorch's decomposition of it works for one value only of the dynamic size {name}")
         c = Call(self.sizes)
-        asserted = [item for items in self.env.deferred_runtime_asserts.values() for item in items]
-        for expr in (item.expr for item in (*self.env.guards, *asserted)):
+        asserted: list[Any] = [*self.env.guards, *chain.from_iterable(self.env.deferred_runtime_asserts.values())]
+        for expr in (item.expr for item in asserted):
             if (
                 expr not in self.checked
                 and not rules_out_one(expr)

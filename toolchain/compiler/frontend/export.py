@@ -92,6 +92,8 @@ def _failure(error: Exception) -> str:
         0
     ]
     reason = re.sub(r" For more information, run with TORCH_LOGS=.*", "", reason).strip()
+    reason = re.sub(r" If you're using mark_dynamic.*", "", reason)
+    reason = "\n".join(dict.fromkeys(reason.splitlines()))  # each input of a tied dimension repeats its complaint
     if re.search(r"Found <class '[\w.]+Cache'> in output", reason):
         reason = "it returns a cache object; pass use_cache=False, or keep the cache in buffers"
     return f"torch.export could not trace the model{place}: {type(error).__name__}: {reason}"
@@ -104,7 +106,7 @@ def split_call(program: Any) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str
         if isinstance(program, tuple | list):
             given = f"({', '.join(type(item).__name__ for item in program)})"
         raise BuildError(f"expected (module, args), (module, args, kwargs) or an ExportedProgram, but got {given}")
-    module, args, kwargs = (*program, None)[:3]
+    module, args, kwargs = program[0], program[1], program[2] if program[2:] else None
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs, dict | None):
         raise BuildError("the example's args must be a tuple, and its kwargs a dict")
@@ -155,7 +157,7 @@ def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
                 raise
             branches.clear()
             # A condition that a Dim cannot state, such as divisibility, becomes a run-time check.
-            deferred = {"prefer_deferred_runtime_asserts_over_guards": True}
+            deferred: Any = {"prefer_deferred_runtime_asserts_over_guards": True}
             exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False, **deferred)
     if branches:
         size_one.mark_refused(module, exported, branches)

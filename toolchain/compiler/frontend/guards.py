@@ -4,7 +4,7 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from types import MappingProxyType
 from typing import Any
@@ -85,7 +85,7 @@ def _either(on_integers: Any, on_floats: Any) -> Any:
     return lambda *args: (on_integers if all(a.is_integer for a in args) else on_floats)(*args)
 
 
-_OPERATORS = MappingProxyType(
+_OPERATORS: Mapping[type, Any] = MappingProxyType(
     {
         ast.Add: operator.add,
         ast.Sub: operator.sub,
@@ -163,13 +163,22 @@ def _is_incidental(condition: Any, frame: Any) -> bool:
     return isinstance(condition, sympy.Ne) or rules_out_one(condition) or bool(about_layout)
 
 
+def _asker(stack: Sequence[Any]) -> Any:
+    """The frame that asked for a condition. If that is inside an operator, the last of PyTorch's own stands for it."""
+    skipped = uninteresting_files()
+    last = max((k for k, frame in enumerate(stack) if frame.filename not in skipped), default=None)
+    if last is None:
+        return None
+    in_operator = [frame for frame in stack[last + 1 :] if frame.name in ("__torch_function__", "__torch_dispatch__")]
+    return in_operator[-1] if in_operator else stack[last]
+
+
 def incidental(arguments: Sequence[Argument]) -> frozenset[Any]:
     """Conditions that only PyTorch's own shape rules asked for, and that need no check. A saved program cannot tell."""
     env = _shape_env(arguments)
     asked = [(guard.expr, guard.sloc.framework_loc) for guard in getattr(env, "guards", ())]
     for item in (item for items in getattr(env, "deferred_runtime_asserts", {}).values() for item in items):
-        frames = [f for f in item.stack.summary() if f.filename not in uninteresting_files()]
-        asked.append((item.expr, frames[-1] if frames else None))
+        asked.append((item.expr, _asker(item.stack.summary())))
     verdicts = [(expr.xreplace(env.replacements), _is_incidental(expr, frame)) for expr, frame in asked]
     return frozenset({expr for expr, spare in verdicts if spare} - {expr for expr, spare in verdicts if not spare})
 

@@ -83,7 +83,7 @@ def example_inputs(model: Any, processing: Mapping[str, Any]) -> dict[str, torch
     if main in ("input_values", "inputs"):
         spectrogram = hasattr(config, "num_mel_bins") and hasattr(config, "max_length")
         shape = (1, config.max_length, config.num_mel_bins) if spectrogram else (1, _SAMPLES)
-        shape = (1, config.audio_channels, _SAMPLES) if hasattr(config, "audio_channels") else shape  # codecs
+        shape = (1, getattr(config, "audio_channels", 1), _SAMPLES) if hasattr(config, "codebook_size") else shape
         found[main] = torch.randn(shape, generator=generator)
     if main == "input_features":
         width = _setting(config, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", default=80)
@@ -117,7 +117,7 @@ def example_of(model: Any, specs: Sequence[InputSpec] = (), processing: Mapping[
     if "ForSequenceClassification" in type(model).__name__ and getattr(model.config, "is_encoder_decoder", False):
         found["input_ids"][:, -1] = model.config.eos_token_id  # these classify from the end-of-sequence token
     for config in (model.config, *(getattr(module, "config", None) for module in model.modules())):
-        if getattr(config, "use_cache", None):
+        if config is not None and getattr(config, "use_cache", None):
             config.use_cache = False
     return Example(Pretrained(model, list(found)).eval(), tuple(found.values()), {})
 

@@ -154,7 +154,7 @@ class Example:
                 dims[spec.name] = Dim(spec.name, min=lo, max=hi), min(max(shape[spec.dim], lo), hi or 2**62)
         shapes, changed = ShapesCollection(), {}
         for name, named in chosen.items():
-            shape = [dims[named[d]][1] if d in named else extent for d, extent in enumerate(leaves[name].shape)]
-            changed[name] = resized(leaves[name], shape).clone()
+            sizes = [dims[named[d]][1] if d in named else extent for d, extent in enumerate(leaves[name].shape)]
+            changed[name] = resized(leaves[name], sizes).clone()
             shapes[changed[name]] = {d: dims[dim_name][0] for d, dim_name in named.items()}
         return self.with_leaves(changed), shapes

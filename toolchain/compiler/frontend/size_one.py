@@ -9,6 +9,7 @@ import contextlib
 import sys
 import sysconfig
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -34,14 +35,15 @@ def recording_branches() -> Iterator[list[Branch]]:
     branches: list[Branch] = []
     decide, libraries = torch.SymBool.__bool__, sysconfig.get_path("purelib")
 
-    def recorded(condition: torch.SymBool) -> bool:
-        taken, frame = decide(condition), sys._getframe(1)
+    def recorded(condition: torch.SymBool) -> Any:
+        frame = sys._getframe(1)
         file = frame.f_code.co_filename
-        if not file.startswith(libraries) and not is_pytorchs(file):
-            branches.append(Branch(condition.node, taken, f"{file}:{frame.f_lineno}"))
-        return taken
+        if not file.startswith(libraries) and not is_pytorchs(file) and condition.node.hint is not None:
+            branches.append(Branch(condition.node, bool(condition.node.hint), f"{file}:{frame.f_lineno}"))
+        return MethodType(decide, condition)
 
-    with mock.patch.object(torch.SymBool, "__bool__", recorded):
+    # A property has returned before PyTorch decides, so PyTorch still sees which frame asked.
+    with mock.patch.object(torch.SymBool, "__bool__", property(recorded)):
         yield branches
 
 
@@ -78,7 +80,7 @@ def _agree(module: torch.nn.Module, exported: ExportedProgram, example: Any) -> 
 def mark_refused(module: torch.nn.Module, exported: ExportedProgram, branches: list[Branch]) -> None:
     users = set(exported.graph_signature.user_inputs)
     fakes = [n.meta["val"] for n in exported.graph.find_nodes(op="placeholder") if n.name in users]
-    shapes = [fake.shape for fake in fakes if isinstance(fake, torch.Tensor)]
+    shapes: list[Any] = [fake.shape for fake in fakes if isinstance(fake, torch.Tensor)]
     sizes = [extent.node for shape in shapes for extent in shape if isinstance(extent, torch.SymInt)]
     hints = {s: size.shape_env.size_hint(s) for size in sizes for s in size.expr.free_symbols}
     suspects = {
