@@ -132,6 +132,14 @@ def test_embedding_bags_of_any_number_and_length(mode):
     check(model, torch.tensor([1, 2, 4, 5]), torch.tensor([0, 1, 3]), more=more, dynamic=({0: ANY}, {0: ANY}))
 
 
+@pytest.mark.parametrize(("mode", "defined"), [(0, 3), (1, 3), (2, 4)])
+def test_the_core_embedding_bag_says_where_each_row_went(mode, defined):
+    def bags(*args):
+        return torch.ops.aten._embedding_bag(*args, False, mode)[:defined]
+
+    agrees(bags, torch.randn(9, 5), torch.tensor([1, 2, 4, 5, 8]), torch.tensor([0, 2, 2]))
+
+
 def test_bags_of_one_length_need_no_scatter():
     assert not nodes(nn.EmbeddingBag(9, 5), torch.randint(9, (4, 3)), kind=g.Scatter)
 
@@ -181,6 +189,20 @@ def test_windows_and_frequencies(length):
         return *found, torch.fft.fftfreq(length, 0.5), torch.fft.rfftfreq(length)
 
     agrees(curves)
+
+
+def test_operators_that_have_no_samples():
+    def several(x, scales):
+        return (
+            F.rrelu(x),
+            torch.fake_quantize_per_tensor_affine(x, 0.1, 3, -8, 7),
+            torch.fake_quantize_per_channel_affine(x, scales, torch.arange(3, dtype=torch.int32), 0, -8, 7),
+            torch._foreach_add([x, scales], [x, scales], alpha=2),
+            torch._foreach_pow([x, scales], 2),
+            [torch.kaiser_window(length, periodic) for length in (1, 8) for periodic in (False, True)],
+        )
+
+    agrees(several, torch.randn(3, 20), torch.rand(3) + 0.1)
 
 
 def test_a_spectrogram():

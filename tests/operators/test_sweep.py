@@ -14,7 +14,8 @@ from toolchain.compiler.frontend import registry
 # One operator for each family of lowerings, so that the slice can hold no refusal.
 FAMILIES = """
     nn.functional.conv_transpose2d nn.functional.grid_sample nn.functional.embedding_bag nn.functional.max_pool2d
-    _upsample_bilinear2d_aa searchsorted mode fft.irfft linalg.solve linalg.svdvals special.bessel_y1 scatter_reduce.mean
+    _upsample_bilinear2d_aa searchsorted mode fft.irfft linalg.solve linalg.svdvals special.bessel_y1
+    scatter_reduce.mean
 """
 IN_MANY_DTYPES = """
     add mul pow remainder div.floor_rounding clamp sum cumsum amax argmin sort topk gather index_put where matmul

@@ -30,7 +30,7 @@ IMPLIED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format",
 RANDOM = "it draws random numbers; if it is dropout or the like, call model.eval() before the export"
 # PyTorch decomposes these, but into operators that tc refuses; or they are not for models at all.
 _DEAD_ENDS = re.compile(
-    "backward|sparse|quantiz|qparams|fake_quant|fbgemm|cudnn|cufft|nnpack|vulkan|xla|nested|packed|prepack|batch_dim|"
+    "backward|sparse|quantized|quantize_weight|qparams|obs_fake_quant|fbgemm|cudnn|cufft|nnpack|vulkan|xla|nested|packed|prepack|batch_dim|"
     "^_test_|_dual$|sobol|lanczos|rowwise|histogram|ctc_loss|ldl_|^(linalg_)?(svd|eigh|eigvals)$|^s(spadd)?mm$|coalesce|"
     "^(thnn|slow)_conv|^(corrcoef|cov|get_gradients|set_data|retain_grad|pin_memory|_saturate_weight_to_fp16)$"
 )

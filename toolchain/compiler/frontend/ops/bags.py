@@ -8,6 +8,7 @@ from toolchain.compiler.frontend.ops import indexing
 from toolchain.compiler.frontend.ops.ordering import bisect
 from toolchain.compiler.frontend.ops.terms import Term, counting
 from toolchain.compiler.frontend.registry import Table
+from toolchain.compiler.frontend.sizes import Meta
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import scalars, shapes, sym
 from toolchain.compiler.ir.dtypes import DType
@@ -46,6 +47,8 @@ def embedding_bag(c: Call, weight: Node, ids: Node, offsets: Node, _: bool, mode
         valid = (starts >= before) & (starts <= total) & ((starts.positions(0) > 0) | starts.equals(0))
         c.ensure(valid.node, f"offsets must rise from 0 to at most {total}, but one is {{value}}", starts.node)
         owners = (bisect(starts, counting(c, total), right=True) - 1).reshape((total, 1))
+    else:
+        owners = counting(c, total).apply("truncdiv", length).reshape((total, 1))
 
     def reduced(kind: str, x: Term) -> Term:
         if length is None:
@@ -61,11 +64,21 @@ def embedding_bag(c: Call, weight: Node, ids: Node, offsets: Node, _: bool, mode
         rows = counted.where(rows, -math.inf if mode == _MAX else 0)
     sizes = reduced("sum", counted.to(DType.I64))
     result = reduced("max" if mode == _MAX else "sum", rows)
+    winners = sizes = sizes if mode in (_MEAN, _MAX) else sizes.like(0).expand(sizes.shape)
     if mode == _MEAN:
         result = result / sizes.clamp(1, None).to(result.dtype)
     elif mode == _MAX:
+        places = (rows.equals(result.take(0, owners)) & counted).where(rows.positions(0), total)
+        winners = Term(c, ids).reshape((total, 1)).expand(rows.shape).take(0, reduced("min", places))
         result = (sizes > 0).where(result, 0)
-    return [result.node, *(c.full(0, meta.dtype, meta.shape) for meta in c.metas[1:])]  # for the backward pass
+    return [result.node, *map(_saved, (owners, sizes, winners), c.metas[1:])]
+
+
+def _saved(value: Term, meta: Meta) -> Node:
+    """A result for the backward pass: eager leaves it empty where it is not needed, and may give it a spare element."""
+    c = value.c
+    node = value.node if len(meta.shape) == 2 else c.reshape(value.node, value.shape[:1])
+    return c.pad(node, [0] * len(meta.shape), meta.shape)
 
 
 @ops.lower("embedding_bag")

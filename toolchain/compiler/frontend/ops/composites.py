@@ -1,6 +1,7 @@
 """Operators that are plainest in terms of other PyTorch operators. The table of PyTorch's own covers the rest."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,14 +33,15 @@ def trilinear(*args: Any) -> Tensor:
         for dim in sorted(missing):
             x = x.unsqueeze(dim)
         factors.append(x)
-    product = math.prod(factors)
+    product = factors[0] * factors[1] * factors[2]
     return product.sum(args[6]) if args[6] else product
 
 
 @ops.decompose("_cdist_forward")
 def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
     differences = a.unsqueeze(-2) - b.unsqueeze(-3)
-    return differences.sum(-1) if a.shape[-1] == 0 else torch.linalg.vector_norm(differences, p, -1)
+    last = differences.dim() - 1
+    return differences.sum(last) if a.shape[-1] == 0 else torch.linalg.vector_norm(differences, p, last)
 
 
 @ops.decompose("_pdist_forward")
@@ -81,6 +83,26 @@ def embedding_renorm(weight: Tensor, ids: Tensor, most: float, order: float) -> 
     return weight.index_put([ids.reshape(-1)], torch.where(norms > most, rows * (most / (norms + 1e-7)), rows))
 
 
+@ops.decompose("kaiser_window")
+def kaiser_window(length: int, periodic: bool = True, beta: float = 12.0, **options: Any) -> Tensor:
+    spare = int(periodic and length > 1)
+    return torch.signal.windows.kaiser(length + spare, beta=beta, dtype=options.get("dtype"))[:length]
+
+
+def _for_each(op: Any) -> Callable[..., list[Tensor]]:
+    """A list among the arguments has one item for each call; anything else goes to all calls."""
+
+    def decomposition(*args: Any, **kwargs: Any) -> list[Tensor]:
+        count = len(next(x for x in args if isinstance(x, list)))
+        return [op(*(x[k] if isinstance(x, list) else x for x in args), **kwargs) for k in range(count)]
+
+    return decomposition
+
+
+for _name in ("add", "sub", "mul", "div", "neg", "abs", "sqrt", "exp", "log", "pow", "lerp", "clamp_min", "clamp_max"):
+    ops.decompose(f"_foreach_{_name}")(_for_each(getattr(torch, _name)))
+
+
 @ops.decompose("_native_multi_head_attention")
 def multi_head_attention(
     query: Tensor,
@@ -119,11 +141,13 @@ def multi_head_attention(
 @ops.decompose("_transformer_encoder_layer_fwd")
 def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     """The fast path of `nn.TransformerEncoderLayer`."""
+    projections: Any
     projections, (gelu, norm_first, eps), norms, dense = args[:4], args[4:7], args[7:11], args[11:15]
     mask, mask_type = (*args[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+        rest = (*projections, mask, False, False, mask_type)
+        return multi_head_attention(x, x, x, width, heads, *rest)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = F.linear(x, *dense[:2])

@@ -259,6 +259,32 @@ def leaky_relu(c: Call, x: Node, slope: Operand) -> Node:
     return c.where(c.compare("gt", x, 0), x, c.times(x, slope))
 
 
+@ops.lower("rrelu")
+def rrelu(c: Call, x: Node, lower: float, upper: float, training: bool, generator: Any) -> Any:
+    return NotImplemented if training else leaky_relu(c, x, (lower + upper) / 2)
+
+
+def _fake_quantized(c: Call, x: Node, scale: Node, zero: Node, lowest: int, highest: int) -> Node:
+    """The value that `x` has after a round trip through an integer grid."""
+    step, origin = Term(c, c.cast(scale, c.dtype.compute)), c.cast(zero, c.dtype.compute)
+    level = ((1 / step) * c.widen(x)).apply("round") + origin
+    return ((level.clamp(lowest, highest) - origin) * step).node
+
+
+@ops.lower("fake_quantize_per_tensor_affine")
+def fake_quantize(c: Call, x: Node, scale: Operand, zero: Operand, lowest: int, highest: int) -> Node:
+    step, origin = (c.reshape(c.tensor(number, DType.F32), ()) for number in (scale, zero))
+    return _fake_quantized(c, x, step, origin, lowest, highest)
+
+
+@ops.lower("fake_quantize_per_channel_affine")
+def fake_quantize_channels(c: Call, x: Node, scale: Node, zero: Node, dim: int, lowest: int, highest: int) -> Any:
+    if zero.dtype.is_float:
+        return NotImplemented
+    step, origin = (c.along(numbers, dim % len(x.shape), len(x.shape)) for numbers in (scale, zero))
+    return _fake_quantized(c, x, step, origin, lowest, highest)
+
+
 @ops.lower("silu")
 def silu(c: Call, x: Node) -> Node:
     x = c.widen(x)

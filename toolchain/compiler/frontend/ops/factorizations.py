@@ -140,7 +140,10 @@ def _upper_triangle(a: Term) -> Term:
     return (a.positions(-2) <= a.positions(-1)).where(a, 0)
 
 
-ops.lower("linalg_lu")(lambda c, x, *, pivot: lu_unpack(c, *lu_factor(c, x, pivot=pivot, check_errors=False)[:2]))
+@ops.lower("linalg_lu")
+def lu(c: Call, x: Node, *, pivot: bool) -> list[Node]:
+    factors, pivots, _ = lu_factor(c, x, pivot=pivot, check_errors=False)
+    return lu_unpack(c, factors, pivots)
 
 
 @ops.lower("linalg_lu_solve")

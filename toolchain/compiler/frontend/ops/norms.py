@@ -42,7 +42,7 @@ def _affine(c: Call, x: Node, weight: Node | None, bias: Node | None, channel: i
 def _normalized(c: Call, x: Node, count: int, eps: float, centered: bool = True) -> Node:
     """Over the last `count` dimensions."""
     dims = range(len(x.shape) - count, len(x.shape))
-    return _float(c, x) if 0 in x.shape else c.norm(_float(c, x), dims, *static(eps), centered)
+    return _float(c, x) if 0 in x.shape else c.norm(_float(c, x), dims, static(eps)[0], centered)
 
 
 def _statistics(c: Call, x: Node, count: int, eps: float) -> list[Node]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ _NODES = 48
 
 @cache
 def _coefficients(curve: Curve, low: float, high: float, epsilon: float) -> tuple[float, ...]:
-    def sampled(t: np.ndarray) -> np.ndarray:
+    def sampled(t: Any) -> Any:
         return curve(torch.from_numpy(low + (t + 1) * (high - low) / 2)).numpy()
 
     with _disable_current_modes():

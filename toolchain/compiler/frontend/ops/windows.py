@@ -132,7 +132,7 @@ def _nearest(c: Call, x: Node, dim: int, factor: float | None, exact: bool) -> N
     if (
         times in (1, 2, 4, 8, 16)
         and source * times == target
-        and (factor in (None, times) or (times <= 2 and not exact))
+        and (factor in (None, times) or (times in (1, 2) and not exact))
     ):
         shape = (*x.shape[:dim], target, *x.shape[dim + 1 :])
         return c.view(x, shape, [i // times if d == dim else i for d, i in enumerate(shapes.axes(shape))])
