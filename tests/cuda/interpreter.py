@@ -1,7 +1,8 @@
 """Runs the shipped Triton source in Triton's interpreter, and mends the interpreter's gaps in this one place.
 
-It lacks libdevice and inline assembly, gets bfloat16 rounding and products wrong, cannot take a run-time loop bound under
-NumPy 2.4, and reduces one element at a time. On top of that, every access here is checked against the known buffers.
+It lacks libdevice and inline assembly, gets bfloat16 rounding and products wrong, cannot take a run-time loop bound
+under NumPy 2.4, broadcasts a scalar condition as an integer, and reduces one element at a time. On top of that, every
+access here is checked against the known buffers.
 """
 
 import contextlib
@@ -14,10 +15,12 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter as ti
 from triton.runtime.jit import JITFunction
 
-_TORCH_NAMES = {"rint": "round"}
 _BUILDER = ti.InterpreterBuilder
 
 
@@ -28,8 +31,9 @@ def _tensor(data, dtype, scalar):
 class _Libdevice:
     def __getattr__(self, name):
         def call(*args):
-            result = getattr(torch, _TORCH_NAMES.get(name, name))(*(torch.tensor(a.handle.data) for a in args))
-            return _tensor(result.numpy(), args[0].dtype, not any(a.type.is_block() for a in args))
+            data = [a.handle.data for a in args]
+            result = getattr(np, name)(*data) if hasattr(np, name) else getattr(torch, name)(*map(torch.tensor, data))
+            return _tensor(np.asarray(result), args[0].dtype, not any(a.type.is_block() for a in args))
 
         return call
 
@@ -50,6 +54,20 @@ def _cast(self, source, target, *_):
 def _dot(self, a, b, total, *_):
     a, b = (_from_bfloat16(x).data.astype(total.data.dtype) for x in (a, b))
     return ti.TensorHandle(a @ b + total.data, total.dtype.scalar)
+
+
+def _assembly(text, constraints, args, dtype, *_):
+    """The instructions that have a result. The others order launches, which here run one after another."""
+    if text.startswith("ex2.approx.ftz.f32"):
+        result = np.exp2(args[0].handle.data)
+        return _tensor(np.where(result < 2.0**-126, np.float32(0), result), dtype, not args[0].type.is_block())
+    if text.startswith("cvt.rn.bf16x2.f32"):
+        return args[0].to(tl.bfloat16).to(tl.float32).to(dtype, bitcast=True)
+    assert text.startswith(("griddepcontrol", "prefetch")), text
+
+
+def _splat(self, block, scalar):
+    return ti.TensorHandle(np.full(block.shape, scalar.data.item(), scalar.data.dtype), scalar.dtype.scalar)
 
 
 def _combine(op, inputs, left, right):
@@ -94,6 +112,17 @@ def _checked(method, mask_position, regions):
     return access
 
 
+def _check_types(kernel, signature):
+    """Runs the front end of Triton's compiler, which refuses some things that the interpreter lets pass."""
+    target = GPUTarget("cuda", 90, 32)
+    backend, context = make_backend(target), ir.context()
+    options = backend.parse_options({"sanitize_overflow": False, "enable_fp_fusion": False})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+    ASTSource(kernel, dict(signature)).make_ir(target, options, *helpers, context)
+
+
 class Interpreter:
     def __init__(self):
         self._modules = {}
@@ -101,7 +130,7 @@ class Interpreter:
 
     def run(self, text, entry, signature, grid, arguments, regions):
         """`arguments` are integers, addresses included. `regions` lists the (address, bytes) that may be touched."""
-        kernel = self._load(text)[entry]
+        kernel = self._load(text, entry, signature)[entry]
         with self._mended(kernel, regions), np.errstate(all="ignore"):
             values = [_argument(kind, value) for (_, kind), value in zip(signature, arguments, strict=True)]
             ti.interpreter_builder.set_grid_dim(grid, 1, 1)
@@ -109,13 +138,14 @@ class Interpreter:
                 ti.interpreter_builder.set_grid_idx(program, 0, 0)
                 kernel(*values)
 
-    def _load(self, text):
+    def _load(self, text, entry, signature):
         if text not in self._modules:
             name = f"<kernel {hashlib.sha256(text.encode()).hexdigest()}>"
             linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
             module = types.ModuleType("kernel").__dict__
             exec(compile(text, name, "exec"), module)
             self._modules[text] = module
+            _check_types(module[entry], signature)
             module.update(libdevice=_Libdevice(), range=_range)
         return self._modules[text]
 
@@ -132,11 +162,12 @@ class Interpreter:
             (_BUILDER, "cast_impl", _cast),
             (_BUILDER, "create_fp_to_fp", _cast),
             (_BUILDER, "create_dot", _dot),
+            (_BUILDER, "create_splat", _splat),
             (ti.ReduceOps, "generic_reduce", _tree_reduce),
             (ti.ScanOps, "generic_scan", _doubling_scan),
             (ti.interpreter_builder, "options", ti.InterpreterOptions(sanitize_overflow=False)),
             (tl, "range", _range),
-            (tl, "inline_asm_elementwise", lambda *_: None),
+            (tl, "inline_asm_elementwise", _assembly),
             *((_BUILDER, name, _checked(getattr(_BUILDER, name), at, regions)) for name, at in checks.items()),
         ]
         with contextlib.ExitStack() as stack:

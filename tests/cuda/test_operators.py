@@ -1,11 +1,14 @@
 """Every scalar operator, on the values where definitions differ."""
 
 import math
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
-from tests.cuda.graphs import check
+from tests.cuda.graphs import check, graph_of
+from tests.cuda.launchers import run_graph
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.scalars import SCALAR_OPS
 
@@ -28,22 +31,9 @@ FLOATS = [
     -math.inf,
     math.nan,
 ]
-EXACT = {
-    "neg",
-    "abs",
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "sqrt",
-    "floor",
-    "ceil",
-    "trunc",
-    "round",
-    "copysign",
-    "nextafter",
-    "fmod",
-}
+# NumPy rounds these correctly. Eager's vector fmod overflows, and its float64 square root can be one bit off.
+EXACT = {"neg": np.negative, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "round": np.rint}
+EXACT |= {name: getattr(np, name) for name in "abs add sqrt floor ceil trunc copysign nextafter fmod".split()}  # noqa: SIM905
 TYPES = [t for t in DType if t not in (DType.U16, DType.U32, DType.U64)]  # eager has no arithmetic on those
 
 
@@ -61,15 +51,18 @@ def test_operators_on_edge_values(launcher, dtype):
     values = edge_values(dtype)
     x, y = (t.contiguous() for t in torch.meshgrid(values, values, indexing="ij"))
 
-    def make(b, x, y):
-        return [b.pointwise(name, *(x, y)[: SCALAR_OPS[name].arity]) for name in names]
+    def make(chosen, b, x, y):
+        return [b.pointwise(name, *(x, y)[: SCALAR_OPS[name].arity]) for name in chosen]
 
-    got, wanted = check(launcher, make, x, y, tolerance={DType.F32: 2e-6, DType.F64: 1e-14}.get(dtype, 0))
-    for name, ours, theirs in zip(names, got, wanted):
-        if dtype.is_float and name in EXACT:
-            numbers = ~theirs.isnan()
-            assert torch.equal(ours[numbers], theirs[numbers]), name
-            assert torch.equal(ours[numbers].signbit(), theirs[numbers].signbit()), name
+    exact = [name for name in names if dtype.is_float and name in EXACT]
+    others = [name for name in names if name not in exact]
+    check(launcher, partial(make, others), x, y, tolerance={DType.F32: 2e-6, DType.F64: 1e-14}.get(dtype, 0))
+    if exact:
+        got, _ = run_graph(launcher, graph_of(partial(make, exact), (x, y)), (x, y))
+        for name, ours in zip(exact, got):
+            with np.errstate(all="ignore"):
+                theirs = EXACT[name](*(x.numpy(), y.numpy())[: SCALAR_OPS[name].arity])
+            assert repr(ours.tolist()) == repr(theirs.tolist()), name  # tells the zeros apart, and not the NaNs
 
 
 @pytest.mark.parametrize("source", list(DType), ids=str)
@@ -89,3 +82,13 @@ def test_constants_keep_every_bit(launcher):
 def test_a_product_is_rounded_before_it_is_added(launcher):
     x = torch.linspace(1, 2, 64)
     check(launcher, lambda b, x, y: b.pointwise("sub", b.pointwise("mul", x, x), y), x, x * x, tolerance=0)
+
+
+def test_idioms_mean_what_their_operators_mean(launcher):
+    def make(b, x):
+        return b.pointwise("add", b.pointwise("erf", x), 1.0), b.cast(b.cast(x, DType.BF16), DType.F32)
+
+    x = torch.cat([torch.linspace(-7, 7, 2001), edge_values(DType.F32), torch.tensor([1 + 2**-8, 3.4e38, -3.4e38])])
+    (sums, rounded), _ = run_graph(launcher, graph_of(make, (x,)), (x,))
+    torch.testing.assert_close(sums.double(), 1 + x.double().erf(), rtol=0, atol=2.5e-7, equal_nan=True)
+    assert repr(rounded.tolist()) == repr(x.bfloat16().float().tolist())

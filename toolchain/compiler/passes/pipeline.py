@@ -9,6 +9,7 @@ from toolchain.compiler.ir.printing import print_graph
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.ir.verify import verify_graph
 from toolchain.compiler.passes.affine import fold_affine
+from toolchain.compiler.passes.channels import pad_channels
 from toolchain.compiler.passes.cse import merge_equal_nodes
 from toolchain.compiler.passes.folding import fold_constants
 from toolchain.compiler.passes.packing import pack_weights
@@ -34,6 +35,7 @@ def optimize(program: Program, target: Target, dump: Dump | None = None) -> tupl
         ("simplify_folded", partial(simplify, ledger=ledger)),
         ("fold_affine", fold_affine),
         ("merge_projections", merge_projections),
+        ("pad_channels", partial(pad_channels, target=target)),
         ("pack_weights", partial(pack_weights, target=target)),
     ]
     graph = program.graph

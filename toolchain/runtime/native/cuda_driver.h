@@ -77,6 +77,7 @@ struct EdgeData {
   X(instantiate, cuGraphInstantiateWithFlags, Handle*, Handle, unsigned long long)                       \
   X(destroy_executable, cuGraphExecDestroy, Handle)                                                      \
   X(patch_kernel, cuGraphExecKernelNodeSetParams_v2, Handle, Handle, const KernelParams*)                \
+  X(upload_graph, cuGraphUpload, Handle, Handle)                                                         \
   X(launch_graph, cuGraphLaunch, Handle, Handle)
 
 struct Driver {

@@ -51,8 +51,8 @@ bool Timer::measure(const Driver& driver, const KernelParams& kernel, int times,
     ok = done(k < 0 || k == times ? driver.add_event(&last, graph, &before, 1, k < 0 ? start_ : stop_)
                                   : driver.add_kernel(&last, graph, &before, 1, &kernel));
   }
-  ok = ok && done(driver.instantiate(&executable, graph, 0)) && done(driver.launch_graph(executable, run.stream)) &&
-       read(driver, run, microseconds);
+  ok = ok && done(driver.instantiate(&executable, graph, 0)) && done(driver.upload_graph(executable, run.stream)) &&
+       done(driver.launch_graph(executable, run.stream)) && read(driver, run, microseconds);
   if (executable) driver.destroy_executable(executable);
   driver.destroy_graph(graph);
   return ok;

@@ -101,11 +101,11 @@ class _Flash:
         top = writer.let("top", f"tl.maximum(peak, tl.max({scores}, 1){f' * {factor}' * fused})")
         shift = writer.let("shift", f'tl.where({top} == float("-inf"), 0.0, {top})')
         if fused:
-            shares = writer.let("shares", f"tl.exp2(tl.fma({scores}, {factor}, 0.0 - {shift}[:, None]))")
-            decay = writer.let("decay", f"tl.exp2(peak - {shift})")
+            shares = writer.let("shares", f"flushed_exp2(tl.fma({scores}, {factor}, 0.0 - {shift}[:, None]))")
+            decay = writer.let("decay", f"flushed_exp2(peak - {shift})")
         else:
-            shares = writer.let("shares", f"tl.exp2(({scores} - {shift}[:, None]) * {factor})")
-            decay = writer.let("decay", f"tl.exp2((peak - {shift}) * {factor})")
+            shares = writer.let("shares", f"flushed_exp2(({scores} - {shift}[:, None]) * {factor})")
+            decay = writer.let("decay", f"flushed_exp2((peak - {shift}) * {factor})")
         v = self.tile.within(v_keys).tile(
             attend.args[2], self.dtype, v_keys.lanes | self.columns.lanes, v_keys.inside, 0
         )

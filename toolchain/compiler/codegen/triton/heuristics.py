@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from toolchain.compiler.codegen.triton.gpu import Gpu
 from toolchain.compiler.codegen.triton.pointwise import needs_swap_loop
 from toolchain.compiler.codegen.triton.schedule import Schedule, extent, power_of_two
-from toolchain.compiler.codegen.triton.scope import values_of
+from toolchain.compiler.codegen.triton.scope import effect_roots, values_of
 from toolchain.compiler.codegen.triton.tiling import Product, tile_attention, tile_product
 from toolchain.compiler.ir import sym
-from toolchain.compiler.ir.loops import Attend, Axis, Dot, Kernel, Kind, Load, Ranking, Role, Store
+from toolchain.compiler.ir.loops import Apply, Attend, Axis, Dot, Kernel, Kind, Load, Ranking, Role, Store
+from toolchain.compiler.ir.scalars import SCALAR_OPS
 from toolchain.compiler.ir.sym import Sym
 
 _ROW_CLASSES = (256, 2048)  # a product whose rows vary gets a schedule for up to each of these, and one for more
@@ -19,7 +20,7 @@ _TYPICAL_SIZE = 256  # of a dynamic size, as far as its range allows
 _LONGEST_HELD_ROW = 8192
 _LONGEST_NETWORK = 512
 
-OVERLAP = "late"
+OVERLAP = "wait"
 PREFETCH = False
 CARVEOUT = -1
 
@@ -155,6 +156,8 @@ def _contraction(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Choice]:
     others = extent(kernel.with_role(Role.PARALLEL, Role.COLUMN, Role.REDUCE))
     fewest, most = sym.bounds(varying_rows(kernel))
     limits = [*(limit for limit in _ROW_CLASSES if fewest <= limit < most), most]
+    after = kernel.needed_for(effect_roots(kernel))
+    epilogue = sum(SCALAR_OPS[value.name].cost for k, value in values_of(kernel, Apply).items() if k in after)
     choices: list[Choice] = []
     for limit in limits:
         rows = int(limit) if fewest == most else int(max(fewest, min(limit, 4 * _ROW_CLASSES[-1]) / 2, 1))
@@ -166,6 +169,7 @@ def _contraction(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Choice]:
             run=_typical(kernel, kernel.with_role(Role.REDUCE)[-1].extent),
             dots=len(dots),
             dtype=kernel.body[dots[0].args[0]].dtype,
+            epilogue=epilogue,
             may_split=isinstance(others, int) and limit <= 2 * rows + 1,
         )
         schedule = replace(tile_product(product, gpu), precision=_precision(tf32, batch * rows * columns * length))

@@ -23,6 +23,38 @@ def prefetch(pointers):
 
 
 @triton.jit
+def flushed_exp2(x):
+    """One instruction for float32, in which results under 2**-126 become zero."""
+    if x.dtype == tl.float32:
+        result = tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        result = tl.exp2(x)
+    return result
+
+
+@triton.jit
+def round_to_bfloat16(x):
+    """A pair of bfloat16 whose low half is zero has the bits of a float32."""
+    bits = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.int32, True, 1)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def one_plus_erf(x):
+    """From erfc(t) = 2**(t * p(t)). The minimax fit is within 2e-8, less than float32's rounding of the sum."""
+    t = tl.abs(x)
+    p = tl.fma(t, -4.5358516e-05, 0.000445507)
+    p = tl.fma(p, t, -0.0014894396)
+    p = tl.fma(p, t, -0.00077463273)
+    p = tl.fma(p, t, 0.028253684)
+    p = tl.fma(p, t, -0.14848162)
+    p = tl.fma(p, t, -0.9184164)
+    p = tl.fma(p, t, -1.6279086)
+    tail = flushed_exp2(p * t)
+    return tl.where(x < 0, tail, 2.0 - tail)
+
+
+@triton.jit
 def floor_div(a, b):
     return tl.where(a < 0, a - b + 1, a) // b
 
@@ -127,6 +159,7 @@ def float_order(x, integer: tl.constexpr, highest: tl.constexpr):
 @triton.jit
 def report_failure(failed, detail, latch, error, handle, site):
     """The first failure since the host last looked takes the latch, and writes the error record."""
+    failed = failed | tl.full([1], False, tl.int1)  # a scalar cannot be reduced
     if tl.max(failed.to(tl.int32)) != 0:
         example = tl.max(tl.where(failed, detail, tl.full([], -(2**63), tl.int64)))
         if tl.atomic_xchg(latch, 1) == 0:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from toolchain.compiler.codegen.triton import operators
+from toolchain.compiler.codegen.triton.idioms import match_idiom
 from toolchain.compiler.codegen.triton.schedule import Schedule, extent
 from toolchain.compiler.codegen.triton.writer import SCALAR, Lanes, Writer
 from toolchain.compiler.ir import sym
@@ -37,13 +38,13 @@ def _digits(position: Sym, extents: Sequence[Sym]) -> list[Sym]:
 
 
 def block_count(axes: tuple[Axis, ...], block: int) -> Sym:
-    return 1 if sym.bounds(extent(axes))[1] <= block else sym.ceildiv(extent(axes), block)
+    return 1 if block > 1 and sym.bounds(extent(axes))[1] <= block else sym.ceildiv(extent(axes), block)
 
 
 def span(axes: tuple[Axis, ...], block: int, number: Sym, lane: Sym, whole: bool = False) -> Span:
     """Block `number` of the axes. `whole` promises that this one does not hang over."""
     position = number * block + lane
-    fits = whole or sym.divide(extent(axes), block)[1] == 0
+    fits = whole or block_count(axes, block) * block == extent(axes)
     return Span(axes, position, sym.names(lane), 1 if fits else sym.lt(position, extent(axes)))
 
 
@@ -185,6 +186,9 @@ class Scope:
             return operators.cast(
                 f"tl.load({pointers}{mask}{zero})", operators.stored_as(value.dtype), value.dtype
             ), lanes
+        if isinstance(value, Apply) and (idiom := match_idiom(self.kernel, value)):
+            operand = self.value(idiom[1])
+            return f"{idiom[0]}({operand})", self.writer.lanes(operand)
         if isinstance(value, Apply):
             args = [self.known[arg] for arg in value.args]
             source = self.kernel.body[value.args[-1]].dtype

@@ -1,0 +1,99 @@
+"""Real cubins, built with no GPU."""
+
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+
+import toolchain
+from tests.cuda.graphs import random
+from tests.support import export, planned
+from toolchain.artifact.reader import Artifact
+from toolchain.compiler.codegen.triton import backend, cubins
+from toolchain.compiler.codegen.triton.gpu import find_gpu
+from toolchain.compiler.codegen.triton.heuristics import Choice
+from toolchain.compiler.codegen.triton.schedule import Schedule
+from toolchain.compiler.ir.loops import Kind
+from toolchain.compiler.options import no_progress
+from toolchain.errors import InternalError
+
+
+def every_kind(x, w, ids):
+    y = F.layer_norm(F.gelu(x[ids] @ w), (64,))
+    heads = y.view(1, 1, -1, 64)
+    attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    return attended.cumsum(2), y[0].argsort(), x.index_reduce(0, ids, y, "amax")
+
+
+def build(path, arch):
+    inputs = random(32, 64, dtype=torch.bfloat16), random(64, 64, dtype=torch.bfloat16), torch.arange(64) % 32
+    return toolchain.build(export(every_kind, inputs), path, arch=arch)
+
+
+def disassemble(path):
+    return subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-sass", path], capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_every_kind_of_kernel_builds_with_no_gpu(arch, tmp_path):
+    path = build(tmp_path / "m.tc", arch)
+    with Artifact(path) as artifact:
+        manifest = artifact.manifest
+        assert (manifest.device, manifest.arch) == ("cuda", arch)
+        assert {launch.kind for launch in manifest.launches} == set(Kind)
+        assert all(launch.grid[0] > 0 and launch.name.startswith("triton_") for launch in manifest.launches)
+        for kernel in manifest.kernels:
+            assert f"def {kernel.name}(" in artifact.kernel_source(kernel.name)
+            assert kernel.details["registers"] > 0 and kernel.details["block"] % 32 == 0
+            assert ("wait_for_inputs" in artifact.kernel_source(kernel.name)) == (arch == "sm_90")
+    library = zipfile.ZipFile(path).extract("model.so", tmp_path)
+    needed = subprocess.run(["ldd", library], capture_output=True, text=True, check=True).stdout
+    assert not any(name in needed for name in ("cuda", "torch", "python", "stdc++"))
+    command = [sys.executable, "-m", "toolchain", "provenance", manifest.launches[-1].key, path]
+    assert "@triton.jit" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def compile_product(monkeypatch, arch, schedule=None):
+    """The cubins made for one bfloat16 product."""
+    made = []
+    real = cubins.compile_cubins
+    monkeypatch.setattr(backend, "compile_cubins", lambda *args: made.extend(real(*args)) or made[-1:])
+    if schedule:
+        monkeypatch.setattr(backend, "choose", lambda *_: [Choice(schedule)])
+    compiler = backend.TritonBackend(arch)
+    x = torch.empty(2048, 1024, dtype=torch.bfloat16)
+    compiler.compile(planned(F.linear, x, x.clone(), target=compiler.target).plan.kernels, no_progress)
+    return made
+
+
+def test_products_use_the_matrix_units_and_wide_pipelined_loads(monkeypatch):
+    (cubin,) = compile_product(monkeypatch, "sm_90")
+    code = disassemble(cubin.path)
+    assert "HGMMA" in code and "LDGSTS.E.BYPASS.128" in code and "STG.E.128" in code
+    assert cubin.spilled_bytes == 0
+
+
+def test_a_schedule_that_does_not_fit_is_shrunk(monkeypatch):
+    first, *_, last = compile_product(monkeypatch, "sm_86", Schedule(64, 64, 128, stages=5))
+    assert last.shared_bytes <= find_gpu("sm_86").shared_bytes < first.shared_bytes
+
+
+def request(body):
+    module = f"import triton\nimport triton.language as tl\n@triton.jit\ndef k(p):\n    {body}\n"
+    return cubins.Request(module, "k", (("p", "*fp32"),), 1, 1, 80)
+
+
+def test_a_cubin_is_compiled_once(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # a user's switch, which must not reach the compiler
+    first = cubins.compile_cubins([request("tl.store(p, 1.0)")], no_progress)
+    monkeypatch.setattr(subprocess, "Popen", None)
+    assert cubins.compile_cubins([request("tl.store(p, 1.0)")], no_progress) == first
+
+
+def test_source_that_does_not_compile_is_kept():
+    with pytest.raises(InternalError, match=r"(?s)kept in \S+\.py.*missing_name"):
+        cubins.compile_cubins([request("tl.store(p, missing_name)")], no_progress)

@@ -1,0 +1,87 @@
+"""Whole programs, from export to the C interface, against eager."""
+
+import importlib
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import toolchain
+from tests.cuda.graphs import random
+from tests.support import check
+
+ROOT = Path(__file__).parents[2]
+with mock.patch.object(sys, "path", [str(ROOT / "tests" / "cases"), *sys.path]):
+    casekit, *_ = map(importlib.import_module, ("casekit", "core", "reported"))
+
+
+@pytest.mark.parametrize("name", casekit.CASES)
+def test_cases(gpu, name, monkeypatch):
+    build = toolchain.build
+    monkeypatch.setattr(toolchain, "build", lambda program, output: build(program, output, **gpu))
+    verdict, error = casekit.run(casekit.CASES[name], "tc", "cpu" if "arch" in gpu else "cuda")
+    if verdict != "ok":
+        raise error
+
+
+@pytest.mark.parametrize("sample", ["mlp", "cnn", "transformer"])
+def test_samples(gpu, sample):
+    module, args = runpy.run_path(str(ROOT / "samples" / f"{sample}.py"))["model"]()
+    check(module, *(x[:1] for x in args), **gpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_grouped_query_attention_with_a_dynamic_length(gpu, dtype):
+    def attend(q, k, v, keep):
+        causal = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return causal, F.scaled_dot_product_attention(q, k, v, keep, enable_gqa=True)
+
+    def inputs(n):
+        q, k, v = (random(1, heads, n, 16 + i, dtype=dtype)[..., :16].contiguous() for i, heads in enumerate((4, 2, 2)))
+        return q, k, v, (torch.arange(n) % 3 != 1)[None]
+
+    n = Dim("n", min=2, max=300)
+    check(attend, *inputs(9), more=[inputs(140)], dynamic=[{2: n}, {2: n}, {2: n}, {1: n}], **gpu)
+
+
+def test_kinds_of_convolution_and_pooling(gpu):
+    torch.manual_seed(0)
+    layers = nn.Sequential(
+        nn.Conv2d(3, 8, 5, 2, 2),
+        nn.MaxPool2d(3, 2, 1),
+        nn.Conv2d(8, 8, 3, padding=1, groups=8),
+        nn.GroupNorm(2, 8),
+        nn.ConvTranspose2d(8, 16, 2, 2),
+        nn.Conv2d(16, 16, 3, dilation=2, groups=2),
+        nn.AdaptiveAvgPool2d(2),
+    )
+    check(layers, random(2, 3, 17, 15), **gpu)
+
+
+def test_sorts_scans_and_sizes_from_data(gpu):
+    def f(x):
+        return *x.topk(3), *x.sort(0, descending=True), x.cumsum(1), *x.cummax(1), x[x > 0.5], (x < 0).nonzero()
+
+    check(f, random(6, 33), more=[(-random(6, 33).abs(),)], **gpu)
+
+
+def test_a_loop_reads_its_condition_back(gpu):
+    def f(x):
+        return torch.while_loop(lambda x: x.sum() < 100, lambda x: (x * 2 + 1,), (x,))
+
+    check(f, torch.ones(5), more=[(torch.full((5,), 50.0),)], **gpu)
+
+
+@pytest.mark.gpu
+def test_a_fallback_runs_between_kernels():
+    x = random(4, 4)
+    with check(
+        lambda x: torch.linalg.inv(x @ x.t() + 1).tanh(), x, allow_fallback=True, tolerance=1e-3, device="cuda"
+    ) as model:
+        assert model.manifest.needs_pytorch
