@@ -262,6 +262,7 @@ class Meta:
         if fake.layout is not torch.strided or fake.is_nested:
             raise Refusal("sparse and nested tensors are not supported")
         self.torch_dtype, self.dtype, self.sizes = fake.dtype, part_dtype(fake.dtype), sizes
+        self.device = fake.device.type
         self.raw_shape, self.raw_strides, self.raw_offset = tuple(fake.shape), fake.stride(), fake.storage_offset()
 
     @property

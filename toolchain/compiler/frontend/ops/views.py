@@ -84,6 +84,7 @@ def converted(c: Call, value: Value) -> Value:
 
 
 def _to(c: Call, x: Ref, copy: bool) -> Ref | Value:
+    copy = copy or x.meta.device != c.metas[0].device
     kept = not copy and x.meta.torch_dtype is c.metas[0].torch_dtype and _same_addresses(c, x)
     return x if kept else converted(c, x.read(c))
 
