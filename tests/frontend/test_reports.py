@@ -114,6 +114,11 @@ def test_every_refusal_is_listed_with_its_line():
     assert str(caught.value).count("tc_reports.mystery.default") == 1
 
 
+def test_an_input_of_an_unsupported_type_is_named():
+    with pytest.raises(UnsupportedError, match=r"args_1: .*float8_e5m2"):
+        import_program(exported(lambda x, y: x + y.float(), torch.ones(2), torch.ones(2).to(torch.float8_e5m2)))
+
+
 def test_the_signature_keeps_names_and_structure():
     class Model(nn.Module):
         def forward(self, pair, limit, *, extra):

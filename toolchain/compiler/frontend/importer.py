@@ -36,6 +36,13 @@ def _stored_strides(meta: Meta, strides: Shape) -> Shape:
     return (*(2 * stride for stride in strides), 1) if meta.is_complex else strides
 
 
+def _require_plain(name: str, fake: torch.Tensor, sizes: Sizes) -> None:
+    try:
+        Meta(fake, sizes)
+    except Refusal as refusal:
+        raise Refusal(f"{name}: {refusal}") from None
+
+
 class _Importer:
     def __init__(self, exported: ExportedProgram, allow_fallback: bool) -> None:
         self.exported = exported
@@ -86,6 +93,8 @@ class _Importer:
         for spec in self.exported.graph_signature.input_specs:
             key = spec.arg.name
             fake = self.placeholders[key].meta.get("val")
+            if isinstance(fake, torch.Tensor):
+                _require_plain(str(spec.target or names.get(key)), fake, self.sizes)
             if spec.kind in _WEIGHTS:
                 self.operands[key] = self._weight(str(spec.target), fake)
             elif spec.kind is not InputKind.USER_INPUT:
