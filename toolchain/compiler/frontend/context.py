@@ -215,6 +215,6 @@ class Call(Builder):
             return 0
         size = self.sizes.symbols.new("count", 0, sym.bounds(most)[1])
         if isinstance(most, Expr):  # the bound follows the inputs' actual sizes
-            size = cast(Expr, sym.axis(*size.names, most + 1))
+            size = cast(Expr, sym.axis(min(size.names), most + 1))
         self.read_size(size, count)
         return size
