@@ -1,7 +1,7 @@
 """A CUDA driver for machines with no GPU, so that the real wrapper and runtime can be tested there.
 
-Its "cubins" are Triton source, which it runs in the interpreter; its device memory is the host's. It is as strict as the
-real one about handles and the current context, and it notes the name of every call.
+Its "cubins" are Triton source, which it runs in the interpreter; its device memory is the host's. It is as strict as
+the real one about handles and the current context, and it notes the name of every call.
 """
 
 import ctypes
@@ -22,6 +22,7 @@ from toolchain.compiler.codegen.triton.cubins import Cubin
 _CALLS = re.findall(r"X\((\w+), (cu\w+)", (native.RUNTIME_FOLDER / "cuda_driver.h").read_text())
 _HANDLER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int64))
 _CONTEXT = 7
+_HELPERS = {"tc_empty": {"signature": []}, "tc_stamp": {"signature": ["to"]}}
 _NEED_NO_CONTEXT = re.compile("init|error_text|.*device.*|.*_context")
 EVENT_MICROSECONDS, EMPTY_MICROSECONDS, KERNEL_MICROSECONDS = 2.0, 1.0, 5.0
 OUT_OF_MEMORY = 2
@@ -122,11 +123,12 @@ class FakeDriver:
 
     def _load_module(self, out, image):
         text = ctypes.string_at(image).decode()
-        self._new(out, json.loads(text) if text[0] == "{" else {"entry": "tc_empty", "signature": []})
+        self._new(out, json.loads(text) if text[0] == "{" else None)
 
     def _get_function(self, out, module, name):
-        assert self.objects[module]["entry"] == ctypes.string_at(name).decode()
-        _put(out, module)
+        name = ctypes.string_at(name).decode()
+        assert name == self.objects[module]["entry"] if self.objects[module] else name in _HELPERS
+        _put(out, module if self.objects[module] else list(_HELPERS).index(name))
 
     def _allocate(self, out, size):
         block = np.full(size + 260, 255, np.uint8)  # reads as NaN, so that unwritten results show
@@ -166,9 +168,9 @@ class FakeDriver:
         _put(out, (self.objects[stop] - self.objects[start]) / 1e3, ctypes.c_float)
 
     def _call(self, function, shape, arguments):
-        kernel = self.objects[function]
+        kernel = self.objects[function] if function >= len(_HELPERS) else list(_HELPERS.values())[function]
         values = [_get(_get(arguments + 8 * k)) for k in range(len(kernel["signature"]))]
-        assert _get(shape + 12, ctypes.c_uint) == 32 * kernel.get("warps", 1)
+        assert _get(shape + 12, ctypes.c_uint) == (32 * kernel["warps"] if "module" in kernel else 1)
         return kernel, _get(shape, ctypes.c_uint), values
 
     def _node_call(self, params):
@@ -179,6 +181,8 @@ class FakeDriver:
         if "module" in kernel:
             regions = [(address, size) for address, (_, size) in self.memory.items()]
             self._interpreter.run(kernel["module"], kernel["entry"], kernel["signature"], grid, values, regions)
+        elif values:
+            _put(values[0], round(1e3 * self._clock))
 
     def _launch(self, config, function, arguments):
         self._run(*self._call(function, config, arguments))

@@ -57,13 +57,11 @@ def _dot(self, a, b, total, *_):
 
 
 def _assembly(text, constraints, args, dtype, *_):
-    """The instructions that have a result. The others order launches, which here run one after another."""
+    """Waiting for the launch ahead needs nothing, since launches here run one after another."""
     if text.startswith("ex2.approx.ftz.f32"):
         result = np.exp2(args[0].handle.data)
         return _tensor(np.where(result < 2.0**-126, np.float32(0), result), dtype, not args[0].type.is_block())
-    if text.startswith("cvt.rn.bf16x2.f32"):
-        return args[0].to(tl.bfloat16).to(tl.float32).to(dtype, bitcast=True)
-    assert text.startswith(("griddepcontrol", "prefetch")), text
+    assert text.startswith("griddepcontrol"), text
 
 
 def _splat(self, block, scalar):

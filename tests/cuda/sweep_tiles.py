@@ -109,7 +109,7 @@ def candidates(kernel, chosen, gpu):
     """Schedules that could plausibly win."""
     batch, rows, columns, length, _ = (extent(kernel.with_role(role)) for role in Role)
     size = kernel.params[0].dtype.size
-    precisions = ("tf32x3", "bf16x6") if size == 4 else ("ieee",)
+    precisions = ("tf32x3",) if size == 4 else ("ieee",)
     if kernel.kind is Kind.ATTENTION:
         for m, n, warps, stages, precision in itertools.product(
             (16, 32, 64, 128), (32, 64, 128), (1, 2, 4, 8), (2, 3), precisions
@@ -128,7 +128,7 @@ def candidates(kernel, chosen, gpu):
         idle = tiles * split < gpu.processors // 3 or m >= 2 * rows or n > columns or k > length
         fits = (m + n) * k * size * stages <= gpu.shared_bytes and m * n * size <= 65536
         paced = steps % split == 0 and stages <= steps // split + 2 and k * split * 2 <= max(length, 128)
-        deep = 16 * 1024 <= (m + n) * k * size * stages or k * stages >= length
+        deep = (m + n) * k * size * stages >= 16 * 1024 or k * stages >= length
         tuned = (k * size <= 128 and stages <= 4) if tiles > 2 * gpu.processors else (k * size >= 128 and stages >= 3)
         if fits and paced and deep and tuned and not crowded and not idle:
             for warps in {256: (2, 4), 512: (2, 4), 8192: (4, 8), 16384: (4, 8), 32768: (8,)}.get(m * n, (4,)):
@@ -141,7 +141,7 @@ def compile_some(task):
     gpu = find_gpu(arch)
     os.sched_getaffinity = lambda _: {0}  # one compiler to each process of the pool
     step = plan_for(dict(problems())[name](), gpu).steps[-1]
-    chosen = replace(choose(step.kernel, gpu, False)[0].schedule, overlap="", prefetch=False)
+    chosen = replace(choose(step.kernel, gpu, False)[0].schedule, overlap=False)
     others = [schedule for schedule in candidates(step.kernel, chosen, gpu) if schedule != chosen]
     random.Random(name).shuffle(others)
     schedules = [chosen, *others[:samples]][part::parts]

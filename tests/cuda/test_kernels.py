@@ -96,9 +96,7 @@ def test_sorts_are_stable_with_nan_last(launcher, dtype, length):
     check(launcher, lambda b, x: (b.argsort(x, 1, False), b.argsort(x, 1, True, 7)), x)
 
 
-@pytest.mark.parametrize(
-    "changes", [{}, {"rows": 16, "columns": 32, "reduce": 16, "split": 3, "prefetch": True}], ids=str
-)
+@pytest.mark.parametrize("changes", [{}, {"rows": 16, "columns": 32, "reduce": 16, "split": 3}], ids=str)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_gated_product_with_an_epilogue(launcher, dtype, changes):
     weights = [random(35, 90 + k, dtype=dtype)[:, :90].contiguous() / 8 for k in range(2)]

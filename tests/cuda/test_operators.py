@@ -84,7 +84,7 @@ def test_a_product_is_rounded_before_it_is_added(launcher):
     check(launcher, lambda b, x, y: b.pointwise("sub", b.pointwise("mul", x, x), y), x, x * x, tolerance=0)
 
 
-def test_idioms_mean_what_their_operators_mean(launcher):
+def test_one_plus_erf_and_a_round_trip_through_bfloat16(launcher):
     def make(b, x):
         return b.pointwise("add", b.pointwise("erf", x), 1.0), b.cast(b.cast(x, DType.BF16), DType.F32)
 

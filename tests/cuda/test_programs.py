@@ -22,10 +22,10 @@ with mock.patch.object(sys, "path", [str(ROOT / "tests" / "cases"), *sys.path]):
 
 
 @pytest.mark.parametrize("name", casekit.CASES)
-def test_cases(gpu, name, monkeypatch):
+def test_cases(driver, name, monkeypatch):
     build = toolchain.build
-    monkeypatch.setattr(toolchain, "build", lambda program, output: build(program, output, **gpu))
-    verdict, error = casekit.run(casekit.CASES[name], "tc", "cpu" if "arch" in gpu else "cuda")
+    monkeypatch.setattr(toolchain, "build", lambda program, output: build(program, output, arch="sm_90"))
+    verdict, error = casekit.run(casekit.CASES[name], "tc", "cpu")
     if verdict != "ok":
         raise error
 
@@ -76,12 +76,3 @@ def test_a_loop_reads_its_condition_back(gpu):
         return torch.while_loop(lambda x: x.sum() < 100, lambda x: (x * 2 + 1,), (x,))
 
     check(f, torch.ones(5), more=[(torch.full((5,), 50.0),)], **gpu)
-
-
-@pytest.mark.gpu
-def test_a_fallback_runs_between_kernels():
-    x = random(4, 4)
-    with check(
-        lambda x: torch.linalg.inv(x @ x.t() + 1).tanh(), x, allow_fallback=True, tolerance=1e-3, device="cuda"
-    ) as model:
-        assert model.manifest.needs_pytorch

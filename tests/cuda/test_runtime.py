@@ -137,12 +137,20 @@ def test_a_bad_index_names_its_launch_and_line_and_the_model_lives(gpu):
             assert_same(model(table, ids), look_up(table, ids))
 
 
-def test_a_profile_takes_off_the_events_overhead_and_says_so(driver, artifact):
-    with toolchain.load(artifact) as model:
+@pytest.mark.parametrize(
+    ("capability", "method"),
+    [
+        (80, f"CUDA events, less {fake_driver.EVENT_MICROSECONDS} us"),
+        (90, f"the GPU's clock, less {fake_driver.EMPTY_MICROSECONDS} us"),
+    ],
+)
+def test_a_profile_takes_off_its_overhead_and_says_so(driver, capability, method):
+    driver.capability = capability
+    with compiled(three_launches, random(4, 8), random(4, 5), arch=f"sm_{capability}") as model:
         inputs = dict(zip((port.name for port in model.manifest.inputs), (random(4, 8), random(4, 5))))
         with model.bench(inputs) as bench:
             times = bench.profile()
-            assert f"less {fake_driver.EVENT_MICROSECONDS} us" in bench.timing_method
+            assert method in bench.timing_method
         assert list(times) == [launch.key for launch in model.manifest.launches]
         assert [t.microseconds for t in times.values()] == pytest.approx([fake_driver.KERNEL_MICROSECONDS] * len(times))
 
@@ -168,7 +176,7 @@ def test_loading_says_what_is_needed(driver, artifact, monkeypatch, tmp_path):
     with pytest.raises(ArtifactError, match="too old"):
         toolchain.load(artifact)
     monkeypatch.setenv("TC_CUDA_DRIVER", str(tmp_path / "absent.so"))
-    with pytest.raises(ArtifactError, match="needs an sm_90 GPU and an NVIDIA driver.*--device cpu"):
+    with pytest.raises(ArtifactError, match=r"needs an sm_90 GPU and an NVIDIA driver.*--device cpu"):
         toolchain.load(artifact)
 
 

@@ -42,7 +42,7 @@ struct Device {
 
 namespace {
 
-constexpr int kDynamicSharedAttribute = 8, kCarveoutAttribute = 9, kSharedLimitAttribute = 97;
+constexpr int kDynamicSharedAttribute = 8, kSharedLimitAttribute = 97;
 constexpr int kOverlapAttribute = 6;  // programmatic stream serialisation
 constexpr unsigned kMapped = 2, kNonBlocking = 1, kUntimed = 2;
 constexpr int kHiddenArguments = 2;  // Triton's scratch pointers, which these kernels never use
@@ -79,8 +79,7 @@ bool load_cubin(Device& device, const CudaKernel& kernel, const Cubin& cubin, tc
   LoadedCubin& slot = device.cubins[cubin.slot];
   return loaded(driver.load_module(&slot.module, cubin.image)) &&
          loaded(driver.get_function(&slot.function, slot.module, kernel.entry)) &&
-         loaded(driver.set_function_attribute(slot.function, kDynamicSharedAttribute, cubin.shared_bytes)) &&
-         loaded(driver.set_function_attribute(slot.function, kCarveoutAttribute, cubin.carveout));
+         loaded(driver.set_function_attribute(slot.function, kDynamicSharedAttribute, cubin.shared_bytes));
 }
 
 bool load_kernels(Device& device, tc_error* error) {

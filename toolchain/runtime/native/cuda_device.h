@@ -13,7 +13,6 @@ struct Cubin {
   int shared_bytes;
   int64_t workspace_bytes;  // zeroed once; if there is any, its address follows the sizes
   bool overlaps;            // it waits for the launch ahead by itself, and so may start early
-  int carveout;
 };
 
 struct CudaKernel {

@@ -19,6 +19,8 @@ bool look_up(void* library, const char* symbol, Function& function, tc_error* er
 
 }  // namespace
 
+int built_capability() { return atoi(program.info.arch + sizeof "sm_" - 1); }
+
 bool Driver::open(tc_error* error) {
   const char* chosen = secure_getenv("TC_CUDA_DRIVER");
   void* library = dlopen(chosen && *chosen ? chosen : "libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -49,7 +51,7 @@ bool Driver::find_device(int index, int& device, tc_error* error) const {
     return false;
   }
   // From sm_90 on, cubins use instructions that only their own architecture has.
-  const int built = atoi(program.info.arch + sizeof "sm_" - 1), found = 10 * major + minor;
+  const int built = built_capability(), found = 10 * major + minor;
   return found == built || (major == 8 && built >= 80 && built < found) ||
          fail(error, TC_ERROR_DEVICE, "this model was built for %s, but GPU %d (%s) is sm_%d: build it with --arch sm_%d",
               program.info.arch, index, name, found, found);

@@ -80,6 +80,9 @@ struct EdgeData {
   X(upload_graph, cuGraphUpload, Handle, Handle)                                                         \
   X(launch_graph, cuGraphLaunch, Handle, Handle)
 
+// The compute capability that this library was built for: 90 for sm_90.
+int built_capability();
+
 struct Driver {
 #define TC_DECLARE(member, symbol, ...) Result (*member)(__VA_ARGS__);
   TC_DRIVER_CALLS(TC_DECLARE)

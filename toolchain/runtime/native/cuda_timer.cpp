@@ -6,9 +6,21 @@
 namespace tc {
 namespace {
 
-constexpr char kEmptyKernel[] = ".version 7.0\n.target sm_80\n.address_size 64\n.visible .entry tc_empty() { ret; }\n";
+constexpr char kHelpers[] = R"(.version 7.0
+.target sm_80
+.address_size 64
+.visible .entry tc_empty() { ret; }
+.visible .entry tc_stamp(.param .u64 to) {
+  .reg .u64 address, now;
+  mov.u64 now, %globaltimer;
+  ld.param.u64 address, [to];
+  st.global.u64 [address], now;
+  ret;
+}
+)";
+constexpr int kFineClockArch = 90;
 constexpr int kSamples = 15;
-constexpr int kChain = 9;  // empty kernels in a row, to tell their cost from the events'
+constexpr int kChain = 9;  // empty kernels in a row, to tell their cost from the marks'
 
 double median(double (&samples)[kSamples]) {
   qsort(samples, kSamples, sizeof *samples, [](const void* a, const void* b) {
@@ -23,10 +35,13 @@ double median(double (&samples)[kSamples]) {
 bool Timer::prepare(const Driver& driver, Run& run) {
   if (ready_) return true;
   auto made = [&](Result result) { return driver.check(result, "set up the profiler", run.error); };
-  empty_ = {nullptr, {1, 1, 1}, {32, 1, 1}, 0, nullptr, {}};
+  const bool fine_clock = built_capability() >= kFineClockArch;
+  empty_ = stamp_ = {nullptr, {1, 1, 1}, {1, 1, 1}, 0, nullptr, {}};
   if (!(start_ || made(driver.create_event(&start_, 0))) || !(stop_ || made(driver.create_event(&stop_, 0))) ||
-      !(module_ || made(driver.load_module(&module_, kEmptyKernel))) ||
-      !made(driver.get_function(&empty_.function, module_, "tc_empty"))) {
+      !(module_ || made(driver.load_module(&module_, kHelpers))) ||
+      !made(driver.get_function(&empty_.function, module_, "tc_empty")) ||
+      !made(driver.get_function(&stamp_.function, module_, "tc_stamp")) ||
+      !(stamps_ || !fine_clock || made(driver.allocate(&stamps_, 2 * sizeof(int64_t))))) {
     return false;
   }
   double one[kSamples], chain[kSamples];
@@ -35,34 +50,54 @@ bool Timer::prepare(const Driver& driver, Run& run) {
   }
   least_ = (median(chain) - median(one)) / (kChain - 1);
   overhead_ = median(one) - least_;
-  snprintf(method_, sizeof method_, "CUDA events, less %.1f us of overhead each; an empty kernel takes %.1f us", overhead_,
-           least_);
+  snprintf(method_, sizeof method_, "%s, less %.1f us of overhead each; an empty kernel takes %.1f us",
+           stamps_ ? "the GPU's clock" : "CUDA events", overhead_, least_);
   return ready_ = true;
+}
+
+Result Timer::add_mark(const Driver& driver, Handle graph, Handle& last, bool stop) {
+  const Handle before = last;
+  if (!stamps_) return driver.add_event(&last, graph, &before, 1, stop ? stop_ : start_);
+  int64_t* to = static_cast<int64_t*>(stamps_) + stop;
+  void* arguments[] = {&to};
+  KernelParams stamp = stamp_;
+  stamp.arguments = arguments;
+  return driver.add_kernel(&last, graph, &before, 1, &stamp);
 }
 
 bool Timer::measure(const Driver& driver, const KernelParams& kernel, int times, Run& run, double& microseconds) {
   auto done = [&](Result result) { return driver.check(result, "time a launch", run.error); };
   Handle graph, last, executable = nullptr;
   if (!done(driver.create_graph(&graph, 0))) return false;
-  // The leading empty kernel takes the cost of starting a graph.
+  // The first nodes take the cost of starting a graph, and of running the mark for the first time.
   bool ok = done(driver.add_kernel(&last, graph, nullptr, 0, &empty_));
-  for (int k = -1; ok && k <= times; ++k) {
+  for (int k = 0; ok && k < (stamps_ ? 3 : 1); ++k) ok = done(add_mark(driver, graph, last, false));
+  for (int k = 0; ok && k < times; ++k) {
     const Handle before = last;
-    ok = done(k < 0 || k == times ? driver.add_event(&last, graph, &before, 1, k < 0 ? start_ : stop_)
-                                  : driver.add_kernel(&last, graph, &before, 1, &kernel));
+    ok = done(driver.add_kernel(&last, graph, &before, 1, &kernel));
   }
-  ok = ok && done(driver.instantiate(&executable, graph, 0)) && done(driver.upload_graph(executable, run.stream)) &&
-       done(driver.launch_graph(executable, run.stream)) && read(driver, run, microseconds);
+  ok = ok && done(add_mark(driver, graph, last, true)) && done(driver.instantiate(&executable, graph, 0)) &&
+       done(driver.upload_graph(executable, run.stream)) && done(driver.launch_graph(executable, run.stream)) &&
+       (stamps_ ? read_clock(driver, run, microseconds) : read_events(driver, run, microseconds));
   if (executable) driver.destroy_executable(executable);
   driver.destroy_graph(graph);
   return ok;
 }
 
-bool Timer::read(const Driver& driver, Run& run, double& microseconds) {
+bool Timer::read_events(const Driver& driver, Run& run, double& microseconds) {
   float milliseconds = 0;
   bool ok = driver.check(driver.synchronize(run.stream), "wait for the GPU", run.error) &&
             driver.check(driver.elapsed_milliseconds(&milliseconds, start_, stop_), "read an event", run.error);
   microseconds = 1e3 * milliseconds;
+  return ok;
+}
+
+bool Timer::read_clock(const Driver& driver, Run& run, double& microseconds) {
+  int64_t nanoseconds[2] = {};
+  auto read = [&](Result result) { return driver.check(result, "read the GPU's clock", run.error); };
+  bool ok = read(driver.download(nanoseconds, stamps_, sizeof nanoseconds, run.stream)) &&
+            read(driver.synchronize(run.stream));
+  microseconds = (nanoseconds[1] - nanoseconds[0]) / 1e3;
   return ok;
 }
 
@@ -80,13 +115,14 @@ bool Timer::start(const Driver& driver, Run& run) {
 bool Timer::stop(const Driver& driver, Run& run, double& microseconds) {
   double elapsed;
   if (!driver.check(driver.record_event(stop_, run.stream), "record an event", run.error)) return false;
-  if (!read(driver, run, elapsed)) return false;
+  if (!read_events(driver, run, elapsed)) return false;
   microseconds += elapsed;
   return true;
 }
 
 void Timer::close(const Driver& driver) {
   if (module_) driver.unload_module(module_);
+  if (stamps_) driver.free(stamps_);
   if (start_) driver.destroy_event(start_);
   if (stop_) driver.destroy_event(stop_);
 }

@@ -1,7 +1,8 @@
 // Device time of single launches.
 //
-// A kernel runs between two event nodes of a graph of its own, so no delay of the host's can fall between the events.
-// The events still add microseconds. How many is measured with empty kernels, and taken off.
+// A kernel runs between two marks in a graph of its own, so no delay of the host's can fall between them. From sm_90 on
+// a mark is a tiny kernel that stores the GPU's clock. Older clocks tick too slowly, so there it is an event. What the
+// marks themselves add is measured with empty kernels, and taken off.
 #pragma once
 #include "cuda_driver.h"
 
@@ -16,17 +17,20 @@ class Timer {
   bool start(const Driver& driver, Run& run);
   bool stop(const Driver& driver, Run& run, double& microseconds);
 
-  const char* method() const { return ready_ ? method_ : "CUDA events"; }
+  const char* method() const { return ready_ ? method_ : "on the GPU"; }
   void close(const Driver& driver);
 
  private:
   bool prepare(const Driver& driver, Run& run);
   bool measure(const Driver& driver, const KernelParams& kernel, int times, Run& run, double& microseconds);
-  bool read(const Driver& driver, Run& run, double& microseconds);
+  Result add_mark(const Driver& driver, Handle graph, Handle& last, bool stop);
+  bool read_events(const Driver& driver, Run& run, double& microseconds);
+  bool read_clock(const Driver& driver, Run& run, double& microseconds);
 
   Handle start_, stop_, module_;
-  KernelParams empty_;
-  double overhead_, least_;  // of a pair of events, and of an empty kernel
+  KernelParams empty_, stamp_;
+  void* stamps_;  // two int64 of device memory; null if the marks are events
+  double overhead_, least_;  // of a pair of marks, and of an empty kernel
   bool ready_;
   char method_[120];
 };

@@ -63,7 +63,6 @@ class _Flash:
             if start != end:
                 with writer.loop("step", count, start, end) as step:
                     self._step(queries, step, whole)
-        self.tile.release(schedule)
         self.tile.define(self.result, "total * (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]", self.tile.lanes)
         self.tile.run_effects(inner=False)
         return self.grid

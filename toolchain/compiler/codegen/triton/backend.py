@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from toolchain.compiler.codegen.backend import KernelCode
+from toolchain.compiler.codegen.c_syntax import c_list
 from toolchain.compiler.codegen.native import compile_object
-from toolchain.compiler.codegen.triton import heuristics
 from toolchain.compiler.codegen.triton.contraction import workspace_bytes
 from toolchain.compiler.codegen.triton.cubins import Cubin, Request, compile_cubins
 from toolchain.compiler.codegen.triton.emit import Source, emit, reports_failures
@@ -73,7 +73,7 @@ class TritonBackend:
     def _compile_to_fit(
         self, kernels: Mapping[str, Kernel], wanted: Sequence[tuple[str, Choice]], progress: Progress
     ) -> list[Variant]:
-        """Only Triton knows how much shared memory a schedule takes, so one that takes too much is shrunk and retried."""
+        """Only Triton knows how much shared memory a schedule takes. One that takes too much is shrunk and retried."""
         sources = [emit(kernels[name], choice.schedule) for name, choice in wanted]
         requests = [request_for(s, _entry(name), c.schedule, self._gpu) for (name, c), s in zip(wanted, sources)]
         variants = [
@@ -154,9 +154,7 @@ def _embedding(kernels: Mapping[str, Kernel], variants: Mapping[str, Sequence[Va
             ]
             limit = "INT64_MAX" if variant is variants[name][-1] else choice.most_rows
             fields = (image, slot, limit, cubin.threads, cubin.shared_bytes, _workspace(kernel, choice))
-            records.append(
-                f"{{{', '.join(map(str, fields))}, {int(bool(choice.schedule.overlap))}, {heuristics.CARVEOUT}}}"
-            )
+            records.append(c_list((*fields, int(choice.schedule.overlap))))
             slot += 1
         rows = "nullptr"
         if len(records) > 1:

@@ -1,29 +1,22 @@
 """Matrix products and convolutions. A convolution is the same loop: its window is part of the operand's offset."""
 
-from dataclasses import replace
-
 from toolchain.compiler.codegen.triton import operators
-from toolchain.compiler.codegen.triton.schedule import Schedule, extent, power_of_two
+from toolchain.compiler.codegen.triton.schedule import Schedule, extent
 from toolchain.compiler.codegen.triton.scope import (
     Scope,
-    Span,
     block_count,
     effect_roots,
-    pointer_name,
     program_ids,
     span,
     values_of,
 )
 from toolchain.compiler.codegen.triton.writer import Writer
-from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Dot, Kernel, Load, Role, reads
+from toolchain.compiler.ir.loops import Dot, Kernel, Role
 from toolchain.compiler.ir.sym import Sym
 
 # A split product's workspace starts with one int32 counter per tile, zero between launches. Partial sums follow.
 SPLIT_TILES = 1024
-_CACHE_LINE = 128
-_PREFETCH_LINES = 1024  # per program and operand
 
 
 def dot(a: str, b: str, total: str, dtype: DType, schedule: Schedule) -> str:
@@ -54,9 +47,6 @@ def emit_contraction(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     steps = block_count(reduce, schedule.reduce) // schedule.split
     dots = values_of(kernel, Dot)
 
-    if schedule.prefetch:
-        for value in dots.values():
-            _prefetch(tile, value.args[1], part * steps * schedule.reduce, steps * schedule.reduce, schedule.columns)
     tile.begin(schedule, effect_roots(kernel) if schedule.early_epilogue else ())
     tile.hoist(k for value in dots.values() for k in value.args)
     shape = writer.shape(tile.lanes)
@@ -70,7 +60,6 @@ def emit_contraction(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
         for k, value in dots.items():
             b = b_scope.tile(value.args[1], dtype, column_span.lanes | b_span.lanes, b_span.inside, 0)
             writer.line(f"{totals[k]} = {dot(a, b, totals[k], dtype, schedule)}")
-    tile.release(schedule)
 
     if schedule.split == 1:
         _finish(tile, totals)
@@ -88,7 +77,7 @@ def _finish(tile: Scope, totals: dict[int, str]) -> None:
 
 
 def _join_parts(tile: Scope, totals: dict[int, str], schedule: Schedule, number: Sym, part: Sym, lane: Sym) -> None:
-    """Every part leaves its sums in the workspace. The last to arrive adds them in order, so the result never varies."""
+    """Every part leaves its sums in the workspace. The last to arrive adds them in order, so results repeat."""
     writer, area = tile.writer, schedule.rows * schedule.columns
     dtype = operators.type_name(tile.kernel.body[next(iter(totals))].dtype)
     base = f"(workspace + {SPLIT_TILES}).to(tl.pointer_type({dtype}))"
@@ -104,22 +93,3 @@ def _join_parts(tile: Scope, totals: dict[int, str], schedule: Schedule, number:
             offsets = [(j * len(totals) + i) * area for j in range(schedule.split)]
             joined[k] = " + ".join(f'tl.load({sums} + {offset}, cache_modifier=".cg")' for offset in offsets)
         _finish(tile, joined)
-
-
-def _prefetch(tile: Scope, operand: int, start: Sym, length: Sym, columns: int) -> None:
-    """Ask for one address in each cache line of this program's weights, which are contiguous along the reduce axes."""
-    writer, kernel, load = tile.writer, tile.kernel, tile.kernel.body[operand]
-    if not isinstance(load, Load) or reads(load) or load.mask != 1 or not kernel.params[load.param].constant:
-        return
-    axes, stride = kernel.with_role(Role.REDUCE), _CACHE_LINE // load.dtype.size
-    lines = max(2, power_of_two(sym.bounds(length)[1] / stride + 0.99, _PREFETCH_LINES // columns))
-    line = writer.lane("line", lines, 0)
-    position = start + stride * line
-    points = Span(axes, position, sym.names(line), 1)
-    scope = tile.within(replace(points, inside=sym.lt(position, extent(axes))))
-    offset = scope.formula(load.offset)
-    inside = scope.inside(writer.lanes(offset))
-    text = writer.integer(offset)
-    if inside != 1:
-        text = f"tl.where({writer.condition(inside)}, {text}, 0)"
-    writer.line(f"prefetch({pointer_name(kernel, load.param)} + ({text}))")

@@ -20,10 +20,6 @@ _TYPICAL_SIZE = 256  # of a dynamic size, as far as its range allows
 _LONGEST_HELD_ROW = 8192
 _LONGEST_NETWORK = 512
 
-OVERLAP = "wait"
-PREFETCH = False
-CARVEOUT = -1
-
 
 @dataclass(frozen=True)
 class Choice:
@@ -44,14 +40,7 @@ def choose(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Choice]:
         choices = [Choice(_sort(kernel))]
     else:
         choices = [Choice((_pointwise if kernel.kind in (Kind.POINTWISE, Kind.SCATTER) else _reduction)(kernel, gpu))]
-    overlap = OVERLAP if gpu.overlaps_launches else ""
-    return [
-        replace(
-            c,
-            schedule=replace(c.schedule, overlap=overlap, prefetch=c.schedule.prefetch and PREFETCH and bool(overlap)),
-        )
-        for c in choices
-    ]
+    return [replace(choice, schedule=replace(choice.schedule, overlap=gpu.overlaps_launches)) for choice in choices]
 
 
 def shrink(schedule: Schedule) -> Schedule | None:
@@ -146,7 +135,7 @@ def _sort(kernel: Kernel) -> Schedule:
 
 
 def _precision(tf32: bool, work: int) -> str:
-    """Three TF32 products make one of float32's accuracy, and are faster than plain arithmetic on all but tiny tiles."""
+    """Three TF32 products make one of float32's accuracy. Tiny products do not need the matrix units."""
     return "tf32" if tf32 else "tf32x3" if work > 1 << 18 else "ieee"
 
 

@@ -24,7 +24,6 @@ def emit_pointwise(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
         span(across, schedule.columns, column, writer.lane("column", schedule.columns, 1)),
     )
     scope.begin(schedule, effect_roots(kernel))
-    scope.release(schedule)
     if store := combining_store(kernel):
         _combine(scope, store)
     else:

@@ -12,17 +12,6 @@ def wait_for_inputs():
 
 
 @triton.jit
-def release_next_launch():
-    """Lets the next launch start, and run as far as its own `wait_for_inputs`."""
-    tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
-def prefetch(pointers):
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
-
-
-@triton.jit
 def flushed_exp2(x):
     """One instruction for float32, in which results under 2**-126 become zero."""
     if x.dtype == tl.float32:
@@ -30,13 +19,6 @@ def flushed_exp2(x):
     else:
         result = tl.exp2(x)
     return result
-
-
-@triton.jit
-def round_to_bfloat16(x):
-    """A pair of bfloat16 whose low half is zero has the bits of a float32."""
-    bits = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.int32, True, 1)
-    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit

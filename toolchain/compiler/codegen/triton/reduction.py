@@ -59,7 +59,6 @@ def emit_reduction(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     rows.begin(schedule)
     for stage in _stages(kernel):
         _reduce(rows, stage)
-    rows.outer.release(schedule)
     rows.outer.run_effects(inner=False)
     if roots := effect_roots(kernel, inner=True):
         with rows.sweep(roots) as scope:

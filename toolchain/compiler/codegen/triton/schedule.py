@@ -24,8 +24,7 @@ class Schedule:
     early_epilogue: bool = False  # the epilogue's loads are issued before the main loop
     by_counting: bool = False  # a sort ranks each element by counting those ahead of it
     precision: str = "ieee"  # of `tl.dot` on float32
-    overlap: str = ""  # the launch may start before the one ahead of it has ended
-    prefetch: bool = False  # and meanwhile pulls its weights into the L2 cache
+    overlap: bool = False  # the launch may start before the one ahead of it has ended, and waits for it by itself
 
 
 def extent(axes: tuple[Axis, ...]) -> Sym:

@@ -126,18 +126,10 @@ class Scope:
 
     def begin(self, schedule: Schedule, early: Sequence[int] = ()) -> None:
         """Load what `early` needs, weights first: they need not wait for the launch ahead."""
-        if schedule.overlap == "early":
-            self.writer.line("release_next_launch()")
         self.load_early(early, weights_only=True)
         if schedule.overlap:
             self.writer.line("wait_for_inputs()")
-        if schedule.overlap == "start":
-            self.writer.line("release_next_launch()")
         self.load_early(early)
-
-    def release(self, schedule: Schedule) -> None:
-        if schedule.overlap == "late":
-            self.writer.line("release_next_launch()")
 
     def access(self, param: int, offset: Sym, mask: Sym, lanes: Lanes = SCALAR) -> tuple[str, str, Lanes]:
         """(pointers, the mask as a keyword argument or nothing, their lanes) for at least `lanes`."""

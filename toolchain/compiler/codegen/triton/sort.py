@@ -1,5 +1,7 @@
-"""Sort kernels. Short rows go through a sorting network in registers. In longer ones, and with 64-bit keys, each element
-finds its rank by counting the elements ahead of it: quadratic work, but spread over the whole GPU, with no scratch memory.
+"""Sort kernels. Short rows go through a sorting network in registers.
+
+In longer ones, and with 64-bit keys, each element finds its rank by counting the elements ahead of it. That is
+quadratic work, but it spreads over the whole GPU and needs no scratch memory.
 """
 
 from dataclasses import replace

@@ -71,7 +71,7 @@ def _pipelined(p: Product, rows: int, columns: int, split: int, waves: int, gpu:
     elif waves > 1 and p.run % reduce:
         reduce //= 2
     reduce = max(16, power_of_two(length, reduce))
-    # Half of the shared memory is left for the next launch, which starts while this one runs.
+    # Two programs fit on a multiprocessor, unless the tile is large and has it to itself.
     budget = gpu.shared_bytes * (0.6 if waves == 1 and area >= 8192 else 0.48)
     deepest = (8, 4, 3)[min(waves, 3) - 1] if p.dtype.is_half else 4
     stages = max(3, min(deepest, int(budget // p.step_bytes(rows, columns, reduce))))
@@ -84,7 +84,6 @@ def _pipelined(p: Product, rows: int, columns: int, split: int, waves: int, gpu:
         split=split,
         rows_first=p.rows < p.columns,
         early_epilogue=area <= 4096,
-        prefetch=waves <= 2,
     )
 
 

@@ -1,6 +1,6 @@
 """Compiles Triton modules to cubins: `python worker.py FOLDER PROCESSES JOB...`.
 
-It runs as a program of its own, so that it can fork, loads no PyTorch, and takes no build down with it if Triton aborts.
+As a program of its own it can fork, loads no PyTorch, and takes no build down with it if Triton aborts.
 For each JOB it reads JOB.py and JOB.json in FOLDER, writes JOB.cubin and JOB.out, and prints JOB.
 """
 

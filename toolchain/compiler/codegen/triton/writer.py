@@ -1,7 +1,7 @@
 """The text of one kernel as it is written: lines, variables and their shapes, and integer formulas.
 
-A *lane* is a `tl.arange` along one dimension of a tile. A variable's shape is the set of lanes that it varies over: with
-none it is a scalar, and otherwise it has the kernel's rank, with size 1 along the lanes that it lacks.
+A *lane* is a `tl.arange` along one dimension of a tile. A variable's shape is the set of lanes that it varies over:
+with none it is a scalar, and otherwise it has the kernel's rank, with size 1 along the lanes that it lacks.
 """
 
 import math
