@@ -85,8 +85,11 @@ def test_the_core_operators_are_covered():
     overloads = [getattr(packet, overload) for packet in found for overload in packet.overloads()]
     core = [op for op in overloads if torch.Tag.core in op.tags and not registry.is_random(op)]
     assert len(core) > 150
-    forms = {op: (op, registry.functional_form(op) or op) for op in core}
-    assert not [op for op in core if not any(registry.lowerings(f) or registry.decompositions(f) for f in forms[op])]
+
+    def has_a_way(op):
+        return registry.lowerings(op) or registry.lowerings(op, is_complex=True) or registry.decompositions(op)
+
+    assert not [op for op in core if not (has_a_way(op) or has_a_way(registry.functional_form(op) or op))]
 
 
 def test_the_list_of_operators_leaves_out_what_is_refused():

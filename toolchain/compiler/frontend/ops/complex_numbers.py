@@ -171,6 +171,33 @@ ops.complex("nonzero")(lambda c, z: indexing.nonzero(c, _nonzero(c, z)))
 ops.complex("linalg_vector_norm")(lambda c, z, *rest: reductions.vector_norm(c, absolute(c, z), *rest))
 
 
+def _moments(root: bool, with_mean: bool) -> Callable[..., Any]:
+    def lower(c: Call, z: Complex, dims: Any, **options: Any) -> Any:
+        (a, re), (b, im) = (reductions.moments(False, True)(c, part, dims, **options) for part in (z.re, z.im))
+        spread = c.pointwise("sqrt", c.plus(a, b)) if root else c.plus(a, b)
+        return (spread, Complex(re, im)) if with_mean else spread
+
+    return lower
+
+
+for _name in ("var", "std", "var_mean", "std_mean"):
+    ops.complex(f"{_name}.correction")(_moments(_name.startswith("std"), _name.endswith("mean")))
+
+
+def _partwise(real: Callable[..., Node]) -> Callable[..., Complex]:
+    """For an operator that puts its last argument, a tensor or a number, into places of its first."""
+
+    def lower(c: Call, z: Complex, dim: int, index: Node, source: Any) -> Complex:
+        new = pair(c, source, c.dtype)
+        return Complex(real(c, z.re, dim, index, new.re), real(c, z.im, dim, index, new.im))
+
+    return lower
+
+
+ops.complex("scatter.src scatter.value")(_partwise(indexing.scatter))
+ops.complex("index_fill")(_partwise(indexing.index_fill))
+
+
 def _with_bias(c: Call, z: Complex, bias: Any, place: Callable[[Node], Node] = lambda part: part) -> Complex:
     if bias is None:
         return z

@@ -141,12 +141,11 @@ def multi_head_attention(
 @ops.decompose("_transformer_encoder_layer_fwd")
 def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     """The fast path of `nn.TransformerEncoderLayer`."""
-    projections: Any
     projections, (gelu, norm_first, eps), norms, dense = args[:4], args[4:7], args[7:11], args[11:15]
     mask, mask_type = (*args[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        rest = (*projections, mask, False, False, mask_type)
+        rest: Any = (*projections, mask, False, False, mask_type)
         return multi_head_attention(x, x, x, width, heads, *rest)[0]
 
     def feed_forward(x: Tensor) -> Tensor:

@@ -164,7 +164,7 @@ def masked_select(c: Call, x: Node, mask: Node) -> Node:
     return _advanced(c, x, [mask], False).read(c, x)
 
 
-@ops.lower("masked_scatter")
+@ops.linear("masked_scatter")
 def masked_scatter(c: Call, x: Node, mask: Node, source: Node) -> Node:
     total, available = sym.product(c.shape), sym.product(source.shape)
     flags = c.reshape(c.expand(mask, c.shape), (total,))

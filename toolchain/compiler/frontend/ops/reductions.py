@@ -80,7 +80,7 @@ ops.lower("any _is_any_true")(truth("max"))
 ops.lower("all _is_all_true")(truth("min"))
 
 
-def _moments(root: bool, with_mean: bool) -> Callable[..., Any]:
+def moments(root: bool, with_mean: bool) -> Callable[..., Any]:
     def lower(c: Call, x: Node, dims: Dims, *, correction: Operand | None, keepdim: bool) -> Any:
         x, chosen = c.widen(x), reduced_dims(x, dims)
         center = c.mean(x, chosen)
@@ -95,7 +95,7 @@ def _moments(root: bool, with_mean: bool) -> Callable[..., Any]:
 
 
 for _name in ("var", "std", "var_mean", "std_mean"):
-    ops.lower(f"{_name}.correction")(_moments(_name.startswith("std"), _name.endswith("mean")))
+    ops.lower(f"{_name}.correction")(moments(_name.startswith("std"), _name.endswith("mean")))
 
 
 @ops.lower("linalg_vector_norm")
