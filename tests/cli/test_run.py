@@ -1,4 +1,6 @@
+import json
 import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -80,3 +82,14 @@ def test_the_profile_fits_80_columns_with_whole_keys(tc, transformer):
         assert launch["key"] in text.split()
         (row,) = [line.split() for line in piped.splitlines() if launch["key"] in line.split()]
         assert row[-2:] == [launch["module"] or "(root)", f"transformer.py:{launch['line']['line']}"]
+
+
+def test_a_bfloat16_output_is_saved_as_such_without_ml_dtypes(tc, source, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    tc("build", source, "-o", tmp_path / "m.tc", "--dtype", "bfloat16")
+    for name in ("out.npz", "out.safetensors"):
+        tc("run", tmp_path / "m.tc", "--runs", 1, "-o", tmp_path / name)
+    data = (tmp_path / "out.safetensors").read_bytes()
+    assert json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["logits"]["dtype"] == "BF16"
+    narrow, wide = (read_tensors(tmp_path / name)["logits"] for name in ("out.safetensors", "out.npz"))
+    np.testing.assert_array_equal(narrow, wide)

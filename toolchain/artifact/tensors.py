@@ -5,7 +5,7 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from tokenize import TokenError
 from typing import NamedTuple
@@ -55,15 +55,21 @@ def read_tensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     raise TensorFileError(f"{path} is {'neither an .npz nor a .safetensors file' if data else 'empty'}")
 
 
-def write_tensors(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray]) -> None:
-    """The suffix picks the format. An .npz file has no bfloat16, so that is widened to float32, which is exact."""
+def write_tensors(
+    path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray], bfloat16: Container[str] = ()
+) -> None:
+    """The suffix picks the format. An .npz file has no bfloat16, so that is widened to float32, which is exact.
+
+    `bfloat16` names the arrays that are of that type even if float32 stands in for it.
+    """
     suffix = Path(path).suffix.lower()
     if suffix not in SUFFIXES:
         raise TensorFileError(f"cannot write {path}: its name must end in {' or '.join(SUFFIXES)}")
     try:
         with replacing(Path(path)) as file:
             if suffix == ".safetensors":
-                file.writelines(encode_safetensors({name: _raw(name, array) for name, array in arrays.items()}))
+                raw = {name: _raw(name, array, name in bfloat16) for name, array in arrays.items()}
+                file.writelines(encode_safetensors(raw))
                 return
             with zipfile.ZipFile(file, "w") as archive:  # numpy.savez takes some names, such as "file", as its own
                 for name, array in arrays.items():
@@ -134,7 +140,9 @@ def _numeric(array: np.ndarray, member: str, origin: str) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _raw(name: str, array: np.ndarray) -> RawTensor:
+def _raw(name: str, array: np.ndarray, bfloat16: bool) -> RawTensor:
+    if bfloat16:
+        return RawTensor("bfloat16", array.shape, memoryview(dtypes.round_to_bfloat16(array).tobytes()))
     if array.dtype.name not in _CODES:
         raise TensorFileError(f"a .safetensors file cannot hold {name!r}, which is {array.dtype}: write an .npz file")
     native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -69,7 +69,7 @@ def command(
         # The outputs are those of the first call, on copies, since a model may change its state and its inputs.
         outputs = model.run({name: np.array(array) for name, array in arrays.items()})
         if output:
-            write_tensors(output, outputs)
+            write_tensors(output, outputs, {port.name for port in model.manifest.outputs if port.dtype == "bfloat16"})
         with model.bench(arrays) as bench:
             samples = sample(bench, model.manifest.device, profile, runs)
             method = bench.timing_method if profile else ""
