@@ -84,6 +84,9 @@ def test_a_saved_program_keeps_its_ranges_and_takes_other_examples(file, tmp_pat
     assert (rows.lo, rows.hi, program.examples[0].shape) == (1, 8, (6, 4))
     with pytest.raises(BuildError, match="export it again"):
         load_source(str(tmp_path / "net.pt2"), ["x=6x5"])
+    with pytest.raises(BuildError, match="at most 8, not 9"):
+        load_source(str(tmp_path / "net.pt2"), ["x=9x4"])
+    assert load_source(str(tmp_path / "net.pt2"), ["x=1x4"]).example_inputs[0][0].shape == (1, 4)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +121,7 @@ def test_files_of_other_kinds_are_refused(tmp_path):
     expected = {
         "cut.pt2": "cut short",
         "notes.txt": "no kind",
-        "weights.pt": "torch.export.save",
+        "weights.pt": "is from torch.save",
         "none.py": "not exist",
     }
     for name, message in expected.items():

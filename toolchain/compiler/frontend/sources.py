@@ -26,6 +26,12 @@ _KINDS = "a SOURCE is model.pt2 (from torch.export.save), file.py[:function] or 
 def _load_saved(path: Path) -> ExportedProgram:
     if not zipfile.is_zipfile(path):
         raise BuildError(f"{path} is not a file from torch.export.save, or it is cut short")
+    with zipfile.ZipFile(path) as archive:
+        if any(name.partition("/")[2] == "data.pkl" for name in archive.namelist()):
+            raise BuildError(
+                f"{path} is from torch.save or torch.jit.save, not from torch.export.save. Write a file.py whose "
+                "model() loads it and returns (module, args), and build that"
+            )
     logger = logging.getLogger("torch.export")
     causes: list[BaseException] = []
 
@@ -104,6 +110,12 @@ def _with_examples(exported: ExportedProgram, specs: Sequence[InputSpec]) -> Exp
             raise BuildError(
                 f"--input: {spec.name} was exported as {fake.dtype}{list(fake.shape)}; export it again to change that"
             )
+        for dim, (want, have) in enumerate(zip(fake.shape, spec.shape)):
+            allowed = exported.range_constraints.get(want.node.expr) if isinstance(want, torch.SymInt) else None
+            # Export raises a minimum of 0 or 1 to 2 in places, and tc runs such sizes all the same.
+            if allowed is not None and (have > allowed.upper or max(have, 2) < allowed.lower):
+                limit = f"at most {allowed.upper}" if have > allowed.upper else f"at least {allowed.lower}"
+                raise BuildError(f"--input: dimension {dim} of {spec.name} was exported to be {limit}, not {have}")
         values[spec.name] = example_for(InputSpec(spec.name, spec.shape, fake.dtype), values[spec.name])
     if missing := [n for n, x in values.items() if x is None and isinstance(arguments[n].fake, torch.Tensor)]:
         raise BuildError(f"--input: the program has no example of its own, so give {', '.join(missing)} too")
@@ -153,6 +165,22 @@ def load_model(source: str, inputs: Sequence[str] = (), dtype: str | None = None
     return (found.module, found.args, found.kwargs) if isinstance(found, Example) else found
 
 
+@contextlib.contextmanager
+def _without_logged_tracebacks() -> Iterator[None]:
+    """PyTorch logs a traceback of its own for sizes that do not fit, and then raises the error that tc reports."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+
+    def keep(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
+
+
+@_without_logged_tracebacks()
 def export_example(example: Example, specs: Sequence[DynamicSpec] = ()) -> ExportedProgram:
     wrapped = isinstance(example.module, hub.Pretrained)
     example, shapes = example.with_dynamic(hub.tied(example, specs) if wrapped else specs)
