@@ -58,6 +58,27 @@ MODELS = """
         return model(activation=torch.tanh, deeper=True)
 
 
+    def bare():
+        return Net().eval()
+
+
+    class Masked(nn.Module):
+        def __init__(self, heeds):
+            super().__init__()
+            self.heeds = heeds
+
+        def forward(self, x, mask):
+            return x * (mask if self.heeds else torch.ones_like(mask))
+
+
+    def masked(heeds=True):
+        return Masked(heeds), (torch.randn(2, 6), torch.ones(2, 6, dtype=torch.int64))
+
+
+    def unmasked():
+        return masked(heeds=False)
+
+
     def counter():
         return Counter(), (torch.ones(4),)
 

@@ -101,3 +101,35 @@ def test_ops(tc):
     listed = tc("ops", "conv").stdout
     assert "conv2d" in listed and "linear" not in listed
     assert "--allow-fallback" in tc("ops", "no_such_operator", status=1).stderr
+
+
+def test_verify_works_out_the_dtype_of_a_bare_module(tc, source, tmp_path):
+    tc("build", f"{source}:bare", "-o", tmp_path / "m.tc", "--input", "x=5x8", "--dtype", "bfloat16")
+    assert tc.json("verify", f"{source}:bare", tmp_path / "m.tc")["passed"]
+
+
+def test_verify_pads_a_mask_of_ones(tc, source, tmp_path):
+    tc("build", f"{source}:masked", "-o", tmp_path / "m.tc")
+    assert tc.json("verify", f"{source}:masked", tmp_path / "m.tc")["passed"]
+    trials = tc.json("verify", f"{source}:unmasked", tmp_path / "m.tc", status=1)["trials"]
+    assert [trial["status"] for trial in trials] == ["passed", "passed", "failed", "failed"]
+
+
+def test_verify_passes_added_inputs_to_a_hugging_face_model(tc, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(hidden_size=8, num_hidden_layers=0, num_attention_heads=2, vocab_size=64)
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    tc("build", f"hf:{tmp_path}", "-o", tmp_path / "m.tc", "--input", "position_ids=1x6:int64")
+    assert tc.json("verify", f"hf:{tmp_path}", tmp_path / "m.tc")["passed"]
+
+
+def test_only_an_artifact_is_overwritten(tc, source, net, tmp_path):
+    (tmp_path / "other.py").write_text("precious")
+    assert "not an artifact" in tc("build", source, "-o", tmp_path / "other.py", status=2).stderr
+    assert (tmp_path / "other.py").read_text() == "precious"
+    (tmp_path / "model.bin").write_bytes(net.read_bytes())
+    tc("build", source, "-o", tmp_path / "model.bin")
+
+
+def test_swapped_arguments_are_put_right(tc, net):
+    assert f"tc provenance 1 {net}" in tc("provenance", net, "1", status=2).stderr

@@ -15,7 +15,7 @@ from toolchain.cli.documents import describe_artifact
 from toolchain.cli.inspect import overview
 from toolchain.cli.output import Printer, print_json
 from toolchain.cli.progress import show_progress
-from toolchain.errors import BuildError
+from toolchain.errors import ArtifactError, BuildError
 from toolchain.trace.folder import trace_folder
 
 
@@ -79,6 +79,8 @@ def command(
         Path(name).exists() and output.samefile(name) for name in (source, source.rpartition(":")[0])
     ):
         raise click.BadParameter(f"{output} is the source, which would be lost", param_hint="--output")
+    if not _replaceable(output):
+        raise click.BadParameter(f"{output} exists and is not an artifact, so it would be lost", param_hint="--output")
 
     start = time.perf_counter()
     with redirect_stdout(sys.stderr), show_progress(quiet) as progress:  # the model's own prints are not our output
@@ -113,6 +115,17 @@ def command(
         out.fields(
             [*shown, ("trace", str(trace_folder(path))), ("IR dumps", str(dump or "")), ("next", next_step)], "  "
         )
+
+
+def _replaceable(output: Path) -> bool:
+    """A slip such as `-o model.pt2` must not destroy a file. A damaged `.tc` file is what a rebuild repairs."""
+    if output.suffix == ".tc" or not output.is_file() or not output.stat().st_size:
+        return True
+    try:
+        with Artifact(output):
+            return True
+    except ArtifactError:
+        return False
 
 
 def _check_syntax(inputs: tuple[str, ...], dynamic: tuple[str, ...]) -> None:

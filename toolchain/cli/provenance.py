@@ -40,6 +40,8 @@ def command(query: str, path: Path | None, everything: bool, code: bool | None, 
 
     A name with several meanings gives them all. Put kernel:, pre:, post: or module: before it to pick one.
     """
+    if query.endswith(".tc") and Path(query).is_file() and not (path and path.is_file()):
+        raise click.UsageError(f"the query comes first: tc provenance {path or 'QUERY'} {query}")
     with Artifact(find_artifact(path)) as artifact:
         record = required_record(artifact)
         found = answer(record, query)

@@ -85,3 +85,5 @@ def _print(path: Path, passed: bool, trials: list[Document]) -> None:
     errors = [output["error"] or 0 for trial in trials for output in trial["outputs"]]
     if not passed and min(errors, default=0) > 0.1:
         out.paragraph("Errors this large usually mean that the source's weights are not those of the build.")
+    elif not passed:
+        out.paragraph("If the build was given --dtype, give the same here.", style="dim")

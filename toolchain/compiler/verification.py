@@ -42,17 +42,20 @@ class Trial:
 class Eager:
     module: torch.nn.Module
     device: torch.device
-    dtypes: frozenset[str]  # of its weights and example inputs
+    dtypes: frozenset[str]  # of its weights and its own example inputs
 
 
 def load_eager(source: str, manifest: Manifest, example: Mapping[str, np.ndarray], dtype: str | None) -> Eager:
     """The source as the artifact was built from it. What `--input` and `--dtype` said shows in the signature."""
-    inputs: list[str] = []
+    ports = (port for port in manifest.inputs if port.name in example)
+    signature = [f"{port.name}={'x'.join(map(str, example[port.name].shape))}:{port.dtype}" for port in ports]
+    inputs = signature if source.startswith("hf:") else []  # such a model is given only the arguments that are named
     try:
         eager = _load(source, inputs, dtype)
     except BuildError as error:
-        ports = (port for port in manifest.inputs if port.name in example)
-        inputs = [f"{port.name}={'x'.join(map(str, example[port.name].shape))}:{port.dtype}" for port in ports]
+        if inputs:
+            raise
+        inputs = signature
         try:
             eager = _load(source, inputs, dtype)
         except BuildError:
@@ -68,7 +71,8 @@ def _load(source: str, inputs: Sequence[str], dtype: str | None) -> Eager:
     found = load_model(source, inputs, dtype)
     exported = isinstance(found, torch.export.ExportedProgram)
     module, call = (found.module(), found.example_inputs) if exported else (found[0], found[1:])
-    tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)] + list(module.parameters())
+    own = [] if inputs else pytree.tree_leaves(call)  # inputs made from the artifact say nothing about the source
+    tensors = [leaf for leaf in own if isinstance(leaf, torch.Tensor)] + list(module.parameters())
     device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
     return Eager(module, device, frozenset(str(tensor.dtype).removeprefix("torch.") for tensor in tensors))
 
@@ -92,6 +96,8 @@ def verify(
         inputs = first
         if number:
             inputs = [_like(tensor, _shape(port, sizes), generator) for tensor, port in zip(first, manifest.inputs)]
+        if number > 1:
+            inputs = [_padded(x, generator) if "mask" in port.name else x for x, port in zip(inputs, manifest.inputs)]
         status, outputs, note = _trial(model, eager, inputs, tolerance, optional=number > 0)
         yield Trial(f"new inputs {number}" if number else "example", sizes, status, outputs, note)
 
@@ -131,6 +137,14 @@ def _like(example: torch.Tensor, shape: Sequence[int], generator: torch.Generato
     if not values.any():
         return torch.randn(shape, generator=generator).to(example.dtype)
     return (drawn * (1 - torch.rand(shape, generator=generator) / 2)).to(example.dtype)
+
+
+def _padded(mask: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """A mask of ones, as most examples have, masks nothing and so tests nothing. This one ends each row early."""
+    if mask.dim() != 2 or mask.shape[1] < 2 or not bool((mask == 1).all()):
+        return mask
+    lengths = torch.randint(1, mask.shape[1], (mask.shape[0], 1), generator=generator)
+    return (torch.arange(mask.shape[1]) < lengths).to(mask.dtype)
 
 
 def _trial(
