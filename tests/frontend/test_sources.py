@@ -149,3 +149,13 @@ def test_a_hugging_face_model_gets_inputs_that_suit_it(tmp_path):
         ids, mask = torch.randint(0, 999, shape), torch.ones(shape, dtype=torch.int64)
         mask[:, 5:] = 0
         torch.testing.assert_close(model(ids, mask)[0], eager(ids, mask).logits)
+
+
+def test_a_hugging_face_folder_is_found_under_home_or_reported(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(BuildError, match="is not a folder with a config"):
+        load_model("hf:~/bert")
+    config = transformers.BertConfig(hidden_size=8, num_hidden_layers=0, num_attention_heads=2, vocab_size=64)
+    transformers.BertModel(config).save_pretrained(tmp_path / "bert")
+    assert load_model("hf:~/bert")[0].model.config.vocab_size == 64

@@ -86,4 +86,4 @@ def _print(path: Path, passed: bool, trials: list[Document]) -> None:
     if not passed and min(errors, default=0) > 0.1:
         out.paragraph("Errors this large usually mean that the source's weights are not those of the build.")
     elif not passed:
-        out.paragraph("If the build was given --dtype, give the same here.", style="dim")
+        out.paragraph("SOURCE, and --dtype if there was one, must be those of the build.", style="dim")

@@ -159,6 +159,10 @@ def load(name: str, specs: Sequence[InputSpec], dtype: torch.dtype | None) -> Ex
         raise BuildError("hf: sources need the transformers package: pip install 'toolchain[hf]'") from None
     if not name:
         raise BuildError("hf: must be followed by a model's name, as in hf:ORG/NAME")
+    if name.startswith((".", "/", "~")):  # no name on the hub starts so, and the shell leaves the ~ of hf:~ alone
+        name = str(Path(name).expanduser())
+        if not (Path(name) / "config.json").is_file():
+            raise BuildError(f"hf:{name} is not a folder with a config.json, as save_pretrained writes")
     bars = transformers.utils.logging.is_progress_bar_enabled()
     transformers.utils.logging.disable_progress_bar()  # they would tear the build's own
     try:
