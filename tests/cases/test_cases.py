@@ -1,4 +1,4 @@
-"""The cases of `core.py` and `reported.py`, built and run on each device. `casekit.py` runs them from a shell too."""
+"""The cases in this folder, built and run on each device. `casekit.py` runs them from a shell too."""
 
 import importlib
 import sys
@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 with mock.patch.object(sys, "path", [str(Path(__file__).parent), *sys.path]):
-    casekit, *_ = map(importlib.import_module, ("casekit", "core", "reported"))
+    casekit, *_ = map(importlib.import_module, ("casekit", "core", "reported", "found"))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sympy
 import torch
@@ -57,6 +57,18 @@ def _require_unchanged(operands: Sequence[Any]) -> None:
         raise Refusal("its body changes an operand in place; change a clone and return that")
 
 
+class _Body(NamedTuple):
+    """A subgraph, with the last values of the operands that it changes in place, by their position."""
+
+    graph: Graph
+    written: dict[int, Node]
+
+    def returning(self, positions: Sequence[int]) -> Graph:
+        """The graph with these operands as further outputs."""
+        extra = (g.Output(self.written.get(k, self.graph.inputs[k])) for k in positions)
+        return replace(self.graph, outputs=(*self.graph.outputs, *extra))
+
+
 class _Operands:
     """The tensors that a subgraph takes: its tensor operands, the numbers that it carries, and pending `item()`s."""
 
@@ -67,7 +79,7 @@ class _Operands:
         self.scalars = [s for s in c.sizes.scalars if s in used and s not in c.sizes.known]
         self.nodes = [as_node(c, operands[k]) for k in self.passed] + [c.sizes.scalars[s][0] for s in self.scalars]
 
-    def graph(self, outer: Interpreter, call: PreGradNode, label: str, body: fx.GraphModule) -> Graph:
+    def graph(self, outer: Interpreter, call: PreGradNode, label: str, body: fx.GraphModule) -> _Body:
         builder = Builder()
         sizes = outer.sizes.nested(builder)
         inputs = [builder.input(f"operand{k}", x.dtype, x.shape) for k, x in enumerate(self.nodes)]
@@ -84,13 +96,24 @@ class _Operands:
                 operands[k] = Symbolic.of(fake, sizes)
         builder.origins = (call.name,)
         results = replace(outer, sizes=sizes, prefix=f"{call.name}.{label}.", parent=call).run(body, operands)
-        _require_unchanged(operands)
-        return builder.finish(inputs, [g.Output(as_node(Call(sizes), x)) for x in leaves(results) if x is not None])
+        outputs = [g.Output(as_node(Call(sizes), x)) for x in leaves(results) if x is not None]
+        cells = {k: operands[at].cell for k, at in enumerate(self.passed) if isinstance(operands[at], Ref)}
+        return _Body(builder.finish(inputs, outputs), {k: cell.value for k, cell in cells.items() if cell.writer})
+
+    def write_back(self, c: Call, position: int, node: Node) -> None:
+        target = self.operands[self.passed[position]]
+        if sum(isinstance(x, Ref) and x.cell is target.cell for x in self.operands) > 1:
+            raise Refusal("its body changes an operand in place that shares its memory with another operand")
+        target.write(c, stored(node, target.meta).read(c))
 
 
-def _picked(c: Call, op: g.MultiResult, args: Sequence[Node], fake: Any) -> Any:
-    results = iter(c.results(op, *args))
-    return results_of(c, mapped(lambda x: None if x is None else from_node(c, next(results), x), fake), fake)
+def _picked(c: Call, nodes: Sequence[Node], fake: Any, passed: _Operands, written: Sequence[int]) -> Any:
+    """`nodes` are the operator's own results, and then the new values of the `written` operands."""
+    results = iter(nodes)
+    own = results_of(c, mapped(lambda x: None if x is None else from_node(c, next(results), x), fake), fake)
+    for position, node in zip(written, results, strict=True):
+        passed.write_back(c, position, node)
+    return own
 
 
 def _cond(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
@@ -101,7 +124,9 @@ def _cond(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any)
     flag = c.cast(c.reshape(as_node(c, test), ()), DType.BOOL)
     passed = _Operands(c, operands)
     outside = set(c.sizes.symbols.examples)
-    branches = passed.graph(outer, call, "then", then), passed.graph(outer, call, "else", otherwise)
+    yes, no = passed.graph(outer, call, "then", then), passed.graph(outer, call, "else", otherwise)
+    written = sorted({*yes.written, *no.written})
+    branches = yes.returning(written), no.returning(written)
     merged: dict[tuple[sym.Sym, sym.Sym], sym.Expr] = {}
 
     def either(a: sym.Sym, b: sym.Sym) -> sym.Sym:
@@ -117,7 +142,7 @@ def _cond(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any)
         for a, b in zip(branches[0].outputs, branches[1].outputs, strict=True)
     )
     op = g.Cond(types, *branches, tuple((symbol, a, b) for (a, b), symbol in merged.items()))
-    return _picked(c, op, [flag, *passed.nodes], fake)
+    return _picked(c, c.results(op, flag, *passed.nodes), fake, passed, written)
 
 
 def _with_outputs(graph: Graph, outer: Interpreter, types: Sequence[g.TensorType]) -> Graph:
@@ -133,10 +158,18 @@ def _while(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any
     test, body, carried, fixed = args
     c = Call(outer.sizes)
     passed = _Operands(c, [*carried, *fixed], len(carried))
-    types = tuple(node.type for node in passed.nodes[: len(carried)])
-    test = _with_outputs(passed.graph(outer, call, "test", test), outer, [g.TensorType(NUMBER_TYPES[bool], ())])
-    body = _with_outputs(passed.graph(outer, call, "body", body), outer, types)
-    return _picked(c, g.While(types, test, body), passed.nodes, fake)
+    test, body = passed.graph(outer, call, "test", test), passed.graph(outer, call, "body", body)
+    written = sorted(body.written)
+    if test.written or any(k < len(carried) for k in written):
+        raise Refusal("it changes a carried value, or its test an operand, in place; change a clone and return that")
+    # An operand that the body changes in place is carried too.
+    order = list(dict.fromkeys([*range(len(carried)), *written, *range(len(passed.nodes))]))
+    types = tuple(passed.nodes[k].type for k in order[: len(carried) + len(written)])
+    test = _with_outputs(test.graph, outer, [g.TensorType(NUMBER_TYPES[bool], ())])
+    body = _with_outputs(body.returning(written), outer, types)
+    test, body = (replace(graph, inputs=tuple(graph.inputs[k] for k in order)) for graph in (test, body))
+    results = c.results(g.While(types, test, body), *(passed.nodes[k] for k in order))
+    return _picked(c, results, fake, passed, written)
 
 
 def _over_rows(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:

@@ -1,6 +1,7 @@
 """From an `ExportedProgram` to a `Program`: the inputs, the weights and the state around the interpreted graph."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from toolchain.compiler.frontend import guards, signature
-from toolchain.compiler.frontend.aliases import Ref, stored
+from toolchain.compiler.frontend.aliases import Ref, Reindex, stored
 from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conformed
 from toolchain.compiler.frontend.interpreter import Interpreter
@@ -44,10 +45,12 @@ def _require_plain(name: str, fake: torch.Tensor, sizes: Sizes) -> None:
 
 
 class _Importer:
-    def __init__(self, exported: ExportedProgram, allow_fallback: bool) -> None:
-        self.exported = exported
+    def __init__(self, exported: ExportedProgram, allow_fallback: bool, pooled: Collection[int]) -> None:
+        """The weights in each of the `pooled` storages become views of one tensor, and so see each other change."""
+        self.exported, self.pooled = exported, pooled
         self.builder = Builder()
         self.sizes = Sizes(self.builder, Symbols(), exported.range_constraints)
+        self.sizes.symbols.note_checks(exported.graph_module)
         self.journal = Journal(allow_fallback)
         self.placeholders = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
         self.operands: dict[str, Any] = {}
@@ -62,6 +65,13 @@ class _Importer:
         meta = Meta(fake, self.sizes)
         if type(tensor) is not torch.Tensor:
             raise Refusal(f"the weight {name} is a {type(tensor).__name__}; tensor subclasses are not supported")
+        if tensor.untyped_storage().data_ptr() not in self.pooled or meta.is_complex:
+            return self._owner(name, tensor, meta)
+        whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+        address = tensor.storage_offset() + shapes.flatten(shapes.axes(meta.shape), tensor.stride())
+        return self._owner(name, whole, Meta(whole, self.sizes)).viewed([Reindex(meta.shape, (address,), ())], meta)
+
+    def _owner(self, name: str, tensor: torch.Tensor, meta: Meta) -> Ref:
         key = (tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
         if key not in self.weights:  # tied weights are one tensor
             data = torch.view_as_real(tensor.resolve_conj()) if meta.is_complex else tensor.resolve_neg()
@@ -115,7 +125,7 @@ class _Importer:
             c = Call(self.sizes)
             if spec.kind is OutputKind.USER_OUTPUT:
                 if isinstance(result, Ref):  # its value now, before the writes below
-                    whole = spec.arg.name in self.placeholders
+                    whole = spec.arg.name in self.placeholders and not result.reindexing
                     result = Ref.fresh(result.cell.value if whole else result.read(c), result.meta)
                 outputs.append(result)
             elif spec.kind.name.endswith("_MUTATION"):
@@ -149,13 +159,15 @@ class _Importer:
                     found.append((g.Output(node, ()), Port(name, node.dtype.value, (), ())))
         return found
 
+    def changed_shared_storages(self) -> dict[int, Node]:
+        """The storages that hold several weights, each with one of those that the model changes."""
+        weights = [(node, ref, tensor.untyped_storage().data_ptr()) for node, ref, tensor in self.weights.values()]
+        counts = Counter(storage for _, _, storage in weights if storage)
+        return {storage: node for node, ref, storage in weights if counts[storage] > 1 and ref.cell.value is not node}
+
     def updates(self) -> list[tuple[Node, Node]]:
         owners = [(node, ref) for node, _, ref in self.inputs] + [(n, ref) for n, ref, _ in self.weights.values()]
         changed = [(node, ref.cell) for node, ref in owners if isinstance(ref, Ref) and ref.cell.value is not node]
-        storages = [(node, tensor.untyped_storage().data_ptr()) for node, _, tensor in self.weights.values()]
-        for node, storage in storages:
-            if storage and node in dict(changed) and sum(other == storage for _, other in storages) > 1:
-                raise Refusal(f"the model changes {node.op}, which shares its memory with another buffer or parameter")
         return [(node, self._copied(cell.value, cell.writer)) for node, cell in changed if isinstance(cell.value, Node)]
 
 
@@ -191,8 +203,11 @@ def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
 
 def import_program(exported: ExportedProgram, allow_fallback: bool = False) -> Program:
     """Raises one `UnsupportedError` that lists everything that cannot be compiled. `exported` is left as it was."""
-    exported = _without_vmap(exported)
-    importer = _Importer(exported, allow_fallback)
+    return _import(_without_vmap(exported), allow_fallback, ())
+
+
+def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[int]) -> Program:
+    importer = _Importer(exported, allow_fallback, pooled)
     journal = importer.journal
     try:
         arguments = signature.arguments(exported)
@@ -201,6 +216,11 @@ def import_program(exported: ExportedProgram, allow_fallback: bool = False) -> P
         results = Interpreter(journal, importer.sizes).run(exported.graph_module, operands)
         journal.raise_certain_refusals()
         results = importer.apply_mutations(results)
+        if shared := importer.changed_shared_storages():
+            if not pooled:
+                return _import(exported, allow_fallback, shared)
+            weight = next(iter(shared.values())).op
+            raise Refusal(f"the model changes {weight}, which shares its memory with a buffer of another type")
         outputs = importer.outputs(results, signature.output_names(exported))
         updates = importer.updates()
         positional, keywords = signature.call_trees(exported, [importer.operands[a.placeholder] for a in arguments])

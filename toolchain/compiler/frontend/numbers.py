@@ -36,6 +36,8 @@ def _node(c: Call, expr: Any, sizes: Sizes) -> Node:
     if expr in sizes.scalars:
         return sizes.scalars[expr][0]
     condition = isinstance(expr, sympy.logic.boolalg.Boolean) and not isinstance(expr, sympy.Symbol)
+    if isinstance(expr, sympy.Float):  # sympy takes 0.0 for an integer
+        return c.full(float(expr), DType.F64)
     if (condition or expr.is_integer) and not sizes.needs_data(expr) and kind not in _ROUNDED:
         try:
             return c.cast(c.iota(sizes.convert(expr)), DType.BOOL if condition else DType.I64)
@@ -95,7 +97,7 @@ def readable(expr: Any, sizes: Sizes) -> str:
         return f"{readable(expr.lhs, sizes)} {expr.rel_op} {readable(expr.rhs, sizes)}"
     if isinstance(expr, sympy.And | sympy.Or):
         return f" {type(expr).__name__.lower()} ".join(f"({readable(a, sizes)})" for a in expr.args)
-    if expr.is_integer and not sizes.needs_data(expr):
+    if expr.is_integer and expr.free_symbols and not sizes.needs_data(expr):
         return str(sizes.convert(expr))
     return str(expr.xreplace({s: sympy.Symbol(str(sizes.known.get(s, "value"))) for s in expr.free_symbols}))
 

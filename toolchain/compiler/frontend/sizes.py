@@ -4,17 +4,19 @@ import keyword
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from toolchain.compiler.frontend.values import Refusal, part_dtype
+from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
@@ -40,6 +42,20 @@ class Symbols:
     def __init__(self) -> None:
         self.examples: dict[str, int] = {}
         self.from_data: set[str] = set()
+        self.ceilings: dict[
+            Any, list[Any]
+        ] = {}  # for export's symbols, the formulas that the model checks them against
+
+    def note_checks(self, module: torch.fx.GraphModule) -> None:
+        """Collects the upper bounds that `torch._check` states, such as `count <= x.shape[0]`."""
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+            condition = getattr(node.args[0], "meta", {}).get("val")
+            expr = condition.node.expr if isinstance(condition, torch.SymBool) else None
+            if isinstance(expr, sympy.Le | sympy.Lt | sympy.Ge | sympy.Gt):
+                room = expr.gts - expr.lts
+                for symbol in room.free_symbols:
+                    if symbol not in (room + symbol).free_symbols:
+                        self.ceilings.setdefault(symbol, []).append(room + symbol)
 
     def new(self, name: str, lo: float, hi: float, example: int | None = None) -> Expr:
         """A symbol with no example is one that depends on the data."""
@@ -130,10 +146,23 @@ class Sizes:
         node, origins = self.scalars[symbol]
         if node.dtype.is_float:
             raise NoFormula("a size is computed from a floating-point value in a tensor")
-        size = self.symbols.new("count", *self.range(symbol))
+        stated = [e for e in self.symbols.ceilings.get(symbol, ()) if e.free_symbols <= self.known.keys()]
+        most = None
+        with suppress(NoFormula):
+            most = self.convert(stated[0]) if stated else None
         outer, self.builder.origins = self.builder.origins, origins or self.builder.origins
-        self.builder.read_size(size, self.builder.cast(node, DType.I64))
+        size = self._size_from(self.builder.cast(node, DType.I64), "count", *self.range(symbol), most)
         self.builder.origins = outer
+        return size
+
+    def _size_from(self, node: Node, name: str, lo: float, hi: float, most: Sym | None) -> Sym:
+        """Reads a size from a tensor. If its range has no end, `most` bounds it in terms of other sizes."""
+        b, size = self.builder, self.symbols.new(name, lo, hi)
+        if math.isinf(hi) and lo >= 0 and most is not None and sym.bounds(most)[1] > 0:
+            fits = b.pointwise("le", node, b.iota(most))
+            b.effect(g.Assert(f"a size taken from the data is {{value}}, but must be at most {most}"), fits, node)
+            size = cast(Expr, sym.axis(min(size.names), most + 1))
+        b.read_size(size, node)
         return size
 
     def _computed(self, expr: Any) -> Sym:
@@ -142,23 +171,34 @@ class Sizes:
 
         node = rounded_node(self, expr)
         lo, hi = limits(bound_sympy(expr, {s: self.ranges[s] for s in expr.free_symbols if s in self.ranges}))
-        size = self.symbols.new("rounded", min(lo, 0), hi)
-        self.builder.read_size(size, node)
-        return size
+        most = None
+        with suppress(NoFormula):  # near fractions give a bound that follows the inputs' actual sizes
+            about = sym.ceildiv(*self._ratio(expr.args[0], exactly=False))
+            if sym.proves_nonneg(about):
+                lo, most = 0, about + about // 64 + 2
+        return self._size_from(node, "rounded", min(lo, 0), hi, most)
 
-    def _ratio(self, expr: Any) -> tuple[Sym, Sym]:
-        """A real expression as a numerator and a positive denominator, where floating point computes it exactly."""
+    def _ratio(self, expr: Any, exactly: bool = True) -> tuple[Sym, Sym]:
+        """A real expression as a numerator and a positive denominator, where floating point computes it exactly.
+
+        Without `exactly`, an estimate that errs upwards will do.
+        """
         kind = type(expr).__name__
         if isinstance(expr, sympy.Float | sympy.Rational):
             exact = Fraction(float(expr)) if isinstance(expr, sympy.Float) else Fraction(expr.p, expr.q)
+            exact = exact if exactly else exact.limit_denominator(2**20)
             if exact.denominator > 2**20:
                 raise NoFormula(f"a size is scaled by {float(expr)}, whose rounding cannot be reproduced exactly")
             return exact.numerator, exact.denominator
         if kind in ("ToFloat", "Identity") or expr.is_integer:
             return self.convert(expr.args[0] if kind in ("ToFloat", "Identity") else expr), 1
+        root = kind == "FloatPow" and expr.args[1].is_number and 0 < expr.args[1] <= 1
+        if not exactly and (root or kind.removeprefix("OpaqueUnaryFn_") in ("sqrt", "log", "log2")):
+            a, b = self._ratio(expr.args[0], exactly)
+            return a + b, b
         if kind not in ("Add", "Mul", "IntTrueDiv", "FloatTrueDiv"):
             raise NoFormula(f"the size formula {expr} is not supported")
-        (a, b), *rest = map(self._ratio, expr.args)
+        (a, b), *rest = (self._ratio(arg, exactly) for arg in expr.args)
         for c, d in rest:
             a, b = (a * d + c * b, b * d) if kind == "Add" else (a * c, b * d) if kind == "Mul" else (a * d, b * c)
         return a, _positive(b)
@@ -262,7 +302,7 @@ class Meta:
         if fake.layout is not torch.strided or fake.is_nested:
             raise Refusal("sparse and nested tensors are not supported")
         self.torch_dtype, self.dtype, self.sizes = fake.dtype, part_dtype(fake.dtype), sizes
-        self.device = fake.device.type
+        self.device, self.is_lazy = fake.device.type, fake.is_conj() or fake.is_neg()
         self.raw_shape, self.raw_strides, self.raw_offset = tuple(fake.shape), fake.stride(), fake.storage_offset()
 
     @property

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.ops import complex_numbers as arithmetic
 from toolchain.compiler.frontend.ops.terms import Term
@@ -138,6 +140,22 @@ for _name, _function in {
     "sgn": _direction,
 }.items():
     _register(_name, _function)
+
+
+def _in_polar_form(multiply: Callable[..., torch.Tensor], add: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    """A product of many complex numbers multiplies their sizes and adds their angles, here in double precision."""
+
+    def decomposition(z: torch.Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> torch.Tensor:
+        wide = z.to(torch.complex128)
+        return torch.polar(multiply(wide.abs(), *args, **kwargs), add(wide.angle(), *args, **kwargs)).to(
+            dtype or z.dtype
+        )
+
+    return decomposition
+
+
+ops.decompose("prod")(_in_polar_form(torch.prod, torch.sum))
+ops.decompose("cumprod")(_in_polar_form(torch.cumprod, torch.cumsum))
 
 
 @ops.complex("pow")

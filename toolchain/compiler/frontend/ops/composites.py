@@ -89,18 +89,28 @@ def kaiser_window(length: int, periodic: bool = True, beta: float = 12.0, **opti
     return torch.signal.windows.kaiser(length + spare, beta=beta, dtype=options.get("dtype"))[:length]
 
 
-def _for_each(op: Any) -> Callable[..., list[Tensor]]:
+def _for_each(op: Any, in_place: bool = False) -> Callable[..., list[Tensor] | None]:
     """A list among the arguments has one item for each call; anything else goes to all calls."""
 
-    def decomposition(*args: Any, **kwargs: Any) -> list[Tensor]:
+    def decomposition(*args: Any, **kwargs: Any) -> list[Tensor] | None:
         count = len(next(x for x in args if isinstance(x, list)))
-        return [op(*(x[k] if isinstance(x, list) else x for x in args), **kwargs) for k in range(count)]
+        results = [op(*(x[k] if isinstance(x, list) else x for x in args), **kwargs) for k in range(count)]
+        return None if in_place else results
 
     return decomposition
 
 
-for _name in ("add", "sub", "mul", "div", "neg", "abs", "sqrt", "exp", "log", "pow", "lerp", "clamp_min", "clamp_max"):
-    ops.decompose(f"_foreach_{_name}")(_for_each(getattr(torch, _name)))
+_FOR_EACH = (
+    "add sub mul div neg abs sqrt rsqrt exp log pow lerp clamp_min clamp_max reciprocal sigmoid sign "
+    "sin cos tanh erf floor ceil round copy zero"
+)
+for _name in _FOR_EACH.split():
+    if hasattr(torch, _name):
+        ops.decompose(f"_foreach_{_name}")(_for_each(getattr(torch, _name)))
+    if _in_place := getattr(Tensor, f"{_name}_", None):
+        for _overload in getattr(torch.ops.aten, f"_foreach_{_name}_").overloads():
+            ops.decompose(f"_foreach_{_name}_.{_overload}")(_for_each(_in_place, True))
+ops.decompose("_foreach_norm")(_for_each(torch.linalg.vector_norm))
 
 
 @ops.decompose("_native_multi_head_attention")

@@ -8,12 +8,12 @@ import torch
 from toolchain.compiler.frontend.aliases import Recast, Ref, Reindex, steps_between
 from toolchain.compiler.frontend.context import Call, replaced, wrap_dim
 from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.sizes import dense_order
+from toolchain.compiler.frontend.sizes import Meta, dense_order
 from toolchain.compiler.frontend.values import Complex, Refusal, Value, each_part
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
-from toolchain.compiler.ir.sym import Sym
+from toolchain.compiler.ir.sym import Shape, Sym
 
 ops = Table()
 
@@ -210,15 +210,61 @@ def unfold(c: Call, x: Node, dim: int, size: Sym, step: Sym) -> Node:
     return c.view(x, c.shape, replaced(point, dim, point[dim] * step + inner))
 
 
+def _between_gaps(owner: Meta, start: Sym, shape: Shape, strides: Sequence[Sym]) -> Shape:
+    """The index of a strided view in a tensor whose storage has gaps. Only the tensor's own elements are at hand."""
+    numbers: list[Any] = [start, *shape, *strides, *owner.shape, *owner.strides]
+    if not all(isinstance(n, int) for n in numbers):
+        raise Refusal("as_strided of a tensor whose storage has gaps needs static sizes")
+    extents, steps = owner.example
+    rest = start + shapes.flatten(shapes.axes(shape), strides)
+    addresses = torch.tensor(start)
+    for extent, stride in zip(numbers[1 : len(shape) + 1], numbers[len(shape) + 1 :]):
+        addresses = addresses[..., None] + torch.arange(extent) * stride
+    index: list[Sym] = [0] * len(extents)
+    inside = addresses >= 0
+    for d in sorted((d for d, step in enumerate(steps) if step and extents[d] > 1), key=lambda d: -steps[d]):
+        inside &= addresses // steps[d] < extents[d]
+        index[d], rest, addresses = rest // steps[d], rest % steps[d], addresses % steps[d]
+    if not (inside & (addresses == 0)).all():
+        raise Refusal("as_strided reaches outside the tensor that it was given, or into the gaps of its storage")
+    return tuple(index)
+
+
+def _strided_as_other_type(c: Call, x: Ref, strides: Sequence[Sym], offset: Sym | None) -> Ref:
+    """A strided view of the whole storage, lined up and read as elements of the type of `x`."""
+    owner, new, root = x.cell.meta, x.meta, x.cell.value
+    order = dense_order(*owner.example)
+    if order is None or owner.is_lazy or new.is_lazy or new.sizes.ranges is not owner.sizes.ranges:
+        raise Refusal("as_strided of a reinterpreted tensor needs a storage with no gaps and no pending conjugation")
+    count, old_width, new_width = sym.product(owner.shape), owner.torch_dtype.itemsize, new.torch_dtype.itemsize
+    skipped = owner.sizes.size(owner.raw_offset) * old_width
+    length = count * old_width // new_width
+    start = (new.sizes.size(new.raw_offset) if offset is None else offset) - skipped // new_width
+    whole = sym.eq(count * old_width % new_width, 0) * sym.eq(skipped % new_width, 0)
+    fits = sym.nonneg(start) * sym.le(start + shapes.span(c.shape, strides), length)
+    c.require(whole * (1 if 0 in c.shape else fits), "as_strided reaches outside the tensor that it was given")
+    digits = shapes.unflatten(shapes.axes([count])[0], [owner.shape[d] for d in order])
+    steps = (
+        *(x.steps[:1] if owner.is_complex and isinstance(root, Node) else ()),  # from stored pairs to numbers
+        Reindex((count,), tuple(digits[order.index(d)] for d in range(len(order))), c.origins),
+        _recast(c, owner, (count,), new, (length,)),
+        Reindex(c.shape, (start + shapes.flatten(shapes.axes(c.shape), strides),), c.origins),
+    )
+    return Ref(x.cell, steps, c.metas[0])
+
+
 @ops.alias("as_strided prims::as_strided")
 def as_strided(c: Call, x: Ref, shape: Sequence[Sym], strides: Sequence[Sym], offset: Sym | None) -> Ref:
     """Addresses are counted in the storage, so the view is taken of the tensor that owns it."""
     owner = x.cell.meta
     order = dense_order(*owner.example)
-    if order is None or x.reindexing is None or x.meta.torch_dtype is not owner.torch_dtype:
-        raise Refusal("as_strided needs a tensor whose storage has no gaps and has not been reinterpreted")
+    if x.reindexing is None or x.meta.torch_dtype is not owner.torch_dtype:
+        return _strided_as_other_type(c, x, strides, offset)
     own = c.sizes.ranges is owner.sizes.ranges  # a decomposition counts from the owner
     start = x.offset() if offset is None else offset - (owner.sizes.size(owner.raw_offset) if own else 0)
+    if order is None:
+        index = _between_gaps(owner, start, c.shape, strides)
+        return Ref(x.cell, (Reindex(c.shape, index, c.origins),), c.metas[0])
     fits = sym.nonneg(start) * sym.le(start + shapes.span(c.shape, strides), sym.product(owner.shape))
     c.require(1 if 0 in c.shape else fits, "as_strided reaches outside the tensor that it was given")
     digits = shapes.unflatten(start + shapes.flatten(shapes.axes(c.shape), strides), [owner.shape[d] for d in order])
@@ -243,6 +289,7 @@ def resize(c: Call, x: Ref, *_: Any) -> Ref | Value:
     )
 
 
+ops.alias("set_.source_Tensor")(lambda c, x, source: source)
 ops.decompose("resize")(lambda x, size, **options: x.clone().resize_(size, **options))
 
 
@@ -289,20 +336,23 @@ def _as_dtype(c: Call, value: Value, dtype: DType, is_complex: bool, rank: int) 
     return each_part(lambda part: part if rank else c.reshape(part, ()), value)
 
 
+def _recast(c: Call, old: Meta, old_shape: Shape, new: Meta, new_shape: Shape) -> Recast:
+    def seen_as(c: Call, value: Value, meta: Meta, shape: Shape) -> Value:
+        return each_part(lambda part: c.fit(part, shape), _as_dtype(c, value, meta.dtype, meta.is_complex, len(shape)))
+
+    return Recast(
+        lambda c, value: seen_as(c, value, new, new_shape),
+        lambda c, _, value: seen_as(c, value, old, old_shape),
+        c.origins,
+    )
+
+
 @ops.alias("view.dtype prims::view_of_dtype")
 def view_dtype(c: Call, x: Ref, _: torch.dtype) -> Ref:
     old, new = x.meta, c.metas[0]
-    rank = len(old.shape)
     if new.torch_dtype.itemsize > old.torch_dtype.itemsize:
         ratio = new.torch_dtype.itemsize // old.torch_dtype.itemsize
         c.require(
             sym.eq(old.shape[-1] % ratio, 0), f"the last dimension, {old.shape[-1]}, must be a multiple of {ratio}"
         )
-
-    def read(c: Call, value: Value) -> Value:
-        return each_part(lambda part: c.fit(part, new.shape), _as_dtype(c, value, new.dtype, new.is_complex, rank))
-
-    def write(c: Call, _: Value, value: Value) -> Value:
-        return each_part(lambda part: c.fit(part, old.shape), _as_dtype(c, value, old.dtype, old.is_complex, rank))
-
-    return x.viewed([Recast(read, write, c.origins)], new)
+    return x.viewed([_recast(c, old, old.shape, new, new.shape)], new)
