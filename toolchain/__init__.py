@@ -28,7 +28,7 @@ def build(
     program: Any,
     output: str | os.PathLike[str] = "model.tc",
     *,
-    device: str | None = None,
+    device: Any = None,
     arch: str | None = None,
     dynamic_shapes: Any = None,
     tf32: bool = False,
@@ -39,11 +39,12 @@ def build(
 ) -> Path:
     """Compiles an `ExportedProgram`, `(module, args)` or `(module, args, kwargs)`, and returns the artifact's path.
 
-    The device follows the inputs unless it is given. `dynamic_shapes` is as for `torch.export.export`. `dump` names a
-    folder that gets the compiler's IR after every pass.
+    `device` is a name or a `torch.device`, and by default that of the inputs. `dynamic_shapes` is as for
+    `torch.export.export`. `dump` names a folder that gets the compiler's IR after every pass.
     """
     from toolchain.compiler import driver
 
-    options = Options(device, arch, tf32, allow_fallback, provenance, None if dump is None else Path(dump))
+    kind = None if device is None else str(device).partition(":")[0]  # the card is chosen when the model is loaded
+    options = Options(kind, arch, tf32, allow_fallback, provenance, None if dump is None else Path(dump))
     driver.build(program, Path(output), options, dynamic_shapes, progress)
     return Path(output)

@@ -165,3 +165,10 @@ def test_carried_values_may_swap_or_stay():
         return torch.while_loop(lambda i, *_: i < 5, body, (torch.tensor(0), a, b, c))
 
     check(f, *(torch.randn(3, 11) for _ in range(3)))
+
+
+def test_a_tied_embedding_is_stored_once():
+    model = nn.Sequential(nn.Embedding(1000, 40), nn.Linear(40, 1000, bias=False))
+    model[1].weight = model[0].weight
+    loaded = check(model, torch.randint(0, 1000, (3, 50)), device=torch.device("cpu"))
+    assert loaded.manifest.weight_bytes < 1.1 * 1000 * 40 * 4

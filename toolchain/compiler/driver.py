@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch.export import ExportedProgram
+
 from toolchain.compiler.codegen.backend import Backend
 from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.codegen.native import compile_object
@@ -62,12 +64,14 @@ def build(
 ) -> None:
     if options.provenance not in (0, 1):
         raise BuildError(f"the provenance level is 0 or 1, not {options.provenance!r}")
-    progress("Exporting", 0, 0)
+    device = options.device or ("cuda" if (options.arch or "").startswith("sm_") else None)
+    backend = choose_backend(device, options) if device else None  # so that a wrong choice is reported at once
+    if not isinstance(source, ExportedProgram):
+        progress("Exporting", 0, 0)
     exported = export_program(source, dynamic_shapes)
     progress("Lowering operators", 0, 0)
     program = import_program(exported, options.allow_fallback)
-    implied = "cuda" if (options.arch or "").startswith("sm_") else program.device
-    backend = choose_backend(options.device or implied, options)
+    backend = backend or choose_backend(program.device, options)
     with ThreadPoolExecutor(1) as pool:
         # The runtime depends on no model, so it compiles into the cache meanwhile. Packaging reports any failure.
         for job in runtime_jobs(backend.target.device):

@@ -54,25 +54,49 @@ def _pack(b: Builder, weight: Node, op: g.Matmul | g.Conv, panel: int) -> Node:
     return b.view(packed, weight.shape, (group, column // panel, depth, column % panel))
 
 
+def _tied_tables(graph: Graph) -> dict[Node, Node]:
+    """Each constant whose transpose is a product's weights, as with tied embeddings, with that product."""
+    tables = {}
+    for node in graph.nodes:
+        if isinstance(node.op, g.Matmul) and node.dtype.is_float and len((weight := node.args[1]).shape) == 2:
+            transposes = weight.op == g.View(shapes.axes(weight.shape)[::-1], fill=g.Full(0.0))
+            if transposes and isinstance(weight.args[0].op, g.Constant) and weight.args[0].shape == weight.shape[::-1]:
+                tables[weight.args[0]] = node
+    return tables
+
+
 def pack_weights(graph: Graph, target: Target) -> Graph:
     done: dict[tuple[Node, int], Node] = {}
+    tables = _tied_tables(graph)
+
+    def packed_for(b: Builder, product: Node) -> tuple[g.Op, Node]:
+        assert isinstance(product.op, g.Matmul | g.Conv)
+        op, weight = replace(product.op, panel=0 if product.dtype is DType.F64 else target.panel), product.args[1]
+        key = (weight, op.groups if isinstance(op, g.Conv) else 0)
+        b.origins = weight_origins(weight) or product.origins
+        done[key] = done.get(key) or _pack(b, weight, op, op.panel)
+        return op, done[key]
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         op = node.op
+        if isinstance(op, g.View) and len(args) > 1 and node.args[0] in tables:
+            # The lookup reads the packed copy, so that the table is stored once.
+            packed = packed_for(b, tables[node.args[0]])[1]
+            assert isinstance(packed.op, g.View)
+            b.origins, shape = node.origins, args[0].shape
+            index = [sym.substitute(formula, shapes.bind(shapes.axes(shape)[::-1])) for formula in packed.op.index]
+            return b.add(op, (b.view(packed.args[0], shape, index), *args[1:]), node.dtype, node.shape)
         if not (isinstance(op, g.Matmul | g.Conv) and node.dtype.is_float and is_weight(args[1])):
             return None
         if isinstance(op, g.Matmul) and len(args[1].shape) != 2:
             return None
-        weight = args[1]
-        b.origins = weight_origins(weight) or node.origins
         if isinstance(op, g.Conv) and is_depthwise(node):
-            rank = len(weight.shape)
+            weight, rank = args[1], len(args[1].shape)
+            b.origins = weight_origins(weight) or node.origins
             stored = b.constant(weight_value(weight).movedim(0, -1).contiguous(), weight_name(weight))
             packed = b.permute(stored, (rank - 1, *range(rank - 1)))
         else:
-            op = replace(op, panel=0 if node.dtype is DType.F64 else target.panel)
-            key = (weight, op.groups if isinstance(op, g.Conv) else 0)
-            packed = done[key] = done.get(key) or _pack(b, weight, op, op.panel)
+            op, packed = packed_for(b, node)
         b.origins = node.origins
         return b.add(op, (args[0], packed), node.dtype, node.shape)
 
