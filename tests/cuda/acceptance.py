@@ -35,7 +35,7 @@ def commands(options, scratch):
     if "benchmark" in options.checks:
         timed = f"{MODELS} --dtype bfloat16 --batch {batches} --jobs {jobs} --keep {scratch}/kept"
         together["peer-builds"] = f"{timed} --contenders aoti --build-only"
-        alone["benchmark"] = f"{timed} --rounds 5 --output {scratch}/benchmark"
+        alone["benchmark"] = f"{timed} --rounds 5 --output {shlex.quote(str(options.output))}"
     for dtype in {"float32", "bfloat16"}.intersection(options.checks):
         for batch in (1, 32):
             if dtype == "float32" or not (alone and batch in options.batch):  # the benchmark checks its own errors
@@ -87,11 +87,9 @@ def main():
         with ThreadPoolExecutor(len(together)) as pool:
             passed = list(pool.map(lambda job: run_check(*job, options.output), together.items()))
         passed += [run_check(*job, options.output) for job in alone.items()]
-        results = Path(scratch, "benchmark", "results.json")
-        if results.exists():
-            (options.output / "results.json").write_text(results.read_text())
-            print(results.with_suffix(".md").read_text())
-            passed.append(fast_enough(json.loads(results.read_text())))
+    if alone and passed[-1]:
+        print((options.output / "results.md").read_text())
+        passed.append(fast_enough(json.loads((options.output / "results.json").read_text())))
     print("All checks passed." if all(passed) else "Some checks FAILED.")
     return int(not all(passed))
 

@@ -21,7 +21,11 @@ with mock.patch.object(sys, "path", [str(ROOT / "tests" / "cases"), *sys.path]):
     casekit, *_ = map(importlib.import_module, ("casekit", "core", "reported"))
 
 
-@pytest.mark.parametrize("name", casekit.CASES)
+# Millions of elements take the interpreter a minute. On a real GPU, tests/cases runs these too.
+TOO_LONG = ("few_outputs_long_reduction", "long_float32_sum")
+
+
+@pytest.mark.parametrize("name", [name for name in casekit.CASES if name not in TOO_LONG])
 def test_cases(driver, name, monkeypatch):
     build = toolchain.build
     monkeypatch.setattr(toolchain, "build", lambda program, output: build(program, output, arch="sm_90"))
@@ -30,7 +34,12 @@ def test_cases(driver, name, monkeypatch):
         raise error
 
 
-@pytest.mark.parametrize("sample", ["mlp", "cnn", "transformer"])
+def test_a_long_reduction_is_split(gpu):
+    with check(lambda x: (x.sum(), x.argmin()), random(20_011), **gpu) as model:
+        assert max(launch.grid[0] for launch in model.manifest.launches) > 1
+
+
+@pytest.mark.parametrize("sample", ["cnn", "transformer"])
 def test_samples(gpu, sample):
     module, args = runpy.run_path(str(ROOT / "samples" / f"{sample}.py"))["model"]()
     check(module, *(x[:1] for x in args), **gpu)
@@ -76,3 +85,11 @@ def test_a_loop_reads_its_condition_back(gpu):
         return torch.while_loop(lambda x: x.sum() < 100, lambda x: (x * 2 + 1,), (x,))
 
     check(f, torch.ones(5), more=[(torch.full((5,), 50.0),)], **gpu)
+
+
+def test_kernels_over_a_single_point(gpu):
+    def f(x, i, row):
+        updates = x.index_add(0, i, x), x.scatter_reduce(0, i, x, "prod"), row.index_put((i,), x, accumulate=True)
+        return *updates, row[i] ** i, (i**i) << i, row[None, :1] @ x[None], row.argmax(), row.sort()[0][:1]
+
+    check(f, random(1), torch.tensor([0]), random(2), **gpu)

@@ -1,6 +1,7 @@
 """The CUDA runtime behind the real wrapper: graphs, failures, profiles, and what it says when it cannot run."""
 
 import ctypes
+import gc
 import subprocess
 
 import pytest
@@ -111,6 +112,8 @@ def test_a_model_that_reads_back_refuses_to_be_captured(driver):
 
 
 def test_graphs_are_cached_by_shape_within_a_bound(driver):
+    gc.collect()  # earlier tests' models
+    driver.calls.clear()
     with compiled(lambda x: x + 1, random(4), dynamic=[{0: Dim("n", max=64)}], arch="sm_90") as model:
         for length in (*range(1, 41), 40, 20, 1):
             assert_same(model(random(length)), random(length) + 1)
@@ -156,6 +159,8 @@ def test_a_profile_takes_off_its_overhead_and_says_so(driver, capability, method
 
 
 def test_closing_gives_everything_back(driver, artifact):
+    gc.collect()  # earlier tests' models
+    driver.calls.clear()
     before = set(driver.objects), set(driver.memory)
     with toolchain.load(artifact) as model:
         model(random(4, 8), random(4, 5))
