@@ -113,6 +113,61 @@ def complex_products():
     return Case(lambda z: (z.prod(), z.prod(1, keepdim=True), z.cumprod(0)), (z,))
 
 
+@case
+def branches_differ_in_a_size_with_no_maximum():
+    def f(x):
+        y = torch.cond(x.sum() > 0, lambda t: t[:, :2] + 1, lambda t: t.repeat(2, 2), (x,))
+        return y.softmax(0), y[y > 0]
+
+    more = [(-torch.rand(70, 3),), (torch.rand(2, 3),)]
+    return Case(f, (torch.rand(4, 3),), ({0: Dim.DYNAMIC},), more_args=more)
+
+
+@case
+def slices_from_data_of_a_dimension_with_no_maximum():
+    def f(x, at):
+        at = at.item()
+        return x[:at] * 2, x[at:] + 1
+
+    more = [(torch.randn(30), torch.tensor(at)) for at in (22, -2, 99)]
+    return Case(f, (torch.randn(6), torch.tensor(2)), ({0: Dim.DYNAMIC}, None), more_args=more)
+
+
+@case
+def pieces_from_data_of_a_dimension_with_no_maximum():
+    def f(x, lengths):
+        first, second = lengths.tolist()
+        return *(part * 2 for part in x.split([first, second])), x.narrow(0, 0, second) + 1
+
+    def inputs(size, *lengths):
+        return torch.randn(size), torch.tensor(lengths)
+
+    dims = ({0: Dim.DYNAMIC}, None)
+    return Case(f, inputs(6, 2, 4), dims, more_args=[inputs(30, 22, 8)], raises=[inputs(6, 2, 5), inputs(6, 900, 1)])
+
+
+@case
+def repeats_bounded_by_a_dynamic_size():
+    def f(x, times):
+        y = x.repeat_interleave(times)
+        torch._check(y.shape[0] <= 4 * x.shape[0])
+        return y
+
+    def inputs(*times):
+        return torch.randn(len(times)), torch.tensor(times)
+
+    dims = ({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC})
+    return Case(f, inputs(1, 0, 2, 3), dims, more_args=[inputs(4, 2, 6)], raises=[inputs(1, 2, 30)])
+
+
+@case
+def size_that_is_a_power_of_two():
+    def f(x):
+        return F.pad(x, (0, 2 ** (x.shape[0] // 4)))
+
+    return Case(f, (torch.randn(9),), ({0: Dim("n", max=40)},), more_args=[(torch.randn(17),)])
+
+
 def branches_write_to_buffers():
     class Counting(nn.Module):
         def __init__(self):

@@ -135,6 +135,7 @@ def _cond(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any)
         if (a, b) not in merged:
             lows, highs = zip(sym.bounds(a), sym.bounds(b))
             merged[a, b] = c.sizes.symbols.new("branch_size", max(min(lows), 0), max(highs))
+            c.sizes.symbols.chosen |= sym.names(merged[a, b])
         return merged[a, b]
 
     types = tuple(

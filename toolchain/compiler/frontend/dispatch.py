@@ -1,6 +1,7 @@
 """Lowers one operator call: by its entry in the registry, by its functional form, or by a decomposition."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -92,7 +93,12 @@ def results_of(c: Call, result: Any, fake: Any) -> Any:
     if not isinstance(result, Ref) or result.meta.torch_dtype is not meta.torch_dtype:
         return Ref.fresh(fitted, meta)
     before, after = (x.re if isinstance(x, Complex) else x for x in (value, fitted))
-    return result.viewed(steps_between(before, after), meta, fitted)
+    view = result.viewed(steps_between(before, after), meta, fitted)
+    if isinstance(meta.raw_offset, torch.SymInt) and c.sizes.is_new(meta.raw_offset.node.expr):
+        owner = view.cell.meta  # export gives a view that starts at a position from the data a symbol for its offset
+        with suppress(NoFormula):
+            c.sizes.known[meta.raw_offset.node.expr] = owner.sizes.size(owner.raw_offset) + view.offset()
+    return view
 
 
 def as_node(c: Call, value: Any) -> Node:

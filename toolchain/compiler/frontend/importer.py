@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from toolchain.compiler.frontend import guards, signature
 from toolchain.compiler.frontend.aliases import Ref, Reindex, stored
+from toolchain.compiler.frontend.ceilings import find_ceilings
 from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conformed
 from toolchain.compiler.frontend.interpreter import Interpreter
@@ -50,7 +51,7 @@ class _Importer:
         self.exported, self.pooled = exported, pooled
         self.builder = Builder()
         self.sizes = Sizes(self.builder, Symbols(), exported.range_constraints)
-        self.sizes.symbols.note_checks(exported.graph_module)
+        self.sizes.symbols.ceilings = find_ceilings(exported.graph_module, exported.range_constraints)
         self.journal = Journal(allow_fallback)
         self.placeholders = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
         self.operands: dict[str, Any] = {}

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 
 from toolchain.compiler.frontend.context import Call
-from toolchain.compiler.frontend.sizes import NoFormula, Sizes, Symbolic
+from toolchain.compiler.frontend.sizes import NoFormula, Sizes, Symbolic, is_exponential
 from toolchain.compiler.frontend.values import Number, Refusal
 from toolchain.compiler.ir import scalars
 from toolchain.compiler.ir.dtypes import DType
@@ -38,7 +38,8 @@ def _node(c: Call, expr: Any, sizes: Sizes) -> Node:
     condition = isinstance(expr, sympy.logic.boolalg.Boolean) and not isinstance(expr, sympy.Symbol)
     if isinstance(expr, sympy.Float):  # sympy takes 0.0 for an integer
         return c.full(float(expr), DType.F64)
-    if (condition or expr.is_integer) and not sizes.needs_data(expr) and kind not in _ROUNDED:
+    computed = kind in _ROUNDED or is_exponential(expr)
+    if (condition or expr.is_integer) and not sizes.needs_data(expr) and not computed:
         try:
             return c.cast(c.iota(sizes.convert(expr)), DType.BOOL if condition else DType.I64)
         except NoFormula:

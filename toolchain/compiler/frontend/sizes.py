@@ -42,20 +42,10 @@ class Symbols:
     def __init__(self) -> None:
         self.examples: dict[str, int] = {}
         self.from_data: set[str] = set()
+        self.chosen: set[str] = set()  # those that a branch sets, and that so are bounded as its results are
         self.ceilings: dict[
             Any, list[Any]
         ] = {}  # for export's symbols, the formulas that the model checks them against
-
-    def note_checks(self, module: torch.fx.GraphModule) -> None:
-        """Collects the upper bounds that `torch._check` states, such as `count <= x.shape[0]`."""
-        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
-            condition = getattr(node.args[0], "meta", {}).get("val")
-            expr = condition.node.expr if isinstance(condition, torch.SymBool) else None
-            if isinstance(expr, sympy.Le | sympy.Lt | sympy.Ge | sympy.Gt):
-                room = expr.gts - expr.lts
-                for symbol in room.free_symbols:
-                    if symbol not in (room + symbol).free_symbols:
-                        self.ceilings.setdefault(symbol, []).append(room + symbol)
 
     def new(self, name: str, lo: float, hi: float, example: int | None = None) -> Expr:
         """A symbol with no example is one that depends on the data."""
@@ -76,7 +66,8 @@ class Symbols:
 
     def require_bounded(self, shape: Shape) -> None:
         for atom in (a for extent in shape for a in sym.atoms(extent) if a.name in self.from_data and a.limit is None):
-            if any(atom.name in sym.names(extent) and _grows_with(extent, atom) for extent in shape):
+            grows = any(atom.name in sym.names(extent) and _grows_with(extent, atom) for extent in shape)
+            if grows and atom.name not in self.chosen:
                 raise Refusal(
                     "a size depends on the data and has no upper bound; state one with torch._check(size <= N), "
                     "or give the dynamic dimensions that it comes from a maximum"
@@ -119,6 +110,14 @@ class Sizes:
     def range(self, symbol: Any) -> tuple[float, float]:
         return limits(self.ranges[symbol]) if symbol in self.ranges else (-math.inf, math.inf)
 
+    def ceiling(self, symbol: Any) -> Sym | None:
+        """What the model's checks say that `symbol` does not exceed, in sizes that are known by now."""
+        for top in self.symbols.ceilings.get(symbol, ()):
+            with suppress(NoFormula):
+                if top.free_symbols <= self.known.keys():
+                    return self.convert(top)
+        return None
+
     def size(self, value: Any) -> Sym:
         """An int, a SymInt or a SymBool as a `Sym`."""
         return self.convert(value.node.expr) if isinstance(value, SYMBOLIC) else int(value)
@@ -146,10 +145,7 @@ class Sizes:
         node, origins = self.scalars[symbol]
         if node.dtype.is_float:
             raise NoFormula("a size is computed from a floating-point value in a tensor")
-        stated = [e for e in self.symbols.ceilings.get(symbol, ()) if e.free_symbols <= self.known.keys()]
-        most = None
-        with suppress(NoFormula):
-            most = self.convert(stated[0]) if stated else None
+        most = self.ceiling(symbol)
         outer, self.builder.origins = self.builder.origins, origins or self.builder.origins
         size = self._size_from(self.builder.cast(node, DType.I64), "count", *self.range(symbol), most)
         self.builder.origins = outer
@@ -174,7 +170,7 @@ class Sizes:
         most = None
         with suppress(NoFormula):  # near fractions give a bound that follows the inputs' actual sizes
             about = sym.ceildiv(*self._ratio(expr.args[0], exactly=False))
-            if sym.proves_nonneg(about):
+            if sym.proves_nonneg(about) and not is_exponential(expr):
                 lo, most = 0, about + about // 64 + 2
         return self._size_from(node, "rounded", min(lo, 0), hi, most)
 
@@ -215,6 +211,8 @@ class Sizes:
                 return _rounded(kind[:4].lower(), *self._ratio(expr.args[0]))
             except NoFormula:
                 return self._computed(expr)
+        if is_exponential(expr):
+            return self._computed(expr)
         if kind == "Piecewise":
             pieces = [(self.convert(value), self.convert(test)) for value, test in expr.args]
             return reduce(lambda rest, piece: rest + piece[1] * (piece[0] - rest), reversed(pieces), pieces[-1][0])
@@ -245,6 +243,11 @@ class Sizes:
             case "Where", [test, a, b]:
                 return b + test * (a - b)
         raise NoFormula(f"the size formula {expr} is not supported")
+
+
+def is_exponential(expr: Any) -> bool:
+    """Whether `expr` is a whole power, such as `2 ** n`, whose exponent varies."""
+    return type(expr).__name__ == "PowByNatural" and not expr.args[1].is_number
 
 
 def _positive(d: Sym) -> Sym:

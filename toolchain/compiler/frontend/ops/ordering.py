@@ -170,6 +170,9 @@ def _stated_size(c: Call, dim: int, count: Term) -> Sym:
         c.ensure(count.equals(c.shape[dim]).node, message, count.node)
         return c.shape[dim]
     most = c.sizes.range(raw.node.expr)[1]
+    if math.isinf(most) and (stated := c.sizes.ceiling(raw.node.expr)) is not None:
+        c.ensure((count <= stated).node, f"the result has size {{value}}, but at most {stated} was stated", count.node)
+        return c.new_size(count.node, stated)
     if math.isinf(most):
         raise Refusal("its size depends on the data and has no upper bound; state one with torch._check(size <= N)")
     return c.new_size(count.node, int(most))

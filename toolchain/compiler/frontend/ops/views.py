@@ -1,5 +1,6 @@
 """Operators whose result aliases their argument, always or when the layout allows."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -149,6 +150,8 @@ def slice_(c: Call, x: Node, dim: int, start: Sym | None, stop: Sym | None, step
     length = sym.maximum(sym.ceildiv(end - first, step), 0)
     raw = c.metas[0].raw_shape[dim]
     if isinstance(raw, torch.SymInt) and c.sizes.is_new(raw.node.expr):
+        if math.isinf(sym.bounds(length)[1]):  # memory is planned from a size's bound, which the formula hides
+            length = c.new_size(c.iota(length), extent)
         return c.slice(x, dim, first, length, step)
     expected = c.shape[dim]
     c.require(sym.eq(length, expected), f"a slice of a dimension of size {extent} was exported with length {expected}")
