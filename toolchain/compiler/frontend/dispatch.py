@@ -1,7 +1,6 @@
 """Lowers one operator call: by its entry in the registry, by its functional form, or by a decomposition."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -47,7 +46,9 @@ def bind_scalar(c: Call, node: Node, fake: Any) -> Any:
     if not isinstance(fake, SYMBOLIC):
         return fake
     sizes, node = c.sizes, c.cast(node, NUMBER_TYPES[fake.node.pytype])
-    new = [symbol for symbol in fake.node._expr.free_symbols if sizes.is_new(symbol)]
+    # A retrace renames symbols. For an integer the replacement may also state an equality, which is checked below.
+    expr = fake.node._expr if fake.node.pytype is int else fake.node.expr
+    new = [symbol for symbol in expr.free_symbols if sizes.is_new(symbol)]
     if len(new) == 1:
         node = c.cast(node, NUMBER_TYPES[int]) if fake.node.pytype is bool else node
         sizes.scalars[new[0]] = (node, c.origins)
@@ -93,12 +94,7 @@ def results_of(c: Call, result: Any, fake: Any) -> Any:
     if not isinstance(result, Ref) or result.meta.torch_dtype is not meta.torch_dtype:
         return Ref.fresh(fitted, meta)
     before, after = (x.re if isinstance(x, Complex) else x for x in (value, fitted))
-    view = result.viewed(steps_between(before, after), meta, fitted)
-    if isinstance(meta.raw_offset, torch.SymInt) and c.sizes.is_new(meta.raw_offset.node.expr):
-        owner = view.cell.meta  # export gives a view that starts at a position from the data a symbol for its offset
-        with suppress(NoFormula):
-            c.sizes.known[meta.raw_offset.node.expr] = owner.sizes.size(owner.raw_offset) + view.offset()
-    return view
+    return result.viewed(steps_between(before, after), meta, fitted)
 
 
 def as_node(c: Call, value: Any) -> Node:

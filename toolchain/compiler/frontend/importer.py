@@ -69,7 +69,7 @@ class _Importer:
         if tensor.untyped_storage().data_ptr() not in self.pooled or meta.is_complex:
             return self._owner(name, tensor, meta)
         whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
-        address = tensor.storage_offset() + shapes.flatten(shapes.axes(meta.shape), tensor.stride())
+        address = int(tensor.storage_offset()) + shapes.flatten(shapes.axes(meta.shape), tensor.stride())
         return self._owner(name, whole, Meta(whole, self.sizes)).viewed([Reindex(meta.shape, (address,), ())], meta)
 
     def _owner(self, name: str, tensor: torch.Tensor, meta: Meta) -> Ref:

@@ -122,6 +122,10 @@ class Interpreter:
         if target is torch.ops.aten._assert_scalar.default:
             fates[record.name] = Fate.CHECK
             return self._assert_scalar(*args)
+        offset = target is torch.ops.aten.sym_storage_offset.default  # of a view that may start where the data say
+        if offset and isinstance(fake, torch.SymInt) and self.sizes.is_new(fake.node.expr):
+            owner = args[0].cell.meta
+            self.sizes.known[fake.node.expr] = owner.sizes.size(owner.raw_offset) + args[0].offset()
         if isinstance(fake, (*SYMBOLIC, int, float)) and not _reads_data(target, args):
             fates[record.name] = Fate.SIZE
             return Symbolic.of(fake, self.sizes)
