@@ -31,4 +31,4 @@ class Backend(Protocol):
         """Generate and compile the kernels, in parallel and through the build cache."""
 
     def integers(self, launch: Launch) -> Shape:
-        """The integers that the wrapper passes to the device's `launch`: the launch's sizes, and a grid if it has one."""
+        """What the wrapper passes to the device's `launch`: the launch's sizes, and a grid if it has one."""
