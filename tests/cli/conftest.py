@@ -101,6 +101,7 @@ class Tc:
     """Runs the program in this process."""
 
     def __call__(self, *arguments, status=0, env=None):
+        env = {"COLUMNS": None, **(env or {})}  # a parallel worker inherits a width, which would wrap the rows
         result = CliRunner().invoke(main, [str(argument) for argument in arguments], env=env, catch_exceptions=False)
         assert result.exit_code == status, result.output
         assert "Traceback" not in result.output and "bug in tc" not in result.output, result.output

@@ -178,4 +178,6 @@ class Interpreter:
 
 def _argument(kind, value):
     dtype = tl.str_to_ty(kind, None)
-    return tl.tensor(ti.TensorHandle(np.array([value], np.uint64).astype(ti._get_np_dtype(dtype)), dtype), dtype)
+    return tl.tensor(
+        ti.TensorHandle(np.array([value % 2**64], np.uint64).astype(ti._get_np_dtype(dtype)), dtype), dtype
+    )
