@@ -18,7 +18,7 @@ from tests.support import check
 
 ROOT = Path(__file__).parents[2]
 with mock.patch.object(sys, "path", [str(ROOT / "tests" / "cases"), *sys.path]):
-    casekit, *_ = map(importlib.import_module, ("casekit", "core", "reported"))
+    casekit, *_ = map(importlib.import_module, ("casekit", "core", "reported", "found"))
 
 
 # Millions of elements take the interpreter a minute. On a real GPU, tests/cases runs these too.
