@@ -11,6 +11,7 @@ from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.driver import plan_program
 from toolchain.compiler.frontend.export import export_program
 from toolchain.compiler.frontend.importer import import_program
+from toolchain.compiler.options import Options
 
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.float64: 1e-10}
 
@@ -33,7 +34,7 @@ def export(model, args, dynamic=None):
 
 def planned(model, *args, dynamic=None, target=None):
     """The post-grad graph and the plan, made with no C++ compiler."""
-    return plan_program(import_program(export(model, args, dynamic), False), target or CppBackend().target)
+    return plan_program(import_program(export(model, args, dynamic), False), target or CppBackend(Options()).target)
 
 
 def compiled(model, *args, dynamic=None, threads=None, **options):

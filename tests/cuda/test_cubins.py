@@ -18,7 +18,7 @@ from toolchain.compiler.codegen.triton.gpu import find_gpu
 from toolchain.compiler.codegen.triton.heuristics import Choice
 from toolchain.compiler.codegen.triton.schedule import Schedule
 from toolchain.compiler.ir.loops import Kind
-from toolchain.compiler.options import no_progress
+from toolchain.compiler.options import Options, no_progress
 from toolchain.errors import InternalError
 
 
@@ -64,7 +64,7 @@ def compile_product(monkeypatch, arch, schedule=None):
     monkeypatch.setattr(backend, "compile_cubins", lambda *args: made.extend(real(*args)) or made[-1:])
     if schedule:
         monkeypatch.setattr(backend, "choose", lambda *_: [Choice(schedule)])
-    compiler = backend.TritonBackend(arch)
+    compiler = backend.TritonBackend(Options(arch=arch))
     x = torch.empty(2048, 1024, dtype=torch.bfloat16)
     compiler.compile(planned(F.linear, x, x.clone(), target=compiler.target).plan.kernels, no_progress)
     return made

@@ -38,6 +38,13 @@ from toolchain.trace.folder import trace_folder
     "--allow-fallback", is_flag=True, help="Run unsupported operators in PyTorch, which the artifact then needs."
 )
 @click.option(
+    "--math", type=click.Choice(["precise", "fast"]), default="precise", help="fast picks cheaper exp, tanh and erf."
+)
+@click.option("--inline-kernels", is_flag=True, help="On the CPU, compile the kernels as part of the wrapper.")
+@click.option("--quantize", type=click.Choice(["int8"]), help="Store the weights of matrix products in 8 bits.")
+@click.option("--tune", is_flag=True, help="Time candidate schedules here, and add the winners to the tuning file.")
+@click.option("--tuning", type=FILE, help="The tuning file to use.  [default with --tune: OUTPUT.tuning.json]")
+@click.option(
     "--provenance",
     "--provenance-level",
     type=click.IntRange(0, 1),
@@ -59,6 +66,11 @@ def command(
     dynamic: tuple[str, ...],
     tf32: bool,
     allow_fallback: bool,
+    math: str,
+    inline_kernels: bool,
+    quantize: str | None,
+    tune: bool,
+    tuning: Path | None,
     provenance: int,
     dump: Path | None,
     quiet: bool,
@@ -97,6 +109,11 @@ def command(
             arch=arch,
             tf32=tf32,
             allow_fallback=allow_fallback,
+            math=math,
+            inline_kernels=inline_kernels,
+            quantize=quantize,
+            tune=tune,
+            tuning=tuning,
             provenance=provenance,
             dump=dump,
             progress=progress,

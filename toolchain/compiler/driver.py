@@ -40,12 +40,12 @@ class Planned:
 
 def choose_backend(device: str, options: Options) -> Backend:
     if device == "cpu":
-        return CppBackend(options.arch)
+        return CppBackend(options)
     if device != "cuda":
         raise BuildError(f"tc builds for the devices cpu and cuda, not for {device!r}")
     from toolchain.compiler.codegen.triton.backend import TritonBackend  # importing Triton takes a second
 
-    return TritonBackend(options.arch, options.tf32)
+    return TritonBackend(options)
 
 
 def plan_program(

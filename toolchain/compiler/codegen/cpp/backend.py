@@ -15,7 +15,7 @@ from toolchain.compiler.ir import loops
 from toolchain.compiler.ir.loops import Kernel, Kind
 from toolchain.compiler.ir.plan import Launch
 from toolchain.compiler.ir.sym import Shape
-from toolchain.compiler.options import Progress
+from toolchain.compiler.options import Options, Progress
 from toolchain.compiler.target import Target
 
 LIBRARY = Path(__file__).parent / "library"
@@ -51,8 +51,8 @@ def _library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:
 
 
 class CppBackend:
-    def __init__(self, arch: str | None = None) -> None:
-        self.machine = find_machine(arch)
+    def __init__(self, options: Options) -> None:
+        self.machine = find_machine(options.arch)
         self.target = Target("cpu", self.machine.name, self.machine.panel, min_rows=16, split_length=32768)
 
     def compile(self, kernels: Mapping[str, Kernel], progress: Progress) -> dict[str, KernelCode]:

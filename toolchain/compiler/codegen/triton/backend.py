@@ -18,7 +18,7 @@ from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Kernel, Kind, Role
 from toolchain.compiler.ir.plan import Launch
 from toolchain.compiler.ir.sym import Atom, Shape
-from toolchain.compiler.options import Progress
+from toolchain.compiler.options import Options, Progress
 from toolchain.compiler.target import Target
 from toolchain.errors import InternalError
 
@@ -33,8 +33,8 @@ class Variant:
 
 
 class TritonBackend:
-    def __init__(self, arch: str | None = None, tf32: bool = False) -> None:
-        self._gpu, self._tf32 = find_gpu(arch), tf32
+    def __init__(self, options: Options) -> None:
+        self._gpu, self._tf32 = find_gpu(options.arch), options.tf32
         self._variants: dict[Kernel, list[Variant]] = {}
 
     @property
