@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from toolchain.compiler.options import Options, Progress, no_progress
+from toolchain.compiler.options import Options, Progress, as_path, no_progress
 from toolchain.errors import ArtifactError, BuildError, InputError, RunError, ToolchainError, UnsupportedError
 from toolchain.runtime.model import Model, load
 
@@ -38,7 +38,9 @@ def build(
     quantize: str | None = None,
     tune: bool = False,
     tuning: str | os.PathLike[str] | None = None,
-    provenance: int = 1,
+    provenance: int = 2,
+    provenance_level: int | None = None,
+    source_root: str | os.PathLike[str] | None = None,
     dump: str | os.PathLike[str] | None = None,
     progress: Progress = no_progress,
 ) -> Path:
@@ -46,13 +48,16 @@ def build(
 
     `device` is a name or a `torch.device`, and by default that of the inputs. `dynamic_shapes` is as for
     `torch.export.export`. `tuning` names a file of measured schedules to use; `tune` measures those that it lacks and
-    adds them. `dump` names a folder that gets the compiler's IR after every pass.
+    adds them. `provenance`, or `provenance_level`, is 2 for everything, 1 for no pass history, and 0 for keys only.
+    Source paths under `source_root` are stored relative to it. `dump` names a folder that gets the compiler's IR after
+    every pass.
     """
-    from toolchain.compiler import driver
-
+    path = as_path("output", output)
+    if not callable(progress):
+        raise BuildError(f"progress is a function of (stage, done, total), not {progress!r}")
     kind = None if device is None else str(device).partition(":")[0]  # the card is chosen when the model is loaded
     if tune and tuning is None:
-        tuning = Path(output).with_suffix(".tuning.json")
+        tuning = path.parent / f"{path.stem}.tuning.json"
     options = Options(
         device=kind,
         arch=arch,
@@ -62,9 +67,12 @@ def build(
         inline_kernels=inline_kernels,
         quantize=quantize,
         tune=tune,
-        tuning=None if tuning is None else Path(tuning),
-        provenance=provenance,
-        dump=None if dump is None else Path(dump),
+        tuning=None if tuning is None else as_path("tuning", tuning),
+        provenance=provenance if provenance_level is None else provenance_level,
+        source_root=None if source_root is None else as_path("source_root", source_root).absolute(),
+        dump=None if dump is None else as_path("dump", dump),
     )
-    driver.build(program, Path(output), options, dynamic_shapes, progress)
-    return Path(output)
+    from toolchain.compiler import driver
+
+    driver.build(program, path, options, dynamic_shapes, progress)
+    return path

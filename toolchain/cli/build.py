@@ -5,6 +5,7 @@ import sys
 import time
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -15,6 +16,7 @@ from toolchain.cli.documents import describe_artifact
 from toolchain.cli.inspect import overview
 from toolchain.cli.output import Printer, print_json
 from toolchain.cli.progress import show_progress
+from toolchain.compiler.options import CHOICES
 from toolchain.errors import ArtifactError, BuildError
 from toolchain.trace.folder import trace_folder
 
@@ -22,7 +24,7 @@ from toolchain.trace.folder import trace_folder
 @click.command("build")
 @click.argument("source")
 @click.option("--output", "-o", type=FILE, default="model.tc", show_default=True, help="The artifact to write.")
-@click.option("--device", type=click.Choice(["cpu", "cuda"]), help="[default: where the example inputs are]")
+@click.option("--device", type=click.Choice(CHOICES["device"]), help="[default: where the example inputs are]")
 @click.option("--dtype", type=FLOAT_DTYPES, help="Convert the floating-point weights and inputs first.")
 @click.option(
     "--arch", metavar="A", help="avx2, avx512, neon, generic, or sm_90 and the like.  [default: this machine]"
@@ -38,19 +40,27 @@ from toolchain.trace.folder import trace_folder
     "--allow-fallback", is_flag=True, help="Run unsupported operators in PyTorch, which the artifact then needs."
 )
 @click.option(
-    "--math", type=click.Choice(["precise", "fast"]), default="precise", help="fast picks cheaper exp, tanh and erf."
+    "--math", type=click.Choice(CHOICES["math"]), default="precise", help="fast picks cheaper exp, tanh and erf."
 )
 @click.option("--inline-kernels", is_flag=True, help="On the CPU, compile the kernels as part of the wrapper.")
-@click.option("--quantize", type=click.Choice(["int8"]), help="Store the weights of matrix products in 8 bits.")
+@click.option(
+    "--quantize", type=click.Choice(CHOICES["quantize"]), help="Store the weights of matrix products in 8 bits."
+)
 @click.option("--tune", is_flag=True, help="Time candidate schedules here, and add the winners to the tuning file.")
 @click.option("--tuning", type=FILE, help="The tuning file to use.  [default with --tune: OUTPUT.tuning.json]")
 @click.option(
-    "--provenance",
     "--provenance-level",
-    type=click.IntRange(0, 1),
+    "--provenance",
+    "provenance",
+    type=click.IntRange(0, 2),
     metavar="LEVEL",
-    default=1,
-    help="0 keeps stacks, module paths and generated sources out of the artifact.",
+    default=2,
+    help="2 keeps everything, 1 drops the pass history, and 0 leaves only keys in the artifact.  [default: 2]",
+)
+@click.option(
+    "--source-root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Store source paths relative to this folder.",
 )
 @click.option("--dump", type=click.Path(file_okay=False, path_type=Path), help="Write the IR after every pass here.")
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing but errors.")
@@ -59,22 +69,12 @@ from toolchain.trace.folder import trace_folder
 def command(
     source: str,
     output: Path,
-    device: str | None,
     dtype: str | None,
-    arch: str | None,
     inputs: tuple[str, ...],
     dynamic: tuple[str, ...],
-    tf32: bool,
-    allow_fallback: bool,
-    math: str,
-    inline_kernels: bool,
-    quantize: str | None,
-    tune: bool,
-    tuning: Path | None,
-    provenance: int,
-    dump: Path | None,
     quiet: bool,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Compile a model into an artifact.
 
@@ -102,26 +102,11 @@ def command(
         _check_syntax(inputs, dynamic)
         progress("Loading and exporting the model", 0, 0)
         program = load_source(source, inputs, dynamic, dtype)
-        path = toolchain.build(
-            program,
-            output,
-            device=device,
-            arch=arch,
-            tf32=tf32,
-            allow_fallback=allow_fallback,
-            math=math,
-            inline_kernels=inline_kernels,
-            quantize=quantize,
-            tune=tune,
-            tuning=tuning,
-            provenance=provenance,
-            dump=dump,
-            progress=progress,
-        )
+        path = toolchain.build(program, output, progress=progress, **options)
     seconds = time.perf_counter() - start
 
     with Artifact(path) as artifact:
-        document = describe_artifact(artifact, artifact.provenance() if as_json and provenance else None)
+        document = describe_artifact(artifact, artifact.provenance() if as_json and options["provenance"] else None)
     if as_json:
         print_json({**document, "trace_folder": str(trace_folder(path)), "build_seconds": seconds})
     elif not quiet:
@@ -130,7 +115,8 @@ def command(
         shown = [(label, text) for label, text in overview(document) if label != "built by"]
         next_step = f"tc run {shlex.quote(str(path))} --profile"
         out.fields(
-            [*shown, ("trace", str(trace_folder(path))), ("IR dumps", str(dump or "")), ("next", next_step)], "  "
+            [*shown, ("trace", str(trace_folder(path))), ("IR dumps", str(options["dump"] or "")), ("next", next_step)],
+            "  ",
         )
 
 

@@ -42,7 +42,7 @@ def choose_backend(device: str, options: Options) -> Backend:
     if device == "cpu":
         return CppBackend(options)
     if device != "cuda":
-        raise BuildError(f"tc builds for the devices cpu and cuda, not for {device!r}")
+        raise BuildError(f"the inputs are on the device {device!r}; tc builds for cpu and cuda")
     from toolchain.compiler.codegen.triton.backend import TritonBackend  # importing Triton takes a second
 
     return TritonBackend(options)
@@ -62,8 +62,6 @@ def plan_program(
 def build(
     source: Any, output: Path, options: Options, dynamic_shapes: Any = None, progress: Progress = no_progress
 ) -> None:
-    if options.provenance not in (0, 1):
-        raise BuildError(f"the provenance level is 0 or 1, not {options.provenance!r}")
     device = options.device or ("cuda" if (options.arch or "").startswith("sm_") else None)
     backend = choose_backend(device, options) if device else None  # so that a wrong choice is reported at once
     if not isinstance(source, ExportedProgram):

@@ -1,8 +1,16 @@
 """The few choices that a build takes."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from types import MappingProxyType
+
+from toolchain.errors import BuildError
+
+CHOICES = MappingProxyType(
+    {"device": ("cpu", "cuda"), "math": ("precise", "fast"), "quantize": ("int8",), "provenance": (0, 1, 2)}
+)
 
 # Called as a build advances: (stage, units done, units in all). Stages with no units report (stage, 0, 0).
 Progress = Callable[[str, int, int], None]
@@ -23,5 +31,29 @@ class Options:
     quantize: str | None = None  # "int8" stores the weights of matrix products in 8 bits
     tune: bool = False  # time candidate schedules for the kernels that `tuning` does not know
     tuning: Path | None = None  # the file of schedules that won such timings
-    provenance: int = 1  # 0 keeps stacks, module paths and generated sources out of the artifact
+    provenance: int = 2  # 1 drops the pass history; 0 keeps only the launches' keys in the artifact
+    source_root: Path | None = None  # source paths under this folder are stored relative to it
     dump: Path | None = None  # a folder that gets the IR after every pass
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
+            choices = (False, True) if field.type is bool else CHOICES.get(name)
+            if choices and not (isinstance(value, type(choices[0])) and value in choices):
+                raise BuildError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}")
+        if self.arch is not None and not (isinstance(self.arch, str) and self.arch):
+            raise BuildError(f"arch is a name such as 'avx2' or 'sm_90', not {self.arch!r}")
+        if self.source_root is not None and not self.source_root.is_dir():
+            raise BuildError(f"the source root {self.source_root} is not a folder")
+        if self.dump is not None and self.dump.exists() and not self.dump.is_dir():
+            raise BuildError(f"dump names {self.dump}, which is not a folder")
+
+
+def as_path(name: str, value: object) -> Path:
+    """The path that the Python API was given as its argument `name`."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise BuildError(f"{name} is a path, not {value!r}")
+    return Path(text)

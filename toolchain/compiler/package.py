@@ -49,7 +49,7 @@ def package(
     sizes = analyse_sizes(program, plan)
     wrapper = generate_wrapper(program, plan, sizes, backend, code)
     kernel_objects = [path for name in plan.kernels for path in code[name].objects]
-    described = _manifest(program, plan, sizes, backend, code, record if options.provenance else None)
+    described = _manifest(program, plan, sizes, backend, code, record if options.provenance else None, options)
     try:
         with ThreadPoolExecutor(1) as pool, ArtifactWriter(output) as writer:
             library = pool.submit(_build_library, wrapper, kernel_objects, backend.target.device)
@@ -183,6 +183,7 @@ def _manifest(
     backend: Backend,
     code: Mapping[str, KernelCode],
     record: Provenance | None,
+    options: Options,
 ) -> manifest.Manifest:
     """`record` is None at provenance level 0."""
     signature, target = program.signature, backend.target
@@ -195,7 +196,7 @@ def _manifest(
         arch=target.arch,
         machine=os.uname().machine,
         tf32=target.tf32,
-        provenance=int(record is not None),
+        provenance=options.provenance,
         needs_pytorch=bool(fallbacks),
         fallback_ops=tuple(fallbacks),
         symbols=tuple(
