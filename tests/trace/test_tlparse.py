@@ -9,7 +9,7 @@ import sysconfig
 import pytest
 
 from toolchain.artifact.reader import Artifact
-from toolchain.trace.folder import write_trace_folder
+from toolchain.trace.folder import Trace
 from toolchain.trace.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record import LaunchRecord, PostGradNode, Provenance
 
@@ -48,7 +48,7 @@ def test_known_lines_survive_awkward_text(tmp_path):
         launches=tuple(LaunchRecord("kern", k + 1, ((f"b{k}", 1),)) for k in range(12)),
     )
     wrapper = "\n// AOTInductorModel::run_impl(\n" + "".join(f"// kern:{k + 1}\nkern(x);\n" for k in range(12))
-    write_trace_folder(tmp_path, record, wrapper)
+    Trace(record, wrapper, {}).write(tmp_path, None)
 
     maps = line_maps(tmp_path / "trace.log", tmp_path / "out")
     assert maps["preToPost"] == {k + 2: [2 * k + 1] for k in range(12)}

@@ -1,7 +1,7 @@
 """manifest.json: what an artifact holds and how to call it. Later releases only add fields, or raise the version."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, TypeVar
 
 import orjson
@@ -80,6 +80,7 @@ class Manifest:
     state_bytes: int
     launches: tuple[Launch, ...]  # by handle
     kernels: tuple[Kernel, ...]
+    build_id: str | None = None  # shared with the trace folder and the profiles of this build
 
     def kernel(self, name: str) -> Kernel | None:
         """The kernel of that name. A fallback has none."""
@@ -113,6 +114,7 @@ _Record = TypeVar("_Record")
 
 
 def _record(kind: type[_Record], data: Mapping[str, Any]) -> _Record:
-    """Fields that this release does not know are passed over."""
-    values = {field.name: data[field.name] for field in fields(kind)}  # type: ignore[arg-type]
+    """Fields that this release does not know are passed over, and those that an earlier one lacked get defaults."""
+    known = fields(kind)  # type: ignore[arg-type]
+    values = {field.name: data[field.name] for field in known if field.name in data or field.default is MISSING}
     return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})

@@ -23,6 +23,12 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 threads_option = click.option(
     "--threads", type=click.IntRange(1, 1024), metavar="N", help="CPU threads.  [default: every processor]"
 )
+source_root_option = click.option(
+    "--source-root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    envvar="TC_SOURCE_ROOT",
+    help="Where the model's sources are.  [default: at or above this folder or the artifact's]",
+)
 verbose_option = click.option(
     "--verbose", "-v", is_flag=True, expose_value=False, callback=_remember_verbose, help="Show an error's traceback."
 )
@@ -44,15 +50,23 @@ def find_artifact(path: Path | None) -> Path:
     raise click.UsageError(f"this folder has several artifacts. Name one, or set TC_ARTIFACT:{listed}")
 
 
+def source_roots(artifact: Path, given: Path | None) -> list[Path]:
+    """Where relative source paths may start: the given folder, else at or above this folder or the artifact's."""
+    starts = (Path.cwd(), artifact.absolute().parent)
+    return [given] if given else list(dict.fromkeys(root for start in starts for root in (start, *start.parents)))
+
+
 def optional_record(artifact: Artifact) -> Provenance | None:
-    return artifact.provenance() if artifact.manifest.provenance else None
+    """None at level 0 without the build's trace folder. Another build's folder draws a warning."""
+    try:
+        return artifact.provenance()
+    except ArtifactError as error:
+        if artifact.manifest.provenance:
+            raise
+        if trace_folder(artifact.path).exists():
+            click.echo(f"warning: {error}, so launches have no modules or lines", err=True)
+        return None
 
 
 def required_record(artifact: Artifact) -> Provenance:
-    if not artifact.manifest.provenance:
-        information = trace_folder(artifact.path) / "kernel_information.json"
-        raise ArtifactError(
-            f"{artifact.path} was built with --provenance 0, so it holds no nodes, modules or source lines. "
-            f"Build it again without that option, or look the key up in {information}, which that build wrote."
-        )
     return artifact.provenance()

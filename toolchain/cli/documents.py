@@ -1,6 +1,6 @@
 """The parts that the commands' JSON documents share. Text output is rendered from the same documents."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from toolchain.artifact.manifest import Launch, Manifest
@@ -14,6 +14,9 @@ def describe_launch(manifest: Manifest, launch: Launch, record: Provenance | Non
     """`module` and `line` are those of the launch's costliest node."""
     kernel = manifest.kernel(launch.name)
     line = record.line(record.launch(launch.handle)) if record else None
+    if record and not manifest.provenance:  # the record is the trace folder's
+        traced = record.launch(launch.handle)
+        launch = replace(launch, modules=tuple(record.modules(traced)), refusals=traced.refusals)
     return {
         **vars(launch),
         "module": launch.modules[0] if launch.modules else None,

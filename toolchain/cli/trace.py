@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 
 from toolchain.artifact.reader import Artifact
-from toolchain.cli.arguments import artifact_argument, find_artifact, required_record
-from toolchain.trace.folder import trace_folder, write_trace_folder
+from toolchain.cli.arguments import artifact_argument, find_artifact
+from toolchain.errors import ArtifactError
+from toolchain.trace.folder import Trace, trace_folder
 
 
 @click.command("trace")
@@ -23,6 +24,10 @@ def command(path: Path | None, output: Path | None) -> None:
     path = find_artifact(path)
     folder = output or trace_folder(path)
     with Artifact(path) as artifact:
-        write_trace_folder(folder, required_record(artifact), artifact.wrapper_source() or "")
+        manifest = artifact.manifest
+        if not manifest.provenance:
+            raise ArtifactError(f"{path} was built at provenance level 0, so only its build could write the folder")
+        kernels = {kernel.name: artifact.kernel_source(kernel.name) or "" for kernel in manifest.kernels}
+        Trace(artifact.provenance(), artifact.wrapper_source() or "", kernels).write(folder, manifest.build_id)
     click.echo(f"Wrote {folder}. To view it:")
     click.echo(f"  tlparse {shlex.quote(str(folder / 'trace.log'))} --inductor-provenance")

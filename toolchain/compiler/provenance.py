@@ -3,21 +3,43 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 from toolchain.compiler.ir import graph as ir
 from toolchain.compiler.ir.plan import Callback, Launch, Plan
 from toolchain.compiler.ir.printing import print_graph
 from toolchain.compiler.ir.program import Program
+from toolchain.compiler.passes.history import History
+from toolchain.compiler.passes.weights import is_plain_view
 from toolchain.errors import InternalError
-from toolchain.trace.origins import Fate, PreGradNode
+from toolchain.trace.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record import LaunchRecord, PostGradNode, Provenance, headline_frame
+from toolchain.trace.sources import relative_path
 
 # A pre-grad node may become several post-grad nodes. Its fate is the first of theirs in this order.
 _PRECEDENCE = (Fate.COMPUTED, Fate.SIZE, Fate.CHECK, Fate.VIEW, Fate.FOLDED, Fate.DEAD)
 
 
+def with_relative_paths(program: Program, root: Path | None) -> Program:
+    if root is None:
+        return program
+
+    @cache
+    def moved(frame: Frame) -> Frame:
+        return replace(frame, file=relative_path(frame.file, root))
+
+    nodes = (replace(node, stack=tuple(map(moved, node.stack))) for node in program.pre_grad)
+    return replace(program, pre_grad=tuple(nodes))
+
+
 def record_provenance(
-    program: Program, graph: ir.Graph, names: Mapping[ir.Node, str], fates: Mapping[str, Fate], plan: Plan
+    program: Program,
+    graph: ir.Graph,
+    names: Mapping[ir.Node, str],
+    fates: Mapping[str, Fate],
+    plan: Plan,
+    history: History | None = None,
 ) -> Provenance:
     """`fates` holds those that the front end and the passes have settled; the rest follow from `graph`."""
     pre_grad = {node.name: node for node in program.pre_grad}
@@ -37,6 +59,7 @@ def record_provenance(
         pre_grad_text=_print_pre_grad(program),
         post_grad_text=print_graph(graph, names),
         launches=tuple(_launch_record(site, nodes, post_grad, final) for site in sites),
+        history=history and {name: tuple(history.rewrites[name]) for name in pre_grad if name in history.rewrites},
     )
     return _split_recomputed(record)
 
@@ -76,12 +99,8 @@ def _unknown_origins(pre_grad: Sequence[PreGradNode], nodes: Mapping[str, ir.Nod
     ]
 
 
-def _is_pure_view(node: ir.Node) -> bool:
-    return isinstance(node.op, ir.View) and len(node.args) == 1
-
-
 def _kind(node: ir.Node) -> str:
-    return "gather" if isinstance(node.op, ir.View) and not _is_pure_view(node) else type(node.op).__name__.lower()
+    return "gather" if isinstance(node.op, ir.View) and not is_plain_view(node) else type(node.op).__name__.lower()
 
 
 def _needs_launch(node: ir.Node) -> bool:
@@ -95,7 +114,7 @@ def _needs_launch(node: ir.Node) -> bool:
 def _node_fate(node: ir.Node) -> Fate:
     if isinstance(node.op, ir.Constant | ir.Full):
         return Fate.FOLDED
-    if isinstance(node.op, ir.Input | ir.State | ir.Result) or _is_pure_view(node):
+    if isinstance(node.op, ir.Input | ir.State | ir.Result) or is_plain_view(node):
         return Fate.VIEW
     if isinstance(node.op, ir.Assert | ir.Check):
         return Fate.CHECK
@@ -128,7 +147,7 @@ def _settle_fates(
 def _own_origins(node: ir.Node, fates: Mapping[str, Fate]) -> tuple[str, ...]:
     """A view stands for views alone where it can: not for the layer that ends in it, nor for its twins elsewhere."""
     origins = tuple(dict.fromkeys(node.origins))
-    if _is_pure_view(node):
+    if is_plain_view(node):
         return tuple(name for name in origins if fates[name] not in (Fate.COMPUTED, Fate.MERGED)) or origins
     return origins
 
@@ -143,7 +162,7 @@ def _launch_record(
     costs: dict[str, int] = defaultdict(int)
     for name, cost in site.costs:
         costs[name] += cost
-    moves = {name for name in costs if _is_pure_view(nodes[name]) and getattr(nodes[name].op, "mask", 1) == 1}
+    moves = {name for name in costs if is_plain_view(nodes[name]) and getattr(nodes[name].op, "mask", 1) == 1}
     if any(cost for name, cost in costs.items() if name not in moves):
         costs.update(dict.fromkeys(moves, 0))  # the store would have happened in any layout
     views = {name for name, cost in costs.items() if post_grad[name].op == "view" and not cost}

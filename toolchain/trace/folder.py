@@ -1,15 +1,26 @@
-"""The `.trace/` folder: the provenance record in the files that PyTorch's tools and tlparse read."""
+"""The `.trace/` folder: a build's provenance, in tc's own files and in those that PyTorch's tools and tlparse read."""
 
 import hashlib
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from toolchain.errors import ArtifactError
 from toolchain.trace.record import LaunchRecord, Provenance
 
-_MAPPINGS = "inductor_provenance_tracking_node_mappings"
-_STACK_TRACES = "inductor_provenance_tracking_kernel_stack_traces"
+MAPPINGS = "inductor_provenance_tracking_node_mappings"
+STACK_TRACES = "inductor_provenance_tracking_kernel_stack_traces"
+KERNEL_INFORMATION = "kernel_information.json"
+WRAPPER_RECORD = "inductor_aot_wrapper_code"
+
+_RECORD = "provenance.json"
+_SOURCES = "sources.json"
+_STAMP = "build.json"
 
 
 def trace_folder(artifact: Path) -> Path:
@@ -17,31 +28,93 @@ def trace_folder(artifact: Path) -> Path:
     return artifact.with_suffix(".trace") if artifact.suffix == ".tc" else artifact.with_name(artifact.name + ".trace")
 
 
-def write_trace_folder(folder: Path, record: Provenance, wrapper: str) -> None:
-    """Write the four trace files. Other files in the folder are left alone.
+@dataclass(frozen=True)
+class Trace:
+    """All that explains one build.
 
     tlparse finds launches in `wrapper` by text search. It must hold `AOTInductorModel::run_impl(` above the launches,
     and each launch's key on a line of its own just before the call, which spells the kernel's name.
     """
-    information = {launch.key: launch_information(record, launch) for launch in record.launches}
-    mappings = _json(node_mappings(record))
-    stack_traces = _json({key: entry["stack_traces"] for key, entry in information.items()})
-    log = [
-        _log_record(_artifact("before_pre_grad_graph", "string"), record.pre_grad_text),
-        _log_record(_artifact("after_post_grad_graph", "string"), record.post_grad_text),
-        _log_record({"graph_dump": {"name": "inductor_aot_wrapper_code"}}, wrapper),
-        _log_record(_artifact(_MAPPINGS, "json"), mappings),
-        _log_record(_artifact(_STACK_TRACES, "json"), stack_traces),
-    ]
-    files = {
-        f"{_MAPPINGS}.json": mappings,
-        f"{_STACK_TRACES}.json": stack_traces,
-        "kernel_information.json": _json(information),
-        "trace.log": "".join(log),
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in files.items():
-        (folder / name).write_bytes(text.encode())
+
+    record: Provenance
+    wrapper: str
+    kernels: Mapping[str, str]  # the source of each, by name
+
+    @cached_property
+    def record_json(self) -> bytes:
+        return orjson.dumps(self.record.to_json())
+
+    @cached_property
+    def build_id(self) -> str:
+        """Builds that differ in nothing but the values of their weights have the same trace, and so the same id."""
+        return hashlib.sha256(self.record_json + self._sources_json).hexdigest()[:32]
+
+    def write(self, folder: Path, build_id: str | None) -> None:
+        """Other files in the folder are left alone. The stamp comes last, so a folder that has one is whole."""
+        files = {**self._tlparse_files(), _RECORD: self.record_json, _SOURCES: self._sources_json}
+        stamp = {"build_id": build_id, "crc32": {name: zlib.crc32(data) for name, data in files.items()}}
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _STAMP).unlink(missing_ok=True)
+        for name, data in {**files, _STAMP: _json(stamp)}.items():
+            (folder / name).write_bytes(data)
+
+    @staticmethod
+    def read(folder: Path, build_id: str | None) -> "Trace":
+        """The trace in a folder, which must be of that build."""
+        files = read_trace_files(folder, build_id, _RECORD, _SOURCES)
+        try:
+            sources = orjson.loads(files[_SOURCES])
+            return Trace(Provenance.from_json(orjson.loads(files[_RECORD])), sources["wrapper"], sources["kernels"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ArtifactError(f"the trace folder {folder} is damaged ({type(error).__name__}: {error})") from error
+
+    @cached_property
+    def _sources_json(self) -> bytes:
+        return orjson.dumps({"wrapper": self.wrapper, "kernels": dict(self.kernels)})
+
+    def _tlparse_files(self) -> dict[str, bytes]:
+        record = self.record
+        information = {launch.key: launch_information(record, launch) for launch in record.launches}
+        mappings = _json(node_mappings(record))
+        stack_traces = _json({key: entry["stack_traces"] for key, entry in information.items()})
+        log = [
+            _log_record(_artifact("before_pre_grad_graph", "string"), record.pre_grad_text.encode()),
+            _log_record(_artifact("after_post_grad_graph", "string"), record.post_grad_text.encode()),
+            _log_record({"graph_dump": {"name": WRAPPER_RECORD}}, self.wrapper.encode()),
+            _log_record(_artifact(MAPPINGS, "json"), mappings),
+            _log_record(_artifact(STACK_TRACES, "json"), stack_traces),
+        ]
+        return {
+            f"{MAPPINGS}.json": mappings,
+            f"{STACK_TRACES}.json": stack_traces,
+            KERNEL_INFORMATION: _json(information),
+            "trace.log": b"".join(log),
+        }
+
+
+def read_trace_files(folder: Path, build_id: str | None, *names: str) -> dict[str, bytes]:
+    """The named files of a trace folder, or all, once the stamp has shown that they are that build's and whole."""
+    if not folder.is_dir():
+        raise ArtifactError(f"the trace folder {folder} is missing")
+    try:
+        stamp = orjson.loads((folder / _STAMP).read_bytes())
+        if stamp["build_id"] != build_id:
+            raise ArtifactError(
+                f"the trace folder {folder} belongs to another build ({stamp['build_id']}, not {build_id})"
+            )
+        files = {name: (folder / Path(name).name).read_bytes() for name in names or stamp["crc32"]}
+        changed = [name for name, data in files.items() if zlib.crc32(data) != stamp["crc32"][name]]
+    except OSError as error:
+        raise ArtifactError(f"the trace folder {folder} is incomplete: {error.filename}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise ArtifactError(f"the trace folder {folder} is damaged: its {_STAMP} is malformed") from error
+    if changed:
+        raise ArtifactError(f"the trace folder {folder} has a {changed[0]} that is damaged or of another build")
+    return files
+
+
+def write_trace_folder(folder: Path, record: Provenance, wrapper: str) -> None:
+    Trace(record, wrapper, {}).write(folder, None)
 
 
 def node_mappings(record: Provenance) -> dict[str, Any]:
@@ -62,19 +135,18 @@ def launch_information(record: Provenance, launch: LaunchRecord) -> dict[str, li
     }
 
 
-def _json(data: object) -> str:
-    return orjson.dumps(data, option=orjson.OPT_INDENT_2).decode()
+def _json(data: object) -> bytes:
+    return orjson.dumps(data, option=orjson.OPT_INDENT_2)
 
 
 def _artifact(name: str, encoding: str) -> dict[str, Any]:
     return {"artifact": {"name": name, "encoding": encoding}}
 
 
-def _log_record(envelope: dict[str, Any], payload: str) -> str:
+def _log_record(envelope: dict[str, Any], payload: bytes) -> bytes:
     """One record of PyTorch's structured log. The time stamp is fixed, so equal builds give equal logs."""
     # A carriage return would break the hash, and a leading blank line would shift the page's line numbers.
-    payload = payload.replace("\r", "").strip("\n") or "# empty"
-    digest = hashlib.md5(payload.encode(), usedforsecurity=False).hexdigest()
+    payload = payload.replace(b"\r", b"").strip(b"\n") or b"# empty"
+    digest = hashlib.md5(payload, usedforsecurity=False).hexdigest()
     header = {**envelope, "frame_id": 0, "frame_compile_id": 0, "attempt": 0, "has_payload": digest}
-    body = "".join(f"\t{line}\n" for line in payload.split("\n"))
-    return f"V0101 00:00:00.000000 1 tc:1] {orjson.dumps(header).decode()}\n{body}"
+    return b"V0101 00:00:00.000000 1 tc:1] %b\n\t%b\n" % (orjson.dumps(header), payload.replace(b"\n", b"\n\t"))

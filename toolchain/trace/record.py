@@ -15,6 +15,7 @@ from typing import Any
 
 from toolchain.errors import ArtifactError
 from toolchain.trace.origins import Fate, Frame, PreGradNode
+from toolchain.trace.passes import Rewrite
 
 RECORD_VERSION = 1
 
@@ -71,6 +72,7 @@ class Provenance:
     pre_grad_text: str
     post_grad_text: str
     launches: tuple[LaunchRecord, ...]  # in handle order
+    history: Mapping[str, tuple[Rewrite, ...]] | None = None  # by pre-grad node; None below provenance level 2
 
     def launch(self, handle: int) -> LaunchRecord:
         return self.launches[handle - 1]
@@ -168,7 +170,7 @@ class Provenance:
             for node in self.pre_grad.values()
         ]
         numbered = [[frames.setdefault(frame, len(frames)) for frame in stack] for stack in stacks]
-        return {
+        data = {
             "version": RECORD_VERSION,
             "frames": [{"file": f.file, "line": f.line, "function": f.function, "text": f.text} for f in frames],
             "stacks": numbered,
@@ -183,6 +185,12 @@ class Provenance:
                 for one in self.launches
             ],
         }
+        if self.history is not None:
+            data["history"] = {
+                name: [[step.name, step.removed, step.added, step.partners] for step in steps]
+                for name, steps in self.history.items()
+            }
+        return data
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Provenance:
@@ -217,6 +225,7 @@ class Provenance:
                     LaunchRecord(one["name"], one["handle"], tuple(one["costs"].items()), tuple(one["refusals"]))
                     for one in data["launches"]
                 ),
+                history=_read_history(data["history"]) if "history" in data else None,
             )
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise ArtifactError(f"the provenance record is damaged ({type(error).__name__}: {error})") from error
@@ -226,6 +235,13 @@ class Provenance:
         if unknown:
             raise ArtifactError(f"the provenance record is damaged (it refers to the unknown node {min(unknown)})")
         return record
+
+
+def _read_history(data: Mapping[str, Any]) -> dict[str, tuple[Rewrite, ...]]:
+    return {
+        node: tuple(Rewrite(name, tuple(old), tuple(new), tuple(partners)) for name, old, new, partners, *_ in steps)
+        for node, steps in data.items()
+    }
 
 
 def _first_line(nodes: Iterable[PreGradNode]) -> Frame | None:

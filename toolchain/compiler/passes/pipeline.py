@@ -12,6 +12,7 @@ from toolchain.compiler.passes.affine import fold_affine
 from toolchain.compiler.passes.channels import pad_channels
 from toolchain.compiler.passes.cse import merge_equal_nodes
 from toolchain.compiler.passes.folding import fold_constants
+from toolchain.compiler.passes.history import History
 from toolchain.compiler.passes.packing import pack_weights
 from toolchain.compiler.passes.projections import merge_projections
 from toolchain.compiler.passes.rewriting import Ledger, in_every_graph, prune
@@ -21,7 +22,9 @@ from toolchain.compiler.target import Target
 from toolchain.trace.origins import Fate
 
 
-def optimize(program: Program, target: Target, dump: Dump | None = None) -> tuple[Graph, Ledger]:
+def optimize(
+    program: Program, target: Target, dump: Dump | None = None, history: History | None = None
+) -> tuple[Graph, Ledger]:
     """The post-grad graph, and the fates of the pre-grad nodes that it no longer computes under their own name."""
     dump = dump or Dump()
     ledger: Ledger = {}
@@ -41,8 +44,12 @@ def optimize(program: Program, target: Target, dump: Dump | None = None) -> tupl
     graph = program.graph
     dump("imported", partial(print_graph, graph))
     verify_graph(graph)
+    if history:
+        history.begin(program)
     for name, transform in passes:
         graph = in_every_graph(graph, transform)
+        if history:
+            history.after(name, graph)
         dump(name, partial(print_graph, graph))
     verify_graph(graph, "the graph passes")
     present = {name for node in graph.walk() for name in node.origins}

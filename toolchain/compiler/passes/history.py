@@ -1,0 +1,69 @@
+"""Which passes rewrote each pre-grad node. It is found by comparing graphs, so no pass has to report it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import islice
+
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.ir.printing import op_label
+from toolchain.compiler.ir.program import Program
+from toolchain.trace.passes import DECOMPOSE, Rewrite
+
+_PARTNERS_KEPT = 3
+
+# A node that a pass only passes on keeps its operator object, though its operands are rebuilt.
+_Identity = tuple[int, tuple[str, ...]]
+
+
+class History:
+    def __init__(self) -> None:
+        self.rewrites: dict[str, list[Rewrite]] = defaultdict(list)
+        self._operators: Mapping[str, str] = {}
+        self._nodes: Mapping[_Identity, Node] = {}
+
+    def begin(self, program: Program) -> None:
+        self._operators = {node.name: node.op for node in program.pre_grad}
+        self._nodes = _identified(program.graph)
+        for name, nodes in _by_origin(self._nodes.values()).items():
+            if len(nodes) > 1:
+                self.rewrites[name].append(Rewrite(DECOMPOSE, (), _labels(nodes.values()), ()))
+
+    def after(self, pass_name: str, graph: Graph) -> None:
+        old, new = self._nodes, _identified(graph)
+        self._nodes = new
+        lost = _by_origin(node for key, node in old.items() if key not in new)
+        gained = _by_origin(node for key, node in new.items() if key not in old)
+        for name in lost | gained:
+            before, after = lost.get(name, {}), gained.get(name, {})
+            removed = [node for key, node in before.items() if key not in after]
+            added = [node for key, node in after.items() if key not in before]
+            if removed or added:
+                partners = self._partners(name, added)
+                self.rewrites[name].append(Rewrite(pass_name, _labels(removed), _labels(added), partners))
+
+    def _partners(self, name: str, nodes: Iterable[Node]) -> tuple[str, ...]:
+        operator = self._operators.get(name)
+        alike = (o for node in nodes for o in node.origins if o != name and self._operators.get(o) == operator)
+        return tuple(dict.fromkeys(islice(alike, _PARTNERS_KEPT)))
+
+
+def _operator(node: Node) -> int:
+    """A branch or loop is rebuilt around its regions by every pass, which does not rewrite it."""
+    return 0 if node.subgraphs else id(node.op)
+
+
+def _identified(graph: Graph) -> dict[_Identity, Node]:
+    return {(_operator(node), node.origins): node for node in graph.walk() if node.origins}
+
+
+def _by_origin(nodes: Iterable[Node]) -> dict[str, dict[int, Node]]:
+    found: dict[str, dict[int, Node]] = defaultdict(dict)
+    for node in nodes:
+        operator = _operator(node)
+        for name in node.origins:
+            found[name][operator] = node
+    return found
+
+
+def _labels(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(op_label, nodes)))

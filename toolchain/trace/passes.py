@@ -1,0 +1,30 @@
+"""The pass history of a pre-grad node, and what each pass does in a user's words."""
+
+from dataclasses import dataclass
+
+DECOMPOSE = "decompose"
+
+PASS_MEANINGS = {
+    DECOMPOSE: "written in tc's own operators",
+    "dead_code": "removed, since no output depends on it",
+    "cse": "merged into an equal node",
+    "simplify": "simplified by an exact identity",
+    "fold_constants": "evaluated at build time",
+    "sink_weights": "its weights moved into a branch or loop",
+    "fold_sunk": "evaluated at build time, inside a branch or loop",
+    "simplify_folded": "simplified, now that its operands are known",
+    "fold_affine": "a per-channel scale and shift went into a convolution's weights",
+    "merge_projections": "products of the same input became one",
+    "pad_channels": "its input channels were padded to whole vectors",
+    "pack_weights": "its weights were laid out for the kernel",
+}
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """What one pass did to the graph nodes of one pre-grad node."""
+
+    name: str  # the pass, as `tc build --dump` names it
+    removed: tuple[str, ...]  # operators of the tensor graph
+    added: tuple[str, ...]
+    partners: tuple[str, ...]  # a few other calls of the same operator, with which it now shares a node
