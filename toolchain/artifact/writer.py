@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from toolchain.artifact import members
-from toolchain.artifact.atomic import replacing
+from toolchain.artifact.atomic import Drafts
 
 PAGE = 4096
 
@@ -22,12 +22,14 @@ _SLICE_BYTES = 4 << 20  # written while the checksum has left it in the cache
 
 
 class ArtifactWriter:
-    """A context manager. The file and its checksums appear when the block ends without an error."""
+    """A context manager. The artifact, and the files beside it, appear when the block ends without an error."""
 
     def __init__(self, path: Path) -> None:
-        self._stack = ExitStack()
-        self._file = self._stack.enter_context(replacing(path))
-        self._zip = self._stack.enter_context(zipfile.ZipFile(self._file, "w"))
+        with ExitStack() as stack:
+            self._drafts = stack.enter_context(Drafts())
+            self._file = self._drafts.open(path)
+            self._zip = stack.enter_context(zipfile.ZipFile(self._file, "w"))
+            self._stack = stack.pop_all()
 
     def __enter__(self) -> "ArtifactWriter":
         return self
@@ -37,8 +39,16 @@ class ArtifactWriter:
             self._stack.__exit__(*error)
             return
         with self._stack:
-            sums = {info.filename: {"bytes": info.file_size, "crc32": info.CRC} for info in self._zip.infolist()}
-            self.add(members.CHECKSUMS, orjson.dumps(sums, option=orjson.OPT_INDENT_2))
+            self.add(members.CHECKSUMS, orjson.dumps(self.checksums, option=orjson.OPT_INDENT_2))
+
+    @property
+    def checksums(self) -> dict[str, dict[str, int]]:
+        """Of the members that have been added so far."""
+        return {info.filename: {"bytes": info.file_size, "crc32": info.CRC} for info in self._zip.infolist()}
+
+    def add_beside(self, path: Path, data: bytes) -> None:
+        """A file outside the artifact that belongs to this build."""
+        self._drafts.open(path).write(data)
 
     def add(self, name: str, data: bytes, executable: bool = False) -> None:
         self._zip.writestr(_entry(name, 0o755 if executable else 0o644), data)

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from toolchain.compiler.codegen import cache, native
 from toolchain.compiler.codegen.backend import Backend
 from toolchain.compiler.codegen.cpp.backend import CppBackend
-from toolchain.compiler.codegen.native import compile_object
 from toolchain.compiler.dump import Dump
 from toolchain.compiler.frontend.export import export_program
 from toolchain.compiler.frontend.importer import import_program
@@ -19,7 +19,7 @@ from toolchain.compiler.ir.plan import Plan
 from toolchain.compiler.ir.printing import node_names
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.options import Options, Progress, no_progress
-from toolchain.compiler.package import package, runtime_jobs
+from toolchain.compiler.package import check_writable, package
 from toolchain.compiler.passes.pipeline import optimize
 from toolchain.compiler.planning.planner import make_plan
 from toolchain.compiler.provenance import record_provenance
@@ -59,11 +59,13 @@ def plan_program(
     return Planned(graph, names, plan, record_provenance(program, graph, names, fates, plan))
 
 
+@cache.in_use()
 def build(
     source: Any, output: Path, options: Options, dynamic_shapes: Any = None, progress: Progress = no_progress
 ) -> None:
     device = options.device or ("cuda" if (options.arch or "").startswith("sm_") else None)
     backend = choose_backend(device, options) if device else None  # so that a wrong choice is reported at once
+    check_writable(output)
     if not isinstance(source, ExportedProgram):
         progress("Exporting", 0, 0)
     exported = export_program(source, dynamic_shapes)
@@ -72,8 +74,8 @@ def build(
     backend = backend or choose_backend(program.device, options)
     with ThreadPoolExecutor(1) as pool:
         # The runtime depends on no model, so it compiles into the cache meanwhile. Packaging reports any failure.
-        for job in runtime_jobs(backend.target.device):
-            pool.submit(compile_object, *job)
+        for job in native.runtime_jobs(backend.target.device):
+            pool.submit(native.compile_object, *job)
         planned = plan_program(program, backend.target, Dump(options.dump), progress)
     code = backend.compile(planned.plan.kernels, progress)
     package(output, program, planned.plan, backend, code, planned.provenance, options, progress)

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import orjson
 import torch
 
 from toolchain.artifact import manifest, members
+from toolchain.artifact.atomic import Drafts
 from toolchain.artifact.tensors import RawTensor, encode_safetensors
 from toolchain.artifact.writer import ArtifactWriter
 from toolchain.compiler.codegen import native
@@ -24,10 +26,9 @@ from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.options import Options, Progress, no_progress
 from toolchain.errors import BuildError, InternalError, UnsupportedError
 from toolchain.runtime.abi import ABI_VERSION
-from toolchain.trace.folder import trace_folder, write_trace_folder
+from toolchain.trace.folder import trace_files, trace_folder
 from toolchain.trace.record import Provenance
 
-_COMMON_SOURCES = ("model.cpp", "checks.cpp", "steps.cpp", "host_memory.cpp")
 _SUFFIXES = {"cpp": "cpp", "triton": "py"}
 # The wrapper runs once per call and is mostly a list of calls, so optimising it would only slow the build.
 _WRAPPER_FLAGS = ("-O0", "-fwrapv", "-w")
@@ -43,43 +44,49 @@ def package(
     options: Options,
     progress: Progress = no_progress,
 ) -> None:
-    """Writes `output` whole or not at all, and then its trace folder."""
+    """Writes `output` and its trace folder, both whole or not at all."""
     output = Path(output)
     progress("Packaging", 0, 0)
     sizes = analyse_sizes(program, plan)
     wrapper = generate_wrapper(program, plan, sizes, backend, code)
     kernel_objects = [path for name in plan.kernels for path in code[name].objects]
     described = _manifest(program, plan, sizes, backend, code, record if options.provenance else None, options)
+    with _writing(output), ThreadPoolExecutor(1) as pool, ArtifactWriter(output) as writer:
+        library = pool.submit(_build_library, wrapper, kernel_objects, backend.target.device)
+        writer.add_aligned(members.WEIGHTS, _weight_chunks(plan))
+        writer.add(members.MANIFEST, described.to_json())
+        writer.add(members.HEADER, (native.RUNTIME_FOLDER / members.HEADER).read_bytes())
+        if program.examples is not None:
+            writer.add(members.EXAMPLES, _examples(program.signature.inputs, program.examples))
+        if options.provenance:
+            writer.add(members.PROVENANCE, orjson.dumps(record.to_json()))
+            writer.add(members.WRAPPER, wrapper.encode())
+        for kernel in described.kernels:
+            if kernel.source is not None:
+                writer.add(kernel.source, code[kernel.name].source.encode())
+        writer.add(members.LIBRARY, library.result(), executable=True)
+        for name, data in trace_files(record, wrapper).items():
+            writer.add_beside(trace_folder(output) / name, data)
+
+
+def check_writable(output: Path) -> None:
+    """Finds out before a build whether it could be stored."""
+    with _writing(output), Drafts() as drafts:
+        drafts.open(output)
+        drafts.open(trace_folder(output) / "trace.log")
+        drafts.abandon()
+
+
+@contextmanager
+def _writing(output: Path) -> Iterator[None]:
     try:
-        with ThreadPoolExecutor(1) as pool, ArtifactWriter(output) as writer:
-            library = pool.submit(_build_library, wrapper, kernel_objects, backend.target.device)
-            writer.add_aligned(members.WEIGHTS, _weight_chunks(plan))
-            writer.add(members.MANIFEST, described.to_json())
-            writer.add(members.HEADER, (native.RUNTIME_FOLDER / members.HEADER).read_bytes())
-            if program.examples is not None:
-                writer.add(members.EXAMPLES, _examples(program.signature.inputs, program.examples))
-            if options.provenance:
-                writer.add(members.PROVENANCE, orjson.dumps(record.to_json()))
-                writer.add(members.WRAPPER, wrapper.encode())
-            for kernel in described.kernels:
-                if kernel.source is not None:
-                    writer.add(kernel.source, code[kernel.name].source.encode())
-            writer.add(members.LIBRARY, library.result(), executable=True)
-        write_trace_folder(trace_folder(output), record, wrapper)
+        yield
     except OSError as error:
         raise BuildError(f"cannot write {output} and its trace folder: {error.strerror or error}") from error
 
 
-def runtime_jobs(device: str) -> list[native.Job]:
-    """The runtime's translation units. They depend on no model, so a build may start them before it has a plan."""
-    folder = native.RUNTIME_FOLDER
-    common = "".join(f'#include "{name}"\n' for name in _COMMON_SOURCES)  # one compiler start instead of four
-    own = [f'#include "{path.name}"\n' for path in sorted(folder.glob(f"{device}*.cpp"))]
-    return [native.Job(source, ("-O1",)) for source in (common, *own)]
-
-
 def _build_library(wrapper: str, kernel_objects: Sequence[Path], device: str) -> bytes:
-    objects = native.compile_objects([native.Job(wrapper, _WRAPPER_FLAGS), *runtime_jobs(device)])
+    objects = native.compile_objects([native.Job(wrapper, _WRAPPER_FLAGS), *native.runtime_jobs(device)])
     return native.link_library([*objects, *kernel_objects])
 
 

@@ -1,12 +1,15 @@
 """Runs the C++ compiler and the linker, through the build cache.
 
-`CXX` names the compiler. `TC_CXXFLAGS` adds flags to every compile and link, such as `-fsanitize=address`.
+`CXX` names the compiler, and `CXX_AARCH64` or `CXX_X86_64` the one for another kind of machine. `TC_CXXFLAGS` adds
+flags to every compile and link, such as `-fsanitize=address`. A `machine` is as `uname -m` names it; None is this one.
 """
 
 import os
+import platform
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -31,9 +34,20 @@ BASE_FLAGS = (
     "-fno-threadsafe-statics",
 )
 
+_COMMON_SOURCES = ("model.cpp", "checks.cpp", "steps.cpp", "host_memory.cpp")
 _LOCAL_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 _MACHINE_TROUBLE = re.compile(
-    "No space left|Killed signal|out of memory|Cannot allocate|unrecognized command|bad value"
+    "No space left|quota exceeded|File too large|File size limit|Input/output error|(Killed|Terminated) signal"
+    "|out of memory|Cannot allocate|unrecognized command|bad value"
+)
+_PROBE = '#include <pthread.h>\n#include <stdlib.h>\nextern "C" void* tc_abi_version() { return malloc(1); }\n'
+_INSTALL_COMMANDS = (
+    ("debian", "apt install g++"),
+    ("fedora", "dnf install gcc-c++"),
+    ("rhel", "dnf install gcc-c++"),
+    ("suse", "zypper install gcc-c++"),
+    ("arch", "pacman -S gcc"),
+    ("alpine", "apk add g++"),
 )
 
 
@@ -43,18 +57,55 @@ class Job(NamedTuple):
     source: str
     flags: Sequence[str] = ()
     include_dirs: Sequence[Path] = ()
+    machine: str | None = None
 
 
-def find_compiler() -> list[str]:
+def find_compiler(machine: str | None = None) -> list[str]:
     """The command that starts the C++ compiler."""
-    if chosen := shlex.split(os.environ.get("CXX", "")):
+    foreign = machine if machine != os.uname().machine else None
+    variable = f"CXX_{foreign.upper()}" if foreign else "CXX"
+    if chosen := _words(variable):
         if found := shutil.which(chosen[0]):
             return [found, *chosen[1:]]
-        raise BuildError(f"CXX names {chosen[0]!r}, which is not a program on this machine")
-    for name in ("g++", "c++", "clang++"):
+        raise BuildError(
+            f"{variable} names {chosen[0]!r}, which is not a program on this machine. "
+            f"Unset it to use g++ or clang++; to get one, {_how_to_install(foreign)}"
+        )
+    cross = [[f"{foreign}-linux-gnu-g++"], ["clang++", f"--target={foreign}-linux-gnu"]]
+    for name, *flags in cross if foreign else [["g++"], ["c++"], ["clang++"]]:
         if found := shutil.which(name):
-            return [found]
-    raise BuildError("tc needs a C++ compiler to build a model: install g++ or clang++, or set CXX")
+            return [found, *flags]
+    raise BuildError(
+        f"tc needs a C++ compiler{f' for {foreign}' if foreign else ''} to build a model, and found none: "
+        f"{_how_to_install(foreign)}, or name one in {variable}"
+    )
+
+
+def _how_to_install(foreign: str | None) -> str:
+    if foreign:
+        return f"install a cross compiler (on Debian, `apt install g++-{foreign.replace('_', '-')}-linux-gnu`)"
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        release = {}
+    families = f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split()
+    command = next((f" (`{command}`)" for family, command in _INSTALL_COMMANDS if family in families), "")
+    return f"install g++{command} or clang++"
+
+
+def check_compiler(machine: str | None = None) -> None:
+    """Raises unless the compiler can make a library of three lines. This tells its faults from those of tc's code."""
+    compiler = find_compiler(machine)
+    with tempfile.TemporaryDirectory(prefix="tc-probe-") as folder:
+        library = Path(folder, "probe.so")
+        flags = [*BASE_FLAGS, *_words("TC_CXXFLAGS"), "-shared"]
+        complaint = _run([*compiler, *flags, "-x", "c++", "-"], library, _PROBE)
+    if complaint:
+        extra = " with TC_CXXFLAGS" if _words("TC_CXXFLAGS") else ""
+        raise BuildError(
+            f"the C++ compiler {shlex.join(compiler)} does not work{extra}:\n{complaint}\n"
+            f"tc needs one for C++17, with the C library's headers: {_how_to_install(machine)}"
+        )
 
 
 def worker_count() -> int:
@@ -62,8 +113,11 @@ def worker_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def _extra_flags() -> list[str]:
-    return shlex.split(os.environ.get("TC_CXXFLAGS", ""))
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise BuildError(f"{variable} cannot be split into words: {error}") from error
 
 
 def _identity(compiler: Sequence[str]) -> str:
@@ -82,30 +136,42 @@ def _headers(source: str, folders: Sequence[Path], found: dict[Path, str]) -> di
     return found
 
 
-def _run(command: Sequence[str], source: str | None = None) -> str | None:
-    """Runs the compiler, and returns its complaint if it fails."""
+def _run(command: Sequence[str], output: Path, source: str = "") -> str | None:
+    """Runs the compiler, and returns its complaint if it does not write `output`."""
     try:
-        done = subprocess.run(command, input=source or "", capture_output=True, encoding="utf-8", errors="replace")
+        done = subprocess.run(
+            [*command, "-o", output],
+            input=source,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env={**os.environ, "LC_ALL": "C"},  # its messages are matched below
+        )
     except OSError as error:
         raise BuildError(f"cannot start the C++ compiler {command[0]}: {error.strerror}") from error
+    if done.returncode < 0:
+        raise BuildError(f"the C++ compiler {command[0]} was stopped: {signal.strsignal(-done.returncode)}")
     if done.returncode == 0:
-        return None
+        return None if output.exists() and output.stat().st_size else "it reported success, but wrote nothing"
     complaint = "\n".join(done.stderr.splitlines()[:40]) or f"exit status {done.returncode}"
-    if done.returncode < 0 or _MACHINE_TROUBLE.search(done.stderr):
+    if _MACHINE_TROUBLE.search(done.stderr):
         raise BuildError(f"the C++ compiler {command[0]} failed:\n{complaint}")
     return complaint
 
 
-def compile_object(source: str, flags: Sequence[str] = (), include_dirs: Sequence[Path] = ()) -> Path:
+def compile_object(
+    source: str, flags: Sequence[str] = (), include_dirs: Sequence[Path] = (), machine: str | None = None
+) -> Path:
     """The object file for `source`, cached by the source, its headers, the flags and the compiler."""
-    compiler = find_compiler()
+    compiler = find_compiler(machine)
     folders = [*map(Path, include_dirs), RUNTIME_FOLDER]
-    options = [*BASE_FLAGS, *flags, *_extra_flags()]
+    options = [*BASE_FLAGS, *flags, *_words("TC_CXXFLAGS")]
     key = cache.content_key(_identity(compiler), repr(options), source, *_headers(source, folders, {}).values())
 
     def make(path: Path) -> None:
         includes = [f"-I{folder}" for folder in folders]
-        if complaint := _run([*compiler, *options, *includes, "-x", "c++", "-c", "-", "-o", str(path)], source):
+        if complaint := _run([*compiler, *options, *includes, "-x", "c++", "-c", "-"], path, source):
+            check_compiler(machine)
             kept = cache.entry_path("objects", key, ".cpp")
             kept.write_text(source, encoding="utf-8")
             raise InternalError(f"generated C++ does not compile; it is kept in {kept}\n{complaint}")
@@ -113,13 +179,9 @@ def compile_object(source: str, flags: Sequence[str] = (), include_dirs: Sequenc
     return cache.get_or_make("objects", key, ".o", make)
 
 
-def compile_objects(
-    jobs: Sequence[Job | tuple[str, Sequence[str], Sequence[Path]]],
-    progress: Progress = no_progress,
-    stage: str = "Compiling",
-) -> list[Path]:
+def compile_objects(jobs: Sequence[Job], progress: Progress = no_progress, stage: str = "Compiling") -> list[Path]:
     """One object file per job. Jobs start in order, so list the slowest first. Equal jobs compile once."""
-    keys = [(source, tuple(flags), tuple(folders)) for source, flags, folders in jobs]
+    keys = [job._replace(flags=tuple(job.flags), include_dirs=tuple(job.include_dirs)) for job in jobs]
     pool = ThreadPoolExecutor(worker_count())
     try:
         futures = {key: pool.submit(compile_object, *key) for key in dict.fromkeys(keys)}
@@ -132,24 +194,28 @@ def compile_objects(
     return [futures[key].result() for key in keys]
 
 
-def link_library(objects: Sequence[Path]) -> bytes:
+def runtime_jobs(device: str, machine: str | None = None) -> list[Job]:
+    """The runtime's translation units. They depend on no model, so a build may start them before it has a plan."""
+    common = "".join(f'#include "{name}"\n' for name in _COMMON_SOURCES)  # one compiler start instead of four
+    own = [f'#include "{path.name}"\n' for path in sorted(RUNTIME_FOLDER.glob(f"{device}*.cpp"))]
+    return [Job(source, ("-O1",), machine=machine) for source in (common, *own)]
+
+
+def link_library(objects: Sequence[Path], machine: str | None = None) -> bytes:
     """A shared library that exports the C interface alone, and needs only the C library."""
     with tempfile.TemporaryDirectory(prefix="tc-link-") as folder:
         exports, library = Path(folder, "exports.map"), Path(folder, "model.so")
         exports.write_text("{ global: tc_abi_version; tc_model_*; local: *; };\n")
         command = [
-            *find_compiler(),
+            *find_compiler(machine),
             "-shared",
             "-static-libgcc",
             f"-Wl,--version-script={exports},--as-needed,-z,defs,-z,noexecstack,-Bsymbolic",
-            *_extra_flags(),
+            *_words("TC_CXXFLAGS"),
             *map(str, dict.fromkeys(objects)),
             *("-pthread", "-ldl", "-lm"),
-            *("-o", str(library)),
         ]
-        if complaint := _run(command):
-            raise InternalError(
-                f"the model's library does not link. If the build cache is damaged, delete {cache.cache_folder()}\n"
-                + complaint
-            )
+        if complaint := _run(command, library):
+            check_compiler(machine)
+            raise InternalError(f"the model's library does not link:\n{complaint}")
         return library.read_bytes()
