@@ -80,8 +80,9 @@ def test_level_0_keeps_only_keys(tc, source, tmp_path):
     tc("build", source, "-o", path, "--provenance", "0")
     assert b"net.py" not in path.read_bytes()
     assert all(launch["line"] is None for launch in tc.json("run", path, "--profile", "--runs", 2)["launches"])
+    path = path.rename(path.with_name("without its trace folder.tc"))
     for command in (["provenance", "1"], ["trace"], ["report"], ["run", "--by", "line"]):
-        assert "--provenance 0" in tc(*command, path, status=1).stderr
+        assert "provenance level 0" in tc(*command, path, status=1).stderr
     assert tc.json("diff", path, path)["identical"]
     tc("check", path)
 

@@ -39,12 +39,8 @@ class ArtifactWriter:
             self._stack.__exit__(*error)
             return
         with self._stack:
-            self.add(members.CHECKSUMS, orjson.dumps(self.checksums, option=orjson.OPT_INDENT_2))
-
-    @property
-    def checksums(self) -> dict[str, dict[str, int]]:
-        """Of the members that have been added so far."""
-        return {info.filename: {"bytes": info.file_size, "crc32": info.CRC} for info in self._zip.infolist()}
+            sums = {info.filename: {"bytes": info.file_size, "crc32": info.CRC} for info in self._zip.infolist()}
+            self.add(members.CHECKSUMS, orjson.dumps(sums, option=orjson.OPT_INDENT_2))
 
     def add_beside(self, path: Path, data: bytes) -> None:
         """A file outside the artifact that belongs to this build."""
@@ -53,8 +49,8 @@ class ArtifactWriter:
     def add(self, name: str, data: bytes, executable: bool = False) -> None:
         self._zip.writestr(_entry(name, 0o755 if executable else 0o644), data)
 
-    def add_aligned(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        """Streams a member of any size, starting at a page boundary so that it can be mapped."""
+    def add_aligned(self, name: str, chunks: Iterable[bytes | memoryview]) -> int:
+        """Streams a member of any size, starting at a page boundary so that it can be mapped. Returns its CRC-32."""
         entry = _entry(name, 0o644)
         header = _LOCAL_HEADER_BYTES + len(name.encode()) + _ALIGNMENT_FIELD.size + _ZIP64_FIELD_BYTES
         padding = -(self._file.tell() + header) % PAGE
@@ -64,6 +60,7 @@ class ArtifactWriter:
                 for start in range(0, len(chunk), _SLICE_BYTES):
                     member.write(memoryview(chunk)[start : start + _SLICE_BYTES])
         entry.extra = b""  # the central directory needs no padding
+        return entry.CRC
 
 
 def _entry(name: str, mode: int) -> zipfile.ZipInfo:

@@ -20,9 +20,10 @@ from toolchain.compiler.ir.printing import node_names
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.options import Options, Progress, no_progress
 from toolchain.compiler.package import check_writable, package
+from toolchain.compiler.passes.history import History
 from toolchain.compiler.passes.pipeline import optimize
 from toolchain.compiler.planning.planner import make_plan
-from toolchain.compiler.provenance import record_provenance
+from toolchain.compiler.provenance import record_provenance, with_relative_paths
 from toolchain.compiler.target import Target
 from toolchain.errors import BuildError
 from toolchain.trace.record import Provenance
@@ -49,14 +50,18 @@ def choose_backend(device: str, options: Options) -> Backend:
 
 
 def plan_program(
-    program: Program, target: Target, dump: Dump | None = None, progress: Progress = no_progress
+    program: Program,
+    target: Target,
+    dump: Dump | None = None,
+    progress: Progress = no_progress,
+    history: History | None = None,
 ) -> Planned:
     progress("Optimising", 0, 0)
-    graph, fates = optimize(program, target, dump)
+    graph, fates = optimize(program, target, dump, history)
     progress("Fusing and planning", 0, 0)
     names = node_names(graph)
     plan = make_plan(graph, names, target, program.pre_grad, dump)
-    return Planned(graph, names, plan, record_provenance(program, graph, names, fates, plan))
+    return Planned(graph, names, plan, record_provenance(program, graph, names, fates, plan, history))
 
 
 @cache.in_use()
@@ -70,12 +75,13 @@ def build(
         progress("Exporting", 0, 0)
     exported = export_program(source, dynamic_shapes)
     progress("Lowering operators", 0, 0)
-    program = import_program(exported, options.allow_fallback)
+    program = with_relative_paths(import_program(exported, options.allow_fallback), options.source_root)
     backend = backend or choose_backend(program.device, options)
     with ThreadPoolExecutor(1) as pool:
         # The runtime depends on no model, so it compiles into the cache meanwhile. Packaging reports any failure.
         for job in native.runtime_jobs(backend.target.device):
             pool.submit(native.compile_object, *job)
-        planned = plan_program(program, backend.target, Dump(options.dump), progress)
+        history = History() if options.provenance == 2 else None
+        planned = plan_program(program, backend.target, Dump(options.dump), progress, history)
     code = backend.compile(planned.plan.kernels, progress)
     package(output, program, planned.plan, backend, code, planned.provenance, options, progress)

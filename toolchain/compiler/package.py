@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.options import Options, Progress, no_progress
 from toolchain.errors import BuildError, InternalError, UnsupportedError
 from toolchain.runtime.abi import ABI_VERSION
-from toolchain.trace.folder import trace_files, trace_folder
+from toolchain.trace.folder import Trace, trace_folder
 from toolchain.trace.record import Provenance
 
 _SUFFIXES = {"cpp": "cpp", "triton": "py"}
@@ -51,6 +52,8 @@ def package(
     wrapper = generate_wrapper(program, plan, sizes, backend, code)
     kernel_objects = [path for name in plan.kernels for path in code[name].objects]
     described = _manifest(program, plan, sizes, backend, code, record if options.provenance else None, options)
+    trace = Trace(record, wrapper, {name: code[name].source for name in plan.kernels})
+    described = replace(described, build_id=trace.build_id)
     with _writing(output), ThreadPoolExecutor(1) as pool, ArtifactWriter(output) as writer:
         library = pool.submit(_build_library, wrapper, kernel_objects, backend.target.device)
         writer.add_aligned(members.WEIGHTS, _weight_chunks(plan))
@@ -59,13 +62,13 @@ def package(
         if program.examples is not None:
             writer.add(members.EXAMPLES, _examples(program.signature.inputs, program.examples))
         if options.provenance:
-            writer.add(members.PROVENANCE, orjson.dumps(record.to_json()))
+            writer.add(members.PROVENANCE, trace.record_json)
             writer.add(members.WRAPPER, wrapper.encode())
         for kernel in described.kernels:
             if kernel.source is not None:
                 writer.add(kernel.source, code[kernel.name].source.encode())
         writer.add(members.LIBRARY, library.result(), executable=True)
-        for name, data in trace_files(record, wrapper).items():
+        for name, data in trace.files(trace.build_id).items():
             writer.add_beside(trace_folder(output) / name, data)
 
 

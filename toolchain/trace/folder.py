@@ -49,13 +49,17 @@ class Trace:
         """Builds that differ in nothing but the values of their weights have the same trace, and so the same id."""
         return hashlib.sha256(self.record_json + self._sources_json).hexdigest()[:32]
 
-    def write(self, folder: Path, build_id: str | None) -> None:
-        """Other files in the folder are left alone. The stamp comes last, so a folder that has one is whole."""
+    def files(self, build_id: str | None) -> dict[str, bytes]:
+        """What the folder holds, by name, with the stamp last."""
         files = {**self._tlparse_files(), _RECORD: self.record_json, _SOURCES: self._sources_json}
         stamp = {"build_id": build_id, "crc32": {name: zlib.crc32(data) for name, data in files.items()}}
+        return {**files, _STAMP: _json(stamp)}
+
+    def write(self, folder: Path, build_id: str | None) -> None:
+        """Other files in the folder are left alone. The stamp comes last, so a folder that has one is whole."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _STAMP).unlink(missing_ok=True)
-        for name, data in {**files, _STAMP: _json(stamp)}.items():
+        for name, data in self.files(build_id).items():
             (folder / name).write_bytes(data)
 
     @staticmethod

@@ -34,7 +34,6 @@ BASE_FLAGS = (
     "-fno-threadsafe-statics",
 )
 
-_COMMON_SOURCES = ("model.cpp", "checks.cpp", "steps.cpp", "host_memory.cpp")
 _LOCAL_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 _MACHINE_TROUBLE = re.compile(
     "No space left|quota exceeded|File too large|File size limit|Input/output error|(Killed|Terminated) signal"
@@ -196,8 +195,9 @@ def compile_objects(jobs: Sequence[Job], progress: Progress = no_progress, stage
 
 def runtime_jobs(device: str, machine: str | None = None) -> list[Job]:
     """The runtime's translation units. They depend on no model, so a build may start them before it has a plan."""
-    common = "".join(f'#include "{name}"\n' for name in _COMMON_SOURCES)  # one compiler start instead of four
-    own = [f'#include "{path.name}"\n' for path in sorted(RUNTIME_FOLDER.glob(f"{device}*.cpp"))]
+    includes = {path.name: f'#include "{path.name}"\n' for path in sorted(RUNTIME_FOLDER.glob("*.cpp"))}
+    common = "".join(line for name, line in includes.items() if not name.startswith(("cpu", "cuda")))  # one start
+    own = [line for name, line in includes.items() if name.startswith(device)]
     return [Job(source, ("-O1",), machine=machine) for source in (common, *own)]
 
 
