@@ -13,21 +13,33 @@ from typing import Any
 import torch
 
 from benchmarks.cases import Case, Inputs
+from benchmarks.peers import AVX2_ENVIRONMENT, import_openvino
 
-_SUFFIXES = {"tc": ".tc", "tc-dynamic": ".tc", "aoti": ".pt2", "onnxruntime": ".onnx"}
+_SUFFIXES = {"tc": ".tc", "aoti": ".pt2", "onnxruntime": ".onnx", "openvino": ".xml"}
+_TC_OPTIONS: dict[str, dict[str, Any]] = {
+    "tc-inline": {"inline_kernels": True},
+    "tc-fast": {"math": "fast"},
+    "tc-int8": {"quantize": "int8"},
+    "tc-tuned": {"tune": True},
+}
 
 
-def build_package(case: Case, compiler: str, folder: Path, alone: bool) -> dict[str, Any]:
-    """The package's `path`, build `seconds` and whether it was built `alone`, or `failed` with the reason.
+def build_package(case: Case, compiler: str, folder: Path, alone: bool, reuse: bool = True) -> dict[str, Any]:
+    """The package's `path`, build `seconds` and `cpu_seconds` and whether it was built `alone`, or why it `failed`.
 
-    A peer's package that `folder` already holds is reused, with the time recorded for it. tc's is always built anew.
+    With `reuse`, a peer's package that `folder` already holds is kept, with the times recorded for it. tc's is always
+    built anew.
     """
-    ours = compiler.startswith("tc")
-    stem = f"{case.label}-{compiler}" + ("" if ours else f"-torch{torch.__version__}")
-    package, note = folder / (stem + _SUFFIXES[compiler]), folder / f"{stem}.json"
-    if not ours and package.exists() and note.exists():
+    family = compiler.split("-")[0]
+    held = (
+        f"-{case.arch}" if case.arch != "native" and family in ("tc", "aoti") else ""
+    )  # others compile on loading
+    stem = f"{case.label}{held}-{compiler}" + ("" if family == "tc" else f"-torch{torch.__version__}")
+    package, note = folder / (stem + _SUFFIXES[family]), folder / f"{stem}.json"
+    if reuse and family != "tc" and package.exists() and note.exists():
         return {**json.loads(note.read_text()), "path": str(package), "reused": True}
 
+    note.unlink(missing_ok=True)
     job = {"case": dataclasses.asdict(case), "compiler": compiler, "package": str(package), "note": str(note)}
     with tempfile.TemporaryDirectory(prefix="tc-caches-") as caches:
         environment = {
@@ -37,6 +49,8 @@ def build_package(case: Case, compiler: str, folder: Path, alone: bool) -> dict[
             "TRITON_CACHE_DIR": f"{caches}/triton",
             "TMPDIR": caches,  # Inductor keeps its precompiled headers here, outside its cache folder
             "TORCHINDUCTOR_FREEZING": "1",
+            "ORT_DISABLE_TELEMETRY": "1",
+            **(AVX2_ENVIRONMENT if case.arch == "avx2" else {}),
         }
         command = [sys.executable, "-m", "benchmarks.build", json.dumps({**job, "alone": alone})]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -55,18 +69,32 @@ def _export_dynamic(module: torch.nn.Module, args: Inputs) -> torch.export.Expor
     return torch.export.export(module, args, dynamic_shapes=shapes)
 
 
-def _compile(compiler: str, program: torch.export.ExportedProgram, package: str) -> None:
+def _compile(case: Case, compiler: str, program: torch.export.ExportedProgram, package: str) -> None:
     """Each compiler's imports are part of its build time."""
-    if compiler == "aoti":
+    if compiler.startswith("aoti"):
         from torch._inductor import aoti_compile_and_package
 
-        aoti_compile_and_package(program, package_path=package, inductor_configs={"freezing": True})
+        settings = {"freezing": True, "max_autotune": compiler == "aoti-autotune"}
+        aoti_compile_and_package(program, package_path=package, inductor_configs=settings)
+    elif compiler == "openvino":
+        openvino = import_openvino()
+        model = openvino.convert_model(program)
+        model.reshape({k: list(arg.shape) for k, arg in enumerate(program.example_inputs[0])})
+        openvino.save_model(model, package, compress_to_fp16=False)
     elif compiler == "onnxruntime":
         torch.onnx.export(program, (), package, dynamo=True, verbose=False)
     else:
         import toolchain
 
-        toolchain.build(program, output=package)
+        options = _TC_OPTIONS.get(compiler, {}) | ({} if case.arch == "native" else {"arch": case.arch})
+        if options.get("tune"):
+            options["tuning"] = Path(tempfile.gettempdir(), "tuning.json")
+        toolchain.build(program, output=package, **options)
+
+
+def _cpu_seconds() -> float:
+    """Of this process and the compilers that it has run."""
+    return sum(os.times()[:4])
 
 
 def _main(job: dict[str, Any]) -> None:
@@ -75,9 +103,10 @@ def _main(job: dict[str, Any]) -> None:
     case = Case(**job["case"])
     module, args = case.convert(*case.load())
     program = _export_dynamic(module, args) if job["compiler"] == "tc-dynamic" else torch.export.export(module, args)
-    start = time.perf_counter()
-    _compile(job["compiler"], program, job["package"])
-    Path(job["note"]).write_text(json.dumps({"seconds": time.perf_counter() - start, "alone": job["alone"]}))
+    start, cpu_start = time.perf_counter(), _cpu_seconds()
+    _compile(case, job["compiler"], program, job["package"])
+    times = {"seconds": time.perf_counter() - start, "cpu_seconds": _cpu_seconds() - cpu_start}
+    Path(job["note"]).write_text(json.dumps({**times, "alone": job["alone"]}))
 
 
 if __name__ == "__main__":

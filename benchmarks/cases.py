@@ -16,6 +16,7 @@ class Case:
     device: str
     dtype: str
     pretrained: bool
+    arch: str = "native"  # "avx2" holds every contender to that instruction set
 
     @property
     def label(self) -> str:

@@ -1,6 +1,7 @@
 """How each contender is loaded and called."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
 
@@ -8,31 +9,46 @@ import torch
 
 import toolchain
 from benchmarks.cases import Case, Inputs
+from benchmarks.peers import LOADERS
+from benchmarks.probes import without_avx512
 
 # Each contender, with the compiler whose package it runs.
 COMPILERS = {
     "eager": None,
     "aoti": "aoti",
+    "aoti-autotune": "aoti-autotune",
     "aoti-graph": "aoti",
     "onnxruntime": "onnxruntime",
-    "tc": "tc",
-    "tc-dynamic": "tc-dynamic",
+    "openvino": "openvino",
+    **{name: name for name in ("tc", "tc-dynamic", "tc-inline", "tc-fast", "tc-int8", "tc-tuned")},
 }
+_ON_REQUEST = {"cpu": ("tc-inline", "tc-fast", "tc-int8", "tc-tuned")}
+_ON_REQUEST["cuda"] = (*_ON_REQUEST["cpu"], "aoti-autotune")
+_PACKAGES = {"onnxruntime": ("onnxruntime", "onnxscript"), "openvino": ("openvino",)}
+
+
+def usual_contenders(device: str) -> list[str]:
+    return [name for name in COMPILERS if name not in _ON_REQUEST[device]]
 
 
 def enters(contender: str, case: Case) -> bool:
-    if contender == "onnxruntime":
-        installed = find_spec("onnxruntime") is not None and find_spec("onnxscript") is not None
-        return installed and (case.device, case.dtype) == ("cpu", "float32")
+    if contender in _PACKAGES:
+        installed = all(find_spec(package) for package in _PACKAGES[contender])
+        stateless = case.model != "smollm2_decode"  # their exporters turn a cache into a constant that each call copies
+        return installed and stateless and (case.device, case.dtype) == ("cpu", "float32")
     if contender == "aoti-graph":
         return case.device == "cuda"
     return contender != "tc-dynamic" or case.model == "minilm"
 
 
-def load_contender(contender: str, package: str, args: Inputs, threads: int) -> Callable[[], Any]:
+def load_contender(contender: str, package: str, args: Inputs, threads: int, arch: str = "native") -> Callable[[], Any]:
     """A function that runs the package once on `args`."""
-    if contender == "onnxruntime":
-        return _onnx_runtime(package, args, threads)
+    if contender in _PACKAGES:
+        arrays = [arg.numpy() for arg in args]
+        with without_avx512() if (contender, arch) == ("onnxruntime", "avx2") else nullcontext():
+            run = LOADERS[contender](package, threads)
+            run(arrays)  # by now it has chosen its kernels
+        return lambda: run(arrays)
     if contender.startswith("aoti"):
         from torch._inductor import aoti_load_package
 
@@ -59,13 +75,3 @@ def _replayed(model: Callable[..., Any], args: Inputs) -> Callable[[], Any]:
         return output
 
     return replay
-
-
-def _onnx_runtime(package: str, args: Inputs, threads: int) -> Callable[[], Any]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(package, options, providers=["CPUExecutionProvider"])
-    feeds = {port.name: arg.numpy() for port, arg in zip(session.get_inputs(), args)}
-    return lambda: session.run(None, feeds)[0]

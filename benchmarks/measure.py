@@ -9,13 +9,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.cases import Case, other_inputs
+from benchmarks.cases import Case, Inputs, other_inputs
 from benchmarks.contenders import COMPILERS, load_contender
+from benchmarks.probes import peak_flops
 
 _SETTLE_SECONDS = 0.25  # thread pools spin for up to 0.2 s after a call, and would steal the next contender's cores
 _TURN_SECONDS = {"cpu": 0.4, "cuda": 0.03}
 _FLOAT32_LIMITS = {"cpu": 1e-4, "cuda": 1e-3}
+_LOSSY_LIMITS = {"tc-int8": 0.1, "tc-fast": 1e-2}  # these trade accuracy away, so the limit only catches a fault
 
 
 def measure_case(
@@ -24,6 +28,7 @@ def measure_case(
     module, example = case.load()
     args = other_inputs(example)
     reference = module(*args)
+    floor = _floor(case, module, args, threads) if case.device == "cpu" else {}
     module, args = case.convert(module, args)
     # In 16 bits nothing matches float32 closely, so the yardstick is eager's own error.
     limit = _FLOAT32_LIMITS[case.device] if case.dtype == "float32" else 2 * _error(module(*args), reference)
@@ -36,20 +41,28 @@ def measure_case(
             results[name] = {"failed": build["failed"]}
             continue
         try:
-            call = load_contender(name, build["path"], args, threads) if build else lambda: module(*args)
+            call = load_contender(name, build["path"], args, threads, case.arch) if build else lambda: module(*args)
             call()  # the second call is the one checked, since the first may differ: it captures a CUDA graph
             error = _error(call(), reference)
         except Exception as failure:  # one contender's fault should not cost the others' results
             results[name] = {"failed": f"{type(failure).__name__}: {failure}"}
             continue
         calls[name] = call
-        results[name] = {"error": error, "accurate": error <= limit, "build": build}
+        results[name] = {"error": error, "accurate": error <= _LOSSY_LIMITS.get(name, limit), "build": build}
 
     for name, times in _time_interleaved(calls, case.device, rounds).items():
         results[name] |= {"median_ms": statistics.median(times), "min_ms": min(times), "calls": len(times)}
     if "tc" in calls:
         results["tc"]["profile"] = _profile(builds["tc"]["path"], threads)
-    return {"model": case.model, "batch": case.batch, "error_limit": limit, "contenders": results}
+    return {"model": case.model, "batch": case.batch, "error_limit": limit, "contenders": results, **floor}
+
+
+def _floor(case: Case, module: torch.nn.Module, args: Inputs, threads: int) -> dict[str, float]:
+    """The time that the matrix products, convolutions and attention of eager would take at the processor's peak."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        module(*(arg[:1] for arg in args))
+    peak = peak_flops(case.arch, threads)
+    return {"peak_gflops": peak / 1e9, "floor_ms": case.batch * counter.get_total_flops() / peak * 1e3}
 
 
 def _error(actual: Any, reference: torch.Tensor) -> float:
