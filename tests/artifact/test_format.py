@@ -77,7 +77,7 @@ def test_level_0_keeps_the_model_private(built, tmp_path):
     for secret in (b"model.py", b"secret()", b"hidden", b"// add_floats", b"Provenance debug handles"):
         assert secret in built.read_bytes() and secret not in private.read_bytes()
     assert "secret()" in (tmp_path / "m.trace" / "trace.log").read_text()
-    with Artifact(private) as artifact:
+    with Artifact(private.rename(tmp_path / "alone.tc")) as artifact:
         assert artifact.wrapper_source() is None and artifact.kernel_source("add_floats") is None
         with pytest.raises(ArtifactError, match="provenance level 0"):
             artifact.provenance()

@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ import orjson
 from toolchain.artifact import members
 from toolchain.artifact.manifest import Manifest
 from toolchain.errors import ArtifactError
+from toolchain.trace.folder import Trace, trace_folder
 from toolchain.trace.record import Provenance
 
 if TYPE_CHECKING:
@@ -76,19 +78,36 @@ class Artifact:
                 pass
 
     def provenance(self) -> Provenance:
+        """At provenance level 0 it comes from the build's trace folder, like the sources."""
         if members.PROVENANCE not in self.members:
-            raise ArtifactError(f"{self.path} was built at provenance level 0, so it holds no provenance")
+            if isinstance(self._trace, Trace):
+                return self._trace.record
+            raise ArtifactError(
+                f"{self.path} was built at provenance level 0, so it holds only keys, and {self._trace}"
+            )
         if self._provenance is None:
             self._provenance = Provenance.from_json(self._json(members.PROVENANCE))
         return self._provenance
 
     def wrapper_source(self) -> str | None:
-        return self.read(members.WRAPPER).decode() if members.WRAPPER in self.members else None
+        if members.WRAPPER in self.members:
+            return self.read(members.WRAPPER).decode()
+        return self._trace.wrapper if isinstance(self._trace, Trace) else None
 
     def kernel_source(self, name: str) -> str | None:
-        """None for a fallback, and at provenance level 0."""
+        """None for a fallback, and at provenance level 0 without the trace folder."""
         kernel = self.manifest.kernel(name)
-        return self.read(kernel.source).decode() if kernel and kernel.source else None
+        if kernel and kernel.source:
+            return self.read(kernel.source).decode()
+        return self._trace.kernels.get(name) if kernel and isinstance(self._trace, Trace) else None
+
+    @cached_property
+    def _trace(self) -> Trace | str:
+        """What the trace folder holds, or why it cannot be used."""
+        try:
+            return Trace.read(trace_folder(self.path), self.manifest.build_id)
+        except ArtifactError as error:
+            return str(error)
 
     def example_inputs(self) -> "dict[str, np.ndarray] | None":
         """The inputs that the model was exported with, by name. None if the exported program had none."""
