@@ -22,6 +22,8 @@ from toolchain.trace.record import Provenance
 if TYPE_CHECKING:
     import numpy as np
 
+    from toolchain.trace.buffers import BufferTable
+
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, lengths of the name and of the extra field
 _LOCAL_SIGNATURE = b"PK\x03\x04"
 _SLICE_BYTES = 1 << 20
@@ -88,6 +90,12 @@ class Artifact:
         if self._provenance is None:
             self._provenance = Provenance.from_json(self._json(members.PROVENANCE))
         return self._provenance
+
+    def buffer_table(self) -> "BufferTable | None":
+        """None if the artifact is older than the table."""
+        from toolchain.trace.buffers import BufferTable
+
+        return BufferTable.from_json(self._json(members.BUFFERS)) if members.BUFFERS in self.members else None
 
     def wrapper_source(self) -> str | None:
         if members.WRAPPER in self.members:

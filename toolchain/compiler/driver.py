@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from toolchain.compiler.codegen import cache, native
 from toolchain.compiler.codegen.backend import Backend
 from toolchain.compiler.codegen.cpp.backend import CppBackend
+from toolchain.compiler.codegen.probe import probe_library
 from toolchain.compiler.dump import Dump
 from toolchain.compiler.frontend.export import export_program
 from toolchain.compiler.frontend.importer import import_program
@@ -81,6 +82,8 @@ def build(
         # The runtime depends on no model, so it compiles into the cache meanwhile. Packaging reports any failure.
         for job in native.runtime_jobs(backend.target.device):
             pool.submit(native.compile_object, *job)
+        if backend.target.device == "cpu":
+            pool.submit(probe_library)
         history = History() if options.provenance == 2 else None
         planned = plan_program(program, backend.target, Dump(options.dump), progress, history)
     code = backend.compile(planned.plan.kernels, progress)

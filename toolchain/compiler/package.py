@@ -19,12 +19,14 @@ from toolchain.artifact.tensors import RawTensor, encode_safetensors
 from toolchain.artifact.writer import ArtifactWriter
 from toolchain.compiler.codegen import native
 from toolchain.compiler.codegen.backend import Backend, KernelCode
+from toolchain.compiler.codegen.probe import probe_library
 from toolchain.compiler.codegen.sizes import Sizes, analyse_sizes
 from toolchain.compiler.codegen.wrapper import generate_wrapper
 from toolchain.compiler.ir.plan import ALIGNMENT, Callback, Launch, Plan, Space
 from toolchain.compiler.ir.program import Port, Program, Tree
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.options import Options, Progress, no_progress
+from toolchain.compiler.planning.table import buffer_table
 from toolchain.errors import BuildError, InternalError, UnsupportedError
 from toolchain.runtime.abi import ABI_VERSION
 from toolchain.trace.folder import Trace, trace_folder
@@ -59,6 +61,9 @@ def package(
         writer.add_aligned(members.WEIGHTS, _weight_chunks(plan))
         writer.add(members.MANIFEST, described.to_json())
         writer.add(members.HEADER, (native.RUNTIME_FOLDER / members.HEADER).read_bytes())
+        writer.add(members.BUFFERS, orjson.dumps(buffer_table(plan)))
+        if described.device == "cpu":
+            writer.add(members.PROBE, probe_library(described.machine))
         if program.examples is not None:
             writer.add(members.EXAMPLES, _examples(program.signature.inputs, program.examples))
         if options.provenance:

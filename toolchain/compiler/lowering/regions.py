@@ -15,6 +15,7 @@ from toolchain.compiler.lowering import kernels
 from toolchain.compiler.lowering.expand import ChannelsLast, expand
 from toolchain.compiler.lowering.kernels import Destination
 from toolchain.compiler.lowering.values import Values
+from toolchain.compiler.passes.weights import is_plain_view
 from toolchain.compiler.target import Target
 
 
@@ -31,10 +32,10 @@ class Lowered:
     weights: dict[g.Data, Buffer] = field(default_factory=dict)
     temporaries: int = 0
 
-    def temporary(self, kind: TensorType, order: Sequence[int] | None = None) -> Buffer:
+    def temporary(self, kind: TensorType, order: Sequence[int] | None = None, node: str = "") -> Buffer:
         self.temporaries += 1
         strides = shapes.dense_strides(kind.shape, order)
-        return Buffer(f"buf{self.temporaries - 1}", Space.ARENA, kind.dtype, kind.shape, strides)
+        return Buffer(f"buf{self.temporaries - 1}", Space.ARENA, kind.dtype, kind.shape, strides, node=node)
 
 
 def _whole(buffer: Buffer) -> Destination:
@@ -55,7 +56,7 @@ class _Region:
     ) -> None:
         self.lowered = lowered
         self.graph = expand(graph, lowered.names, lowered.target)
-        self.roots = choose_roots(self.graph)
+        self.roots, self.users = choose_roots(self.graph), self.graph.users()
         self.homes: dict[Node, Buffer] = dict(zip(self.graph.inputs, inputs, strict=True))
         self.outputs = [(output.node, to) for output, to in zip(self.graph.outputs, outputs, strict=True)]
         self.steps: list[Step] = []
@@ -134,8 +135,15 @@ class _Region:
             space = Space.WEIGHT if isinstance(node.op, g.Constant) else Space.STATE
             tensor = data.tensor.resolve_neg().contiguous(memory_format=torch.contiguous_format)
             strides = shapes.dense_strides(node.shape)
-            known[data] = Buffer(f"{space}{len(known)}", space, node.dtype, node.shape, strides, data=tensor)
+            name, served = f"{space}{len(known)}", self.first_reader(node).origins[0]
+            known[data] = Buffer(name, space, node.dtype, node.shape, strides, data=tensor, node=served)
         return known[data]
+
+    def first_reader(self, node: Node) -> Node:
+        """The first node that does more with a value than view it."""
+        while self.users[node] and is_plain_view(node := self.users[node][0]):
+            pass
+        return node
 
     def lower_tensor(self, node: Node) -> Buffer:
         op = node.op
@@ -145,7 +153,7 @@ class _Region:
             wanted = (0, *range(2, len(node.shape)), 1) if isinstance(op, ChannelsLast) else self.roots.orders.get(node)
             if isinstance(op, g.Scatter | g.Matmul):
                 wanted = None
-            made.append(self.reserved.get(node) or self.lowered.temporary(node.type, wanted or order))
+            made.append(self.reserved.get(node) or self.lowered.temporary(node.type, wanted or order, node.origins[0]))
             return made[0]
 
         if 0 in node.shape:

@@ -1,0 +1,45 @@
+"""Works out the size formulas that an artifact stores, without running them as code."""
+
+import ast
+import operator
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from toolchain.errors import ArtifactError
+
+Size = int | str  # a string is a formula of the size symbols, in Python's syntax
+
+_OPERATORS = MappingProxyType(
+    {
+        ast.Add: operator.add,
+        ast.Sub: operator.sub,
+        ast.Mult: operator.mul,
+        ast.FloorDiv: lambda a, b: a // b if b else 0,  # a zero divisor is the extent of an empty tensor
+        ast.Mod: lambda a, b: a % b if b else 0,
+        ast.GtE: operator.ge,
+    }
+)
+
+
+def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
+    if isinstance(size, int):
+        return size
+
+    def value(node: ast.expr) -> int:
+        match node:
+            case ast.Constant(int(number)):
+                return number
+            case ast.Name(name):
+                return symbols[name]
+            case ast.UnaryOp(ast.USub(), operand):
+                return -value(operand)
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return int(_OPERATORS[type(op)](value(left), value(right)))  # type: ignore[operator]
+            case ast.Call(ast.Name("max"), [left, right]):
+                return max(value(left), value(right))
+        raise ValueError
+
+    try:
+        return value(ast.parse(size, mode="eval").body)
+    except (SyntaxError, ValueError, KeyError, TypeError, RecursionError):
+        raise ArtifactError(f"the artifact is damaged: {size!r} is not a formula of its sizes") from None
