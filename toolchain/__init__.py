@@ -3,13 +3,28 @@
 `build` compiles a model to one file, and `load` runs that file. Only `build` needs PyTorch.
 """
 
+import importlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolchain.compiler.options import Options, Progress, as_path, no_progress
 from toolchain.errors import ArtifactError, BuildError, InputError, RunError, ToolchainError, UnsupportedError
-from toolchain.runtime.model import Model, load
+from toolchain.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from toolchain.runtime.model import Model, load
+else:
+
+    def __getattr__(name: str) -> Any:
+        """The loader imports NumPy, which the commands that only read an artifact need not wait for."""
+        if name not in ("Model", "load"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("toolchain.runtime.model"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "ArtifactError",
@@ -19,6 +34,7 @@ __all__ = [
     "RunError",
     "ToolchainError",
     "UnsupportedError",
+    "__version__",
     "build",
     "load",
 ]
@@ -72,7 +88,12 @@ def build(
         source_root=None if source_root is None else as_path("source_root", source_root).absolute(),
         dump=None if dump is None else as_path("dump", dump),
     )
-    from toolchain.compiler import driver
+    try:
+        from toolchain.compiler import driver
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise BuildError("building needs PyTorch, which is not installed: pip install torch") from error
 
     driver.build(program, path, options, dynamic_shapes, progress)
     return path

@@ -8,26 +8,37 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 import toolchain
 from toolchain.artifact.reader import Artifact
-from toolchain.cli.arguments import FILE, FLOAT_DTYPES, json_option, verbose_option
+from toolchain.cli.arguments import FILE, FLOAT_DTYPES, json_option
 from toolchain.cli.documents import describe_artifact
 from toolchain.cli.inspect import overview
 from toolchain.cli.output import Printer, print_json
 from toolchain.cli.progress import show_progress
+from toolchain.compiler.collector import young_collections_only
 from toolchain.compiler.options import CHOICES
 from toolchain.errors import ArtifactError, BuildError
 from toolchain.trace.folder import trace_folder
 
 
+def _architectures(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    from toolchain.compiler.codegen.cpp.machines import MACHINES
+
+    return [name for name in ("native", *MACHINES, "sm_80", "sm_90", "sm_100") if name.startswith(typed)]
+
+
 @click.command("build")
-@click.argument("source")
+@click.argument("source", shell_complete=lambda ctx, param, typed: [CompletionItem(typed, type="file")])
 @click.option("--output", "-o", type=FILE, default="model.tc", show_default=True, help="The artifact to write.")
 @click.option("--device", type=click.Choice(CHOICES["device"]), help="[default: where the example inputs are]")
 @click.option("--dtype", type=FLOAT_DTYPES, help="Convert the floating-point weights and inputs first.")
 @click.option(
-    "--arch", metavar="A", help="avx2, avx512, neon, generic, or sm_90 and the like.  [default: this machine]"
+    "--arch",
+    metavar="A",
+    shell_complete=_architectures,
+    help="native, avx2, avx512, neon, generic, or sm_90 and the like.  [default: this machine]",
 )
 @click.option(
     "--input", "inputs", multiple=True, metavar="NAME=SHAPE[:DTYPE]", help="An example: input_ids=1x128:int64."
@@ -64,8 +75,8 @@ from toolchain.trace.folder import trace_folder
 )
 @click.option("--dump", type=click.Path(file_okay=False, path_type=Path), help="Write the IR after every pass here.")
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing but errors.")
-@verbose_option
 @json_option
+@young_collections_only()
 def command(
     source: str,
     output: Path,
@@ -98,8 +109,10 @@ def command(
     with redirect_stdout(sys.stderr), show_progress(quiet) as progress:  # the model's own prints are not our output
         progress("Starting PyTorch", 0, 0)
         from toolchain.compiler.frontend.sources import load_source
+        from toolchain.compiler.package import check_writable
 
         _check_syntax(inputs, dynamic)
+        check_writable(output)  # before a download and an export
         progress("Loading and exporting the model", 0, 0)
         program = load_source(source, inputs, dynamic, dtype)
         path = toolchain.build(program, output, progress=progress, **options)

@@ -1,5 +1,6 @@
 """The `tc` program. Commands are imported when used, so that those which need no PyTorch start fast."""
 
+import difflib
 import importlib
 import os
 import sys
@@ -8,9 +9,14 @@ from typing import Any
 
 import click
 
+from toolchain.cli.arguments import verbose_option
 from toolchain.errors import InternalError, ToolchainError
+from toolchain.version import VERSION
 
-COMMANDS = ("build", "run", "provenance", "inspect", "verify", "diff", "check", "report", "trace", "ops")
+COMMANDS = (
+    *("build", "run", "provenance", "inspect", "verify", "diff", "check", "report", "trace"),
+    *("ops", "cache", "doctor", "completion"),
+)
 
 
 class _Program(click.Group):
@@ -18,17 +24,31 @@ class _Program(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"toolchain.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        if cmd_name not in COMMANDS:
+            return None
+        command = importlib.import_module(f"toolchain.cli.{cmd_name}").command
+        return command if any(param.name == "verbose" for param in command.params) else verbose_option(command)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            for near in difflib.get_close_matches(args[0], COMMANDS, 1):
+                ctx.fail(f"No such command {args[0]!r}. Did you mean {near!r}?")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        if os.environ.get("NO_COLOR"):
+            ctx.color = False
         try:
             return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise  # click ends the program in the usual way for each
         except Exception as error:
-            if os.environ.get("TC_TRACEBACK") or ctx.meta.get("verbose"):
+            from toolchain.cli.output import _CONTROL
+
+            if os.environ.get("TC_TRACEBACK") or ctx.params["verbose"] or ctx.meta.get("verbose"):
                 traceback.print_exc()
-            click.echo(f"{click.style('error:', fg='red', bold=True)} {_explain(error)}", err=True)
+            message = "\n".join(_CONTROL.sub("?", line) for line in _explain(error).split("\n"))
+            click.echo(f"{click.style('error:', fg='red', bold=True)} {message}", err=True, color=ctx.color)
             sys.exit(1)
 
 
@@ -41,12 +61,13 @@ def _explain(error: Exception) -> str:
         return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
     if isinstance(error, MemoryError):
         return "out of memory"
-    return f"{type(error).__name__}: {error}\nThis is a bug in tc. Set TC_TRACEBACK=1 to see where it happened."
+    return f"{type(error).__name__}: {error}\nThis is a bug in tc. Add --verbose to see where it happened."
 
 
 @click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(package_name="toolchain", prog_name="tc")
-def main() -> None:
+@click.version_option(VERSION, prog_name="tc")
+@click.option("--verbose", "-v", is_flag=True, help="Show an error's traceback.")
+def main(verbose: bool) -> None:
     """Compile PyTorch models ahead of time, run them, and trace every kernel to its source line.
 
     Where ARTIFACT is left out, tc takes $TC_ARTIFACT, else the only *.tc file in the current folder.

@@ -12,6 +12,7 @@ from toolchain.compiler.codegen import cache, native
 from toolchain.compiler.codegen.backend import Backend
 from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.codegen.probe import probe_library
+from toolchain.compiler.collector import young_collections_only
 from toolchain.compiler.dump import Dump
 from toolchain.compiler.frontend.export import export_program
 from toolchain.compiler.frontend.importer import import_program
@@ -66,6 +67,7 @@ def plan_program(
 
 
 @cache.in_use()
+@young_collections_only()
 def build(
     source: Any, output: Path, options: Options, dynamic_shapes: Any = None, progress: Progress = no_progress
 ) -> None:

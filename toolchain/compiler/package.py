@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +30,7 @@ from toolchain.errors import BuildError, InternalError, UnsupportedError
 from toolchain.runtime.abi import ABI_VERSION
 from toolchain.trace.folder import Trace, trace_folder
 from toolchain.trace.record import Provenance
+from toolchain.version import VERSION
 
 _SUFFIXES = {"cpp": "cpp", "triton": "py"}
 # The wrapper runs once per call and is mostly a list of calls, so optimising it would only slow the build.
@@ -184,13 +184,6 @@ def _launch(site: Launch | Callback, sizes: Sizes, backend: Backend, record: Pro
     )
 
 
-def _version() -> str:
-    try:
-        return metadata.version("toolchain")
-    except metadata.PackageNotFoundError:
-        return "unknown"
-
-
 def _manifest(
     program: Program,
     plan: Plan,
@@ -206,7 +199,7 @@ def _manifest(
     return manifest.Manifest(
         format_version=manifest.FORMAT_VERSION,
         abi_version=ABI_VERSION,
-        producer={"toolchain": _version(), "torch": str(torch.__version__)},
+        producer={"toolchain": VERSION, "torch": str(torch.__version__)},
         device=target.device,
         arch=target.arch,
         machine=os.uname().machine,
