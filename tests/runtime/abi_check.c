@@ -20,9 +20,24 @@ static void note(void* model, int32_t handle, const char* key, int64_t count, do
   REFUSED(tc_model_reset(model, &error), TC_ERROR_USAGE, "callback");
 }
 
+static int open_hooks, hooked;
+
+static void* begin(void* user, const tc_launch* launch) {
+  EXPECT(user == &hooked && open_hooks++ == 0 && launch->size >= sizeof *launch && launch->handle == ++hooked);
+  EXPECT(strcmp(launch->name, "add_floats") == 0 && launch->key[11] == '0' + hooked && launch->grid[0] == 0);
+  EXPECT(launch->input_count == 2 && launch->output_count == 1 && launch->inputs[1].dtype == TC_FLOAT32);
+  EXPECT(launch->inputs[0].rank == 1 && launch->inputs[0].shape[0] == (hooked == 3 ? 2 : 3));
+  return launch->outputs[0].data;
+}
+
+static void end(void* user, const tc_launch* launch, void* context) {
+  EXPECT(user == &hooked && --open_hooks == 0 && context == launch->outputs[0].data);
+  EXPECT(launch->handle != 3 || ((float*)context)[1] == 10);
+}
+
 int main(int argc, char** argv) {
   const tc_model_info* info = tc_model_describe();
-  EXPECT(argc == 2 && tc_abi_version() == 1 && info->size == sizeof *info && strcmp(info->device, "cpu") == 0);
+  EXPECT(argc == 2 && tc_abi_version() >= TC_ABI_VERSION && info->size >= sizeof *info && strcmp(info->device, "cpu") == 0);
   EXPECT(info->input_count == 2 && info->output_count == 2 && info->launch_count == 3 && info->state_bytes == 12);
   EXPECT(info->inputs[0].shape[0] == 3 && info->inputs[1].shape[0] == TC_DYNAMIC && info->inputs[1].strides[0] == 1);
   EXPECT(strcmp(info->outputs[1].name, "double") == 0 && info->outputs[1].dtype == TC_FLOAT32);
@@ -72,12 +87,18 @@ int main(int argc, char** argv) {
   SPOILED(in[1].strides[0], 2, TC_ERROR_INPUT, "has strides [2], but the model takes strides [1]");
   SPOILED(in[1].data, NULL, TC_ERROR_INPUT, "null");
   SPOILED(in[1].data, (char*)y + 1, TC_ERROR_INPUT, "aligned to 4");
+  SPOILED(out[1].data, total + 1, TC_ERROR_USAGE, "shares memory with output 'total'");
   SPOILED(out[1].data, y + 1, TC_ERROR_USAGE, "shares memory with input 'y'");
 
   EXPECT(RUN(NULL) == TC_OK && tc_model_wait(model, &error) == TC_OK && error.message[0] == 0);
   EXPECT(total[0] == 12 && total[2] == 34 && twice[1] == 10);
   tc_run_options profiling = {.size = sizeof profiling, .profiler = note, .profiler_user = model};
   EXPECT(RUN(&profiling) == TC_OK && total[0] == 13 && profiled[1] == 1 && profiled[3] == 1);
+  tc_run_options hooks = {.size = sizeof hooks, .launch_begin = begin, .launch_end = end, .launch_user = &hooked};
+  twice[1] = 0;
+  EXPECT(RUN(&hooks) == TC_OK && hooked == 3 && open_hooks == 0);
+  hooks.size = offsetof(tc_run_options, launch_begin);
+  EXPECT(RUN(&hooks) == TC_OK && hooked == 3);
   in[1].shape[0] = 1;
   EXPECT(tc_model_reset(model, &error) == TC_OK && RUN(NULL) == TC_OK && total[0] == 12 && out[1].shape[0] == 1);
   tc_model_destroy(model);

@@ -9,7 +9,7 @@ from toolchain.compiler.codegen.backend import KernelCode
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph
-from toolchain.compiler.ir.loops import Kernel, Kind
+from toolchain.compiler.ir.loops import Kernel, Kind, Param
 from toolchain.compiler.ir.plan import Buffer, Callback, Launch, Plan, Space, walk
 from toolchain.compiler.ir.program import Port, Program, Signature
 from toolchain.compiler.options import Options
@@ -136,7 +136,9 @@ class Handmade:
         return {"handle": self.handles, "costs": ((f"node_{self.handles}", 1),)}
 
     def launch(self, name, buffers, sizes, **more):
-        kernel = Kernel(Kind.POINTWISE, (), (), (), (), ())
+        """The last buffer counts as the one that is written."""
+        params = tuple(Param(buffer.dtype, k == len(buffers) - 1) for k, buffer in enumerate(buffers))
+        kernel = replace(Kernel(Kind.POINTWISE, (), (), (), (), ()), params=params)
         return Launch(name=name, kernel=kernel, buffers=tuple(buffers), sizes=tuple(sizes), **self._site(), **more)
 
     def add(self, a, b, out):

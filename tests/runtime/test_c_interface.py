@@ -66,6 +66,8 @@ def test_the_ctypes_mirror_matches_the_header(folder):
     structures = {
         "tc_error": abi.Error,
         "tc_tensor": abi.Tensor,
+        "tc_model_info": abi.ModelInfo,
+        "tc_launch": abi.Launch,
         "tc_fallback_call": abi.FallbackCall,
         "tc_create_options": abi.CreateOptions,
         "tc_run_options": abi.RunOptions,

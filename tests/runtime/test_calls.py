@@ -76,7 +76,7 @@ def test_outputs_are_fresh_and_outlive_the_model(tmp_path):
         (GRID.astype(str), "has dtype str"),
         (torch.zeros(3, 4, dtype=torch.float8_e5m2), "has dtype float8_e5m2"),
         (GRID[:2], r"has shape \[2, 4\], but dimension 0 must be 3: the model was built for shape \[3, 4\]"),
-        (GRID.tolist(), "must be a torch tensor or a NumPy array, not list"),
+        (GRID.tolist(), "must be a torch tensor, a NumPy array or a DLPack tensor, not list"),
         (None, "not NoneType"),
         (np.ma.masked_less(GRID, 3), "masked array"),
         (torch.zeros(3, 4).to_sparse(), "sparse"),

@@ -20,7 +20,7 @@ from toolchain.compiler.codegen import native
 from toolchain.compiler.codegen.backend import Backend, KernelCode
 from toolchain.compiler.codegen.probe import probe_library
 from toolchain.compiler.codegen.sizes import Sizes, analyse_sizes
-from toolchain.compiler.codegen.wrapper import generate_wrapper
+from toolchain.compiler.codegen.wrapper import generate_wrapper, seal_library
 from toolchain.compiler.ir.plan import ALIGNMENT, Callback, Launch, Plan, Space
 from toolchain.compiler.ir.program import Port, Program, Tree
 from toolchain.compiler.ir.sym import Sym
@@ -58,7 +58,7 @@ def package(
     described = replace(described, build_id=trace.build_id)
     with _writing(output), ThreadPoolExecutor(1) as pool, ArtifactWriter(output) as writer:
         library = pool.submit(_build_library, wrapper, kernel_objects, backend.target.device)
-        writer.add_aligned(members.WEIGHTS, _weight_chunks(plan))
+        weights_crc32 = writer.add_aligned(members.WEIGHTS, _weight_chunks(plan))
         writer.add(members.MANIFEST, described.to_json())
         writer.add(members.HEADER, (native.RUNTIME_FOLDER / members.HEADER).read_bytes())
         writer.add(members.BUFFERS, orjson.dumps(buffer_table(plan)))
@@ -72,7 +72,7 @@ def package(
         for kernel in described.kernels:
             if kernel.source is not None:
                 writer.add(kernel.source, code[kernel.name].source.encode())
-        writer.add(members.LIBRARY, library.result(), executable=True)
+        writer.add(members.LIBRARY, seal_library(library.result(), weights_crc32), executable=True)
         for name, data in trace.files(trace.build_id).items():
             writer.add_beside(trace_folder(output) / name, data)
 

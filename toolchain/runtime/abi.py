@@ -3,17 +3,17 @@
 import _ctypes
 import ctypes
 import os
-import secrets
 import tempfile
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from enum import IntEnum
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 MAX_RANK = 16
 DYNAMIC = -1
 
 CREATE_COPY_WEIGHTS = 1
 CREATE_NO_CUDA_GRAPHS = 2
+CREATE_NO_CHECKSUM = 4
 RUN_WAIT = 1
 
 DTYPE_CODES = {
@@ -70,6 +70,40 @@ class Tensor(ctypes.Structure):
     )
 
 
+class ModelInfo(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("device", c_char_p),
+        ("arch", c_char_p),
+        ("inputs", c_void_p),
+        ("outputs", c_void_p),
+        ("launch_keys", POINTER(c_char_p)),
+        ("input_count", c_int32),
+        ("output_count", c_int32),
+        ("launch_count", c_int32),
+        ("needs_fallback", c_int32),
+        ("weight_bytes", c_int64),
+        ("state_bytes", c_int64),
+        ("weights_crc32", c_int64),
+    )
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("name", c_char_p),
+        ("key", c_char_p),
+        ("inputs", POINTER(Tensor)),
+        ("outputs", POINTER(Tensor)),
+        ("input_count", c_int32),
+        ("output_count", c_int32),
+        ("handle", c_int32),
+        ("reserved", c_int32),
+        ("grid", c_int64 * 3),
+        ("stream", c_void_p),
+    )
+
+
 class FallbackCall(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
@@ -85,6 +119,8 @@ class FallbackCall(ctypes.Structure):
 
 Fallback = ctypes.CFUNCTYPE(c_int32, c_void_p, POINTER(FallbackCall), c_void_p, c_size_t)
 Profiler = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_char_p, c_int64, c_double)
+LaunchBegin = ctypes.CFUNCTYPE(c_void_p, c_void_p, POINTER(Launch))
+LaunchEnd = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Launch), c_void_p)
 
 
 class CreateOptions(ctypes.Structure):
@@ -107,11 +143,15 @@ class RunOptions(ctypes.Structure):
         ("flags", c_uint64),
         ("profiler", Profiler),
         ("profiler_user", c_void_p),
+        ("launch_begin", LaunchBegin),
+        ("launch_end", LaunchEnd),
+        ("launch_user", c_void_p),
     )
 
 
 # tc_model_run is left out: its callers pass ready-made ctypes objects, which spares the conversions on every call.
 _SIGNATURES = {
+    "tc_model_describe": (POINTER(ModelInfo), []),
     "tc_model_layout": (c_int32, [c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p]),
     "tc_model_create": (c_int32, [c_void_p, c_void_p, c_void_p]),
     "tc_model_destroy": (None, [c_void_p]),
@@ -126,15 +166,20 @@ _SIGNATURES = {
 }
 
 
-def open_library(image: bytes) -> ctypes.CDLL:
+def load_image(image: bytes) -> ctypes.CDLL:
     """Loads a library from its bytes, under a path that this process has never seen. Raises OSError.
 
     `dlopen` answers a path that it knows with the library that it loaded from there before.
     """
     try:
-        library = _open_from_file(image)
+        return _open_from_file(image)
     except OSError:  # no temporary folder, or one that forbids running code
-        library = _open_from_memory(image)
+        return _open_from_memory(image)
+
+
+def open_library(image: bytes) -> ctypes.CDLL:
+    """Loads a model's library, and declares its functions."""
+    library = load_image(image)
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
@@ -146,7 +191,7 @@ def close_library(library: ctypes.CDLL) -> None:
 
 
 def _open_from_file(image: bytes) -> ctypes.CDLL:
-    with tempfile.NamedTemporaryFile(prefix=f"tc-model-{secrets.token_hex(8)}-", suffix=".so") as file:
+    with tempfile.NamedTemporaryFile(prefix=f"tc-model-{os.urandom(8).hex()}-", suffix=".so") as file:
         file.write(image)
         file.flush()
         return ctypes.CDLL(file.name)
@@ -157,5 +202,5 @@ def _open_from_memory(image: bytes) -> ctypes.CDLL:
         file.write(image)
         file.flush()
         # Descriptor numbers are reused, so the path is made unique by how it is spelt.
-        spelling = "".join(secrets.choice(("/", "./")) for _ in range(64))
+        spelling = "".join("./" if byte & 1 else "/" for byte in os.urandom(64))
         return ctypes.CDLL(f"/proc/self/fd/{spelling}{file.fileno()}")

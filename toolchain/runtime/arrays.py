@@ -1,12 +1,11 @@
 """The few things that a call needs from NumPy arrays and from torch tensors, behind one interface.
 
-torch is never imported here: a caller who passes its tensors has already done that.
+A caller who passes torch tensors has imported torch already. Only a DLPack tensor that NumPy refuses imports it here.
 """
 
 import ctypes
 import functools
 import mmap
-import operator
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -20,6 +19,9 @@ from toolchain.errors import InputError, RunError
 Shape = tuple[int, ...]
 
 _HUGE_OUTPUT_BYTES = 4 << 20
+_OBJECT_HEADER_BYTES = object.__basicsize__
+_DLPACK_ERRORS = (AttributeError, BufferError, RuntimeError, TypeError, ValueError)
+_word_at = ctypes.c_size_t.from_address
 
 
 class Layout(NamedTuple):
@@ -63,11 +65,16 @@ class Arrays(Protocol):
         """What turns an array from `allocator` into the one that the caller gets, if it is not that already."""
 
 
+def _numpy_address(array: np.ndarray) -> int:
+    """What NumPy's C macro PyArray_DATA reads. `array.ctypes.data` takes ten times as long."""
+    return _word_at(id(array) + _OBJECT_HEADER_BYTES).value
+
+
 class NumpyArrays:
     on_host = True
 
     def __init__(self) -> None:
-        self.address: Callable[[Any], int] = operator.attrgetter("ctypes.data")
+        self.address: Callable[[Any], int] = _numpy_address
 
     def dtype(self, array: np.ndarray, wanted: str) -> str:
         stands_in = (array.dtype.name, wanted) == ("float32", "bfloat16")
@@ -183,10 +190,29 @@ def as_array(value: Any, name: str) -> Any:
         return np.asarray(value)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
-        raise InputError(f"input {name!r} must be a torch tensor or a NumPy array, not {type(value).__name__}")
+        return _from_dlpack(value, name)
     if value.layout is not torch.strided or value.is_nested:
         raise InputError(f"input {name!r} is a sparse or nested tensor, but the model takes a dense one")
     return value
+
+
+def _from_dlpack(value: Any, name: str) -> Any:
+    """Host memory goes through NumPy. A GPU's needs torch, as do bfloat16 and a bare capsule, which NumPy refuses."""
+    kind = type(value).__name__
+    if not hasattr(value, "__dlpack__") and kind != "PyCapsule":
+        raise InputError(f"input {name!r} must be a torch tensor, a NumPy array or a DLPack tensor, not {kind}")
+    try:
+        return np.from_dlpack(value)
+    except _DLPACK_ERRORS as error:
+        refusal = str(error)
+    try:
+        import torch
+
+        return torch.from_dlpack(value)
+    except ImportError:
+        raise InputError(f"NumPy cannot take input {name!r} by DLPack ({refusal}): install torch") from None
+    except _DLPACK_ERRORS as error:
+        raise InputError(f"input {name!r}, a {kind}, cannot be taken by DLPack: {error}") from error
 
 
 def share_memory(a: Any, a_arrays: Arrays, b: Any, b_arrays: Arrays) -> bool:

@@ -12,6 +12,7 @@ from toolchain.errors import InputError, RunError
 from toolchain.runtime import abi
 from toolchain.runtime.arrays import Arrays, Layout, NumpyArrays, TorchArrays, share_memory
 from toolchain.runtime.instance import Instance
+from toolchain.runtime.torch_profiler import is_recording
 
 _WORDS_PER_TENSOR = ctypes.sizeof(abi.Tensor) // 8
 _CUDA_ALIGNMENT = 16
@@ -54,7 +55,7 @@ class Call:
         for k in self.mutated:
             self._check_writable(k, leaves[k])
 
-        self._run = instance.library.tc_model_run
+        self._run, self._hooks = instance.library.tc_model_run, instance.hooks
         self._arguments = (instance.handle, inputs, count, outputs, total - count, ctypes.byref(self.options), error)
         self._words = memoryview(self.tensors).cast("B").cast("Q")  # much quicker to store to than a ctypes field
         self._stream = (
@@ -66,6 +67,7 @@ class Call:
         self._inputs = [(k * _WORDS_PER_TENSOR, kind.address, self._alignment(k)) for k, kind in enumerate(self.kinds)]
         self._staged = [self._on_gpu and kind.on_host for kind in (*self.kinds, *[self._results] * (total - count))]
         self._direct = all(self._usable) and not any(self._staged)
+        self.on_device = self._on_gpu and not any(self._staged)  # so a call need not wait
         self._outputs = [(k * _WORDS_PER_TENSOR, self._allocator(k)) for k in range(count, total)]
         self._flat = [k for k in range(count, total) if self._is_allocated_flat(k)]
         converters = (self._results.converter(port.dtype) for port in manifest.outputs)
@@ -89,13 +91,12 @@ class Call:
             results.append(result)
         if self._stream:
             self.options.stream = self._stream()
-        if self._run(*self._arguments):
-            raise self._instance.failure()
+        self.run_in_place()
         return self._finish(leaves, results) if self._needs_finishing else results
 
     def enqueue(self, leaves: Sequence[Any]) -> list[Any]:
         """Does not wait for the device, unless results go to the host."""
-        self.options.flags = abi.RUN_WAIT if any(self._staged) else 0
+        self.options.flags = 0 if self.on_device else abi.RUN_WAIT
         try:
             return self(leaves)
         finally:
@@ -103,7 +104,11 @@ class Call:
 
     def run_in_place(self) -> None:
         """Runs the model on the addresses that are in `tensors`."""
-        if self._run(*self._arguments):
+        if self._hooks or is_recording():
+            with self._instance.observed(self.options):
+                if self._run(*self._arguments):
+                    raise self._instance.failure()
+        elif self._run(*self._arguments):
             raise self._instance.failure()
 
     def _run_with_copies(self, leaves: Sequence[Any]) -> list[Any]:

@@ -3,14 +3,18 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from toolchain.artifact import members
 from toolchain.artifact.reader import Artifact
 from toolchain.errors import ArtifactError, IndexRangeError, InputError, RunError
-from toolchain.runtime import abi
-from toolchain.runtime.fallback import FallbackRunner
+from toolchain.runtime import abi, hooks, torch_profiler
+
+if TYPE_CHECKING:
+    from toolchain.runtime.fallback import FallbackRunner
 
 _EXCEPTIONS: dict[int, type[RunError]] = {abi.Status.INPUT: InputError, abi.Status.INDEX: IndexRangeError}
 
@@ -23,24 +27,44 @@ class Instance:
         self.device_index = device_index
         self.error = abi.Error()
         self.handle = ctypes.c_void_p()
+        self.hooks: list[hooks.Hooks] = []
         self._runner = self._fallback_runner() if artifact.manifest.needs_pytorch else None
         self._callback = abi.Fallback(self._runner) if self._runner else abi.Fallback()
         self.library = self._open_library()
+        self.abi_version: int = self.library.tc_abi_version()
         self._blocks: dict[Hashable, tuple[int, int]] = {}
         self._destroy = weakref.finalize(self, _destroy, self.library, self.handle, self._blocks)
         self._destroy.atexit = False  # another thread may still be inside a run, and the process is ending anyway
+        try:
+            self._create(threads, flags)
+        except BaseException:
+            self.close()
+            raise
+
+    def _create(self, threads: int, flags: int) -> None:
+        artifact = self.artifact
+        if not flags & abi.CREATE_NO_CHECKSUM and not self._checks_weights():
+            artifact.verify(members.WEIGHTS)
+            flags |= abi.CREATE_NO_CHECKSUM
         options = abi.CreateOptions(
             size=ctypes.sizeof(abi.CreateOptions),
             weights_path=f"/proc/self/fd/{artifact.fileno()}".encode(),  # the file that was checked, even if replaced
             weights_offset=artifact.members[members.WEIGHTS].offset,
             threads=threads,
-            device_index=device_index,
+            device_index=self.device_index,
             flags=flags,
             fallback=self._callback,
         )
         if self.library.tc_model_create(ctypes.byref(options), ctypes.byref(self.handle), ctypes.byref(self.error)):
-            self.close()
-            raise ArtifactError(f"cannot load {artifact.path}: {self.error.message.decode(errors='replace')}")
+            message = self.error.message.decode(errors="replace")
+            if self.error.status == abi.Status.WEIGHTS and not flags & abi.CREATE_NO_CHECKSUM:
+                artifact.verify(members.WEIGHTS)  # words the damage as for any other member
+            raise ArtifactError(f"cannot load {artifact.path}: {message}")
+
+    def _checks_weights(self) -> bool:
+        """Whether the library would compare the weights with the artifact's checksum. It is quicker at that than zlib."""
+        info = self.library.tc_model_describe().contents
+        return self.abi_version >= 2 and info.weights_crc32 == self.artifact.members[members.WEIGHTS].crc32
 
     @property
     def closed(self) -> bool:
@@ -55,6 +79,18 @@ class Instance:
             raise RunError("the model has been closed")
         if getattr(self.library, function)(self.handle, *arguments, ctypes.byref(self.error)):
             raise self.failure()
+
+    @contextmanager
+    def observed(self, options: abi.RunOptions) -> Iterator[None]:
+        """Runs in the block are shown to `hooks`, and to `torch.profiler` if it is recording."""
+        with ExitStack() as stack:
+            profiler = [stack.enter_context(self._torch_events.run())] if torch_profiler.is_recording() else []
+            stack.enter_context(hooks.installed([*self.hooks, *profiler], options))
+            yield
+
+    @cached_property
+    def _torch_events(self) -> torch_profiler.TorchEvents:
+        return torch_profiler.TorchEvents(self.artifact.path.name)
 
     def block(self, name: Hashable, count: int) -> int:
         """The address of at least `count` bytes of device memory, which stay under `name` until they are released."""
@@ -97,7 +133,9 @@ class Instance:
             frame = record.line(record.launch(handle))
         return f"\n  at {frame.file}:{frame.line}, in {frame.function}\n    {frame.text}".rstrip() if frame else ""
 
-    def _fallback_runner(self) -> FallbackRunner:
+    def _fallback_runner(self) -> "FallbackRunner":
+        from toolchain.runtime.fallback import FallbackRunner
+
         manifest = self.artifact.manifest
         try:
             return FallbackRunner(manifest.device, self.device_index)

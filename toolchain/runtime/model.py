@@ -4,20 +4,23 @@ import numbers
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
 
-from toolchain.artifact import members
 from toolchain.artifact.reader import Artifact
 from toolchain.errors import InputError, RunError
 from toolchain.runtime import abi
 from toolchain.runtime.arrays import as_array
-from toolchain.runtime.bench import Bench
 from toolchain.runtime.calls import Call
+from toolchain.runtime.hooks import Hook, Hooks
 from toolchain.runtime.instance import Instance
 from toolchain.runtime.structure import Arguments, Builder, result_builder
+
+if TYPE_CHECKING:
+    from toolchain.runtime.bench import Bench
 
 _MOST_PREPARED_CALLS = 1024
 _MOST_THREADS = 4096
@@ -45,10 +48,9 @@ def load(
     if device_index is not None and not (isinstance(device_index, numbers.Integral) and 0 <= device_index < 2**31):
         raise ValueError(f"device_index must be a whole number from 0, not {device_index!r}")
     flags = abi.CREATE_COPY_WEIGHTS * bool(copy_weights) | abi.CREATE_NO_CUDA_GRAPHS * (not cuda_graphs)
+    flags |= abi.CREATE_NO_CHECKSUM * (not verify)
     artifact = Artifact(path)
     try:
-        if verify:
-            artifact.verify(members.WEIGHTS)
         index = _current_gpu() if device_index is None else int(device_index)
         return Model(Instance(artifact, int(threads or 0), index, flags))
     except BaseException:
@@ -71,6 +73,7 @@ class Model:
         self._instance = instance
         self._lock = threading.RLock()
         self._arguments = Arguments(self.manifest)
+        self._has_structure = self.manifest.result["kind"] not in ("tensor", "scalar")
         self._calls: dict[tuple, Call] = {}
         self._builders: dict[bool, Builder] = {}
 
@@ -79,8 +82,12 @@ class Model:
         leaves = self._arguments.flatten(args, kwargs)
         with self._lock:
             call, leaves = self._prepared(leaves)
-            outputs = call(leaves)
-        return (self._builders.get(call.from_torch) or self._builder(call.from_torch))(outputs)
+            build = self._builders.get(call.from_torch) or self._builder(call.from_torch)
+            if not (call.on_device and self._has_structure):
+                return build(call(leaves))
+            result = build(call.enqueue(leaves))  # while the GPU works: a result class can take tens of microseconds
+            self._instance.call("tc_model_wait")
+            return result
 
     def enqueue(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like a call, but CUDA work is only queued on torch's current stream. `wait` reports its failed checks."""
@@ -100,15 +107,32 @@ class Model:
         leaves = self._by_name(inputs)
         with self._lock:
             self._check_open()
-            outputs = Call(self._instance, leaves)(leaves)
+            call = Call(self._instance, leaves) if self._arguments.only_numbers else self._prepared(leaves)[0]
+            outputs = call(leaves)
         return {port.name: output for port, output in zip(self.manifest.outputs, outputs)}
 
-    def bench(self, inputs: Mapping[str, Any]) -> Bench:
+    def bench(self, inputs: Mapping[str, Any]) -> "Bench":
         """Times and profiles runs on flat inputs: `with model.bench(inputs) as bench: bench.time()`."""
+        from toolchain.runtime.bench import Bench
+
         leaves = self._by_name(inputs)
         with self._lock:
             self._check_open()
             return Bench(self._instance, self._lock, leaves)
+
+    @contextmanager
+    def hooks(self, begin: Hook | None = None, end: Hook | None = None) -> Iterator[None]:
+        """Inside the block, calls `begin` and `end` with a `LaunchEvent` around each launch of this model."""
+        if self._instance.abi_version < 2:
+            raise RunError(f"{self.artifact.path} was built before tc had launch hooks: rebuild it")
+        pair = Hooks(begin, end)
+        with self._lock:
+            self._instance.hooks.append(pair)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._instance.hooks.remove(pair)
 
     def reset(self) -> None:
         """Gives the model's mutated buffers their exported values again."""
@@ -117,6 +141,8 @@ class Model:
 
     def close(self) -> None:
         """Stops the threads, frees the memory and unloads the library. Earlier outputs stay valid."""
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise RunError("a model cannot be closed during its own call, as by a hook or a signal handler")
         with self._lock:
             self._calls.clear()
             self._instance.close()

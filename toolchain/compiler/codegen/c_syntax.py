@@ -39,6 +39,10 @@ def c_bound(value: float) -> str:
     return "INT64_MAX" if value >= _INT64_LIMIT - 1 else "INT64_MIN" if value <= -_INT64_LIMIT else str(int(value))
 
 
+def c_dtype(name: str) -> str:
+    return f"TC_{name.upper()}"
+
+
 def c_list(items: Iterable[object]) -> str:
     return "{" + ", ".join(map(str, items)) + "}"
 

@@ -173,6 +173,11 @@ bool check_memory(const tc_tensor* inputs, const tc_tensor* input_layouts, const
         return fail(error, TC_ERROR_USAGE, "output '%s' shares memory with input '%s'", name, info.inputs[j].name);
       }
     }
+    for (int j = 0; j < k; ++j) {
+      if (overlap(outputs[k], needed, outputs[j], output_layouts[j].bytes)) {
+        return fail(error, TC_ERROR_USAGE, "output '%s' shares memory with output '%s'", name, info.outputs[j].name);
+      }
+    }
   }
   return true;
 }

@@ -1,14 +1,12 @@
-// The CPU as a device. This file is compiled for the baseline instruction set, so that it can refuse a processor.
+// The CPU as a device.
 #include "cpu_device.h"
 
 #include <stdlib.h>
 #include <string.h>
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
 
 #include "cpu_pool.h"
 #include "device.h"
+#include "hooks.h"
 #include "host_memory.h"
 
 namespace tc {
@@ -40,27 +38,6 @@ void record_failure(tc_cpu* cpu, int site, int64_t detail) {
   device.failed_detail = detail;
 }
 
-// An instruction set that the kernels use and this processor lacks, or null.
-const char* missing_instructions(const char* arch) {
-  bool avx512 = strcmp(arch, "avx512") == 0, avx2 = avx512 || strcmp(arch, "avx2") == 0;
-  if (strcmp(arch, "generic") == 0) return nullptr;
-#if defined(__x86_64__)
-  if (!avx2) return arch;
-  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
-  __builtin_cpu_init();
-  if (!__builtin_cpu_supports("avx2")) return "AVX2";
-  if (!__builtin_cpu_supports("fma")) return "FMA";
-  if (!__builtin_cpu_supports("bmi2")) return "BMI2";
-  if (!(ecx & bit_F16C)) return "F16C";
-  bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return avx512 && !wide ? "AVX-512" : nullptr;
-#else
-  return avx2 ? arch : nullptr;
-#endif
-}
-
 void record_time(Run& run, int handle, int64_t start) {
   run.microseconds[handle - 1] += (now_nanoseconds() - start) * 1e-3;
   run.counts[handle - 1] += 1;
@@ -69,12 +46,6 @@ void record_time(Run& run, int handle, int64_t start) {
 }  // namespace
 
 Device* open_device(const tc_create_options& options, tc_error* error) {
-  if (const char* missing = missing_instructions(program.info.arch)) {
-    fail(error, TC_ERROR_DEVICE,
-         "the model was built for %s, but this processor lacks %s: build it on this machine, or with another --arch",
-         program.info.arch, missing);
-    return nullptr;
-  }
   if (options.threads > kMostThreads) {
     fail(error, TC_ERROR_USAGE, "%d threads are too many: the limit is %d", options.threads, kMostThreads);
     return nullptr;
@@ -121,6 +92,7 @@ bool wait(Device*, tc_error*) { return true; }
 
 bool launch(Run& run, int handle, tc_cpu_kernel& kernel, Buffers buffers, Integers integers) {
   Device& device = *run.device;
+  const HookScope hooks(run, handle, buffers, 0);
   int64_t start = run.microseconds ? now_nanoseconds() : 0;
   kernel(&device.cpu, buffers.begin(), integers.begin());
   if (run.microseconds) record_time(run, handle, start);

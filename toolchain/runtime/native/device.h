@@ -3,7 +3,7 @@
 // The wrapper includes "<device>_device.h", which must be light, and must declare
 //     bool tc::launch(Run& run, int handle, KERNEL& kernel, Buffers buffers, Integers integers);
 // where KERNEL is the type that KernelCode.declaration gives to a kernel's name, and `integers` are those of
-// Backend.integers. `launch` also times the kernel when `run.microseconds` is set.
+// Backend.integers. `launch` holds a HookScope around the kernel, and times it when `run.microseconds` is set.
 //
 // A function that returns false has filled the error, through `fail` or `fail_launch`. Calls on one device never
 // overlap, may come from any thread, and all but `open_device` and `close_device` lie between `enter` and `leave`.
@@ -12,7 +12,7 @@
 
 namespace tc {
 
-// Checks that this machine can run `program.info.arch`, and loads `program.kernels`. Returns null on failure.
+// Checks that a GPU can run `program.info.arch`, and loads `program.kernels`. Returns null on failure.
 Device* open_device(const tc_create_options& options, tc_error* error);
 void close_device(Device* device);
 

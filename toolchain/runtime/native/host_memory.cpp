@@ -8,34 +8,24 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "checksum.h"
+
 namespace tc {
 namespace {
 
 constexpr size_t kPage = 4096;
 constexpr size_t kHugePage = 2 << 20;
 constexpr int64_t kWeightAlignment = 256;
-constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older C libraries do not name
-
-bool copy_part(int file, int64_t offset, int64_t bytes, FilePart& part, tc_error* error) {
-  part.data = static_cast<char*>(allocate_host(bytes, error));
-  if (!part.data) return false;
-  for (int64_t done = 0; done < bytes;) {
-    ssize_t got = pread(file, part.data + done, bytes - done, offset + done);
-    if (got < 0 && errno == EINTR) continue;
-    if (got <= 0) return fail(error, TC_ERROR_WEIGHTS, "cannot read the weights: %s", strerror(got ? errno : EIO));
-    done += got;
-  }
-  return true;
-}
+constexpr int64_t kSliceBytes = 256 << 10;  // stays in the cache from the read to the checksum
 
 bool map_part(int file, int64_t offset, int64_t bytes, FilePart& part) {
   int64_t lead = offset % sysconf(_SC_PAGESIZE);
   void* mapping = mmap(nullptr, lead + bytes, PROT_READ, MAP_PRIVATE, file, offset - lead);
   if (mapping == MAP_FAILED) return false;
   part = {static_cast<char*>(mapping) + lead, mapping, static_cast<size_t>(lead + bytes)};
-  // Both are hints: fewer TLB misses while weights stream by, and no page faults in the first run.
+  // Both are hints: fewer TLB misses while weights stream by, and no wait for the disk in the first run.
   madvise(mapping, part.mapped_bytes, MADV_HUGEPAGE);
-  if (madvise(mapping, part.mapped_bytes, kPopulateRead) != 0) madvise(mapping, part.mapped_bytes, MADV_WILLNEED);
+  madvise(mapping, part.mapped_bytes, MADV_WILLNEED);
   return true;
 }
 
@@ -56,21 +46,55 @@ void* allocate_host(size_t bytes, tc_error* error) {
   return data;
 }
 
-bool open_part(const char* path, int64_t offset, int64_t bytes, bool copy, FilePart& part, tc_error* error) {
-  if (bytes == 0) return true;
+WeightFile::~WeightFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+bool WeightFile::open(const char* path, int64_t offset, int64_t bytes, tc_error* error) {
   if (!path) return fail(error, TC_ERROR_WEIGHTS, "the model has weights: set weights_path to its weights.bin");
-  int file = open(path, O_RDONLY | O_CLOEXEC);
-  if (file < 0) return fail(error, TC_ERROR_WEIGHTS, "cannot open the weights %s: %s", path, strerror(errno));
   struct stat status = {};
-  bool ok = fstat(file, &status) == 0 && status.st_size - offset >= bytes;
-  if (!ok) {
-    fail(error, TC_ERROR_WEIGHTS, "%s has %lld bytes, but the model's weights reach to byte %lld", path,
-         (long long)status.st_size, (long long)(offset + bytes));
-  } else if (copy || offset % kWeightAlignment != 0 || !map_part(file, offset, bytes, part)) {
-    ok = copy_part(file, offset, bytes, part, error);
+  descriptor_ = ::open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a named pipe would block
+  if (descriptor_ < 0 || fstat(descriptor_, &status) != 0) {
+    return fail(error, TC_ERROR_WEIGHTS, "cannot open the weights %s: %s", path, strerror(errno));
   }
-  close(file);
-  return ok;
+  if (!S_ISREG(status.st_mode)) return fail(error, TC_ERROR_WEIGHTS, "the weights %s are not a regular file", path);
+  offset_ = offset;
+  bytes_ = bytes;
+  return status.st_size - offset >= bytes ||
+         fail(error, TC_ERROR_WEIGHTS, "%s has %lld bytes, but the model's weights reach to byte %llu", path,
+              (long long)status.st_size, (unsigned long long)offset + bytes);
+}
+
+bool WeightFile::read(char* to, int64_t start, int64_t bytes, tc_error* error) const {
+  for (int64_t done = 0; done < bytes;) {
+    ssize_t got = pread(descriptor_, to + done, bytes - done, offset_ + start + done);
+    if (got < 0 && errno == EINTR) continue;
+    if (got <= 0) return fail(error, TC_ERROR_WEIGHTS, "cannot read the weights: %s", strerror(got ? errno : EIO));
+    done += got;
+  }
+  return true;
+}
+
+// Reads instead of mapping, which would make every page resident.
+bool WeightFile::verify(uint32_t expected_crc32, tc_error* error) const {
+  char* slice = static_cast<char*>(allocate_host(kSliceBytes, error));
+  bool ok = slice != nullptr;
+  uint32_t crc = 0;
+  for (int64_t start = 0; ok && start < bytes_; start += kSliceBytes) {
+    const int64_t count = bytes_ - start < kSliceBytes ? bytes_ - start : kSliceBytes;
+    if ((ok = read(slice, start, count, error))) crc = crc32(crc, slice, count);
+  }
+  free(slice);
+  return ok && (crc == expected_crc32 ||
+                fail(error, TC_ERROR_WEIGHTS,
+                     "weights.bin does not match its checksum: it is damaged, or belongs to another build"));
+}
+
+bool WeightFile::take(int64_t start, int64_t bytes, bool copy, FilePart& part, tc_error* error) const {
+  const int64_t offset = offset_ + start;
+  if (bytes == 0 || (!copy && offset % kWeightAlignment == 0 && map_part(descriptor_, offset, bytes, part))) return true;
+  part.data = static_cast<char*>(allocate_host(bytes, error));
+  return part.data && read(part.data, start, bytes, error);
 }
 
 void close_part(FilePart& part) {

@@ -14,7 +14,25 @@ struct FilePart {
   size_t mapped_bytes;
 };
 
-bool open_part(const char* path, int64_t offset, int64_t bytes, bool copy, FilePart& part, tc_error* error);
 void close_part(FilePart& part);
+
+// weights.bin, by itself or inside a larger file. Its parts outlive it.
+class WeightFile {
+ public:
+  WeightFile() = default;
+  WeightFile(const WeightFile&) = delete;
+  ~WeightFile();
+
+  bool open(const char* path, int64_t offset, int64_t bytes, tc_error* error);
+  bool verify(uint32_t expected_crc32, tc_error* error) const;
+  // A mapped page becomes resident when it is first read, so the unused rows of an embedding cost no memory.
+  bool take(int64_t start, int64_t bytes, bool copy, FilePart& part, tc_error* error) const;
+
+ private:
+  bool read(char* to, int64_t start, int64_t bytes, tc_error* error) const;
+
+  int descriptor_ = -1;
+  int64_t offset_ = 0, bytes_ = 0;
+};
 
 }  // namespace tc

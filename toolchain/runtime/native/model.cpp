@@ -5,7 +5,9 @@
 
 #include "checks.h"
 #include "device.h"
+#include "hooks.h"
 #include "host_memory.h"
+#include "processor.h"
 
 using namespace tc;
 
@@ -26,12 +28,13 @@ struct tc_model {
   int64_t* symbols;
   double* microseconds;
   int64_t* counts;
+  tc_tensor* operands;
 };
 
 namespace {
 
-constexpr int64_t kStateAlignment = 256;          // the initial state follows the weights in their file
-constexpr int64_t kAlwaysCopiedBytes = 32 << 20;  // cheap to copy, and then nothing depends on the file
+constexpr int64_t kStateAlignment = 256;         // the initial state follows the weights in their file
+constexpr int64_t kAlwaysCopiedBytes = 4 << 20;  // cheap to copy, and then nothing depends on the file
 
 template <class T>
 bool allocate_zeros(T*& array, size_t count, tc_error* error) {
@@ -105,17 +108,25 @@ bool reset_state(tc_model& model, tc_error* error) {
   return bytes == 0 || upload(model.device, model.state, model.initial_state.data, bytes, error);
 }
 
-bool load_weights(tc_model& model, tc_error* error) {
+bool open_weights(tc_model& model, tc_error* error) {
   const tc_model_info& info = program.info;
   const tc_create_options& options = model.options;
-  bool in_place = strcmp(info.device, "cpu") == 0;
-  auto open = [&](int64_t start, int64_t bytes, FilePart& part) {
-    bool copy = (options.flags & TC_CREATE_COPY_WEIGHTS) || bytes <= kAlwaysCopiedBytes;
-    return open_part(options.weights_path, options.weights_offset + start, bytes, copy, part, error);
+  const int64_t state_start = (info.weight_bytes + kStateAlignment - 1) / kStateAlignment * kStateAlignment;
+  const bool verify = info.weights_crc32 >= 0 && !(options.flags & TC_CREATE_NO_CHECKSUM);
+  if (info.weight_bytes == 0 && info.state_bytes == 0) return true;
+  WeightFile file;
+  auto take = [&](int64_t start, int64_t bytes, FilePart& part) {
+    return file.take(start, bytes, (options.flags & TC_CREATE_COPY_WEIGHTS) || bytes <= kAlwaysCopiedBytes, part, error);
   };
-  int64_t state_start = (info.weight_bytes + kStateAlignment - 1) / kStateAlignment * kStateAlignment;
-  if (!open(0, info.weight_bytes, model.weight_file)) return false;
-  if (!open(state_start, info.state_bytes, model.initial_state)) return false;
+  return file.open(options.weights_path, options.weights_offset, state_start + info.state_bytes, error) &&
+         (!verify || file.verify(static_cast<uint32_t>(info.weights_crc32), error)) &&
+         take(0, info.weight_bytes, model.weight_file) && take(state_start, info.state_bytes, model.initial_state);
+}
+
+bool load_weights(tc_model& model, tc_error* error) {
+  const tc_model_info& info = program.info;
+  const bool in_place = strcmp(info.device, "cpu") == 0;
+  if (!open_weights(model, error)) return false;
   if (!in_place && info.weight_bytes > 0) {
     if (!allocate_on_device(model, model.device_weights, info.weight_bytes, error)) return false;
     if (!upload(model.device, model.device_weights, model.weight_file.data, info.weight_bytes, error)) return false;
@@ -126,7 +137,7 @@ bool load_weights(tc_model& model, tc_error* error) {
 
 bool set_up(tc_model& model, const tc_create_options* given, tc_error* error) {
   const tc_model_info& info = program.info;
-  if (!read_options(given, model.options, error)) return false;
+  if (!check_processor(error) || !read_options(given, model.options, error)) return false;
   if (model.options.threads < 0 || model.options.weights_offset < 0) {
     return fail(error, TC_ERROR_USAGE, "neither `threads` nor `weights_offset` may be negative");
   }
@@ -138,7 +149,8 @@ bool set_up(tc_model& model, const tc_create_options* given, tc_error* error) {
             allocate_zeros(model.byte_counts, tensors, error) &&
             allocate_zeros(model.symbols, program.symbol_count, error) &&
             allocate_zeros(model.microseconds, info.launch_count, error) &&
-            allocate_zeros(model.counts, info.launch_count, error);
+            allocate_zeros(model.counts, info.launch_count, error) &&
+            allocate_zeros(model.operands, program.most_operands, error);
   if (!ok || !(model.device = open_device(model.options, error)) || !enter(model.device, error)) return false;
   ok = load_weights(model, error) &&
        (program.bound_symbols > 0 || grow_arena(model, program.arena_bytes(model.symbols), error));
@@ -193,6 +205,8 @@ bool run_checked(tc_model& model, const tc_tensor* inputs, tc_tensor* outputs, c
   run.state = model.state;
   run.arena = model.arena;
   run.symbols = model.symbols;
+  const Hooks hooks = {options.launch_begin, options.launch_end, options.launch_user, model.operands};
+  if (hooks.begin || hooks.end) run.hooks = &hooks;
   if (options.profiler) {
     run.microseconds = static_cast<double*>(memset(model.microseconds, 0, program.info.launch_count * sizeof(double)));
     run.counts = static_cast<int64_t*>(memset(model.counts, 0, program.info.launch_count * sizeof(int64_t)));
@@ -231,7 +245,7 @@ tc_status tc_model_layout(const tc_tensor* inputs, int32_t input_count, tc_tenso
                           int32_t output_count, tc_error* error) {
   return reporting(error, [&](tc_error* error) {
     int64_t* symbols;
-    if (!allocate_zeros(symbols, program.symbol_count, error)) return false;
+    if (!check_processor(error) || !allocate_zeros(symbols, program.symbol_count, error)) return false;
     bool ok = check_shapes(inputs, input_count, symbols, error) &&
               (!outputs || check_output_count(output_count, error));
     if (ok && layouts) describe_inputs(symbols, layouts);
@@ -277,7 +291,7 @@ void tc_model_destroy(tc_model* model) {
   close_part(model->initial_state);
   pthread_mutex_destroy(&model->mutex);
   for (void* data : Buffers{model->layouts, model->addresses, model->byte_counts, model->symbols, model->microseconds,
-                            model->counts, model}) {
+                            model->counts, model->operands, model}) {
     free(data);
   }
 }

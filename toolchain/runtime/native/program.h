@@ -8,6 +8,7 @@
 namespace tc {
 
 struct Device;
+struct Hooks;
 
 // What a failed `Require` of a kernel means.
 struct Failure {
@@ -17,6 +18,10 @@ struct Failure {
 };
 
 struct Site {
+  const char* name;
+  // For each buffer of a kernel: whether it is written, its dtype, its rank, its shape and its strides.
+  // A size or stride c below TC_DYNAMIC stands for `program.formula(-2 - c, symbols)`.
+  const int64_t* operands;
   const Failure* failures;
   int failure_count;
 };
@@ -44,6 +49,7 @@ struct Run {
   // Null unless the run is profiled. The device adds to entry handle - 1, by the end of `wait` at the latest.
   double* microseconds;
   int64_t* counts;
+  const Hooks* hooks;  // null if there are none. Otherwise each launch is made by itself, inside a HookScope.
 };
 
 struct Program {
@@ -63,6 +69,8 @@ struct Program {
   int64_t (*arena_bytes)(const int64_t* symbols);
   // The launch sequence. Returns false, with `run.error` set, as soon as a step fails.
   bool (*run)(Run& run);
+  int64_t (*formula)(int64_t number, const int64_t* symbols);
+  int most_operands;  // of any kernel
 };
 
 extern const Program program;

@@ -1,6 +1,7 @@
 // What the wrapper calls, besides its device's `launch` and the checks.
 #include "checks.h"
 #include "device.h"
+#include "hooks.h"
 
 namespace tc {
 namespace {
@@ -40,7 +41,7 @@ bool read_size(Run& run, const void* buffer, int symbol, const char* node) {
 
 bool call_back(Run& run, int handle, const char* name, const char* call, std::initializer_list<tc_tensor> inputs,
                std::initializer_list<tc_tensor> outputs) {
-  if (!wait(run.device, run.error) || !begin_callback(run, handle)) return false;
+  if (!wait(run.device, run.error)) return false;
   const tc_fallback_call request = {sizeof request,
                                     program.info.launch_keys[handle - 1],
                                     call,
@@ -49,6 +50,8 @@ bool call_back(Run& run, int handle, const char* name, const char* call, std::in
                                     static_cast<int32_t>(inputs.size()),
                                     static_cast<int32_t>(outputs.size()),
                                     run.stream};
+  const HookScope hooks(run, handle, request);
+  if (!begin_callback(run, handle)) return false;
   char message[sizeof run.error->message] = "";
   int32_t status = run.options->fallback(run.options->fallback_user, &request, message, sizeof message);
   if (!end_callback(run, handle)) return false;

@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 #define TC_API __attribute__((visibility("default")))
-#define TC_ABI_VERSION 1
+#define TC_ABI_VERSION 2
 #define TC_MAX_RANK 16
 #define TC_DYNAMIC (-1) /* a size or stride that is not known yet */
 
@@ -27,7 +27,7 @@ enum {
   TC_ERROR_INDEX = 4,     /* an index taken from the data was out of range */
   TC_ERROR_CALLBACK = 5,  /* the fallback callback is missing, or failed */
   TC_ERROR_MEMORY = 6,
-  TC_ERROR_WEIGHTS = 7, /* the weights file is missing or too short */
+  TC_ERROR_WEIGHTS = 7, /* the weights file is missing, too short, damaged or another model's */
   TC_ERROR_DEVICE = 8   /* the wrong processor or GPU, no driver, or a driver error */
 };
 
@@ -94,6 +94,7 @@ typedef struct tc_model_info {
   int32_t needs_fallback; /* tc_create_options.fallback must be set */
   int64_t weight_bytes;
   int64_t state_bytes;
+  int64_t weights_crc32; /* since version 2: that of weights.bin, or negative if the library does not know it */
 } tc_model_info;
 
 /* An operator that tc did not compile. Its tensors are contiguous; the callback fills the outputs. */
@@ -114,9 +115,34 @@ typedef int32_t tc_fallback(void* user, const tc_fallback_call* call, char* mess
 /* Called at the end of a profiled run for each launch site that ran: `count` times, for `microseconds` in all. */
 typedef void tc_profiler(void* user, int32_t handle, const char* key, int64_t count, double microseconds);
 
+/* A kernel or a fallback that is about to run. It and its arrays live until the end hook returns, and its strings as
+ * long as the library. Tensors are as the kernel sees them: weights are packed, and intermediate results lie in the
+ * arena. A size that the data has yet to decide is TC_DYNAMIC.
+ */
+typedef struct tc_launch {
+  size_t size;
+  const char* name;
+  const char* key;          /* "name:handle" */
+  const tc_tensor* inputs;  /* those that it only reads */
+  const tc_tensor* outputs; /* those that it writes */
+  int32_t input_count;
+  int32_t output_count;
+  int32_t handle;
+  int32_t reserved;
+  int64_t grid[3]; /* a CUDA kernel's blocks; otherwise zeros */
+  void* stream;
+} tc_launch;
+
+/* Called around each launch; on CUDA, around queueing it. The end gets what the begin returned, and comes even if the
+ * launch fails.
+ */
+typedef void* tc_launch_begin(void* user, const tc_launch* launch);
+typedef void tc_launch_end(void* user, const tc_launch* launch, void* context);
+
 enum {
-  TC_CREATE_COPY_WEIGHTS = 1,  /* on the CPU, read the weights into private huge pages instead of mapping the file */
-  TC_CREATE_NO_CUDA_GRAPHS = 2 /* launch kernels one by one */
+  TC_CREATE_COPY_WEIGHTS = 1,   /* on the CPU, read the weights into private huge pages instead of mapping the file */
+  TC_CREATE_NO_CUDA_GRAPHS = 2, /* launch kernels one by one */
+  TC_CREATE_NO_CHECKSUM = 4     /* trust the weights file without reading all of it */
 };
 
 typedef struct tc_create_options {
@@ -140,6 +166,10 @@ typedef struct tc_run_options {
   uint64_t flags;        /* TC_RUN_* */
   tc_profiler* profiler; /* if set, launches run one at a time and are timed, and the run waits */
   void* profiler_user;
+  /* Since version 2. Either hook may be NULL. A CUDA run with hooks launches its kernels without a graph. */
+  tc_launch_begin* launch_begin;
+  tc_launch_end* launch_end;
+  void* launch_user;
 } tc_run_options;
 
 /* An instance: weights, state, arena and threads. Calls on one instance take turns; instances are independent. */

@@ -1,0 +1,81 @@
+"""The C interface's launch hooks, as Python functions."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from toolchain.runtime import abi
+
+
+class Operand(NamedTuple):
+    """A tensor as a kernel sees it. A size that the data has yet to decide is -1."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    address: int  # in the device's memory
+    bytes: int
+
+
+class LaunchEvent(NamedTuple):
+    name: str
+    handle: int
+    key: str
+    grid: tuple[int, ...]  # empty unless it is a CUDA kernel
+    inputs: tuple[Operand, ...]  # those that it only reads
+    outputs: tuple[Operand, ...]  # those that it writes
+    stream: int
+
+
+Hook = Callable[[LaunchEvent], object]
+
+
+class Hooks(NamedTuple):
+    begin: Hook | None
+    end: Hook | None
+
+
+@contextmanager
+def installed(hooks: Sequence[Hooks], options: abi.RunOptions) -> Iterator[None]:
+    """Runs in the block call the hooks, nested in order. An exception cannot cross C, so the first comes afterwards."""
+    caught: list[BaseException] = []
+    current: list[LaunchEvent] = []
+
+    def tell(listeners: Sequence[Hook | None]) -> None:
+        for listener in filter(None, listeners):
+            try:
+                listener(current[0])
+            except BaseException as error:
+                caught[:] = caught or [error]
+
+    def begin(user: None, launch: Any) -> None:
+        current[:] = [_event(launch.contents)]
+        tell([pair.begin for pair in hooks])
+
+    def end(user: None, launch: Any, context: None) -> None:
+        tell([pair.end for pair in reversed(hooks)])
+
+    options.launch_begin, options.launch_end = abi.LaunchBegin(begin), abi.LaunchEnd(end)
+    try:
+        yield
+    finally:
+        options.launch_begin, options.launch_end = abi.LaunchBegin(), abi.LaunchEnd()
+    if caught:
+        raise caught.pop()
+
+
+def _event(launch: abi.Launch) -> LaunchEvent:
+    return LaunchEvent(
+        launch.name.decode(),
+        launch.handle,
+        launch.key.decode(),
+        tuple(launch.grid) if launch.grid[0] else (),
+        tuple(map(_operand, launch.inputs[: launch.input_count])),
+        tuple(map(_operand, launch.outputs[: launch.output_count])),
+        launch.stream or 0,
+    )
+
+
+def _operand(tensor: abi.Tensor) -> Operand:
+    shape, strides = tuple(tensor.shape[: tensor.rank]), tuple(tensor.strides[: tensor.rank])
+    return Operand(abi.DTYPE_NAMES[tensor.dtype], shape, strides, tensor.data or 0, tensor.bytes)
