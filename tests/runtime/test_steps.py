@@ -103,7 +103,8 @@ def test_a_failed_kernel_stops_the_run_and_names_its_place(tmp_path, provenance)
     x, state = m.input("x", (2,)), m.weight(torch.zeros(2), Space.STATE)
     failures = (Failure("index {value} is 100% beyond {value}", "node_1", True), Failure("x < 0", "check", False))
     steps = [m.launch("require_below", [x], [2, 50], failures=failures), m.add(state, x, state)]
-    model = load(m.build(tmp_path / "m.tc", [*steps, m.copy(state, m.output("y", (2,)))], provenance=provenance))
+    path = m.build(tmp_path / "m.tc", [*steps, m.copy(state, m.output("y", (2,)))], provenance=provenance)
+    model = load(path.rename(tmp_path / "without its trace folder.tc"))
     with pytest.raises(IndexError) as caught:
         model(floats(1, 77))
     line = "\n  at model.py:101, in forward\n    secret()" if provenance else ""

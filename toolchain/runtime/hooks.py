@@ -55,7 +55,8 @@ def installed(hooks: Sequence[Hooks], options: abi.RunOptions) -> Iterator[None]
     def end(user: None, launch: Any, context: None) -> None:
         tell([pair.end for pair in reversed(hooks)])
 
-    options.launch_begin, options.launch_end = abi.LaunchBegin(begin), abi.LaunchEnd(end)
+    callbacks = abi.LaunchBegin(begin), abi.LaunchEnd(end)  # kept alive here, whatever a hook does to `options`
+    options.launch_begin, options.launch_end = callbacks
     try:
         yield
     finally:

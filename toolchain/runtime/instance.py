@@ -62,7 +62,7 @@ class Instance:
             raise ArtifactError(f"cannot load {artifact.path}: {message}")
 
     def _checks_weights(self) -> bool:
-        """Whether the library would compare the weights with the artifact's checksum. It is quicker at that than zlib."""
+        """Whether the library would compare the weights with the artifact's checksum. It is quicker than zlib."""
         info = self.library.tc_model_describe().contents
         return self.abi_version >= 2 and info.weights_crc32 == self.artifact.members[members.WEIGHTS].crc32
 

@@ -8,6 +8,7 @@
 #include "cuda_nvtx.h"
 #include "cuda_timer.h"
 #include "device.h"
+#include "hooks.h"
 
 namespace tc {
 
@@ -235,7 +236,7 @@ bool execute(Device* device, Run& run) {
                 program.replayable ? "a profiled run" : "a model with control flow, sizes from data or fallbacks");
   }
   if (!move_to_stream(*device, run)) return false;
-  return device->use_graphs && !run.microseconds ? device->graphs.replay(driver, run) : program.run(run);
+  return device->use_graphs && !run.microseconds && !run.hooks ? device->graphs.replay(driver, run) : program.run(run);
 }
 
 bool wait(Device* device, tc_error* error) {
@@ -256,6 +257,7 @@ bool launch(Run& run, int handle, const CudaKernel& kernel, Buffers buffers, Int
   const Cubin* cubin = kernel.cubins;
   const int64_t rows = kernel.rows ? kernel.rows(integers.begin()) : 0, blocks = integers.end()[-1];
   while (rows > cubin->most_rows) ++cubin;
+  const HookScope hooks(run, handle, buffers, blocks);
 
   const size_t room = buffers.size() + integers.size() + 4 + kHiddenArguments;
   Call call = {{device.cubins[cubin->slot].function,
