@@ -13,6 +13,7 @@ from toolchain.compiler.frontend.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.options import Options
 
+ROOT = Path(__file__).parents[1]
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.float64: 1e-10}
 
 
