@@ -1,0 +1,206 @@
+"""`torch.compile(model, backend="tc")`. A graph is built at its first call, when its real inputs are at hand."""
+
+import contextlib
+import hashlib
+import inspect
+import logging
+import re
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+import toolchain
+from toolchain.compiler.codegen.cache import cache_folder
+from toolchain.compiler.dynamo.capture import capture
+from toolchain.compiler.dynamo.partition import Part, partition
+from toolchain.compiler.frontend.stacks import parse_stack
+from toolchain.compiler.options import as_path
+from toolchain.errors import BuildError, InputError, RunError, UnsupportedError
+from toolchain.runtime.model import Model
+
+_LOG = logging.getLogger("toolchain")
+_NOT_OPTIONS = ("program", "device", "dynamic_shapes")  # of `toolchain.build`; Dynamo settles these
+
+
+@dataclass(frozen=True)
+class _Settings:
+    output: Path | None
+    freeze: bool
+    threads: int | None
+    build: Mapping[str, Any]
+
+    @staticmethod
+    def of(mode: str | None, options: Mapping[str, Any]) -> "_Settings":
+        known = {"freeze", "threads", *inspect.signature(toolchain.build).parameters} - set(_NOT_OPTIONS)
+        if unknown := sorted(options.keys() - known):
+            raise BuildError(f"the tc back end has no option {unknown[0]!r}; it takes {', '.join(sorted(known))}")
+        if mode not in (None, "default", "reduce-overhead", "max-autotune"):
+            raise BuildError(f"the tc back end has no mode {mode!r}; it takes 'reduce-overhead' or 'max-autotune'")
+        build = {"tune": True} if mode == "max-autotune" else {}
+        build |= options
+        output, freeze, threads = (build.pop(name, None) for name in ("output", "freeze", "threads"))
+        if not isinstance(freeze, bool | None):
+            raise BuildError(f"freeze is False or True, not {freeze!r}")
+        return _Settings(None if output is None else as_path("output", output).absolute(), bool(freeze), threads, build)
+
+
+class _NoBackward(torch.autograd.Function):
+    """Marks a result as eager would, so that asking for its gradient is an error and never a silent zero."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise RunError(
+            'torch.compile(backend="tc") is for inference, and cannot give gradients. '
+            "Train the model itself, or compile it with another back end"
+        )
+
+
+def _versions(args: Sequence[Any], frozen: Sequence[int]) -> list[tuple[int, int]]:
+    return [(args[k].data_ptr(), args[k]._version) for k in frozen]
+
+
+class _Variant:
+    """One artifact of a graph."""
+
+    def __init__(self, part: Part, model: Model, args: Sequence[Any], frozen: Sequence[int]) -> None:
+        self.model, self.frozen, self.versions = model, frozen, _versions(args, frozen)
+        self.weights = [args[k].detach() for k in frozen]  # held, so that no other tensor gets their addresses
+        self.passed = sorted(set(range(len(args))) - set(frozen))
+        written = {port.name for port in model.manifest.inputs if port.mutated}
+        self.written = [k for k, x in enumerate(part.inputs) if x.name in written]
+
+    def suits(self, args: Sequence[Any]) -> bool:
+        return _versions(args, self.frozen) == self.versions
+
+    def __call__(self, args: Sequence[Any]) -> Any:
+        return self.model(*[args[k] for k in self.passed])
+
+
+class _Graph:
+    """Runs the compiled part of one graph. Another artifact is built for a call that suits none so far."""
+
+    def __init__(self, part: Part, settings: _Settings) -> None:
+        self.part, self.settings = part, settings
+        self.variants: list[_Variant] = []
+        self.lock = threading.Lock()
+        self.differentiable = [k for k, x in enumerate(part.inputs) if x.needs_gradient]
+        values = (node.meta.get("example_value") for node in part.module.graph.nodes)
+        self.on_gpu = any(isinstance(x, torch.Tensor) and not x.is_cpu for x in values)
+
+    def __call__(self, *args: Any) -> Any:
+        for variant in self.variants:
+            if variant.suits(args):
+                with contextlib.suppress(InputError):  # nothing has run
+                    return self._run(variant, args)
+        limit = torch._dynamo.config.recompile_limit
+        if sum(not variant.frozen for variant in self.variants) >= limit:
+            return self._in_pytorch(args, f"it has been built for {limit} other sizes already")
+        with self.lock:
+            variant = self._variant(args, self.settings.freeze and len(self.variants) < limit)
+            self.variants = [variant, *self.variants]
+        return self._run(variant, args)
+
+    def _in_pytorch(self, args: Sequence[Any], reason: str) -> Any:
+        warnings.warn(f"tc leaves a call of the graph {self._title()} to PyTorch: {reason}", stacklevel=1)
+        return self.part.module(*args)
+
+    def _run(self, variant: _Variant, args: Sequence[Any]) -> Any:
+        try:
+            results = variant(args)
+        except InputError as error:
+            storages = [x.untyped_storage().data_ptr() if isinstance(x, torch.Tensor) else None for x in args]
+            if any(storages.count(storages[k]) > 1 for k in variant.written):
+                return self._in_pytorch(args, str(error))
+            raise
+        if self.on_gpu:  # some results may belong on the host
+            results = [x.to(output.device) if output.device else x for x, output in zip(results, self.part.outputs)]
+        return self._with_history(variant, args, results) if self.differentiable else results
+
+    def _with_history(self, variant: _Variant, args: Sequence[Any], results: Any) -> Any:
+        sources = [args[k] for k in self.differentiable if args[k].requires_grad]
+        for k in variant.written if torch.is_grad_enabled() else ():
+            if self.part.inputs[k].needs_gradient and not (args[k].requires_grad and args[k].is_leaf):
+                _NoBackward.apply(args[k], *sources[:1])
+        with torch.enable_grad():
+            return [
+                _NoBackward.apply(x.detach(), *sources[:1]) if output.needs_gradient else x
+                for x, output in zip(results, self.part.outputs)
+            ]
+
+    def _variant(self, args: Sequence[Any], freeze: bool) -> _Variant:
+        """A weight that the graph writes to must stay an input, or the model would not see the write."""
+        weights = [k for k, x in enumerate(self.part.inputs) if freeze and x.is_weight]
+        parameters = [k for k in weights if self.part.inputs[k].is_parameter]
+        for frozen in dict.fromkeys(map(tuple, (weights, parameters, ()))):
+            model = self._most_general(args, frozen)
+            if not (frozen and model.manifest.state_bytes):
+                break
+            model.close()
+        return _Variant(self.part, model, args, frozen)
+
+    def _most_general(self, args: Sequence[Any], frozen: Sequence[int]) -> Model:
+        """What cannot be compiled for any size may still be for these."""
+        sizes = any(x.dynamic for x in self.part.inputs if isinstance(x.dynamic, tuple))
+        numbers = any(x.dynamic is True for x in self.part.inputs)
+        *general, fixed = dict.fromkeys([(sizes, numbers), (sizes, False), (False, False)])
+        for dynamic in general:
+            try:
+                return self._built(capture(self.part, args, frozen, *dynamic))
+            except BuildError as error:
+                _LOG.info("%s is built for fewer sizes: %s", self._title(), error)
+        try:
+            return self._built(capture(self.part, args, frozen, *fixed))
+        except UnsupportedError as error:
+            raise UnsupportedError(str(error).replace("--allow-fallback", 'options={"allow_fallback": True}')) from None
+
+    def _built(self, exported: ExportedProgram) -> Model:
+        folder = self.settings.output or cache_folder() / "compiled"
+        if self.settings.output is None:
+            exported.example_inputs = None  # the user's data go only where the user asks for them
+        path = folder / f"{self._title()}-{_digest(exported, self.settings.build)}.tc"
+        toolchain.build(exported, path, **self.settings.build)
+        _LOG.info("built %s", path)
+        return toolchain.load(path, self.settings.threads or torch.get_num_threads())
+
+    def _title(self) -> str:
+        """The file, function and line at which the graph starts."""
+        stacks = (parse_stack(node.meta.get("stack_trace") or "") for node in self.part.module.graph.nodes)
+        frame = next((stack[0] for stack in stacks if stack), None)
+        words = re.findall(r"\w+", f"{Path(frame.file).stem} {frame.function}") if frame else ["graph"]
+        return "-".join([*words, *([str(frame.line)] if frame else [])])[-120:]
+
+
+def _digest(exported: ExportedProgram, options: Mapping[str, Any]) -> str:
+    """Programs with one digest compute the same, so a process may load what another wrote under its name."""
+    digest = hashlib.sha256()
+    values = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
+    layouts = [(x.stride(), x.device) if isinstance(x, torch.Tensor) else x for x in values]
+    plain = sorted((name, value) for name, value in options.items() if not callable(value))
+    digest.update(repr((str(exported), layouts, getattr(exported, "_guards_code", None), plain)).encode())
+    for tensor in (*exported.state_dict.values(), *exported.constants.values()):
+        if isinstance(tensor, torch.Tensor):
+            digest.update(tensor.detach().resolve_conj().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:12]
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """The entry point in the group `torch_dynamo_backends`."""
+    settings = _Settings.of(mode, options or {})
+    return partition(module, examples, lambda part: _Graph(part, settings))

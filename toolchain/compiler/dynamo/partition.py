@@ -1,0 +1,187 @@
+"""Splits a graph from Dynamo into the part that tc compiles, and the glue around it that PyTorch runs.
+
+An artifact returns new tensors. But the code after a graph break may write to one result and read another, or an
+input. So results that share memory are computed once, and PyTorch takes their views again.
+"""
+
+import keyword
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
+
+from toolchain.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dynamic: tuple[int, ...] | bool  # a tensor's dimensions that vary, or whether a number does
+    is_weight: bool  # a parameter or a buffer whose changes PyTorch counts
+    is_parameter: bool
+    needs_gradient: bool  # after the graph has run
+
+
+@dataclass(frozen=True)
+class Output:
+    device: torch.device | None  # None for a number
+    needs_gradient: bool
+
+
+@dataclass(frozen=True)
+class Part:
+    """What tc compiles. It takes flat inputs, and gives flat outputs that share no memory."""
+
+    module: fx.GraphModule
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+
+
+def _value(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _storages(node: fx.Node) -> set[StorageWeakRef]:
+    tensors = [x for x in pytree.tree_leaves(_value(node)) if isinstance(x, torch.Tensor)]
+    return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout is torch.strided}
+
+
+def _viewed(node: fx.Node) -> fx.Node | None:
+    """The argument whose memory the result shares."""
+    own = _storages(node)
+    source = next((arg for arg in node.all_input_nodes if own & _storages(arg)), None)
+    if source is not None and not isinstance(_value(source), torch.Tensor) and _viewed(source) is None:
+        return None  # one of an operator's several new results
+    return source
+
+
+def _owner(node: fx.Node) -> fx.Node:
+    while (source := _viewed(node)) is not None:
+        node = source
+    return node
+
+
+def _reshapes_in_place(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    op = getattr(torch.ops.aten, name, None) if name.endswith("_") and name != "detach_" else None
+    return op is not None and any(torch.Tag.inplace_view in getattr(op, k).tags for k in op.overloads())
+
+
+def _is_given(node: fx.Node) -> bool:
+    return node.op == "placeholder" or (node.op == "get_attr" and isinstance(_value(node), torch.Tensor))
+
+
+def _name(node: fx.Node, taken: Sequence[str]) -> str:
+    """`layers_0_weight` for Dynamo's `l_self_modules_layers_modules_0_parameters_weight_`."""
+    name = re.sub(r"^[lg]_(self_)?|(?<![a-z0-9])(modules|parameters|buffers)_", "", node.name).strip("_")
+    usable = name.isidentifier() and not keyword.iskeyword(name) and name not in ("self", *taken)
+    return name if usable else node.name
+
+
+def _describe(node: fx.Node, name: str, example: Any) -> Input:
+    fake = _value(node)
+    if not isinstance(fake, torch.Tensor):
+        return Input(name, isinstance(fake, torch.SymInt) and not fake.node.expr.is_number, False, False, False)
+    dims = tuple(d for d, n in enumerate(fake.shape) if isinstance(n, torch.SymInt) and not n.node.expr.is_number)
+    is_parameter = isinstance(example, torch.nn.Parameter)
+    held = is_parameter or "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
+    counted = isinstance(example, torch.Tensor) and not example.is_inference()
+    return Input(name, dims, held and counted and not dims, is_parameter, fake.requires_grad)
+
+
+def _part(
+    module: fx.GraphModule, results: Sequence[fx.Node], examples: Mapping[fx.Node, Any]
+) -> tuple[Part, list[fx.Node]]:
+    """The part, and the nodes of `module` that are its inputs."""
+    given = [node for node in module.graph.nodes if _is_given(node)]
+    tensors = [node for node in given if isinstance(_value(node), torch.Tensor)]
+    extents = {
+        n.node.expr: (node, d)
+        for node in reversed(tensors)
+        for d, n in enumerate(_value(node).shape)
+        if isinstance(n, torch.SymInt)
+    }
+    used = [node for node in given if any(user.op != "output" for user in node.users)]
+    # Dynamo passes each dynamic size as a number too. Read from its tensor, it stays a size.
+    sizes = {
+        node: extents[_value(node).node.expr]
+        for node in used
+        if isinstance(_value(node), torch.SymInt) and _value(node).node.expr in extents
+    }
+    needed = {*used, *(tensor for tensor, _ in sizes.values())} - sizes.keys()
+    sources = [node for node in given if node in needed]
+    graph, inputs = fx.Graph(), list[Input]()
+    for node in sources:
+        inputs.append(_describe(node, _name(node, [other.name for other in inputs]), examples.get(node)))
+    copies = {node: graph.placeholder(node.name) for node in sources}
+    for node, (tensor, dim) in sizes.items():
+        copies[node] = graph.call_method("size", (copies[tensor], dim))
+        copies[node].meta["stack_trace"] = next(iter(node.users)).meta.get("stack_trace")
+    for node in module.graph.nodes:
+        if not _is_given(node) and node.op != "output":
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in results))
+    outputs = (Output(getattr(x, "device", None), getattr(x, "requires_grad", False)) for x in map(_value, results))
+    return Part(fx.GraphModule(module, graph), tuple(inputs), tuple(outputs)), sources
+
+
+def _computes(node: fx.Node) -> bool:
+    """Whether a node does more than take a view or work out a size."""
+    if not node.op.startswith("call_") or node.target is torch._C._set_grad_enabled:
+        return False
+    source = _viewed(node)
+    if source is not None:
+        return _value(node) is _value(source)  # in place, perhaps
+    return bool(_storages(node)) or _value(node) is None
+
+
+def partition(
+    module: fx.GraphModule, examples: Sequence[Any], compile_part: Callable[[Part], Callable[..., Any]]
+) -> Callable[..., Any]:
+    """A function that does what `module` does, by one call of what `compile_part` gives."""
+    nodes = list(module.graph.nodes)
+    if not any(map(_computes, nodes)):
+        return module.forward
+    sharers = Counter(_owner(node) for node in nodes[-1].all_input_nodes)
+    shared = {owner for owner, count in sharers.items() if count > 1 or _is_given(owner)}
+    for node in filter(_reshapes_in_place, nodes):
+        if _owner(node) in shared:
+            raise UnsupportedError(
+                f"{node.target} changes the shape of a tensor that shares its memory with another result or an input; "
+                f"use the form without the _\n{node.meta.get('stack_trace', '')}"
+            )
+
+    glue = fx.Graph()
+    values = {node: glue.node_copy(node) for node in nodes if _is_given(node)}
+
+    def run_part(*args: Any) -> Any:
+        return compiled(*args)
+
+    call = glue.call_function(run_part)
+    results: list[fx.Node] = []
+
+    def value(node: fx.Node) -> Any:
+        if node not in values:
+            source = _viewed(node) if _owner(node) in shared else None
+            if source is not None:  # a write has happened already, and gives the tensor that it wrote to
+                values[node] = value(source) if _value(node) is _value(source) else glue.node_copy(node, value)
+            else:
+                values[node] = glue.call_function(operator.getitem, (call, len(results)))
+                results.append(node)
+        return values[node]
+
+    returned = fx.node.map_arg(nodes[-1].args[0], value)
+    for node in module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)[-1:]:
+        glue.node_copy(node)
+    glue.output(returned)
+    part, sources = _part(module, results, dict(zip(module.graph.find_nodes(op="placeholder"), examples)))
+    compiled = compile_part(part)
+    call.args = tuple(values[node] for node in sources)
+    return fx.GraphModule(module, glue).forward
