@@ -2,6 +2,8 @@
 
 import copy
 import io
+import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from torch.utils import _pytree as pytree
 from tests.frontend.reference import Evaluated, exported
 from tests.support import Function
 from toolchain.compiler.ir import graph as g
-from toolchain.errors import RunError
+from toolchain.errors import RunError, UnsupportedError
 
 
 def saved(program):
@@ -145,7 +147,8 @@ def test_a_cache_update_is_one_scatter_into_the_state():
 
 def test_batch_norm_in_training_mode_updates_its_statistics():
     eager = nn.BatchNorm1d(3)
-    model = Evaluated(exported(copy.deepcopy(eager), torch.randn(5, 3)))
+    with pytest.warns(UserWarning, match=r"(?s)training mode.*own statistics.*model.eval"):
+        model = Evaluated(exported(copy.deepcopy(eager), torch.randn(5, 3)))
     for _ in range(2):
         agree(model, eager, torch.randn(5, 3))
     state = {data.name: value for data, value in model.state.items()}
@@ -298,6 +301,23 @@ def test_a_python_branch_on_a_size_of_one_is_refused_if_it_matters(harmless):
             model(torch.ones(1))
 
 
+@pytest.mark.parametrize(
+    ("test", "refused", "message"),
+    [
+        ("x.shape[0] - 1", (1, 3), "n must not be 1"),
+        ("x.numel() != 1", (1, 1), "m and n must not all be 1"),
+    ],
+)
+def test_a_librarys_branch_on_a_size_of_one_is_found_too(test, refused, message):
+    library = {}
+    file = str(Path(sysconfig.get_path("purelib"), "library.py"))
+    exec(compile(f"def function(x): return x.sum() + (1 if {test} else 2)", file, "exec"), library)
+    model = Evaluated(exported(library["function"], torch.ones(3, 4), dynamic=[{0: Dim("n"), 1: Dim("m")}]))
+    agree(model, library["function"], torch.randn(2, 1))
+    with pytest.raises(RunError, match=f"{message}.*library.py:1"):
+        model(torch.ones(refused))
+
+
 def test_a_python_integer_can_be_an_input():
     def function(x, shift):
         return x[shift] * shift, shift + 1
@@ -359,3 +379,33 @@ def test_assigning_to_a_buffer_leaves_the_old_tensor_alone():
     model, eager = Evaluated(exported(Fibonacci(), torch.ones(2))), Fibonacci()
     for _ in range(3):
         agree(model, eager, torch.randn(2))
+
+
+class Remembering(nn.Module):
+    def __init__(self, as_buffer, active=True):
+        super().__init__()
+        self.active = active
+        self.register_buffer("table", torch.ones(2))
+        self.last = nn.Buffer(torch.zeros(2)) if as_buffer else torch.zeros(2)
+
+    def forward(self, x):
+        self.table = self.table.to(x.dtype)
+        y = x * self.table + self.last
+        if not self.active:
+            return y
+        z = y * 2
+        self.last = z
+        return z
+
+
+@pytest.mark.filterwarnings("ignore:.*(side effects|assigned during export)")
+@pytest.mark.parametrize(("as_buffer", "strict"), [(True, True), (False, False)])
+def test_an_assignment_that_export_leaves_out_is_refused(as_buffer, strict):
+    def program(active):
+        return saved(
+            torch.export.export(nn.Sequential(Remembering(as_buffer, active)), (torch.ones(2),), strict=strict)
+        )
+
+    with pytest.raises(UnsupportedError, match=r"test_semantics.py:\d+ \(self.last = z\).*register_buffer"):
+        Evaluated(program(True))
+    agree(Evaluated(program(False)), Remembering(as_buffer, False), torch.randn(2))

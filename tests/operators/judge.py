@@ -5,8 +5,6 @@ import torch
 from tests.support import TOLERANCES
 
 UNINITIALISED = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()  # noqa: SIM905
-# Export records other strides for these than eager's kernels give, and tc has only export's record to go by.
-MISRECORDED_STRIDES = ("unique", "unique_consecutive", "nn.functional.max_unpool2d")
 
 
 def _picked(x, dim, positions):

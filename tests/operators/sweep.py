@@ -15,7 +15,7 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 FAULTS = ("wrong", "strides", "error", "crashed")
-STATUSES = ("passed", "refused", "misrecorded", *FAULTS)
+STATUSES = ("passed", "refused", *FAULTS)
 DEFAULT_DTYPES = ("float32", "bfloat16", "int64", "int8", "uint8", "bool")
 SECONDS_PER_OPERATOR = 600
 

@@ -66,7 +66,7 @@ def _compare(samples, results, inputs):
     if results:
         raise Fault("wrong", f"{len(results)} results too many")
     if layouts:
-        raise Fault("misrecorded" if samples[0].op.name in judge.MISRECORDED_STRIDES else "strides", layouts[0])
+        raise Fault("strides", layouts[0])
 
 
 def _must_raise(sample, device, reference):

@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from toolchain.compiler.frontend import size_one
 from toolchain.compiler.frontend.inputs import resized
+from toolchain.compiler.frontend.layouts import may_lack_copies
 from toolchain.compiler.frontend.rnn_shapes import recurrent_shapes
 from toolchain.compiler.frontend.stacks import is_pytorchs, parse_stack
 from toolchain.errors import BuildError
@@ -145,20 +146,32 @@ def _prepared(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: A
     return pytree.tree_map_only(torch.Tensor, own, (args, kwargs))
 
 
-def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
-    if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection knows its tensors by identity
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-    example = _prepared(module, args, kwargs, dynamic_shapes)
+def _traced(module: torch.nn.Module, example: Any, shapes: Any) -> tuple[ExportedProgram, list[size_one.Branch]]:
     with _whole_stacks(sys._getframe()), recurrent_shapes(), size_one.recording_branches() as branches, torch.no_grad():
         try:
-            exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
+            return torch.export.export(module, *example, dynamic_shapes=shapes, strict=False), branches
         except UserError as error:
             if "Constraints violated" not in str(error) or "to be a constant" in str(error):
                 raise
             branches.clear()
             # A condition that a Dim cannot state, such as divisibility, becomes a run-time check.
             deferred: Any = {"prefer_deferred_runtime_asserts_over_guards": True}
-            exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False, **deferred)
+            return torch.export.export(module, *example, dynamic_shapes=shapes, strict=False, **deferred), branches
+
+
+def _recorded_contiguous(x: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
+    """Of an alias, or export would take later uses of `x` for uses of the result."""
+    return torch.ops.aten.contiguous.default(torch.ops.aten.alias.default(x), memory_format=memory_format)
+
+
+def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection knows its tensors by identity
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    example = _prepared(module, args, kwargs, dynamic_shapes)
+    exported, branches = _traced(module, example, dynamic_shapes)
+    if may_lack_copies(exported.graph_module):
+        with mock.patch.object(torch.Tensor, "contiguous", _recorded_contiguous):
+            exported, branches = _traced(module, example, dynamic_shapes)
     if branches:
         size_one.mark_refused(module, exported, branches)
     exported._example_inputs = (args, kwargs)

@@ -211,10 +211,12 @@ def _first_reader(exported: ExportedProgram, condition: Any, sizes: Sizes) -> tu
 
 def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argument], skipped: frozenset[Any]) -> None:
     """Export keeps its assumptions on the inputs' sizes, `torch._check` included, as Python text beside the graph."""
-    for symbol, place in exported.graph_module.meta.get(size_one.REFUSED, {}).items():
-        size = c.sizes.convert(symbol)
+    for symbols, place in exported.graph_module.meta.get(size_one.REFUSED, {}).items():
+        sizes = sorted(map(c.sizes.convert, symbols), key=str)
+        rule = f"{' and '.join(map(str, sizes))} must not {'all ' * (len(sizes) > 1)}be 1"
         c.require(
-            1 - sym.eq(size, 1), f"{size} must not be 1: the model then takes a branch at {place} that export left out"
+            1 - sym.product(sym.eq(size, 1) for size in sizes),
+            f"{rule}: the model then takes a branch at {place} that export left out",
         )
     for text in getattr(exported, "_guards_code", ()):
         if "._base" in text:  # about the tensor that the example was a view of

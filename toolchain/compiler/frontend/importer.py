@@ -1,5 +1,6 @@
 """From an `ExportedProgram` to a `Program`: the inputs, the weights and the state around the interpreted graph."""
 
+import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -11,11 +12,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from toolchain.compiler.frontend import guards, signature
 from toolchain.compiler.frontend.aliases import Ref, Reindex, stored
+from toolchain.compiler.frontend.assignments import refuse_lost_state
 from toolchain.compiler.frontend.ceilings import find_ceilings
 from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conformed
 from toolchain.compiler.frontend.interpreter import Interpreter
-from toolchain.compiler.frontend.journal import Journal
+from toolchain.compiler.frontend.journal import Journal, place
+from toolchain.compiler.frontend.layouts import corrected_values
 from toolchain.compiler.frontend.numbers import NUMBER_TYPES
 from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, Sizes, Symbolic, Symbols, dense_order
 from toolchain.compiler.frontend.values import Refusal
@@ -52,7 +55,7 @@ class _Importer:
         self.builder = Builder()
         self.sizes = Sizes(self.builder, Symbols(), exported.range_constraints)
         self.sizes.symbols.ceilings = find_ceilings(exported.graph_module, exported.range_constraints)
-        self.journal = Journal(allow_fallback)
+        self.journal = Journal(allow_fallback, corrected=corrected_values(exported.graph_module))
         self.placeholders = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
         self.operands: dict[str, Any] = {}
         self.inputs: list[tuple[Node, Port, Any]] = []
@@ -166,6 +169,12 @@ class _Importer:
         counts = Counter(storage for _, _, storage in weights if storage)
         return {storage: node for node, ref, storage in weights if counts[storage] > 1 and ref.cell.value is not node}
 
+    def unchanged_state(self) -> list[str]:
+        """The buffers and the tensor attributes that the program reads and never writes."""
+        specs = (s for s in self.exported.graph_signature.input_specs if s.kind in _WEIGHTS[1:])
+        read = (s for s in specs if self.placeholders[s.arg.name].users)
+        return [str(s.target) for s in read if not self.operands[s.arg.name].cell.writer]
+
     def updates(self) -> list[tuple[Node, Node]]:
         owners = [(node, ref) for node, _, ref in self.inputs] + [(n, ref) for n, ref, _ in self.weights.values()]
         changed = [(node, ref.cell) for node, ref in owners if isinstance(ref, Ref) and ref.cell.value is not node]
@@ -202,9 +211,26 @@ def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
     return batched
 
 
+def _warn_if_training(exported: ExportedProgram, program: Program) -> None:
+    """Training mode is compiled faithfully, but is seldom what was meant."""
+    records = {record.name: record for record in program.pre_grad}
+    for node in exported.graph.nodes:
+        names = [argument.name for argument in getattr(getattr(node.target, "_schema", None), "arguments", ())]
+        given = dict(zip(names, node.args)) | node.kwargs
+        learns = given.get("running_mean") is not None and (given.get("training") or given.get("use_input_stats"))
+        if learns or (given.get("train") and given.get("p")):
+            what = "uses each batch's own statistics" if learns else "drops values at random"
+            text = f"the model is in training mode, so it {what} at {place(records[node.name])}"
+            warnings.warn(f"{text}\nFor inference, call model.eval() before the export.", stacklevel=1)
+            return
+
+
 def import_program(exported: ExportedProgram, allow_fallback: bool = False) -> Program:
     """Raises one `UnsupportedError` that lists everything that cannot be compiled. `exported` is left as it was."""
-    return _import(_without_vmap(exported), allow_fallback, ())
+    exported = _without_vmap(exported)
+    program = _import(exported, allow_fallback, ())
+    _warn_if_training(exported, program)
+    return program
 
 
 def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[int]) -> Program:
@@ -222,6 +248,7 @@ def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[
                 return _import(exported, allow_fallback, shared)
             weight = next(iter(shared.values())).op
             raise Refusal(f"the model changes {weight}, which shares its memory with a buffer of another type")
+        refuse_lost_state(journal.nodes, importer.unchanged_state())
         outputs = importer.outputs(results, signature.output_names(exported))
         updates = importer.updates()
         positional, keywords = signature.call_trees(exported, [importer.operands[a.placeholder] for a in arguments])

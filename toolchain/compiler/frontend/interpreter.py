@@ -53,7 +53,7 @@ class Interpreter:
         raise InternalError("the exported graph has no output")
 
     def _attempt(self, node: fx.Node, record: PreGradNode, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        fake, sizes = node.meta.get("val"), self.sizes
+        fake, sizes = self.journal.value(node), self.sizes
         if any(isinstance(x, _Lost) for x in leaves([args, kwargs])):
             return _Lost()
         start, known = len(sizes.builder.nodes), dict(sizes.known)
@@ -84,7 +84,7 @@ class Interpreter:
 
     def _stand_in(self, node: fx.Node, record: PreGradNode, args: Sequence[Any]) -> Any:
         """Opaque results for a refused call, so that the import can go on and find the other refusals."""
-        c, fake, op = Call(self.sizes), node.meta.get("val"), node.target
+        c, fake, op = Call(self.sizes), self.journal.value(node), node.target
         made, known = [], len(c.sizes.symbols.examples)
 
         def opaque(x: Any) -> Any:
@@ -112,7 +112,7 @@ class Interpreter:
         return result
 
     def _call(self, node: fx.Node, record: PreGradNode, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        target, fake, fates = node.target, node.meta.get("val"), self.journal.fates
+        target, fake, fates = node.target, self.journal.value(node), self.journal.fates
         if target is operator.getitem:
             fates[record.name] = Fate.VIEW
             return args[0][args[1]]

@@ -1,5 +1,6 @@
 """The record of one import: the pre-grad nodes, their fates, and the calls that were refused."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,11 +24,16 @@ class Journal:
 
     allow_fallback: bool
     incidental: frozenset[Any] = frozenset()  # see `guards.incidental`
+    corrected: Mapping[Any, Any] = field(default_factory=dict)  # see `layouts.corrected_values`
     nodes: list[PreGradNode] = field(default_factory=list)
     fates: dict[str, Fate] = field(default_factory=dict)  # what a node is if its lowering added nothing to the graph
     assignments: list[tuple[Call, Ref, Value]] = field(default_factory=list)  # writes that wait for the outputs
     refusals: list[tuple[PreGradNode, Refusal]] = field(default_factory=list)
     stand_ins: dict[str, list[Node]] = field(default_factory=dict)  # the results of refused calls that may be dead
+
+    def value(self, node: Any) -> Any:
+        """The fake result of an exported node, with eager's strides."""
+        return self.corrected[node] if node in self.corrected else node.meta.get("val")
 
     def raise_certain_refusals(self) -> None:
         if len(self.stand_ins) < len(self.refusals):

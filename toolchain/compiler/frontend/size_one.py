@@ -1,26 +1,27 @@
 """Finds models that take another Python branch when a dynamic size is 1.
 
 Export traces as if each dynamic size were at least 2, and records no guard for `if n == 1`. Many such branches are
-short cuts that change nothing, like skipping the causal mask of a single token. So where the model's own code has one,
-eager and the exported graph both run at size 1, and that size is refused only if they differ.
+short cuts that change nothing, like skipping the causal mask of a single token. So where the model has one, eager and
+the exported graph both run at that size, which is refused only if they differ.
 """
 
 import contextlib
 import sys
-import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from toolchain.compiler.frontend.inputs import resized
 from toolchain.compiler.frontend.stacks import is_pytorchs
 
-REFUSED = "tc_sizes_above_one"  # a key of the graph module's meta: {symbol: where the model branches on it}
+REFUSED = "tc_refused_sizes"  # a key of the graph module's meta: {symbols that must not all be 1: the branch's place}
 
 
 class Branch(NamedTuple):
@@ -31,14 +32,15 @@ class Branch(NamedTuple):
 
 @contextlib.contextmanager
 def recording_branches() -> Iterator[list[Branch]]:
-    """Installed libraries are trusted: trying their short cuts would add two runs of the model to most builds."""
     branches: list[Branch] = []
-    decide, libraries = torch.SymBool.__bool__, sysconfig.get_path("purelib")
+    decide = torch.SymBool.__bool__
 
     def recorded(condition: torch.SymBool) -> Any:
         frame = sys._getframe(1)
+        if frame.f_code is torch.SymInt.__bool__.__code__:  # `if n - 1`
+            frame = sys._getframe(2)
         file = frame.f_code.co_filename
-        if not file.startswith(libraries) and not is_pytorchs(file) and condition.node.hint is not None:
+        if not is_pytorchs(file) and condition.node.hint is not None:
             branches.append(Branch(condition.node, bool(condition.node.hint), f"{file}:{frame.f_lineno}"))
         return MethodType(decide, condition)
 
@@ -47,53 +49,91 @@ def recording_branches() -> Iterator[list[Branch]]:
         yield branches
 
 
-def _run(function: Any, module: torch.nn.Module, example: Any) -> list[Any]:
-    """The results, the inputs and the buffers after a call that leaves no trace."""
+def _in_eager(module: torch.nn.Module, example: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The results and the inputs, and the buffers, after a call that leaves no trace."""
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, example)
-    saved = [
-        (owner, name, x, x.clone()) for owner in module.modules() for name, x in owner.named_buffers(recurse=False)
-    ]
+    saved = [(owner, dict(vars(owner)), dict(owner._buffers)) for owner in module.modules()]
+    copies = {id(x): x.clone() for x in module.buffers()}
     try:
-        with torch.no_grad():
-            found = pytree.tree_leaves([function(*args, **kwargs), args, kwargs, list(module.buffers())])
-        return pytree.tree_map_only(torch.Tensor, torch.clone, found)
+        for owner, _, buffers in saved:
+            owner._buffers.update({name: copies.get(id(x)) for name, x in buffers.items()})
+        found = pytree.tree_leaves([module(*args, **kwargs), args, kwargs])
+        return found, dict(module.named_buffers(remove_duplicate=False))
     finally:
-        for owner, name, buffer, value in saved:
-            setattr(owner, name, buffer)
-            buffer.detach().copy_(value)
+        for owner, attributes, buffers in saved:
+            vars(owner).clear()
+            vars(owner).update(attributes)
+            owner._buffers.update(buffers)
+
+
+class _Unchecked(fx.Interpreter):
+    """Runs a graph without its checks on sizes. Those that the model itself asks for, tc makes in any case."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return None if target is torch.ops.aten._assert_scalar.default else target(*args, **kwargs)
+
+
+def _as_exported(exported: ExportedProgram, example: Any) -> tuple[list[Any], dict[str, Any]]:
+    given = pytree.tree_map_only(torch.Tensor, torch.clone, pytree.tree_leaves(example))
+    specs, weights, rest = exported.graph_signature.input_specs, exported.state_dict | exported.constants, iter(given)
+    buffers = {str(s.target): weights[str(s.target)].clone() for s in specs if s.kind is InputKind.BUFFER}
+    weights |= buffers
+    inputs = [next(rest) if s.kind is InputKind.USER_INPUT else weights[str(s.target)] for s in specs]
+    return [*_Unchecked(exported.graph_module).run(*inputs), *given], buffers
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    if not isinstance(theirs, torch.Tensor):
+        return bool(ours == theirs)
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    if not (theirs.is_floating_point() or theirs.is_complex()) or not theirs.numel():
+        return torch.equal(ours, theirs)
+    slack = 1e-4 if theirs.element_size() > 2 else 2e-2
+    typical = float(theirs.abs().nan_to_num(0, 0, 0).median())
+    return torch.allclose(ours, theirs, rtol=slack, atol=slack * typical, equal_nan=True)
 
 
 def _agree(module: torch.nn.Module, exported: ExportedProgram, example: Any) -> bool:
     try:
-        want, got = _run(module, module, example), _run(exported.module(check_guards=False), module, example)
-        for ours, theirs in zip(got, want, strict=True):
-            if isinstance(theirs, torch.Tensor):
-                slack = 1e-4 if theirs.element_size() > 2 else 2e-2
-                torch.testing.assert_close(ours, theirs, rtol=slack, atol=slack, equal_nan=True)
-            elif ours != theirs:
-                return False
+        with torch.no_grad():
+            with torch.random.fork_rng(devices=[]):
+                want, kept = _in_eager(module, example)
+            with torch.random.fork_rng(devices=[]):
+                got, buffers = _as_exported(exported, example)
+        pairs = [*zip(got, want, strict=True), *((x, kept[name]) for name, x in buffers.items() if name in kept)]
+        return all(_same(*pair) for pair in pairs)
     except Exception:
         return False
-    return True
 
 
-def mark_refused(module: torch.nn.Module, exported: ExportedProgram, branches: list[Branch]) -> None:
+def _suspects(branches: Sequence[Branch], hints: Mapping[Any, int]) -> dict[frozenset[Any], str]:
+    """The sets of symbols that send a branch the other way when they are 1."""
+    found: dict[frozenset[Any], str] = {}
+    for condition, taken, place in dict.fromkeys((b.condition.expr, b.taken, b.place) for b in branches):
+        symbols = sorted(condition.free_symbols & hints.keys(), key=str)
+        for ones in (*([symbol] for symbol in symbols), symbols):
+            with contextlib.suppress(ZeroDivisionError):
+                if ones and condition.subs({**hints, **dict.fromkeys(ones, 1)}) == (not taken):
+                    found.setdefault(frozenset(ones), place)
+    return found
+
+
+def mark_refused(module: torch.nn.Module, exported: ExportedProgram, branches: Sequence[Branch]) -> None:
     users = set(exported.graph_signature.user_inputs)
     fakes = [n.meta["val"] for n in exported.graph.find_nodes(op="placeholder") if n.name in users]
     shapes: list[Any] = [fake.shape for fake in fakes if isinstance(fake, torch.Tensor)]
     sizes = [extent.node for shape in shapes for extent in shape if isinstance(extent, torch.SymInt)]
-    hints = {s: size.shape_env.size_hint(s) for size in sizes for s in size.expr.free_symbols}
-    suspects = {
-        symbol: branch.place
-        for branch in reversed(branches)
-        for symbol in branch.condition.expr.free_symbols & hints.keys()
-        if branch.condition.expr.subs(hints | {symbol: 1}) == (not branch.taken)
-    }
+    hints = {s: int(size.shape_env.backed_var_to_val[s]) for size in sizes for s in size.expr.free_symbols}
+    lowest = {s: exported.range_constraints[s].lower if s in exported.range_constraints else 0 for s in hints}
     refused = exported.graph_module.meta[REFUSED] = {}
-    for symbol, place in suspects.items():
-        point = hints | {symbol: 1}
-        wanted = iter([int(n.node.expr.subs(point)) if isinstance(n, torch.SymInt) else n for n in s] for s in shapes)
+    for ones, place in _suspects(branches, hints).items():
+        # Export states 2 as the minimum of some sizes that may be 1.
+        if any(lowest[symbol] > 2 for symbol in ones) or any(fewer < ones for fewer in refused):
+            continue
+        values = hints | dict.fromkeys(ones, 1)
+        wanted = iter([int(n.node.expr.subs(values)) if isinstance(n, torch.SymInt) else n for n in s] for s in shapes)
         leaves, structure = pytree.tree_flatten(exported.example_inputs)
         leaves = [resized(x, next(wanted)) if isinstance(x, torch.Tensor) else x for x in leaves]
         if not _agree(module, exported, pytree.tree_unflatten(leaves, structure)):
-            refused[symbol] = place
+            refused[ones] = place

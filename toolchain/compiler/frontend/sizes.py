@@ -29,7 +29,7 @@ _TAKEN_IN_C = (
     "private|public|register|short|signed|sizeof|static|struct|switch|template|this|typedef|union|unsigned|using|void|"
     "volatile"
 )
-_TYPICAL = 3  # stands for a size that depends on the data, wherever layouts are compared by example
+TYPICAL_SIZE = 3  # stands for a size that depends on the data, wherever layouts are compared by example
 
 
 class NoFormula(Refusal):
@@ -56,7 +56,7 @@ class Symbols:
         while unique in self.examples:
             count += 1
             unique = f"{name}_{count}"
-        self.examples[unique] = int(min(max(_TYPICAL, lo), hi)) if example is None else example
+        self.examples[unique] = int(min(max(TYPICAL_SIZE, lo), hi)) if example is None else example
         if example is None:
             self.from_data.add(unique)
         return sym.size(unique, lo, hi)
@@ -129,7 +129,7 @@ class Sizes:
         known = {s: self.symbols.example(self.known[s]) if s in self.known else None for s in expr.free_symbols}
         if None in known.values() and value.node.hint is not None:
             return int(value.node.hint)
-        return int(expr.xreplace({s: sympy.Integer(_TYPICAL if v is None else v) for s, v in known.items()}))
+        return int(expr.xreplace({s: sympy.Integer(TYPICAL_SIZE if v is None else v) for s, v in known.items()}))
 
     def convert(self, expr: Any) -> Sym:
         """Conditions become 0 or 1. A scalar that is still in a tensor is read back from it here."""
