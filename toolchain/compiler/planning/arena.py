@@ -1,12 +1,13 @@
 """Lays out memory: one arena for the intermediates, in which buffers with separate lifetimes share space."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.plan import ALIGNMENT, Buffer, Space
 from toolchain.compiler.ir.sym import Expr, Sym
-from toolchain.compiler.planning.order import Lifetime
+from toolchain.compiler.planning.order import Lifetime, Succession
 from toolchain.errors import UnsupportedError
 
 
@@ -71,24 +72,32 @@ def place_in_arena(lives: Mapping[Buffer, Lifetime], bounds: Bounds) -> tuple[di
     sizes = {buffer: bounds.bytes_of(buffer) for buffer in lives}
     fixed = {buffer: _padded(size) for buffer, size in sizes.items() if isinstance(size, int)}
     placed: dict[Buffer, tuple[int, int]] = {}
+    users: defaultdict[Hashable, Succession] = defaultdict(Succession)  # by extent, or by the number of a slot
+    extents: set[tuple[int, int]] = set()
     for buffer in sorted(fixed, key=lambda b: -fixed[b]):
         life, start = lives[buffer], 0
-        for low, high in sorted(extent for other, extent in placed.items() if not life.is_apart_from(lives[other])):
+        for low, high in sorted(extent for extent in extents if not users[extent].admits(life)):
             if start + fixed[buffer] <= low:
                 break
             start = max(start, high)
         placed[buffer] = (start, start + fixed[buffer])
+        if fixed[buffer]:
+            extents.add(placed[buffer])
+            users[placed[buffer]].add(life)
 
     slots: list[tuple[Sym, list[Buffer]]] = []
     for buffer in (b for b in lives if b not in fixed):
         size = sizes[buffer]
-        free = [k for k, (_, held) in enumerate(slots) if all(lives[buffer].is_apart_from(lives[b]) for b in held)]
+        free = [k for k in range(len(slots)) if users[k].admits(lives[buffer])]
         roomy = [k for k in free if slots[k][0] == size] or [k for k in free if sym.proves_nonneg(slots[k][0] - size)]
         if roomy or free:
             k = (roomy or free)[0]
-            slots[k] = (sym.maximum(slots[k][0], size), [*slots[k][1], buffer])
+            slots[k] = (sym.maximum(slots[k][0], size), slots[k][1])
         else:
-            slots.append((size, [buffer]))
+            k = len(slots)
+            slots.append((size, []))
+        slots[k][1].append(buffer)
+        users[k].add(lives[buffer])
 
     offsets: dict[Buffer, Sym] = {buffer: placed[buffer][0] for buffer in fixed}
     end: Sym = max((high for _, high in placed.values()), default=0)

@@ -1,5 +1,6 @@
 """Gives launches their handles and dependencies, and works out which steps are certain to precede which."""
 
+from bisect import bisect, insort
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -50,6 +51,20 @@ class Lifetime:
 
     def is_apart_from(self, other: "Lifetime") -> bool:
         return self.uses & ~other.before == 0 or other.uses & ~self.before == 0
+
+
+class Succession:
+    """The lifetimes that share one place in memory. Each ends before the next, so a new one meets only two of them."""
+
+    def __init__(self) -> None:
+        self._lives: list[Lifetime] = []
+
+    def admits(self, life: Lifetime) -> bool:
+        at = bisect(self._lives, life.uses, key=lambda other: other.uses)
+        return all(map(life.is_apart_from, self._lives[max(at - 1, 0) : at + 1]))
+
+    def add(self, life: Lifetime) -> None:
+        insort(self._lives, life, key=lambda other: other.uses)
 
 
 def lifetimes(steps: Sequence[Step]) -> dict[Buffer, Lifetime]:
