@@ -1,0 +1,118 @@
+"""The import rules that DEVELOPERS.md states."""
+
+import ast
+import re
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from tests.support import ROOT
+
+# Each may import itself and those before it.
+LAYERS = ("version", "errors", "trace", "artifact", "runtime", "compiler", "cli")
+# The same within compiler/. The modules that put the stages together come after them all.
+STAGES = (
+    ("options", "target", "dump"),
+    ("ir",),
+    ("frontend", "passes"),
+    ("fusion",),
+    ("lowering",),
+    ("planning",),
+    ("codegen",),
+)
+HEAVY = {"torch", "triton", "transformers", "sympy"}
+OPTIONAL = {"ml_dtypes"}  # used where it is installed, so never at the top of a file
+
+
+def imports(source):
+    """(module, whether it is imported as soon as the file is) for each import, those by a constant name too."""
+
+    def walk(node, at_once):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, at_once) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((f"{'.' * node.level}{node.module}.{alias.name}", at_once) for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            yield from ((name.value, at_once) for name in node.args[:1] if isinstance(name, ast.Constant))
+        later = isinstance(node, ast.FunctionDef) or (
+            isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        )
+        for child in ast.iter_child_nodes(node):
+            yield from walk(child, at_once and not later)
+
+    return walk(ast.parse(source), True)
+
+
+def stage(name):
+    return next((rank for rank, names in enumerate(STAGES) if name in names), len(STAGES))
+
+
+def faults(path, source):
+    """`path` is relative to toolchain/."""
+    layer, part, *_ = [*path.removesuffix(".py").split("/"), ""]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = {re.match(r"\w+", need)[0] for need in project["dependencies"]}
+    if any(isinstance(node, ast.Attribute) and node.attr == "_inductor" for node in ast.walk(ast.parse(source))):
+        yield "uses torch._inductor"
+    for module, at_once in imports(source):
+        top, their_layer, their_part, *_ = [*module.split("."), "", ""]
+        if "_inductor" in module.split("."):
+            yield f"imports {module}: Inductor is the peer"
+        elif top in HEAVY:
+            if layer == "trace" or (at_once and layer != "compiler"):
+                yield f"imports {top}, which the light install lacks"
+        elif top != "toolchain":
+            if top not in declared and top not in sys.stdlib_module_names and (at_once or top not in OPTIONAL):
+                yield f"imports {module}, which is not a dependency"
+        elif layer in LAYERS and their_layer in LAYERS:
+            later_stage = layer == their_layer == "compiler" and stage(their_part) > stage(part)
+            if later_stage or LAYERS.index(their_layer) > LAYERS.index(layer):
+                yield f"imports {module}, which comes after it"
+        elif layer in LAYERS[: LAYERS.index("compiler")]:
+            yield f"imports {module}, the whole package"
+
+
+def test_the_tree_keeps_to_the_rules():
+    package = ROOT / "toolchain"
+    assert {path.parent.name for path in package.glob("*/__init__.py")} <= {*LAYERS, "schemas"}
+    found = {
+        f"{path.relative_to(ROOT)} {fault}"
+        for path in package.rglob("*.py")
+        for fault in faults(str(path.relative_to(package)), path.read_text())
+    }
+    assert not found, "\n".join(sorted(found))
+
+
+@pytest.mark.parametrize(
+    ("path", "source"),
+    [
+        ("trace/a.py", "def f():\n    import torch"),
+        ("trace/a.py", "from toolchain.artifact import members"),
+        ("artifact/a.py", "from toolchain import runtime"),
+        ("artifact/a.py", "import toolchain"),
+        ("runtime/a.py", "def f():\n    importlib.import_module('toolchain.compiler.driver')"),
+        ("cli/a.py", "import triton.language"),
+        ("compiler/ir/a.py", "from toolchain.compiler.passes import cse"),
+        ("compiler/codegen/a.py", "from toolchain.compiler.driver import build"),
+        ("compiler/a.py", "from torch import _inductor"),
+        ("compiler/a.py", "torch._inductor.config.freezing = True"),
+        ("compiler/a.py", "import scipy"),
+        ("artifact/a.py", "import ml_dtypes"),
+    ],
+)
+def test_each_kind_of_breach_is_seen(path, source):
+    assert len(list(faults(path, source))) == 1
+
+
+def test_nothing_heavy_comes_in_by_another_way():
+    script = f"""if True:
+        import importlib, pkgutil, sys, toolchain
+        for layer in ("trace", "artifact", "runtime", "cli"):
+            for module in pkgutil.walk_packages([f"{{toolchain.__path__[0]}}/{{layer}}"], f"toolchain.{{layer}}."):
+                importlib.import_module(module.name)
+        assert "toolchain.cli.build" in sys.modules
+        print(*sys.modules.keys() & {HEAVY})
+    """
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, check=True).stdout == b"\n"
