@@ -2,15 +2,17 @@
 
 import os
 import random
+import warnings
 import zipfile
 from pathlib import Path
 
 import numpy as np
-import orjson
 import pytest
 import torch
 
+from tests.artifact.edits import contents, rewrite, rezip, with_manifest
 from tests.runtime.handmade import accumulator, shifter
+from toolchain.artifact import limits
 from toolchain.artifact.reader import Artifact
 from toolchain.artifact.writer import ArtifactWriter
 from toolchain.errors import ArtifactError, BuildError
@@ -22,31 +24,6 @@ ONES = np.ones(3, np.float32)
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     return accumulator(tmp_path_factory.mktemp("built") / "m.tc")
-
-
-def contents(path):
-    with zipfile.ZipFile(path) as archive:
-        return {name: archive.read(name) for name in archive.namelist()}
-
-
-def rezip(path, files, method=zipfile.ZIP_STORED):
-    with zipfile.ZipFile(path, "w", method) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return path
-
-
-def rewrite(path, files):
-    """As a build would have written these files, with checksums that fit."""
-    with ArtifactWriter(path) as writer:
-        for name in files.keys() - {"checksums.json"}:
-            writer.add(name, files[name])
-    return path
-
-
-def with_manifest(built, path, **changes):
-    files = contents(built)
-    return rewrite(path, files | {"manifest.json": orjson.dumps(orjson.loads(files["manifest.json"]) | changes)})
 
 
 def test_it_is_a_plain_zip_with_aligned_weights(built):
@@ -150,6 +127,55 @@ def test_other_files_are_named_for_what_they_are(built, tmp_path):
     for message, path in cases.items():
         with pytest.raises(ArtifactError, match=message):
             load(path)
+
+
+@pytest.mark.parametrize("name", ["../x", "/x", "a/../../x", "a\\..\\x", "C:x", "a\x1b[2J"])
+def test_a_member_name_cannot_escape_a_folder(built, tmp_path, name):
+    with pytest.raises(ArtifactError, match="could escape"):
+        Artifact(rezip(tmp_path / "member.tc", contents(built) | {name: b""}))
+    kernel = {"name": name, "language": "cpp", "source": None, "details": {}}
+    with pytest.raises(ArtifactError, match="could escape"):
+        Artifact(with_manifest(built, tmp_path / "kernel.tc", kernels=[kernel]))
+
+
+def test_links_repeats_and_pipes_are_refused(built, tmp_path):
+    link = zipfile.ZipInfo("link")
+    link.external_attr = 0o120777 << 16
+    for message, entry in {"symbolic link": link, "model.so twice": zipfile.ZipInfo("model.so")}.items():
+        with pytest.raises(ArtifactError, match=message), warnings.catch_warnings(action="ignore"):
+            Artifact(rezip(tmp_path / "m.tc", contents(built) | {entry: b"elsewhere"}))
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ArtifactError, match="not a regular file"):
+        Artifact(tmp_path / "pipe")
+
+
+def nested(depth):
+    return {"kind": "list", "items": [nested(depth - 1)]} if depth else {"kind": "tensor", "index": 0}
+
+
+def test_the_limits(built, tmp_path):
+    path, files = tmp_path / "m.tc", contents(built)
+    assert repr(load(with_manifest(built, path, result=nested(32)))(ONES, ONES)).startswith("[" * 32 + "array")
+    with pytest.raises(ArtifactError, match="nested deeper than the limit of 32"):
+        Artifact(with_manifest(built, path, result=nested(limits.NESTING + 1)))
+    with pytest.raises(BuildError, match="nested deeper than 32"):
+        shifter(path, torch.ones(1), result=nested(limits.NESTING + 1))
+    with pytest.raises(ArtifactError, match="manifest is malformed"):
+        Artifact(rewrite(path, files | {"manifest.json": b"[" * 100_000}))
+    with pytest.raises(ArtifactError, match=r"manifest.json has \d+ bytes, and the limit is 32 MiB"):
+        Artifact(rewrite(path, files | {"manifest.json": files["manifest.json"] + b" " * limits.MANIFEST_BYTES}))
+    with pytest.raises(ArtifactError, match=r"table of contents has \d+ bytes, and the limit is 8 MiB"):
+        Artifact(rezip(path, files | {f"{k:060000}": b"" for k in range(150)}))
+
+
+def test_a_flipped_weight_is_found_unless_the_check_is_off(built, tmp_path):
+    data = bytearray(built.read_bytes())
+    with Artifact(built) as artifact:
+        data[artifact.members["weights.bin"].offset + 3] ^= 0x80
+    (tmp_path / "m.tc").write_bytes(data)
+    with pytest.raises(ArtifactError, match="weights.bin does not match its checksum"):
+        load(tmp_path / "m.tc")
+    assert load(tmp_path / "m.tc", verify=False)(ONES, ONES)[0].tolist() == [-8, 23, 34]
 
 
 def test_unknown_fields_and_unaligned_weights_are_fine(built, tmp_path):

@@ -1,13 +1,15 @@
 """Tensor files, against NumPy's and safetensors' own readers and writers."""
 
 import contextlib
+import pickle
 import sys
 
 import numpy as np
 import pytest
 import torch
 
-from toolchain.artifact.tensors import read_tensors, write_tensors
+from toolchain.artifact.tensors import write_tensors
+from toolchain.artifact.values import read_value
 from toolchain.errors import TensorFileError
 
 ARRAYS = {
@@ -28,7 +30,7 @@ def assert_same(got, want):
 @pytest.mark.parametrize("name", ["t.npz", "t.safetensors", "T.NPZ"])
 def test_what_is_written_is_read(tmp_path, name):
     write_tensors(tmp_path / name, ARRAYS)
-    arrays = read_tensors(tmp_path / name)
+    arrays = read_value(tmp_path / name)
     assert_same(arrays, ARRAYS)
     assert all(array.flags.writeable and array.flags.aligned for array in arrays.values())
 
@@ -37,7 +39,7 @@ def test_numpy_agrees(tmp_path):
     write_tensors(tmp_path / "ours.npz", ARRAYS)
     assert_same(dict(np.load(tmp_path / "ours.npz")), ARRAYS)
     np.savez_compressed(tmp_path / "theirs.npz", x=np.arange(3, dtype=">i4"))
-    assert_same(read_tensors(tmp_path / "theirs.npz"), {"x": np.arange(3, dtype=np.int32)})
+    assert_same(read_value(tmp_path / "theirs.npz"), {"x": np.arange(3, dtype=np.int32)})
 
 
 @pytest.mark.parametrize("has_ml_dtypes", [True, False])
@@ -46,7 +48,7 @@ def test_safetensors_agrees_bfloat16_included(tmp_path, monkeypatch, has_ml_dtyp
     pytest.importorskip("ml_dtypes") if has_ml_dtypes else monkeypatch.setitem(sys.modules, "ml_dtypes", None)
     tensors = {"ids": torch.arange(3), "x": torch.tensor([[0.1, -3e38]]).bfloat16(), "s": torch.tensor(2.5).bfloat16()}
     library.save_file(tensors, tmp_path / "theirs.safetensors", metadata={"by": "test"})
-    arrays = read_tensors(tmp_path / "theirs.safetensors")
+    arrays = read_value(tmp_path / "theirs.safetensors")
     write_tensors(tmp_path / "ours.safetensors", arrays)
     write_tensors(tmp_path / "ours.npz", arrays)
     ours = library.load_file(tmp_path / "ours.safetensors")
@@ -63,31 +65,33 @@ def test_damage_is_a_tensor_file_error(tmp_path, name):
     for length in range(len(data)):
         path.write_bytes(data[:length])
         with pytest.raises(TensorFileError, match=name):
-            read_tensors(path)
+            read_value(path)
         path.write_bytes(data[:length] + bytes([data[length] ^ 0x11]) + data[length + 1 :])
         with contextlib.suppress(TensorFileError):
-            read_tensors(path)
+            read_value(path)
 
 
 def test_other_files_get_advice(tmp_path):
-    np.save(tmp_path / "one.npy", np.ones(1))
     np.savez(tmp_path / "objects.npz", x=np.array([{}]))
     np.savez(tmp_path / "text.npz", x=np.array(["a"]))
     np.savez(tmp_path / "void.npz", x=np.zeros(1, "V2"))
-    torch.save({"x": torch.ones(1)}, tmp_path / "t.pt")
-    (tmp_path / "t.json").write_text('{"x": [1]}')
+    torch.save(torch.nn.ReLU(), tmp_path / "t.pt")
+    (tmp_path / "t.pkl").write_bytes(pickle.dumps([1]))
+    (tmp_path / "t.csv").write_text("1,2")
+    (tmp_path / "t.json").write_text('{"x": [1,]}')
     advice = {
-        "one.npy": "numpy.savez",
         "objects.npz": "Python objects",
         "text.npz": "dtype <U1",
         "void.npz": "cannot hold bfloat16",
-        "t.pt": "torch.save",
-        "t.json": "neither",
+        "t.pt": "ReLU, and loading one could run code",
+        "t.pkl": "is a pickle",
+        "t.csv": "is not an .npz",
+        "t.json": "not valid JSON.*line 1",
         "absent": "No such file",
     }
     for name, message in advice.items():
         with pytest.raises(TensorFileError, match=message):
-            read_tensors(tmp_path / name)
+            read_value(tmp_path / name)
     with pytest.raises(TensorFileError, match="must end in"):
         write_tensors(tmp_path / "out.txt", ARRAYS)
     with pytest.raises(TensorFileError, match="cannot hold 'z'"):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from toolchain.artifact.tensors import read_tensors, write_tensors
+from toolchain.artifact.tensors import write_tensors
+from toolchain.artifact.values import read_value
 
 
 def test_the_example_inputs_are_announced(tc, net):
@@ -26,13 +27,13 @@ def test_input_and_output_files(tc, source, net, tmp_path, suffix):
     write_tensors(tmp_path / f"in{suffix}", {"x": x.numpy()})
     tc("run", net, "--inputs", tmp_path / f"in{suffix}", "--output", tmp_path / f"out{suffix}", "--runs", 1)
     expected = module(x)["logits"].detach().numpy()
-    np.testing.assert_allclose(read_tensors(tmp_path / f"out{suffix}")["logits"], expected, atol=1e-5)
+    np.testing.assert_allclose(read_value(tmp_path / f"out{suffix}")["logits"], expected, atol=1e-5)
 
 
 def test_outputs_are_those_of_the_first_call(tc, source, tmp_path):
     tc("build", f"{source}:counter", "-o", tmp_path / "m.tc")
     tc("run", tmp_path / "m.tc", "--profile", "--runs", 5, "--output", tmp_path / "out.npz")
-    assert [array.tolist() for array in read_tensors(tmp_path / "out.npz").values()] == [[3, 3, 3, 3]]
+    assert [array.tolist() for array in read_value(tmp_path / "out.npz").values()] == [[3, 3, 3, 3]]
 
 
 @pytest.mark.parametrize(
@@ -91,5 +92,5 @@ def test_a_bfloat16_output_is_saved_as_such_without_ml_dtypes(tc, source, tmp_pa
         tc("run", tmp_path / "m.tc", "--runs", 1, "-o", tmp_path / name)
     data = (tmp_path / "out.safetensors").read_bytes()
     assert json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["logits"]["dtype"] == "BF16"
-    narrow, wide = (read_tensors(tmp_path / name)["logits"] for name in ("out.safetensors", "out.npz"))
+    narrow, wide = (read_value(tmp_path / name)["logits"] for name in ("out.safetensors", "out.npz"))
     np.testing.assert_array_equal(narrow, wide)

@@ -2,25 +2,6 @@
 
 import numpy as np
 
-ITEM_BYTES = {
-    "bool": 1,
-    "uint8": 1,
-    "uint16": 2,
-    "uint32": 4,
-    "uint64": 8,
-    "int8": 1,
-    "int16": 2,
-    "int32": 4,
-    "int64": 8,
-    "float16": 2,
-    "bfloat16": 2,
-    "float32": 4,
-    "float64": 8,
-    "complex32": 4,
-    "complex64": 8,
-    "complex128": 16,
-}
-
 
 def storage_dtype(name: str) -> np.dtype:
     """A NumPy type that holds the same bits."""

@@ -1,11 +1,15 @@
-"""Files of named tensors, .npz and .safetensors, read and written with NumPy alone."""
+"""The .npy, .npz and .safetensors formats, read and written with NumPy alone."""
 
 import io
 import math
+import operator
 import os
+import struct
+import warnings
 import zipfile
 import zlib
 from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 from typing import NamedTuple
@@ -15,6 +19,7 @@ import orjson
 
 from toolchain.artifact import dtypes
 from toolchain.artifact.atomic import replacing
+from toolchain.artifact.elements import ITEM_BYTES
 from toolchain.errors import TensorFileError
 
 SUFFIXES = (".npz", ".safetensors")
@@ -31,28 +36,16 @@ _CODES = {
 _PRIVATE_CODES = {"complex32": "C32", "complex128": "C128"}
 _NAMES = {code: name for name, code in (_CODES | _PRIVATE_CODES).items()}
 # What zipfile and NumPy raise for a damaged file. A garbled shape asks for too much memory.
-_NPZ_ERRORS = (zipfile.BadZipFile, zlib.error, TokenError, ValueError, EOFError, RuntimeError, OSError, MemoryError)
+DAMAGE_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, struct.error, TokenError, SyntaxError),
+    *(ValueError, TypeError, EOFError, RuntimeError, OSError, OverflowError, MemoryError),
+)
 
 
 class RawTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     data: memoryview  # row-major bytes
-
-
-def read_tensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The arrays of a file, by name. Its contents tell which format it has, whatever its suffix."""
-    try:
-        data = bytearray(Path(path).read_bytes())
-    except OSError as error:
-        raise TensorFileError(f"cannot read {path}: {error.strerror}") from error
-    if data.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return _decode_npz(data, str(path))
-    if data[8:9] == b"{":
-        return decode_safetensors(data, str(path))
-    if data.startswith(b"\x93NUMPY"):
-        raise TensorFileError(f"{path} holds one array with no name: save it with numpy.savez(file, NAME=array)")
-    raise TensorFileError(f"{path} is {'neither an .npz nor a .safetensors file' if data else 'empty'}")
 
 
 def write_tensors(
@@ -82,7 +75,7 @@ def write_tensors(
 
 def encode_safetensors(tensors: Mapping[str, RawTensor]) -> Iterator[bytes | memoryview]:
     """The pieces of a file. The widest types come first in the data, so that every tensor is aligned."""
-    order = sorted(tensors, key=lambda name: -dtypes.ITEM_BYTES[tensors[name].dtype])
+    order = sorted(tensors, key=lambda name: -ITEM_BYTES[tensors[name].dtype])
     spans, end = {}, 0
     for name in order:
         spans[name] = (end, end + len(tensors[name].data))
@@ -106,8 +99,12 @@ def decode_safetensors(data: bytearray, origin: str) -> dict[str, np.ndarray]:
             if (dtype := _NAMES.get(entry["dtype"])) is None:
                 raise TensorFileError(f"{origin}: {name!r} has the dtype {entry['dtype']}, which tc does not support")
             first, last = entry["data_offsets"]
-            count = math.prod(entry["shape"])
-            if first < 0 or last - first != count * dtypes.ITEM_BYTES[dtype] or start + last > len(data):
+            count = math.prod(map(operator.index, entry["shape"]))
+            if (
+                min(first, 0, *entry["shape"]) < 0
+                or last - first != count * ITEM_BYTES[dtype]
+                or start + last > len(data)
+            ):
                 raise TensorFileError(f"{origin} is damaged: the data of {name!r} is cut off or does not fit its shape")
             stored = np.frombuffer(data, dtypes.storage_dtype(dtype), count, start + first).reshape(entry["shape"])
             arrays[name] = dtypes.from_storage(stored, dtype)
@@ -116,26 +113,38 @@ def decode_safetensors(data: bytearray, origin: str) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _decode_npz(data: bytearray, origin: str) -> dict[str, np.ndarray]:
+def decode_npy(data: bytearray, origin: str) -> np.ndarray:
+    with _numpy_damage(origin):
+        return _numeric(np.lib.format.read_array(io.BytesIO(data)), "its array", origin)
+
+
+def decode_npz(data: bytearray, origin: str) -> dict[str, np.ndarray]:
     arrays = {}
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if any(name.endswith("data.pkl") for name in archive.namelist()):
-                raise TensorFileError(f"{origin} was written by torch.save: use numpy.savez or safetensors instead")
-            for member in archive.namelist():
-                if not member.endswith(".npy"):
-                    raise TensorFileError(f"{origin} is a zip but not an .npz file: it holds {member}")
-                with archive.open(member) as file:
-                    arrays[member.removesuffix(".npy")] = _numeric(np.lib.format.read_array(file), member, origin)
-    except _NPZ_ERRORS as error:
-        reason = "it holds Python objects, not numbers" if "allow_pickle" in str(error) else f"it is damaged ({error})"
-        raise TensorFileError(f"cannot read {origin}: {reason}") from error
+    with _numpy_damage(origin), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for member in archive.namelist():
+            if not member.endswith(".npy"):
+                raise TensorFileError(f"{origin} is a zip but not an .npz file: it holds {member!r}")
+            with archive.open(member) as file:
+                arrays[member.removesuffix(".npy")] = _numeric(np.lib.format.read_array(file), member, origin)
+                if file.read(1):  # reaching the end is also what checks the member's checksum
+                    raise ValueError(f"{member} is longer than its shape says")
     return arrays
 
 
+@contextmanager
+def _numpy_damage(origin: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about a garbled header, which NumPy parses as Python
+            yield
+    except DAMAGE_ERRORS as error:
+        reason = "it holds Python objects, not numbers" if "allow_pickle" in str(error) else f"it is damaged ({error})"
+        raise TensorFileError(f"cannot read {origin}: {reason}") from error
+
+
 def _numeric(array: np.ndarray, member: str, origin: str) -> np.ndarray:
-    if array.dtype.name not in dtypes.ITEM_BYTES:
-        advice = ". An .npz file cannot hold bfloat16: save float32, or use .safetensors" * (array.dtype.kind == "V")
+    if array.dtype.name not in ITEM_BYTES:
+        advice = ". NumPy's files cannot hold bfloat16: save float32, or use .safetensors" * (array.dtype.kind == "V")
         raise TensorFileError(f"{origin}: {member} has the dtype {array.dtype}, which tc does not support{advice}")
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 

@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 from toolchain.artifact.reader import Artifact
-from toolchain.artifact.tensors import read_tensors, write_tensors
+from toolchain.artifact.tensors import write_tensors
 from toolchain.cli import units
 from toolchain.cli.arguments import (
     FILE,
@@ -24,6 +24,7 @@ from toolchain.cli.documents import Document, describe_launch
 from toolchain.cli.output import Column, Printer, print_json
 from toolchain.cli.timing import Samples, sample
 from toolchain.errors import ArtifactError
+from toolchain.runtime.input_files import read_inputs
 from toolchain.runtime.model import Model, load
 from toolchain.trace.profile import by_kernel, by_origin, launch_times
 from toolchain.trace.record import Provenance
@@ -32,7 +33,7 @@ from toolchain.trace.record import Provenance
 @click.command("run")
 @artifact_argument
 @click.option(
-    "--inputs", type=FILE, help="A .npz or .safetensors file, keyed by argument name.  [default: the example]"
+    "--inputs", type=FILE, help="An .npz, .npy, .safetensors, JSON or torch.save file.  [default: the example]"
 )
 @click.option("--output", "-o", type=FILE, help="Write the outputs to this .npz or .safetensors file.")
 @threads_option
@@ -98,7 +99,7 @@ def command(
 
 
 def starting_inputs(artifact: Artifact, file: Path | None) -> dict[str, np.ndarray]:
-    arrays = read_tensors(file) if file else artifact.example_inputs()
+    arrays = read_inputs(file, artifact.manifest) if file else artifact.example_inputs()
     if arrays is None:
         raise ArtifactError(f"{artifact.path} holds no example inputs: give some with --inputs")
     return arrays

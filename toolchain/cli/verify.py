@@ -25,7 +25,7 @@ from toolchain.runtime.model import load
 @click.command("verify")
 @click.argument("source")
 @artifact_argument
-@click.option("--inputs", type=FILE, help="Start from this .npz or .safetensors file.  [default: the example]")
+@click.option("--inputs", type=FILE, help="Start from this file of inputs.  [default: the example]")
 @click.option("--trials", type=click.IntRange(0), metavar="N", default=3, help="Sets of new inputs.  [default: 3]")
 @click.option("--seed", type=click.IntRange(0, 2**63 - 1), metavar="N", default=0, help="Of the new inputs.")
 @click.option("--tolerance", type=click.FloatRange(0), metavar="E", help="Relative L2 error.  [default: by dtype]")

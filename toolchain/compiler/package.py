@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 import torch
 
-from toolchain.artifact import manifest, members
+from toolchain.artifact import limits, manifest, members
 from toolchain.artifact.atomic import Drafts
 from toolchain.artifact.tensors import RawTensor, encode_safetensors
 from toolchain.artifact.writer import ArtifactWriter
@@ -150,8 +150,10 @@ def _survives_json(value: object) -> bool:
     return value is None or isinstance(value, str) or (isinstance(value, int) and -(2**63) <= value < 2**64)
 
 
-def _portable(tree: Tree) -> Tree:
+def _portable(tree: Tree, depth: int = 0) -> Tree:
     """JSON would turn an infinity or NaN into null without a word, and has no place for other objects."""
+    if depth > limits.NESTING:
+        raise UnsupportedError(f"the model's arguments or results are nested deeper than {limits.NESTING} levels")
     value = tree.get("value")
     if isinstance(value, float):
         return {"kind": "constant", **({"value": float(value)} if math.isfinite(value) else {"float": str(value)})}
@@ -161,7 +163,7 @@ def _portable(tree: Tree) -> Tree:
                 f"the model's arguments or results hold the constant or key {item!r}, which an artifact cannot store: "
                 "use strings and numbers of at most 64 bits"
             )
-    return {**tree, "items": [_portable(item) for item in tree["items"]]} if "items" in tree else tree
+    return {**tree, "items": [_portable(item, depth + 1) for item in tree["items"]]} if "items" in tree else tree
 
 
 def _bound(value: float) -> int | None:

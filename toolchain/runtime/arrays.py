@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from toolchain.artifact import dtypes
+from toolchain.artifact.elements import ITEM_BYTES
 from toolchain.errors import InputError, RunError
 
 Shape = tuple[int, ...]
@@ -33,7 +34,7 @@ class Layout(NamedTuple):
     def span(self) -> int:
         """Bytes from the first element to the end of the last."""
         reach = 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides))
-        return 0 if 0 in self.shape else reach * dtypes.ITEM_BYTES[self.dtype]
+        return 0 if 0 in self.shape else reach * ITEM_BYTES[self.dtype]
 
 
 class Arrays(Protocol):
@@ -185,7 +186,7 @@ class TorchArrays:
 def as_array(value: Any, name: str) -> Any:
     """A dense torch tensor or a plain NumPy array, sharing the value's memory."""
     if isinstance(value, np.ndarray | np.generic):
-        if isinstance(value, np.ma.MaskedArray):
+        if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):  # it is slow to import
             raise InputError(f"input {name!r} is a masked array, and the model would ignore its mask: use .filled()")
         return np.asarray(value)
     torch = sys.modules.get("torch")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from toolchain.artifact.dtypes import ITEM_BYTES
+from toolchain.artifact.elements import ITEM_BYTES
 from toolchain.errors import InputError, RunError
 from toolchain.runtime import abi
 from toolchain.runtime.arrays import Arrays, Layout, NumpyArrays, TorchArrays, share_memory

@@ -1,6 +1,7 @@
 """The original call and result structure of a model, to and from the flat lists that its library takes."""
 
 import importlib
+import keyword
 import numbers
 import operator
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from toolchain.artifact.manifest import Manifest, Tree
-from toolchain.errors import ArtifactError, InputError
+from toolchain.errors import InputError
 
 Builder = Callable[[Sequence[Any]], Any]
 
@@ -81,8 +82,7 @@ class Arguments:
         elif kind == "scalar":
             leaves[tree["index"]] = _scalar(value, self._ports[tree["index"]].dtype, path)
         elif kind == "constant":
-            if not _equals_constant(value, fixed := _constant(tree)):
-                raise InputError(f"{path} was fixed to {fixed!r} when the model was built, but the call has {value!r}")
+            check_constant(value, tree, path)
         else:
             for (step, child), item in zip(_children(value, tree, path), tree["items"]):
                 self._collect(child, item, path + step, leaves)
@@ -97,9 +97,14 @@ def _constant(tree: Tree) -> Any:
     return float(tree["float"]) if "float" in tree else tree["value"]
 
 
-def _key(stored: Any) -> Any:
+def dict_key(stored: Any) -> Any:
     """JSON turns a tuple that is a dict's key into a list."""
-    return tuple(map(_key, stored)) if isinstance(stored, list) else stored
+    return tuple(map(dict_key, stored)) if isinstance(stored, list) else stored
+
+
+def check_constant(value: Any, tree: Tree, path: str) -> None:
+    if not _equals_constant(value, fixed := _constant(tree)):
+        raise InputError(f"{path} was fixed to {fixed!r} when the model was built, but the call has {value!r}")
 
 
 def _equals_constant(value: Any, fixed: Any) -> bool:
@@ -128,7 +133,7 @@ def _children(value: Any, tree: Tree, path: str) -> list[tuple[str, Any]]:
             found = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
             raise InputError(f"{path} must be a {kind} of {count} items, but the call has {found}")
         return [(f"[{k}]", item) for k, item in enumerate(value)]
-    keys = [_key(key) for key in tree["keys"]]
+    keys = [dict_key(key) for key in tree["keys"]]
     if isinstance(value, Mapping):
         if set(value) != set(keys):
             raise InputError(f"{path} must have the keys {keys}, but the call has {list(value)}")
@@ -160,14 +165,13 @@ def _assembler(tree: Tree, may_import: bool) -> Callable[[list[Any]], Any]:
     kind = tree["kind"]
     if kind in ("tuple", "list"):
         return tuple if kind == "tuple" else list
-    if kind not in ("dict", "namedtuple", "object"):
-        raise ArtifactError(f"the model's result holds a {kind!r}, which this tc does not know: upgrade tc")
-    keys = [_key(key) for key in tree["keys"]]
+    keys = [dict_key(key) for key in tree["keys"]]
     if kind == "dict":
         return lambda items: dict(zip(keys, items))
     found = _find_class(tree["type"], may_import)
     if kind == "namedtuple":
         name = tree["type"].replace(":", ".").rpartition(".")[2]
+        name = name if name.isidentifier() and not keyword.iskeyword(name) else "Result"
         cls: Any = found if found and issubclass(found, tuple) else namedtuple(name, keys, rename=True)
         return getattr(cls, "_make", cls)  # PyTorch's own result tuples have no _make, and take one sequence
 
@@ -187,6 +191,6 @@ def _find_class(name: str, may_import: bool) -> type | None:
         found: Any = importlib.import_module(module) if may_import and module != "__main__" else sys.modules[module]
         for part in qualified.split("."):
             found = getattr(found, part)
-    except (ImportError, KeyError, AttributeError):
+    except (ImportError, KeyError, AttributeError, ValueError, TypeError):  # the last two: an empty or relative name
         return None
     return found if isinstance(found, type) else None
