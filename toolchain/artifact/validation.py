@@ -1,9 +1,6 @@
 """Checks that a parsed manifest is what its types say and agrees with itself, so that no later code need doubt it."""
 
-import dataclasses
-import types
-import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from toolchain.artifact import limits
@@ -11,14 +8,15 @@ from toolchain.artifact.directory import is_plain_name
 from toolchain.artifact.elements import ITEM_BYTES
 from toolchain.artifact.manifest import Manifest, Port
 from toolchain.errors import ArtifactError
+from toolchain.trace.typecheck import misfit
 
 _PLAIN = (int, float, str, bool, type(None))
 _KEYED = ("dict", "namedtuple", "object")
 
 
 def validate(manifest: Manifest) -> None:
-    if (place := _checker(Manifest)(manifest)) is not None:
-        raise _malformed(f"{place.lstrip('.')} has the wrong type")
+    if place := misfit(manifest):
+        raise _malformed(f"{place} has the wrong type")
     for port in (*manifest.inputs, *manifest.outputs):
         _require(port.dtype in ITEM_BYTES, f"{port.name!r} has the unknown dtype {port.dtype!r}")
         _require(len(port.shape) == len(port.strides), f"{port.name!r} has not one stride for each dimension")
@@ -78,38 +76,3 @@ def _is_key(key: Any, depth: int) -> bool:
     if isinstance(key, list):
         return depth <= limits.NESTING and all(_is_key(part, depth + 1) for part in key)
     return isinstance(key, _PLAIN)
-
-
-def _checker(annotation: Any) -> Callable[[Any], str | None]:
-    """A function that gives the place in a value that does not fit the annotation, or None."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if annotation in _PLAIN:
-        allowed = (int, float) if annotation is float else (annotation,)
-        return lambda value: None if type(value) in allowed else ""
-    if dataclasses.is_dataclass(annotation):
-        fields = [(field.name, _checker(field.type)) for field in dataclasses.fields(annotation)]
-
-        def check_record(record: Any) -> str | None:
-            for name, check in fields:
-                if (place := check(getattr(record, name))) is not None:
-                    return f".{name}{place}"
-            return None
-
-        return check_record
-    checks = [_checker(argument) for argument in arguments if argument is not ...]
-    if origin is types.UnionType:
-        return lambda value: None if any(check(value) is None for check in checks) else ""
-    if origin is tuple:
-
-        def check_items(items: Any) -> str | None:
-            if type(items) not in (tuple, list) or (... not in arguments and len(items) != len(checks)):
-                return ""
-            for k, item in enumerate(items):
-                if (place := checks[k % len(checks)](item)) is not None:
-                    return f"[{k}]{place}"
-            return None
-
-        return check_items
-    if origin in (dict, Mapping):
-        return lambda value: None if type(value) is dict else ""
-    return lambda value: None

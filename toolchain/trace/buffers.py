@@ -6,6 +6,7 @@ from typing import Any
 
 from toolchain.errors import ArtifactError
 from toolchain.trace.formulas import Size
+from toolchain.trace.typecheck import misfit
 
 TABLE_VERSION = 1
 
@@ -49,6 +50,9 @@ class BufferTable:
                     f"the buffer table has version {data['version']}, and this tc reads up to {TABLE_VERSION}: "
                     "upgrade tc"
                 )
-            return BufferTable(rows(BufferRecord, "buffers"), rows(LaunchWork, "launches"))
+            table = BufferTable(rows(BufferRecord, "buffers"), rows(LaunchWork, "launches"))
         except (KeyError, TypeError) as error:
             raise ArtifactError(f"the buffer table is damaged ({type(error).__name__}: {error})") from error
+        if place := misfit(table):
+            raise ArtifactError(f"the buffer table is damaged ({place} has the wrong type)")
+        return table

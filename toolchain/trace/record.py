@@ -16,6 +16,7 @@ from typing import Any
 from toolchain.errors import ArtifactError
 from toolchain.trace.origins import Fate, Frame, PreGradNode
 from toolchain.trace.passes import Rewrite
+from toolchain.trace.typecheck import misfit
 
 RECORD_VERSION = 1
 
@@ -229,6 +230,8 @@ class Provenance:
             )
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise ArtifactError(f"the provenance record is damaged ({type(error).__name__}: {error})") from error
+        if place := misfit(record):
+            raise ArtifactError(f"the provenance record is damaged ({place} has the wrong type)")
         unknown = (record.pre_to_post.keys() - record.pre_grad.keys()) | (
             record.post_to_keys.keys() - record.post_grad.keys()
         )
