@@ -1,7 +1,7 @@
 """Joins the exported program, the tensor graph and the plan into a provenance record, and proves that it is exact."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from toolchain.compiler.passes.history import History
 from toolchain.compiler.passes.weights import is_plain_view
 from toolchain.errors import InternalError
 from toolchain.trace.origins import Fate, Frame, PreGradNode
+from toolchain.trace.passes import Rewrite
 from toolchain.trace.record import LaunchRecord, PostGradNode, Provenance, headline_frame
 from toolchain.trace.sources import relative_path
 
@@ -59,9 +60,13 @@ def record_provenance(
         pre_grad_text=_print_pre_grad(program),
         post_grad_text=print_graph(graph, names),
         launches=tuple(_launch_record(site, nodes, post_grad, final) for site in sites),
-        history=history and {name: tuple(history.rewrites[name]) for name in pre_grad if name in history.rewrites},
+        history=_rewrites(history, pre_grad) if history else None,
     )
     return _split_recomputed(record)
+
+
+def _rewrites(history: History, names: Iterable[str]) -> dict[str, tuple[Rewrite, ...]]:
+    return {name: tuple(history.rewrites[name]) for name in names if name in history.rewrites}
 
 
 def _fail_on(problems: Sequence[str]) -> None:
@@ -220,7 +225,7 @@ def _split_recomputed(record: Provenance) -> Provenance:
 
 def _print_pre_grad(program: Program) -> str:
     """One line per node, under a comment with its source line wherever that changes."""
-    lines = [f"# inputs: {', '.join(port.name for port in program.signature.inputs)}"]
+    lines = [_one_line(f"# inputs: {', '.join(port.name for port in program.signature.inputs)}")]
     previous = None
     for node in program.pre_grad:
         frame = headline_frame(node.stack)

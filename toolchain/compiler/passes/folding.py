@@ -68,7 +68,9 @@ def fold_constants(graph: Graph, ledger: Ledger) -> Graph:
             settle(ledger, joined(node.origins, *(cones.get(arg, ()) for arg in node.args)), Fate.FOLDED)
             return b.full(0, node.dtype, node.shape)
         values[node] = evaluate_node(node, [values[arg] for arg in node.args])
-        cones[node] = joined(*(cones[arg] for arg in node.args), node.origins)
+        # A literal of the node's own may be shared with other layers, whose work this constant is not.
+        operands = (arg for arg in node.args if arg.args or set(arg.origins).isdisjoint(node.origins))
+        cones[node] = joined(*(cones[arg] for arg in operands), node.origins)
         if node not in wanted or not node.args or is_plain_view(node):
             return None
         b.origins = cones[node]

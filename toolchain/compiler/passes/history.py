@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.ir.graph import Full, Graph, Node
 from toolchain.compiler.ir.printing import op_label
 from toolchain.compiler.ir.program import Program
 from toolchain.trace.passes import DECOMPOSE, Rewrite
@@ -20,13 +20,17 @@ class History:
         self.rewrites: dict[str, list[Rewrite]] = defaultdict(list)
         self._operators: Mapping[str, str] = {}
         self._nodes: Mapping[_Identity, Node] = {}
+        self._working: set[str] = set()  # the pre-grad nodes that are more than a literal
 
     def begin(self, program: Program) -> None:
         self._operators = {node.name: node.op for node in program.pre_grad}
         self._nodes = _identified(program.graph)
         for name, nodes in _by_origin(self._nodes.values()).items():
-            if len(nodes) > 1:
-                self.rewrites[name].append(Rewrite(DECOMPOSE, (), _labels(nodes.values()), ()))
+            work = [node for node in nodes.values() if not _is_literal(node)]
+            if work:
+                self._working.add(name)
+            if work and len(nodes) > 1:
+                self.rewrites[name].append(Rewrite(DECOMPOSE, (), _labels(work), ()))
 
     def after(self, pass_name: str, graph: Graph) -> None:
         old, new = self._nodes, _identified(graph)
@@ -37,6 +41,9 @@ class History:
             before, after = lost.get(name, {}), gained.get(name, {})
             removed = [node for key, node in before.items() if key not in after]
             added = [node for key, node in after.items() if key not in before]
+            if name in self._working:  # what happens to its literals is of no interest, unless it becomes one
+                removed = [node for node in removed if not _is_literal(node)]
+                added = [node for node in added if not _is_literal(node)] or (added if removed else [])
             if removed or added:
                 partners = self._partners(name, added)
                 self.rewrites[name].append(Rewrite(pass_name, _labels(removed), _labels(added), partners))
@@ -45,6 +52,10 @@ class History:
         operator = self._operators.get(name)
         alike = (o for node in nodes for o in node.origins if o != name and self._operators.get(o) == operator)
         return tuple(dict.fromkeys(islice(alike, _PARTNERS_KEPT)))
+
+
+def _is_literal(node: Node) -> bool:
+    return isinstance(node.op, Full)
 
 
 def _operator(node: Node) -> int:
