@@ -48,7 +48,7 @@ def test_known_lines_survive_awkward_text(tmp_path):
         launches=tuple(LaunchRecord("kern", k + 1, ((f"b{k}", 1),)) for k in range(12)),
     )
     wrapper = "\n// AOTInductorModel::run_impl(\n" + "".join(f"// kern:{k + 1}\nkern(x);\n" for k in range(12))
-    Trace(record, wrapper, {}).write(tmp_path, None)
+    (tmp_path / "trace.log").write_bytes(Trace(record, wrapper, {}).files(None)["trace.log"])
 
     maps = line_maps(tmp_path / "trace.log", tmp_path / "out")
     assert maps["preToPost"] == {k + 2: [2 * k + 1] for k in range(12)}

@@ -20,6 +20,7 @@ def _remember_verbose(ctx: click.Context, param: click.Parameter, value: bool) -
 
 artifact_argument = click.argument("path", metavar="[ARTIFACT]", required=False, type=click.Path(path_type=Path))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+markdown_option = click.option("--markdown", "as_markdown", is_flag=True, help="Print Markdown, for a pull request.")
 threads_option = click.option(
     "--threads", type=click.IntRange(1, 1024), metavar="N", help="CPU threads.  [default: every processor]"
 )
@@ -32,6 +33,11 @@ source_root_option = click.option(
 verbose_option = click.option(
     "--verbose", "-v", is_flag=True, expose_value=False, callback=_remember_verbose, help="Show an error's traceback."
 )
+
+
+def one_format(as_json: bool, as_markdown: bool) -> None:
+    if as_json and as_markdown:
+        raise click.UsageError("--json and --markdown exclude each other")
 
 
 def find_artifact(path: Path | None) -> Path:

@@ -1,13 +1,11 @@
 """The parts that the commands' JSON documents share. Text output is rendered from the same documents."""
 
 from dataclasses import asdict, replace
-from typing import Any
 
 from toolchain.artifact.manifest import Launch, Manifest
 from toolchain.artifact.reader import Artifact
+from toolchain.trace.build import Document
 from toolchain.trace.record import Provenance
-
-Document = dict[str, Any]
 
 
 def describe_launch(manifest: Manifest, launch: Launch, record: Provenance | None) -> Document:
@@ -29,12 +27,20 @@ def describe_artifact(artifact: Artifact, record: Provenance | None) -> Document
     manifest = artifact.manifest
     return {
         "artifact": str(artifact.path),
+        "format": "tc",
         "file_bytes": artifact.path.stat().st_size,
         **vars(manifest),
         **{part: [asdict(one) for one in getattr(manifest, part)] for part in ("symbols", "inputs", "outputs")},
         "kernels": [asdict(kernel) for kernel in manifest.kernels],
         "launches": [describe_launch(manifest, launch, record) for launch in manifest.launches],
+        "lacks": _lacks(record),
     }
+
+
+def _lacks(record: Provenance | None) -> list[str]:
+    if record is None:
+        return ["nodes, module paths and source lines", "generated code", "pass history"]
+    return ["pass history"] if record.history is None else []
 
 
 def totals(artifact: Artifact) -> dict[str, int]:

@@ -4,26 +4,36 @@ from pathlib import Path
 
 import click
 
-from toolchain.artifact.reader import Artifact
 from toolchain.cli import units
-from toolchain.cli.arguments import artifact_argument, find_artifact, json_option, optional_record
-from toolchain.cli.documents import Document, describe_artifact
+from toolchain.cli.arguments import artifact_argument, find_artifact, json_option
+from toolchain.cli.builds import graph_option, open_build, print_limits
 from toolchain.cli.output import Column, Printer, print_json
+from toolchain.trace.build import Document
+
+_FORMATS = {
+    "aotinductor": "an AOTInductor package",
+    "torch_trace": "a TORCH_TRACE log",
+    "trace_folder": "a trace folder",
+}
 
 
 @click.command("inspect")
 @artifact_argument
+@graph_option
 @json_option
-def command(path: Path | None, as_json: bool) -> None:
-    """Show an artifact's signature, memory and launches."""
-    with Artifact(find_artifact(path)) as artifact:
-        document = describe_artifact(artifact, optional_record(artifact))
+def command(path: Path | None, graph: int | None, as_json: bool) -> None:
+    """Show an artifact's signature, memory and launches.
+
+    ARTIFACT may also be a trace folder, an AOTInductor .pt2 or a TORCH_TRACE log.
+    """
+    with open_build(find_artifact(path), graph) as build:
+        document = build.document
     if as_json:
         print_json(document)
         return
     out = Printer()
-    out.fields(overview(document))
-    for part in ("inputs", "outputs"):
+    out.fields(overview(document) if document["format"] == "tc" else _foreign_overview(document))
+    for part in filter(document.get, ("inputs", "outputs")):
         out.heading(part.capitalize())
         rows = [[port["name"], units.tensor(port), "mutated" * port["mutated"]] for port in document[part]]
         out.table([Column("", style="cyan"), Column(""), Column("")], rows, "  ")
@@ -32,6 +42,7 @@ def command(path: Path | None, as_json: bool) -> None:
         out.table([Column("", style="cyan"), Column(""), Column("")], [*map(_symbol_row, document["symbols"])], "  ")
     out.heading("Launches")
     print_launches(out, document["launches"])
+    print_limits(out, build)
 
 
 def overview(document: Document) -> list[tuple[str, str]]:
@@ -55,11 +66,25 @@ def overview(document: Document) -> list[tuple[str, str]]:
     ]
 
 
+def _foreign_overview(document: Document) -> list[tuple[str, str]]:
+    launches, weights = document["launches"], document["weight_bytes"]
+    kernels = units.counted(len(document["kernels"]), "generated kernel")
+    calls = units.counted(sum(launch["kind"] == "library" for launch in launches), "library call")
+    return [
+        ("build", f"{document['artifact']}, {_FORMATS[document['format']]}"),
+        ("device", (document["device"] or "") + (f" ({document['arch']})" if document["arch"] else "")),
+        ("work", f"{units.counted(len(launches), 'launch')}: {kernels}, {calls}"),
+        ("memory", "" if weights is None else f"{units.size(weights)} of weights"),
+        ("built by", ", ".join(f"{name} {version}" for name, version in document["producer"].items())),
+    ]
+
+
 _MEMORY = (("weight", "of weights"), ("arena", "arena"), ("state", "of state"))
 
 
 def print_launches(out: Printer, launches: list[Document]) -> None:
     columns = [
+        Column("time", right=True),
         Column("work", right=True),
         Column("moved", right=True),
         Column("launch", style="cyan"),
@@ -69,8 +94,9 @@ def print_launches(out: Printer, launches: list[Document]) -> None:
     ]
     rows = [
         [
-            units.flops(launch["flops"]),
-            units.size(launch["bytes"]),
+            units.duration(launch["time_us"]) if "time_us" in launch else "",
+            "" if launch["flops"] is None else units.flops(launch["flops"]),
+            "" if launch["bytes"] is None else units.size(launch["bytes"]),
             launch["key"],
             units.module(launch["module"]),
             units.place(launch["line"]),

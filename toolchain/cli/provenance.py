@@ -1,33 +1,60 @@
 """`tc provenance`: from a launch to its source lines, and from a line, module or node to its launches."""
 
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
-from toolchain.artifact.reader import Artifact
-from toolchain.cli import units
-from toolchain.cli.arguments import artifact_argument, find_artifact, json_option, required_record
-from toolchain.cli.documents import Document, describe_launch
+from toolchain.cli.arguments import (
+    FILE,
+    artifact_argument,
+    find_artifact,
+    json_option,
+    source_root_option,
+    source_roots,
+)
+from toolchain.cli.builds import graph_option, open_build, print_limits
+from toolchain.cli.explanation import print_idle_nodes, print_launch, print_node
 from toolchain.cli.inspect import print_launches
-from toolchain.cli.output import Column, Printer, print_json
+from toolchain.cli.listing import describe_listing, print_listings
+from toolchain.cli.output import Printer, print_json
+from toolchain.trace.boundaries import boundaries
+from toolchain.trace.build import Build, Document
 from toolchain.trace.folder import launch_information
-from toolchain.trace.origins import Frame, PreGradNode
-from toolchain.trace.queries import FATE_MEANINGS, Answer, answer, keys_of
-from toolchain.trace.record import LaunchRecord, Provenance, format_stack, headline_frame
+from toolchain.trace.margins import listings
+from toolchain.trace.origins import PreGradNode
+from toolchain.trace.passes import PASS_MEANINGS
+from toolchain.trace.queries import Answer, QueryError, Readers, answer, files_named, keys_of
+from toolchain.trace.record import Provenance, format_stack, headline_frame
+from toolchain.trace.saved_profile import load_profile
 
-_DETAILED_LAUNCHES = 2
-_LISTED_NODES = 12
+_DETAILED = 2
+_LISTED = 24
+_BUILD_SUFFIXES = (".tc", ".pt2", ".log", ".trace")
 
 
 @click.command("provenance")
 @click.argument("query")
 @artifact_argument
-@click.option("--all", "everything", is_flag=True, help="Show every match in full, however many there are.")
+@click.option("--source", is_flag=True, help="Show the source lines of the matches, with launches in the margin.")
+@click.option("--profile", type=FILE, help="Add times, from a profile that `tc run --save` wrote.")
+@click.option("--all", "everything", is_flag=True, help="Show every match in full, and whole source files.")
 @click.option("--code/--no-code", default=None, help="Show the generated code.  [default: if one kernel matches]")
+@source_root_option
+@graph_option
 @json_option
-def command(query: str, path: Path | None, everything: bool, code: bool | None, as_json: bool) -> None:
+def command(
+    query: str,
+    path: Path | None,
+    source: bool,
+    profile: Path | None,
+    everything: bool,
+    code: bool | None,
+    source_root: Path | None,
+    graph: int | None,
+    as_json: bool,
+) -> None:
     """Trace a launch to its source lines, or a line to its launches.
 
     \b
@@ -35,63 +62,97 @@ def command(query: str, path: Path | None, everything: bool, code: bool | None, 
       cpp_fused_addmm_gelu_2:5   a launch's key, or its handle alone: 5
       cpp_fused_addmm_gelu_2     a kernel, with all of its launches
       linear_3                   a pre-grad or post-grad node
-      encoder.layer.0            a module and all below it; * is a wildcard
-      model.py:42                a source line, at any depth of the stack
+      encoder.layer.0            a module and all below it
+      model.py:42                a source line, at any depth of the stack; or a range: model.py:40-50
+      model.py                   a file, shown with launches in the margin
 
-    A name with several meanings gives them all. Put kernel:, pre:, post: or module: before it to pick one.
+    * and ? are wildcards in names. A name with several meanings gives them all: put kernel:, pre:, post: or module:
+    before it to pick one. ARTIFACT may also be a trace folder, an AOTInductor .pt2 or a TORCH_TRACE log.
     """
-    if query.endswith(".tc") and Path(query).is_file() and not (path and path.is_file()):
-        raise click.UsageError(f"the query comes first: tc provenance {path or 'QUERY'} {query}")
-    with Artifact(find_artifact(path)) as artifact:
-        record = required_record(artifact)
-        found = answer(record, query)
-        document = _describe(artifact, record, query, found, code is not False)
+    if query.endswith(_BUILD_SUFFIXES) and Path(query).exists() and not (path and path.suffix in _BUILD_SUFFIXES):
+        if path or not source:
+            raise click.UsageError(f"the query comes first: tc provenance {path or 'QUERY'} {query}")
+        query, path = "kernel:*", Path(query)
+    path = find_artifact(path)
+    with open_build(path, graph, needs_record=True) as build:
+        record = build.record
+        assert record is not None
+        times = load_profile(profile, build.launches).times if profile else {}
+        found = _answer(build, record, query)
+        document = _describe(build, record, query, found, times, code is not False)
+    files = files_named(record, query.strip().removeprefix("line:")) if found.kinds == ("line",) else set()
+    if source or files:
+        shown = listings(record, found.launches, times, source_roots(path, source_root), files, everything)
+        document["sources"] = [describe_listing(listing, bool(profile)) for listing in shown]
     if as_json:
         print_json(document)
         return
-
     out = Printer()
-    if len(found.kinds) > 1:
-        readings = " or ".join(f"{kind}:{query}" for kind in found.kinds)
-        out.paragraph(f"{query} has several meanings, and all are shown. For one, ask for {readings}.", style="dim")
-        out.line()
-    if everything or len(found.launches) <= _DETAILED_LAUNCHES:
-        for position, (launch, entry) in enumerate(zip(found.launches, document["launches"])):
-            if position:
-                out.line()
-            _print_launch(out, record, launch, entry)
+    if "sources" in document:
+        print_listings(out, document["sources"], sum(times.values()) if profile else None)
+        if everything or len(found.launches) <= _LISTED:
+            out.line()
+            print_launches(out, document["launches"])
     else:
-        print_launches(out, document["launches"])
-        out.line()
-        out.paragraph(f"{len(found.launches)} launches. Ask for one key, or add --all, for nodes and stacks.")
-    _print_fates(out, record, found, everything)
-    if code or len(document["kernels"]) == 1:
-        for kernel in document["kernels"]:
-            out.heading(f"Generated code of {kernel['name']}")
-            out.code(kernel["source"], kernel["language"])
+        _print_matches(out, build, record, found, document, everything)
+    for kernel in document["kernels"] if code or (len(document["kernels"]) == 1 and "sources" not in document) else ():
+        out.heading(f"Generated code of {kernel['name']}")
+        out.code(kernel["source"], kernel["language"])
+    print_limits(out, build)
 
 
-def _describe(artifact: Artifact, record: Provenance, query: str, found: Answer, code: bool) -> Document:
-    manifest = artifact.manifest
-    kernels = [manifest.kernel(name) for name in dict.fromkeys(launch.name for launch in found.launches)]
+def _answer(build: Build, record: Provenance, query: str) -> Answer:
+    try:
+        return answer(record, query)
+    except QueryError as error:
+        if build.is_foreign:
+            raise QueryError(f"{error}\n{build.document['artifact']} has no module paths to look in.") from error
+        raise
+
+
+def _describe(
+    build: Build, record: Provenance, query: str, found: Answer, times: Mapping[str, float], code: bool
+) -> Document:
+    apart: dict[str, list[Document]] = {}
+    for boundary in boundaries(build):
+        for key in (boundary["later"], boundary["earlier"]):
+            apart.setdefault(key, []).append(boundary)
+    readers = Readers(record)
+    names = {launch.name for launch in found.launches}
     return {
         "query": query,
         "matched": found.kinds,
         "launches": [
-            describe_launch(manifest, manifest.launches[launch.handle - 1], record) | launch_information(record, launch)
+            build.launches[launch.key]
+            | launch_information(record, launch)
+            | {"not_fused": apart.get(launch.key, [])}
+            | ({"time_us": times[launch.key]} if times else {})
             for launch in found.launches
         ],
-        "nodes": [_describe_node(record, node) for node in found.nodes],
+        "nodes": [_describe_node(record, readers, node) for node in found.nodes],
+        "read_by": [] if found.launches else readers.of(found.post_grad),
         "kernels": [
-            {"name": kernel.name, "language": kernel.language, "source": artifact.kernel_source(kernel.name)}
-            for kernel in kernels
-            if kernel and code
+            {"name": kernel["name"], "language": kernel["language"], "source": source}
+            for kernel in build.document["kernels"]
+            if code and kernel["name"] in names and (source := build.code(kernel["name"]))
         ],
+        "lacks": build.document["lacks"],
     }
 
 
-def _describe_node(record: Provenance, node: PreGradNode) -> Document:
-    line = headline_frame(node.stack)
+def _describe_node(record: Provenance, readers: Readers, node: PreGradNode) -> Document:
+    line, keys = headline_frame(node.stack), keys_of(record, node.name)
+    post_grad = record.pre_to_post.get(node.name, [])
+    history = [
+        {
+            "pass": step.name,
+            "meaning": PASS_MEANINGS.get(step.name, "rewritten"),
+            "removed": step.removed,
+            "added": step.added,
+            "partners": step.partners,
+        }
+        for step in (record.history or {}).get(node.name, ())
+    ]
     return {
         "name": node.name,
         "op": node.op,
@@ -99,101 +160,41 @@ def _describe_node(record: Provenance, node: PreGradNode) -> Document:
         "module": node.module,
         "line": asdict(line) if line else None,
         "stack_trace": format_stack(node.stack),
-        "post_grad_nodes": record.pre_to_post.get(node.name, []),
-        "launches": keys_of(record, node.name),
+        "post_grad_nodes": post_grad,
+        "launches": keys,
+        "read_by": [] if keys or not post_grad else readers.of(post_grad),
+        "history": None if record.history is None else history,
     }
 
 
-def _print_launch(out: Printer, record: Provenance, launch: LaunchRecord, entry: Document) -> None:
-    headline, line = record.headline(launch), entry["line"]
-    twins = [str(other.handle) for other in record.launches if other.name == launch.name and other is not launch]
-    out.line((launch.key, "bold cyan"))
-    out.fields(
-        [
-            ("module", _module_with_type(headline) if headline else ""),
-            ("also in", ", ".join(map(units.module, entry["modules"][1:]))),
-            ("line", f"{units.place(line)}  {line['text']}" if line else ""),
-            ("work", f"{entry['kind']}, {units.flops(entry['flops'])}, {units.size(entry['bytes'])} moved"),
-            ("resources", units.resources(entry)),
-            ("same code", f"{'handles' if len(twins) > 1 else 'handle'} {', '.join(twins)}" if twins else ""),
-        ],
-        "  ",
-    )
-    _print_pre_grad(out, record, launch)
-    out.heading("Post-grad nodes")
-    text = record.post_grad_text.split("\n")
-    for name in sorted(launch.nodes, key=lambda name: record.post_grad_lines.get(name, 0)):
-        number = record.post_grad_lines.get(name)
-        out.paragraph(name if number is None else text[number].strip(), "  ", hanging="    ")
-    _print_stacks(out, record, launch)
-    if launch.refusals:
-        out.heading("Why it did not join an earlier launch")
-        for refusal in launch.refusals:
-            out.paragraph(refusal, "  ", hanging="  ")
-
-
-def _module_with_type(node: PreGradNode) -> str:
-    kind = node.module_type.rpartition(".")[2]
-    return units.module(node.module) + (f"  [{kind}]" if kind else "")
-
-
-def _print_pre_grad(out: Printer, record: Provenance, launch: LaunchRecord) -> None:
-    shares = {node.name: share for node, share in record.shares(launch)}
-    out.heading("Pre-grad nodes, with their estimated share of the work")
-    rows = [
-        [_percent(shares[node.name]) if node.name in shares else record.fates[node.name], *_node_cells(node)]
-        for node in record.origins(launch)
-    ]
-    out.table([Column("", right=True), *_NODE_COLUMNS], rows, "  ")
-    if not rows:
-        out.line("  none: the launch copies a tensor that the model returns or stores unchanged")
-
-
-def _percent(share: float) -> str:
-    return "<1%" if share < 0.005 else f"{share:.0%}"
-
-
-_NODE_COLUMNS = (Column(""), Column("", style="dim", clips=True), Column("", style="green", spills=True))
-
-
-def _node_cells(node: PreGradNode) -> list[str]:
-    line = headline_frame(node.stack)
-    return [node.name, node.op, units.place(asdict(line) if line else None)]
-
-
-def _print_stacks(out: Printer, record: Provenance, launch: LaunchRecord) -> None:
-    """The stacks as one tree, so that the frames they share are printed once."""
-    ends: dict[tuple[Frame, ...], list[str]] = {}
-    for node in record.origins(launch):
-        if node.stack:
-            ends.setdefault(node.stack, []).append(node.name)
-    if ends:
-        out.heading("Stack, outermost call first")
-    previous: tuple[Frame, ...] = ()
-    for stack, names in ends.items():
-        shared = next((k for k, pair in enumerate(zip(stack, previous)) if pair[0] != pair[1]), len(previous))
-        for depth in range(min(shared, len(stack) - 1), len(stack)):
-            frame, indent = stack[depth], " " * (2 + min(depth, 16))
-            nodes = f"  <- {', '.join(names)}" if depth == len(stack) - 1 else ""
-            out.paragraph(f"{units.place(asdict(frame))} in {frame.function}{nodes}", indent, "green", "      ")
-            if frame.text:
-                out.paragraph(frame.text, indent + "    ", hanging="  ")
-        previous = stack
-
-
-def _print_fates(out: Printer, record: Provenance, found: Answer, everything: bool) -> None:
-    idle = [node for node in found.nodes if not keys_of(record, node.name)]
-    if not idle:
-        if not found.launches:
-            out.line("It is an input, a weight or a state, so no launch computes it.")
-        return
-    if found.launches:
+def _print_matches(
+    out: Printer, build: Build, record: Provenance, found: Answer, document: Document, everything: bool
+) -> None:
+    query, nodes = document["query"], document["nodes"]
+    if len(found.kinds) > 1 and not build.is_foreign and "*" not in query:
+        readings = " or ".join(f"{kind}:{query}" for kind in found.kinds)
+        out.paragraph(f"{query} has several meanings, and all are shown. For one, ask for {readings}.", style="dim")
         out.line()
-    out.line(("Nodes with no launch", "bold"))
-    for fate, count in Counter(record.fates[node.name] for node in idle).items():
-        nodes = [node for node in idle if record.fates[node.name] is fate]
-        shown = nodes if everything else nodes[:_LISTED_NODES]
-        out.paragraph(FATE_MEANINGS[fate], "  ")
-        out.table(_NODE_COLUMNS, [_node_cells(node) for node in shown], "    ")
-        if count > len(shown):
-            out.line(f"    and {count - len(shown)} more, which --all lists")
+    in_full = len(nodes) <= _DETAILED or (everything and "pre" in found.kinds)
+    for position, node in enumerate(nodes if in_full else ()):
+        print_node(out, node)
+        if found.launches or position + 1 < len(nodes):
+            out.line()
+    if in_full and nodes and record.history is None and not build.is_foreign:
+        out.paragraph("Pass history is kept only at provenance level 2.", style="dim")
+    if everything or len(found.launches) <= _DETAILED:
+        for position, (launch, entry) in enumerate(zip(found.launches, document["launches"])):
+            if position:
+                out.line()
+            print_launch(out, build, record, launch, entry)
+    else:
+        print_launches(out, document["launches"])
+        out.line()
+        out.paragraph(f"{len(found.launches)} launches. Ask for one key, or add --all, for nodes and stacks.")
+    if not in_full and (idle := [node for node in nodes if not node["launches"]]):
+        if found.launches:
+            out.line()
+        print_idle_nodes(out, idle, everything)
+    if not nodes and not found.launches:
+        readers = f" It is read by {', '.join(document['read_by'])}." if document["read_by"] else ""
+        out.paragraph(f"It is an input, a weight or a state, so no launch computes it.{readers}")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from toolchain.artifact.atomic import Drafts
 from toolchain.artifact.reader import Artifact
 from toolchain.cli.arguments import artifact_argument, find_artifact
 from toolchain.errors import ArtifactError
@@ -28,6 +29,9 @@ def command(path: Path | None, output: Path | None) -> None:
         if not manifest.provenance:
             raise ArtifactError(f"{path} was built at provenance level 0, so only its build could write the folder")
         kernels = {kernel.name: artifact.kernel_source(kernel.name) or "" for kernel in manifest.kernels}
-        Trace(artifact.provenance(), artifact.wrapper_source() or "", kernels).write(folder, manifest.build_id)
+        trace = Trace(artifact.provenance(), artifact.wrapper_source() or "", kernels)
+    with Drafts() as drafts:
+        for name, data in trace.files(manifest.build_id).items():
+            drafts.open(folder / name).write(data)
     click.echo(f"Wrote {folder}. To view it:")
     click.echo(f"  tlparse {shlex.quote(str(folder / 'trace.log'))} --inductor-provenance")

@@ -66,3 +66,9 @@ def label(name: str) -> str:
 def span(symbol: Mapping[str, Any]) -> str:
     """A dynamic size's range, as `--dynamic` takes it."""
     return "..".join("" if symbol[end] is None else str(symbol[end]) for end in ("min", "max"))
+
+
+def handles(keys: Sequence[str], most: int) -> str:
+    """`3,8,13 +9`: the handles of the first few keys, and how many more there are."""
+    more = f" +{len(keys) - most}" if len(keys) > most else ""
+    return ",".join(key.rpartition(":")[2] for key in keys[:most]) + more

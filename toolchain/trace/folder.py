@@ -55,13 +55,6 @@ class Trace:
         stamp = {"build_id": build_id, "crc32": {name: zlib.crc32(data) for name, data in files.items()}}
         return {**files, _STAMP: _json(stamp)}
 
-    def write(self, folder: Path, build_id: str | None) -> None:
-        """Other files in the folder are left alone. The stamp comes last, so a folder that has one is whole."""
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / _STAMP).unlink(missing_ok=True)
-        for name, data in self.files(build_id).items():
-            (folder / name).write_bytes(data)
-
     @staticmethod
     def read(folder: Path, build_id: str | None) -> "Trace":
         """The trace in a folder, which must be of that build."""
@@ -117,8 +110,13 @@ def read_trace_files(folder: Path, build_id: str | None, *names: str) -> dict[st
     return files
 
 
-def write_trace_folder(folder: Path, record: Provenance, wrapper: str) -> None:
-    Trace(record, wrapper, {}).write(folder, None)
+def stamped_build(folder: Path) -> str | None:
+    """The build that a folder says it belongs to."""
+    try:
+        build_id = orjson.loads((folder / _STAMP).read_bytes())["build_id"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return build_id if isinstance(build_id, str) else None
 
 
 def node_mappings(record: Provenance) -> dict[str, Any]:

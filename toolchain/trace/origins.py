@@ -14,6 +14,7 @@ class Fate(StrEnum):
     SIZE = "size"
     CHECK = "check"
     DEAD = "dead"
+    UNKNOWN = "unknown"  # only in the build of another compiler
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """Finds launches and nodes from whatever a user has in hand: a key, a kernel, a node, a module or a source line."""
 
-import difflib
+import fnmatch
+import math
 import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from toolchain.errors import ToolchainError
-from toolchain.trace.origins import Fate, PreGradNode
+from toolchain.trace.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record import LaunchRecord, Provenance
 
 FATE_MEANINGS = {
@@ -19,6 +19,7 @@ FATE_MEANINGS = {
     Fate.SIZE: "a size, which the wrapper works out",
     Fate.CHECK: "a check, made at build time or by the wrapper",
     Fate.DEAD: "dead: no output depends on it",
+    Fate.UNKNOWN: "the build does not say what became of it",
 }
 
 
@@ -31,12 +32,14 @@ class Answer:
     kinds: tuple[str, ...]  # each way in which the query matched: "relu" may be a node and a module
     launches: tuple[LaunchRecord, ...]  # by handle
     nodes: tuple[PreGradNode, ...]  # the pre-grad nodes asked about, whether or not they have a launch
+    post_grad: tuple[str, ...]  # the post-grad nodes asked about by name
 
 
 @dataclass(frozen=True)
 class _Match:
     keys: set[str]
     nodes: set[str]
+    post_grad: frozenset[str] = frozenset()
 
 
 def answer(record: Provenance, query: str) -> Answer:
@@ -47,6 +50,8 @@ def answer(record: Provenance, query: str) -> Answer:
     if colon and kind in _READERS:
         text, readers = rest, {kind: _READERS[kind]}
     matches = {kind: match for kind, reader in readers.items() if (match := reader(record, text))}
+    if "key" in matches and not any(f"{node.module}.".startswith(f"{text}.") for node in record.pre_grad.values()):
+        matches = {"key": matches["key"]}  # 5 is a handle, not the end of `layers.5`
     if not matches:
         near = "".join(f"\n  {suggestion}" for suggestion in suggestions(record, text))
         hint = f"Did you mean:{near}" if near else "`tc inspect` lists the launches with their modules and lines."
@@ -57,13 +62,44 @@ def answer(record: Provenance, query: str) -> Answer:
         tuple(matches),
         tuple(launch for launch in record.launches if launch.key in keys),
         tuple(node for node in record.pre_grad.values() if node.name in nodes),
+        tuple(name for name in record.post_grad if "post" in matches and name in matches["post"].post_grad),
     )
 
 
 def keys_of(record: Provenance, pre_grad_node: str) -> list[str]:
     """The launches that compute a node, or read through it if it is a view."""
-    posts = record.pre_to_post.get(pre_grad_node, [])
-    return list(dict.fromkeys(key for post in posts for key in record.post_to_keys.get(post, [])))
+    return record.pre_to_keys.get(pre_grad_node, [])
+
+
+class Readers:
+    """Finds the launches that use a value which no launch computes, such as a folded constant."""
+
+    def __init__(self, record: Provenance) -> None:
+        self._record = record
+        self._users: dict[str, list[str]] = {}
+        lines = record.post_grad_text.split("\n")
+        for name, number in record.post_grad_lines.items():
+            call = lines[number].partition(" = ")[2].partition("  # ")[0].partition(";  ")[0]
+            for operand in re.findall(r"(?:\(|, |\[)(\w+)(?=[,)\]])", call):
+                self._users.setdefault(operand, []).append(name)
+
+    def of(self, post_grad_nodes: Iterable[str]) -> list[str]:
+        """By handle."""
+        seen, keys = set(post_grad_nodes), set()
+        waiting = list(seen)
+        while waiting:
+            name = waiting.pop()
+            keys.update(self._record.post_to_keys.get(name, ()))
+            if name not in self._record.post_to_keys:
+                waiting += (fresh := [user for user in self._users.get(name, ()) if user not in seen])
+                seen.update(fresh)
+        return [launch.key for launch in self._record.launches if launch.key in keys]
+
+
+def _matching(pattern: str, names: Iterable[str]) -> set[str]:
+    """`*` and `?` are the only wildcards, since a module's name may hold brackets."""
+    glob = re.compile(fnmatch.translate(pattern.replace("[", "[[]")))
+    return set(filter(glob.match, names))
 
 
 def _of_launches(launches: Iterable[LaunchRecord]) -> _Match | None:
@@ -80,39 +116,50 @@ def _by_key(record: Provenance, text: str) -> _Match | None:
 
 
 def _by_kernel(record: Provenance, text: str) -> _Match | None:
-    return _of_launches(launch for launch in record.launches if fnmatchcase(launch.name, text))
+    names = _matching(text, {launch.name for launch in record.launches})
+    return _of_launches(launch for launch in record.launches if launch.name in names)
 
 
 def _by_pre_grad(record: Provenance, text: str) -> _Match | None:
-    return _of_nodes(record, {text} & record.pre_grad.keys())
+    return _of_nodes(record, _matching(text, record.pre_grad))
 
 
 def _by_post_grad(record: Provenance, text: str) -> _Match | None:
-    node = record.post_grad.get(text)
-    return _Match(set(record.post_to_keys.get(text, [])), set(node.origins)) if node else None
+    names = _matching(text, record.post_grad)
+    keys = {key for name in names for key in record.post_to_keys.get(name, ())}
+    origins = {origin for name in names for origin in record.post_grad[name].origins}
+    return _Match(keys, origins, frozenset(names)) if names else None
 
 
 def _by_module(record: Provenance, text: str) -> _Match | None:
     """A module holds its submodules. A path that names nothing from the root may start further down."""
-    known = {node.module for node in record.pre_grad.values()}
-    paths = {""} & known if text in ("", "(root)") else set()
-    for pattern in (f"{text}.*", f"*.{text}.*"):
-        paths = paths or {path for path in known if text and fnmatchcase(f"{path}.", pattern)}
-    if not paths:
+    known = {f"{node.module}.": node.module for node in record.pre_grad.values() if node.module or node.module_type}
+    as_in_code = re.sub(r"\[([0-9]+|\*)\]", r".\1", text.removeprefix("self."))
+    paths = {""} if text in ("", "(root)") else set()
+    for pattern in (f"{text}.*", f"{as_in_code}.*", f"*.{text}.*", f"*.{as_in_code}.*"):
+        paths = paths or {known[path] for path in _matching(pattern, known)}
+    nodes = {node.name for node in record.pre_grad.values() if node.module in paths}
+    if not (nodes and known):
         return None
-    return _Match(
-        {launch.key for launch in record.launches if paths.intersection(record.modules(launch))},
-        {node.name for node in record.pre_grad.values() if node.module in paths},
-    )
+    return _Match({launch.key for launch in record.launches if paths.intersection(record.modules(launch))}, nodes)
 
 
 def _by_line(record: Provenance, text: str) -> _Match | None:
     """Any frame of a stack counts, so the line that calls a helper finds the helper's work."""
-    file, line = _split_line(text)
-    files = _files(record, file)
-    stacks = {node.stack for node in record.pre_grad.values()} if files else set()
-    stacks = {stack for stack in stacks if any(f.file in files and line in (None, f.line) for f in stack)}
-    return _of_nodes(record, {node.name for node in record.pre_grad.values() if node.stack in stacks})
+    file, first, last = text, 0, math.inf
+    if found := re.fullmatch(r"(.+):([0-9]{1,9})(?:-([0-9]{1,9}))?", text):
+        file, first, last = found[1], int(found[2]), int(found[3] or found[2])
+    files = files_named(record, file)
+    if not files:
+        return None
+
+    def is_asked(stack: tuple[Frame, ...]) -> bool:
+        return any(frame.file in files and first <= frame.line <= last for frame in stack)
+
+    nodes = {node.name for node in record.pre_grad.values() if is_asked(node.stack)}
+    keys = {key for name in nodes for key in keys_of(record, name)}
+    keys |= {launch.key for launch in record.launches if any(map(is_asked, launch.stacks))}
+    return _Match(keys, nodes) if keys or nodes else None
 
 
 _READERS: dict[str, Callable[[Provenance, str], _Match | None]] = {
@@ -130,8 +177,10 @@ def _split_line(text: str) -> tuple[str, int | None]:
     return (found[1], int(found[2])) if found else (text, None)
 
 
-def _files(record: Provenance, name: str) -> set[str]:
+def files_named(record: Provenance, name: str) -> set[str]:
     """The recorded files that `name` is the path of, or the end of the path of."""
+    if "\0" in name:
+        return set()
     known = {frame.file for frame in record.frames}
     here = os.path.realpath(name)
     exact = {file for file in known if os.path.isabs(file) and os.path.realpath(file) == here}
@@ -141,8 +190,10 @@ def _files(record: Provenance, name: str) -> set[str]:
 
 def suggestions(record: Provenance, text: str, count: int = 5) -> list[str]:
     """Queries that would match, nearest to `text` first."""
+    import difflib
+
     name, number = _split_line(text)
-    if number is not None and (files := _files(record, name)):
+    if number is not None and (files := files_named(record, name)):
         lines = {frame.line for frame in record.frames if frame.file in files}
         return [f"{name}:{line}" for line in sorted(lines, key=lambda line: (abs(line - number), line))[:count]]
     if number is None and text.isdecimal():

@@ -38,6 +38,9 @@ class LaunchRecord:
     handle: int
     costs: tuple[tuple[str, int], ...]  # each post-grad node, with an estimate of its share of the work
     refusals: tuple[str, ...] = ()  # why this work did not join an earlier launch
+    # Another compiler may give these for the launch as a whole. tc's own follow from the post-grad nodes.
+    stacks: tuple[tuple[Frame, ...], ...] = ()
+    pre_grad: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
@@ -48,9 +51,13 @@ class LaunchRecord:
         return [node for node, _ in self.costs]
 
 
+def is_pytorch_file(file: str) -> bool:
+    return bool(_PYTORCH_FILE.search(file.replace("\\", "/")))
+
+
 def headline_frame(stack: Sequence[Frame]) -> Frame | None:
     """The innermost frame outside PyTorch; the innermost of all for a model made of stock modules only."""
-    outside = (frame for frame in reversed(stack) if not _PYTORCH_FILE.search(frame.file.replace("\\", "/")))
+    outside = (frame for frame in reversed(stack) if not is_pytorch_file(frame.file))
     return next(outside, stack[-1] if stack else None)
 
 
@@ -80,7 +87,7 @@ class Provenance:
 
     def origins(self, launch: LaunchRecord) -> list[PreGradNode]:
         """The launch's pre-grad nodes, in program order."""
-        names = {origin for node in launch.nodes for origin in self.post_grad[node].origins}
+        names = {origin for node in launch.nodes for origin in self.post_grad[node].origins}.union(launch.pre_grad)
         return [self.pre_grad[name] for name in sorted(names, key=self._positions.__getitem__)]
 
     def shares(self, launch: LaunchRecord) -> list[tuple[PreGradNode, float]]:
@@ -88,7 +95,12 @@ class Provenance:
 
         The shares sum to 1. The list is empty for a launch that only copies an input or a weight.
         """
-        work: dict[str, float] = defaultdict(float)
+        if launch.key not in self._shares:
+            self._shares[launch.key] = self._split(launch)
+        return list(self._shares[launch.key])
+
+    def _split(self, launch: LaunchRecord) -> list[tuple[PreGradNode, float]]:
+        work: dict[str, float] = defaultdict(float, dict.fromkeys(launch.pre_grad, 1.0))
         for node, cost in launch.costs:
             payers = self._payers(self.post_grad[node])
             for name in payers:
@@ -104,7 +116,7 @@ class Provenance:
         return next((node for node, _ in self.shares(launch)), None)
 
     def line(self, launch: LaunchRecord) -> Frame | None:
-        return _first_line(node for node, _ in self.shares(launch))
+        return _first_line([*(node.stack for node, _ in self.shares(launch)), *launch.stacks])
 
     def modules(self, launch: LaunchRecord) -> list[str]:
         """The paths of the modules whose work the launch does, costliest first. The root's path is ""."""
@@ -115,14 +127,14 @@ class Provenance:
     def stack_traces(self, launch: LaunchRecord) -> list[str]:
         """The launch's distinct stacks, that of its costliest node first."""
         nodes = [node for node, _ in self.shares(launch)] + self.origins(launch)
-        return [format_stack(stack) for stack in dict.fromkeys(node.stack for node in nodes) if stack]
+        return [format_stack(stack) for stack in launch.stacks or dict.fromkeys(node.stack for node in nodes) if stack]
 
     def node_headline(self, post_grad_node: str) -> PreGradNode | None:
         """The pre-grad node that stands for a post-grad node, for example in the message of a failed check."""
         return next((self.pre_grad[name] for name in self._payers(self.post_grad[post_grad_node])), None)
 
     def node_line(self, post_grad_node: str) -> Frame | None:
-        return _first_line(self.pre_grad[name] for name in self._payers(self.post_grad[post_grad_node]))
+        return _first_line(self.pre_grad[name].stack for name in self._payers(self.post_grad[post_grad_node]))
 
     @cached_property
     def post_grad_lines(self) -> dict[str, int]:
@@ -138,9 +150,20 @@ class Provenance:
         return _invert((launch.key, launch.nodes) for launch in self.launches)
 
     @cached_property
+    def pre_to_keys(self) -> dict[str, list[str]]:
+        """The launches that compute a node, or read through it if it is a view."""
+        return _invert((launch.key, (node.name for node in self.origins(launch))) for launch in self.launches)
+
+    @cached_property
     def frames(self) -> list[Frame]:
         """Every distinct frame of every stack."""
-        return list(dict.fromkeys(frame for node in self.pre_grad.values() for frame in node.stack))
+        stacks = [node.stack for node in self.pre_grad.values()] + [s for one in self.launches for s in one.stacks]
+        distinct = {id(stack): stack for stack in stacks}  # most nodes share theirs, and hashing frames is slow
+        return list(dict.fromkeys(frame for stack in distinct.values() for frame in stack))
+
+    @cached_property
+    def _shares(self) -> dict[str, list[tuple[PreGradNode, float]]]:
+        return {}
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -247,8 +270,8 @@ def _read_history(data: Mapping[str, Any]) -> dict[str, tuple[Rewrite, ...]]:
     }
 
 
-def _first_line(nodes: Iterable[PreGradNode]) -> Frame | None:
-    return next((headline_frame(node.stack) for node in nodes if node.stack), None)
+def _first_line(stacks: Iterable[Sequence[Frame]]) -> Frame | None:
+    return next((headline_frame(stack) for stack in stacks if stack), None)
 
 
 def _invert(pairs: Iterable[tuple[str, Iterable[str]]]) -> dict[str, list[str]]:
