@@ -79,8 +79,9 @@ def test_level_0_keeps_only_keys(tc, source, tmp_path):
     path = tmp_path / "m.tc"
     tc("build", source, "-o", path, "--provenance", "0")
     assert b"net.py" not in path.read_bytes()
-    assert all(launch["line"] is None for launch in tc.json("run", path, "--profile", "--runs", 2)["launches"])
+    assert tc.json("provenance", "first", path)["launches"][0]["line"]["file"].endswith("net.py")
     path = path.rename(path.with_name("without its trace folder.tc"))
+    assert all(launch["line"] is None for launch in tc.json("run", path, "--profile", "--runs", 2)["launches"])
     for command in (["provenance", "1"], ["trace"], ["report"], ["run", "--by", "line"]):
         assert "provenance level 0" in tc(*command, path, status=1).stderr
     assert tc.json("diff", path, path)["identical"]

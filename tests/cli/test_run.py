@@ -78,7 +78,7 @@ def test_groups_sum_to_the_launches(tc, transformer, by):
 def test_the_profile_fits_80_columns_with_whole_keys(tc, transformer):
     text = tc("run", transformer, "--profile", "--runs", 2, env={"COLUMNS": "80"}).stdout
     assert max(map(len, text.splitlines())) <= 80
-    piped = tc("run", transformer, "--profile", "--runs", 2, env={"COLUMNS": None}).stdout
+    piped = tc("run", transformer, "--profile", "--runs", 2).stdout.partition("\n\n")[0]
     for launch in tc.json("inspect", transformer)["launches"]:
         assert launch["key"] in text.split()
         (row,) = [line.split() for line in piped.splitlines() if launch["key"] in line.split()]

@@ -43,11 +43,11 @@ class _Program(click.Group):
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise  # click ends the program in the usual way for each
         except Exception as error:
-            from toolchain.cli.output import _CONTROL
+            from toolchain.cli.output import harmless
 
             if os.environ.get("TC_TRACEBACK") or ctx.params["verbose"] or ctx.meta.get("verbose"):
                 traceback.print_exc()
-            message = "\n".join(_CONTROL.sub("?", line) for line in _explain(error).split("\n"))
+            message = harmless(_explain(error))
             click.echo(f"{click.style('error:', fg='red', bold=True)} {message}", err=True, color=ctx.color)
             sys.exit(1)
 

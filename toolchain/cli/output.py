@@ -14,7 +14,12 @@ from rich.console import Console
 from rich.text import Text
 
 _NARROWEST_CLIP = 16
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def harmless(text: str) -> str:
+    """Text that cannot steer a terminal or reorder what stands around it. Newlines and tabs stay."""
+    return _CONTROL.sub("?", text)
 
 
 def print_json(document: object) -> None:
@@ -40,7 +45,7 @@ class Printer:
     def line(self, *parts: str | tuple[str, str]) -> None:
         """Each part is text, or text and its style."""
         styled = [(part, "") if isinstance(part, str) else part for part in parts]
-        text = Text.assemble(*((_CONTROL.sub("?", content), style) for content, style in styled))
+        text = Text.assemble(*((harmless(content), style) for content, style in styled))
         text.rstrip()
         self.console.print(text)
 
@@ -64,6 +69,7 @@ class Printer:
 
     def table(self, columns: Sequence[Column], rows: Sequence[Sequence[str]], indent: str = "") -> None:
         """Columns with nothing in them are left out."""
+        rows = [[re.sub(r"[\n\t]", " ", harmless(text)) for text in row] for row in rows]
         used = [k for k in range(len(columns)) if any(row[k] for row in rows)]
         widths = {k: max(len(columns[k].title), *(cell_len(row[k]) for row in rows)) for k in used}
 
@@ -73,9 +79,11 @@ class Printer:
         for k in used:  # clipping is tried first, since it keeps a row on one line
             if columns[k].clips and excess() > 0:
                 widths[k] = max(widths[k] - excess(), min(widths[k], _NARROWEST_CLIP))
-        spilled = [k for k in used if columns[k].spills and excess() > 0]
-        for k in spilled:
-            del widths[k]
+        spilled: list[int] = []
+        for k in reversed(used):  # columns of text leave together, and numbers only as far as they must
+            if columns[k].spills and (excess() > 0 or (spilled and not columns[k].right)):
+                spilled.insert(0, k)
+                del widths[k]
 
         def cell(k: int, text: str, style: str) -> tuple[str, str]:
             if cell_len(text) > widths[k]:
@@ -103,7 +111,7 @@ class Printer:
 
         lexer = "python" if language == "triton" else language
         syntax = Syntax("", lexer, theme="ansi_dark", background_color="default")
-        self.console.print(syntax.highlight(_CONTROL.sub("?", source.rstrip())), end="")
+        self.console.print(syntax.highlight(harmless(source.rstrip())), end="")
 
     def _spill(self, cells: Sequence[tuple[str, str]], margin: int) -> None:
         lines: list[list[tuple[str, str]]] = []

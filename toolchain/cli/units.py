@@ -25,6 +25,11 @@ def flops(count: int) -> str:
     return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"))
 
 
+def rate(per_second: float, unit: str) -> str:
+    """`unit` is "FLOP" or "B". Rates count in thousands, as data sheets do."""
+    return _scaled(float(per_second), 1000, [f"{prefix}{unit}/s" for prefix in ("", "k", "M", "G", "T", "P")])
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
 

@@ -18,7 +18,7 @@ from toolchain.cli.arguments import (
 )
 from toolchain.cli.documents import Document
 from toolchain.cli.output import Column, Printer, print_json
-from toolchain.cli.run import starting_inputs
+from toolchain.cli.profiling import starting_inputs
 from toolchain.runtime.model import load
 
 

@@ -2,7 +2,8 @@
 
 import ast
 import operator
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 
 from toolchain.errors import ArtifactError
@@ -43,3 +44,17 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
         return value(ast.parse(size, mode="eval").body)
     except (SyntaxError, ValueError, KeyError, TypeError, RecursionError):
         raise ArtifactError(f"the artifact is damaged: {size!r} is not a formula of its sizes") from None
+
+
+def solve(dimensions: Iterable[tuple[Size, int]], defaults: Mapping[str, int]) -> dict[str, int]:
+    """The symbols' values, from formulas and what they came to. One that none of them decides keeps its default."""
+    solved: dict[str, int] = {}
+    pending = [(size, actual) for size, actual in dimensions if isinstance(size, str)]
+    for size, actual in pending * len(defaults):
+        unknown = set(re.findall(r"\w+", size)) & (defaults.keys() - solved.keys())
+        if len(unknown) == 1 and not re.search(r"//|%|max\(|>=", size):
+            (name,) = unknown
+            start, second, third = (evaluate(size, {**solved, name: value}) for value in range(3))
+            if second - start == third - second != 0:
+                solved[name] = (actual - start) // (second - start)
+    return {**defaults, **solved}
