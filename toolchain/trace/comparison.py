@@ -156,14 +156,14 @@ class _Comparison:
                 return node and node.module
             frame = node and headline_frame(node.stack)
             line = asdict(frame) if frame else launch["line"]
-            mark = line and (os.path.basename(line["file"]), line["text"] or line["line"])
+            mark = (os.path.basename(line["file"]), line["text"] or line["line"]) if line else None
             labels[mark] = line  # the new build's line number, where it has the line
             return mark
 
         assert side.record
         sums: dict[Hashable, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for launch in side.record.launches:
-            shares = side.record.shares(launch) or [(None, 1.0)]
+            shares: list[tuple[PreGradNode | None, float]] = [*side.record.shares(launch)] or [(None, 1.0)]
             for position, (node, share) in enumerate(shares):
                 row = sums[place(node, side.build.launches[launch.key])]
                 row["launches"] += position == 0

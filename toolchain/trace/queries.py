@@ -85,7 +85,7 @@ class Readers:
 
     def of(self, post_grad_nodes: Iterable[str]) -> list[str]:
         """By handle."""
-        seen, keys = set(post_grad_nodes), set()
+        seen, keys = set(post_grad_nodes), set[str]()
         waiting = list(seen)
         while waiting:
             name = waiting.pop()

@@ -70,7 +70,7 @@ def _records(path: Path) -> Iterator[tuple[str, dict[str, Any], str]]:
 
     def finish(role: str, envelope: dict[str, Any], number: int) -> tuple[str, dict[str, Any], str]:
         data = b"\n".join(payload)
-        digests = (hashlib.md5(one, usedforsecurity=False).hexdigest() for one in (data, data.replace(b"\r", b"")))
+        digests = [hashlib.md5(one, usedforsecurity=False).hexdigest() for one in (data, data.replace(b"\r", b""))]
         if envelope.get("has_payload") not in digests:
             raise ArtifactError(f"{path} is damaged: the record on line {number} is cut off or has been changed")
         return role, envelope, data.replace(b"\r", b"").decode(errors="replace")

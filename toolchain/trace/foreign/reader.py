@@ -98,7 +98,7 @@ def _of_trace_folder(path: Path, build_id: str) -> Build:
     trace = Trace.read(path, build_id)
     record = trace.record
     lacks = ["the signature", *_FIGURES, *["pass history"] * (record.history is None)]
-    document = _document(path, "trace_folder", record, lacks) | {"build_id": build_id}
+    document: Document = _document(path, "trace_folder", record, lacks) | {"build_id": build_id}
     for launch, entry in zip(record.launches, document["launches"]):
         modules = record.modules(launch)
         entry |= {"modules": modules, "module": next(iter(modules), None), "refusals": launch.refusals}
