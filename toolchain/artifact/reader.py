@@ -21,6 +21,7 @@ from toolchain.errors import ArtifactError
 if TYPE_CHECKING:  # a load needs none of these, and they are slow to import
     import numpy as np
 
+    from toolchain.trace.buffers import BufferTable
     from toolchain.trace.folder import Trace
     from toolchain.trace.record import Provenance
 
@@ -91,6 +92,12 @@ class Artifact:
                 raise self._file.damaged("its provenance record and its manifest list different launches")
             self._provenance = record
         return self._provenance
+
+    def buffer_table(self) -> BufferTable | None:
+        """None if the artifact is older than the table."""
+        from toolchain.trace.buffers import BufferTable
+
+        return BufferTable.from_json(self._json(members.BUFFERS)) if members.BUFFERS in self.members else None
 
     def wrapper_source(self) -> str | None:
         if members.WRAPPER in self.members:
