@@ -55,11 +55,17 @@ def test_right_and_wrong_use_is_clean_under_the_sanitizers(tmp_path, monkeypatch
     assert output_of(program, tmp_path / "weights.bin") == ""
 
 
-def test_the_library_exports_the_header_and_needs_only_the_c_library(folder):
+@pytest.mark.parametrize("frozen", sorted(HERE.glob("frozen/v*.h")), ids=lambda path: path.name)
+def test_a_program_built_on_a_frozen_header_works_with_todays_library(folder, frozen):
+    assert output_of(compile_c(HERE / "abi_check.c", folder, "-include", frozen), folder / "weights.bin") == ""
+
+
+def test_the_library_exports_the_header_and_cannot_abort_or_throw(folder):
     declared = set(re.findall(r"^TC_API .*?(\w+)\(", (folder / "tc_model.h").read_text(), re.MULTILINE))
     assert set(output_of("nm", "-D", "--defined-only", folder / "model.so").split()[2::3]) == declared
-    needed = set(re.findall(r"NEEDED.*\[(\w+)", output_of("readelf", "-d", folder / "model.so")))
-    assert "libc" in needed and needed <= {"libc", "libm", "libdl", "libpthread", "ld"}
+    needed = output_of("nm", "-D", "--undefined-only", folder / "model.so")
+    assert "malloc" in needed or "calloc" in needed
+    assert not re.search(r"\b(abort|_?exit|__assert_fail|__cxa_throw|_Unwind_\w+|_Z\w+)\b", needed)
 
 
 def test_the_ctypes_mirror_matches_the_header(folder):
