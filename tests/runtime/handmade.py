@@ -62,6 +62,15 @@ KERNEL(count_tasks) {
   for (int64_t round = 0; round < n[0]; ++round) cpu->parallel(cpu, round % (n[1] + 1), task, b[0]);
 }
 
+// Raises one flag, and notes whether the other goes up within ten seconds.
+KERNEL(await_answer) {
+  volatile int32_t* flags = AT(int32_t, 0);
+  timespec nap = {0, 1000000};
+  flags[0] = 1;
+  for (int tries = 0; tries < 10000 && !flags[1]; ++tries) nanosleep(&nap, nullptr);
+  *AT(bool, 1) = flags[1];
+}
+
 // Tasks that end only when all of them have started, which takes that many threads. Each notes its scratch memory.
 KERNEL(meet) {
   struct Meeting { int64_t arrived, expected, *seen; } meeting = {0, n[0], AT(int64_t, 0)};
