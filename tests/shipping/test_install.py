@@ -121,3 +121,14 @@ def test_the_light_install_of_the_readme_serves_and_inspects(wheel, built, tmp_p
     there("python", "-c", "import numpy, toolchain; numpy.save('y', toolchain.load('model.tc')(numpy.load('x.npy')))")
     with torch.no_grad():
         np.testing.assert_allclose(np.load(tmp_path / "y.npy"), model()[0](torch.from_numpy(x)), atol=1e-5)
+
+
+def test_torch_compile_finds_the_back_end_by_name(built):
+    script = """if True:
+        import mlp, torch
+        module, (x,) = mlp.model()
+        with torch.inference_mode():
+            torch.testing.assert_close(torch.compile(module, backend="tc", options={"output": "graphs"})(x), module(x))
+    """
+    run(built / "env/bin/python", "-c", script, cwd=built)
+    assert len(list(built.glob("graphs/mlp-forward-*.tc"))) == 1
