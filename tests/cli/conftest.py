@@ -1,11 +1,9 @@
-import json
 import textwrap
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
-from toolchain.cli.main import main
+from tests.program import Tc
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 
@@ -95,20 +93,6 @@ MODELS = """
     def broken():
         raise ValueError("no such checkpoint")
 """
-
-
-class Tc:
-    """Runs the program in this process."""
-
-    def __call__(self, *arguments, status=0, env=None):
-        env = {"COLUMNS": None, **(env or {})}  # a parallel worker inherits a width, which would wrap the rows
-        result = CliRunner().invoke(main, [str(argument) for argument in arguments], env=env, catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        assert "Traceback" not in result.output and "bug in tc" not in result.output, result.output
-        return result
-
-    def json(self, *arguments, **options):
-        return json.loads(self(*arguments, "--json", **options).stdout)
 
 
 @pytest.fixture(scope="session")

@@ -3,78 +3,32 @@
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from toolchain.artifact.manifest import Manifest, Port, Tree
-from toolchain.compiler.frontend.sources import load_model
-from toolchain.errors import BuildError, InputError, RunError
+from toolchain.compiler.verification.closeness import Comparison, compare
+from toolchain.compiler.verification.eager import Eager, exact_inference
+from toolchain.errors import InputError, RunError
 from toolchain.runtime.model import Model
-from toolchain.runtime.structure import result_builder
+
+MUTATED = " (mutated)"  # after the name of an input that is compared
 
 _HALF_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "complex32": 1e-2}
-
-
-@dataclass(frozen=True)
-class Comparison:
-    name: str
-    error: float | None  # relative L2, or the fraction of unequal elements; None if the two cannot be compared
-    tolerance: float
-    passed: bool
-    note: str = ""
 
 
 @dataclass(frozen=True)
 class Trial:
     name: str
     sizes: Mapping[str, int]
+    inputs: Sequence[torch.Tensor]
     status: str  # "passed", "failed" or "skipped"
     outputs: Sequence[Comparison] = ()
     note: str = ""
-
-
-@dataclass(frozen=True)
-class Eager:
-    module: torch.nn.Module
-    device: torch.device
-    dtypes: frozenset[str]  # of its weights and its own example inputs
-
-
-def load_eager(source: str, manifest: Manifest, example: Mapping[str, np.ndarray], dtype: str | None) -> Eager:
-    """The source as the artifact was built from it. What `--input` and `--dtype` said shows in the signature."""
-    ports = (port for port in manifest.inputs if port.name in example)
-    signature = [f"{port.name}={'x'.join(map(str, example[port.name].shape))}:{port.dtype}" for port in ports]
-    inputs = signature if source.startswith("hf:") else []  # such a model is given only the arguments that are named
-    try:
-        eager = _load(source, inputs, dtype)
-    except BuildError as error:
-        if inputs:
-            raise
-        inputs = signature
-        try:
-            eager = _load(source, inputs, dtype)
-        except BuildError:
-            raise error from error.__cause__
-    floats = {port.dtype for port in manifest.inputs + manifest.outputs if "float" in port.dtype}
-    if dtype is None and len(floats) == 1 and not floats & eager.dtypes:
-        with suppress(BuildError):  # an exported program cannot be converted, so it was not
-            return _load(source, inputs, floats.pop())
-    return eager
-
-
-def _load(source: str, inputs: Sequence[str], dtype: str | None) -> Eager:
-    found = load_model(source, inputs, dtype)
-    exported = isinstance(found, torch.export.ExportedProgram)
-    module, call = (found.module(), found.example_inputs) if exported else (found[0], found[1:])
-    own = [] if inputs else pytree.tree_leaves(call)  # inputs made from the artifact say nothing about the source
-    tensors = [leaf for leaf in own if isinstance(leaf, torch.Tensor)] + list(module.parameters())
-    device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
-    return Eager(module, device, frozenset(str(tensor.dtype).removeprefix("torch.") for tensor in tensors))
+    raised: bool = False  # the artifact did, and eager did not
 
 
 def verify(
@@ -83,7 +37,7 @@ def verify(
     example: Mapping[str, np.ndarray],
     trials: int,
     seed: int,
-    tolerance: float | None,
+    tolerance: float,
 ) -> Iterator[Trial]:
     """The example's trial, then `trials` more. Both models keep their state from one to the next."""
     manifest = model.manifest
@@ -98,8 +52,8 @@ def verify(
             inputs = [_like(tensor, _shape(port, sizes), generator) for tensor, port in zip(first, manifest.inputs)]
         if number > 1:
             inputs = [_padded(x, generator) if "mask" in port.name else x for x, port in zip(inputs, manifest.inputs)]
-        status, outputs, note = _trial(model, eager, inputs, tolerance, optional=number > 0)
-        yield Trial(f"new inputs {number}" if number else "example", sizes, status, outputs, note)
+        outcome = _trial(model, eager, inputs, tolerance, optional=number > 0)
+        yield Trial(f"new inputs {number}" if number else "example", sizes, inputs, *outcome)
 
 
 def _tensor(array: np.ndarray, port: Port) -> torch.Tensor:
@@ -151,41 +105,39 @@ def _trial(
     model: Model,
     eager: Eager,
     inputs: Sequence[torch.Tensor],
-    tolerance: float | None,
+    tolerance: float,
     optional: bool,
-) -> tuple[str, list[Comparison], str]:
+) -> tuple[str, list[Comparison], str, bool]:
     manifest = model.manifest
-    ours, theirs = [tensor.clone() for tensor in inputs], [tensor.to(eager.device, copy=True) for tensor in inputs]
+    ours, theirs = [tensor.clone() for tensor in inputs], eager.copies(inputs)
     failure = None
     try:
         outputs = model.run({port.name: tensor for port, tensor in zip(manifest.inputs, ours)})
     except RunError as error:
         if isinstance(error, InputError) and optional:
-            return "skipped", [], f"the sizes are outside what was exported: {error}"
+            return "skipped", [], f"the sizes are outside what was exported: {error}", False
         failure = error
     try:
-        args = [result_builder(tree, True)(theirs) for _, tree in manifest.positional]
-        kwargs = {name: result_builder(tree, True)(theirs) for name, tree in manifest.keywords}
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        args, kwargs = eager.arguments(manifest, theirs)
+        with exact_inference():
             result = eager.module(*args, **kwargs)
     except Exception as error:
         reason = f"eager rejects these inputs: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        return "skipped" if optional else "failed", [], reason
+        return "skipped" if optional else "failed", [], reason, False
     if failure:
-        return "failed", [], f"the artifact fails where eager does not: {failure}"
+        return "failed", [], f"the artifact fails where eager does not: {failure}", True
     try:
         expected = dict(_leaves(manifest.result, result))
     except (LookupError, AttributeError, TypeError, ValueError):
-        return "failed", [], "eager's result has another structure than the artifact's"
+        return "failed", [], "eager's result has another structure than the artifact's", False
 
     pairs = [(port.name, outputs[port.name], expected[k]) for k, port in enumerate(manifest.outputs) if k in expected]
-    pairs += [(f"{port.name} (mutated)", a, b) for port, a, b in zip(manifest.inputs, ours, theirs) if port.mutated]
-    limit = _default_tolerance(manifest, eager) if tolerance is None else tolerance
-    comparisons = [_compare(name, torch.as_tensor(got), want, limit) for name, got, want in pairs]
-    return "passed" if all(one.passed for one in comparisons) else "failed", comparisons, ""
+    pairs += [(port.name + MUTATED, a, b) for port, a, b in zip(manifest.inputs, ours, theirs) if port.mutated]
+    comparisons = [compare(name, torch.as_tensor(got), want, tolerance) for name, got, want in pairs]
+    return "passed" if all(one.passed for one in comparisons) else "failed", comparisons, "", False
 
 
-def _default_tolerance(manifest: Manifest, eager: Eager) -> float:
+def default_tolerance(manifest: Manifest, eager: Eager) -> float:
     """That of the model's narrowest type, since its rounding reaches every output."""
     usual = 1e-2 if manifest.tf32 else 1e-3 if manifest.device == "cuda" else 1e-4
     dtypes = eager.dtypes.union(port.dtype for port in manifest.inputs + manifest.outputs)
@@ -203,28 +155,3 @@ def _leaves(tree: Tree, value: Any) -> Iterator[tuple[int, Any]]:
             parts = [value[key] if isinstance(value, Mapping) else getattr(value, key) for key in tree["keys"]]
         for item, part in zip(tree["items"], parts, strict=True):
             yield from _leaves(item, part)
-
-
-def _compare(name: str, got: torch.Tensor, want: Any, tolerance: float) -> Comparison:
-    if isinstance(want, bool | int | float):
-        want = torch.tensor(want, dtype=got.dtype)
-    if not isinstance(want, torch.Tensor):
-        return Comparison(name, None, tolerance, False, f"eager gives a {type(want).__name__}")
-    got, want = got.cpu(), want.cpu()
-    if (got.dtype, got.shape) != (want.dtype, want.shape):
-        ours, theirs = (f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in (got, want))
-        return Comparison(name, None, tolerance, False, f"it is {ours}, and eager's is {theirs}")
-    if not (want.is_floating_point() or want.is_complex()):
-        unequal = int((got != want).sum())
-        note = f"{unequal} of {want.numel()} elements differ" if unequal else ""
-        return Comparison(name, unequal / max(want.numel(), 1), 0.0, not unequal, note)
-
-    got, want = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in (got, want))
-    got, want = got.double(), want.double()
-    finite = got.isfinite() & want.isfinite()
-    if misplaced := int((~finite & (got != want) & ~(got.isnan() & want.isnan())).sum()):
-        return Comparison(name, None, tolerance, False, f"NaN or infinity differs from eager's in {misplaced} elements")
-    got, want = got[finite], want[finite]
-    scale = float(want.abs().max()) if want.numel() else 0.0  # keeps the squares of huge values finite
-    error = float(((got - want) / scale).norm() / (want / scale).norm()) if scale else float(got.norm())
-    return Comparison(name, error, tolerance, error <= tolerance)

@@ -1,0 +1,1 @@
+"""`tc verify`: compares an artifact with eager, and finds the launch that is to blame."""
