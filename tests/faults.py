@@ -26,14 +26,16 @@ def planted(word, fault):
 
     def faulty_backend(*arguments):
         backend = choose_backend(*arguments)
-        compile_kernels = backend.compile
+        compile_kernels, integers, swaps = backend.compile, backend.integers, {}
 
         def compile_wrongly(kernels, *rest, **options):
             faulty = {name: replace(k, body=tuple(map(fault, k.body))) for name, k in kernels.items() if word in name}
             changed.append(next(name for name in faulty if faulty[name].body != kernels[name].body))
+            swaps[kernels[changed[-1]]] = faulty[changed[-1]]
             return compile_kernels({**kernels, changed[-1]: faulty[changed[-1]]}, *rest, **options)
 
         backend.compile = compile_wrongly
+        backend.integers = lambda launch: integers(replace(launch, kernel=swaps.get(launch.kernel, launch.kernel)))
         return backend
 
     with mock.patch.object(driver, "choose_backend", faulty_backend):

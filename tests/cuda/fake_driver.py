@@ -22,7 +22,7 @@ from toolchain.compiler.codegen.triton.cubins import Cubin
 _CALLS = re.findall(r"X\((\w+), (cu\w+)", (native.RUNTIME_FOLDER / "cuda_driver.h").read_text())
 _HANDLER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int64))
 _CONTEXT = 7
-_HELPERS = {"tc_empty": {"signature": []}, "tc_stamp": {"signature": ["to"]}}
+_HELPERS = {"tc_empty": {"signature": []}, "tc_stamp": {"signature": ["to"]}, "tc_probe": {"signature": [], "warps": 8}}
 _NEED_NO_CONTEXT = re.compile("init|error_text|.*device.*|.*_context")
 EVENT_MICROSECONDS, EMPTY_MICROSECONDS, KERNEL_MICROSECONDS = 2.0, 1.0, 5.0
 OUT_OF_MEMORY = 2
@@ -107,7 +107,9 @@ class FakeDriver:
         ctypes.memmove(out, b"Simulated\0", 10)
 
     def _device_attribute(self, out, which):
-        _put(out, {75: self.capability // 10, 76: self.capability % 10, 97: 1 << 17}[which & 0xFFFF], ctypes.c_int)
+        _put(
+            out, {16: 8, 75: self.capability // 10, 76: self.capability % 10, 97: 1 << 17}[which & 0xFFFF], ctypes.c_int
+        )
 
     def _retain_context(self, out):
         _put(out, _CONTEXT)
@@ -170,7 +172,7 @@ class FakeDriver:
     def _call(self, function, shape, arguments):
         kernel = self.objects[function] if function >= len(_HELPERS) else list(_HELPERS.values())[function]
         values = [_get(_get(arguments + 8 * k)) for k in range(len(kernel["signature"]))]
-        assert _get(shape + 12, ctypes.c_uint) == (32 * kernel["warps"] if "module" in kernel else 1)
+        assert _get(shape + 12, ctypes.c_uint) == (32 * kernel["warps"] if "warps" in kernel else 1)
         return kernel, _get(shape, ctypes.c_uint), values
 
     def _node_call(self, params):

@@ -67,6 +67,7 @@ def test_a_profile_has_times_grids_and_a_trace(gpu, tmp_path):
     tc("build", source, "-o", path, *flags(gpu))
     profile = tc.json("run", path, "--runs", 2, "--save", tmp_path / "p.json", "--trace", tmp_path / "t.json")
     assert all(launch["time_us"] > 0 and launch["grid"] for launch in profile["launches"])
+    assert profile["ceilings"]["compute"].keys() == {"float32", "tf32x3"} and profile["most_to_gain"]
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert all(event["args"]["grid"] for event in events if event.get("cat") == "launches")
     tc("report", path, "--profile", tmp_path / "p.json", "-o", tmp_path / "report.html")
