@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 import traceback
+import warnings
 from typing import Any
 
 import click
@@ -39,17 +40,22 @@ class _Program(click.Group):
         if os.environ.get("NO_COLOR"):
             ctx.color = False
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *place, **more: _tell("warning", "yellow", str(message), ctx)
+                return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise  # click ends the program in the usual way for each
         except Exception as error:
-            from toolchain.cli.output import harmless
-
             if os.environ.get("TC_TRACEBACK") or ctx.params["verbose"] or ctx.meta.get("verbose"):
                 traceback.print_exc()
-            message = harmless(_explain(error))
-            click.echo(f"{click.style('error:', fg='red', bold=True)} {message}", err=True, color=ctx.color)
+            _tell("error", "red", _explain(error), ctx)
             sys.exit(1)
+
+
+def _tell(label: str, colour: str, text: str, ctx: click.Context) -> None:
+    from toolchain.cli.output import harmless
+
+    click.echo(f"{click.style(f'{label}:', fg=colour, bold=True)} {harmless(text)}", err=True, color=ctx.color)
 
 
 def _explain(error: Exception) -> str:

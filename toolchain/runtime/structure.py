@@ -1,5 +1,6 @@
 """The original call and result structure of a model, to and from the flat lists that its library takes."""
 
+import dataclasses
 import importlib
 import keyword
 import numbers
@@ -174,6 +175,9 @@ def _assembler(tree: Tree, may_import: bool) -> Callable[[list[Any]], Any]:
         name = name if name.isidentifier() and not keyword.iskeyword(name) else "Result"
         cls: Any = found if found and issubclass(found, tuple) else namedtuple(name, keys, rename=True)
         return getattr(cls, "_make", cls)  # PyTorch's own result tuples have no _make, and take one sequence
+    plain = found and dataclasses.is_dataclass(found) and not issubclass(found, Mapping)
+    if found and plain and set(keys) == {field.name for field in dataclasses.fields(found)}:
+        return lambda items: make_dataclass(found, dict(zip(keys, items)))
 
     def construct(items: list[Any]) -> Any:
         fields = dict(zip(keys, items))
@@ -183,6 +187,14 @@ def _assembler(tree: Tree, may_import: bool) -> Callable[[list[Any]], Any]:
             return Record(fields)
 
     return construct
+
+
+def make_dataclass(kind: type, fields: Mapping[str, Any]) -> Any:
+    """Without `__post_init__`, whose work the fields hold already."""
+    value: Any = object.__new__(kind)
+    for name, item in fields.items():
+        object.__setattr__(value, name, item)
+    return value
 
 
 def _find_class(name: str, may_import: bool) -> type | None:

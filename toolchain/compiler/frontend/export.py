@@ -6,21 +6,24 @@ import linecache
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
+import torch.export._trace
 from torch import fx
 from torch._dynamo.exc import UserError
 from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 
 from toolchain.compiler.frontend import size_one
+from toolchain.compiler.frontend.containers import dataclass_results, exportable
 from toolchain.compiler.frontend.inputs import resized
 from toolchain.compiler.frontend.layouts import may_lack_copies
 from toolchain.compiler.frontend.rnn_shapes import recurrent_shapes
@@ -85,6 +88,13 @@ def _whole_stacks(start: FrameType) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _without_partial_graphs() -> Iterator[None]:
+    """A failed export prints the graph so far, twice, which buries the error."""
+    with mock.patch.object(torch.export._trace, "print", lambda *args, **kwargs: None, create=True):
+        yield
+
+
 def _failure(error: Exception) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if not is_pytorchs(f.filename)]
     frames = [f for f in frames if _is_the_models(f.filename, f.name)]
@@ -97,6 +107,11 @@ def _failure(error: Exception) -> str:
     reason = "\n".join(dict.fromkeys(reason.splitlines()))  # each input of a tied dimension repeats its complaint
     if re.search(r"Found <class '[\w.]+Cache'> in output", reason):
         reason = "it returns a cache object; pass use_cache=False, or keep the cache in buffers"
+    if isinstance(error, GuardOnDataDependentSymNode):
+        reason = (
+            f"{reason.partition(' (unhinted')[0]}\nPython cannot branch or count on a tensor's values here: "
+            "use torch.cond, torch.where or torch.while_loop, or state what holds with torch._check"
+        )
     return f"torch.export could not trace the model{place}: {type(error).__name__}: {reason}"
 
 
@@ -108,10 +123,13 @@ def split_call(program: Any) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str
             given = f"({', '.join(type(item).__name__ for item in program)})"
         raise BuildError(f"expected (module, args), (module, args, kwargs) or an ExportedProgram, but got {given}")
     module, args, kwargs = program[0], program[1], program[2] if program[2:] else None
-    args = (args,) if isinstance(args, torch.Tensor) else args
-    if not isinstance(args, tuple | list) or not isinstance(kwargs, dict | None):
+    if isinstance(args, Mapping) and kwargs is None:  # such as a tokenizer's result
+        args, kwargs = (), args
+    args = (args,) if isinstance(args, torch.Tensor | np.ndarray) else args
+    if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
         raise BuildError("the example's args must be a tuple, and its kwargs a dict")
-    return module, tuple(args), kwargs or {}
+    args, kwargs = exportable((tuple(args), dict(kwargs or {})))
+    return module, args, kwargs
 
 
 def _prepared(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
@@ -186,6 +204,7 @@ def export_program(program: Any, dynamic_shapes: Any = None) -> ExportedProgram:
         return program
     call = split_call(program)
     try:
-        return _export(*call, dynamic_shapes)
+        with dataclass_results(call[0]), _without_partial_graphs():
+            return _export(*call, dynamic_shapes)
     except Exception as error:
         raise BuildError(_failure(error)) from error

@@ -156,7 +156,7 @@ def load(name: str, specs: Sequence[InputSpec], dtype: torch.dtype | None) -> Ex
     try:
         import transformers
     except ImportError:
-        raise BuildError("hf: sources need the transformers package: pip install 'toolchain[hf]'") from None
+        raise BuildError("hf: sources need the transformers package: pip install transformers") from None
     if not name:
         raise BuildError("hf: must be followed by a model's name, as in hf:ORG/NAME")
     if name.startswith((".", "/", "~")):  # no name on the hub starts so, and the shell leaves the ~ of hf:~ alone

@@ -129,6 +129,9 @@ def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
         return {"kind": "list" if spec.type in (list, deque) else "tuple", "items": items}
     if spec.type in (dict, OrderedDict, defaultdict):
         return {"kind": "dict", "keys": keys, "items": items}
+    if dataclasses.is_dataclass(spec.type) and spec.context and isinstance(spec.context[-1], list):
+        unset = spec.context[-1]  # PyTorch lists the fields that are None apart, and a call must leave them so
+        keys, items = [*keys, *unset], [*items, *({"kind": "constant", "value": None} for _ in unset)]
     kind = spec.context if spec.type is namedtuple else spec.type
     family = "namedtuple" if issubclass(kind, tuple) else "object"
     return {"kind": family, "type": f"{kind.__module__}:{kind.__qualname__}", "keys": keys, "items": items}

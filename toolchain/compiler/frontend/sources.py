@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import inspect
+import itertools
 import logging
 import sys
 import traceback
@@ -58,9 +59,18 @@ def _raised(path: Path, error: BaseException) -> BuildError:
     return BuildError(f"{place} raised {type(error).__name__}: {error}")
 
 
+def _package(path: Path) -> list[str]:
+    """The packages around a file, outermost first. Their root goes on the path, for the file's imports of them."""
+    folders = list(itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    if folders and str(folders[-1].parent) not in sys.path:
+        sys.path.insert(0, str(folders[-1].parent))
+    return [folder.name for folder in reversed(folders)]
+
+
 def _run_file(path: Path, name: str) -> Any:
     """The file runs as an imported module would, with its own folder on the path as for a script."""
-    module_name = path.stem if path.stem not in sys.modules else f"{path.stem}_source"
+    module_name = ".".join([*_package(path.resolve()), path.stem])
+    module_name += "_source" * (module_name in sys.modules)
     spec = importlib.util.spec_from_file_location(module_name, path.resolve())
     assert spec is not None and spec.loader is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
