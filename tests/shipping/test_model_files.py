@@ -1,6 +1,7 @@
 """Models as people have them, from `tc build` to a call."""
 
 import dataclasses
+import json
 import sys
 import textwrap
 
@@ -10,6 +11,7 @@ import torch
 from click.testing import CliRunner
 
 import toolchain
+from tests.program import Tc
 from toolchain.cli.main import main
 
 FILES = {
@@ -67,7 +69,7 @@ def tc(tmp_path, monkeypatch):
         (folder / name).write_text(textwrap.dedent(text))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    yield lambda command, source, *more: CliRunner().invoke(main, [command, f"mes modèles/{source}", *more])
+    yield lambda command, source, *more, **options: Tc()(command, f"mes modèles/{source}", *more, **options)
     for name in set(sys.modules) - before:
         if str(folder) in (vars(sys.modules[name]).get("__file__") or ""):
             del sys.modules[name]
@@ -78,18 +80,18 @@ def tc(tmp_path, monkeypatch):
     ["nets/deep/net.py", *(f"mon réseau.py:{name}" for name in ("keywords", "tokenized", "arrays", "batched"))],
 )
 def test_it_builds_and_agrees_with_eager(tc, source):
-    for done in (tc("build", source, "-o", "mon modèle.tc"), tc("verify", source)):
-        assert done.exit_code == 0, done.output
+    tc("build", source, "-o", "mon modèle.tc")
+    assert json.loads(tc("verify", source, "--json").stdout)["passed"]
 
 
 def test_training_mode_is_named(tc):
-    refused, warned = (tc("build", f"mon réseau.py:{name}", "-q") for name in ("dropping", "norming"))
-    assert refused.exit_code == 1 and "call model.eval()" in refused.stderr
-    assert warned.exit_code == 0 and warned.stderr.startswith("warning: the model is in training mode")
+    assert "call model.eval()" in tc("build", "mon réseau.py:dropping", status=1).stderr
+    assert tc("build", "mon réseau.py:norming", "-q").stderr.startswith("warning: the model is in training mode")
 
 
 def test_a_failed_export_shows_the_line_and_keeps_the_traceback_for_verbose(tc):
-    plain, verbose = (tc("build", "mon réseau.py:branching", flag).stderr for flag in ("-q", "--verbose"))
+    plain = tc("build", "mon réseau.py:branching", "-q", status=1).stderr
+    verbose = CliRunner().invoke(main, ["build", "mes modèles/mon réseau.py:branching", "--verbose"]).stderr
     assert plain.startswith("error: ") and len(plain.splitlines()) == 2 and "torch.cond" in plain
     assert "mon réseau.py:21 (return x if x.sum() > 0 else -x)" in plain
     assert "Traceback" in verbose and verbose.endswith(plain)

@@ -1,10 +1,12 @@
 """The same program and options give the same bytes."""
 
 import os
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
 
+from tests.program import Tc
 from tests.shipping.crashes import contents
 from tests.support import ROOT
 
@@ -23,3 +25,13 @@ def test_across_processes_hash_seeds_threads_caches_and_folders(tmp_path):
     first, second = contents(tmp_path / "first" / "out"), contents(tmp_path / "sécond one" / "out")
     assert first.keys() == second.keys() > {f"{name}.tc" for name in names}
     assert [name for name in first if first[name] != second[name]] == []
+
+
+def test_across_checkouts_with_a_source_root(tmp_path):
+    built = []
+    for folder in (tmp_path / "one", tmp_path / "other" / "deeper"):
+        source = shutil.copytree(ROOT / "samples", folder / "samples") / "mlp.py"
+        Tc()("build", source, "--source-root", folder, "-o", folder / "m.tc")
+        built.append((folder / "m.tc").read_bytes())
+    assert built[0] == built[1] and b'"samples/mlp.py"' in built[0]
+    assert not any(os.fsencode(path) in built[0] for path in (tmp_path, ROOT, sys.prefix))

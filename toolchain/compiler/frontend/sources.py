@@ -70,10 +70,13 @@ def _package(path: Path) -> list[str]:
 def _run_file(path: Path, name: str) -> Any:
     """The file runs as an imported module would, with its own folder on the path as for a script."""
     module_name = ".".join([*_package(path.resolve()), path.stem])
-    module_name += "_source" * (module_name in sys.modules)
+    # An earlier source of that name gives way, so that what was built before does not show in the artifact.
+    if module_name in sys.modules and not hasattr(sys.modules[module_name], "__tc_source__"):
+        module_name += "_source"
     spec = importlib.util.spec_from_file_location(module_name, path.resolve())
     assert spec is not None and spec.loader is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    vars(module)["__tc_source__"] = True
     if str(path.resolve().parent) not in sys.path:
         sys.path.insert(0, str(path.resolve().parent))
     try:
