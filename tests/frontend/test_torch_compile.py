@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="tc")`."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from tests.support import assert_same
 from toolchain.artifact.reader import Artifact
+from toolchain.compiler.codegen import cache
 from toolchain.errors import RunError, UnsupportedError
 
 
@@ -53,13 +55,16 @@ def test_one_artifact_serves_every_size_and_names_the_models_lines(compiled, tmp
     assert "self.layers(x)" in node.stack[0].text
 
 
-def test_by_default_artifacts_go_to_the_cache_without_the_callers_data(caplog):
+def test_by_default_artifacts_go_to_the_cache_without_the_callers_data(caplog, tmp_path, monkeypatch):
+    monkeypatch.setenv("TC_CACHE_DIR", str(tmp_path))
     caplog.set_level("INFO", "toolchain")
     x = torch.randn(3)
     assert_same(torch.compile(lambda x: x.exp(), backend="tc")(x), x.exp())
     (path,) = (record.args[0] for record in caplog.records if record.name == "toolchain")
     with Artifact(path) as artifact:
-        assert path.parent.name == "compiled" and not artifact.example_inputs()
+        assert path.is_relative_to(tmp_path / "compiled") and not artifact.example_inputs()
+    assert any(path in entry.files for entry in cache.clear(math.inf, print))
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("freeze", [False, True])

@@ -114,8 +114,9 @@ def entries() -> list[Entry]:
     for path in sorted(cache_folder().glob("*/[0-9a-f][0-9a-f]/*")):
         if _OWN_FILE.fullmatch(path.name):
             with suppress(FileNotFoundError):  # a draft that has just been renamed
-                status = path.lstat()
-                found.setdefault((path.parts[-3], path.name.lstrip(".").partition(".")[0]), {})[path] = status
+                inside = path.iterdir() if path.is_dir() and not path.is_symlink() else ()  # an artifact's trace
+                files = {file: file.lstat() for file in (*inside, path)}
+                found.setdefault((path.parts[-3], path.name.lstrip(".").partition(".")[0]), {}).update(files)
     return [
         Entry(kind, tuple(files), sum(s.st_size for s in files.values()), max(s.st_mtime for s in files.values()))
         for (kind, _), files in found.items()
@@ -133,8 +134,11 @@ def clear(used_before: float, announce_wait: Callable[[], object]) -> list[Entry
         removed = [entry for entry in entries() if entry.used < used_before]
         for entry in removed:
             for path in entry.files:
-                path.unlink(missing_ok=True)
+                try:
+                    path.unlink(missing_ok=True)
+                except IsADirectoryError:
+                    path.rmdir()
             with suppress(OSError):  # unless they are empty now
-                entry.files[0].parent.rmdir()
-                entry.files[0].parent.parent.rmdir()
+                entry.files[-1].parent.rmdir()
+                entry.files[-1].parent.parent.rmdir()
         return removed

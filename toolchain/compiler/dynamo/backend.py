@@ -17,7 +17,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 import toolchain
-from toolchain.compiler.codegen.cache import cache_folder
+from toolchain.compiler.codegen import cache
 from toolchain.compiler.dynamo.capture import capture
 from toolchain.compiler.dynamo.partition import Part, partition
 from toolchain.compiler.frontend.stacks import parse_stack
@@ -166,13 +166,16 @@ class _Graph:
             raise UnsupportedError(str(error).replace("--allow-fallback", 'options={"allow_fallback": True}')) from None
 
     def _built(self, exported: ExportedProgram) -> Model:
-        folder = self.settings.output or cache_folder() / "compiled"
+        name = f"{self._title()}-{_digest(exported, self.settings.build)}.tc"
         if self.settings.output is None:
+            path = cache.entry_path("compiled", cache.content_key(name), ".tc")
             exported.example_inputs = None  # the user's data go only where the user asks for them
-        path = folder / f"{self._title()}-{_digest(exported, self.settings.build)}.tc"
-        toolchain.build(exported, path, **self.settings.build)
-        _LOG.info("built %s", path)
-        return toolchain.load(path, self.settings.threads or torch.get_num_threads())
+        else:
+            path = self.settings.output / name
+        with cache.in_use():
+            toolchain.build(exported, path, **self.settings.build)
+            _LOG.info("built %s for %s", path, self._title())
+            return toolchain.load(path, self.settings.threads or torch.get_num_threads())
 
     def _title(self) -> str:
         """The file, function and line at which the graph starts."""
