@@ -4,6 +4,7 @@ import json
 
 from click.testing import CliRunner
 
+from tests.schemas import validate
 from toolchain.cli.main import main
 
 
@@ -18,4 +19,5 @@ class Tc:
         return result
 
     def json(self, *arguments, **options):
-        return json.loads(self(*arguments, "--json", **options).stdout)
+        """Every document is held against its command's schema."""
+        return validate(arguments[0], json.loads(self(*arguments, "--json", **options).stdout))

@@ -1,0 +1,33 @@
+"""The shipped schemas. `Tc.json` holds every command's document against its own as well."""
+
+import json
+import zipfile
+
+import pytest
+from jsonschema import Draft202012Validator, ValidationError
+
+from tests.schemas import registry, validate
+from tests.support import ROOT
+from toolchain.cli.main import COMMANDS, main
+
+
+def test_every_json_option_has_a_schema():
+    with_json = {name for name in COMMANDS if any("--json" in p.opts for p in main.get_command(None, name).params)}
+    assert {name.removesuffix(".schema.json") for name in registry()} == with_json | {"manifest", "common"}
+    for name in registry():
+        Draft202012Validator.check_schema(registry().contents(name))
+
+
+def test_manifests_of_today_and_of_the_first_format(net):
+    for path in (net, ROOT / "tests" / "artifact" / "format1.tc"):
+        with zipfile.ZipFile(path) as archive:
+            manifest = validate("manifest", json.loads(archive.read("manifest.json")))
+    with pytest.raises(ValidationError):
+        validate("manifest", manifest | {"launches": [manifest["launches"][0] | {"handle": 0}]})
+    with pytest.raises(AssertionError, match=r"manifest\.launches\.colour"):
+        validate("manifest", manifest | {"launches": [manifest["launches"][0] | {"colour": 0}]})
+
+
+@pytest.mark.parametrize("command", [["ops", "relu"], ["cache"]])
+def test_commands_that_take_no_artifact(tc, command):
+    assert tc.json(*command)

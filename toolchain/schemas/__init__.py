@@ -1,0 +1,1 @@
+"""JSON Schemas of the manifest and of each `--json` document."""
