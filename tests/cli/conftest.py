@@ -114,6 +114,12 @@ def net(tc, source):
 
 
 @pytest.fixture(scope="session")
+def edited(tc, source):
+    tc("build", f"{source}:edited", "-o", source.with_name("edited.tc"))
+    return source.with_name("edited.tc")
+
+
+@pytest.fixture(scope="session")
 def transformer(tc, tmp_path_factory):
     path = tmp_path_factory.mktemp("sample") / "transformer.tc"
     tc("build", SAMPLES / "transformer.py", "-o", path)
