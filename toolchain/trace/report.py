@@ -1,32 +1,35 @@
 """The HTML report: the record as JSON, in a page that draws it. Names and source text never become markup."""
 
+import base64
+import hashlib
 import html
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import orjson
 
-from toolchain.trace.profile import by_origin
+from toolchain.trace.build import Document
+from toolchain.trace.margins import Listing, Margin, listings
+from toolchain.trace.origins import Fate, Frame
+from toolchain.trace.passes import DECOMPOSE
+from toolchain.trace.profile import module_tree
+from toolchain.trace.queries import FATE_MEANINGS
 from toolchain.trace.record import Provenance, node_lines
 
+_SCRIPTS = ("parts.js", "pane.js", "charts.js", "table.js", "report.js")
 
-def render_report(
-    title: str,
-    summary: Sequence[tuple[str, str]],
-    record: Provenance,
-    launches: Sequence[Mapping[str, Any]],
-    sources: Mapping[str, str],
-    times: Mapping[str, float] | None,
-) -> str:
-    """`launches` are as `tc inspect --json` gives them. With no `times`, launches are weighed by their FLOPs."""
-    frames = {frame: k for k, frame in enumerate(sorted(record.frames, key=lambda frame: (frame.file, frame.line)))}
-    weights = times or {launch["key"]: launch["flops"] for launch in launches}
-    pre_lines = node_lines(record.pre_grad_text)
-    data = {
-        "summary": summary,
-        "timed": times is not None,
-        "frames": list(frames),
+
+def linked_data(record: Provenance, launches: Sequence[Document], roots: Sequence[Path]) -> Document:
+    """What the page links, with nodes and frames given by position. Each launch has a `weight`: time, or work."""
+    weights = {launch["key"]: launch["weight"] for launch in launches}
+    pre, post = ({name: k for k, name in enumerate(nodes)} for nodes in (record.pre_grad, record.post_grad))
+    frames = {frame: k for k, frame in enumerate(record.frames)}
+    stacks: dict[tuple[Frame, ...], int] = {}
+    pre_lines, history = node_lines(record.pre_grad_text), record.history or {}
+    shown = listings(record, record.launches, weights, roots)
+    return {
         "preText": record.pre_grad_text,
         "postText": record.post_grad_text,
         "pre": [
@@ -35,31 +38,54 @@ def render_report(
                 "row": pre_lines.get(name),
                 "fate": record.fates[name],
                 "module": node.module,
-                "frames": [frames[frame] for frame in node.stack],
+                "stack": stacks.setdefault(node.stack, len(stacks)),
+                "passes": [step.name for step in history.get(name, ()) if step.name != DECOMPOSE],
             }
             for name, node in record.pre_grad.items()
         ],
         "post": [
-            {"name": name, "row": record.post_grad_lines.get(name), "origins": node.origins}
+            {"name": name, "row": record.post_grad_lines.get(name), "origins": [pre[origin] for origin in node.origins]}
             for name, node in record.post_grad.items()
         ],
+        "stacks": [[frames[frame] for frame in stack] for stack in stacks],
+        "frames": [{"file": frame.file, "line": frame.line} for frame in frames],
         "launches": [
-            {**launch, "nodes": record.launch(launch["handle"]).nodes, "weight": weights[launch["key"]]}
-            for launch in launches
+            launch
+            | {"nodes": [post[name] for name in traced.nodes]}
+            | {"headline": pre[node.name] if (node := record.headline(traced)) else None}
+            for launch, traced in zip(launches, record.launches)
         ],
-        "modules": [
-            {"name": group.label, "weight": group.time_us, "keys": group.keys}
-            for group in by_origin(record, weights, "module")
-        ],
-        "sources": sources,
+        "modules": module_tree(record, weights),
+        "sources": [_source(listing) for listing in shown],
+        "fates": {fate.value: meaning for fate, meaning in FATE_MEANINGS.items()} | {Fate.COMPUTED.value: "computed"},
     }
+
+
+def _source(listing: Listing) -> Document:
+    margins = ((line, text, listing.margins.get(line, Margin())) for line, text in listing.lines.items())
+    lines = [
+        {"line": line, "text": text.expandtabs(4), "launches": len(margin.launches), "weight": margin.time_us}
+        for line, text, margin in margins
+    ]
+    return {"file": listing.file, "lines": lines}
+
+
+def render_report(title: str, data: Mapping[str, Any]) -> str:
+    """The page's policy lets it run its own script and style alone, and fetch nothing."""
     folder = resources.files("toolchain.trace") / "page"
-    style, body, script = ((folder / f"report.{kind}").read_text(encoding="utf-8") for kind in ("css", "html", "js"))
+    style, body, *scripts = ((folder / name).read_text("utf-8") for name in ("report.css", "report.html", *_SCRIPTS))
+    script = "\n".join(['"use strict";', *scripts])
     embedded = orjson.dumps(data).decode().replace("<", "\\u003c")
+    policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
     return (
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{html.escape(title)}</title>\n<style>\n{style}</style>\n</head>\n<body>\n{body}"
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+        f"<title>{html.escape(title)}</title>\n<style>{style}</style>\n</head>\n<body>\n{body}"
         f'<script id="data" type="application/json">{embedded}</script>\n'
-        f"<script>\n{script}</script>\n</body>\n</html>\n"
+        f"<script>{script}</script>\n</body>\n</html>\n"
     )
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -32,14 +32,19 @@ def load_profile(path: Path, keys: Iterable[str] | None = None) -> Profile:
             raise ToolchainError(
                 f"{path} has profile version {version}, and this tc reads up to {PROFILE_VERSION}: upgrade tc"
             )
-        times = {launch["key"]: _time(launch["time_us"]) for launch in document["launches"]}
-        latency = _time(document["latency_ms"]["median"]) * 1e3 if "latency_ms" in document else sum(times.values())
+        profile = read_profile(document)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ToolchainError(
             f"{path} is not the output of `tc run --profile --json` or of `tc run --save FILE`"
         ) from error
-    if keys is not None and times.keys() != set(keys):
+    if keys is not None and profile.times.keys() != set(keys):
         raise ToolchainError(f"{path} is the profile of another build: its launches are not this artifact's")
+    return profile
+
+
+def read_profile(document: Mapping[str, Any]) -> Profile:
+    times = {launch["key"]: _time(launch["time_us"]) for launch in document["launches"]}
+    latency = _time(document["latency_ms"]["median"]) * 1e3 if "latency_ms" in document else sum(times.values())
     return Profile(times, latency, document)
 
 

@@ -1,168 +1,178 @@
-"use strict";
-// Draws the report from the embedded record. Text only ever goes into the page through textContent.
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-const preByName = new Map(data.pre.map((node) => [node.name, node]));
-const postByName = new Map(data.post.map((node) => [node.name, node]));
-const total = data.launches.reduce((sum, launch) => sum + launch.weight, 0) || 1;
+// Links the panels. Whatever is clicked is followed towards the source and towards the code.
+const unique = (items) => [...new Set(items)];
+const lineId = (frame) => `${frame.line} ${frame.file}`;
+const few = (items) => items.slice(0, 6).join(", ") + (items.length > 6 ? ` and ${items.length - 6} more` : "");
 
-function add(parent, tag, text = "", className = "") {
-  const element = document.createElement(tag);
-  element.textContent = text;
-  element.className = className;
-  return parent.appendChild(element);
+// Nodes and launches come as positions, and here get references in both directions.
+for (const node of data.pre) Object.assign(node, { posts: [], stack: data.stacks[node.stack].map((k) => data.frames[k]) });
+for (const node of data.post) {
+  Object.assign(node, { launches: [], origins: node.origins.map((k) => data.pre[k]) });
+  for (const origin of node.origins) origin.posts.push(node);
+}
+for (const launch of data.launches) {
+  Object.assign(launch, { nodes: launch.nodes.map((k) => data.post[k]), headline: data.pre[launch.headline] });
+  for (const node of launch.nodes) node.launches.push(launch);
 }
 
-function link(element, action) {
-  element.classList.add("link");
-  element.addEventListener("click", () => action(element));
-  return element;
+const presOf = (posts) => unique(posts.flatMap((node) => node.origins));
+const launchesOf = (posts) => unique(posts.flatMap((node) => node.launches)).sort((a, b) => a.handle - b.handle);
+const rowsOf = (nodes) => nodes.map((node) => node.row).filter((row) => row !== null).sort((a, b) => a - b);
+
+function chooseLaunches(launches, title, origin) {
+  const posts = unique(launches.flatMap((launch) => launch.nodes));
+  show({ title, pres: presOf(posts), posts, launches, lead: launches[0].headline, origin });
 }
 
-function bar(element, fraction) {
-  element.classList.add("bar");
-  element.style.setProperty("--fill", `${100 * fraction}%`);
+function chooseLaunch(launch, origin) {
+  chooseLaunches([launch], launch.key, origin);
+  history.replaceState(null, "", `#${launch.key}`);
 }
 
-function scaled(value, step, units) {
-  let rank = 0;
-  for (; value >= 999.5 && rank + 1 < units.length; rank++) value /= step;
-  return `${Number(value.toPrecision(3))} ${units[rank]}`;
+function choosePres(pres, title, origin) {
+  const posts = unique(pres.flatMap((node) => node.posts));
+  show({ title, pres, posts, launches: launchesOf(posts), origin });
 }
 
-const percent = (weight) => `${((100 * weight) / total).toFixed(1)}%`;
-const baseName = (file) => file.split(/[\\/]/).pop();
-const place = (frame) => (frame ? `${baseName(frame.file)}:${frame.line}` : "");
-
-// Selection: each starting point is followed towards the source and towards the code.
-
-const postsOf = (pres) => {
-  const names = new Set(pres.map((node) => node.name));
-  return data.post.filter((node) => node.origins.some((name) => names.has(name)));
-};
-const presOf = (posts) => [...new Set(posts.flatMap((node) => node.origins))].map((name) => preByName.get(name));
-const launchesOf = (posts) => {
-  const names = new Set(posts.map((node) => node.name));
-  return data.launches.filter((launch) => launch.nodes.some((name) => names.has(name)));
-};
-
-function selectLaunch(launch, clicked) {
-  const posts = launch.nodes.map((name) => postByName.get(name));
-  const refusals = launch.refusals.length ? ` Not fused earlier: ${launch.refusals.join("; ")}` : "";
-  show(clicked, presOf(posts), posts, [launch], `${launch.key}.${refusals}`);
+function show(choice) {
+  const { pres, posts, launches, origin, lead = pres.find((node) => node.fate === "computed") ?? pres[0] } = choice;
+  const frames = unique(pres.flatMap((node) => node.stack));
+  const sourceRow = (frame) => sourceRows.get(lineId(frame));
+  const innermost = [...(lead?.stack ?? [])].reverse().map(sourceRow).find((row) => row !== undefined);
+  panes.source.mark(frames.map(sourceRow), origin, innermost);
+  panes.pre.mark(rowsOf(pres), origin, lead?.row ?? undefined);
+  panes.post.mark(rowsOf(posts), origin, rowsOf(posts.filter((node) => node.launches.length && node.origins.includes(lead)))[0]);
+  for (const panel of [table, ...plots]) panel.mark(launches);
+  modules.mark(unique(pres.filter((node) => node.fate !== "view").map((node) => node.module)));
+  code.launches = launches;
+  showCode(code.isWrapper, origin);
+  showDetails(choice);
 }
 
-function selectPre(pres, clicked, label) {
-  const posts = postsOf(pres);
-  const launches = launchesOf(posts);
-  const fates = [...new Set(pres.map((node) => node.fate))].join(", ");
-  const count = launches.length === 1 ? launches[0].key : `${launches.length || "no"} launches`;
-  show(clicked, pres, posts, launches, `${label}: ${fates}; ${count}.`);
-}
-
-function show(clicked, pres, posts, launches, status) {
-  for (const element of document.querySelectorAll(".selected")) element.classList.remove("selected");
-  const innermost = launches.length ? data.frames.filter((frame) => place(frame) === place(launches[0].line)) : [];
-  const frames = pres.flatMap((node) => [...node.frames].reverse().map((k) => data.frames[k]));
-  const shown = [[...innermost.filter((frame) => frames.includes(frame)), ...frames], pres, posts, launches];
-  for (const items of shown) {
-    const elements = items.map((item) => item.element).filter(Boolean);
-    for (const element of elements) element.classList.add("selected");
-    const panel = elements[0]?.closest(".scroll");
-    if (panel && !panel.contains(clicked)) panel.scrollTop = elements[0].offsetTop - panel.clientHeight / 3;
+function showDetails({ title, pres, launches }) {
+  const sum = (value) => launches.reduce((total, launch) => total + value(launch), 0);
+  const one = launches.length === 1 ? launches[0] : null;
+  const node = pres.length === 1 ? pres[0] : null;
+  const spread = one?.median_us ? `, spread ${Math.round((100 * one.spread_us) / one.median_us)}%` : "";
+  const time = sum((launch) => launch.weight);
+  const fields = [
+    ["fate", node || !launches.length ? unique(pres.map((pre) => data.fates[pre.fate])).join("; ") : ""],
+    ["launches", one?.key === title ? "" : one ? one.key : few(launches.map((launch) => launch.handle)) || "none"],
+    ["module", moduleName(node ? node.module : one?.module)],
+    ["time", data.timed && launches.length ? `${duration(time)}, ${percent(time)}${spread}${one?.calls > 1 ? `, ${one.calls} calls` : ""}` : ""],
+    ["work", launches.length ? `${metric(sum((launch) => launch.flops), "FLOP")}, ${size(sum((launch) => launch.bytes))} moved` : ""],
+    ["ceiling", one?.bound ? `${ofCeiling(one)}; ${duration(one.floor_us)} at best` : ""],
+    ["resources", one?.resources],
+    ["computes", node ? "" : few(pres.filter((pre) => pre.fate === "computed").map((pre) => pre.name))],
+    ["passes", unique(pres.flatMap((pre) => pre.passes)).join(", ")],
+    ...(one?.refusals ?? []).map((reason) => ["not fused", reason]),
+  ];
+  byId("selection").textContent = byId("selection").title = title;
+  byId("details").replaceChildren();
+  for (const [label, text] of fields.filter(([, text]) => text)) {
+    add(byId("details"), "dt", label);
+    add(byId("details"), "dd", text);
   }
-  clicked?.classList.add("selected");
-  const name = launches[0]?.name;
-  byId("kernel").textContent = name ?? "";
-  byId("code").textContent = name ? (data.sources[name] ?? "This launch calls back into PyTorch.") : "";
-  byId("status").textContent = status;
 }
 
-// Panels
+function showCode(isWrapper, origin) {
+  code.isWrapper = isWrapper;
+  byId("show-wrapper").setAttribute("aria-pressed", isWrapper);
+  byId("show-kernel").setAttribute("aria-pressed", !isWrapper);
+  panes.code.fill(isWrapper ? code.wrapper : kernelRows(code.launches[0]?.name));
+  panes.code.mark(isWrapper ? code.launches.flatMap((launch) => launch.wrapperRows ?? []) : [], origin);
+}
 
-function drawSummary() {
+function kernelRows(name) {
+  if (!code.kernels.has(name)) {
+    const action = (pane) => chooseLaunches(data.launches.filter((launch) => launch.name === name), name, pane);
+    const absent = name ? "It calls back into PyTorch." : "No launch is selected.";
+    const lines = Object.hasOwn(data.kernels, name) ? data.kernels[name].split("\n").map((text) => ({ text, action })) : [{ text: absent, style: "faint" }];
+    code.kernels.set(name, name ? [{ text: name, style: "heading", action }, ...lines] : lines);
+  }
+  return code.kernels.get(name);
+}
+
+// A launch is its key's comment and the call below it.
+function wrapperRows() {
+  const rows = data.wrapper.split("\n").map((text) => ({ text }));
+  rows.forEach(({ text }, number) => {
+    const launch = byKey.get(text.match(/\[Provenance debug handles\] (\S+)/)?.[1]);
+    if (!launch) return;
+    launch.wrapperRows = [number, number + 1];
+    for (const row of rows.slice(number, number + 2)) row.action = (pane) => chooseLaunch(launch, pane);
+  });
+  return rows;
+}
+
+function graphRows(text, nodes, choose) {
+  const rows = text.split("\n").map((line) => ({ text: line }));
+  for (const node of nodes.filter((node) => node.row !== null)) rows[node.row].action = (pane) => choose(node, pane);
+  return rows;
+}
+
+function fillSource() {
+  const rows = [];
+  const linked = new Set(data.frames.map(lineId));
+  for (const { file, lines } of data.sources) {
+    rows.push({ text: baseName(file), style: "heading", file });
+    const digits = `${lines.at(-1)?.line}`.length;
+    lines.forEach(({ line, text, launches, weight: spent }, k) => {
+      if (k && line > lines[k - 1].line + 1) rows.push({ text: "", margin: "…".padStart(6 + digits), file });
+      const id = lineId({ file, line });
+      const nodes = () => data.pre.filter((node) => node.stack.some((frame) => lineId(frame) === id));
+      const action = linked.has(id) ? (pane) => choosePres(nodes(), place({ file, line }), pane) : null;
+      const share = launches ? percent(spent).replace("100.0", "100") : "";
+      sourceRows.set(id, rows.length);
+      // Half the indentation leaves more room in a narrow pane.
+      const halved = text.replace(/^ +/, (spaces) => spaces.slice(spaces.length / 2));
+      rows.push({ text: halved, margin: `${share.padStart(5)} ${`${line}`.padStart(digits)} `, action, file });
+    });
+    rows.push({ text: "", file });
+  }
+  panes.source.fill(rows);
+  const nameFile = ({ target }) => {
+    const file = rows[Math.round((target.scrollTop + target.clientHeight / 4) / ROW_HEIGHT)]?.file ?? "";
+    Object.assign(byId("file"), { textContent: baseName(file), title: file });
+  };
+  panes.source.element.addEventListener("scroll", nameFile);
+}
+
+function fillHeader() {
   byId("title").textContent = document.title;
-  for (const [label, text] of data.summary.filter(([, text]) => text)) {
-    const item = add(byId("summary"), "div");
+  byId("about").textContent = data.about;
+  for (const [label, text] of data.figures) {
+    const item = add(byId("figures"), "div");
     add(item, "dt", label);
     add(item, "dd", text);
   }
+  byId("module-title").textContent = data.timed ? "Time by module" : "Work by module";
+  byId("roofline-title").textContent = data.timed ? "Roofline" : "Intensity";
+  byId("memory-note").textContent = data.memory ? `in an arena of ${size(data.memory.arena_bytes)}` : "";
+  for (const [kind, word] of KINDS) colour(add(byId("legend"), "span", word, "dot"), kind);
 }
 
-function drawLaunches() {
-  const heaviest = Math.max(...data.launches.map((launch) => launch.weight)) || 1;
-  const columns = [
-    { title: "Launch", value: (l) => l.handle, text: (l) => l.key, style: "key" },
-    data.timed && { title: "Time", value: (l) => -l.weight, text: (l) => scaled(l.weight, 1000, ["µs", "ms", "s"]), style: "number" },
-    { title: "Share", value: (l) => -l.weight, text: (l) => percent(l.weight), style: "number", fill: (l) => l.weight / heaviest },
-    { title: "Work", value: (l) => -l.flops, text: (l) => scaled(l.flops, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"]), style: "number" },
-    { title: "Moved", value: (l) => -l.bytes, text: (l) => scaled(l.bytes, 1024, ["B", "KiB", "MiB", "GiB"]), style: "number" },
-    { title: "Module", value: (l) => l.module ?? "", text: (l) => (l.module === "" ? "(root)" : (l.module ?? "")) },
-    { title: "Line", value: (l) => place(l.line), text: (l) => place(l.line) },
-  ].filter(Boolean);
-
-  for (const launch of data.launches) {
-    launch.element = link(add(byId("launches"), "tr"), (row) => selectLaunch(launch, row));
-    for (const column of columns) {
-      const cell = add(launch.element, "td", column.text(launch), column.style);
-      if (column.fill) bar(cell, column.fill(launch));
-    }
-  }
-  const head = add(byId("launch-head"), "tr");
-  for (const column of columns) {
-    const cell = add(head, "th", column.title, column.style === "number" ? "number" : "");
-    const [first, second] = column.style === "number" ? ["descending", "ascending"] : ["ascending", "descending"];
-    cell.addEventListener("click", () => {
-      const sign = cell.getAttribute("aria-sort") === first ? -1 : 1;
-      for (const other of head.children) other.removeAttribute("aria-sort");
-      cell.setAttribute("aria-sort", sign > 0 ? first : second);
-      const order = (a, b) => sign * ((column.value(a) > column.value(b)) - (column.value(a) < column.value(b)));
-      byId("launches").append(...[...data.launches].sort(order).map((launch) => launch.element));
-    });
-  }
-  byId("filter").addEventListener("input", ({ target }) => {
-    for (const launch of data.launches) {
-      const text = [launch.key, ...launch.modules, place(launch.line)].join(" ");
-      launch.element.hidden = !text.toLowerCase().includes(target.value.trim().toLowerCase());
-    }
-  });
+function followAddress() {
+  const heaviest = data.launches.reduce((a, b) => (b.weight > a.weight ? b : a), data.launches[0]);
+  const launch = byKey.get(location.hash.slice(1)) ?? heaviest;
+  if (launch) chooseLaunches([launch], launch.key);
+  else choosePres(data.pre, "The model has no launch");
 }
 
-function drawModules() {
-  byId("module-title").textContent = data.timed ? "Time by module" : "FLOPs by module";
-  add(byId("module-title"), "small", "fused launches split by estimate");
-  for (const module of data.modules) {
-    const row = add(byId("modules"), "div");
-    add(add(row, "span"), "bdi", module.name);
-    add(row, "span", percent(module.weight));
-    bar(row, module.weight / (data.modules[0].weight || 1));
-    const nodes = () => data.pre.filter((node) => (node.module || "(root)") === module.name);
-    link(row, () => selectPre(nodes(), row, module.name));
-  }
-}
+const byKey = new Map(data.launches.map((launch) => [launch.key, launch]));
+const sourceRows = new Map();
+const panes = Object.fromEntries(["source", "pre", "post", "code"].map((id) => [id, new Pane(id)]));
+const code = { isWrapper: false, launches: [], kernels: new Map(), wrapper: wrapperRows() };
+const table = new LaunchTable(chooseLaunch);
+const plots = [new LaunchPlot("roofline", drawRoofline, chooseLaunch), new LaunchPlot("memory", drawMemory, chooseLaunch)];
+const modules = new ModuleChart((path) => choosePres(data.pre.filter((node) => isWithin(node.module, path)), moduleName(path)));
 
-function drawSource() {
-  data.frames.forEach((frame, k) => {
-    if (frame.file !== data.frames[k - 1]?.file) add(byId("source"), "div", baseName(frame.file), "file").title = frame.file;
-    frame.element = add(byId("source"), "div");
-    add(frame.element, "span", `${String(frame.line).padStart(4)}  `, "faint");
-    add(frame.element, "span", frame.text);
-    link(frame.element, (row) => selectPre(data.pre.filter((node) => node.frames.includes(k)), row, place(frame)));
-  });
-}
-
-function drawGraph(id, text, nodes, select) {
-  const rows = text.split("\n").map((line) => add(byId(id), "div", line, line.trimStart().startsWith("#") ? "faint" : ""));
-  for (const node of nodes.filter((node) => node.row !== null)) node.element = link(rows[node.row], (row) => select(node, row));
-}
-
-drawSummary();
-drawLaunches();
-drawModules();
-drawSource();
-drawGraph("pre", data.preText, data.pre, (node, row) => selectPre([node], row, node.name));
-drawGraph("post", data.postText, data.post, (node, row) => {
-  const launches = launchesOf([node]);
-  show(row, presOf([node]), [node], launches, `${node.name}: ${launches.map((launch) => launch.key).join(", ") || "no launch"}.`);
-});
-if (data.launches.length) selectLaunch(data.launches.reduce((a, b) => (b.weight > a.weight ? b : a)), null);
+fillHeader();
+fillSource();
+panes.pre.fill(graphRows(data.preText, data.pre, (node, pane) => choosePres([node], node.name, pane)));
+panes.post.fill(
+  graphRows(data.postText, data.post, (node, origin) => show({ title: node.name, pres: node.origins, posts: [node], launches: node.launches, origin })),
+);
+link(byId("show-kernel"), () => showCode(false));
+link(byId("show-wrapper"), () => showCode(true));
+addEventListener("hashchange", followAddress);
+followAddress();
