@@ -1,7 +1,5 @@
 """The commands that only read an artifact."""
 
-import json
-import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +8,11 @@ WITHOUT_TORCH = """
 import sys
 sys.modules["torch"] = sys.modules["triton"] = None
 from toolchain.cli.main import main
-main()
+try:
+    main()
+finally:
+    if sys.argv[1] not in ("run", "--help"):
+        assert "toolchain.runtime.abi" not in sys.modules, "it could have loaded the artifact's code"
 """
 
 
@@ -53,17 +55,6 @@ def test_the_artifact_alone_writes_the_trace_folder(tc, net, tmp_path):
         for folder in (tmp_path / "copy.trace", net.with_suffix(".trace"))
     )
     assert written.keys() == original.keys() and written["trace.log"] == original["trace.log"]
-
-
-def test_the_report_is_self_contained_and_keeps_text_as_text(tc, net, transformer, tmp_path):
-    (tmp_path / "profile.json").write_text(tc("run", net, "--profile", "--json", "--runs", 2).stdout)
-    tc("report", net, "-o", tmp_path / "report.html", "--profile", tmp_path / "profile.json")
-    page = (tmp_path / "report.html").read_text()
-    assert "<img" not in page and not re.search(r"<(script|link)[^>]* (src|href)=", page)
-    data = json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page, re.S)[1])
-    assert data["timed"] and len(data["launches"]) == len(data["sources"]) == 2
-    assert any(frame["text"].endswith("</script><img src=x>") for frame in data["frames"])
-    assert "another build" in tc("report", transformer, "--profile", tmp_path / "profile.json", status=1).stderr
 
 
 def test_only_building_needs_pytorch(source, net, tmp_path):

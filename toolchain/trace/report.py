@@ -22,7 +22,10 @@ _SCRIPTS = ("parts.js", "pane.js", "charts.js", "table.js", "report.js")
 
 
 def linked_data(record: Provenance, launches: Sequence[Document], roots: Sequence[Path]) -> Document:
-    """What the page links, with nodes and frames given by position. Each launch has a `weight`: time, or work."""
+    """What the page links, with nodes and frames given by position, and a launch's costliest node first.
+
+    Each of `launches` has a `weight`: its time, or its work.
+    """
     weights = {launch["key"]: launch["weight"] for launch in launches}
     pre, post = ({name: k for k, name in enumerate(nodes)} for nodes in (record.pre_grad, record.post_grad))
     frames = {frame: k for k, frame in enumerate(record.frames)}
@@ -51,7 +54,7 @@ def linked_data(record: Provenance, launches: Sequence[Document], roots: Sequenc
         "frames": [{"file": frame.file, "line": frame.line} for frame in frames],
         "launches": [
             launch
-            | {"nodes": [post[name] for name in traced.nodes]}
+            | {"nodes": [post[name] for name, _ in sorted(traced.costs, key=lambda pair: -pair[1])]}
             | {"headline": pre[node.name] if (node := record.headline(traced)) else None}
             for launch, traced in zip(launches, record.launches)
         ],

@@ -84,14 +84,17 @@ function drawRoofline(plot) {
     const start = Math.max(x.low, y.low / rate);
     const points = `${x(start)},${y(start * rate)} ${x(peak / rate)},${y(peak)}`;
     shape(plot.svg, "polyline", { class: k ? "ceiling dashed" : "ceiling", points });
-    plot.label(right - 3, bottom - 17 + 12 * k, `${k ? "╌" : "—"} ${metric(rate, "B/s")} ${name}`);
   });
   for (const [kind, rate] of peaks) {
     const start = Math.max(x(rate / slopes[0][1]), left);
     shape(plot.svg, "line", { class: "ceiling", x1: start, x2: right, y1: y(rate), y2: y(rate) });
-    plot.label(right, y(rate) - 5, `${metric(rate, unit)} ${kind}`);
   }
-  if (!data.timed) plot.label(right - 3, bottom - 5, "tc report --run adds rates and ceilings");
+  const legend = [
+    ...peaks.map(([kind, rate]) => `${metric(rate, unit)} ${kind} —`),
+    ...slopes.map(([name, rate], k) => `${metric(rate, "B/s")} ${name} ${k ? "╌" : "—"}`),
+    ...(data.timed ? [] : ["tc report --run adds rates and ceilings"]),
+  ];
+  legend.reverse().forEach((text, k) => plot.label(right - 3, bottom - 5 - 12 * k, text));
   const heaviest = largest(launches.map((launch) => launch.weight));
   for (const launch of launches.sort((a, b) => b.weight - a.weight)) {
     const at = { cx: x(intensity(launch)), cy: y(height(launch)), r: 2.5 + 3 * Math.sqrt(launch.weight / heaviest) };
@@ -118,12 +121,15 @@ function drawMemory(plot) {
   plot.label(right, bottom + 13, `${timeline.length}`);
 }
 
+const HUES = [217, 275, 168, 28, 198, 335, 245, 140];
+
 // An icicle chart: a module is as wide as its time, and its submodules lie under it.
 class ModuleChart {
   constructor(choose) {
     this.element = byId("modules");
     this.choose = choose;
     this.path = [data.modules];
+    this.hues = new Map();
     this.marked = [];
     new ResizeObserver(() => this.draw()).observe(this.element);
   }
@@ -155,14 +161,15 @@ class ModuleChart {
     const name = path.length > 2 ? module.name.slice(path.at(-2).name.length + 1) : module.name;
     const pixels = width * this.pixels;
     const fits = (text) => pixels > 6.5 * text.length + 6;
-    const label = [`${name}  ${percent(module.time_us)}`, name].find(fits) ?? (pixels > 34 ? name : "");
+    const label = [`${name} · ${percent(module.time_us)}`, name].find(fits) ?? (pixels > 34 ? name : "");
     const element = add(this.element, "div", label, "module");
     element.title = `${module.name} ${module.type}\n${weight(module.time_us)}, ${percent(module.time_us)}`;
     Object.assign(element.style, { left: `${100 * left}%`, width: `${100 * width}%`, top: `${21 * (path.length - 1)}px` });
-    // The same part of every layer has the same colour.
+    // The same part of every layer has the same colour. Containers and numbered layers have none.
     const word = name.replace(/[\d.]/g, "");
-    element.style.setProperty("--hue", [...word].reduce((hash, letter) => (hash * 47 + letter.codePointAt(0)) % 360, 220));
-    element.style.setProperty("--saturation", word && path.length > 1 ? "58%" : "22%");
+    if (!word || width > 0.9) element.classList.add("plain");
+    else if (!this.hues.has(word)) this.hues.set(word, HUES[this.hues.size % HUES.length]);
+    element.style.setProperty("--hue", this.hues.get(word));
     element.classList.toggle("selected", path.length > 1 && this.marked.some((marked) => isWithin(marked, module.name)));
     link(element, () => {
       if (module.children.length) this.path = path;

@@ -40,7 +40,7 @@ function show(choice) {
   const innermost = [...(lead?.stack ?? [])].reverse().map(sourceRow).find((row) => row !== undefined);
   panes.source.mark(frames.map(sourceRow), origin, innermost);
   panes.pre.mark(rowsOf(pres), origin, lead?.row ?? undefined);
-  panes.post.mark(rowsOf(posts), origin, rowsOf(posts.filter((node) => node.launches.length && node.origins.includes(lead)))[0]);
+  panes.post.mark(rowsOf(posts), origin, posts.find((node) => node.launches[0]?.nodes[0] === node)?.row);
   for (const panel of [table, ...plots]) panel.mark(launches);
   modules.mark(unique(pres.filter((node) => node.fate !== "view").map((node) => node.module)));
   code.launches = launches;
@@ -168,11 +168,15 @@ const modules = new ModuleChart((path) => choosePres(data.pre.filter((node) => i
 
 fillHeader();
 fillSource();
-panes.pre.fill(graphRows(data.preText, data.pre, (node, pane) => choosePres([node], node.name, pane)));
+const withoutFolders = (text) => text.replace(/^# [^:\n]*\//gm, "# ");
+panes.pre.fill(graphRows(withoutFolders(data.preText), data.pre, (node, pane) => choosePres([node], node.name, pane)));
 panes.post.fill(
   graphRows(data.postText, data.post, (node, origin) => show({ title: node.name, pres: node.origins, posts: [node], launches: node.launches, origin })),
 );
 link(byId("show-kernel"), () => showCode(false));
 link(byId("show-wrapper"), () => showCode(true));
+for (const button of document.querySelectorAll(".widen")) {
+  link(button, () => button.setAttribute("aria-pressed", button.closest("section").classList.toggle("wide")));
+}
 addEventListener("hashchange", followAddress);
 followAddress();

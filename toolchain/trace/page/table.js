@@ -12,7 +12,7 @@ class LaunchTable {
       figure("Work", (l) => l.flops, (l) => metric(l.flops, "FLOP")),
       figure("Moved", (l) => l.bytes, (l) => size(l.bytes)),
       { title: "Line", value: (l) => place(l.line), text: (l) => place(l.line) },
-      { title: "Module", value: (l) => l.module ?? "", text: (l) => moduleName(l.module) },
+      { title: "Module", value: (l) => l.module ?? "", text: (l) => moduleName(l.module), style: "path" },
     ].filter(Boolean);
     this.marked = [];
     this.rows = new Map(data.launches.map((launch) => [launch, link(this.row(launch), () => choose(launch))]));
@@ -38,7 +38,8 @@ class LaunchTable {
   row(launch) {
     const row = colour(add(byId("launches"), "tr"), launch.kind);
     for (const column of this.columns) {
-      const cell = add(row, "td", column.text(launch), column.fill ? "number bar" : column.style);
+      const cell = add(row, "td", "", column.fill ? "number bar" : column.style);
+      add(cell, "bdi", column.text(launch));
       if (column.fill) cell.style.setProperty("--fill", `${100 * column.fill(launch)}%`);
     }
     return row;
