@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -34,6 +35,7 @@ _FRONT_END = str(Path(__file__).parent)
 _LAYERS = str(Path(torch.nn.modules.__file__).parent)
 
 
+@lru_cache(maxsize=4096)  # asked for every frame of every operator
 def _is_the_models(file: str, function: str) -> bool:
     """Of PyTorch's own frames, only the `forward` of its layers says something about the model."""
     if is_pytorchs(file):
@@ -67,12 +69,13 @@ def _model_frames(start: FrameType) -> traceback.StackSummary:
     found: list[traceback.FrameSummary] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not start:
-        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        code = frame.f_code
+        file, function = code.co_filename, code.co_name
         if "<eval_with_key>" in file:
             seen = {(f.filename, f.lineno) for f in found}
             found += [f for f in reversed(_traced_from(frame)) if (f.filename, f.lineno) not in seen]
-        elif _is_the_models(file, function) and not (found and _is_decorator(frame.f_code)):
-            found.append(traceback.FrameSummary(file, frame.f_lineno, function))
+        elif _is_the_models(file, function) and not (found and _is_decorator(code)):
+            found.append(traceback.FrameSummary(file, frame.f_lineno, function, lookup_line=False))
         frame = frame.f_back
     return traceback.StackSummary.from_list(found[::-1])
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from toolchain.compiler.ir.graph import Full, Graph, Node
+from toolchain.compiler.ir.graph import Cond, Full, Graph, Node, While
 from toolchain.compiler.ir.printing import op_label
 from toolchain.compiler.ir.program import Program
 from toolchain.trace.passes import DECOMPOSE, Rewrite
@@ -20,6 +20,7 @@ class History:
         self.rewrites: dict[str, list[Rewrite]] = defaultdict(list)
         self._operators: Mapping[str, str] = {}
         self._nodes: Mapping[_Identity, Node] = {}
+        self._top: tuple[Node, ...] = ()
         self._working: set[str] = set()  # the pre-grad nodes that are more than a literal
 
     def begin(self, program: Program) -> None:
@@ -33,8 +34,10 @@ class History:
                 self.rewrites[name].append(Rewrite(DECOMPOSE, (), _labels(work), ()))
 
     def after(self, pass_name: str, graph: Graph) -> None:
+        if graph.nodes == self._top:  # most passes find nothing to do
+            return
         old, new = self._nodes, _identified(graph)
-        self._nodes = new
+        self._nodes, self._top = new, graph.nodes
         lost = _by_origin(node for key, node in old.items() if key not in new)
         gained = _by_origin(node for key, node in new.items() if key not in old)
         for name in lost | gained:
@@ -60,7 +63,7 @@ def _is_literal(node: Node) -> bool:
 
 def _operator(node: Node) -> int:
     """A branch or loop is rebuilt around its regions by every pass, which does not rewrite it."""
-    return 0 if node.subgraphs else id(node.op)
+    return 0 if type(node.op) in (Cond, While) else id(node.op)
 
 
 def _identified(graph: Graph) -> dict[_Identity, Node]:
