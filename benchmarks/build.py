@@ -24,16 +24,17 @@ _TC_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def build_package(case: Case, compiler: str, folder: Path, alone: bool, reuse: bool = True) -> dict[str, Any]:
+Cores = list[int] | None  # that a build is held to
+
+
+def build_package(case: Case, compiler: str, folder: Path, alone: bool, reuse: bool, cores: Cores) -> dict[str, Any]:
     """The package's `path`, build `seconds` and `cpu_seconds` and whether it was built `alone`, or why it `failed`.
 
     With `reuse`, a peer's package that `folder` already holds is kept, with the times recorded for it. tc's is always
     built anew.
     """
     family = compiler.split("-")[0]
-    held = (
-        f"-{case.arch}" if case.arch != "native" and family in ("tc", "aoti") else ""
-    )  # others compile on loading
+    held = f"-{case.arch}" if case.arch != "native" and family in ("tc", "aoti") else ""  # others compile on loading
     stem = f"{case.label}{held}-{compiler}" + ("" if family == "tc" else f"-torch{torch.__version__}")
     package, note = folder / (stem + _SUFFIXES[family]), folder / f"{stem}.json"
     if reuse and family != "tc" and package.exists() and note.exists():
@@ -52,7 +53,7 @@ def build_package(case: Case, compiler: str, folder: Path, alone: bool, reuse: b
             "ORT_DISABLE_TELEMETRY": "1",
             **(AVX2_ENVIRONMENT if case.arch == "avx2" else {}),
         }
-        command = [sys.executable, "-m", "benchmarks.build", json.dumps({**job, "alone": alone})]
+        command = [sys.executable, "-m", "benchmarks.build", json.dumps({**job, "alone": alone, "cores": cores})]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         return {"failed": done.stderr.strip()[-2000:] or f"the build ended with status {done.returncode}"}
@@ -98,6 +99,8 @@ def _cpu_seconds() -> float:
 
 
 def _main(job: dict[str, Any]) -> None:
+    if job["cores"]:
+        os.sched_setaffinity(0, job["cores"])
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     case = Case(**job["case"])
@@ -106,7 +109,7 @@ def _main(job: dict[str, Any]) -> None:
     start, cpu_start = time.perf_counter(), _cpu_seconds()
     _compile(case, job["compiler"], program, job["package"])
     times = {"seconds": time.perf_counter() - start, "cpu_seconds": _cpu_seconds() - cpu_start}
-    Path(job["note"]).write_text(json.dumps({**times, "alone": job["alone"]}))
+    Path(job["note"]).write_text(json.dumps({**times, "alone": job["alone"], "cores": len(os.sched_getaffinity(0))}))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """How each contender is loaded and called."""
 
+import signal
 from collections.abc import Callable
 from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+import torch._inductor.async_compile
+import torch._inductor.config
 
 import toolchain
 from benchmarks.cases import Case, Inputs
@@ -18,12 +21,13 @@ COMPILERS = {
     "aoti": "aoti",
     "aoti-autotune": "aoti-autotune",
     "aoti-graph": "aoti",
+    "max-autotune": None,
     "onnxruntime": "onnxruntime",
     "openvino": "openvino",
     **{name: name for name in ("tc", "tc-dynamic", "tc-inline", "tc-fast", "tc-int8", "tc-tuned")},
 }
 _ON_REQUEST = {"cpu": ("tc-inline", "tc-fast", "tc-int8", "tc-tuned")}
-_ON_REQUEST["cuda"] = (*_ON_REQUEST["cpu"], "aoti-autotune")
+_ON_REQUEST["cuda"] = ("tc-inline", "tc-fast", "tc-int8", "aoti-autotune")
 _PACKAGES = {"onnxruntime": ("onnxruntime", "onnxscript"), "openvino": ("openvino",)}
 
 
@@ -36,9 +40,30 @@ def enters(contender: str, case: Case) -> bool:
         installed = all(find_spec(package) for package in _PACKAGES[contender])
         stateless = case.model != "smollm2_decode"  # their exporters turn a cache into a constant that each call copies
         return installed and stateless and (case.device, case.dtype) == ("cpu", "float32")
-    if contender == "aoti-graph":
+    if contender in ("aoti-graph", "max-autotune"):
         return case.device == "cuda"
     return contender != "tc-dynamic" or case.model == "minilm"
+
+
+def compile_here(module: torch.nn.Module, args: Inputs, patience: int) -> Callable[[], Any]:
+    """`torch.compile`'s max-autotune kernels, with frozen weights.
+
+    Its own CUDA graphs check guards in Python at each call, and are skipped if a frozen model has state. So it gets the
+    same bare replay as AOTInductor.
+    """
+
+    def give_up(*_: object) -> None:
+        torch._inductor.async_compile.shutdown_compile_workers()
+        raise TimeoutError(f"not compiled in {patience} s")
+
+    compiled = torch.compile(module, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(patience)
+    try:
+        with torch._inductor.config.patch(freezing=True, autotune_num_choices_displayed=0):
+            return _replayed(compiled, args)
+    finally:
+        signal.alarm(0)
 
 
 def load_contender(contender: str, package: str, args: Inputs, threads: int, arch: str = "native") -> Callable[[], Any]:
@@ -67,7 +92,7 @@ def _replayed(model: Callable[..., Any], args: Inputs) -> Callable[[], Any]:
             model(*args)
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         output = model(*args)
 
     def replay(_weights: object = model) -> Any:  # the graph reads memory that the model owns

@@ -1,20 +1,21 @@
 """Checks and times the contenders of one case, interleaved so that a noisy machine slows them all alike."""
 
+import functools
 import json
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.cases import Case, Inputs, other_inputs
-from benchmarks.contenders import COMPILERS, load_contender
-from benchmarks.probes import peak_flops
+from benchmarks.cases import Case, other_inputs
+from benchmarks.contenders import COMPILERS, compile_here, load_contender
+from benchmarks.floors import count_work, measure_floor
+from benchmarks.gpu_probes import used_bytes
 
 _SETTLE_SECONDS = 0.25  # thread pools spin for up to 0.2 s after a call, and would steal the next contender's cores
 _TURN_SECONDS = {"cpu": 0.4, "cuda": 0.03}
@@ -22,47 +23,62 @@ _FLOAT32_LIMITS = {"cpu": 1e-4, "cuda": 1e-3}
 _LOSSY_LIMITS = {"tc-int8": 0.1, "tc-fast": 1e-2}  # these trade accuracy away, so the limit only catches a fault
 
 
-def measure_case(
-    case: Case, contenders: Sequence[str], builds: Mapping[str, dict[str, Any]], rounds: int, threads: int
-) -> dict[str, Any]:
-    module, example = case.load()
-    args = other_inputs(example)
-    reference = module(*args)
-    floor = _floor(case, module, args, threads) if case.device == "cpu" else {}
-    module, args = case.convert(module, args)
-    # In 16 bits nothing matches float32 closely, so the yardstick is eager's own error.
-    limit = _FLOAT32_LIMITS[case.device] if case.dtype == "float32" else 2 * _error(module(*args), reference)
+class Contest:
+    """Making one does the slow preparations, which may share the machine. `measure` needs it alone."""
 
-    calls: dict[str, Callable[[], Any]] = {}
-    results: dict[str, dict[str, Any]] = {}
-    for name in contenders:
-        build = builds.get(COMPILERS[name] or "")
-        if build and "failed" in build:
-            results[name] = {"failed": build["failed"]}
-            continue
+    def __init__(self, case: Case, contenders: Sequence[str], patience: int) -> None:
+        self.case, self.contenders = case, contenders
+        module, example = case.load()
+        args = other_inputs(example)
+        self._reference, self._work = module(*args), count_work(case, module, args)
+        self._module, self._args = case.convert(module, args)
+        self._eager = functools.partial(self._module, *self._args)
+        # In 16 bits nothing matches float32 closely, so the yardstick is eager's own error.
+        exact = case.dtype == "float32"
+        self._limit = _FLOAT32_LIMITS[case.device] if exact else 2 * _error(self._eager(), self._reference)
+        self._calls: dict[str, Callable[[], Any]] = {"eager": self._eager}
+        self._results: dict[str, dict[str, Any]] = {name: {} for name in contenders}
+        if "max-autotune" in contenders:
+            with self._excused("max-autotune"):
+                self._calls["max-autotune"] = compile_here(self._module, self._args, patience)
+
+    @contextmanager
+    def _excused(self, name: str) -> Iterator[None]:
+        """One contender's fault should not cost the others' results."""
         try:
-            call = load_contender(name, build["path"], args, threads, case.arch) if build else lambda: module(*args)
-            call()  # the second call is the one checked, since the first may differ: it captures a CUDA graph
-            error = _error(call(), reference)
-        except Exception as failure:  # one contender's fault should not cost the others' results
-            results[name] = {"failed": f"{type(failure).__name__}: {failure}"}
-            continue
-        calls[name] = call
-        results[name] = {"error": error, "accurate": error <= _LOSSY_LIMITS.get(name, limit), "build": build}
+            yield
+        except Exception as failure:
+            self._results[name] = {"failed": f"{type(failure).__name__}: {failure}"[:2000]}
 
-    for name, times in _time_interleaved(calls, case.device, rounds).items():
-        results[name] |= {"median_ms": statistics.median(times), "min_ms": min(times), "calls": len(times)}
-    if "tc" in calls:
-        results["tc"]["profile"] = _profile(builds["tc"]["path"], threads)
-    return {"model": case.model, "batch": case.batch, "error_limit": limit, "contenders": results, **floor}
+    def _check(self, name: str, build: dict[str, Any] | None, threads: int) -> None:
+        on_gpu = build is not None and self.case.device == "cuda"
+        if on_gpu:
+            torch.cuda.empty_cache()
+            before = used_bytes()
+        if build:
+            self._calls[name] = load_contender(name, build["path"], self._args, threads, self.case.arch)
+        self._calls[name]()  # the second call is the one checked, since the first may differ: it captures a graph
+        memory = {"device_bytes": used_bytes() - before} if on_gpu else {}
+        error = _error(self._calls[name](), self._reference)
+        accurate = error <= _LOSSY_LIMITS.get(name, self._limit)
+        self._results[name] = {"error": error, "accurate": accurate, "build": build, **memory}
 
-
-def _floor(case: Case, module: torch.nn.Module, args: Inputs, threads: int) -> dict[str, float]:
-    """The time that the matrix products, convolutions and attention of eager would take at the processor's peak."""
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        module(*(arg[:1] for arg in args))
-    peak = peak_flops(case.arch, threads)
-    return {"peak_gflops": peak / 1e9, "floor_ms": case.batch * counter.get_total_flops() / peak * 1e3}
+    def measure(self, builds: Mapping[str, dict[str, Any]], rounds: int, threads: int) -> dict[str, Any]:
+        case, results = self.case, self._results
+        for name in self.contenders:
+            build = builds.get(COMPILERS[name] or "")
+            if build and "failed" in build:
+                results[name] = build
+            if "failed" not in results[name]:
+                with self._excused(name):
+                    self._check(name, build, threads)
+        calls = {name: self._calls[name] for name in self.contenders if "failed" not in results[name]}
+        for name, times in _time_interleaved(calls, case.device, rounds).items():
+            results[name] |= {"median_ms": statistics.median(times), "min_ms": min(times), "calls": len(times)}
+        if "tc" in calls:
+            results["tc"]["profile"] = _profile(builds["tc"]["path"], threads)
+        floor = measure_floor(case, *self._work, threads)
+        return {"model": case.model, "batch": case.batch, "error_limit": self._limit, "contenders": results, **floor}
 
 
 def _error(actual: Any, reference: torch.Tensor) -> float:

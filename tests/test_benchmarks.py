@@ -11,7 +11,7 @@ from benchmarks.tables import markdown, summarize
 
 
 def entry(median_ms, seconds, alone=True):
-    build = {"seconds": seconds, "alone": alone, "reused": False}
+    build = {"seconds": seconds, "alone": alone, "reused": False, "cpu_seconds": seconds, "cores": 1}
     return {"median_ms": median_ms, "error": 0.0, "accurate": True, "build": build}
 
 
