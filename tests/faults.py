@@ -7,6 +7,7 @@ from unittest import mock
 from toolchain.compiler import driver
 from toolchain.compiler.ir import loops
 from toolchain.compiler.ir.graph import Full
+from toolchain.compiler.ir.plan import map_steps
 
 
 def scaled(old, new):
@@ -22,21 +23,17 @@ def swapped(old, new):
 @contextmanager
 def planted(word, fault):
     """Builds in the block change the first kernel that has `word` in its name and that the fault applies to."""
-    choose_backend, changed = driver.choose_backend, []
+    plan_program, changed = driver.plan_program, []
 
-    def faulty_backend(*arguments):
-        backend = choose_backend(*arguments)
-        compile_kernels, integers, swaps = backend.compile, backend.integers, {}
+    def plan_wrongly(*arguments):
+        planned = plan_program(*arguments)
+        kernels = planned.plan.kernels
+        faulty = {name: replace(k, body=tuple(map(fault, k.body))) for name, k in kernels.items() if word in name}
+        changed.append(name := next(name for name in faulty if faulty[name].body != kernels[name].body))
+        steps = map_steps(
+            planned.plan.steps, lambda s: replace(s, kernel=faulty[name]) if getattr(s, "name", "") == name else s
+        )
+        return replace(planned, plan=replace(planned.plan, steps=steps, kernels={**kernels, name: faulty[name]}))
 
-        def compile_wrongly(kernels, *rest, **options):
-            faulty = {name: replace(k, body=tuple(map(fault, k.body))) for name, k in kernels.items() if word in name}
-            changed.append(next(name for name in faulty if faulty[name].body != kernels[name].body))
-            swaps[kernels[changed[-1]]] = faulty[changed[-1]]
-            return compile_kernels({**kernels, changed[-1]: faulty[changed[-1]]}, *rest, **options)
-
-        backend.compile = compile_wrongly
-        backend.integers = lambda launch: integers(replace(launch, kernel=swaps.get(launch.kernel, launch.kernel)))
-        return backend
-
-    with mock.patch.object(driver, "choose_backend", faulty_backend):
+    with mock.patch.object(driver, "plan_program", plan_wrongly):
         yield changed

@@ -99,7 +99,8 @@ def set_makes_an_alias():
 @case
 def list_operators_in_place():
     def f(x, y):
-        torch._foreach_add_([x, y], [y, x])
+        # Eager updates the tensors in turn on the CPU, but all at once on a GPU, where reading `x` would be a race.
+        torch._foreach_add_([x, y], [y, x] if x.is_cpu else [y.clone(), x.clone()])
         torch._foreach_mul_([x, y], [2, 3])
         return torch._foreach_norm([x, y])
 

@@ -33,8 +33,7 @@ def commands(options, scratch):
     batches, jobs = " ".join(map(str, options.batch)), os.cpu_count()
     together, alone = {}, {}
     if "benchmark" in options.checks:
-        timed = f"{MODELS} --dtype bfloat16 --batch {batches} --jobs {jobs} --keep {scratch}/kept"
-        together["peer-builds"] = f"{timed} --contenders aoti --build-only"
+        timed = f"{MODELS} --dtype bfloat16 --batch {batches} --jobs {jobs} --contenders eager aoti aoti-graph tc"
         alone["benchmark"] = f"{timed} --rounds 5 --output {shlex.quote(str(options.output))}"
     for dtype in {"float32", "bfloat16"}.intersection(options.checks):
         for batch in (1, 32):
@@ -84,7 +83,7 @@ def main():
     options.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="tc-gpu-") as scratch:
         together, alone = commands(options, scratch)
-        with ThreadPoolExecutor(len(together)) as pool:
+        with ThreadPoolExecutor(len(together) or 1) as pool:
             passed = list(pool.map(lambda job: run_check(*job, options.output), together.items()))
         passed += [run_check(*job, options.output) for job in alone.items()]
     if alone and passed[-1]:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.cuda.fake_driver import FakeDriver, sources_as_cubins
 from tests.cuda.launchers import Interpreted, OnGpu
-from toolchain.compiler.codegen.triton import backend
+from toolchain.compiler.codegen.triton import backend, variants
 from toolchain.compiler.codegen.triton.gpu import find_gpu
 
 
@@ -22,7 +22,7 @@ def fake_driver(tmp_path_factory):
 def driver(fake_driver, monkeypatch):
     """Builds for sm_90 make models that run on the fake driver."""
     monkeypatch.setenv("TC_CUDA_DRIVER", str(fake_driver.path))
-    monkeypatch.setattr(backend, "compile_cubins", sources_as_cubins)
+    monkeypatch.setattr(variants, "compile_cubins", sources_as_cubins)
     # Few multiprocessors mean few, large tiles, which the interpreter gets through much sooner.
     monkeypatch.setattr(backend, "find_gpu", lambda arch: replace(find_gpu(arch), processors=8))
     fake_driver.reset()

@@ -28,7 +28,7 @@ EVENT_MICROSECONDS, EMPTY_MICROSECONDS, KERNEL_MICROSECONDS = 2.0, 1.0, 5.0
 OUT_OF_MEMORY = 2
 
 
-def sources_as_cubins(requests, progress):
+def sources_as_cubins(requests, progress, lenient=False):
     """Stands in for `compile_cubins`."""
 
     def image(request):
@@ -107,9 +107,8 @@ class FakeDriver:
         ctypes.memmove(out, b"Simulated\0", 10)
 
     def _device_attribute(self, out, which):
-        _put(
-            out, {16: 8, 75: self.capability // 10, 76: self.capability % 10, 97: 1 << 17}[which & 0xFFFF], ctypes.c_int
-        )
+        known = {16: 8, 75: self.capability // 10, 76: self.capability % 10, 81: 1 << 17, 97: 1 << 17}
+        _put(out, known[which & 0xFFFF], ctypes.c_int)
 
     def _retain_context(self, out):
         _put(out, _CONTEXT)

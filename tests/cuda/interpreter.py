@@ -6,6 +6,7 @@ access here is checked against the known buffers.
 """
 
 import contextlib
+import functools
 import hashlib
 import linecache
 import types
@@ -56,11 +57,16 @@ def _dot(self, a, b, total, *_):
     return ti.TensorHandle(a @ b + total.data, total.dtype.scalar)
 
 
-def _assembly(text, constraints, args, dtype, *_):
+def _assembly(regions, text, constraints, args, dtype, *_):
     """Waiting for the launch ahead needs nothing, since launches here run one after another."""
     if text.startswith("ex2.approx.ftz.f32"):
         result = np.exp2(args[0].handle.data)
         return _tensor(np.where(result < 2.0**-126, np.float32(0), result), dtype, not args[0].type.is_block())
+    if "prefetch" in text:
+        address, count = (int(arg.handle.data.item()) for arg in args)
+        assert count <= 0 or address % 16 == count % 16 == 0
+        assert count <= 0 or any(start <= address <= start + length - count for start, length in regions)
+        return None
     assert text.startswith("griddepcontrol"), text
 
 
@@ -165,7 +171,7 @@ class Interpreter:
             (ti.ScanOps, "generic_scan", _doubling_scan),
             (ti.interpreter_builder, "options", ti.InterpreterOptions(sanitize_overflow=False)),
             (tl, "range", _range),
-            (tl, "inline_asm_elementwise", _assembly),
+            (tl, "inline_asm_elementwise", functools.partial(_assembly, regions)),
             *((_BUILDER, name, _checked(getattr(_BUILDER, name), at, regions)) for name, at in checks.items()),
         ]
         with contextlib.ExitStack() as stack:

@@ -1,16 +1,17 @@
 """Runs single kernels under any schedule, with no wrapper: in the interpreter, or as cubins on a real GPU."""
 
-import ctypes
 from dataclasses import replace
 
 import torch
 
 from tests.cuda.interpreter import Interpreter
-from toolchain.compiler.codegen.triton.backend import request_for
+from toolchain.compiler.codegen.triton.card import Card
 from toolchain.compiler.codegen.triton.cubins import compile_cubins
 from toolchain.compiler.codegen.triton.emit import emit
 from toolchain.compiler.codegen.triton.gpu import find_gpu
 from toolchain.compiler.codegen.triton.heuristics import choose, varying_rows
+from toolchain.compiler.codegen.triton.relay import Start
+from toolchain.compiler.codegen.triton.variants import request_for
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.plan import Launch, Space
 from toolchain.compiler.ir.printing import node_names
@@ -38,28 +39,14 @@ class OnGpu:
     device = "cuda"
 
     def __init__(self):
-        self.gpu = find_gpu(None)
-        self.driver = ctypes.CDLL("libcuda.so.1")
-        torch.zeros(1, device="cuda")  # makes the primary context current
+        self.gpu, self._card = find_gpu(None), Card()
+        self._scratch = torch.zeros(1 << 20, dtype=torch.uint8, device="cuda")
 
     def prepare(self, jobs):
-        requests = [request_for(source, "kernel", schedule, self.gpu) for source, schedule in jobs]
-        return [self.load(cubin) for cubin in compile_cubins(requests, no_progress)]
+        return compile_cubins([request_for(source, "kernel", s, self.gpu) for source, s in jobs], no_progress)
 
-    def load(self, cubin):
-        module, function = ctypes.c_void_p(), ctypes.c_void_p()
-        assert self.driver.cuModuleLoadData(ctypes.byref(module), cubin.path.read_bytes()) == 0
-        assert self.driver.cuModuleGetFunction(ctypes.byref(function), module, b"kernel") == 0
-        assert self.driver.cuFuncSetAttribute(function, 8, cubin.shared_bytes) == 0
-        return function, cubin
-
-    def launch(self, loaded, grid, arguments):
-        function, cubin = loaded
-        values = [ctypes.c_int64(number) for number in (*_numbers(arguments), 0, 0)]
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-        shape = (grid, 1, 1, cubin.threads, 1, 1, cubin.shared_bytes)
-        assert self.driver.cuLaunchKernel(function, *shape, stream, pointers, None) == 0
+    def launch(self, cubin, grid, arguments):
+        self._card.kernel(cubin, "kernel", grid, _numbers([*arguments, self._scratch]), Start.AFTER)()
 
 
 def _numbers(arguments):
@@ -67,7 +54,9 @@ def _numbers(arguments):
 
 
 def plan_for(graph, gpu):
-    return make_plan(graph, node_names(graph), Target("cuda", gpu.arch, 0, gpu.processors, 16384))
+    return make_plan(
+        graph, node_names(graph), Target("cuda", gpu.arch, 0, gpu.processors, 16384, joins_neighbours=True)
+    )
 
 
 def run_graph(launcher, graph, inputs, sizes=None, **changes):
@@ -99,6 +88,7 @@ def run_graph(launcher, graph, inputs, sizes=None, **changes):
         schedule = replace(choice.schedule, **changes)
         source = emit(step.kernel, schedule)
         named = values | {"workspace": workspace, "latch": latch, "error": error, "handle": step.handle}
+        named |= {"ahead": 0, "ahead_bytes": 0}
         rest = [named[name] for name, _ in source.signature[len(step.buffers) :]]
         jobs.append((source, schedule))
         arguments.append((sym.substitute(source.grid, values), [*(memory[b] for b in step.buffers), *rest]))

@@ -13,7 +13,7 @@ import toolchain
 from tests.cuda.graphs import random
 from tests.support import export, planned
 from toolchain.artifact.reader import Artifact
-from toolchain.compiler.codegen.triton import backend, cubins
+from toolchain.compiler.codegen.triton import backend, cubins, variants
 from toolchain.compiler.codegen.triton.gpu import find_gpu
 from toolchain.compiler.codegen.triton.heuristics import Choice
 from toolchain.compiler.codegen.triton.schedule import Schedule
@@ -61,12 +61,12 @@ def compile_product(monkeypatch, arch, schedule=None):
     """The cubins made for one bfloat16 product."""
     made = []
     real = cubins.compile_cubins
-    monkeypatch.setattr(backend, "compile_cubins", lambda *args: made.extend(real(*args)) or made[-1:])
+    monkeypatch.setattr(variants, "compile_cubins", lambda *args: made.extend(real(*args)) or made[-1:])
     if schedule:
         monkeypatch.setattr(backend, "choose", lambda *_: [Choice(schedule)])
     compiler = backend.TritonBackend(Options(arch=arch))
     x = torch.empty(2048, 1024, dtype=torch.bfloat16)
-    compiler.compile(planned(F.linear, x, x.clone(), target=compiler.target).plan.kernels, no_progress)
+    compiler.compile(planned(F.linear, x, x.clone(), target=compiler.target).plan, no_progress)
     return made
 
 

@@ -96,6 +96,9 @@ class HandBackend:
         objects = (native.compile_object(SOURCE, ["-O1"]),)
         return {name: KernelCode("cpp", f"// {name}", f'extern "C" tc_cpu_kernel {name};', objects) for name in kernels}
 
+    def grid(self, launch):
+        return ()
+
     def integers(self, launch):
         return launch.sizes
 

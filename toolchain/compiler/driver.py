@@ -12,6 +12,7 @@ from toolchain.compiler.codegen import cache, native
 from toolchain.compiler.codegen.backend import Backend
 from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.codegen.probe import probe_library
+from toolchain.compiler.codegen.sizes import analyse_sizes
 from toolchain.compiler.collector import young_collections_only
 from toolchain.compiler.dump import Dump
 from toolchain.compiler.frontend.export import export_program
@@ -88,5 +89,7 @@ def build(
             pool.submit(probe_library)
         history = History() if options.provenance == 2 else None
         planned = plan_program(program, backend.target, Dump(options.dump), progress, history)
-    code = backend.compile(planned.plan.kernels, progress)
+    if options.tune:
+        backend.tune(planned.plan, analyse_sizes(program, planned.plan), progress)
+    code = backend.compile(planned.plan, progress)
     package(output, program, planned.plan, backend, code, planned.provenance, options, progress)

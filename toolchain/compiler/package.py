@@ -180,7 +180,7 @@ def _launch(site: Launch | Callback, sizes: Sizes, backend: Backend, record: Pro
         modules=tuple(record.modules(record.launch(site.handle))) if record else (),
         flops=sizes.example(site.flops),
         bytes=sizes.example(site.bytes),
-        grid=tuple(map(sizes.example, backend.integers(launch)[len(launch.sizes) :])) if launch else (),
+        grid=tuple(map(sizes.example, backend.grid(launch))) if launch else (),
         after=site.after,
         refusals=launch.refusals if launch and record else (),
     )

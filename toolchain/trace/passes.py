@@ -16,6 +16,7 @@ PASS_MEANINGS = {
     "fold_affine": "a per-channel scale and shift went into a convolution's weights",
     "merge_projections": "products of the same input became one",
     "pad_channels": "its input channels were padded to whole vectors",
+    "narrow_biases": "its bias is stored in 16 bits, which hold it exactly",
     "pack_weights": "its weights were laid out for the kernel",
 }
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from toolchain.compiler.ir.loops import Kernel
-from toolchain.compiler.ir.plan import Launch
+from toolchain.compiler.codegen.sizes import Sizes
+from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Progress
 from toolchain.compiler.target import Target
@@ -27,8 +27,14 @@ class Backend(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def compile(self, kernels: Mapping[str, Kernel], progress: Progress) -> dict[str, KernelCode]:
-        """Generate and compile the kernels, in parallel and through the build cache."""
+    def tune(self, plan: Plan, sizes: Sizes, progress: Progress) -> None:
+        """Time candidate schedules at the example's sizes, and keep the winners for `compile`."""
+
+    def compile(self, plan: Plan, progress: Progress) -> dict[str, KernelCode]:
+        """Generate and compile the plan's kernels, in parallel and through the build cache."""
 
     def integers(self, launch: Launch) -> Shape:
-        """What the wrapper passes to the device's `launch`: the launch's sizes, and a grid if it has one."""
+        """What the kernel takes after its buffers. The launch's sizes come first."""
+
+    def grid(self, launch: Launch) -> Shape:
+        """What the wrapper passes to the device's `launch` after those; nothing on the CPU."""

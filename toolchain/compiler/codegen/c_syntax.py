@@ -1,7 +1,7 @@
 """How the wrapper spells sizes, strings and names in C++."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.sym import Atom, Sym
@@ -25,11 +25,11 @@ def c_symbol(name: str) -> str:
     return "s_" + re.sub("[^0-9A-Za-z]", lambda match: f"_{ord(match[0]):x}_" if match[0] != "_" else "__", name)
 
 
-def c_expr(e: Sym) -> str:
-    """An int64 expression that reads the symbols from an array named `size`."""
+def c_expr(e: Sym, index: Callable[[str], str] = c_symbol) -> str:
+    """An int64 expression that reads each symbol from an array named `size`, at its `index`."""
 
     def spelling(atom: Atom, args: Sequence[str]) -> str:
-        return f"size[{c_symbol(atom.name)}]" if atom.name else _ATOMS[atom.kind].format(*args)
+        return f"size[{index(atom.name)}]" if atom.name else _ATOMS[atom.kind].format(*args)
 
     return c_bound(e) if isinstance(e, int) else sym.render(e, spelling)
 

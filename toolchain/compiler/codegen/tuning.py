@@ -4,9 +4,10 @@ It is JSON: `{"format": "tc-tuning", "version": 1, "winners": {KEY: {"schedule":
 hash of the target and of the kernel's computation, so one file serves any number of models and machines.
 """
 
+import contextlib
 import fcntl
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from toolchain.artifact.atomic import replacing
 from toolchain.errors import BuildError
 
 FORMAT, VERSION = "tc-tuning", 1
+_LOCK = "/tmp/tc-tuning.lock"  # not under TMPDIR, which differs between jobs
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,17 @@ class Winner:
     default_us: float  # the time under the schedule that an untuned build picks
     kernel: str  # for people: the kernel's name in the build that timed it
     hardware: str
+
+
+@contextlib.contextmanager
+def only_timer() -> Iterator[None]:
+    """Waits until no other build on this machine is timing candidates, so that neither spoils the other's figures."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # the lock is a courtesy
+            lock = os.open(_LOCK, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o444)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def read_winners(path: Path | None, may_be_missing: bool = False) -> dict[str, Winner]:

@@ -253,7 +253,8 @@ def _steps(steps: Sequence[Step], buffers: Mapping[Buffer, str], backend: Backen
         if isinstance(step, Launch | Callback):
             yield f"// [Provenance debug handles] {step.key}"
         if isinstance(step, Launch):
-            operands = f"{c_list(buffers[b] for b in step.buffers)}, {c_list(map(c_expr, backend.integers(step)))}"
+            integers = (*backend.integers(step), *backend.grid(step))
+            operands = f"{c_list(buffers[b] for b in step.buffers)}, {c_list(map(c_expr, integers))}"
             yield _or_fail(f"launch(run, {step.handle}, {step.name}, {operands})", step.guard)
         elif isinstance(step, Callback):
             operands = f"{c_list(map(tensor, step.inputs))}, {c_list(map(tensor, step.outputs))}"

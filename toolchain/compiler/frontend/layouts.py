@@ -151,7 +151,8 @@ class _Corrector:
             return fake
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.value)
         if op is operator.getitem:
-            return args[0][args[1]] if changed and args[0][args[1]] is not None else fake
+            item = op(*args) if changed else None
+            return fake if item is None else item
         if isinstance(op, HigherOrderOperator) and op.name().startswith("wrap"):
             return self._region(module, node, fake)
         operands = _tensors(list(map(self.value, node.all_input_nodes)))

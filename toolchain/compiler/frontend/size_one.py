@@ -126,7 +126,8 @@ def mark_refused(module: torch.nn.Module, exported: ExportedProgram, branches: S
     sizes = [extent.node for shape in shapes for extent in shape if isinstance(extent, torch.SymInt)]
     hints = {s: int(size.shape_env.backed_var_to_val[s]) for size in sizes for s in size.expr.free_symbols}
     lowest = {s: exported.range_constraints[s].lower if s in exported.range_constraints else 0 for s in hints}
-    refused = exported.graph_module.meta[REFUSED] = {}
+    refused: dict[frozenset[Any], str] = {}
+    exported.graph_module.meta[REFUSED] = refused
     for ones, place in _suspects(branches, hints).items():
         # Export states 2 as the minimum of some sizes that may be 1.
         if any(lowest[symbol] > 2 for symbol in ones) or any(fewer < ones for fewer in refused):

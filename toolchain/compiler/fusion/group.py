@@ -61,6 +61,13 @@ def solve(offset: Sym, axes: Sequence[Axis], buffer: Buffer, equal_to: Sym) -> d
     return solution
 
 
+def joint_costs(launches: Sequence[Launch]) -> tuple[tuple[str, int], ...]:
+    costs: Counter[str] = Counter()
+    for launch in launches:
+        costs.update(dict(launch.costs))
+    return tuple(costs.items())
+
+
 class Group:
     def __init__(self, kind: Kind, axes: Sequence[Axis]) -> None:
         self.kind, self.axes = kind, tuple(axes)
@@ -74,14 +81,11 @@ class Group:
         """The group as one launch, with no store to the `unread` buffers."""
         buffers = tuple(self.body.buffers)
         effects = [e for e in self.effects if not (isinstance(e, loops.Store) and buffers[e.param] in unread)]
-        costs: Counter[str] = Counter()
-        for member in self.members:
-            costs.update(dict(member.costs))
         return replace(
             self.members[0],
             kernel=self.body.kernel(self.kind, self.axes, effects),
             buffers=buffers,
-            costs=tuple(costs.items()),
+            costs=joint_costs(self.members),
             flops=sym.total(member.flops for member in self.members),
         )
 

@@ -9,6 +9,7 @@ from toolchain.compiler.ir.printing import print_graph
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.ir.verify import verify_graph
 from toolchain.compiler.passes.affine import fold_affine
+from toolchain.compiler.passes.biases import narrow_biases
 from toolchain.compiler.passes.channels import pad_channels
 from toolchain.compiler.passes.cse import merge_equal_nodes
 from toolchain.compiler.passes.folding import fold_constants
@@ -39,6 +40,7 @@ def optimize(
         ("fold_affine", fold_affine),
         ("merge_projections", merge_projections),
         ("pad_channels", partial(pad_channels, target=target)),
+        ("narrow_biases", partial(narrow_biases, target=target)),
         ("pack_weights", partial(pack_weights, target=target)),
     ]
     graph = program.graph

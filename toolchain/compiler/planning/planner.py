@@ -6,6 +6,7 @@ from functools import partial
 
 from toolchain.compiler.dump import Dump
 from toolchain.compiler.fusion.axes import canonical
+from toolchain.compiler.fusion.neighbours import join_neighbours
 from toolchain.compiler.fusion.sweep import fuse
 from toolchain.compiler.ir import loops, plan, shapes, sym
 from toolchain.compiler.ir.graph import Graph, Node
@@ -41,9 +42,8 @@ def _traffic(launch: Launch) -> Sym:
 def _finished(step: Step, positions: Mapping[str, int]) -> Step:
     if not isinstance(step, Launch):
         return step
-    launch = canonical(step)
-    costs = sorted(launch.costs, key=lambda entry: positions[entry[0]])
-    return replace(launch, bytes=_traffic(launch), costs=tuple(costs))
+    costs = sorted(step.costs, key=lambda entry: positions[entry[0]])
+    return replace(step, bytes=_traffic(step), costs=tuple(costs))
 
 
 def _late_sizes(steps: Sequence[Step]) -> dict[Expr, list[Sym]]:
@@ -69,6 +69,8 @@ def make_plan(
     steps = fuse(steps)
     dump("fused", partial(print_steps, steps))
     steps, freed = write_in_place(steps)
+    steps = plan.map_steps(steps, lambda step: canonical(step) if isinstance(step, Launch) else step)
+    steps = join_neighbours(steps, target)
     steps = plan.map_steps(steps, partial(_finished, positions={name: k for k, name in enumerate(names.values())}))
     dump("in_place", partial(print_steps, steps))
 

@@ -19,17 +19,23 @@ struct ErrorRecord {
 
 struct LoadedCubin {
   Handle module, function;
+  PreparedProduct* product;
 };
 
 struct Device {
   Driver driver;
   int gpu;
+  int processors, processor_shared_bytes;
   Handle context;
   bool pushed;  // `enter` made the context current
   bool use_graphs;
   LoadedCubin* cubins;  // by slot
   int cubin_count;
   void* workspace;
+  void* product_workspace;
+  char* scratch;  // two halves, since a launch may fill its own while the one ahead still runs
+  int64_t scratch_half;
+  bool odd_launch;
   void* latch;
   volatile ErrorRecord* record;
   void* mapped_record;
@@ -43,10 +49,11 @@ struct Device {
 
 namespace {
 
-constexpr int kDynamicSharedAttribute = 8, kSharedLimitAttribute = 97;
+constexpr int kDynamicSharedAttribute = 8, kCarveOutAttribute = 9;
+constexpr int kProcessorsAttribute = 16, kProcessorSharedAttribute = 81, kSharedLimitAttribute = 97;
 constexpr int kOverlapAttribute = 6;  // programmatic stream serialisation
 constexpr unsigned kMapped = 2, kNonBlocking = 1, kUntimed = 2;
-constexpr int kHiddenArguments = 2;  // Triton's scratch pointers, which these kernels never use
+constexpr int kHiddenArguments = 2;  // Triton's: the scratch memory, and that of its profiler, which is never used
 
 const CudaKernel& kernel_at(int k) { return *static_cast<const CudaKernel*>(program.kernels[k]); }
 
@@ -66,6 +73,11 @@ bool zero(Device& device, void* data, size_t bytes, tc_error* error) {
   return finish_copy(device, device.driver.fill(data, 0, bytes, device.copy_stream), error);
 }
 
+int shared_bytes(const Device& device, const Cubin& cubin, int64_t blocks) {
+  const bool spread = cubin.start == Start::kEarlySpread && blocks <= device.processors;
+  return static_cast<int>(maximum(cubin.shared_bytes, spread * device.processor_shared_bytes / 2));
+}
+
 bool load_cubin(Device& device, const CudaKernel& kernel, const Cubin& cubin, tc_error* error) {
   const Driver& driver = device.driver;
   auto loaded = [&](Result result) { return driver.check(result, "load the model's kernels", error); };
@@ -78,9 +90,13 @@ bool load_cubin(Device& device, const CudaKernel& kernel, const Cubin& cubin, tc
                 program.info.arch, cubin.shared_bytes, limit);
   }
   LoadedCubin& slot = device.cubins[cubin.slot];
+  if (cubin.product && (slot.product = prepare_product(*cubin.product))) {
+    return device.product_workspace || (device.product_workspace = allocate(&device, kLibraryWorkspaceBytes, error));
+  }
   return loaded(driver.load_module(&slot.module, cubin.image)) &&
          loaded(driver.get_function(&slot.function, slot.module, kernel.entry)) &&
-         loaded(driver.set_function_attribute(slot.function, kDynamicSharedAttribute, cubin.shared_bytes));
+         loaded(driver.set_function_attribute(slot.function, kDynamicSharedAttribute, shared_bytes(device, cubin, 1))) &&
+         (cubin.start < Start::kEarlyBeside || loaded(driver.set_function_attribute(slot.function, kCarveOutAttribute, 100)));
 }
 
 bool load_kernels(Device& device, tc_error* error) {
@@ -95,7 +111,11 @@ bool load_kernels(Device& device, tc_error* error) {
     for (int c = 0; c < kernel.cubin_count; ++c) {
       if (!load_cubin(device, kernel, kernel.cubins[c], error)) return false;
       workspace = maximum(workspace, kernel.cubins[c].workspace_bytes);
+      device.scratch_half = maximum(device.scratch_half, kernel.cubins[c].scratch_bytes);
     }
+  }
+  if (device.scratch_half && !(device.scratch = static_cast<char*>(allocate(&device, 2 * device.scratch_half, error)))) {
+    return false;
   }
   if (workspace == 0) return true;
   return (device.workspace = allocate(&device, workspace, error)) && zero(device, device.workspace, workspace, error);
@@ -108,7 +128,9 @@ bool set_up(Device& device, tc_error* error) {
   if (!made(driver.allocate_host(&record, sizeof(ErrorRecord), kMapped))) return false;
   device.record = static_cast<ErrorRecord*>(record);
   device.record->handle = 0;
-  return made(driver.map_host(&device.mapped_record, record, 0)) &&
+  return made(driver.device_attribute(&device.processors, kProcessorsAttribute, device.gpu)) &&
+         made(driver.device_attribute(&device.processor_shared_bytes, kProcessorSharedAttribute, device.gpu)) &&
+         made(driver.map_host(&device.mapped_record, record, 0)) &&
          made(driver.create_stream(&device.copy_stream, kNonBlocking)) &&
          made(driver.create_event(&device.handover, kUntimed)) &&
          (device.latch = allocate(&device, sizeof(int32_t), error)) &&
@@ -121,9 +143,11 @@ void tear_down(Device& device) {
   device.timer.close(driver);
   for (int k = 0; k < device.cubin_count; ++k) {
     if (device.cubins[k].module) driver.unload_module(device.cubins[k].module);
+    release_product(device.cubins[k].product);
   }
-  if (device.workspace) driver.free(device.workspace);
-  if (device.latch) driver.free(device.latch);
+  for (void* memory : Buffers{device.workspace, device.product_workspace, device.scratch, device.latch}) {
+    if (memory) driver.free(memory);
+  }
   if (device.record) driver.free_host(const_cast<ErrorRecord*>(device.record));
   if (device.handover) driver.destroy_event(device.handover);
   if (device.copy_stream) driver.destroy_stream(device.copy_stream);
@@ -147,6 +171,13 @@ bool submit(Device& device, Run& run, int handle, const Call& call) {
   const Driver& driver = device.driver;
   const KernelParams& params = call.params;
   if (device.graphs.recording()) return device.graphs.record(driver, call, run.error);
+  if (call.product) {
+    device.pending |= !device.capturing;
+    if (!run.microseconds) return call.queue_product(run.stream, run.error);
+    ++run.counts[handle - 1];
+    return device.timer.start(driver, run) && call.queue_product(run.stream, run.error) &&
+           device.timer.stop(driver, run, run.microseconds[handle - 1]);
+  }
   if (run.microseconds) {
     ++run.counts[handle - 1];
     return device.timer.time(driver, params, run, run.microseconds[handle - 1]);
@@ -263,13 +294,16 @@ bool launch(Run& run, int handle, const CudaKernel& kernel, Buffers buffers, Int
   Call call = {{device.cubins[cubin->slot].function,
                 {static_cast<unsigned>(blocks), 1, 1},
                 {static_cast<unsigned>(cubin->threads), 1, 1},
-                static_cast<unsigned>(cubin->shared_bytes),
+                static_cast<unsigned>(shared_bytes(device, *cubin, blocks)),
                 nullptr,
                 {}},
                nullptr,
                0,
                static_cast<int>(buffers.size()),
-               cubin->overlaps};
+               cubin->start != Start::kAfter,
+               device.cubins[cubin->slot].product,
+               device.product_workspace,
+               device.copy_stream};
   call.values = static_cast<uint64_t*>(alloca(room * sizeof(uint64_t)));
   call.params.arguments = static_cast<void**>(alloca(room * sizeof(void*)));
   // Every argument gets 64 bits. A kernel that takes 32 reads the low half, which comes first.
@@ -285,7 +319,9 @@ bool launch(Run& run, int handle, const CudaKernel& kernel, Buffers buffers, Int
     pass(reinterpret_cast<uint64_t>(device.mapped_record));
     pass(handle);
   }
-  for (int k = 0; k < kHiddenArguments; ++k) pass(0);
+  if (cubin->scratch_bytes) device.odd_launch = !device.odd_launch;
+  pass(reinterpret_cast<uint64_t>(device.scratch) + device.odd_launch * device.scratch_half);
+  pass(0);
 
   if (blocks > INT32_MAX) {
     fail(run.error, TC_ERROR_DEVICE, "%lld blocks are more than one launch may have", static_cast<long long>(blocks));

@@ -63,6 +63,8 @@ struct EdgeData {
   X(destroy_stream, cuStreamDestroy_v2, Handle)                                                          \
   X(synchronize, cuStreamSynchronize, Handle)                                                            \
   X(is_capturing, cuStreamIsCapturing, Handle, int*)                                                     \
+  X(begin_capture, cuStreamBeginCapture_v2, Handle, int)                                                 \
+  X(end_capture, cuStreamEndCapture, Handle, Handle*)                                                    \
   X(wait_for_event, cuStreamWaitEvent, Handle, Handle, unsigned)                                         \
   X(create_event, cuEventCreate, Handle*, unsigned)                                                      \
   X(destroy_event, cuEventDestroy_v2, Handle)                                                            \
@@ -73,6 +75,8 @@ struct EdgeData {
   X(destroy_graph, cuGraphDestroy, Handle)                                                               \
   X(add_kernel, cuGraphAddKernelNode_v2, Handle*, Handle, const Handle*, size_t, const KernelParams*)    \
   X(add_event, cuGraphAddEventRecordNode, Handle*, Handle, const Handle*, size_t, Handle)                \
+  X(add_child, cuGraphAddChildGraphNode, Handle*, Handle, const Handle*, size_t, Handle)                 \
+  X(patch_child, cuGraphExecChildGraphNodeSetParams, Handle, Handle, Handle)                             \
   X(add_edges, cuGraphAddDependencies_v2, Handle, const Handle*, const Handle*, const EdgeData*, size_t) \
   X(instantiate, cuGraphInstantiateWithFlags, Handle*, Handle, unsigned long long)                       \
   X(destroy_executable, cuGraphExecDestroy, Handle)                                                      \

@@ -11,6 +11,7 @@ namespace {
 // A placeholder is this flag, the tensor's number, and an offset in the low bits.
 constexpr uint64_t kPlaceholder = uint64_t{1} << 63;
 constexpr int kOffsetBits = 44;
+constexpr int kRelaxedCapture = 2;  // other threads may go on using the driver
 
 int tensor_count() { return program.info.input_count + program.info.output_count; }
 
@@ -27,7 +28,20 @@ bool make_zeros(T*& array, size_t count, tc_error* error) {
   return array || fail(error, TC_ERROR_MEMORY, "out of memory");
 }
 
-// A kernel node that reads or writes a tensor of the caller's.
+// The library launches its kernels itself, so they are captured as a graph, which `use` copies into a node.
+template <class Use>
+bool capture_product(const Driver& driver, const Call& call, tc_error* error, Use use) {
+  const char* action = "record a call of cuBLASLt in a CUDA graph";
+  Handle graph = nullptr;
+  if (!driver.check(driver.begin_capture(call.spare_stream, kRelaxedCapture), action, error)) return false;
+  const bool queued = call.queue_product(call.spare_stream, error);
+  const Result ended = driver.end_capture(call.spare_stream, &graph);
+  const bool ok = queued && driver.check(ended, action, error) && driver.check(use(graph), action, error);
+  if (graph) driver.destroy_graph(graph);
+  return ok;
+}
+
+// A node that reads or writes a tensor of the caller's.
 struct MovingNode {
   Handle node;
   Call call;           // with arrays of its own
@@ -58,9 +72,20 @@ struct MovingNode {
     }
     return moved;
   }
+
+  bool patch(const Driver& driver, Handle executable, tc_error* error) const {
+    auto replace = [&](Handle child) { return driver.patch_child(executable, node, child); };
+    if (call.product) return capture_product(driver, call, error, replace);
+    return driver.check(driver.patch_kernel(executable, node, &call.params), "update a CUDA graph", error);
+  }
 };
 
 }  // namespace
+
+bool Call::queue_product(Handle stream, tc_error* error) const {
+  const int status = run_product(product, values, product_workspace, stream);
+  return !status || fail(error, TC_ERROR_DEVICE, "cuBLASLt refused a matrix product (status %d)", status);
+}
 
 // All zeros is a graph that is yet to be recorded.
 class Graph {
@@ -100,14 +125,19 @@ class Graph {
       moving->follow(*actual_);
     }
     Handle node;
-    const EdgeData edge = {call.overlaps, 0, call.overlaps, {}};
-    const KernelParams& params = moving ? moving->call.params : call.params;
-    if (!driver.check(driver.add_kernel(&node, graph_, nullptr, 0, &params), "add to a CUDA graph", error) ||
+    const bool early = call.overlaps && !call.product && !last_is_product_;
+    const EdgeData edge = {early, 0, early, {}};
+    const Call& real = moving ? moving->call : call;
+    auto add_child = [&](Handle child) { return driver.add_child(&node, graph_, nullptr, 0, child); };
+    if (!(call.product ? capture_product(driver, real, error, add_child)
+                       : driver.check(driver.add_kernel(&node, graph_, nullptr, 0, &real.params), "add to a CUDA graph",
+                                      error)) ||
         (last_ && !driver.check(driver.add_edges(graph_, &last_, &node, &edge, 1), "order a CUDA graph", error))) {
       return false;
     }
     if (moving) moving->node = node;
     last_ = node;
+    last_is_product_ = call.product;
     return true;
   }
 
@@ -115,10 +145,7 @@ class Graph {
     memcpy(run.symbols, symbols_, program.symbol_count * sizeof *symbols_);
     for (int k = 0; k < moving_count_; ++k) {
       MovingNode& moving = moving_[k];
-      if (moving.follow(run) && !driver.check(driver.patch_kernel(executable_, moving.node, &moving.call.params),
-                                              "update a CUDA graph", run.error)) {
-        return false;
-      }
+      if (moving.follow(run) && !moving.patch(driver, executable_, run.error)) return false;
     }
     return !executable_ || driver.check(driver.launch_graph(executable_, run.stream), "launch a CUDA graph", run.error);
   }
@@ -138,6 +165,7 @@ class Graph {
  private:
   int64_t* symbols_;  // as the recorded run left them
   Handle graph_, executable_, last_;
+  bool last_is_product_;  // only kernel nodes can have programmatic edges
   MovingNode* moving_;
   int moving_count_;
   const Run* actual_;  // while recording: the run with the real addresses

@@ -1,5 +1,6 @@
 // A run recorded as a CUDA graph, and a bounded cache of those, one for each set of input shapes.
 #pragma once
+#include "cuda_blas.h"
 #include "cuda_driver.h"
 
 namespace tc {
@@ -11,6 +12,11 @@ struct Call {
   int value_count;
   int buffer_count;
   bool overlaps;
+  PreparedProduct* product;  // if not null, this runs in the kernel's place
+  void* product_workspace;
+  Handle spare_stream;  // an idle one, on which the product can be captured
+
+  bool queue_product(Handle stream, tc_error* error) const;
 };
 
 class Graph;

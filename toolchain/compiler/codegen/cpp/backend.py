@@ -1,7 +1,6 @@
 """Generates each kernel's C++ and compiles it, with the parts of the library that it calls."""
 
 import hashlib
-from collections.abc import Mapping
 from pathlib import Path
 
 from toolchain.compiler.codegen.backend import KernelCode
@@ -13,7 +12,7 @@ from toolchain.compiler.codegen.cpp.tiles import emit_tiles, is_convolution_3x3
 from toolchain.compiler.codegen.native import Job, compile_objects
 from toolchain.compiler.ir import loops
 from toolchain.compiler.ir.loops import Kernel, Kind
-from toolchain.compiler.ir.plan import Launch
+from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Options, Progress
 from toolchain.compiler.target import Target
@@ -55,7 +54,8 @@ class CppBackend:
         self.machine = find_machine(options.arch)
         self.target = Target("cpu", self.machine.name, self.machine.panel, min_rows=16, split_length=32768)
 
-    def compile(self, kernels: Mapping[str, Kernel], progress: Progress) -> dict[str, KernelCode]:
+    def compile(self, plan: Plan, progress: Progress) -> dict[str, KernelCode]:
+        kernels = plan.kernels
         sources = {name: kernel_source(kernel, self.machine) for name, kernel in kernels.items()}
         symbols = {
             name: f"tc_kernel_{hashlib.sha256(text.encode()).hexdigest()[:24]}" for name, text in sources.items()
@@ -75,6 +75,9 @@ class CppBackend:
             )
             for name in kernels
         }
+
+    def grid(self, launch: Launch) -> Shape:
+        return ()
 
     def integers(self, launch: Launch) -> Shape:
         return launch.sizes

@@ -6,7 +6,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
@@ -46,10 +47,11 @@ class Cubin:
     shared_bytes: int
     registers: int
     spilled_bytes: int
+    scratch_bytes: int = 0  # of device memory for each program, in which it describes tensors to the copy engine
 
 
-def compile_cubins(requests: Sequence[Request], progress: Progress) -> list[Cubin]:
-    """One cubin per request. They start in order, so list the slowest first."""
+def compile_cubins(requests: Sequence[Request], progress: Progress, lenient: bool = False) -> list[Cubin | None]:
+    """One cubin per request. They start in order, so list the slowest first. Only if `lenient` may one be missing."""
     tools = repr([_triton_version(), *map(os.environ.get, _TOOL_PATHS), _WORKER.read_text()])
     keys = [cache.content_key(tools, request.module, request.settings()) for request in requests]
     missing = {
@@ -57,17 +59,22 @@ def compile_cubins(requests: Sequence[Request], progress: Progress) -> list[Cubi
         for key, request in zip(keys, requests)
         if not all(cache.is_made(cache.entry_path("cubins", key, suffix)) for suffix in (".cubin", ".json"))
     }
+    failed: set[str] = set()
     if missing:
         progress("Compiling kernels", 0, len(missing))
-        with tempfile.TemporaryDirectory(prefix="tc-triton-") as folder:
-            _compile_missing(Path(folder), missing, lambda done: progress("Compiling kernels", done, len(missing)))
-    return [
-        Cubin(
-            cache.entry_path("cubins", key, ".cubin"),
-            **json.loads(cache.entry_path("cubins", key, ".json").read_text()),
-        )
-        for key in keys
-    ]
+        with tempfile.TemporaryDirectory(prefix="tc-triton-") as folder, closing(_run(Path(folder), missing)) as jobs:
+            for done, key in enumerate(jobs, 1):
+                if complaint := _keep(Path(folder), key):
+                    failed.add(key)
+                    if not lenient:
+                        raise _rejection(key, missing[key], complaint)
+                progress("Compiling kernels", done, len(missing))
+    return [None if key in failed else _cached(key) for key in keys]
+
+
+def _cached(key: str) -> Cubin:
+    figures = json.loads(cache.entry_path("cubins", key, ".json").read_text())
+    return Cubin(cache.entry_path("cubins", key, ".cubin"), **figures)
 
 
 def _triton_version() -> str:
@@ -79,7 +86,8 @@ def _triton_version() -> str:
     raise BuildError("building for CUDA needs Triton, which runs on Linux: pip install triton")
 
 
-def _compile_missing(folder: Path, requests: Mapping[str, Request], report: Callable[[int], None]) -> None:
+def _run(folder: Path, requests: Mapping[str, Request]) -> Generator[str, None, None]:
+    """The keys, as the worker finishes them."""
     for key, request in requests.items():
         (folder / f"{key}.py").write_text(request.module)
         (folder / f"{key}.json").write_text(request.settings())
@@ -96,9 +104,8 @@ def _compile_missing(folder: Path, requests: Mapping[str, Request], report: Call
     ):
         try:
             for key in map(str.strip, worker.stdout or ()):
-                if key in waiting:
-                    _keep(folder, key, waiting.pop(key))
-                    report(len(requests) - len(waiting))
+                if waiting.pop(key, None):
+                    yield key
         except BaseException:
             os.killpg(worker.pid, signal.SIGKILL)
             raise
@@ -108,13 +115,20 @@ def _compile_missing(folder: Path, requests: Mapping[str, Request], report: Call
             raise InternalError(f"Triton's compiler died before it had finished {entries}:\n{log.read()[-2000:]}")
 
 
-def _keep(folder: Path, key: str, request: Request) -> None:
-    def write(data: bytes, path: Path) -> None:
-        path.write_bytes(data)
+def _write(data: bytes, path: Path) -> None:
+    path.write_bytes(data)
 
+
+def _keep(folder: Path, key: str) -> str | None:
+    """Moves a job's results into the cache, or returns Triton's complaint."""
     result = (folder / f"{key}.out").read_bytes()
     if complaint := json.loads(result).get("error"):
-        kept = cache.get_or_make("cubins", key, ".py", partial(write, request.module.encode()))
-        raise InternalError(f"generated Triton does not compile; it is kept in {kept}\n{complaint[-3000:]}")
-    cache.get_or_make("cubins", key, ".cubin", partial(write, (folder / f"{key}.cubin").read_bytes()))
-    cache.get_or_make("cubins", key, ".json", partial(write, result))
+        return str(complaint)
+    cache.get_or_make("cubins", key, ".cubin", partial(_write, (folder / f"{key}.cubin").read_bytes()))
+    cache.get_or_make("cubins", key, ".json", partial(_write, result))
+    return None
+
+
+def _rejection(key: str, request: Request, complaint: str) -> InternalError:
+    kept = cache.get_or_make("cubins", key, ".py", partial(_write, request.module.encode()))
+    return InternalError(f"generated Triton does not compile; it is kept in {kept}\n{complaint[-3000:]}")

@@ -13,6 +13,7 @@ from toolchain.compiler.codegen.triton.contraction import emit_contraction
 from toolchain.compiler.codegen.triton.operators import stored_as
 from toolchain.compiler.codegen.triton.pointwise import emit_pointwise
 from toolchain.compiler.codegen.triton.reduction import emit_reduction, emit_scan
+from toolchain.compiler.codegen.triton.relay import anchor, fetches_ahead
 from toolchain.compiler.codegen.triton.schedule import Schedule
 from toolchain.compiler.codegen.triton.scope import pointer_name
 from toolchain.compiler.codegen.triton.sort import emit_sort
@@ -38,7 +39,7 @@ _IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.ex
 
 @dataclass(frozen=True)
 class Source:
-    """The arguments are the buffers, the sizes, then `workspace` and `latch, error, handle` if the kernel uses them."""
+    """The arguments are buffers, sizes and, where used, `ahead, ahead_bytes`, `workspace`, `latch, error, handle`."""
 
     signature: tuple[tuple[str, str], ...]  # (argument, Triton's name for its type)
     body: str
@@ -60,11 +61,15 @@ def emit(kernel: Kernel, schedule: Schedule) -> Source:
     for wide in (False, True):
         writer = Writer(wide)
         sizes = [writer.declare(f"n{i}") for i in range(len(kernel.sizes))]
+        if fetches_ahead(kernel, schedule):
+            writer.line(f"fetch_ahead({pointer_name(kernel, anchor(kernel) or 0)}, ahead, ahead_bytes)")
         grid = _EMITTERS[kernel.kind](writer, kernel, schedule)
         if not writer.overflows and all(sym.bounds(size)[1] < 2**30 for size in kernel.sizes):
             break
     signature = [(pointer_name(kernel, i), "*" + _short(stored_as(p.dtype))) for i, p in enumerate(kernel.params)]
     signature += [(size, "i64" if wide else "i32") for size in sizes]
+    if fetches_ahead(kernel, schedule):
+        signature += [("ahead", "i64"), ("ahead_bytes", "i32")]
     if schedule.split > 1:
         signature.append(("workspace", "*i32"))
     if reports_failures(kernel):

@@ -29,6 +29,11 @@ class Gpu:
         """Whether a kernel can start before the one ahead of it ends (programmatic dependent launch)."""
         return self.capability >= 90
 
+    @property
+    def has_copy_engine(self) -> bool:
+        """Whether one instruction can move a tile between global and shared memory (the tensor memory accelerator)."""
+        return self.capability >= 90
+
 
 def find_gpu(arch: str | None) -> Gpu:
     """The GPU that `arch` names; with None, this machine's current one."""

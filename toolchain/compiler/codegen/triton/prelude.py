@@ -12,6 +12,28 @@ def wait_for_inputs():
 
 
 @triton.jit
+def let_next_start():
+    """Once every program has come this far, the next launch may run up to its own `wait_for_inputs`."""
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def fetch_ahead(anchor, ahead, count):
+    """One thread of each program asks the L2 cache for its share of the `count` bytes that lie `ahead` of `anchor`."""
+    share = ((count // 16 - 1) // tl.num_programs(0) + 1) * 16
+    start = tl.program_id(0).to(tl.int64) * share
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.s32 p, t, 0; setp.gt.and.s32 p, $2, 0, p; "
+        "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [anchor.to(tl.int64) + ahead + start, tl.minimum(share, count - start).to(tl.int32)],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
 def flushed_exp2(x):
     """One instruction for float32, in which results under 2**-126 become zero."""
     if x.dtype == tl.float32:

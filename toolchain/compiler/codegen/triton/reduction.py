@@ -57,7 +57,7 @@ class Rows:
 def emit_reduction(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     rows = Rows(writer, kernel, schedule)
     rows.begin(schedule)
-    for stage in _stages(kernel):
+    for stage in stages_of(kernel):
         _reduce(rows, stage)
     rows.outer.run_effects(inner=False)
     if roots := effect_roots(kernel, inner=True):
@@ -66,7 +66,7 @@ def emit_reduction(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     return rows.grid
 
 
-def _stages(kernel: Kernel) -> list[dict[int, Reduction]]:
+def stages_of(kernel: Kernel) -> list[dict[int, Reduction]]:
     """The reductions, grouped so that each needs only those of earlier groups."""
     stages: list[dict[int, Reduction]] = []
     level: dict[int, int] = {}
@@ -77,12 +77,12 @@ def _stages(kernel: Kernel) -> list[dict[int, Reduction]]:
     return stages
 
 
-def _working_type(kernel: Kernel, value: Reduction | Running) -> DType:
+def working_type(kernel: Kernel, value: Reduction | Running) -> DType:
     return operators.widened(kernel.body[value.args[0]].dtype)
 
 
-def _identity(kernel: Kernel, value: Reduction | Running) -> int | float:
-    return scalars.identity(value.kind, _working_type(kernel, value))
+def identity_of(kernel: Kernel, value: Reduction | Running) -> int | float:
+    return scalars.identity(value.kind, working_type(kernel, value))
 
 
 def _terms(scope: Scope, value: Reduction | Running) -> list[str]:
@@ -90,7 +90,7 @@ def _terms(scope: Scope, value: Reduction | Running) -> list[str]:
     writer, kernel = scope.writer, scope.kernel
     points: Span = scope.spans[-1]
     terms = [
-        scope.tile(value.args[0], _working_type(kernel, value), scope.lanes, points.inside, _identity(kernel, value))
+        scope.tile(value.args[0], working_type(kernel, value), scope.lanes, points.inside, identity_of(kernel, value))
     ]
     if value.kind in scalars.ARG_REDUCTIONS:
         zeros = f"tl.full({writer.shape(scope.lanes)}, 0, {writer.index_type})"
@@ -103,7 +103,7 @@ def _reduce(rows: Rows, stage: dict[int, Reduction]) -> None:
     partial: dict[int, list[str]] = {}
     if rows.steps != 1:
         for k, value in stage.items():
-            start = operators.constant(_identity(kernel, value), _working_type(kernel, value), rows.shape)
+            start = operators.constant(identity_of(kernel, value), working_type(kernel, value), rows.shape)
             partial[k] = [writer.let(value.kind + "_so_far", start)]
             if value.kind in scalars.ARG_REDUCTIONS:
                 index = DType.I64 if writer.wide else DType.I32
@@ -120,7 +120,7 @@ def _reduce(rows: Rows, stage: dict[int, Reduction]) -> None:
             text = f"{rows.across_lanes('({}, {})'.format(*partial[k]), value.kind)}[1].to(tl.int64)"
         else:
             text = operators.cast(
-                rows.across_lanes(partial[k][0], value.kind), _working_type(kernel, value), value.dtype
+                rows.across_lanes(partial[k][0], value.kind), working_type(kernel, value), value.dtype
             )
         rows.outer.define(k, text, rows.outer.lanes)
 
@@ -129,10 +129,12 @@ def emit_scan(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     rows = Rows(writer, kernel, schedule)
     rows.begin(schedule)
     ((k, value),) = values_of(kernel, Running).items()
-    dtype, combine = _working_type(kernel, value), f"combine_{value.kind}"
+    dtype, combine = working_type(kernel, value), f"combine_{value.kind}"
     carry = ""
     if rows.steps != 1:
-        carry = writer.let("carry", operators.constant(_identity(kernel, value), dtype, writer.shape(rows.outer.lanes)))
+        carry = writer.let(
+            "carry", operators.constant(identity_of(kernel, value), dtype, writer.shape(rows.outer.lanes))
+        )
     with rows.sweep([*value.args, *effect_roots(kernel)]) as scope:
         (terms,) = _terms(scope, value)
         running = terms if rows.block == 1 else f"tl.associative_scan({terms}, {writer.rank - 1}, {combine})"

@@ -22,6 +22,13 @@ class Schedule:
     across: str = ""  # an axis that a pointwise kernel tiles by itself, because some access is transposed
     rows_first: bool = False  # neighbouring programs differ in their rows, and so share their columns' operand
     early_epilogue: bool = False  # the epilogue's loads are issued before the main loop
+    held: bool = False  # a product of one row has no loop: it loads all its weights before it waits for its inputs
+    programs: int = 0  # at most this many programs take a product's tiles in turn; 0 gives each tile its own
+    flatten: bool = False  # such a program loads its next tile during the epilogue of this one
+    bulk_loads: bool = False  # the tensor copy engine fetches a product's operands
+    bulk_stores: bool = False  # and writes its results
+    skew: int = 1  # a tile's rows lie this far apart, so that they share one misalignment, which its columns undo
+    library: int = -1  # cuBLASLt does the work, with the algorithm that it ranks in this place
     by_counting: bool = False  # a sort ranks each element by counting those ahead of it
     precision: str = "ieee"  # of `tl.dot` on float32
     overlap: bool = False  # the launch may start before the one ahead of it has ended, and waits for it by itself

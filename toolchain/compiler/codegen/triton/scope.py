@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -52,13 +52,24 @@ def program_ids(writer: Writer, **counts: Sym) -> tuple[Sym, list[Sym]]:
     """The size of the one-dimensional grid, and this program's number along each count. The last varies fastest."""
     grid = sym.product(counts.values())
     program = writer.counter("program", "tl.program_id(0)" + ".to(tl.int64)" * writer.wide, grid)
-    digits = _digits(program, list(counts.values()))
-    return grid, [writer.counter(stem, writer.integer(e), counts[stem]) for stem, e in zip(counts, digits)]
+    return grid, named_digits(writer, program, counts)
+
+
+def named_digits(writer: Writer, number: Sym, counts: Mapping[str, Sym]) -> list[Sym]:
+    digits = _digits(number, list(counts.values()))
+    return [writer.counter(stem, writer.integer(e), counts[stem]) for stem, e in zip(counts, digits)]
 
 
 def pointer_name(kernel: Kernel, param: int) -> str:
     role = "out" if kernel.params[param].written else "weight" if kernel.params[param].constant else "in"
     return f"{role}{param}"
+
+
+def hand_over(writer: Writer, schedule: Schedule) -> None:
+    """Waits for the launch ahead, and lets the next one start. Small held products let it start even sooner."""
+    calls = ("wait_for_inputs()", "let_next_start()")[:: -1 if schedule.held else 1]
+    for call in calls * schedule.overlap:
+        writer.line(call)
 
 
 class Scope:
@@ -127,13 +138,17 @@ class Scope:
     def begin(self, schedule: Schedule, early: Sequence[int] = ()) -> None:
         """Load what `early` needs, weights first: they need not wait for the launch ahead."""
         self.load_early(early, weights_only=True)
-        if schedule.overlap:
-            self.writer.line("wait_for_inputs()")
+        hand_over(self.writer, schedule)
         self.load_early(early)
 
-    def access(self, param: int, offset: Sym, mask: Sym, lanes: Lanes = SCALAR) -> tuple[str, str, Lanes]:
-        """(pointers, the mask as a keyword argument or nothing, their lanes) for at least `lanes`."""
-        offset, mask = self.formula(offset), self.formula(mask)
+    def access(
+        self, param: int, offset: Sym, mask: Sym, lanes: Lanes = SCALAR, condition: Sym = 1
+    ) -> tuple[str, str, Lanes]:
+        """(pointers, the mask as a keyword argument or nothing, their lanes) for at least `lanes`.
+
+        `offset` and `mask` read the kernel's axes, and `condition` the writer's variables.
+        """
+        offset, mask = self.formula(offset), self.formula(mask) * condition
         lanes |= self.writer.lanes(offset, mask)
         mask = mask * self.inside(lanes)
         pointers = self.writer.address(pointer_name(self.kernel, param), offset)
@@ -147,8 +162,8 @@ class Scope:
             elif effect.inner == inner and isinstance(effect, Require):
                 self._require(effect)
 
-    def store(self, store: Store, name: str) -> None:
-        pointers, mask, _ = self.access(store.param, store.offset, store.mask, self.lanes)
+    def store(self, store: Store, name: str, condition: Sym = 1) -> None:
+        pointers, mask, _ = self.access(store.param, store.offset, store.mask, self.lanes, condition)
         dtype = self.kernel.params[store.param].dtype
         self.writer.line(f"tl.store({pointers}, {operators.cast(name, dtype, operators.stored_as(dtype))}{mask})")
 

@@ -1,12 +1,13 @@
-"""Tile sizes for the kernels that use the matrix units. The constants come from `tests/cuda/sweep_tiles.py` on Hopper.
+"""Tile sizes for the kernels that use the matrix units. The constants were fitted to timings on an H200.
 
 At the sizes of inference, a product is bound by how fast one multiprocessor can pull its operands out of the L2 cache.
 So the best tiling is the one that gives the busiest multiprocessor the fewest bytes.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from toolchain.compiler.codegen.triton.gpu import Gpu
 from toolchain.compiler.codegen.triton.schedule import Schedule, power_of_two
@@ -20,7 +21,9 @@ _NARROW_TILE_SPEED = 0.77  # under 64 rows, operands pass through registers
 _SPLIT_MICROSECONDS, _PARTIAL_SUM_MICROSECONDS = 0.9, 6e-5
 _WAVE_MICROSECONDS = 0.25
 _EPILOGUE_MICROSECONDS = 4e-6  # per element and instruction
+_REGISTERS = 180  # of a thread, that held operands may fill
 _HEAVY_EPILOGUE = 16  # instructions per element that only other programs' matrix work can hide
+_HEAVIEST_EPILOGUE = 32  # from here on, the epilogue wants more warps than the product does
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,13 @@ class Product:
     dtype: DType
     epilogue: int  # its cost per element, as in `ScalarOp.cost`
     may_split: bool  # the steps and an upper bound on the tiles are known at build time
+    may_hold: bool = False  # the steps are known at build time
+    prologue: bool = False
+    plain: bool = False  # the operands are aligned matrices
+    skew: int = 1  # the schedule's, if the result's rows are misaligned
+
+    def steps(self, schedule: Schedule) -> int:
+        return math.ceil(self.length / schedule.reduce) // schedule.split
 
     def programs(self, schedule: Schedule) -> int:
         tiles = math.ceil(self.rows / schedule.rows) * math.ceil(self.columns / schedule.columns)
@@ -44,7 +54,58 @@ class Product:
 
 
 def tile_product(p: Product, gpu: Gpu) -> Schedule:
-    return min(_candidates(p, gpu), key=lambda schedule: _microseconds(p, schedule, gpu))
+    if p.rows == 1:
+        return _one_row(p, gpu)[0]
+    if p.dtype.is_half and p.dots == 1 and p.columns >= 128 and p.programs(Schedule(128, 128)) >= 4 * gpu.processors:
+        large = _large(p, 128)
+        if p.skew > 1 and -p.rows % (128 * p.skew) <= p.rows // 8:
+            return _large(p, 256) if gpu.has_copy_engine else large
+        if p.plain and gpu.has_copy_engine and p.skew == 1 and p.epilogue < min(p.length // 8, _HEAVIEST_EPILOGUE):
+            return _persistent(large, gpu)
+    return _looped(p, gpu)[0]
+
+
+def contenders(p: Product, gpu: Gpu) -> list[Schedule]:
+    """Schedules that might beat `tile_product`'s."""
+    if p.rows == 1:
+        return _one_row(p, gpu)[:8]
+    found = _looped(p, gpu)[:4]
+    if p.programs(Schedule(128, 128)) < gpu.processors / 2:
+        return found
+    found.append(replace(found[0], warps=12 - found[0].warps))
+    if p.dtype.is_half and p.dots == 1:
+        for large in (_large(p, columns) for columns in (128, 256) if columns < 2 * p.columns):
+            found += [large, _persistent(large, gpu)] if p.plain else [large]
+    return found
+
+
+def _large(p: Product, columns: int) -> Schedule:
+    return Schedule(128, columns, 64, warps=columns // 32, stages=3, rows_first=p.rows < p.columns, skew=p.skew)
+
+
+def _persistent(schedule: Schedule, gpu: Gpu) -> Schedule:
+    """Triton cannot flatten a loop whose body branches, as a skewed epilogue does."""
+    programs = gpu.processors * 8 // schedule.warps
+    return replace(schedule, programs=programs, bulk_loads=True, flatten=schedule.skew == 1)
+
+
+def _one_row(p: Product, gpu: Gpu) -> list[Schedule]:
+    """Each warp takes 16 bytes a thread of every column, so that the sums need little more than shuffles."""
+    costs = {}
+    for warps, columns in itertools.product((1, 2, 4, 8), (2, 4, 8)):
+        reduce = min(512 * warps // p.dtype.size, max(16, power_of_two(p.length)))
+        steps = math.ceil(p.length / reduce)
+        registers = 4 * columns * p.dots * (steps + 2)
+        held = p.may_hold and (p.prologue or registers <= _REGISTERS)
+        if columns == 2 or (registers <= _REGISTERS and columns < 2 * p.columns):
+            s = Schedule(1, columns, reduce, warps=warps, held=held, early_epilogue=True)
+            crowding = abs(math.log(p.programs(s) / (3 * gpu.processors))) / 2
+            costs[s] = crowding + steps * reduce / p.length + registers / 400 + warps / 20 + 2 * (not held)
+    return sorted(costs, key=lambda s: costs[s])
+
+
+def _looped(p: Product, gpu: Gpu) -> list[Schedule]:
+    return sorted(_candidates(p, gpu), key=lambda schedule: _microseconds(p, schedule, gpu))
 
 
 def _candidates(p: Product, gpu: Gpu) -> Iterator[Schedule]:
@@ -56,7 +117,7 @@ def _candidates(p: Product, gpu: Gpu) -> Iterator[Schedule]:
             continue
         tiles = p.programs(Schedule(rows, columns))
         for split in _SPLITS if p.may_split else (1,):
-            if split == 1 or tiles * split <= gpu.processors:
+            if split == 1 or (tiles * split <= gpu.processors and rows * columns <= 8192):
                 schedule = _pipelined(p, rows, columns, split, math.ceil(tiles * split / gpu.processors), gpu)
                 if math.ceil(p.length / schedule.reduce) % split == 0:
                     yield schedule
@@ -75,11 +136,12 @@ def _pipelined(p: Product, rows: int, columns: int, split: int, waves: int, gpu:
     budget = gpu.shared_bytes * (0.6 if waves == 1 and area >= 8192 else 0.48)
     deepest = (8, 4, 3)[min(waves, 3) - 1] if p.dtype.is_half else 4
     stages = max(3, min(deepest, int(budget // p.step_bytes(rows, columns, reduce))))
+    busy = area >= 8192 and (p.epilogue >= _HEAVIEST_EPILOGUE or (area > 8192 and p.columns % 8 != 0))
     return Schedule(
         rows=rows,
         columns=columns,
         reduce=reduce,
-        warps=2 if area <= 512 and p.dots == 1 else 8 if area > 8192 and p.columns % 8 else 4,
+        warps=2 if area <= 512 and p.dots == 1 else 8 if busy else 4,
         stages=min(stages, math.ceil(length / reduce) + 1),
         split=split,
         rows_first=p.rows < p.columns,

@@ -1,17 +1,16 @@
 """Compiles Triton modules to cubins: `python worker.py FOLDER PROCESSES JOB...`.
 
-As a program of its own it can fork, loads no PyTorch, and takes no build down with it if Triton aborts.
+As a program of its own it can fork and loads no PyTorch. Each job has a process, so an abort in Triton ends no other.
 For each JOB it reads JOB.py and JOB.json in FOLDER, writes JOB.cubin and JOB.out, and prints JOB.
 """
 
 import importlib.util
 import json
-import multiprocessing
+import os
 import re
 import subprocess
 import sys
 import traceback
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +29,8 @@ def _compile(job: Path) -> dict[str, Any]:
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
     source = ASTSource(getattr(module, request["entry"]), signature, attrs=aligned)
     kernel = triton.compile(source, target=GPUTarget("cuda", request["capability"], 32), options=request["options"])
-    if any(getattr(kernel.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile")):
-        raise RuntimeError("the kernel wants scratch memory, which the runtime does not pass")
+    if getattr(kernel.metadata, "profile_scratch_size", 0):
+        raise RuntimeError("the kernel wants memory for a profiler, which the runtime does not pass")
     cubin = job.with_suffix(".cubin")
     cubin.write_bytes(kernel.asm["cubin"])
     usage = subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], capture_output=True, text=True)
@@ -44,26 +43,53 @@ def _compile(job: Path) -> dict[str, Any]:
         "shared_bytes": kernel.metadata.shared,
         "registers": int(used["REG"]),
         "spilled_bytes": int(used["STACK"]),
+        "scratch_bytes": kernel.metadata.global_scratch_size,
     }
 
 
-def _serve(job: Path) -> str:
+def _serve(job: Path) -> None:
     try:
         result = _compile(job)
     except Exception as error:
         causes = [str(cause) for cause in (error, error.__cause__) if cause]
         result = {"error": "\n".join(causes) or traceback.format_exc()}
     job.with_suffix(".out").write_text(json.dumps(result))
-    return job.name
+
+
+def _warm_up() -> None:
+    """What every compile needs is done once, before the forks."""
+    import triton.language.extra.libdevice
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import cache
+
+    importlib.import_module("triton.compiler.code_generator")
+    getattr(cache, "triton_key", str)()  # hashes all of Triton
+    triton.compiler.make_backend(GPUTarget("cuda", 90, 32)).hash()  # asks ptxas for its version
 
 
 def main(folder: str, processes: str, *jobs: str) -> None:
-    from triton.runtime import cache
-
-    getattr(cache, "triton_key", str)()  # hashes all of Triton: once, before the fork
-    with ProcessPoolExecutor(int(processes), multiprocessing.get_context("fork")) as pool:
-        for future in as_completed([pool.submit(_serve, Path(folder, job)) for job in jobs]):
-            print(future.result(), flush=True)
+    _warm_up()
+    waiting = [Path(folder, job) for job in reversed(jobs)]
+    running: dict[int, Path] = {}
+    while waiting or running:
+        if waiting and len(running) < int(processes):
+            job = waiting.pop()
+            if not (child := os.fork()):
+                try:
+                    _serve(job)
+                    os._exit(0)
+                finally:
+                    traceback.print_exc()
+                    os._exit(1)
+            running[child] = job
+            continue
+        child, status = os.wait()
+        job = running.pop(child)
+        if os.waitstatus_to_exitcode(status) > 0:  # it could not even write its result
+            sys.exit(1)
+        if status:
+            job.with_suffix(".out").write_text(json.dumps({"error": f"Triton died of signal {os.WTERMSIG(status)}"}))
+        print(job.name, flush=True)
 
 
 if __name__ == "__main__":

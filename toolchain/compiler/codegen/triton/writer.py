@@ -90,6 +90,12 @@ class Writer:
             return
         bounds = f"{self.integer(start)}, {self.integer(stop)}"
         steps = f"range({bounds})" if unroll == 1 else f"tl.range({bounds}, loop_unroll_factor={unroll})"
+        with self.loop_over(stem, count, steps) as step:
+            yield step
+
+    @contextmanager
+    def loop_over(self, stem: str, count: Sym, steps: str) -> Iterator[Sym]:
+        """A loop over the Triton range `steps`, which lies within `range(count)`."""
         name = self.declare(stem)
         with self.block(f"for {name} in {steps}"):
             self._variables[name] = Variable(SCALAR, self.depth)

@@ -1,0 +1,141 @@
+"""The tuning file, the hand-over between launches, and on a real GPU the tuner and cuBLASLt."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+import torch
+from torch import nn
+
+import toolchain
+from tests.cuda.graphs import random
+from tests.support import assert_same, compiled, planned
+from toolchain.compiler.codegen.triton import backend, tuner
+from toolchain.compiler.codegen.triton.candidates import candidates, is_valid
+from toolchain.compiler.codegen.triton.gpu import find_gpu
+from toolchain.compiler.codegen.triton.heuristics import choose
+from toolchain.compiler.codegen.triton.library import library_product
+from toolchain.compiler.codegen.triton.relay import anchor, weights_ahead
+from toolchain.compiler.codegen.tuning import Winner, add_winners
+from toolchain.compiler.options import Options
+from toolchain.errors import BuildError
+
+BF16 = torch.bfloat16
+
+
+def stack(dtype=BF16):
+    torch.manual_seed(0)
+    layers = nn.Linear(64, 96), nn.Linear(96, 128), nn.ReLU(), nn.Linear(128, 32, bias=False)
+    return nn.Sequential(*layers).to(dtype).requires_grad_(False)
+
+
+def plan_of(module, x, arch="sm_90"):
+    return planned(module, x, target=backend.TritonBackend(Options(arch=arch)).target).plan
+
+
+def tuning_file(path, module, x, **changes):
+    """One in which the first kernel's winner has the changes. The architecture is the one that a build would pick."""
+    gpu = backend.find_gpu(None if x.is_cuda else "sm_90")
+    kernel = plan_of(module, x, gpu.arch).steps[0].kernel
+    (choice,) = choose(kernel, gpu, False)
+    winner = Winner(asdict(choice.schedule) | changes, 1.0, 2.0, "first", "a card")
+    add_winners(path, {tuner.Winners({}, gpu, False).key(kernel, choice): winner})
+    return path
+
+
+def test_each_product_fetches_the_weights_of_the_next():
+    plan = plan_of(stack(), random(8, 64, dtype=BF16))
+    first, second, third = plan.steps
+    ahead = weights_ahead(plan)
+    (weights,) = (buffer for buffer in second.buffers if buffer.data is not None and buffer.data.numel() == 96 * 128)
+    start = plan.offsets[first.buffers[anchor(first.kernel)]]
+    assert ahead[first.handle] == (plan.offsets[weights] - start, 96 * 128 * 2)
+    assert ahead[third.handle] == (0, 0)
+
+
+def test_the_library_takes_only_products_with_at_most_a_bias():
+    steps = plan_of(stack(), random(8, 64, dtype=BF16)).steps
+    products = [library_product(step.kernel) for step in steps]
+    assert [product and product[1:4] for product in products] == [(8, 96, 64), None, (8, 32, 128)]
+    assert not any(library_product(step.kernel) for step in plan_of(stack(torch.float32), random(8, 64)).steps)
+
+
+@pytest.mark.parametrize("rows", [1, 40, 70000])
+def test_the_heuristics_choice_keeps_the_rules_and_has_rivals(rows):
+    gpu = find_gpu("sm_90")
+    for step in plan_of(stack(), torch.empty(rows, 64, dtype=BF16)).steps:
+        (choice,) = choose(step.kernel, gpu, False)
+        assert is_valid(step.kernel, choice, choice.schedule, gpu)
+        assert len(candidates(step.kernel, choice, rows, gpu)) >= 2
+
+
+def test_a_tuning_file_sets_the_schedule(driver, tmp_path):
+    module, x = stack(torch.float32), random(8, 64)
+    with compiled(module, x, arch="sm_90", tuning=tuning_file(tmp_path / "t.json", module, x, warps=16)) as model:
+        assert model.artifact.manifest.kernels[0].details["block"] == 512
+        assert_same(model(x), module(x))
+
+
+@pytest.mark.parametrize("changes", [{"rows": 24}, {"split": 7}, {"precision": "tf32"}, {"unknown": 1}], ids=str)
+def test_a_schedule_that_would_give_wrong_results_is_refused(driver, tmp_path, changes):
+    module, x = stack(), random(8, 64, dtype=BF16)
+    with pytest.raises(BuildError, match="schedule for first does not suit"):
+        compiled(module, x, arch="sm_90", tuning=tuning_file(tmp_path / "t.json", module, x, **changes))
+
+
+def test_without_the_library_the_cubin_does_the_work(driver, tmp_path, monkeypatch):
+    monkeypatch.setenv("TC_CUBLASLT", str(tmp_path / "missing.so"))
+    module, x = stack(), random(8, 64, dtype=BF16)
+    with compiled(module, x, arch="sm_90", tuning=tuning_file(tmp_path / "t.json", module, x, library=0)) as model:
+        assert model.artifact.manifest.kernels[0].details["library"] == "cuBLASLt"
+        assert_same(model(x), module(x))
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"math": "fast"}, {"inline_kernels": True}], ids=str)
+def test_options_for_the_cpu_are_refused(options):
+    with pytest.raises(BuildError, match="CPU builds only"):
+        compiled(stack(), random(8, 64, dtype=BF16), arch="sm_90", **options)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_tuning_needs_the_card(tmp_path):
+    with pytest.raises(BuildError, match="pass its file to this build with --tuning"):
+        compiled(stack(), random(8, 64, dtype=BF16), arch="sm_90", tune=True, tuning=tmp_path / "t.json")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [True, False])
+def test_a_library_call_follows_inputs_that_move(tmp_path, graphs):
+    module, inputs = stack().cuda(), [torch.randn(256, 64, device="cuda").to(BF16) for _ in range(3)]
+    tuning = tuning_file(tmp_path / "t.json", module, inputs[0], library=0)
+    toolchain.build((module, (inputs[0],)), tmp_path / "m.tc", tuning=tuning)
+    with toolchain.load(tmp_path / "m.tc", cuda_graphs=graphs) as model:
+        for x in inputs:
+            assert_same(model(x), module(x))
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            model(inputs[0])
+    kernels = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert any("gemm" in name or "nvjet" in name for name in kernels), kernels
+
+
+@pytest.mark.gpu
+def test_tuning_stores_winners_that_the_next_build_takes_untimed(tmp_path, monkeypatch):
+    module, x, path = stack().cuda(), torch.randn(512, 64, device="cuda").to(BF16), tmp_path / "t.json"
+    with compiled(module, x, tune=True, tuning=path) as model:
+        assert_same(model(x), module(x))
+    winners = json.loads(path.read_text())["winners"].values()
+    assert len(winners) == 3 and all(winner["time_us"] <= winner["default_us"] for winner in winners)
+    monkeypatch.setattr(tuner.Contest, "decide", None)
+    with compiled(module, x, tune=True, tuning=path) as model:
+        assert_same(model(x), module(x))
+
+
+@pytest.mark.gpu
+def test_persistent_products_that_overlap_keep_their_own_descriptors():
+    torch.manual_seed(0)
+    module = nn.Sequential(*(nn.Linear(n, m) for n, m in ((256, 384), (384, 512), (512, 256)) * 3)).to("cuda", BF16)
+    x = torch.randn(40000, 256, device="cuda").to(BF16)
+    with torch.no_grad(), compiled(module, x) as model:
+        first = model(x)
+        assert_same(first, module(x))
+        assert all(torch.equal(model(x.clone()), first) for _ in range(20))
