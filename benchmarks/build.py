@@ -27,7 +27,9 @@ _TC_OPTIONS: dict[str, dict[str, Any]] = {
 Cores = list[int] | None  # that a build is held to
 
 
-def build_package(case: Case, compiler: str, folder: Path, alone: bool, reuse: bool, cores: Cores) -> dict[str, Any]:
+def build_package(
+    case: Case, compiler: str, folder: Path, alone: bool, reuse: bool, cores: Cores, patience: int
+) -> dict[str, Any]:
     """The package's `path`, build `seconds` and `cpu_seconds` and whether it was built `alone`, or why it `failed`.
 
     With `reuse`, a peer's package that `folder` already holds is kept, with the times recorded for it. tc's is always
@@ -42,7 +44,7 @@ def build_package(case: Case, compiler: str, folder: Path, alone: bool, reuse: b
 
     note.unlink(missing_ok=True)
     job = {"case": dataclasses.asdict(case), "compiler": compiler, "package": str(package), "note": str(note)}
-    with tempfile.TemporaryDirectory(prefix="tc-caches-") as caches:
+    with tempfile.TemporaryDirectory(prefix="tc-caches-", ignore_cleanup_errors=True) as caches:
         environment = {
             **os.environ,
             "TC_CACHE_DIR": f"{caches}/tc",
@@ -54,7 +56,10 @@ def build_package(case: Case, compiler: str, folder: Path, alone: bool, reuse: b
             **(AVX2_ENVIRONMENT if case.arch == "avx2" else {}),
         }
         command = [sys.executable, "-m", "benchmarks.build", json.dumps({**job, "alone": alone, "cores": cores})]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        try:
+            done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=patience)
+        except subprocess.TimeoutExpired:
+            return {"failed": f"not built in {patience} s"}
     if done.returncode:
         return {"failed": done.stderr.strip()[-2000:] or f"the build ended with status {done.returncode}"}
     return {**json.loads(note.read_text()), "path": str(package), "reused": False}

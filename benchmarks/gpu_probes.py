@@ -34,8 +34,18 @@ def matmul_rate(dtype: torch.dtype, size: int = 4096) -> float:
     return 2 * size**3 / device_seconds(lambda: a @ b.T)
 
 
-def used_bytes() -> int:
-    """Of the whole card, so nothing else may allocate between two readings."""
+def _outside_torch() -> int:
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
-    return total - free
+    return total - free - torch.cuda.memory_reserved()
+
+
+def memory_needed(call: Callable[[], object]) -> int:
+    """What `call` takes from the driver and keeps, and the most that it holds of PyTorch's cached memory.
+
+    The driver reports on the whole card, so nothing else may allocate meanwhile.
+    """
+    before = _outside_torch() + torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return _outside_torch() + torch.cuda.max_memory_allocated() - before

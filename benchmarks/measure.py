@@ -15,7 +15,7 @@ import torch
 from benchmarks.cases import Case, other_inputs
 from benchmarks.contenders import COMPILERS, compile_here, load_contender
 from benchmarks.floors import count_work, measure_floor
-from benchmarks.gpu_probes import used_bytes
+from benchmarks.gpu_probes import memory_needed
 
 _SETTLE_SECONDS = 0.25  # thread pools spin for up to 0.2 s after a call, and would steal the next contender's cores
 _TURN_SECONDS = {"cpu": 0.4, "cuda": 0.03}
@@ -51,14 +51,16 @@ class Contest:
             self._results[name] = {"failed": f"{type(failure).__name__}: {failure}"[:2000]}
 
     def _check(self, name: str, build: dict[str, Any] | None, threads: int) -> None:
-        on_gpu = build is not None and self.case.device == "cuda"
-        if on_gpu:
-            torch.cuda.empty_cache()
-            before = used_bytes()
-        if build:
-            self._calls[name] = load_contender(name, build["path"], self._args, threads, self.case.arch)
-        self._calls[name]()  # the second call is the one checked, since the first may differ: it captures a graph
-        memory = {"device_bytes": used_bytes() - before} if on_gpu else {}
+        def start() -> None:
+            if build:
+                self._calls[name] = load_contender(name, build["path"], self._args, threads, self.case.arch)
+            self._calls[name]()  # the second call is the one checked, since the first may differ: it captures a graph
+
+        memory = {}
+        if build and self.case.device == "cuda":
+            memory["device_bytes"] = memory_needed(start)
+        else:
+            start()
         error = _error(self._calls[name](), self._reference)
         accurate = error <= _LOSSY_LIMITS.get(name, self._limit)
         self._results[name] = {"error": error, "accurate": accurate, "build": build, **memory}

@@ -39,7 +39,7 @@ def _arguments() -> argparse.Namespace:
     add("--rebuild", nargs="+", default=[], choices=list(COMPILERS), metavar="C", help="build these even if kept")
     add("--jobs", type=int, default=1, metavar="N", help="prepare N cases at once; they are timed one at a time")
     add("--build-only", action="store_true", help="time only the builds, each on its share of the cores")
-    add("--patience", type=int, default=3600, metavar="S", help="seconds that max-autotune may take on a case")
+    add("--patience", type=int, default=3600, metavar="S", help="seconds that a compiler may take on a case")
     add("--name", default="results", help="of the .json and .md files in --output")
     add_common_options(parser)
     arguments = parser.parse_args()
@@ -57,7 +57,7 @@ def _arguments() -> argparse.Namespace:
 
 def _build(case: Case, compiler: str, arguments: argparse.Namespace, folder: Path, cores: Cores = None) -> Result:
     alone = arguments.jobs == 1 or cores is not None
-    result = build_package(case, compiler, folder, alone, compiler not in arguments.rebuild, cores)
+    result = build_package(case, compiler, folder, alone, compiler not in arguments.rebuild, cores, arguments.patience)
     outcome = f"FAILED\n{result['failed']}" if "failed" in result else f"{result['seconds']:.1f} s"
     log(f"{case.label}: {compiler} {'kept' if result.get('reused') else 'build'}, {outcome}")
     return result
@@ -143,6 +143,8 @@ def main() -> int:
     arguments = _arguments()
     if arguments.arch == "avx2" and not AVX2_ENVIRONMENT.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, {**os.environ, **AVX2_ENVIRONMENT})
+    if arguments.device == "cuda" and arguments.jobs > 1 and not arguments.build_only:
+        os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # spares each build and load a long probe of the host's processor
     with package_folder(arguments) as folder:
         return 0 if _run(arguments, folder) else 1
 
