@@ -1,5 +1,6 @@
 """Measures the GPU's own limits, and times work on it by the device's clock."""
 
+import gc
 import statistics
 from collections.abc import Callable
 
@@ -45,6 +46,7 @@ def memory_needed(call: Callable[[], object]) -> int:
 
     The driver reports on the whole card, so nothing else may allocate meanwhile.
     """
+    gc.collect()  # else what earlier work left behind would be freed meanwhile
     before = _outside_torch() + torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     call()
