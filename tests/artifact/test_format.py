@@ -173,7 +173,7 @@ def test_a_flipped_weight_is_found_unless_the_check_is_off(built, tmp_path):
     with Artifact(built) as artifact:
         data[artifact.members["weights.bin"].offset + 3] ^= 0x80
     (tmp_path / "m.tc").write_bytes(data)
-    with pytest.raises(ArtifactError, match="weights.bin does not match its checksum"):
+    with pytest.raises(ArtifactError, match=r"weights.bin does not match its checksum"):
         load(tmp_path / "m.tc")
     assert load(tmp_path / "m.tc", verify=False)(ONES, ONES)[0].tolist() == [-8, 23, 34]
 

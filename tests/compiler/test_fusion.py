@@ -88,7 +88,7 @@ def test_batch_norm_bias_and_activation_ride_with_the_convolution():
 
 def test_a_refusal_gives_its_reason():
     _, second = planned(lambda x, y: (x @ y.t()).sum(1), x, y).plan.sites()
-    assert "a reduction cannot run inside a contraction kernel" in second.refusals[0]
+    assert "reduction work cannot run inside the contraction kernel" in second.refusals[0]
 
 
 def test_independent_branches_do_not_share_memory():

@@ -13,15 +13,16 @@ import torch
 import toolchain
 from samples.mlp import model
 from tests.support import ROOT, export
+from toolchain.errors import ArtifactError
 
 X86 = os.uname().machine == "x86_64"
 
 
-def embedded(folder, module, args, **options):
+def embedded(folder, module, args, cc="cc", **options):
     with zipfile.ZipFile(toolchain.build(export(module, args), folder / "m.tc", **options)) as archive:
         archive.extractall(folder / "m")
     shutil.copy(ROOT / "samples" / "c_client.c", folder)
-    subprocess.run(["cc", "c_client.c", "-I", "m", "m/model.so", "-o", "client"], cwd=folder, check=True)
+    subprocess.run([cc, "c_client.c", "-I", "m", "m/model.so", "-o", "client"], cwd=folder, check=True)
 
     def client(*emulator):
         return subprocess.run(
@@ -59,3 +60,32 @@ def test_an_older_processor_gets_a_message_and_no_illegal_instruction(tmp_path, 
         done = client(shutil.which("qemu-x86_64"), "-cpu", processor)
         assert done.returncode == 1
         assert f"this processor lacks {lack}: build it with --arch {advice}" in done.stderr
+
+
+class Mixed(torch.nn.Module):
+    """One kernel of each family: direct and Winograd convolution, products, attention, rows, a sort and a scan."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.conv = torch.nn.Conv2d(3, 64, 3), torch.nn.Conv2d(64, 64, 3, padding=1)
+        self.layer = torch.nn.TransformerEncoderLayer(64, 2, 96, activation="gelu", batch_first=True)
+
+    def forward(self, x):
+        tokens = self.layer(self.conv(self.stem(x).tanh()).flatten(2).transpose(1, 2))
+        return tokens.mean(1).softmax(1).sort().values.cumsum(1).log()[:, 3::8].contiguous()
+
+
+@pytest.mark.skipif(
+    not (X86 and shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-g++")),
+    reason="needs qemu-user and a cross compiler on x86-64",
+)
+def test_a_build_for_aarch64_runs_under_emulation(tmp_path):
+    torch.manual_seed(0)
+    module, x = Mixed().eval(), (torch.arange(3 * 13 * 14) % 16 / 8).view(1, 3, 13, 14)
+    client = embedded(tmp_path, module, (x,), cc="aarch64-linux-gnu-gcc", arch="neon")
+    done = client(shutil.which("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu")
+    assert done.returncode == 0, done.stderr
+    with torch.no_grad():
+        np.testing.assert_allclose(np.array(done.stdout.split("]")[1].split(), float), module(x)[0], atol=1e-4)
+    with pytest.raises(ArtifactError, match="built for aarch64, but this machine is x86_64"):
+        toolchain.load(tmp_path / "m.tc")

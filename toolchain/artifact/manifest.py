@@ -81,6 +81,8 @@ class Manifest:
     launches: tuple[Launch, ...]  # by handle
     kernels: tuple[Kernel, ...]
     build_id: str | None = None  # shared with the trace folder and the profiles of this build
+    math: str = "precise"  # or "fast"
+    quantize: str | None = None  # or "int8"
 
     def kernel(self, name: str) -> Kernel | None:
         """The kernel of that name. A fallback has none."""

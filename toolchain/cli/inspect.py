@@ -53,9 +53,15 @@ def overview(document: Document) -> list[tuple[str, str]]:
     producer = ", ".join(f"{name} {version}" for name, version in document["producer"].items())
     fallbacks = ", ".join(document["fallback_ops"])
     work = units.flops(sum(launch["flops"] for launch in launches))
+    lossy = {
+        "TF32": document["tf32"],
+        "fast math": document["math"] == "fast",
+        f"{document['quantize']} weights": document["quantize"],
+    }
+    traits = ", ".join([document["arch"], *(name for name, used in lossy.items() if used)])
     return [
         ("artifact", f"{document['artifact']}, {units.size(document['file_bytes'])}"),
-        ("device", f"{document['device']} ({document['arch']}{', TF32' * document['tf32']}) on {document['machine']}"),
+        ("device", f"{document['device']} ({traits}) on {document['machine']}"),
         (
             "work",
             f"{units.counted(len(launches), 'launch')} of {units.counted(len(document['kernels']), 'kernel')}, {work}",

@@ -83,10 +83,10 @@ def build(
     backend = backend or choose_backend(program.device, options)
     with ThreadPoolExecutor(1) as pool:
         # The runtime depends on no model, so it compiles into the cache meanwhile. Packaging reports any failure.
-        for job in native.runtime_jobs(backend.target.device):
+        for job in native.runtime_jobs(backend.target.device, backend.target.machine):
             pool.submit(native.compile_object, *job)
         if backend.target.device == "cpu":
-            pool.submit(probe_library)
+            pool.submit(probe_library, backend.target.machine)
         history = History() if options.provenance == 2 else None
         planned = plan_program(program, backend.target, Dump(options.dump), progress, history)
     if options.tune:

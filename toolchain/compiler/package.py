@@ -26,6 +26,7 @@ from toolchain.compiler.ir.program import Port, Program, Tree
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.options import Options, Progress, no_progress
 from toolchain.compiler.planning.table import buffer_table
+from toolchain.compiler.target import Target
 from toolchain.errors import BuildError, InternalError, UnsupportedError
 from toolchain.runtime.abi import ABI_VERSION
 from toolchain.trace.folder import Trace, trace_folder
@@ -52,18 +53,17 @@ def package(
     progress("Packaging", 0, 0)
     sizes = analyse_sizes(program, plan)
     wrapper = generate_wrapper(program, plan, sizes, backend, code)
-    kernel_objects = [path for name in plan.kernels for path in code[name].objects]
     described = _manifest(program, plan, sizes, backend, code, record if options.provenance else None, options)
     trace = Trace(record, wrapper, {name: code[name].source for name in plan.kernels})
     described = replace(described, build_id=trace.build_id)
     with _writing(output), ThreadPoolExecutor(1) as pool, ArtifactWriter(output) as writer:
-        library = pool.submit(_build_library, wrapper, kernel_objects, backend.target.device)
+        library = pool.submit(_build_library, wrapper, [code[name] for name in plan.kernels], backend.target)
         weights_crc32 = writer.add_aligned(members.WEIGHTS, _weight_chunks(plan))
         writer.add(members.MANIFEST, described.to_json())
         writer.add(members.HEADER, (native.RUNTIME_FOLDER / members.HEADER).read_bytes())
         writer.add(members.BUFFERS, orjson.dumps(buffer_table(plan)))
         if described.device == "cpu":
-            writer.add(members.PROBE, probe_library(described.machine))
+            writer.add(members.PROBE, probe_library(backend.target.machine))
         if program.examples is not None:
             writer.add(members.EXAMPLES, _examples(program.signature.inputs, program.examples))
         if options.provenance:
@@ -93,9 +93,12 @@ def _writing(output: Path) -> Iterator[None]:
         raise BuildError(f"cannot write {output} and its trace folder: {error.strerror or error}") from error
 
 
-def _build_library(wrapper: str, kernel_objects: Sequence[Path], device: str) -> bytes:
-    objects = native.compile_objects([native.Job(wrapper, _WRAPPER_FLAGS), *native.runtime_jobs(device)])
-    return native.link_library([*objects, *kernel_objects])
+def _build_library(wrapper: str, kernels: Sequence[KernelCode], target: Target) -> bytes:
+    flags = dict.fromkeys(flag for kernel in kernels for flag in kernel.flags)
+    folders = dict.fromkeys(folder for kernel in kernels for folder in kernel.include_dirs)
+    own = native.Job(wrapper, (*_WRAPPER_FLAGS, *flags), tuple(folders), target.machine)
+    objects = native.compile_objects([own, *native.runtime_jobs(target.device, target.machine)])
+    return native.link_library([*objects, *(path for kernel in kernels for path in kernel.objects)], target.machine)
 
 
 def _raw(tensor: torch.Tensor) -> memoryview:
@@ -204,8 +207,10 @@ def _manifest(
         producer={"toolchain": VERSION, "torch": str(torch.__version__)},
         device=target.device,
         arch=target.arch,
-        machine=os.uname().machine,
+        machine=target.machine or os.uname().machine,
         tf32=target.tf32,
+        math=options.math,
+        quantize=options.quantize,
         provenance=options.provenance,
         needs_pytorch=bool(fallbacks),
         fallback_ops=tuple(fallbacks),

@@ -17,6 +17,7 @@ PASS_MEANINGS = {
     "merge_projections": "products of the same input became one",
     "pad_channels": "its input channels were padded to whole vectors",
     "narrow_biases": "its bias is stored in 16 bits, which hold it exactly",
+    "quantize_weights": "its weights were rounded to 8 bits, with a scale for each output",
     "pack_weights": "its weights were laid out for the kernel",
 }
 

@@ -21,6 +21,8 @@ class KernelCode:
     declaration: str  # C++ for the top of the wrapper that declares the kernel's name as its device's `launch` wants it
     objects: tuple[Path, ...]  # to link into the library
     details: Mapping[str, int | str] = field(default_factory=dict)  # for the manifest: block, registers, ...
+    flags: tuple[str, ...] = ()  # that the declaration needs, if it holds the kernel's code
+    include_dirs: tuple[Path, ...] = ()
 
 
 class Backend(Protocol):

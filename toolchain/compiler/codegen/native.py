@@ -202,7 +202,7 @@ def runtime_jobs(device: str, machine: str | None = None) -> list[Job]:
 
 
 def link_library(objects: Sequence[Path], machine: str | None = None) -> bytes:
-    """A shared library that exports the C interface alone, and needs only the C library."""
+    """A shared library that exports only names of the C interface's form, and needs only the C library."""
     with tempfile.TemporaryDirectory(prefix="tc-link-") as folder:
         exports, library = Path(folder, "exports.map"), Path(folder, "model.so")
         exports.write_text("{ global: tc_abi_version; tc_model_*; local: *; };\n")

@@ -30,6 +30,13 @@ class Winner:
     hardware: str
 
 
+def unsuitable(key: str, winner: Winner) -> BuildError:
+    return BuildError(
+        f"the tuning file's schedule for {winner.kernel} does not suit that kernel. "
+        f"Remove the entry {key}, and --tune will time the kernel again."
+    )
+
+
 @contextlib.contextmanager
 def only_timer() -> Iterator[None]:
     """Waits until no other build on this machine is timing candidates, so that neither spoils the other's figures."""

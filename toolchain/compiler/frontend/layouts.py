@@ -10,7 +10,7 @@ import operator
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -151,7 +151,7 @@ class _Corrector:
             return fake
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.value)
         if op is operator.getitem:
-            item = op(*args) if changed else None
+            item = cast(Any, op)(*args) if changed else None
             return fake if item is None else item
         if isinstance(op, HigherOrderOperator) and op.name().startswith("wrap"):
             return self._region(module, node, fake)

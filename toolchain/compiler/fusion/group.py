@@ -142,7 +142,7 @@ class Group:
         """Lines up a pointwise launch or a reduction that reads what this kernel computes."""
         kernel = launch.kernel
         if kernel.kind is not Kind.POINTWISE and not (kernel.kind is self.kind is Kind.REDUCTION):
-            raise Refusal(f"a {kernel.kind} cannot run inside a {self.kind} kernel")
+            raise Refusal(f"{kernel.kind} work cannot run inside the {self.kind} kernel")
         load, buffer = self.anchor(launch)
         store = self.whole[buffer]
         variables = solve(load.offset, kernel.axes, buffer, store.offset)

@@ -42,7 +42,9 @@ def _node_problem(node: Node) -> str | None:
     if isinstance(op, g.Softmax | g.Norm) and node.dtype not in scalars.FLOATS:
         return "the operand must be float32 or float64"
     if isinstance(op, g.Matmul | g.Conv | g.Attention) and args[0].dtype is not args[1].dtype:
-        return "the operands' dtypes differ"
+        quantized = isinstance(op, g.Matmul) and args[0].dtype.is_float and args[1].dtype is DType.I8
+        if not quantized:
+            return "the operands' dtypes differ"
     if isinstance(op, g.Matmul):
         a, b = args[0].shape, args[1].shape
         if len(b) < 2 or len(a) < len(b) - 1 or _differ((*a[: len(b) - 2], a[-1]), b[:-1]):

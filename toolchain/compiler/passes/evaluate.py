@@ -183,7 +183,8 @@ def _arithmetic(op: g.Op, args: Sequence[Tensor], shape: Sequence[int]) -> Tenso
             return x * ((x * x).mean(op.dims, keepdim=True) + op.eps).rsqrt()
         case g.Matmul():
             batch = args[1].dim() - 2
-            return (x.reshape(*x.shape[:batch], math.prod(x.shape[batch:-1]), x.shape[-1]) @ args[1]).reshape(shape)
+            rows = x.reshape(*x.shape[:batch], math.prod(x.shape[batch:-1]), x.shape[-1])
+            return (rows @ args[1].to(x.dtype)).reshape(shape)
         case g.Conv():
             return _conv(op, x, args[1], shape)
         case g.Attention():

@@ -54,12 +54,12 @@ def _pack(b: Builder, weight: Node, op: g.Matmul | g.Conv, panel: int) -> Node:
     return b.view(packed, weight.shape, (group, column // panel, depth, column % panel))
 
 
-def _tied_tables(graph: Graph) -> dict[Node, Node]:
+def tied_tables(graph: Graph) -> dict[Node, Node]:
     """Each constant whose transpose is a product's weights, as with tied embeddings, with that product."""
     tables = {}
     for node in graph.nodes:
         if isinstance(node.op, g.Matmul) and node.dtype.is_float and len((weight := node.args[1]).shape) == 2:
-            transposes = weight.op == g.View(shapes.axes(weight.shape)[::-1], fill=g.Full(0.0))
+            transposes = weight.op == g.View(shapes.axes(weight.shape)[::-1], fill=g.Full(weight.dtype.convert(0)))
             if transposes and isinstance(weight.args[0].op, g.Constant) and weight.args[0].shape == weight.shape[::-1]:
                 tables[weight.args[0]] = node
     return tables
@@ -67,7 +67,7 @@ def _tied_tables(graph: Graph) -> dict[Node, Node]:
 
 def pack_weights(graph: Graph, target: Target) -> Graph:
     done: dict[tuple[Node, int], Node] = {}
-    tables = _tied_tables(graph)
+    tables = tied_tables(graph)
 
     def packed_for(b: Builder, product: Node) -> tuple[g.Op, Node]:
         assert isinstance(product.op, g.Matmul | g.Conv)

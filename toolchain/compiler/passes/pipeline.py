@@ -16,6 +16,7 @@ from toolchain.compiler.passes.folding import fold_constants
 from toolchain.compiler.passes.history import History
 from toolchain.compiler.passes.packing import pack_weights
 from toolchain.compiler.passes.projections import merge_projections
+from toolchain.compiler.passes.quantizing import quantize_weights
 from toolchain.compiler.passes.rewriting import Ledger, in_every_graph, prune
 from toolchain.compiler.passes.simplify import simplify
 from toolchain.compiler.passes.sinking import sink_weights
@@ -41,6 +42,7 @@ def optimize(
         ("merge_projections", merge_projections),
         ("pad_channels", partial(pad_channels, target=target)),
         ("narrow_biases", partial(narrow_biases, target=target)),
+        ("quantize_weights", partial(quantize_weights, target=target)),
         ("pack_weights", partial(pack_weights, target=target)),
     ]
     graph = program.graph

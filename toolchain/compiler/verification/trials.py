@@ -140,6 +140,7 @@ def _trial(
 def default_tolerance(manifest: Manifest, eager: Eager) -> float:
     """That of the model's narrowest type, since its rounding reaches every output."""
     usual = 1e-2 if manifest.tf32 else 1e-3 if manifest.device == "cuda" else 1e-4
+    usual = max(usual, 1e-3 * (manifest.math == "fast"), 0.1 * bool(manifest.quantize))
     dtypes = eager.dtypes.union(port.dtype for port in manifest.inputs + manifest.outputs)
     return max([usual, *(_HALF_TOLERANCES.get(dtype, 0) for dtype in dtypes)])
 

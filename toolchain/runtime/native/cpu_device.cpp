@@ -25,8 +25,12 @@ namespace {
 constexpr int kMostThreads = 4096;
 constexpr int kAllocationSite = -1;  // what a kernel reports when the heap refuses it; the detail is the size
 
+void parallel_on(tc_cpu* cpu, int64_t threads, int64_t count, tc_task* task, const void* context) {
+  run_tasks(reinterpret_cast<Device*>(cpu)->pool, threads, count, task, context);
+}
+
 void parallel(tc_cpu* cpu, int64_t count, tc_task* task, const void* context) {
-  run_tasks(reinterpret_cast<Device*>(cpu)->pool, count, task, context);
+  parallel_on(cpu, cpu->threads, count, task, context);
 }
 
 void record_failure(tc_cpu* cpu, int site, int64_t detail) {
@@ -53,7 +57,7 @@ Device* open_device(const tc_create_options& options, tc_error* error) {
   Device* device = static_cast<Device*>(allocate_host(sizeof(Device), error));
   if (!device) return nullptr;
   *device = {};
-  device->cpu = {options.threads > 0 ? options.threads : available_processors(), parallel, record_failure};
+  device->cpu = {options.threads > 0 ? options.threads : available_processors(), parallel, record_failure, parallel_on};
   if (start_pool(device->pool, device->cpu.threads, error)) return device;
   close_device(device);
   return nullptr;
@@ -96,6 +100,11 @@ bool launch(Run& run, int handle, tc_cpu_kernel& kernel, Buffers buffers, Intege
   int64_t start = run.microseconds ? now_nanoseconds() : 0;
   kernel(&device.cpu, buffers.begin(), integers.begin());
   if (run.microseconds) record_time(run, handle, start);
+  return check_launch(run, handle);
+}
+
+bool check_launch(Run& run, int handle) {
+  Device& device = *run.device;
   if (!device.failed) return true;
   device.failed = 0;
   if (device.failed_site != kAllocationSite) {

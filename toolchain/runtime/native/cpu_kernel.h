@@ -2,7 +2,8 @@
 #pragma once
 #include <stdint.h>
 
-// Each thread has this much scratch memory, aligned to a page. Its contents do not survive a task.
+// Each thread has this much scratch memory, aligned to a page. What a task leaves there, the thread's next
+// task of the same parallel call finds. For the thread's first task, the first eight bytes are zero.
 #define TC_SCRATCH_BYTES (4 << 20)
 
 struct tc_cpu;
@@ -13,10 +14,13 @@ typedef void tc_task(const void* context, int64_t task, void* scratch);
 struct tc_cpu {
   int threads;
   // Runs tasks 0 to count - 1, each once, on the caller and the pool, and returns when all have finished.
+  // Each thread starts on its own run of consecutive tasks, and then helps the others from the ends of theirs.
   // A single task runs on the caller, and wakes nobody.
   void (*parallel)(tc_cpu* cpu, int64_t count, tc_task* task, const void* context);
   // Reports failure `site` of the current launch. Any thread may call it; the first report is kept.
   void (*fail)(tc_cpu* cpu, int site, int64_t detail);
+  // `parallel` on no more than `threads` threads.
+  void (*parallel_on)(tc_cpu* cpu, int64_t threads, int64_t count, tc_task* task, const void* context);
 };
 
 typedef void tc_cpu_kernel(tc_cpu* cpu, void* const* buffers, const int64_t* sizes);

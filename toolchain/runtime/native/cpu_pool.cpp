@@ -22,6 +22,8 @@ constexpr int64_t kSpinInRun = 3'000'000;
 constexpr int64_t kSpinAfterRun = 200'000;
 constexpr int64_t kPoliteAfter = 30'000;
 constexpr int kPausesPerClockRead = 32;
+constexpr int64_t kMostTasks = INT_MAX;  // in one job
+constexpr uint64_t kOneFromBack = uint64_t{1} << 32;
 constexpr size_t kStackBytes = 8 << 20;
 
 template <class T>
@@ -63,27 +65,47 @@ bool spin(Ready ready, GiveUp give_up) {
   }
 }
 
-void wake(Pool& pool, int64_t count) {
+void wake_all(Pool& pool) {
   add(pool.wakeups, 1);
-  syscall(SYS_futex, &pool.wakeups, FUTEX_WAKE_PRIVATE, count < INT_MAX ? static_cast<int>(count) : INT_MAX);
+  syscall(SYS_futex, &pool.wakeups, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
-void take_part(Pool& pool, void* scratch) {
-  int64_t finished = 0;
-  for (int64_t left; (left = add(pool.unclaimed, int64_t{-1})) > 0; ++finished) {
-    pool.task(pool.context, pool.count - left, scratch);
+// A task of the owner's range, or -1.
+int64_t claim(Worker& owner, bool from_front) {
+  for (uint64_t range = load(owner.range);;) {
+    const int64_t first = range % kOneFromBack, end = range / kOneFromBack;
+    if (first >= end) return -1;
+    const uint64_t rest = from_front ? range + 1 : range - kOneFromBack;
+    if (__atomic_compare_exchange_n(&owner.range, &range, rest, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
+      return from_front ? first : end - 1;
+    }
   }
-  if (finished > 0) add(pool.unfinished, -finished);
+}
+
+void take_part(Pool& pool, int self, int workers) {
+  Worker& worker = pool.workers[self];
+  for (int k = 0; k < workers; ++k) {
+    int64_t finished = 0;
+    for (int64_t task; (task = claim(pool.workers[(self + k) % workers], k == 0)) >= 0; ++finished) {
+      if (worker.last_job != pool.job) *static_cast<int64_t*>(worker.scratch) = 0;
+      worker.last_job = pool.job;
+      pool.task(pool.context, pool.first_task + task, worker.scratch);
+    }
+    if (finished > 0 && add(pool.unfinished, -finished) == finished) return;
+  }
 }
 
 void* serve(void* argument) {
   Worker& worker = *static_cast<Worker*>(argument);
   Pool& pool = *worker.pool;
-  auto wanted = [&] { return load(pool.unclaimed) > 0 || load(pool.stopping); };
+  const int self = static_cast<int>(&worker - pool.workers);
+  uint64_t served = 0;
+  auto wanted = [&] { return load(pool.posted) != served || load(pool.stopping); };
   auto tired = [&](int64_t waited) { return waited > (load(pool.in_run) ? kSpinInRun : kSpinAfterRun); };
   while (!load(pool.stopping)) {
     if (spin(wanted, tired)) {
-      take_part(pool, worker.scratch);
+      served = load(pool.posted);
+      if (const int workers = served & 0xffff; self < workers) take_part(pool, self, workers);
       continue;
     }
     // Work that is posted after this look at `wanted` finds `sleepers` raised, and changes `wakeups`.
@@ -175,8 +197,9 @@ int64_t now_nanoseconds() {
 }
 
 bool start_pool(Pool& pool, int threads, tc_error* error) {
-  pool.workers = static_cast<Worker*>(calloc(threads, sizeof(Worker)));
-  if (!pool.workers) return fail(error, TC_ERROR_MEMORY, "out of memory");
+  pool.workers = static_cast<Worker*>(allocate_host(threads * sizeof(Worker), error));
+  if (!pool.workers) return false;
+  memset(pool.workers, 0, threads * sizeof(Worker));
   pool.threads = threads;
   for (int k = 0; k < threads; ++k) {
     pool.workers[k].pool = &pool;
@@ -189,7 +212,7 @@ bool start_pool(Pool& pool, int threads, tc_error* error) {
 void stop_pool(Pool& pool) {
   if (pool.process == getpid()) {
     store(pool.stopping, 1);
-    wake(pool, INT_MAX);
+    wake_all(pool);
     for (int k = 1; k <= pool.started; ++k) pthread_join(pool.workers[k].thread, nullptr);
   }
   for (int k = 0; k < pool.threads; ++k) free(pool.workers[k].scratch);
@@ -203,22 +226,31 @@ void begin_run(Pool& pool) {
 
 void end_run(Pool& pool) { store(pool.in_run, 0); }
 
-void run_tasks(Pool& pool, int64_t count, tc_task* task, const void* context) {
-  void* scratch = pool.workers[0].scratch;
-  if (count <= 1 || pool.started == 0) {
+void run_tasks(Pool& pool, int64_t threads, int64_t count, tc_task* task, const void* context) {
+  int64_t workers = threads < pool.started + 1 ? threads : pool.started + 1;
+  if (count < workers) workers = count;
+  if (workers <= 1) {
+    void* scratch = pool.workers[0].scratch;
+    *static_cast<int64_t*>(scratch) = 0;
     for (int64_t k = 0; k < count; ++k) task(context, k, scratch);
     return;
   }
-  pool.count = count;
-  pool.task = task;
-  pool.context = context;
-  __atomic_store_n(&pool.unfinished, count, __ATOMIC_RELAXED);
-  store(pool.unclaimed, count);
-  int sleepers = load(pool.sleepers);
-  int64_t missing = count - 1 - (pool.started - sleepers);
-  if (sleepers > 0 && missing > 0) wake(pool, missing);
-  take_part(pool, scratch);
-  spin([&] { return load(pool.unfinished) == 0; }, [](int64_t) { return false; });
+  for (int64_t first = 0; first < count; first += kMostTasks) {
+    const int64_t tasks = count - first < kMostTasks ? count - first : kMostTasks;
+    ++pool.job;
+    pool.first_task = first;
+    pool.task = task;
+    pool.context = context;
+    __atomic_store_n(&pool.unfinished, tasks, __ATOMIC_RELAXED);
+    for (int64_t k = 0; k < workers; ++k) {
+      const uint64_t range = tasks * k / workers + tasks * (k + 1) / workers * kOneFromBack;
+      __atomic_store_n(&pool.workers[k].range, range, __ATOMIC_RELEASE);
+    }
+    store(pool.posted, pool.job << 16 | static_cast<uint64_t>(workers));
+    if (load(pool.sleepers) > 0) wake_all(pool);
+    take_part(pool, 0, static_cast<int>(workers));
+    spin([&] { return load(pool.unfinished) == 0; }, [](int64_t) { return false; });
+  }
 }
 
 }  // namespace tc

@@ -1,8 +1,9 @@
 // A persistent pool of threads for many short parallel calls.
 //
-// Tasks are claimed by counting `unclaimed` down. A thread reads the job only after a successful claim, and the caller
-// cannot move on while a claimed task is unfinished, so a worker that wakes late needs no handshake: it either finds
-// nothing, or helps with whichever job is current.
+// Each worker has a range of the tasks, the same one whenever the count is the same, so that it meets data that its own
+// cache still holds, and no counter is contended. It claims them from the front, and then the others' from the back.
+// A thread reads the job only after a successful claim, and the caller cannot move on while a claimed task is
+// unfinished, so a worker that wakes late needs no handshake: it either finds nothing, or helps with the current job.
 #pragma once
 #include <pthread.h>
 
@@ -14,15 +15,18 @@ namespace tc {
 struct Pool;
 
 struct Worker {
-  Pool* pool;
+  alignas(128) uint64_t range;  // of unclaimed tasks: the first in the low half, and the end in the high half
+  alignas(128) Pool* pool;
   pthread_t thread;
   void* scratch;
+  uint64_t last_job;  // that it ran a task of
 };
 
 // All zeros is a pool that has not started. Only the functions below touch its fields.
 struct Pool {
-  alignas(128) int64_t unclaimed;
-  int64_t count;
+  alignas(128) uint64_t posted;  // the latest job's number in the high bits, and how many workers it wants in the low 16
+  uint64_t job;
+  int64_t first_task;
   tc_task* task;
   const void* context;
   alignas(128) int64_t unfinished;
@@ -48,6 +52,6 @@ void stop_pool(Pool& pool);
 void begin_run(Pool& pool);
 void end_run(Pool& pool);
 
-void run_tasks(Pool& pool, int64_t count, tc_task* task, const void* context);
+void run_tasks(Pool& pool, int64_t threads, int64_t count, tc_task* task, const void* context);
 
 }  // namespace tc

@@ -1,79 +1,64 @@
-"""Generates each kernel's C++ and compiles it, with the parts of the library that it calls."""
-
-import hashlib
-from pathlib import Path
+"""The CPU back end: C++ kernels, compiled one by one or as part of the wrapper."""
 
 from toolchain.compiler.codegen.backend import KernelCode
-from toolchain.compiler.codegen.cpp.machines import Machine, find_machine
-from toolchain.compiler.codegen.cpp.rows import emit_rows
-from toolchain.compiler.codegen.cpp.schedule import schedule
-from toolchain.compiler.codegen.cpp.syntax import Writer, memory_type
-from toolchain.compiler.codegen.cpp.tiles import emit_tiles, is_convolution_3x3
-from toolchain.compiler.codegen.native import Job, compile_objects
-from toolchain.compiler.ir import loops
-from toolchain.compiler.ir.loops import Kernel, Kind
+from toolchain.compiler.codegen.cpp import tuner
+from toolchain.compiler.codegen.cpp.machines import find_machine
+from toolchain.compiler.codegen.cpp.source import LIBRARY, Source, kernel_flags, kernel_source, library_jobs
+from toolchain.compiler.codegen.native import compile_objects, find_compiler
+from toolchain.compiler.codegen.sizes import Sizes
+from toolchain.compiler.codegen.tuning import add_winners, read_winners
+from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Options, Progress
 from toolchain.compiler.target import Target
 
-LIBRARY = Path(__file__).parent / "library"
-NAME = "TC_KERNEL_NAME"  # stands for the kernel's name, so that the source depends on the kernel alone
-
-_FLAGS = ("-O2", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fno-tree-vectorize", "-w", "-Wno-psabi")
-
-
-def kernel_source(kernel: Kernel, machine: Machine) -> str:
-    out = Writer()
-    matrix = kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION)
-    out.line(f'#include "{"matrix.h" if matrix else "vector_math.h"}"')
-    if kernel.kind is Kind.SORT:
-        out.line('#include "sort.h"')
-    out.line("using namespace tc;")
-    out.line("")
-    if matrix:
-        entry = emit_tiles(kernel, machine.lanes, out)
-    else:
-        entry = emit_rows(kernel, schedule(kernel, machine.lanes), machine.lanes, out)
-        out.line("")
-    with out.block(f'extern "C" void {NAME}(tc_cpu* cpu, void* const* buffers, const int64_t* sizes)'):
-        entry()
-    return out.text()
-
-
-def _library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:
-    parts = {Kind.CONTRACTION: ["panel", "product"], Kind.ATTENTION: ["panel", "attention"], Kind.SORT: ["sort"]}
-    files = parts.get(kernel.kind, []) + (["winograd"] if is_convolution_3x3(kernel) else [])
-    real = next((memory_type(value.dtype) for value in kernel.body if isinstance(value, loops.Aggregate)), "")
-    flags = (*_FLAGS, *machine.flags, "-ffp-contract=fast", f"-DTC_REAL={real}")
-    return [Job(f'#include "{file}.cpp"\n', flags, (LIBRARY,)) for file in files]
-
 
 class CppBackend:
     def __init__(self, options: Options) -> None:
-        self.machine = find_machine(options.arch)
-        self.target = Target("cpu", self.machine.name, self.machine.panel, min_rows=16, split_length=32768)
+        self.machine, self._options = find_machine(options.arch), options
+        if self.machine.foreign:
+            find_compiler(self.machine.foreign)
+        if options.tune:
+            tuner.check_processor(self.machine)
+        self._winners = read_winners(options.tuning, options.tune)
+        self.target = Target(
+            "cpu",
+            self.machine.name,
+            self.machine.panel,
+            min_rows=16,
+            split_length=32768,
+            machine=self.machine.foreign,
+            int8_weights=options.quantize == "int8",
+        )
+
+    def tune(self, plan: Plan, sizes: Sizes, progress: Progress) -> None:
+        found = tuner.tune_plan(plan, sizes, self.machine, self._options.math == "fast", self._winners, progress)
+        self._winners |= found
+        if self._options.tuning:
+            add_winners(self._options.tuning, found)
+
+    def _source(self, kernel: Kernel) -> Source:
+        blocking = tuner.stored_blocking(kernel, self.machine, self._winners)
+        return kernel_source(kernel, self.machine, self._options.math == "fast", str(blocking))
 
     def compile(self, plan: Plan, progress: Progress) -> dict[str, KernelCode]:
-        kernels = plan.kernels
-        sources = {name: kernel_source(kernel, self.machine) for name, kernel in kernels.items()}
-        symbols = {
-            name: f"tc_kernel_{hashlib.sha256(text.encode()).hexdigest()[:24]}" for name, text in sources.items()
-        }
-        # A product and a sum stay two roundings, as in eager, so a value that two kernels compute is the same in both.
-        flags = (*_FLAGS, *self.machine.flags, "-ffp-contract=off")
-        own = {name: Job(text.replace(NAME, symbols[name]), flags, (LIBRARY,)) for name, text in sources.items()}
-        shared = {name: _library_jobs(kernel, self.machine) for name, kernel in kernels.items()}
-        jobs = list(dict.fromkeys([*(job for needed in shared.values() for job in needed), *own.values()]))
+        inline = self._options.inline_kernels
+        sources = {name: self._source(kernel) for name, kernel in plan.kernels.items()}
+        own = {name: [] if inline else [source.job()] for name, source in sources.items()}
+        shared = {name: library_jobs(kernel, self.machine) for name, kernel in plan.kernels.items()}
+        jobs = list(dict.fromkeys(job for needed in (*shared.values(), *own.values()) for job in needed))
         objects = dict(zip(jobs, compile_objects(jobs, progress, "Compiling kernels")))
         return {
             name: KernelCode(
                 language="cpp",
-                source=sources[name].replace(NAME, name),
-                declaration=f'extern "C" tc_cpu_kernel {name} __asm__("{symbols[name]}");',
-                objects=tuple(objects[job] for job in (own[name], *shared[name])),
+                source=source.text(name),
+                declaration=source.inlined(name) if inline else source.declaration(name),
+                objects=tuple(objects[job] for job in (*own[name], *shared[name])),
+                flags=kernel_flags(self.machine) if inline else (),
+                include_dirs=(LIBRARY,) if inline else (),
             )
-            for name in kernels
+            for name, source in sources.items()
         }
 
     def grid(self, launch: Launch) -> Shape:

@@ -18,13 +18,13 @@ class Machine:
     depth: int  # steps of a panel that fit the first-level cache
 
     @property
+    def foreign(self) -> str | None:
+        """The family, if building for it here takes a cross compiler."""
+        return None if self.family == platform.machine() else self.family
+
+    @property
     def flags(self) -> tuple[str, ...]:
-        sizes = {
-            "LANES": self.lanes,
-            "PANEL": self.panel,
-            "DEPTH": self.depth,
-            "PREFETCH_LINES": max(self.panel // 16, 1),
-        }
+        sizes = {"LANES": self.lanes, "PANEL": self.panel, "DEPTH": self.depth}
         wide = ("-mprefer-vector-width=512",) if self.lanes == 16 else ()
         return (*(f"-m{feature}" for feature in self.features), *wide, *(f"-DTC_{k}={v}" for k, v in sizes.items()))
 
@@ -53,15 +53,10 @@ def _host_features() -> set[str]:
 
 def find_machine(arch: str | None) -> Machine:
     """The machine of that name, or the best one that this processor is."""
-    possible = [machine for machine in MACHINES.values() if machine.family in (None, platform.machine())]
-    if arch in (None, "native"):
+    if arch is None or arch == "native":
         features = _host_features()
-        return next(machine for machine in possible if features.issuperset(machine.features))
-    for machine in possible:
-        if machine.name == arch:
-            return machine
-    choices = ", ".join(machine.name for machine in possible)
-    hint = "; a GPU architecture needs --device cuda" if arch.startswith("sm_") else ""
-    raise BuildError(
-        f"cannot build for the CPU architecture {arch!r} on {platform.machine()}: choose one of {choices}{hint}"
-    )
+        return next(m for m in MACHINES.values() if not m.foreign and features.issuperset(m.features))
+    if arch not in MACHINES:
+        hint = "; a GPU architecture needs --device cuda" if arch.startswith("sm_") else ""
+        raise BuildError(f"cannot build for the CPU architecture {arch!r}: choose one of {', '.join(MACHINES)}{hint}")
+    return MACHINES[arch]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 
 from toolchain.compiler.codegen.cpp import syntax
 from toolchain.compiler.codegen.cpp.lanes import Emitter
@@ -12,6 +13,7 @@ from toolchain.compiler.ir.loops import Axis, Kernel, Role
 from toolchain.compiler.ir.sym import Sym
 
 WINOGRAD_CHANNELS = 64
+NARROW_TYPES = MappingProxyType({DType.BF16: "bfloat16", DType.F16: "float16", DType.I8: "int8_t"})
 
 
 def _position(axes: Sequence[Axis]) -> Sym:
@@ -78,24 +80,14 @@ class _Tiles:
                 emit.vector_loop(column, body, ranged=True, ragged=ragged)
         return name
 
-    def fill(self, name: str, k: int, rows: Sequence[Axis], column: Axis, add: bool = False) -> str:
-        """A function that writes value `k` into a block, or adds it to scores, which may end anywhere."""
+    def fill(self, name: str, k: int, rows: Sequence[Axis], column: Axis, ragged: bool = False) -> str:
+        """A function that writes value `k` into a block. A ragged block may end anywhere along a row."""
 
         def body() -> None:
             x = syntax.cast(self.emit.value(k), self.kernel.body[k].dtype, self.dtype)
-            self.out.line(f"store(line + q * W, {'load(line + q * W) + ' * add}{x});")
+            self.out.line(f"store(line + q * W, {x});")
 
-        def for_all_rows() -> None:
-            x = self.emit.value(k)
-            self.out.line(f"{self.real}* line = block.data + q * W - start;")
-            self.out.line("for (int64_t i = block.rows; i--; line += block.stride)")
-            self.out.line(f"  store(line, load(line) + {x});")
-
-        if add and self.kernel.varies[k].isdisjoint(axis.name for axis in rows):
-            with self.block_scope(name):
-                self.emit.vector_loop(column, for_all_rows, ranged=True, ragged=True)
-            return name
-        return self.block_function(name, rows, column, [k], body, ragged=add)
+        return self.block_function(name, rows, column, [k], body, ragged)
 
     def finish(self) -> str:
         def body() -> None:
@@ -107,10 +99,10 @@ class _Tiles:
         roots = [k for effect in self.kernel.effects for k in loops.reads(effect)]
         return self.block_function("finish", self.rows, self.column, roots, body)
 
-    def address(self, name: str, load: loops.Load) -> str:
+    def address(self, name: str, load: loops.Load, element: str) -> str:
         """A function that gives the address of the operand's first element in a batch."""
         emit = self.emit
-        with emit.scope(f"static const {self.real}* {name}(const Args& args, int64_t batch)"):
+        with emit.scope(f"static const {element}* {name}(const Args& args, int64_t batch)"):
             emit.unpack("args.")
             emit.decode("batch", self.batch)
             origin = {axis.name: 0 for axis in self.kernel.axes if axis.role is not Role.PARALLEL}
@@ -135,24 +127,28 @@ class _Tiles:
 
     def weights(self, number: int, dot: loops.Dot) -> str:
         k = dot.args[1]
-        if dot.panel and (load := self.plain_load(k)):
-            return f"{{{self.address(f'right{number}', load)}, nullptr, false}}"
+        if dot.panel:
+            load = self.kernel.body[k]
+            assert isinstance(load, loops.Load)
+            narrow = f"multiply_narrow_panel<{NARROW_TYPES[load.dtype]}>" if load.dtype in NARROW_TYPES else "nullptr"
+            return f"{{{self.address(f'right{number}', load, 'void')}, {load.dtype.size}, {narrow}}}"
         loads = [v for j in self.kernel.needed_for([k]) if isinstance(v := self.kernel.body[j], loops.Load)]
         transposed = any((parts := sym.linear(load.offset, self.depth.name)) and parts[0] == 1 for load in loads)
         outer, inner = (self.column, self.depth) if transposed else (self.depth, self.column)
-        return f"{{nullptr, {self.fill(f'fill_right{number}', k, [outer], inner)}, {str(transposed).lower()}}}"
+        fill = self.fill(f"fill_right{number}", k, [outer], inner)
+        return f"{{nullptr, 0, nullptr, {fill}, {str(transposed).lower()}}}"
 
-    def product(self) -> str:
+    def product(self, blocking: str) -> str:
         dots = [dot for dot in self.cores.values() if isinstance(dot, loops.Dot)]
         load = self.plain_load(dots[0].args[0])
         stride = self.row_stride(load) if load else None
         if load and stride is not None:
-            left = f"{self.address('left', load)}, {self.emit.text(stride)}, nullptr"
+            left = f"{self.address('left', load, self.real)}, {self.emit.text(stride)}, nullptr"
         else:
             left = f"nullptr, 0, {self.fill('fill_left', dots[0].args[0], self.rows, self.depth)}"
         right = ", ".join(self.weights(number, dot) for number, dot in enumerate(dots))
         sizes = [self.count(*axes) for axes in (self.batch, self.rows, [self.column], self.taps, [self.depth])]
-        product = f"{{{', '.join(sizes)}, {left}, {len(dots)}, {{{right}}}, {self.finish()}}}"
+        product = f"{{{', '.join(sizes)}, {left}, {len(dots)}, {{{right}}}, {self.finish()}, {blocking}}}"
         if is_convolution_3x3(self.kernel):
             return f"convolve_3x3(args, {product}, {self.count(self.rows[-2])}, {self.count(self.rows[-1])});"
         return f"multiply<{self.real}>(args, {product});"
@@ -164,20 +160,24 @@ class _Tiles:
             *(self.count(*axes) for axes in (self.batch, self.rows, [key], [depth], [self.column])),
             syntax.literal(self.dtype.convert(core.scale), self.dtype),
             str(core.causal).lower(),
+            str(not bias or self.kernel.varies[bias[0]].isdisjoint(axis.name for axis in self.rows)).lower(),
             self.fill("fill_queries", q, self.rows, depth),
             self.fill("fill_keys", k, [key], depth),
             self.fill("fill_values", v, [key], self.column),
-            self.fill("add_bias", bias[0], self.rows, key, add=True) if bias else "nullptr",
+            self.fill("fill_bias", bias[0], self.rows, key, ragged=True) if bias else "nullptr",
             self.finish(),
         ]
         return f"attend<{self.real}>(args, {{{', '.join(fields)}}});"
 
 
-def emit_tiles(kernel: Kernel, width: int, out: Writer) -> Callable[[], None]:
-    """Writes the block functions, and returns what writes the body of the kernel's entry."""
+def emit_tiles(kernel: Kernel, width: int, blocking: str, out: Writer) -> Callable[[], None]:
+    """Writes the block functions, and returns what writes the body of the kernel's entry.
+
+    `blocking` is C++ for a product's `Blocking`.
+    """
     tiles = _Tiles(kernel, width, out)
     core = next(iter(tiles.cores.values()))
-    call = tiles.attention(core) if isinstance(core, loops.Attend) else tiles.product()
+    call = tiles.attention(core) if isinstance(core, loops.Attend) else tiles.product(blocking)
 
     def entry() -> None:
         tiles.emit.unpack_sizes("")

@@ -16,7 +16,7 @@ from toolchain.compiler.codegen.triton.heuristics import Choice
 from toolchain.compiler.codegen.triton.rehearsal import Rehearsal
 from toolchain.compiler.codegen.triton.schedule import Schedule
 from toolchain.compiler.codegen.triton.variants import Variant, compile_variants
-from toolchain.compiler.codegen.tuning import Winner, only_timer
+from toolchain.compiler.codegen.tuning import Winner, only_timer, unsuitable
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.printing import print_kernel
@@ -51,10 +51,7 @@ class Winners:
             won = replace(choice, schedule=Schedule(**self.entries[key].schedule))
             if is_valid(kernel, won, choice.schedule, self.gpu):
                 return won
-        raise BuildError(
-            f"the tuning file's schedule for {self.entries[key].kernel} does not suit that kernel. "
-            f"Remove the entry {key}, and --tune will time the kernel again."
-        )
+        raise unsuitable(key, self.entries[key])
 
 
 def check_card(gpu: Gpu) -> None:

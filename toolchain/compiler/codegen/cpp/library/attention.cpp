@@ -1,112 +1,251 @@
 // Flash attention, for element type TC_REAL. A task takes a block of queries through the keys, a block at a time, and
-// keeps a running maximum and sum for each query, so that the scores never leave the cache.
+// keeps a running maximum and sum for each query, so that the scores never leave the cache. Keys that the causal mask
+// or a bias of -inf hides from all of a panel's queries are skipped, if they end their block.
+//
+// Lanes run along the queries: scores are [key][query], so softmax needs no step across lanes. Only a few queries, as
+// in decoding, would leave most lanes idle, and then lanes run along the keys.
 #include "matrix.h"
 
-namespace tc {
+namespace tc::kernels {
 namespace {
+namespace attention {
 
 typedef TC_REAL Real;
 typedef vec<Real> Reals;
 constexpr int64_t WIDTH = PANEL<Real>;
-constexpr int64_t KEYS = 256, SCORE_STRIDE = KEYS + 16, SCORE_ROWS = 24, MOST_QUERIES = 288;
+constexpr int64_t KEYS = 96;  // a multiple of W and of the tile's rows
+constexpr int64_t FEW_QUERIES = W / 4, MOST_QUERIES = 320;
 constexpr Real HIDDEN = -__builtin_inf();
 
 struct Work {
   const Args& args;
   const Attention<Real>& a;
-  int64_t height, blocks;
+  int64_t blocks;
 };
 
-// Turns the first `seen` of a row's `count` scores into weights, and rescales what the row has gathered so far.
-void weigh(Real* scores, int64_t seen, int64_t count, Real& peak, Real& total, Real* gathered, int64_t width) {
-  const int64_t end = round_up(count, W);
-  for (int64_t j = seen; j < end; ++j) scores[j] = HIDDEN;
-  auto greater = [](Reals x, Reals y) { return x > y ? x : y; };
-  Reals even = splat<Reals>(peak), odd = even;
-  int64_t j = 0;
-  for (; j + W < end; j += 2 * W) even = greater(load(scores + j), even), odd = greater(load(scores + j + W), odd);
-  if (j < end) even = greater(load(scores + j), even);
-  const Real highest = across_lanes(greater(even, odd), greater)[0], shift = highest == HIDDEN ? 0 : highest;
-  Reals sum = {};
-  for (j = 0; j < end; j += W) {
-    Reals weights = exp_of_nonpositive(load(scores + j) - shift);
-    store(scores + j, weights);
-    sum += weights;
-  }
-  if (highest != peak && total != 0) {
-    Reals factor = exp_of_nonpositive(splat<Reals>(peak - shift));
-    total *= factor[0];
-    for (j = 0; j < width; j += W) store(gathered + j, load(gathered + j) * factor);
-  }
-  peak = highest;
-  total += across_lanes(sum, add<Reals>)[0];
+TC_INLINE Reals greater(Reals x, Reals y) { return x > y ? x : y; }
+TC_INLINE Reals or_zero(Reals peak) { return peak == HIDDEN ? Reals{} : peak; }
+TC_INLINE Reals reciprocal_or_zero(Reals total) { return total == 0 ? Reals{} : 1 / total; }
+
+void scale(Real* data, int64_t count, int64_t step, Reals factor) {
+  for (int64_t i = 0; i < count; ++i) store(data + i * step, load(data + i * step) * factor);
 }
 
-void work(const void* context, int64_t task, void* scratch) {
+// Scratch memory, cut into parts of these sizes.
+template <int Count> struct Parts {
+  Real* at[Count];
+  int64_t total = 0, starts[Count];
+  Parts(const int64_t (&sizes)[Count]) {
+    for (int i = 0; i < Count; ++i) starts[i] = total, total += round_up(sizes[i], 16);
+  }
+  auto& in(char* memory) {
+    for (int i = 0; i < Count; ++i) at[i] = (Real*)memory + starts[i];
+    return at;
+  }
+};
+
+// Fills bias[rows][KEYS], or one row if all are the same, and returns the number of keys up to the last that is seen.
+int64_t read_bias(const Work& w, int64_t batch, int64_t query, int64_t rows, int64_t key, int64_t count, Real* bias) {
+  if (w.a.same_bias) rows = 1;
+  w.a.fill_bias(w.args, {batch, 0, query, rows, key, count, bias, KEYS});
+  for (int64_t j = (count - 1) / W * W; j >= 0; j -= W) {
+    auto seen = load(bias + j) != HIDDEN;
+    for (int64_t i = 1; i < rows; ++i) seen |= load(bias + i * KEYS + j) != HIDDEN;
+    for (int64_t l = smaller(W, count - j); l--;) {
+      if (seen[l]) return j + l + 1;
+    }
+  }
+  return 0;
+}
+
+// Turns one vector of queries' scores[count][WIDTH] into weights, and rescales what they have gathered so far.
+void weigh(Real* scores, int64_t count, Real* peak, Real* total, Real* gathered, int64_t width) {
+  const Reals before = load(peak);
+  Reals highest[4] = {before, before, before, before};
+  int64_t j = 0;
+  for (; j + 4 <= count; j += 4) TC_UNROLLED(i, 4) highest[i] = greater(load(scores + (j + i) * WIDTH), highest[i]);
+  for (; j < count; ++j) highest[0] = greater(load(scores + j * WIDTH), highest[0]);
+  const Reals now = greater(greater(highest[0], highest[1]), greater(highest[2], highest[3])), shift = or_zero(now);
+  const Reals factor = exp_of_nonpositive(before - shift);
+  Reals sum = {};
+  _Pragma("GCC unroll 2") for (j = 0; j < count; ++j) {
+    const Reals weights = exp_of_nonpositive(load(scores + j * WIDTH) - shift);
+    store(scores + j * WIDTH, weights);
+    sum += weights;
+  }
+  store(peak, now);
+  store(total, load(total) * factor + sum);
+  if (gathered) scale(gathered, width, WIDTH, factor);
+}
+
+void many_queries(const void* context, int64_t task, void* scratch) {
   const Work& w = *(const Work*)context;
   const Attention<Real>& a = w.a;
   // Later queries see more keys under a causal mask, so they go first.
-  const int64_t batch = task / w.blocks, first = (w.blocks - 1 - task % w.blocks) * w.height;
-  const int64_t rows = smaller(w.height, a.queries - first), depth = round_up(a.depth, W), width = round_up(a.width, WIDTH);
-  const int64_t sizes[] = {rows * depth, rows * width, KEYS * depth, KEYS * width, WIDTH * depth, SCORE_ROWS * SCORE_STRIDE, rows, rows};
-  int64_t needed = 0;
-  for (int64_t size : sizes) needed += round_up(size, 16);
-  Scratch memory(w.args.cpu, scratch, needed * sizeof(Real));
+  const int64_t batch = task / w.blocks;
+  const Share vectors(ceil_div(a.queries, W), w.blocks, w.blocks - 1 - task % w.blocks);
+  const int64_t panels = ceil_div(vectors.count * W, WIDTH), depth = round_up(a.depth, W), width = round_up(a.width, W);
+  Parts<9> parts({panels * depth * WIDTH, panels * width * WIDTH, panels * 2 * WIDTH, KEYS * depth, width * KEYS,
+                  larger(KEYS, WIDTH) * larger(depth, width), KEYS * WIDTH, WIDTH * KEYS, panels});
+  Scratch memory(w.args.cpu, scratch, parts.total * sizeof(Real));
   if (!memory.data) return;
-  Real* parts[8] = {(Real*)memory.data};
-  for (int i = 1; i < 8; ++i) parts[i] = parts[i - 1] + round_up(sizes[i - 1], 16);
-  auto [queries, gathered, keys, values, lying, scores, peaks, totals] = parts;
+  auto [all_queries, all_gathered, statistics, keys, values, lying, scores, bias, begun] = parts.in(memory.data);
+  const auto queries_of = [&](int64_t panel, int64_t& first) {
+    const Share own(vectors.count, panels, panel);
+    first = (vectors.first + own.first) * W;
+    return smaller(own.count * W, a.queries - first);
+  };
 
-  a.fill_queries(w.args, {batch, 0, first, rows, 0, a.depth, queries, depth});
-  for (int64_t i = 0; i < rows * depth; i += W) store(queries + i, load(queries + i) * a.scale);
-  __builtin_memset(gathered, 0, rows * width * sizeof(Real));
-  for (int64_t i = 0; i < rows; ++i) peaks[i] = HIDDEN, totals[i] = 0;
+  for (int64_t panel = 0, first; panel < panels; ++panel) {
+    const int64_t rows = queries_of(panel, first);
+    a.fill_queries(w.args, {batch, 0, first, rows, 0, a.depth, lying, depth});
+    scale(lying, rows * depth / W, W, splat<Reals>(a.scale));
+    transpose(lying, depth, rows, a.depth, all_queries + panel * depth * WIDTH, WIDTH);
+    for (int64_t i = 0; i < WIDTH; ++i) statistics[2 * panel * WIDTH + i] = HIDDEN, statistics[(2 * panel + 1) * WIDTH + i] = 0;
+    begun[panel] = false;
+  }
 
-  const int64_t last_key = a.causal ? smaller(a.keys, first + rows) : a.keys;
+  const int64_t last_key = a.causal ? smaller(a.keys, (vectors.first + vectors.count) * W) : a.keys;
   for (int64_t key = 0; key < last_key; key += KEYS) {
-    const int64_t count = smaller(KEYS, last_key - key);
-    for (int64_t j = 0; j < count; j += WIDTH) {
-      a.fill_keys(w.args, {batch, 0, key + j, smaller(WIDTH, count - j), 0, a.depth, lying, depth});
-      transpose_panel(lying, depth, smaller(WIDTH, count - j), a.depth, keys + j * depth);
-    }
-    for (int64_t e = 0; e < a.width; e += WIDTH) {
-      if (a.width - e < WIDTH) __builtin_memset(values + e * KEYS, 0, count * WIDTH * sizeof(Real));
-      a.fill_values(w.args, {batch, 0, key, count, e, smaller(WIDTH, a.width - e), values + e * KEYS, WIDTH});
-    }
-    for (int64_t i = 0; i < rows; i += SCORE_ROWS) {
-      const int64_t height = smaller(SCORE_ROWS, rows - i);
-      const int64_t visible = a.causal ? smaller(count, first + i + height - key) : count;
-      if (visible <= 0) continue;
-      for (int64_t j = 0; j < visible; j += WIDTH)
-        multiply_panel<Real>(queries + i * depth, depth, keys + j * depth, scores + j, SCORE_STRIDE, height,
-                             smaller(WIDTH, visible - j), a.depth, false, nullptr);
-      if (a.add_bias) a.add_bias(w.args, {batch, 0, first + i, height, key, visible, scores, SCORE_STRIDE});
-      for (int64_t r = i; r < i + height; ++r) {
-        int64_t seen = a.causal ? larger(smaller(visible, first + r + 1 - key), 0) : visible;
-        weigh(scores + (r - i) * SCORE_STRIDE, seen, visible, peaks[r], totals[r], gathered + r * width, a.width);
+    int64_t count = smaller(KEYS, last_key - key);
+    if (a.fill_bias && a.same_bias) count = read_bias(w, batch, 0, 1, key, count, bias);
+    bool filled = false;
+    for (int64_t panel = 0, first; panel < panels; ++panel) {
+      const int64_t rows = queries_of(panel, first);
+      int64_t seen = a.causal ? smaller(count, round_up(first + rows, W) - key) : count;
+      if (seen > 0 && a.fill_bias && !a.same_bias) seen = read_bias(w, batch, first, rows, key, seen, bias);
+      if (seen <= 0) continue;
+      if (!filled) {
+        a.fill_keys(w.args, {batch, 0, key, count, 0, a.depth, keys, depth});
+        a.fill_values(w.args, {batch, 0, key, count, 0, a.width, lying, width});
+        transpose(lying, width, count, a.width, values, KEYS);
+        filled = true;
       }
-      for (int64_t e = 0; e < a.width; e += WIDTH)
-        multiply_panel<Real>(scores, SCORE_STRIDE, values + e * KEYS, gathered + i * width + e, width, height,
-                             smaller(WIDTH, a.width - e), visible, true, nullptr);
+      Real *gathered = all_gathered + panel * width * WIDTH, *peaks = statistics + 2 * panel * WIDTH;
+      multiply_panel<Real>({keys, depth, all_queries + panel * depth * WIDTH, scores, WIDTH, seen, rows, a.depth});
+      for (int64_t i = 0; i < rows; i += W) {
+        if (a.fill_bias && a.same_bias) {
+          for (int64_t j = 0; j < seen; ++j) store(scores + j * WIDTH + i, load(scores + j * WIDTH + i) + bias[j]);
+        } else if (a.fill_bias) {
+          transpose(bias + i * KEYS, KEYS, smaller(W, rows - i), seen, lying, W);
+          for (int64_t j = 0; j < seen; ++j) store(scores + j * WIDTH + i, load(scores + j * WIDTH + i) + load(lying + j * W));
+        }
+        for (int64_t j = larger(first + i + 1 - key, 0); a.causal && j < seen; ++j) {
+          const vbool earlier = first_lanes(smaller(key + j - first - i, W));
+          store(scores + j * WIDTH + i, where(earlier, splat<Reals>(HIDDEN), load(scores + j * WIDTH + i)));
+        }
+        weigh(scores + i, seen, peaks + i, peaks + WIDTH + i, begun[panel] ? gathered + i : nullptr, a.width);
+      }
+      multiply_panel<Real>({values, KEYS, scores, gathered, WIDTH, a.width, rows, seen, begun[panel] != 0});
+      begun[panel] = true;
     }
   }
-  for (int64_t i = 0; i < rows; ++i) {
-    const Real factor = totals[i] == 0 ? 0 : 1 / totals[i];
-    for (int64_t e = 0; e < a.width; e += W) store(gathered + i * width + e, load(gathered + i * width + e) * factor);
+
+  for (int64_t panel = 0, first; panel < panels; ++panel) {
+    const int64_t rows = queries_of(panel, first);
+    Real* gathered = all_gathered + panel * width * WIDTH;
+    if (!begun[panel]) __builtin_memset(gathered, 0, width * WIDTH * sizeof(Real));
+    for (int64_t i = 0; i < rows; i += W)
+      scale(gathered + i, a.width, WIDTH, reciprocal_or_zero(load(statistics + (2 * panel + 1) * WIDTH + i)));
+    transpose(gathered, WIDTH, a.width, rows, lying, width);
+    a.finish(w.args, {batch, 0, first, rows, 0, a.width, lying, width});
   }
-  a.finish(w.args, {batch, 0, first, rows, 0, a.width, gathered, width});
 }
 
+// Lane l of the result is the sum of the lanes of vector l.
+template <int Distance> TC_INLINE Reals sum_each(Reals* vectors) {
+  TC_UNROLLED(i, Distance) {
+    trade_lanes<Distance>(vectors[i], vectors[i + Distance]);
+    vectors[i] += vectors[i + Distance];
+  }
+  if constexpr (Distance > 1) return sum_each<Distance / 2>(vectors);
+  return vectors[0];
+}
+
+// The products of a query with W keys.
+Reals score_keys(const Real* query, const Real* keys, int64_t depth, int64_t stride) {
+  Reals sums[W] = {};
+  for (int64_t d = 0; d < depth; d += W) {
+    const vbool real = first_lanes(smaller(depth - d, W));
+    const Reals part = where(real, load(query + d), Reals{});
+    TC_UNROLLED(j, W) sums[j] += part * where(real, load(keys + j * stride + d), Reals{});
+  }
+  return sum_each<W / 2>(sums);
+}
+
+void few_queries(const void* context, int64_t batch, void* scratch) {
+  const Work& w = *(const Work*)context;
+  const Attention<Real>& a = w.a;
+  const int64_t rows = a.queries, depth = round_up(a.depth, W), width = round_up(a.width, W);
+  Parts<6> parts({rows * depth, rows * width, KEYS * larger(depth, WIDTH), rows * KEYS, rows * KEYS, 2 * rows});
+  Scratch memory(w.args.cpu, scratch, parts.total * sizeof(Real));
+  if (!memory.data) return;
+  auto [queries, gathered, operand, scores, bias, statistics] = parts.in(memory.data);
+  a.fill_queries(w.args, {batch, 0, 0, rows, 0, a.depth, queries, depth});
+  scale(queries, rows * depth / W, W, splat<Reals>(a.scale));
+  __builtin_memset(gathered, 0, rows * width * sizeof(Real));
+  for (int64_t i = 0; i < rows; ++i) statistics[i] = HIDDEN, statistics[rows + i] = 0;
+
+  const int64_t last_key = a.causal ? smaller(a.keys, W) : a.keys;
+  for (int64_t key = 0; key < last_key; key += KEYS) {
+    int64_t count = smaller(KEYS, last_key - key);
+    if (a.fill_bias) count = read_bias(w, batch, 0, rows, key, count, bias);
+    if (a.causal) count = smaller(count, rows);
+    if (count == 0) continue;
+    a.fill_keys(w.args, {batch, 0, key, count, 0, a.depth, operand, depth});
+    for (int64_t i = 0; i < rows; ++i) {
+      Real *row = scores + i * KEYS, &peak = statistics[i], &total = statistics[rows + i];
+      const int64_t seen = a.causal ? smaller(count, i + 1) : count;
+      Reals highest = splat<Reals>(peak), sum = {};
+      for (int64_t j = 0; j < count; j += W) {
+        Reals some = score_keys(queries + i * depth, operand + j * depth, a.depth, depth);
+        if (a.fill_bias) some += load(bias + (a.same_bias ? 0 : i * KEYS) + j);
+        some = where(first_lanes(seen - j), some, splat<Reals>(HIDDEN));
+        store(row + j, some);
+        highest = greater(some, highest);
+      }
+      highest = across_lanes(highest, greater);
+      const Reals shift = or_zero(highest), factor = exp_of_nonpositive(peak - shift);
+      for (int64_t j = 0; j < count; j += W) {
+        store(row + j, exp_of_nonpositive(load(row + j) - shift));
+        sum += load(row + j);
+      }
+      peak = highest[0];
+      total = total * factor[0] + across_lanes(sum, add<Reals>)[0];
+      scale(gathered + i * width, width / W, W, factor);
+    }
+    for (int64_t e = 0; e < a.width; e += WIDTH) {
+      const int64_t columns = smaller(WIDTH, a.width - e);
+      a.fill_values(w.args, {batch, 0, key, count, e, columns, operand, WIDTH});
+      multiply_panel<Real>({scores, KEYS, operand, gathered + e, width, rows, columns, count, true});
+    }
+  }
+  for (int64_t i = 0; i < rows; ++i) scale(gathered + i * width, width / W, W, reciprocal_or_zero(splat<Reals>(statistics[rows + i])));
+  a.finish(w.args, {batch, 0, 0, rows, 0, a.width, gathered, width});
+}
+
+// How many blocks of queries keep the threads busiest. Each block copies the keys and values, which costs about as much
+// as another vector of queries.
+int64_t query_blocks(const Attention<Real>& a, int64_t threads) {
+  const int64_t vectors = ceil_div(a.queries, W), fewest = ceil_div(a.queries, MOST_QUERIES);
+  const auto cost = [&](int64_t blocks) { return ceil_div(a.batches * blocks, threads) * (ceil_div(vectors, blocks) + 1); };
+  int64_t best = fewest;
+  for (int64_t blocks = fewest + 1; blocks <= smaller(vectors, fewest + threads - 1); ++blocks) {
+    if (cost(blocks) < cost(best)) best = blocks;
+  }
+  return best;
+}
+
+}  // namespace attention
 }  // namespace
 
 template <class T> void attend(const Args& args, const Attention<T>& a) {
-  int64_t blocks = ceil_div(a.queries, MOST_QUERIES);
-  while (args.cpu->threads > 1 && a.batches * blocks < 4 * args.cpu->threads && a.queries / blocks > 2 * SCORE_ROWS) ++blocks;
-  const int64_t height = round_up(ceil_div(a.queries, blocks), 6);
-  Work w{args, a, height, ceil_div(a.queries, height)};
-  args.cpu->parallel(args.cpu, a.batches * w.blocks, work, &w);
+  using namespace attention;
+  const bool few = a.queries <= FEW_QUERIES;
+  const attention::Work w{args, a, few ? 1 : query_blocks(a, args.cpu->threads)};
+  args.cpu->parallel(args.cpu, a.batches * w.blocks, few ? few_queries : many_queries, &w);
 }
 
-template void attend(const Args&, const Attention<Real>&);
+template void attend(const Args&, const Attention<TC_REAL>&);
 
-}  // namespace tc
+}  // namespace tc::kernels

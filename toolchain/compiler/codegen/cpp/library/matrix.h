@@ -3,10 +3,11 @@
 #pragma once
 #include "vector_math.h"
 
-namespace tc {
+namespace tc::kernels {
 
 // Columns of a register tile, and of a panel of packed weights.
 template <class T> constexpr int64_t PANEL = TC_PANEL * 4 / sizeof(T);
+constexpr int64_t TILE_ROWS = 6;
 
 // A block of a logical matrix, and row-major memory for it. `column` is a multiple of W, and each row of the memory has
 // room for whole vectors. `tap` is the position in a convolution's window.
@@ -19,11 +20,43 @@ template <class T> struct Block {
 template <class T> using BlockFunction = void (*)(const Args&, const Block<T>&);
 template <class T> using Address = const T* (*)(const Args&, int64_t batch);
 
+// c (+)= a b, for one panel b[depth][PANEL]. Whole vectors of c are written.
+template <class T> struct Panel {
+  const T* a;
+  int64_t a_stride;
+  const void* b;
+  T* c;
+  int64_t c_stride, rows, columns, depth;
+  bool accumulate;
+  const void* upcoming;  // memory to prefetch meanwhile
+  int64_t upcoming_bytes;
+  // If set, this runs on the rows of each tile as soon as they are summed. `block` is that of all the rows.
+  BlockFunction<T> finish;
+  const Args* args;
+  const Block<T>* block;
+};
+
+// The types that packed weights may have besides the product's own.
+struct bfloat16 { uint16_t bits; };
+struct float16 { uint16_t bits; };
+
+template <class T> void multiply_panel(const Panel<T>& panel);
+// The same for a panel of narrower elements. `room` can hold it as floats.
+template <class Stored> void multiply_narrow_panel(const Panel<float>& panel, float* room);
+
 // The right operand: packed at build time, or filled as [depth][column], or as [column][depth] if `transposed`.
 template <class T> struct Weights {
-  Address<T> packed;
+  Address<void> packed;
+  int64_t element_bytes;
+  void (*narrow)(const Panel<T>&, T* room);  // if the packed elements are not Ts
   BlockFunction<T> fill;
   bool transposed;
+};
+
+// What `--tune` chooses. A zero leaves the choice to the driver.
+struct Blocking {
+  int64_t rows;   // in a block of the left operand; for Winograd's method, tiles
+  int64_t depth;  // of the part of a panel that is multiplied at a time
 };
 
 template <class T> struct Product {
@@ -34,13 +67,15 @@ template <class T> struct Product {
   int products;
   Weights<T> right[2];
   BlockFunction<T> finish;
+  Blocking blocking;
 };
 
 template <class T> struct Attention {
   int64_t batches, queries, keys, depth, width;
   T scale;
   bool causal;
-  BlockFunction<T> fill_queries, fill_keys, fill_values, add_bias, finish;
+  bool same_bias;  // for every query
+  BlockFunction<T> fill_queries, fill_keys, fill_values, fill_bias, finish;
 };
 
 template <class T> void multiply(const Args& args, const Product<T>& product);
@@ -49,31 +84,27 @@ template <class T> void attend(const Args& args, const Attention<T>& attention);
 // A product that is a 3x3 convolution of stride 1 over images of this size, with packed weights and a filled input.
 void convolve_3x3(const Args& args, const Product<float>& product, int64_t height, int64_t width);
 
-// Units of work, in blocks whose units share preparation. Workers claim long runs first, so that each keeps its block
-// and its prefetch, and short ones last, so that all end together.
-struct Units {
-  int64_t per_block, count, workers, next = 0;
-  Units(int64_t count, int64_t per_block, int64_t threads)
-      : per_block(per_block), count(count), workers(smaller(threads, count)) {}
+// to[j][i] = from[i][j], in whole squares of W. Rows of `from` beyond `rows` count as zeros.
+template <class T> void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to, int64_t to_stride);
 
-  bool claim(int64_t& first, int64_t& last) {
-    first = __atomic_load_n(&next, __ATOMIC_RELAXED);
-    do {
-      if (first >= count) return false;
-      last = workers == 1 ? count : first + larger((count - first) / (2 * workers), 1);
-      if (last - first > per_block) last -= last % per_block;
-    } while (!__atomic_compare_exchange_n(&next, &first, last, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
-    return true;
-  }
+// A part of `total` things that are dealt into `parts` as evenly as can be.
+struct Share {
+  int64_t first, count;
+  Share(int64_t total, int64_t parts, int64_t which)
+      : first(total * which / parts), count(total * (which + 1) / parts - first) {}
 };
 
-// c (+)= a b, for one panel b[depth][PANEL]. Whole vectors of c are written. `upcoming` is memory to prefetch meanwhile,
-// as large as this part of b.
-template <class T>
-void multiply_panel(const T* a, int64_t a_stride, const T* b, T* c, int64_t c_stride, int64_t rows, int64_t columns,
-                    int64_t depth, bool accumulate, const T* upcoming);
+// Trades the lanes of `a` that have the bit `Distance` in their number for those of `b` that do not.
+template <int Distance, class V> TC_INLINE void trade_lanes(V& a, V& b) {
+  V low = a, high = b;
+#ifdef __clang__
+  TC_EACH_LANE if (l & Distance) low[l] = b[l - Distance], high[l - Distance] = a[l];
+#else
+  const auto lanes = convert<decltype(a < a)>(lane_numbers());
+  low = __builtin_shuffle(a, b, lanes & Distance ? lanes + (W - Distance) : lanes);
+  high = __builtin_shuffle(a, b, lanes & Distance ? lanes + W : lanes + Distance);
+#endif
+  a = low, b = high;
+}
 
-// Turns from[PANEL][depth] into to[depth][PANEL], in whole squares of W; missing rows become zeros.
-template <class T> void transpose_panel(const T* from, int64_t stride, int64_t rows, int64_t depth, T* to);
-
-}  // namespace tc
+}  // namespace tc::kernels

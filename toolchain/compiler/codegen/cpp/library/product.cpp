@@ -1,119 +1,153 @@
 // Matrix products and convolutions, for element type TC_REAL.
 //
 // A unit of work is a block of rows times a strip of columns. The block of the left operand stays in the second-level
-// cache while panels of the right one stream past in memory order, each prefetched during the one before. The strip of
-// sums is still in the first-level cache when the epilogue reads it.
+// cache while panels of the right one stream past in memory order, each part prefetched during the one before. The
+// epilogue runs after each register tile, so that its memory traffic hides behind the next tile's arithmetic.
 #include "matrix.h"
 
-namespace tc {
+namespace tc::kernels {
 namespace {
+namespace product {
 
 typedef TC_REAL Real;
 constexpr int64_t WIDTH = PANEL<Real>;
 constexpr int64_t STRIP = WIDTH < 32 ? 32 : WIDTH;
 constexpr int64_t DEPTH = TC_DEPTH;  // of the part of a panel that stays in the first-level cache
 constexpr int64_t BLOCK_BYTES = 256 << 10, FEWEST_ROWS = 72, MOST_ROWS = 144;
+constexpr int64_t STREAM_AHEAD = 4096;       // bytes by which the prefetch leads when each weight is used by one tile only
+constexpr double WORTH_A_THREAD = 1.5e5;     // multiply-adds
+constexpr int64_t PANEL_COST_IN_ROWS = 12;  // fetching a panel takes about as long as multiplying it by this many rows
+
+// Each worker gets `each` units. The few that are left over are cut into `slices` of rows, one for each worker.
+struct Split {
+  int64_t height, blocks, units, each, slices;
+
+  Split(const Product<Real>& p, int64_t wanted_blocks, int64_t strips, int64_t workers) {
+    height = smaller(round_up(ceil_div(p.rows, wanted_blocks), TILE_ROWS), p.rows);
+    blocks = ceil_div(p.rows, height);
+    units = p.batches * blocks * strips;
+    each = units / workers;
+    slices = units % workers ? smaller(workers / (units % workers), ceil_div(height, TILE_ROWS)) : 0;
+  }
+  int64_t cost() const { return each * (height + PANEL_COST_IN_ROWS) + (slices ? height / slices + PANEL_COST_IN_ROWS : 0); }
+};
 
 struct Work {
   const Args& args;
   const Product<Real>& p;
-  int64_t height, blocks;
-  int64_t whole, slices;  // the units after the first `whole` are cut into slices of rows, so that no worker idles
-  mutable Units units;
+  int64_t strips, workers, part;
+  Split split;
 };
 
-struct Left {
-  const Real* data;
-  int64_t stride, batch, row, rows;
-};
-
-void packed_panel(const Left& a, const Real* b, int64_t depth, int64_t columns, Real* sums, const Real* next_panel) {
-  int64_t part = round_up(ceil_div(depth, ceil_div(depth, DEPTH)), 4);
-  for (int64_t k = 0; k < depth; k += part) {
-    const Real* upcoming = k + part < depth ? b + (k + part) * WIDTH : next_panel;
-    multiply_panel(a.data + k, a.stride, b + k * WIDTH, sums, STRIP, a.rows, columns, smaller(part, depth - k), k > 0, upcoming);
+// `tile` has the left operand, the sums and the epilogue of the whole depth.
+void packed_panel(const Work& w, const Weights<Real>& b, int64_t batch, int64_t column, Panel<Real> tile, Real* room) {
+  const int64_t depth = w.p.taps * w.p.depth, step = WIDTH * b.element_bytes;
+  const char *first = (const char*)b.packed(w.args, batch), *panel = first + column / WIDTH * depth * step;
+  const BlockFunction<Real> finish = tile.finish;
+  for (int64_t k = 0; k < depth; k += w.part, tile.a += w.part) {
+    const bool last = k + w.part >= depth;
+    tile.b = panel + k * step;
+    tile.depth = last ? depth - k : w.part;
+    tile.accumulate = k > 0;
+    tile.finish = last ? finish : nullptr;
+    if (tile.rows <= TILE_ROWS) {
+      tile.upcoming = panel + k * step + STREAM_AHEAD;
+      tile.upcoming_bytes = tile.depth * step;
+    } else {
+      tile.upcoming = last && column + WIDTH >= w.p.columns ? first : panel + (k + tile.depth) * step;
+      tile.upcoming_bytes = w.part * step;
+    }
+    b.narrow ? b.narrow(tile, room) : multiply_panel(tile);
   }
 }
 
-void filled_panel(const Work& w, const Left& a, const Weights<Real>& b, int64_t column, int64_t columns, Real* sums, Real* panel) {
-  Real* lying = panel + (DEPTH + W) * WIDTH;
+void filled_panel(const Work& w, const Weights<Real>& b, int64_t batch, int64_t column, Panel<Real> tile, Real* room) {
+  Real* lying = room + (DEPTH + W) * WIDTH;
+  const Real* a = tile.a;
+  const BlockFunction<Real> finish = tile.finish;
+  tile.b = room;
   for (int64_t tap = 0; tap < w.p.taps; ++tap) {
     for (int64_t k = 0; k < w.p.depth; k += DEPTH) {
-      int64_t depth = smaller(DEPTH, w.p.depth - k);
+      tile.a = a + tap * w.p.depth + k;
+      tile.depth = smaller(DEPTH, w.p.depth - k);
+      tile.accumulate = tap || k;
+      tile.finish = tap + 1 == w.p.taps && k + DEPTH >= w.p.depth ? finish : nullptr;
       if (b.transposed) {
-        b.fill(w.args, {a.batch, tap, column, columns, k, depth, lying, DEPTH + W});
-        transpose_panel(lying, DEPTH + W, columns, depth, panel);
+        b.fill(w.args, {batch, tap, column, tile.columns, k, tile.depth, lying, DEPTH + W});
+        transpose(lying, DEPTH + W, tile.columns, tile.depth, room, WIDTH);
       } else {
-        if (columns < WIDTH) __builtin_memset(panel, 0, depth * WIDTH * sizeof(Real));
-        b.fill(w.args, {a.batch, tap, k, depth, column, columns, panel, WIDTH});
+        b.fill(w.args, {batch, tap, k, tile.depth, column, tile.columns, room, WIDTH});
       }
-      multiply_panel<Real>(a.data + tap * w.p.depth + k, a.stride, panel, sums, STRIP, a.rows, columns, depth, tap || k, nullptr);
+      multiply_panel(tile);
     }
   }
 }
 
-void work(const void* context, int64_t, void* scratch) {
+void work(const void* context, int64_t task, void* scratch) {
   const Work& w = *(const Work*)context;
   const Product<Real>& p = w.p;
-  const int64_t depth = p.taps * p.depth, stride = round_up(depth + W, 16);
-  const int64_t sums_size = MOST_ROWS * STRIP, panel_size = 2 * (DEPTH + W) * WIDTH;
-  Scratch memory(w.args.cpu, scratch, (2 * sums_size + panel_size + (p.left ? 0 : w.height * stride)) * sizeof(Real));
-  if (!memory.data) return;
-  Real *sums = (Real*)memory.data, *panel = sums + 2 * sums_size, *filled = panel + panel_size;
+  const Split& split = w.split;
+  const int64_t tasks_each = split.each + (split.slices > 0), worker = task / tasks_each;
+  const bool sliced = task % tasks_each == split.each;
+  const int64_t unit = sliced ? split.each * w.workers + worker / split.slices : worker * split.each + task % tasks_each;
+  if (unit >= split.units) return;
+  const int64_t block = unit / w.strips, batch = block / split.blocks, row = block % split.blocks * split.height;
+  const int64_t rows = smaller(split.height, p.rows - row);
+  const Share slice(rows, sliced ? split.slices : 1, sliced ? worker % split.slices : 0);
+  if (slice.count == 0) return;
 
-  Left held{nullptr, 0, -1};
-  for (int64_t claimed, last; w.units.claim(claimed, last);) {
-    for (; claimed < last; ++claimed) {
-      const int64_t cut = claimed - w.whole, unit = cut < 0 ? claimed : w.whole + cut / w.slices;
-      const int64_t block = unit / w.units.per_block, batch = block / w.blocks, row = block % w.blocks * w.height;
-      const int64_t column = unit % w.units.per_block * STRIP, columns = smaller(STRIP, p.columns - column);
-      if (batch != held.batch || row != held.row) {
-        held = {filled, stride, batch, row, smaller(w.height, p.rows - row)};
-        if (p.left) held.data = p.left(w.args, batch) + row * p.left_stride, held.stride = p.left_stride;
-        for (int64_t tap = 0; !p.left && tap < p.taps; ++tap)
-          p.fill_left(w.args, {batch, tap, row, held.rows, 0, p.depth, filled + tap * p.depth, stride});
-      }
-      const int64_t from = cut < 0 ? 0 : held.rows * (cut % w.slices) / w.slices;
-      const int64_t to = cut < 0 ? held.rows : held.rows * (cut % w.slices + 1) / w.slices;
-      const Left a{held.data + from * held.stride, held.stride, batch, row + from, to - from};
-      if (a.rows == 0) continue;
-      if (depth == 0) __builtin_memset(sums, 0, 2 * sums_size * sizeof(Real));
-      for (int64_t at = column; depth && at < column + columns; at += WIDTH) {
-        for (int which = 0; which < p.products; ++which) {
-          const Weights<Real>&b = p.right[which], &following = p.right[(which + 1) % p.products];
-          Real* into = sums + which * sums_size + (at - column);
-          int64_t width = smaller(WIDTH, p.columns - at), next = which + 1 < p.products ? at : at + WIDTH;
-          if (!b.packed) {
-            filled_panel(w, a, b, at, width, into, panel);
-            continue;
-          }
-          const Real* next_panel = following.packed ? following.packed(w.args, a.batch) + (next < p.columns ? next : 0) * depth : nullptr;
-          packed_panel(a, b.packed(w.args, a.batch) + at * depth, depth, width, into, next_panel);
-        }
-      }
-      p.finish(w.args, {a.batch, 0, a.row, a.rows, column, columns, sums, STRIP, sums + sums_size});
+  const int64_t depth = p.taps * p.depth, stride = p.left ? p.left_stride : round_up(depth + W, 16);
+  const int64_t sums_size = split.height * STRIP, room_size = 2 * (larger(DEPTH, w.part) + W) * WIDTH;
+  Scratch memory(w.args.cpu, scratch, (2 * sums_size + room_size + (p.left ? 0 : split.height * stride)) * sizeof(Real));
+  if (!memory.data) return;
+  Real *sums = (Real*)memory.data, *room = sums + 2 * sums_size, *filled = room + room_size;
+  if (!p.left && !memory.holds(block)) {
+    for (int64_t tap = 0; tap < p.taps; ++tap)
+      p.fill_left(w.args, {batch, tap, row + slice.first, slice.count, 0, p.depth, filled + slice.first * stride + tap * p.depth, stride});
+    memory.hold(sliced ? -1 : block);
+  }
+  const Real* left = (p.left ? p.left(w.args, batch) + row * stride : filled) + slice.first * stride;
+
+  const int64_t column = unit % w.strips * STRIP, end = smaller(column + STRIP, p.columns);
+  const Block<Real> result{batch, 0, row + slice.first, slice.count, column, end - column, sums, STRIP, sums + sums_size};
+  if (depth == 0) {
+    __builtin_memset(sums, 0, 2 * sums_size * sizeof(Real));
+    return p.finish(w.args, result);
+  }
+  for (int64_t at = column; at < end; at += WIDTH) {
+    for (int which = 0; which < p.products; ++which) {
+      Panel<Real> tile{left, stride, nullptr, sums + which * sums_size + (at - column), STRIP, slice.count, smaller(WIDTH, end - at)};
+      if (at + WIDTH >= end && which + 1 == p.products) tile.finish = p.finish, tile.args = &w.args, tile.block = &result;
+      (p.right[which].packed ? packed_panel : filled_panel)(w, p.right[which], batch, at, tile, room);
     }
   }
 }
 
+int64_t block_height(const Product<Real>& p, int64_t row_bytes) {
+  int64_t height = smaller(larger(BLOCK_BYTES / row_bytes, FEWEST_ROWS), MOST_ROWS);
+  if (p.rows <= MOST_ROWS) height = p.rows;  // the weights then pass only once
+  if (p.blocking.rows) height = p.blocking.rows;
+  return p.left ? height : smaller(height, larger(TC_SCRATCH_BYTES / 2 / row_bytes, TILE_ROWS));
+}
+
+}  // namespace product
 }  // namespace
 
 template <class T> void multiply(const Args& args, const Product<T>& p) {
+  using namespace product;
   const int64_t depth = larger(p.taps * p.depth, 1), strips = ceil_div(p.columns, STRIP);
-  const double operations = double(p.batches) * larger(p.rows, 4) * p.columns * depth * p.products;
-  const int64_t workers = operations < 1.5e5 * args.cpu->threads ? larger(int64_t(operations / 1.5e5), 1) : args.cpu->threads;
-  int64_t height = smaller(larger(BLOCK_BYTES / (depth * int64_t(sizeof(T))), FEWEST_ROWS), MOST_ROWS);
-  if (p.rows <= MOST_ROWS) height = p.rows;  // the weights then pass only once
-  if (!p.left) height = smaller(height, larger(TC_SCRATCH_BYTES / 2 / (depth * int64_t(sizeof(T))), 6));
-  while (height > 24 && p.batches * ceil_div(p.rows, height) * strips < 4 * workers && workers > 1) height = ceil_div(height, 2);
-  height = smaller(round_up(ceil_div(p.rows, ceil_div(p.rows, height)), 6), p.rows);
-  const int64_t blocks = ceil_div(p.rows, height);
-  const int64_t units = p.batches * blocks * strips, odd = units % workers;
-  const int64_t slices = odd ? larger(smaller(workers / odd, height / 6), 1) : 1;
-  Work w{args, p, height, blocks, units - odd, slices, Units(units - odd + odd * slices, strips, workers)};
-  args.cpu->parallel(args.cpu, w.units.workers, work, &w);
+  const double worthwhile = double(p.batches) * larger(p.rows, 4) * p.columns * depth * p.products / WORTH_A_THREAD;
+  const int64_t workers = worthwhile < args.cpu->threads ? larger(int64_t(worthwhile), 1) : args.cpu->threads;
+  const int64_t fewest = ceil_div(p.rows, block_height(p, depth * sizeof(T)));
+  Split best(p, fewest, strips, workers);
+  for (int64_t blocks = fewest + 1; best.each < 8 && blocks < fewest + smaller(workers, p.rows / 24); ++blocks) {
+    if (Split other(p, blocks, strips, workers); other.cost() < best.cost()) best = other;
+  }
+  const int64_t part = round_up(ceil_div(depth, ceil_div(depth, p.blocking.depth ? p.blocking.depth : DEPTH)), 4);
+  const product::Work w{args, p, strips, workers, part, best};
+  args.cpu->parallel_on(args.cpu, workers, workers * (best.each + (best.slices > 0)), product::work, &w);
 }
 
-template void multiply(const Args&, const Product<Real>&);
+template void multiply(const Args&, const Product<TC_REAL>&);
 
-}  // namespace tc
+}  // namespace tc::kernels

@@ -1,6 +1,6 @@
 #include "sort.h"
 
-namespace tc {
+namespace tc::kernels {
 namespace {
 
 constexpr int64_t RUN = 16, FEW = 64;
@@ -34,4 +34,4 @@ void rank_keys(const uint64_t* keys, int64_t count, int64_t wanted, int64_t* ord
   if (from != order) __builtin_memcpy(order, from, count * sizeof *order);
 }
 
-}  // namespace tc
+}  // namespace tc::kernels

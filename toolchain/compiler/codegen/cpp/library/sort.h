@@ -2,7 +2,7 @@
 #pragma once
 #include "vector.h"
 
-namespace tc {
+namespace tc::kernels {
 
 template <class V> TC_INLINE vu64 sort_key(V x, bool descending) {
   constexpr uint64_t top = uint64_t(1) << 63;
@@ -21,4 +21,4 @@ template <class V> TC_INLINE vu64 sort_key(V x, bool descending) {
 // `wanted` are certain to be right. `spare` has room for `count` positions.
 void rank_keys(const uint64_t* keys, int64_t count, int64_t wanted, int64_t* order, int64_t* spare);
 
-}  // namespace tc
+}  // namespace tc::kernels

@@ -6,8 +6,9 @@
 
 #define TC_INLINE static inline __attribute__((always_inline))
 #define TC_EACH_LANE _Pragma("GCC unroll 16") for (int l = 0; l < W; ++l)
+#define TC_UNROLLED(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < n; ++i)
 
-namespace tc {
+namespace tc::kernels {
 
 constexpr int W = TC_LANES;
 
@@ -140,14 +141,36 @@ template <bool Largest, class V> TC_INLINE vi64 best_position(V best, vi64 posit
   return splat<vi64>(position[winner]);
 }
 
-TC_INLINE vf32 from_bfloat16(vbf16 h) { return bits<vf32>(convert<vu32>(h) << 16); }
+// GCC would convert these in halves, or lane by lane.
+TC_INLINE vi32 widen(vi8 x) {
+#if TC_LANES == 16 && __has_builtin(__builtin_ia32_pmovsxbd512_mask)
+  return __builtin_ia32_pmovsxbd512_mask(bits<vec<char>>(x), vi32{}, -1);
+#elif TC_LANES == 8 && __has_builtin(__builtin_ia32_pmovsxbd256)
+  return __builtin_ia32_pmovsxbd256(bits<vector_of<char, 16>::type>(vector_of<int64_t, 2>::type{bits<int64_t>(x)}));
+#else
+  return convert<vi32>(x);
+#endif
+}
+TC_INLINE vu32 widen(vu16 x) {
+#if TC_LANES == 16 && __has_builtin(__builtin_ia32_pmovzxwd512_mask)
+  return bits<vu32>(__builtin_ia32_pmovzxwd512_mask(bits<vi16>(x), vi32{}, -1));
+#elif TC_LANES == 8 && __has_builtin(__builtin_ia32_pmovzxwd256)
+  return bits<vu32>(__builtin_ia32_pmovzxwd256(bits<vi16>(x)));
+#else
+  return convert<vu32>(x);
+#endif
+}
+
+TC_INLINE vf32 from_bfloat16(vbf16 h) { return bits<vf32>(widen(h) << 16); }
 TC_INLINE vbf16 to_bfloat16(vf32 x) {
   vu32 u = bits<vu32>(x);
   vu32 rounded = (u + 0x7fffu + ((u >> 16) & 1u)) >> 16;
   return convert<vu16>(x != x ? splat<vu32>(0x7fc0) : rounded);
 }
 TC_INLINE vf32 from_float16(vf16 h) {
-#if TC_LANES == 8 && defined(__F16C__) && __has_builtin(__builtin_ia32_vcvtph2ps256)
+#if TC_LANES == 16 && __has_builtin(__builtin_ia32_vcvtph2ps512_mask)
+  return __builtin_ia32_vcvtph2ps512_mask(bits<vi16>(h), vf32{}, -1, 4);
+#elif TC_LANES == 8 && defined(__F16C__) && __has_builtin(__builtin_ia32_vcvtph2ps256)
   return __builtin_ia32_vcvtph2ps256(bits<vi16>(h));
 #else
   vu32 wide = convert<vu32>(h), magnitude = wide & 0x7fffu;
@@ -207,13 +230,17 @@ template <class V> TC_INLINE V shift_right(V a, V n) {
 struct Scratch {
   char* data;
   void* owned = nullptr;
-  Scratch(tc_cpu* cpu, void* scratch, int64_t bytes) : data((char*)scratch) {
-    if (bytes <= TC_SCRATCH_BYTES) return;
+  int64_t& note;
+  Scratch(tc_cpu* cpu, void* scratch, int64_t bytes) : data((char*)scratch + 64), note(*(int64_t*)scratch) {
+    if (bytes + 64 <= TC_SCRATCH_BYTES) return;
     owned = __builtin_malloc(bytes + 64);
     data = owned ? (char*)round_up((int64_t)owned, 64) : nullptr;
     if (!owned) cpu->fail(cpu, OUT_OF_MEMORY, bytes);
   }
+  // A task may leave something in the memory for the thread's next task of the launch. A negative number is nothing.
+  void hold(int64_t what) { note = what + 1; }
+  bool holds(int64_t what) const { return !owned && note == what + 1; }
   ~Scratch() { __builtin_free(owned); }
 };
 
-}  // namespace tc
+}  // namespace tc::kernels

@@ -1,9 +1,10 @@
 // Floating-point functions. The ones that models spend time in are polynomials, fitted for least maximum relative
 // error and good to a few units in the last place of a float32. All others, and float64, call the C library by lane.
+// TC_FAST_MATH picks shorter polynomials for exp, erf and tanh; docs/performance.md gives their errors.
 #pragma once
 #include "vector.h"
 
-namespace tc {
+namespace tc::kernels {
 
 TC_INLINE vf32 fma(vf32 a, vf32 b, vf32 c) {
 #if __has_builtin(__builtin_elementwise_fma) && (defined(__FMA__) || defined(__aarch64__))
@@ -70,6 +71,16 @@ template <class V> TC_INLINE V trunc(V x) { return with_sign_of(floor(magnitude(
 constexpr float SHIFTER = 0x1.8p23f;
 constexpr float LOG2_E = 1.44269504f;
 
+#ifdef TC_FAST_MATH
+TC_INLINE vf32 exp(vf32 x) {
+  vf32 power = x * LOG2_E;
+  power = power < -127.0f ? splat<vf32>(-127.0f) : power;  // these two exponents are those of zero and infinity
+  power = power > 128.0f ? splat<vf32>(128.0f) : power;
+  vf32 shifted = power + (SHIFTER + 127), fraction = power - (shifted - (SHIFTER + 127));
+  vf32 mantissa = polynomial(fraction, 1.0f, 0.693124187f, 0.240240986f, 0.0559064813f, 0.00958287326f);
+  return mantissa * bits<vf32>(bits<vi32>(shifted) << 23);
+}
+#else
 TC_INLINE vf32 exp(vf32 x) {
   x = x < -104.0f ? splat<vf32>(-104.0f) : x;
   x = x > 89.0f ? splat<vf32>(89.0f) : x;
@@ -79,13 +90,24 @@ TC_INLINE vf32 exp(vf32 x) {
   vi32 n = bits<vi32>(shifted) - bits<int32_t>(SHIFTER), half = n >> 1;  // two factors reach the subnormals and infinity
   return mantissa * bits<vf32>((half + 127) << 23) * bits<vf32>((n - half + 127) << 23);
 }
+#endif
+
+TC_INLINE vf32 exp2_near_zero(vf32 x) {
+  return polynomial(x, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f);
+}
 
 // exp for x <= 0, as attention needs it: the error stays under an ulp of exp(0). What would be subnormal, and slow in
 // the product that follows, is zero.
 TC_INLINE vf32 exp_of_nonpositive(vf32 x) {
-  vf32 power = x * LOG2_E, shifted = power + (SHIFTER + 127), fraction = power - (shifted - (SHIFTER + 127));
-  vf32 mantissa = polynomial(fraction, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f);
+  vf32 power = x * LOG2_E;
+#if TC_LANES == 16 && defined(__AVX512DQ__) && !defined(__clang__)
+  vf32 fraction = __builtin_ia32_reduceps512_mask(power, 8, vf32{}, -1), mantissa = exp2_near_zero(fraction);
+  auto kept = __builtin_ia32_cmpps512_mask(x, splat<vf32>(-80.0f), 21 /* not less */, -1, 4);
+  return __builtin_ia32_scalefps512_mask(mantissa, power - fraction, vf32{}, kept, 4);
+#else
+  vf32 shifted = power + (SHIFTER + 127), mantissa = exp2_near_zero(power - (shifted - (SHIFTER + 127)));
   return bits<vf32>(bits<vi32>(mantissa * bits<vf32>(bits<vi32>(shifted) << 23)) & ~(x < -80.0f));
+#endif
 }
 TC_INLINE vf64 exp_of_nonpositive(vf64 x) { return exp(x); }
 
@@ -108,6 +130,16 @@ TC_INLINE vf32 saturating(vf32 x, vf32 ratio, float edge) {
   vf32 size = magnitude(x), result = size * ratio;
   return with_sign_of((size > edge) | (result > 1.0f) ? splat<vf32>(1.0f) : result, x);
 }
+#ifdef TC_FAST_MATH
+TC_INLINE vf32 erf(vf32 x) {
+  vf32 s = x * x, above = polynomial(s, 1.1283322f, 0.179963884f, 0.0296060915f);
+  return saturating(x, above / polynomial(s, 1.0f, 0.492149971f, 0.0920324369f, 0.00350814564f), 2.9f);
+}
+TC_INLINE vf32 tanh(vf32 x) {
+  vf32 s = x * x, above = polynomial(s, 0.999990926f, 0.114450564f, 0.00149007217f);
+  return saturating(x, above / polynomial(s, 1.0f, 0.447723309f, 0.0174671477f, 5.47188786e-05f), 6.2f);
+}
+#else
 TC_INLINE vf32 erf(vf32 x) {
   vf32 s = x * x;
   vf32 above = polynomial(s, 1.12837911f, 0.190783471f, 0.0527902395f, 0.00377959409f, 0.00028480831f, 2.04197408e-06f);
@@ -120,5 +152,6 @@ TC_INLINE vf32 tanh(vf32 x) {
   vf32 below = polynomial(s, 1.0f, 0.467130363f, 0.0258710813f, 0.000328309659f, 7.76203876e-07f);
   return saturating(x, above / below, 9.01f);
 }
+#endif
 
-}  // namespace tc
+}  // namespace tc::kernels

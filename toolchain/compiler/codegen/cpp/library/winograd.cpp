@@ -5,16 +5,15 @@
 // The method would spread an infinity or NaN over its whole tile. If one appears, the direct product runs instead.
 #include "matrix.h"
 
-namespace tc {
+namespace tc::kernels {
 namespace {
+namespace winograd {
 
 constexpr int64_t WIDTH = PANEL<float>;
 constexpr int64_t CHANNELS = WIDTH < 64 ? 64 : 32;  // transformed at a time
-constexpr int64_t MOST_TILES = 54;
+constexpr int64_t MOST_TILES = 30;
 constexpr int64_t PAD = 16;  // keeps the 36 planes out of each other's cache sets
 constexpr float A = 0.625f, B = 1.5f, AA = A * A, BB = B * B;
-
-#define TC_UNROLLED(i, n) _Pragma("GCC unroll 6") for (int i = 0; i < n; ++i)
 
 struct Six {
   vf32 at[6];
@@ -44,8 +43,7 @@ TC_INLINE Six gather_outputs(const Six& in) {
 struct Work {
   const Args& args;
   const Product<float>& p;
-  int64_t height, width, down, across, tiles, block, blocks;
-  mutable Units units;
+  int64_t height, width, down, across, tiles, blocks, panels;
   mutable bool spoilt;
 };
 
@@ -71,8 +69,10 @@ void read_line(const Work& w, int64_t batch, int64_t image, int64_t y, int64_t x
   }
 }
 
+// `to` is [channels / CHANNELS][36][plane], so that the products read it from start to end.
 void transform_input(const float* patch, int64_t line, int64_t depth, float* to, int64_t plane) {
   for (int64_t c = 0; c < depth; c += W) {
+    float* out = to + c / CHANNELS * 36 * plane + c % CHANNELS;
     Six columns[6];
     for (int j = 0; j < 6; ++j) {
       Six d;
@@ -83,7 +83,7 @@ void transform_input(const float* patch, int64_t line, int64_t depth, float* to,
       Six d;
       TC_UNROLLED(j, 6) d.at[j] = columns[j].at[i];
       d = spread_input(d);
-      TC_UNROLLED(j, 6) store(to + (i * 6 + j) * plane + c, d.at[j]);
+      TC_UNROLLED(j, 6) store(out + (i * 6 + j) * plane, d.at[j]);
     }
   }
 }
@@ -92,11 +92,12 @@ constexpr int64_t WEIGHT_PLANE = CHANNELS * WIDTH + PAD;
 
 // One row of the 6x6 at a time, so that the six planes are still in the first-level cache when they are multiplied.
 template <int Row> void transform_weights(const float* from, int64_t tap, int64_t count, float* to) {
+  const int64_t plane = WEIGHT_PLANE;
   for (int64_t k = 0; k < count; k += W) {
     vf32 g[3];
     TC_UNROLLED(j, 3) g[j] = spread_weights(load(from + j * tap + k), load(from + (3 + j) * tap + k), load(from + (6 + j) * tap + k)).at[Row];
     Six u = spread_weights(g[0], g[1], g[2]);
-    TC_UNROLLED(j, 6) store(to + j * WEIGHT_PLANE + k, u.at[j]);
+    TC_UNROLLED(j, 6) store(to + j * plane + k, u.at[j]);
   }
 }
 constexpr decltype(&transform_weights<0>) WEIGHT_ROWS[] = {transform_weights<0>, transform_weights<1>, transform_weights<2>,
@@ -123,72 +124,67 @@ vf32 transform_output(const float* from, int64_t plane, int64_t columns, float* 
   return poison;
 }
 
-void work(const void* context, int64_t, void* scratch) {
+void work(const void* context, int64_t task, void* scratch) {
   const Work& w = *(const Work*)context;
   const Product<float>& p = w.p;
-  const int64_t depth = p.depth, stride = depth + PAD, pixels = 4 * smaller(w.block, w.across) + 2;
-  const int64_t input_plane = w.block * stride + PAD, sum_plane = w.block * WIDTH + PAD;
-  const int64_t line = pixels * larger(depth, WIDTH) + PAD;
-  Scratch memory(w.args.cpu, scratch, (36 * (input_plane + sum_plane) + 6 * (WEIGHT_PLANE + line)) * sizeof(float));
+  const int64_t block = task / w.panels, batch = block / w.blocks, column = task % w.panels * WIDTH;
+  const int64_t depth = p.depth, columns = smaller(WIDTH, p.columns - column), most = ceil_div(w.tiles, w.blocks);
+  const Share tiles(w.tiles, w.blocks, block % w.blocks);
+  const int64_t first = tiles.first, end = first + tiles.count;
+  const int64_t input_plane = most * CHANNELS + PAD, sum_plane = most * WIDTH + PAD, input_size = ceil_div(depth, CHANNELS) * 36 * input_plane;
+  const int64_t line = (4 * smaller(most, w.across) + 2) * larger(depth, WIDTH) + PAD;
+  Scratch memory(w.args.cpu, scratch, (input_size + 36 * sum_plane + 6 * (WEIGHT_PLANE + line)) * sizeof(float));
   if (!memory.data) return;
-  float *inputs = (float*)memory.data, *sums = inputs + 36 * input_plane;
+  float *inputs = (float*)memory.data, *sums = inputs + input_size;
   float *weights = sums + 36 * sum_plane, *lines = weights + 6 * WEIGHT_PLANE;
 
+  for (int64_t tile = first; tile < end && !memory.holds(block);) {
+    const Run run = run_at(w, tile, end);
+    for (int i = 0; i < 6; ++i) read_line(w, batch, run.image, run.y + i, run.x, 4 * run.count + 2, lines + i * line);
+    for (int64_t t = 0; t < run.count; ++t, ++tile)
+      transform_input(lines + 4 * t * depth, line, depth, inputs + (tile - first) * CHANNELS, input_plane);
+  }
+  memory.hold(block);
+
+  const float *start = (const float*)p.right[0].packed(w.args, batch), *panel = start + column * 9 * depth;
+  const float* next_panel = column + WIDTH < p.columns ? panel + 9 * depth * WIDTH : start;
+  for (int64_t k = 0; k < depth; k += CHANNELS, inputs += 36 * input_plane) {
+    const int64_t count = smaller(CHANNELS, depth - k), quarter = CHANNELS * WIDTH / 4;
+    const float* upcoming = k + count < depth ? panel + (k + count) * WIDTH : next_panel;
+    for (int at = 0; at < 36; ++at) {  // each product prefetches a quarter of one tap's next weights
+      if (at % 6 == 0) WEIGHT_ROWS[at / 6](panel + k * WIDTH, depth * WIDTH, count * WIDTH, weights);
+      multiply_panel<float>({inputs + at * input_plane, CHANNELS, weights + at % 6 * WEIGHT_PLANE, sums + at * sum_plane, WIDTH,
+                             tiles.count, columns, count, k > 0, upcoming + at / 4 * depth * WIDTH + at % 4 * quarter, 4 * quarter});
+    }
+  }
+
   vf32 poison = {};
-  int64_t held = -1;
-  for (int64_t unit, last; w.units.claim(unit, last);) {
-    for (; unit < last; ++unit) {
-      const int64_t block = unit / w.units.per_block, column = unit % w.units.per_block * WIDTH;
-      const int64_t batch = block / w.blocks, first = block % w.blocks * w.block, end = smaller(first + w.block, w.tiles);
-      const int64_t columns = smaller(WIDTH, p.columns - column);
-      for (int64_t tile = first; block != held && tile < end;) {
-        const Run run = run_at(w, tile, end);
-        for (int i = 0; i < 6; ++i) read_line(w, batch, run.image, run.y + i, run.x, 4 * run.count + 2, lines + i * line);
-        for (int64_t t = 0; t < run.count; ++t, ++tile)
-          transform_input(lines + 4 * t * depth, line, depth, inputs + (tile - first) * stride, input_plane);
-      }
-      held = block;
-
-      const float* panel = p.right[0].packed(w.args, batch) + column * 9 * depth;
-      for (int64_t k = 0; k < depth; k += CHANNELS) {
-        const int64_t count = smaller(CHANNELS, depth - k);
-        const float* upcoming = k + count < depth ? panel + (k + count) * WIDTH : panel + 9 * depth * WIDTH;
-        for (int at = 0; at < 36; ++at) {
-          if (at % 6 == 0) WEIGHT_ROWS[at / 6](panel + k * WIDTH, depth * WIDTH, count * WIDTH, weights);
-          multiply_panel<float>(inputs + at * input_plane + k, stride, weights + at % 6 * WEIGHT_PLANE, sums + at * sum_plane, WIDTH,
-                                end - first, columns, count, k > 0, at % 4 ? nullptr : upcoming + at / 4 * depth * WIDTH);
-        }
-      }
-
-      for (int64_t tile = first; tile < end;) {
-        const Run run = run_at(w, tile, end);
-        for (int64_t t = 0; t < run.count; ++t, ++tile)
-          poison += transform_output(sums + (tile - first) * WIDTH, sum_plane, columns, lines + 4 * t * WIDTH, line);
-        for (int64_t i = 0; i < smaller(4, w.height - run.y); ++i) {
-          const int64_t row = (run.image * w.height + run.y + i) * w.width + run.x;
-          p.finish(w.args, {batch, 0, row, smaller(4 * run.count, w.width - run.x), column, columns, lines + i * line, WIDTH});
-        }
-      }
+  for (int64_t tile = first; tile < end;) {
+    const Run run = run_at(w, tile, end);
+    for (int64_t t = 0; t < run.count; ++t, ++tile)
+      poison += transform_output(sums + (tile - first) * WIDTH, sum_plane, columns, lines + 4 * t * WIDTH, line);
+    for (int64_t i = 0; i < smaller(4, w.height - run.y); ++i) {
+      const int64_t row = (run.image * w.height + run.y + i) * w.width + run.x;
+      p.finish(w.args, {batch, 0, row, smaller(4 * run.count, w.width - run.x), column, columns, lines + i * line, WIDTH});
     }
   }
   if (across_lanes(poison, add<vf32>)[0] != 0) __atomic_store_n(&w.spoilt, true, __ATOMIC_RELAXED);
 }
 
+}  // namespace winograd
 }  // namespace
 
 void convolve_3x3(const Args& args, const Product<float>& p, int64_t height, int64_t width) {
+  using namespace winograd;
   const int64_t down = ceil_div(height, 4), across = ceil_div(width, 4), tiles = p.rows / (height * width) * down * across;
   // Transforming the weights costs about as much as three more tiles, and the other transforms add a quarter.
   if (45 * (tiles + 3) >= 9 * p.rows) return multiply(args, p);
   const int64_t panels = ceil_div(p.columns, WIDTH), threads = args.cpu->threads;
-  const int64_t most = smaller(MOST_TILES, larger((TC_SCRATCH_BYTES / 2) / (36 * 4 * (p.depth + PAD)), 12));
-  int64_t blocks = ceil_div(tiles, most);
-  while (p.batches * blocks * panels < 2 * threads && tiles / blocks > 12) ++blocks;
-  const int64_t block = ceil_div(tiles, blocks);
-  blocks = ceil_div(tiles, block);
-  Work w{args, p, height, width, down, across, tiles, block, blocks, Units(p.batches * blocks * panels, panels, threads), false};
-  args.cpu->parallel(args.cpu, w.units.workers, work, &w);
+  int64_t blocks = ceil_div(tiles, p.blocking.rows ? p.blocking.rows : MOST_TILES);
+  while (p.batches * blocks * panels % threads && p.batches * blocks * panels < 8 * threads && tiles / blocks > 12) ++blocks;
+  const winograd::Work w{args, p, height, width, down, across, tiles, blocks, panels, false};
+  args.cpu->parallel(args.cpu, p.batches * blocks * panels, winograd::work, &w);
   if (w.spoilt) multiply(args, p);
 }
 
-}  // namespace tc
+}  // namespace tc::kernels

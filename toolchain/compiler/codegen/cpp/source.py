@@ -1,0 +1,81 @@
+"""A kernel's C++, and the parts of the library that it calls."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolchain.compiler.codegen.cpp.machines import Machine
+from toolchain.compiler.codegen.cpp.rows import emit_rows
+from toolchain.compiler.codegen.cpp.schedule import schedule
+from toolchain.compiler.codegen.cpp.syntax import Writer, memory_type
+from toolchain.compiler.codegen.cpp.tiles import NARROW_TYPES, emit_tiles, is_convolution_3x3
+from toolchain.compiler.codegen.native import Job
+from toolchain.compiler.ir import loops
+from toolchain.compiler.ir.loops import Kernel, Kind
+
+LIBRARY = Path(__file__).parent / "library"
+
+_FLAGS = ("-O2", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fno-tree-vectorize", "-w", "-Wno-psabi")
+_PARAMETERS = "(tc_cpu* cpu, void* const* buffers, const int64_t* sizes)"
+
+
+def kernel_flags(machine: Machine) -> tuple[str, ...]:
+    """A product and a sum stay two roundings, as in eager, so a value that two kernels compute is the same in both."""
+    return (*_FLAGS, *machine.flags, "-ffp-contract=off")
+
+
+@dataclass(frozen=True)
+class Source:
+    """It holds no name, so equal kernels of any model compile once."""
+
+    machine: Machine
+    preamble: str
+    functions: str
+    entry: str  # the body of the function that a launch calls
+
+    @property
+    def symbol(self) -> str:
+        return f"tc_kernel_{hashlib.sha256(self.text('').encode()).hexdigest()[:24]}"
+
+    def text(self, name: str) -> str:
+        entry = f'extern "C" void {name}{_PARAMETERS} {self.entry}'
+        return f"{self.preamble}using namespace tc::kernels;\n\n{self.functions}{entry}"
+
+    def job(self) -> Job:
+        return Job(self.text(self.symbol), kernel_flags(self.machine), (LIBRARY,), self.machine.foreign)
+
+    def declaration(self, name: str) -> str:
+        return f'extern "C" tc_cpu_kernel {name} __asm__("{self.symbol}");'
+
+    def inlined(self, name: str) -> str:
+        """What stands in the wrapper instead of the declaration, if the kernel is compiled there."""
+        space, entry = f"tc::kernels::{name}_code", f"TC_INLINE void entry{_PARAMETERS} {self.entry}"
+        code = f"namespace {space} {{\n{self.functions}{entry}}}\n"
+        return f"{self.preamble}{code}constexpr Inlined<{space}::entry> {name};"
+
+
+def kernel_source(kernel: Kernel, machine: Machine, fast_math: bool = False, blocking: str = "{}") -> Source:
+    """`blocking` is C++ for the `Blocking` of library/matrix.h."""
+    out = Writer()
+    if kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION):
+        headers, entry = ["matrix.h"], emit_tiles(kernel, machine.lanes, blocking, out)
+    else:
+        headers = ["vector_math.h", *["sort.h"] * (kernel.kind is Kind.SORT)]
+        entry = emit_rows(kernel, schedule(kernel, machine.lanes), machine.lanes, out)
+        out.line("")
+    functions = out.text()
+    with out.block(""):
+        entry()
+    preamble = "#define TC_FAST_MATH\n" * fast_math + "".join(f'#include "{header}"\n' for header in headers)
+    return Source(machine, preamble, functions, out.text().removeprefix(functions))
+
+
+def library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:
+    parts = {Kind.CONTRACTION: ["panel", "product"], Kind.ATTENTION: ["panel", "attention"], Kind.SORT: ["sort"]}
+    files = parts.get(kernel.kind, []) + (["winograd"] if is_convolution_3x3(kernel) else [])
+    real = next((memory_type(value.dtype) for value in kernel.body if isinstance(value, loops.Aggregate)), "")
+    packed = [kernel.body[dot.args[1]].dtype for dot in kernel.body if isinstance(dot, loops.Dot) and dot.panel]
+    wanted = [(file, f"-DTC_REAL={real}") for file in files]
+    wanted += [("narrow", f"-DTC_STORED={NARROW_TYPES[dtype]}") for dtype in packed if dtype in NARROW_TYPES]
+    flags = (*_FLAGS, *machine.flags, "-ffp-contract=fast")
+    return [Job(f'#include "{file}.cpp"\n', (*flags, define), (LIBRARY,), machine.foreign) for file, define in wanted]
