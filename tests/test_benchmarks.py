@@ -38,3 +38,13 @@ def test_a_whole_run(tmp_path):
     ours = case["contenders"]["tc"]
     assert ours["error"] < 1e-5 and ours["build"]["alone"] and ours["profile"]["launches"] >= 3
     assert "| eager | 1 | 1 |" in (tmp_path / "results.md").read_text()
+
+
+def test_the_other_costs(tmp_path):
+    options = ["--parts", "start", "call", "--models", "samples/mlp.py", "--contenders", "tc", "--rounds", "1"]
+    command = [sys.executable, "-m", "benchmarks.costs", *options, "--output", tmp_path]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[1])
+    results = json.loads((tmp_path / "costs.json").read_text())
+    _, mebibytes = results["start"]["samples/mlp.py"]["tc"]
+    assert 10 < mebibytes < 100  # it would be more with PyTorch in the process
+    assert list(results["call"]) == ["tc", "tc, NumPy", "eager"]
