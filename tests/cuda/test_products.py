@@ -48,7 +48,9 @@ def test_tiles_that_hang_over_every_edge(launcher, changes):
     check(launcher, gated, random(2 if changes["rows"] == 1 else 37, 88, dtype=BF16), **changes)
 
 
-@pytest.mark.parametrize(("rows", "changes"), [(131, TILE), (136, {**BULK, "flatten": False})], ids=["pointers", "bulk"])
+@pytest.mark.parametrize(
+    ("rows", "changes"), [(131, TILE), (136, {**BULK, "flatten": False})], ids=["pointers", "bulk"]
+)
 def test_skewed_tiles_cover_a_result_with_an_odd_row_length(launcher, rows, changes):
     check(launcher, lambda b, x: gated(b, x, 75), random(rows, 64, dtype=BF16), **changes | {"skew": 8})
 
