@@ -13,8 +13,8 @@ namespace attention {
 typedef TC_REAL Real;
 typedef vec<Real> Reals;
 constexpr int64_t WIDTH = PANEL<Real>;
-constexpr int64_t KEYS = 96;  // a multiple of W and of the tile's rows
-constexpr int64_t FEW_QUERIES = W / 4, MOST_QUERIES = 320;
+constexpr int64_t KEYS = 192;  // a multiple of W and of the tile's rows
+constexpr int64_t FEW_QUERIES = W / 4, MOST_QUERIES = 512;
 constexpr Real HIDDEN = -__builtin_inf();
 
 struct Work {
@@ -173,11 +173,18 @@ Reals score_keys(const Real* query, const Real* keys, int64_t depth, int64_t str
   return sum_each<W / 2>(sums);
 }
 
+// Adds the weighted sum of `count` values to a query's, for a few vectors of their width.
+template <int Vectors> void gather(const Real* weights, int64_t count, const Real* values, int64_t stride, Real* gathered) {
+  Reals sums[Vectors] = {};
+  for (int64_t j = 0; j < count; ++j) TC_UNROLLED(v, Vectors) sums[v] += weights[j] * load(values + j * stride + v * W);
+  TC_UNROLLED(v, Vectors) store(gathered + v * W, load(gathered + v * W) + sums[v]);
+}
+
 void few_queries(const void* context, int64_t batch, void* scratch) {
   const Work& w = *(const Work*)context;
   const Attention<Real>& a = w.a;
   const int64_t rows = a.queries, depth = round_up(a.depth, W), width = round_up(a.width, W);
-  Parts<6> parts({rows * depth, rows * width, KEYS * larger(depth, WIDTH), rows * KEYS, rows * KEYS, 2 * rows});
+  Parts<6> parts({rows * depth, rows * width, KEYS * larger(depth, width), rows * KEYS, rows * KEYS, 2 * rows});
   Scratch memory(w.args.cpu, scratch, parts.total * sizeof(Real));
   if (!memory.data) return;
   auto [queries, gathered, operand, scores, bias, statistics] = parts.in(memory.data);
@@ -214,10 +221,11 @@ void few_queries(const void* context, int64_t batch, void* scratch) {
       total = total * factor[0] + across_lanes(sum, add<Reals>)[0];
       scale(gathered + i * width, width / W, W, factor);
     }
-    for (int64_t e = 0; e < a.width; e += WIDTH) {
-      const int64_t columns = smaller(WIDTH, a.width - e);
-      a.fill_values(w.args, {batch, 0, key, count, e, columns, operand, WIDTH});
-      multiply_panel<Real>({scores, KEYS, operand, gathered + e, width, rows, columns, count, true});
+    a.fill_values(w.args, {batch, 0, key, count, 0, a.width, operand, width});
+    for (int64_t i = 0; i < rows; ++i) {
+      int64_t e = 0;
+      for (; e + 4 * W <= width; e += 4 * W) gather<4>(scores + i * KEYS, count, operand + e, width, gathered + i * width + e);
+      for (; e < width; e += W) gather<1>(scores + i * KEYS, count, operand + e, width, gathered + i * width + e);
     }
   }
   for (int64_t i = 0; i < rows; ++i) scale(gathered + i * width, width / W, W, reciprocal_or_zero(splat<Reals>(statistics[rows + i])));

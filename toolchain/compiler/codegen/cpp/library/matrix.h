@@ -7,7 +7,9 @@ namespace tc::kernels {
 
 // Columns of a register tile, and of a panel of packed weights.
 template <class T> constexpr int64_t PANEL = TC_PANEL * 4 / sizeof(T);
-constexpr int64_t TILE_ROWS = 6;
+constexpr int64_t TILE_ROWS = 6, LOW_ROWS = 3;
+// Columns in a unit of work. A narrower one would have its epilogue write memory in pieces too short for the prefetcher.
+constexpr int64_t STRIP = 64;
 
 // A block of a logical matrix, and row-major memory for it. `column` is a multiple of W, and each row of the memory has
 // room for whole vectors. `tap` is the position in a convolution's window.
@@ -34,6 +36,7 @@ template <class T> struct Panel {
   BlockFunction<T> finish;
   const Args* args;
   const Block<T>* block;
+  int64_t b_stride;  // if not zero, one row takes a whole strip of panels that lie this many elements apart
 };
 
 // The types that packed weights may have besides the product's own.

@@ -9,6 +9,9 @@ template <class T> void multiply_panel(const Panel<T>& p) {
                                                         TILES<T, T, 3>, TILES<T, T, 4>
 #endif
   };
+  if constexpr (sizeof(T) == 4) {
+    if (p.b_stride) return run_tiles(p, STRIP_TILE<T, T>);
+  }
   run_tiles(p, by_width[round_up(p.columns, W) / LANES<T> - 1]);
 }
 

@@ -11,7 +11,6 @@ namespace product {
 
 typedef TC_REAL Real;
 constexpr int64_t WIDTH = PANEL<Real>;
-constexpr int64_t STRIP = WIDTH < 32 ? 32 : WIDTH;
 constexpr int64_t DEPTH = TC_DEPTH;  // of the part of a panel that stays in the first-level cache
 constexpr int64_t BLOCK_BYTES = 256 << 10, FEWEST_ROWS = 72, MOST_ROWS = 144;
 constexpr int64_t STREAM_AHEAD = 4096;       // bytes by which the prefetch leads when each weight is used by one tile only
@@ -52,7 +51,7 @@ void packed_panel(const Work& w, const Weights<Real>& b, int64_t batch, int64_t 
     tile.finish = last ? finish : nullptr;
     if (tile.rows <= TILE_ROWS) {
       tile.upcoming = panel + k * step + STREAM_AHEAD;
-      tile.upcoming_bytes = tile.depth * step;
+      tile.upcoming_bytes = tile.rows <= LOW_ROWS ? tile.depth * step : 0;  // fetching only some lines does harm
     } else {
       tile.upcoming = last && column + WIDTH >= w.p.columns ? first : panel + (k + tile.depth) * step;
       tile.upcoming_bytes = w.part * step;
@@ -114,10 +113,13 @@ void work(const void* context, int64_t task, void* scratch) {
     __builtin_memset(sums, 0, 2 * sums_size * sizeof(Real));
     return p.finish(w.args, result);
   }
-  for (int64_t at = column; at < end; at += WIDTH) {
+  // One row is bound by memory, which delivers several streams faster than one.
+  const bool abreast = slice.count == 1 && WIDTH < STRIP && end - column == STRIP && p.right[0].packed;
+  for (int64_t at = column, width = abreast ? STRIP : WIDTH; at < end; at += width) {
     for (int which = 0; which < p.products; ++which) {
-      Panel<Real> tile{left, stride, nullptr, sums + which * sums_size + (at - column), STRIP, slice.count, smaller(WIDTH, end - at)};
-      if (at + WIDTH >= end && which + 1 == p.products) tile.finish = p.finish, tile.args = &w.args, tile.block = &result;
+      Panel<Real> tile{left, stride, nullptr, sums + which * sums_size + (at - column), STRIP, slice.count, smaller(width, end - at)};
+      tile.b_stride = abreast ? depth * WIDTH : 0;
+      if (at + width >= end && which + 1 == p.products) tile.finish = p.finish, tile.args = &w.args, tile.block = &result;
       (p.right[which].packed ? packed_panel : filled_panel)(w, p.right[which], batch, at, tile, room);
     }
   }

@@ -17,6 +17,20 @@ TC_INLINE vf32 widened(const bfloat16* p) { return from_bfloat16(load(&p->bits))
 TC_INLINE vf32 widened(const float16* p) { return from_float16(load(&p->bits)); }
 TC_INLINE vf32 widened(const int8_t* p) { return convert<vf32>(widen(load(p))); }
 
+template <class V> TC_INLINE void multiply_add(V& sum, V a, V b) {
+#if defined(__FMA__) && !defined(__clang__)
+  if constexpr (sizeof(lane<V>) == 4) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return;
+  }
+#endif
+  sum += a * b;
+}
+
+// For each UNROLL steps. A high tile is one of several that share the prefetch, and a low one is alone.
+template <class Stored, int Rows>
+constexpr int PREFETCH_LINES = (UNROLL * TC_PANEL * sizeof(Stored) / (Rows > LOW_ROWS ? 2 : 1) + 63) / 64;
+
 template <class T> struct Tile {
   const T* a;
   int64_t a_stride;
@@ -26,32 +40,37 @@ template <class T> struct Tile {
   bool accumulate;
   const char* upcoming;
   int64_t prefetch_step;  // bytes for each UNROLL steps of depth
+  int64_t b_stride;
 };
 
 template <class T, class Stored, int Rows, int Vectors> void tile(const Tile<T>& t) {
   Register<T> sum[Rows][Vectors];
   TC_UNROLLED(r, Rows) TC_UNROLLED(v, Vectors) sum[r][v] = Register<T>{};
-  const T* a = t.a;
+  const char *upper = (const char*)t.a, *lower = (const char*)(t.a + (Rows > 3 ? 3 * t.a_stride : 0));
   const Stored* b = (const Stored*)t.b;
-  const int64_t stride = t.a_stride;
+  const int64_t b_stride = t.b_stride;
+  int64_t stride = t.a_stride * sizeof(T);
   auto step = [&](int k) __attribute__((always_inline)) {
     Register<T> column[Vectors];
-    TC_UNROLLED(v, Vectors) column[v] = widened(b + k * PANEL<T> + v * LANES<T>);
+    TC_UNROLLED(v, Vectors) column[v] = widened(b + v / VECTORS * b_stride + k * PANEL<T> + v % VECTORS * LANES<T>);
     TC_UNROLLED(r, Rows) {
-      T x = a[r * stride + k];
-      TC_UNROLLED(v, Vectors) sum[r][v] += x * column[v];
+      // Left alone, GCC keeps an offset for each row and step, runs out of registers, and moves the sums about.
+      __asm__ volatile("" : "+r"(stride));
+      T x = ((const T*)((r < 3 ? upper : lower) + r % 3 * stride))[k];
+      TC_UNROLLED(v, Vectors) multiply_add(sum[r][v], x - Register<T>{}, column[v]);
     }
   };
+  auto advance = [&](int steps) { upper += steps * sizeof(T), lower += steps * sizeof(T), b += steps * PANEL<T>; };
   int64_t left = t.depth;
   if constexpr (Vectors == VECTORS && sizeof(T) == 4) {
     const char* upcoming = t.upcoming;
-    const int64_t advance = t.prefetch_step;
-    for (; left >= UNROLL; left -= UNROLL, a += UNROLL, b += UNROLL * PANEL<T>, upcoming += advance) {
-      for (int64_t line = 0; line < advance; line += 64) __builtin_prefetch(upcoming + line, 0, 2);
+    const int64_t further = t.prefetch_step;
+    for (; left >= UNROLL; left -= UNROLL, advance(UNROLL), upcoming += further) {
+      TC_UNROLLED(line, (PREFETCH_LINES<Stored, Rows>)) __builtin_prefetch(upcoming + 64 * line, 0, 2);
       TC_UNROLLED(k, UNROLL) step(k);
     }
   }
-  for (; left; --left, ++a, b += PANEL<T>) step(0);
+  for (; left; --left, advance(1)) step(0);
   T* c = t.c;
   const int64_t c_stride = t.c_stride;
   auto at = [&](int r, int v) __attribute__((always_inline)) { return (Register<T>*)(c + r * c_stride + v * LANES<T>); };
@@ -64,12 +83,14 @@ template <class T, class Stored, int Vectors>
 constexpr TileFunction<T> TILES[TILE_ROWS] = {tile<T, Stored, 1, Vectors>, tile<T, Stored, 2, Vectors>, tile<T, Stored, 3, Vectors>,
                                               tile<T, Stored, 4, Vectors>, tile<T, Stored, 5, Vectors>, tile<T, Stored, 6, Vectors>};
 
+template <class T, class Stored> constexpr TileFunction<T> STRIP_TILE[] = {tile<T, Stored, 1, STRIP / LANES<T>>};
+
 // Tiles are of nearly equal height, since a low one cannot hide the latency of its additions. They share the prefetch.
 template <class T> TC_INLINE void run_tiles(const Panel<T>& p, const TileFunction<T>* by_height) {
   const uint32_t count = uint32_t(p.rows + TILE_ROWS - 1) / TILE_ROWS, rounds = p.depth / UNROLL;
   const uint32_t height = uint32_t(p.rows) / count, taller = uint32_t(p.rows) % count;
   const int64_t step = p.upcoming_bytes && rounds ? (uint32_t(p.upcoming_bytes) - 1) / (count * rounds) + 1 : 0;
-  Tile<T> t{p.a, p.a_stride, p.b, p.c, p.c_stride, p.depth, p.accumulate, (const char*)p.upcoming, step};
+  Tile<T> t{p.a, p.a_stride, p.b, p.c, p.c_stride, p.depth, p.accumulate, (const char*)(step ? p.upcoming : p.b), step, p.b_stride};
   Block<T> done;
   if (p.finish) done = *p.block;
   for (uint32_t i = 0; i < count; ++i) {

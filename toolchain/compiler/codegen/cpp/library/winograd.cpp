@@ -10,7 +10,7 @@ namespace {
 namespace winograd {
 
 constexpr int64_t WIDTH = PANEL<float>;
-constexpr int64_t CHANNELS = WIDTH < 64 ? 64 : 32;  // transformed at a time
+constexpr int64_t CHANNELS = 32;  // transformed at a time
 constexpr int64_t MOST_TILES = 30;
 constexpr int64_t PAD = 16;  // keeps the 36 planes out of each other's cache sets
 constexpr float A = 0.625f, B = 1.5f, AA = A * A, BB = B * B;
