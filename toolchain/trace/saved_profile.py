@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 from toolchain.errors import ToolchainError
+from toolchain.trace.typecheck import misfit
 
 PROFILE_VERSION = 1
 
@@ -18,6 +19,19 @@ class Profile:
     times: Mapping[str, float]  # by key, in microseconds per run of the model
     latency_us: float  # the median of the unprofiled runs
     document: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Read:
+    """The other fields that commands compute with. The rest only pass through."""
+
+    processor: str
+    threads: int | None
+    sizes: Mapping[str, int]
+    flops: list[int]
+    bytes: list[int]
+    calls: list[float]
+    floor_us: list[float | None]
 
 
 def load_profile(path: Path, keys: Iterable[str] | None = None) -> Profile:
@@ -45,6 +59,13 @@ def load_profile(path: Path, keys: Iterable[str] | None = None) -> Profile:
 def read_profile(document: Mapping[str, Any]) -> Profile:
     times = {launch["key"]: _time(launch["time_us"]) for launch in document["launches"]}
     latency = _time(document["latency_ms"]["median"]) * 1e3 if "latency_ms" in document else sum(times.values())
+    figures = {
+        name: [launch[name] for launch in document["launches"] if name in launch]
+        for name in ("flops", "bytes", "calls", "floor_us")
+    }
+    processor = (document.get("ceilings") or {}).get("processor", "")
+    if place := misfit(_Read(processor, document.get("threads"), document.get("sizes") or {}, **figures)):
+        raise TypeError(place)
     return Profile(times, latency, document)
 
 
