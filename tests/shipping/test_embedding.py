@@ -22,7 +22,7 @@ def embedded(folder, module, args, cc="cc", **options):
     with zipfile.ZipFile(toolchain.build(export(module, args), folder / "m.tc", **options)) as archive:
         archive.extractall(folder / "m")
     shutil.copy(ROOT / "samples" / "c_client.c", folder)
-    subprocess.run([cc, "c_client.c", "-I", "m", "m/model.so", "-o", "client"], cwd=folder, check=True)
+    subprocess.run([*cc.split(), "c_client.c", "-I", "m", "m/model.so", "-o", "client"], cwd=folder, check=True)
 
     def client(*emulator):
         return subprocess.run(
@@ -75,17 +75,27 @@ class Mixed(torch.nn.Module):
         return tokens.mean(1).softmax(1).sort().values.cumsum(1).log()[:, 3::8].contiguous()
 
 
+def run_mixed(folder, *emulator, **options):
+    torch.manual_seed(0)
+    module, x = Mixed().eval(), (torch.arange(3 * 13 * 14) % 16 / 8).view(1, 3, 13, 14)
+    done = embedded(folder, module, (x,), **options)(*emulator)
+    assert done.returncode == 0, done.stderr
+    with torch.no_grad():
+        np.testing.assert_allclose(np.array(done.stdout.split("]")[1].split(), float), module(x)[0], atol=1e-4)
+
+
+def test_generated_code_is_clean_under_the_address_sanitizer(tmp_path, monkeypatch):
+    monkeypatch.setenv("TC_CXXFLAGS", "-fsanitize=address")
+    run_mixed(tmp_path, "/usr/bin/env", "ASAN_OPTIONS=detect_leaks=0", cc="cc -fsanitize=address")
+    assert b"__asan_report_load" in (tmp_path / "m" / "model.so").read_bytes()
+
+
 @pytest.mark.skipif(
     not (X86 and shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-g++")),
     reason="needs qemu-user and a cross compiler on x86-64",
 )
 def test_a_build_for_aarch64_runs_under_emulation(tmp_path):
-    torch.manual_seed(0)
-    module, x = Mixed().eval(), (torch.arange(3 * 13 * 14) % 16 / 8).view(1, 3, 13, 14)
-    client = embedded(tmp_path, module, (x,), cc="aarch64-linux-gnu-gcc", arch="neon")
-    done = client(shutil.which("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu")
-    assert done.returncode == 0, done.stderr
-    with torch.no_grad():
-        np.testing.assert_allclose(np.array(done.stdout.split("]")[1].split(), float), module(x)[0], atol=1e-4)
+    emulator = (shutil.which("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu")
+    run_mixed(tmp_path, *emulator, cc="aarch64-linux-gnu-gcc", arch="neon")
     with pytest.raises(ArtifactError, match="built for aarch64, but this machine is x86_64"):
         toolchain.load(tmp_path / "m.tc")
