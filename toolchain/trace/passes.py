@@ -12,6 +12,7 @@ PASS_MEANINGS = {
     "fold_constants": "evaluated at build time",
     "sink_weights": "its weights moved into a branch or loop",
     "fold_sunk": "evaluated at build time, inside a branch or loop",
+    "fold_ranges": "its value follows from the ranges of its operands",
     "simplify_folded": "simplified, now that its operands are known",
     "fold_affine": "a per-channel scale and shift went into a convolution's weights",
     "merge_projections": "products of the same input became one",

@@ -17,6 +17,7 @@ from toolchain.compiler.passes.history import History
 from toolchain.compiler.passes.packing import pack_weights
 from toolchain.compiler.passes.projections import merge_projections
 from toolchain.compiler.passes.quantizing import quantize_weights
+from toolchain.compiler.passes.ranges import fold_ranges
 from toolchain.compiler.passes.rewriting import Ledger, in_every_graph, prune
 from toolchain.compiler.passes.simplify import simplify
 from toolchain.compiler.passes.sinking import sink_weights
@@ -37,6 +38,7 @@ def optimize(
         ("fold_constants", partial(fold_constants, ledger=ledger)),
         ("sink_weights", sink_weights),
         ("fold_sunk", partial(fold_constants, ledger=ledger)),
+        ("fold_ranges", partial(fold_ranges, ledger=ledger)),
         ("simplify_folded", partial(simplify, ledger=ledger)),
         ("fold_affine", fold_affine),
         ("merge_projections", merge_projections),
