@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import linecache
+import logging
 import re
 import sys
 import traceback
@@ -92,10 +93,19 @@ def _whole_stacks(start: FrameType) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_partial_graphs() -> Iterator[None]:
-    """A failed export prints the graph so far, twice, which buries the error."""
-    with mock.patch.object(torch.export._trace, "print", lambda *args, **kwargs: None, create=True):
-        yield
+def _failing_quietly() -> Iterator[None]:
+    """A failed export prints the graph so far, twice, and logs its own search for a hint. Both bury the error."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Unable to find user code")
+
+    logger = logging.getLogger(ShapeEnv.__module__)
+    logger.addFilter(is_wanted)
+    try:
+        with mock.patch.object(torch.export._trace, "print", lambda *args, **kwargs: None, create=True):
+            yield
+    finally:
+        logger.removeFilter(is_wanted)
 
 
 def _failure(error: Exception) -> str:
@@ -207,7 +217,7 @@ def export_program(program: Any, dynamic_shapes: Any = None) -> ExportedProgram:
         return program
     call = split_call(program)
     try:
-        with dataclass_results(call[0]), _without_partial_graphs():
+        with dataclass_results(call[0]), _failing_quietly():
             return _export(*call, dynamic_shapes)
     except Exception as error:
         raise BuildError(_failure(error)) from error
