@@ -1,5 +1,6 @@
 """What provenance and hooks cost, and how soon the reading commands answer: `python -m benchmarks.tools [MODEL...]`."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -60,7 +61,8 @@ def provenance_share(program: Any, output: Path) -> str:
 
 
 def answer_seconds(*arguments: object) -> float:
-    """The median over new processes that cannot import torch."""
+    """The median over new processes that cannot import torch, with bytecode cached as in an installed package."""
+    compileall.compile_dir(Path(toolchain.__file__).parent, quiet=1)
     times = []
     for _ in range(REPEATS):
         start = time.perf_counter()

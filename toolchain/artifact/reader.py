@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import weakref
 import zlib
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 import orjson
 
 from toolchain.artifact import limits, members
+from toolchain.artifact.crc import checksum_at
 from toolchain.artifact.directory import ArtifactFile, Member, list_members
 from toolchain.artifact.manifest import Manifest
 from toolchain.artifact.validation import validate
@@ -61,20 +61,19 @@ class Artifact:
 
     def read(self, name: str) -> bytes:
         """A member's contents, checked against its checksum."""
-        limit = _LIMITS.get(name, limits.MEMBER_BYTES)
-        if (
-            name in self.members
-            and name not in (members.WEIGHTS, members.EXAMPLES)
-            and self.members[name].bytes > limit
-        ):
-            raise self._file.oversized(name, self.members[name].bytes, limit)
-        return b"".join(self._slices(name))
+        member, limit = self._member(name), _LIMITS.get(name, limits.MEMBER_BYTES)
+        if name not in (members.WEIGHTS, members.EXAMPLES) and member.bytes > limit:
+            raise self._file.oversized(name, member.bytes, limit)
+        starts = range(member.offset, member.offset + member.bytes, _SLICE_BYTES)
+        data = b"".join(self._file.read_at(start, min(_SLICE_BYTES, starts.stop - start)) for start in starts)
+        self._expect(name, zlib.crc32(data))
+        return data
 
     def verify(self, *names: str) -> None:
         """Checks the contents of the named members, or of all."""
         for name in names or self.members:
-            for _ in self._slices(name):
-                pass
+            member = self._member(name)
+            self._expect(name, checksum_at(self._file.read_at, member.offset, member.bytes))
 
     def provenance(self) -> Provenance:
         """At provenance level 0 it comes from the build's trace folder, like the sources."""
@@ -129,15 +128,13 @@ class Artifact:
             return None
         return decode_safetensors(bytearray(self.read(members.EXAMPLES)), f"the example inputs of {self.path}")
 
-    def _slices(self, name: str) -> Iterator[bytes]:
-        if (member := self.members.get(name)) is None:
+    def _member(self, name: str) -> Member:
+        if name not in self.members:
             raise self._file.damaged(f"it lacks {name}")
-        checksum = 0
-        for start in range(0, member.bytes, _SLICE_BYTES):
-            data = self._file.read_at(member.offset + start, min(_SLICE_BYTES, member.bytes - start))
-            checksum = zlib.crc32(data, checksum)
-            yield data
-        if checksum != member.crc32:
+        return self.members[name]
+
+    def _expect(self, name: str, checksum: int) -> None:
+        if checksum != self.members[name].crc32:
             raise self._file.damaged(f"{name} does not match its checksum")
 
     def _json(self, name: str) -> dict:

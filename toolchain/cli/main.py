@@ -1,6 +1,8 @@
 """The `tc` program. Commands are imported when used, so that those which need no PyTorch start fast."""
 
+import atexit
 import difflib
+import gc
 import importlib
 import os
 import sys
@@ -21,6 +23,12 @@ COMMANDS = (
 
 
 class _Program(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """As a process of its own. Commands make many objects and little garbage, so collecting often only costs."""
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
+        return super().__call__(*args, **kwargs)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

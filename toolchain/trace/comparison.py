@@ -3,7 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from toolchain.trace.alignment import Side, align, operator_word
 from toolchain.trace.build import Build, Document
@@ -155,7 +155,7 @@ class _Comparison:
                 labels.setdefault(node and node.module, node and node.module)
                 return node and node.module
             frame = node and headline_frame(node.stack)
-            line = asdict(frame) if frame else launch["line"]
+            line = dict(vars(frame)) if frame else launch["line"]
             mark = (os.path.basename(line["file"]), line["text"] or line["line"]) if line else None
             labels[mark] = line  # the new build's line number, where it has the line
             return mark
