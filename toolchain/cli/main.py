@@ -26,7 +26,7 @@ class _Program(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """As a process of its own. Commands make many objects and little garbage, so collecting often only costs."""
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
         return super().__call__(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -58,6 +58,11 @@ class _Program(click.Group):
                 traceback.print_exc()
             _tell("error", "red", _explain(error), ctx)
             sys.exit(1)
+
+
+def _skip_last_collection() -> None:
+    if "torch" not in sys.modules:  # native modules that come with it would report their objects as leaked
+        gc.freeze()
 
 
 def _tell(label: str, colour: str, text: str, ctx: click.Context) -> None:
