@@ -180,6 +180,17 @@ def embedding(c: Call, weight: Node, ids: Node, *_: Any) -> Node:
     return select_by(c, weight, shape, [_trailing(c, ids, 1), shapes.axes(shape)[-1]], wrap=False).read(c, weight)
 
 
+@ops.lower("one_hot")
+def one_hot(c: Call, x: Node, num_classes: Sym = -1) -> Any:
+    """The decomposition in torch 2.11 does not check the classes."""
+    if num_classes == -1:
+        return NotImplemented
+    valid = c.pointwise("and", c.compare("ge", x, 0), c.compare("lt", x, num_classes))
+    c.ensure(valid, f"one_hot: the class {{value}} is not one of {num_classes}", x)
+    classes = c.iota(shapes.axes((num_classes,))[0], (num_classes,))
+    return c.cast(c.compare("eq", _trailing(c, x, 1), classes), DType.I64)
+
+
 def at_least_1d(c: Call, x: Node) -> Node:
     return c.reshape(x, x.shape or (1,))
 
