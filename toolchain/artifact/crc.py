@@ -1,11 +1,13 @@
-"""The CRC-32 of a large member, with a stretch of it on each core."""
+"""Reads a large member in slices, and takes its CRC-32 with a stretch of it on each core."""
 
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 _SLICE_BYTES, _LEAST_STRETCH = 1 << 18, 1 << 24
 _POLYNOMIAL = 0xEDB88320  # like every value here, with x^0 in the highest bit
+
+ReadAt = Callable[[int, int], bytes]  # from an offset and a count
 
 
 def _times(a: int, b: int) -> int:
@@ -26,23 +28,28 @@ def _joined(first: int, second: int, second_bytes: int) -> int:
     return first ^ second
 
 
-def checksum_at(read_at: Callable[[int, int], bytes], offset: int, count: int) -> int:
-    """Of `count` bytes from `offset`. Several threads call `read_at(offset, count)` at once."""
+def slices(read_at: ReadAt, offset: int, count: int) -> Iterator[bytes]:
+    for start in range(0, count, _SLICE_BYTES):
+        yield read_at(offset + start, min(_SLICE_BYTES, count - start))
 
-    def of_stretch(starts: range) -> int:
+
+def checksum_at(read_at: ReadAt, offset: int, count: int) -> int:
+    """Of `count` bytes from `offset`. Several threads call `read_at` at once."""
+
+    def of_stretch(stretch: range) -> int:
         checksum = 0
-        for start in starts:
-            checksum = zlib.crc32(read_at(start, min(_SLICE_BYTES, starts.stop - start)), checksum)
+        for data in slices(read_at, stretch.start, len(stretch)):
+            checksum = zlib.crc32(data, checksum)
         return checksum
 
-    end, size = offset + count, max(-(-count // len(os.sched_getaffinity(0))), _LEAST_STRETCH)
-    stretches = [range(start, min(start + size, end), _SLICE_BYTES) for start in range(offset, end, size)]
-    if len(stretches) < 2:
-        return of_stretch(range(offset, end, _SLICE_BYTES))
+    everything = range(offset, offset + count)
+    size = max(-(-count // len(os.sched_getaffinity(0))), _LEAST_STRETCH)
+    if count <= size:
+        return of_stretch(everything)
     from concurrent.futures import ThreadPoolExecutor  # slow to import, and most members are small
 
-    whole = 0
+    whole, stretches = 0, [everything[start : start + size] for start in range(0, count, size)]
     with ThreadPoolExecutor(len(stretches)) as pool:
         for stretch, checksum in zip(stretches, pool.map(of_stretch, stretches)):
-            whole = _joined(whole, checksum, stretch.stop - stretch.start)
+            whole = _joined(whole, checksum, len(stretch))
     return whole

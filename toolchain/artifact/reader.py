@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import orjson
 
 from toolchain.artifact import limits, members
-from toolchain.artifact.crc import checksum_at
+from toolchain.artifact.crc import checksum_at, slices
 from toolchain.artifact.directory import ArtifactFile, Member, list_members
 from toolchain.artifact.manifest import Manifest
 from toolchain.artifact.validation import validate
@@ -25,7 +25,6 @@ if TYPE_CHECKING:  # a load needs none of these, and they are slow to import
     from toolchain.trace.folder import Trace
     from toolchain.trace.record import Provenance
 
-_SLICE_BYTES = 1 << 20
 _LIMITS = {members.MANIFEST: limits.MANIFEST_BYTES, members.CHECKSUMS: limits.MANIFEST_BYTES}
 
 
@@ -64,8 +63,7 @@ class Artifact:
         member, limit = self._member(name), _LIMITS.get(name, limits.MEMBER_BYTES)
         if name not in (members.WEIGHTS, members.EXAMPLES) and member.bytes > limit:
             raise self._file.oversized(name, member.bytes, limit)
-        starts = range(member.offset, member.offset + member.bytes, _SLICE_BYTES)
-        data = b"".join(self._file.read_at(start, min(_SLICE_BYTES, starts.stop - start)) for start in starts)
+        data = b"".join(slices(self._file.read_at, member.offset, member.bytes))
         self._expect(name, zlib.crc32(data))
         return data
 
