@@ -112,9 +112,9 @@ IMAGE_FUNCTIONS = {
 
 @pytest.mark.parametrize("name", IMAGE_FUNCTIONS)
 def test_any_image_size(name):
-    if name == "unpool" and torch.__version__ < "2.13":
-        pytest.skip("this export holds the sizes to be even")
     more = [(torch.randn(3, 4, 21, 13),), (torch.randn(2, 4, 8, 9),)]
+    if name == "unpool" and torch.__version__ < "2.13":  # this export holds the sizes to be even
+        more = [(torch.randn(3, 4, 22, 14),), (torch.randn(2, 4, 8, 8),)]
     agrees(IMAGE_FUNCTIONS[name], torch.randn(2, 4, 12, 10), more=more, dynamic=[{0: ANY, 2: ANY, 3: ANY}])
 
 
