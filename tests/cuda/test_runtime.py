@@ -168,6 +168,13 @@ def test_closing_gives_everything_back(driver, artifact):
     assert driver.calls.count("retain_context") == driver.calls.count("release_context") == 1
 
 
+def test_a_model_of_fixed_sizes_takes_one_allocation(driver):
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Softmax(0))
+    with compiled(layers, random(4, 8), arch="sm_90") as model:
+        assert model.manifest.weight_bytes and model.manifest.arena_bytes
+        assert driver.calls.count("allocate") == 1
+
+
 def test_loading_says_what_is_needed(driver, artifact, monkeypatch, tmp_path):
     with pytest.raises(ArtifactError, match="no GPU number 3: the driver sees 1"):
         toolchain.load(artifact, device_index=3)

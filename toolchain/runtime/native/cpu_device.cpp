@@ -18,6 +18,7 @@ struct Device {
   int64_t failed_detail;
   int64_t callback_start;
   Pool pool;
+  void* parts[kParts];
 };
 
 namespace {
@@ -49,7 +50,7 @@ void record_time(Run& run, int handle, int64_t start) {
 
 }  // namespace
 
-Device* open_device(const tc_create_options& options, tc_error* error) {
+Device* open_device(const tc_create_options& options, const Part (&parts)[kParts], tc_error* error) {
   if (options.threads > kMostThreads) {
     fail(error, TC_ERROR_USAGE, "%d threads are too many: the limit is %d", options.threads, kMostThreads);
     return nullptr;
@@ -58,13 +59,18 @@ Device* open_device(const tc_create_options& options, tc_error* error) {
   if (!device) return nullptr;
   *device = {};
   device->cpu = {options.threads > 0 ? options.threads : available_processors(), parallel, record_failure, parallel_on};
-  if (start_pool(device->pool, device->cpu.threads, error)) return device;
+  bool ok = start_pool(device->pool, device->cpu.threads, error);
+  for (int k = 0; ok && k < kParts; ++k) {
+    if (parts[k].bytes) ok = (*parts[k].data = static_cast<char*>(device->parts[k] = allocate_host(parts[k].bytes, error)));
+  }
+  if (ok) return device;
   close_device(device);
   return nullptr;
 }
 
 void close_device(Device* device) {
   stop_pool(device->pool);
+  for (void* part : device->parts) free(part);
   free(device);
 }
 

@@ -31,12 +31,14 @@ struct Device {
   bool use_graphs;
   LoadedCubin* cubins;  // by slot
   int cubin_count;
-  void* workspace;
-  void* product_workspace;
+  char* block;  // holds the model's parts, both workspaces, the scratch memory and the latch
+  char* workspace;
+  char* product_workspace;
+  int64_t workspace_bytes, product_workspace_bytes;
   char* scratch;  // two halves, since a launch may fill its own while the one ahead still runs
   int64_t scratch_half;
   bool odd_launch;
-  void* latch;
+  char* latch;
   volatile ErrorRecord* record;
   void* mapped_record;
   Handle copy_stream, handover;
@@ -53,6 +55,7 @@ constexpr int kDynamicSharedAttribute = 8, kCarveOutAttribute = 9;
 constexpr int kProcessorsAttribute = 16, kProcessorSharedAttribute = 81, kSharedLimitAttribute = 97;
 constexpr int kOverlapAttribute = 6;  // programmatic stream serialisation
 constexpr unsigned kMapped = 2, kNonBlocking = 1, kUntimed = 2;
+constexpr uint64_t kAlignment = 512;  // as the driver aligns its own small allocations
 constexpr int kHiddenArguments = 2;  // Triton's: the scratch memory, and that of its profiler, which is never used
 
 const CudaKernel& kernel_at(int k) { return *static_cast<const CudaKernel*>(program.kernels[k]); }
@@ -91,7 +94,8 @@ bool load_cubin(Device& device, const CudaKernel& kernel, const Cubin& cubin, tc
   }
   LoadedCubin& slot = device.cubins[cubin.slot];
   if (cubin.product && (slot.product = prepare_product(*cubin.product))) {
-    return device.product_workspace || (device.product_workspace = allocate(&device, kLibraryWorkspaceBytes, error));
+    device.product_workspace_bytes = kLibraryWorkspaceBytes;
+    return true;
   }
   return loaded(driver.load_module(&slot.module, cubin.image)) &&
          loaded(driver.get_function(&slot.function, slot.module, kernel.entry)) &&
@@ -105,23 +109,40 @@ bool load_kernels(Device& device, tc_error* error) {
   device.cubins = static_cast<LoadedCubin*>(calloc(count + 1, sizeof(LoadedCubin)));
   if (!device.cubins) return fail(error, TC_ERROR_MEMORY, "out of memory");
   device.cubin_count = count;
-  int64_t workspace = 0;
   for (int k = 0; k < program.kernel_count; ++k) {
     const CudaKernel& kernel = kernel_at(k);
     for (int c = 0; c < kernel.cubin_count; ++c) {
       if (!load_cubin(device, kernel, kernel.cubins[c], error)) return false;
-      workspace = maximum(workspace, kernel.cubins[c].workspace_bytes);
+      device.workspace_bytes = maximum(device.workspace_bytes, kernel.cubins[c].workspace_bytes);
       device.scratch_half = maximum(device.scratch_half, kernel.cubins[c].scratch_bytes);
     }
   }
-  if (device.scratch_half && !(device.scratch = static_cast<char*>(allocate(&device, 2 * device.scratch_half, error)))) {
-    return false;
-  }
-  if (workspace == 0) return true;
-  return (device.workspace = allocate(&device, workspace, error)) && zero(device, device.workspace, workspace, error);
+  return true;
 }
 
-bool set_up(Device& device, tc_error* error) {
+// The driver rounds each allocation up to 2 MiB, so all that lasts shares one.
+bool allocate_block(Device& device, const Part (&given)[kParts], tc_error* error) {
+  static_assert(kParts == 3);
+  const Part parts[] = {{&device.latch, sizeof(int32_t)},
+                        {&device.workspace, device.workspace_bytes},
+                        {&device.product_workspace, device.product_workspace_bytes},
+                        {&device.scratch, 2 * device.scratch_half},
+                        given[0],
+                        given[1],
+                        given[2]};
+  auto aligned = [](uint64_t offset) { return (offset + kAlignment - 1) / kAlignment * kAlignment; };
+  uint64_t end = 0;
+  for (const Part& part : parts) end = aligned(end) + part.bytes;
+  if (!(device.block = static_cast<char*>(allocate(&device, end, error)))) return false;
+  end = 0;
+  for (const Part& part : parts) {
+    if (part.bytes) *part.data = device.block + aligned(end);
+    end = aligned(end) + part.bytes;
+  }
+  return zero(device, device.latch, aligned(sizeof(int32_t)) + device.workspace_bytes, error);
+}
+
+bool set_up(Device& device, const Part (&parts)[kParts], tc_error* error) {
   const Driver& driver = device.driver;
   auto made = [&](Result result) { return driver.check(result, "set up the GPU", error); };
   void* record;
@@ -132,9 +153,8 @@ bool set_up(Device& device, tc_error* error) {
          made(driver.device_attribute(&device.processor_shared_bytes, kProcessorSharedAttribute, device.gpu)) &&
          made(driver.map_host(&device.mapped_record, record, 0)) &&
          made(driver.create_stream(&device.copy_stream, kNonBlocking)) &&
-         made(driver.create_event(&device.handover, kUntimed)) &&
-         (device.latch = allocate(&device, sizeof(int32_t), error)) &&
-         zero(device, device.latch, sizeof(int32_t), error) && load_kernels(device, error);
+         made(driver.create_event(&device.handover, kUntimed)) && load_kernels(device, error) &&
+         allocate_block(device, parts, error);
 }
 
 void tear_down(Device& device) {
@@ -145,9 +165,7 @@ void tear_down(Device& device) {
     if (device.cubins[k].module) driver.unload_module(device.cubins[k].module);
     release_product(device.cubins[k].product);
   }
-  for (void* memory : Buffers{device.workspace, device.product_workspace, device.scratch, device.latch}) {
-    if (memory) driver.free(memory);
-  }
+  if (device.block) driver.free(device.block);
   if (device.record) driver.free_host(const_cast<ErrorRecord*>(device.record));
   if (device.handover) driver.destroy_event(device.handover);
   if (device.copy_stream) driver.destroy_stream(device.copy_stream);
@@ -191,7 +209,7 @@ bool submit(Device& device, Run& run, int handle, const Call& call) {
 
 }  // namespace
 
-Device* open_device(const tc_create_options& options, tc_error* error) {
+Device* open_device(const tc_create_options& options, const Part (&parts)[kParts], tc_error* error) {
   Device* device = static_cast<Device*>(calloc(1, sizeof(Device)));
   if (!device) {
     fail(error, TC_ERROR_MEMORY, "out of memory");
@@ -203,7 +221,7 @@ Device* open_device(const tc_create_options& options, tc_error* error) {
             driver.check(driver.retain_context(&device->context, device->gpu), "open the GPU", error) &&
             enter(device, error);
   if (ok) {
-    ok = set_up(*device, error);
+    ok = set_up(*device, parts, error);
     leave(device);
   }
   if (ok) return device;

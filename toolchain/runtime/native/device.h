@@ -12,8 +12,15 @@
 
 namespace tc {
 
-// Checks that a GPU can run `program.info.arch`, and loads `program.kernels`. Returns null on failure.
-Device* open_device(const tc_create_options& options, tc_error* error);
+// Memory that lasts as long as the device. It is aligned as `allocate`'s is, and `*data` stays null if `bytes` is 0.
+struct Part {
+  char** data;
+  int64_t bytes;
+};
+constexpr int kParts = 3;
+
+// Checks that a GPU can run `program.info.arch`, loads `program.kernels` and allocates `parts`. Returns null on failure.
+Device* open_device(const tc_create_options& options, const Part (&parts)[kParts], tc_error* error);
 void close_device(Device* device);
 
 // Around each call of the C interface: the place to make a context current. `leave` follows only a successful `enter`.

@@ -81,13 +81,15 @@ tc_status on_instance(tc_model* model, tc_error* error, Action action) {
   });
 }
 
-bool allocate_on_device(tc_model& model, char*& data, int64_t bytes, tc_error* error) {
-  if (bytes > 0) data = static_cast<char*>(allocate(model.device, bytes, error));
-  return bytes == 0 || data;
+bool check_arena(int64_t bytes, tc_error* error) {
+  return bytes >= 0 || fail(error, TC_ERROR_MEMORY, "the model's intermediate results are too large at these sizes");
 }
 
+// If the inputs' sizes are fixed, the arena is one of the device's parts instead, and never grows.
+bool arena_grows() { return program.bound_symbols > 0; }
+
 bool grow_arena(tc_model& model, int64_t bytes, tc_error* error) {
-  if (bytes < 0) return fail(error, TC_ERROR_MEMORY, "the model's intermediate results are too large at these sizes");
+  if (!check_arena(bytes, error)) return false;
   if (bytes <= model.arena_bytes) return true;
   if (model.arena) release(model.device, model.arena);
   // Sizes often creep up call by call, as a sequence does. Headroom keeps that from allocating every time.
@@ -95,7 +97,7 @@ bool grow_arena(tc_model& model, int64_t bytes, tc_error* error) {
   model.arena = nullptr;
   model.arena_bytes = 0;
   for (int64_t attempt : {roomy, bytes}) {
-    if (allocate_on_device(model, model.arena, attempt, error)) {
+    if ((model.arena = static_cast<char*>(allocate(model.device, attempt, error)))) {
       model.arena_bytes = attempt;
       return true;
     }
@@ -124,15 +126,12 @@ bool open_weights(tc_model& model, tc_error* error) {
 }
 
 bool load_weights(tc_model& model, tc_error* error) {
-  const tc_model_info& info = program.info;
-  const bool in_place = strcmp(info.device, "cpu") == 0;
   if (!open_weights(model, error)) return false;
-  if (!in_place && info.weight_bytes > 0) {
-    if (!allocate_on_device(model, model.device_weights, info.weight_bytes, error)) return false;
-    if (!upload(model.device, model.device_weights, model.weight_file.data, info.weight_bytes, error)) return false;
+  if (model.device_weights) {
+    if (!upload(model.device, model.device_weights, model.weight_file.data, program.info.weight_bytes, error)) return false;
     close_part(model.weight_file);
   }
-  return allocate_on_device(model, model.state, info.state_bytes, error) && reset_state(model, error);
+  return reset_state(model, error);
 }
 
 bool set_up(tc_model& model, const tc_create_options* given, tc_error* error) {
@@ -151,9 +150,13 @@ bool set_up(tc_model& model, const tc_create_options* given, tc_error* error) {
             allocate_zeros(model.microseconds, info.launch_count, error) &&
             allocate_zeros(model.counts, info.launch_count, error) &&
             allocate_zeros(model.operands, program.most_operands, error);
-  if (!ok || !(model.device = open_device(model.options, error)) || !enter(model.device, error)) return false;
-  ok = load_weights(model, error) &&
-       (program.bound_symbols > 0 || grow_arena(model, program.arena_bytes(model.symbols), error));
+  if (!ok || !check_arena(model.arena_bytes = arena_grows() ? 0 : program.arena_bytes(model.symbols), error)) return false;
+  const bool in_place = strcmp(info.device, "cpu") == 0;
+  const Part parts[] = {{&model.device_weights, in_place ? 0 : info.weight_bytes},
+                        {&model.state, info.state_bytes},
+                        {&model.arena, model.arena_bytes}};
+  if (!(model.device = open_device(model.options, parts, error)) || !enter(model.device, error)) return false;
+  ok = load_weights(model, error);
   leave(model.device);
   model.options.weights_path = nullptr;  // the caller's string need not outlive this call
   return ok;
@@ -280,9 +283,7 @@ void tc_model_destroy(tc_model* model) {
   if (model->device) {
     on_instance(model, nullptr, [&](tc_error* error) {
       wait(model->device, error);
-      for (char* data : {model->arena, model->state, model->device_weights}) {
-        if (data) release(model->device, data);
-      }
+      if (arena_grows() && model->arena) release(model->device, model->arena);
       return true;
     });
     close_device(model->device);
