@@ -1,7 +1,8 @@
 """Restates a post-grad graph in the operators that map to one loop kernel each.
 
-Softmax and norms become reductions, contractions that no matrix tile suits become sums of products, and long
-reductions with few rows are split in two. In the result, a node's one origin is the post-grad node that it is part of.
+Softmax and norms become reductions, contractions that no matrix tile suits become sums of products, long
+reductions with few rows are split in two, and long sorts into runs. In the result, a node's one origin is the post-grad
+node that it is part of.
 """
 
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.sym import Shape, Sym
+from toolchain.compiler.lowering.sorting import is_long, sort_in_runs
 from toolchain.compiler.passes.packing import is_depthwise
 from toolchain.compiler.passes.rewriting import rewrite
 from toolchain.compiler.passes.weights import is_plain_view
@@ -122,6 +124,8 @@ def expand(graph: Graph, names: Mapping[Node, str], target: Target) -> Graph:
         op, expander = node.op, _Expander(b, target)
         if isinstance(op, g.Reduce):
             return expander.reduce(op.kind, args[0], op.dims)
+        if isinstance(op, g.ArgSort) and is_long(args[0], op.dim, target.sort_run):
+            return sort_in_runs(b, op, args[0], node.shape[op.dim], target.sort_run)
         if isinstance(op, g.Softmax):
             return expander.softmax(op, args[0])
         if isinstance(op, g.Norm):

@@ -7,7 +7,7 @@ from toolchain.compiler.codegen.native import compile_object
 from toolchain.compiler.codegen.sizes import Sizes
 from toolchain.compiler.codegen.triton.embedding import embed_cubins
 from toolchain.compiler.codegen.triton.gpu import find_gpu
-from toolchain.compiler.codegen.triton.heuristics import choose, varying_rows
+from toolchain.compiler.codegen.triton.heuristics import LONGEST_NETWORK, choose, varying_rows
 from toolchain.compiler.codegen.triton.relay import weights_ahead
 from toolchain.compiler.codegen.triton.tuner import Winners, check_card, tune_plan
 from toolchain.compiler.codegen.triton.variants import Variant, compile_to_fit
@@ -46,6 +46,7 @@ class TritonBackend:
             panel=0,
             min_rows=gpu.processors,
             split_length=16384,
+            sort_run=LONGEST_NETWORK,
             tf32=self._options.tf32,
             joins_neighbours=True,
         )

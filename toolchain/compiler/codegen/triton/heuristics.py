@@ -19,7 +19,7 @@ from toolchain.compiler.ir.sym import Sym
 _ROW_CLASSES = (1, 256, 2048)  # of a product
 _TYPICAL_SIZE = 256  # of a dynamic size, as far as its range allows
 _LONGEST_HELD_ROW = 8192
-_LONGEST_NETWORK = 512
+LONGEST_NETWORK = 512
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _sort(kernel: Kernel) -> Schedule:
     (ranking,) = values_of(kernel, Ranking).values()
     longest = _most(kernel, Role.REDUCE)
     points = max(2, power_of_two(longest))
-    if longest <= _LONGEST_NETWORK and kernel.body[ranking.args[0]].dtype.size <= 4:
+    if longest <= LONGEST_NETWORK and kernel.body[ranking.args[0]].dtype.size <= 4:
         rows = power_of_two(_most(kernel, Role.PARALLEL), max(1, 256 // points))
         return Schedule(rows=rows, reduce=points, warps=max(1, rows * points // 128))
     return Schedule(rows=min(points, 32), reduce=min(points, 128), by_counting=True)
