@@ -9,7 +9,7 @@ from torch import special
 
 import toolchain
 from tests.frontend.reference import Evaluated, exported
-from tests.support import TOLERANCES, assert_same, compiled
+from tests.support import TOLERANCES, assert_same, compiled, export
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 5.0, 8.0, math.nan]
 BESSEL = [
@@ -61,6 +61,24 @@ def test_order_statistics_with_nan_and_ties():
 
     x = torch.tensor([[1, math.nan, 3, -math.inf], [2, 5, 5, 2], [math.nan] * 4, [1e-42, 0, math.inf, math.inf]])
     assert_same(compiled(statistics, x)(x), statistics(x))
+
+
+@pytest.mark.parametrize("function", [torch.unique, torch.unique_consecutive])
+def test_the_inverse_and_the_counts_of_distinct_floats_are_integers(function):
+    def distinct(x):
+        values, inverse, counts = function(x, return_inverse=True, return_counts=True)
+        return values[inverse], inverse, counts
+
+    x = torch.tensor([0.5, 0.5, -1.5, 2, 0.5])
+    assert_same(compiled(distinct, x)(x), distinct(x))
+
+
+def test_counts_that_were_recorded_as_floats_are_refused(tmp_path):
+    program = export(lambda x: x.unique(return_counts=True), (torch.ones(3),))
+    (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten._unique2.default)
+    node.meta["val"] = tuple(x.float() for x in node.meta["val"])
+    with pytest.raises(toolchain.UnsupportedError, match=r"counts as torch\.float32, but they are int64"):
+        toolchain.build(program, tmp_path / "m.tc")
 
 
 def test_sizes_from_the_data_work_where_the_model_bounds_them():

@@ -28,7 +28,7 @@ from toolchain.compiler.frontend import size_one
 from toolchain.compiler.frontend.containers import dataclass_results, exportable
 from toolchain.compiler.frontend.inputs import resized
 from toolchain.compiler.frontend.layouts import may_lack_copies
-from toolchain.compiler.frontend.rnn_shapes import recurrent_shapes
+from toolchain.compiler.frontend.shape_rules import own_shape_rules
 from toolchain.compiler.frontend.stacks import is_pytorchs, parse_stack
 from toolchain.errors import BuildError
 
@@ -178,7 +178,7 @@ def _prepared(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: A
 
 
 def _traced(module: torch.nn.Module, example: Any, shapes: Any) -> tuple[ExportedProgram, list[size_one.Branch]]:
-    with _whole_stacks(sys._getframe()), recurrent_shapes(), size_one.recording_branches() as branches, torch.no_grad():
+    with _whole_stacks(sys._getframe()), own_shape_rules(), size_one.recording_branches() as branches, torch.no_grad():
         try:
             return torch.export.export(module, *example, dynamic_shapes=shapes, strict=False), branches
         except UserError as error:

@@ -153,6 +153,11 @@ def _distinct(c: Call, x: Node, dim: int | None, sort: bool) -> list[Node]:
 
 def _unique(c: Call, x: Node, dim: int | None, sort: bool) -> list[Node]:
     """Results that were not asked for are empty."""
+    if misrecorded := [m.torch_dtype for m in c.metas[1:] if m.dtype is not DType.I64 and m.example[0] != (0,)]:
+        raise Refusal(
+            f"export recorded its inverse or its counts as {misrecorded[0]}, but they are int64; "
+            "give tc the module itself, or export with torch 2.13 or later"
+        )
     results = _distinct(c, x, dim, sort)
     return [c.full(0, m.dtype, [0]) if m.example[0] == (0,) else r for r, m in zip(results, c.metas)]
 

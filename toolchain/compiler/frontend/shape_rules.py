@@ -1,14 +1,13 @@
-"""Lets export trace recurrent layers for any sequence length.
-
-To learn the shapes of such a layer's results, PyTorch runs it step by step, which fixes the length and takes long.
-"""
+"""Stands in, during export, for those of PyTorch's rules for results' shapes and types that do not serve."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import is_fake
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -23,7 +22,8 @@ def _empty_results(x: Tensor, initial: Any, *settings: Any) -> tuple[Tensor, ...
 
 
 @contextlib.contextmanager
-def recurrent_shapes() -> Iterator[None]:
+def _recurrent_layers() -> Iterator[None]:
+    """PyTorch's rule runs such a layer step by step, which fixes the sequence's length and takes long."""
     aten = torch.ops.aten
     layers = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
     saved = {op: op.py_kernels[_COMPOSITE] for op in layers if _COMPOSITE in op.py_kernels}
@@ -39,3 +39,20 @@ def recurrent_shapes() -> Iterator[None]:
     finally:
         for op, real in saved.items():
             install(op, real)
+
+
+def _distinct_values() -> contextlib.AbstractContextManager[Any]:
+    """On torch 2.11, the rule gives the inverse and the counts the type of the input."""
+    rule = fake_impls._unique
+
+    def with_integers(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        values, *others = rule(*args, **kwargs)
+        return values, *(x.new_empty(x.shape, dtype=torch.int64) for x in others)
+
+    return mock.patch.object(fake_impls, "_unique", with_integers)
+
+
+@contextlib.contextmanager
+def own_shape_rules() -> Iterator[None]:
+    with _recurrent_layers(), _distinct_values():
+        yield
