@@ -5,6 +5,7 @@ import importlib
 import pytest
 import torch
 from torch.export import Dim
+from torch.utils import _pytree as pytree
 
 from tests.frontend import test_semantics as programs
 from tests.support import compiled
@@ -38,7 +39,8 @@ def with_custom_operators(x):
 
 def agree(model, function, x):
     ours, theirs = x.clone(), x.clone()
-    torch.testing.assert_close(model(ours), function(theirs), rtol=1e-4, atol=1e-4)
+    expected = pytree.tree_map_only(torch.Tensor, lambda y: y.to(x.device), function(theirs))  # a model has one device
+    torch.testing.assert_close(model(ours), expected, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(ours, theirs)
 
 
