@@ -355,6 +355,27 @@ def test_derived_sizes_of_one_need_no_check():
         agree(model, neighbours, torch.randn(rows, 5))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda one, x: (one + x, x * one, torch.where(one > 0, one, x), one.expand(x.shape)),
+        lambda one, x: (x.clone().copy_(one), x.masked_fill(one > 0, 2), torch.lerp(one, x, 0.3)),
+        lambda one, x: (one[:, None] @ x[..., None], x[..., None] @ one[:, None]),
+        lambda one, x: (x[(one[:, 0] > 0).long(), (x[:, 0] > 0).long()], one.masked_select(x > 0)),
+    ],
+)
+def test_a_derived_size_that_broadcast_in_the_example_must_stay_one(function):
+    def eager(y, x):
+        return function(y[::4], x)
+
+    x = torch.randn(5, 2)
+    model = Evaluated(exported(eager, torch.randn(3, 2), x, dynamic=[{0: Dim.AUTO}, None]))
+    for rows in (3, 4):
+        agree(model, eager, torch.randn(rows, 2), x)
+    with pytest.raises((ValueError, RunError)):
+        model(torch.randn(20, 2), x)
+
+
 def test_image_sizes_may_shrink_to_one_pixel_and_scale_by_any_factor():
     layers = nn.Conv2d(3, 4, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Upsample(scale_factor=1.7), nn.AdaptiveAvgPool2d(3)
     eager = nn.Sequential(*layers)

@@ -79,7 +79,7 @@ class Call(Builder):
         values = operands[1:] if name == "where" else operands
         dtype = next(x.dtype for x in values if isinstance(x, Node))
         args = [x if isinstance(x, Node) else self.tensor(x, dtype) for x in operands]
-        shape = shapes.broadcast_shapes(*(x.shape for x in args))
+        shape = self.broadcast(*(x.shape for x in args))
         return super().pointwise(name, *(self.broadcastable(x, shape) for x in args))
 
     def plus(self, a: Operand, b: Operand) -> Node:
@@ -148,9 +148,20 @@ class Call(Builder):
             self.require(sym.eq(have, need), f"the sizes {have} and {need} must be equal")
         return self.add(g.View(shapes.axes(shape), 1, g.Full(x.dtype.convert(0))), (x,), x.dtype, shape)
 
+    def stretches(self, extent: Sym, to: Sym) -> bool:
+        """Whether `extent` broadcasts to `to`. A formula does if it did in the example, and must then stay 1."""
+        if isinstance(extent, int) or extent == to:
+            return extent == 1
+        symbols = self.sizes.symbols
+        known = symbols.from_data.isdisjoint(sym.names(extent) | sym.names(to))
+        return known and symbols.example(extent) == 1 != symbols.example(to)
+
+    def broadcast(self, *operands: Shape) -> Shape:
+        return shapes.broadcast_shapes(*operands, stretches=self.stretches)
+
     def broadcastable(self, x: Node, shape: Sequence[Sym]) -> Node:
         tail = shape[len(shape) - len(x.shape) :]
-        return self.fit(x, [1 if have == 1 else need for have, need in zip(x.shape, tail)])
+        return self.fit(x, [1 if self.stretches(have, need) else need for have, need in zip(x.shape, tail)])
 
     def expand(self, x: Node, shape: Sequence[Sym]) -> Node:
         return super().expand(self.broadcastable(x, shape), shape)

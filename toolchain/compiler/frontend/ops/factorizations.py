@@ -71,7 +71,7 @@ def _permuted(b: Term, pivots: Term, backward: bool = False) -> Term:
 
 
 def _broadcast(b: Term, a: Term) -> Term:
-    return b.expand((*shapes.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]))
+    return b.expand((*b.c.broadcast(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]))
 
 
 def _substituted(a: Term, b: Term, upper: bool, unit: bool = False) -> Term:

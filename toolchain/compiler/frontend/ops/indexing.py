@@ -121,7 +121,7 @@ def _advanced(c: Call, x: Node, indices: Sequence[Node | None], check: bool) -> 
         else:
             given.append(item)
     tensors = {d: item for d, item in enumerate(given) if item is not None}
-    block = shapes.broadcast_shapes(*(item.shape for item in tensors.values()))
+    block = c.broadcast(*(item.shape for item in tensors.values()))
     kept = [d for d in range(len(x.shape)) if d not in tensors]
     at = min(tensors) if max(tensors) - min(tensors) + 1 == len(tensors) else 0
     shape = (*(x.shape[d] for d in kept[:at]), *block, *(x.shape[d] for d in kept[at:]))
@@ -159,7 +159,7 @@ ops.linear("_unsafe_index_put")(_index_put(check=False))
 
 @ops.linear("masked_select")
 def masked_select(c: Call, x: Node, mask: Node) -> Node:
-    shape = shapes.broadcast_shapes(x.shape, mask.shape)
+    shape = c.broadcast(x.shape, mask.shape)
     x, mask = (c.reshape(c.expand(t, shape), [sym.product(shape)]) for t in (x, mask))
     return _advanced(c, x, [mask], False).read(c, x)
 

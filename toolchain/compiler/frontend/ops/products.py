@@ -31,7 +31,7 @@ def matmul(c: Call, a: Node, b: Node, out_dtype: Any = None) -> Node:
     if len(a.shape) == 1:
         product = matmul(c, c.unsqueeze(a, 0), b)
         return c.select(product, len(product.shape) - 2, 0)
-    batch = shapes.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = c.broadcast(a.shape[:-2], b.shape[:-2])
     if a.shape[-1] == 0:
         return c.full(0, a.dtype.compute, (*batch, a.shape[-2], b.shape[-1]))
     a = c.expand(a, (*batch, *a.shape[-2:]))
