@@ -35,10 +35,15 @@ def matmul_rate(dtype: torch.dtype, size: int = 4096) -> float:
     return 2 * size**3 / device_seconds(lambda: a @ b.T)
 
 
-def _outside_torch() -> int:
+def memory_in_use() -> int:
+    """On the whole card."""
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
-    return total - free - torch.cuda.memory_reserved()
+    return total - free
+
+
+def _outside_torch() -> int:
+    return memory_in_use() - torch.cuda.memory_reserved()
 
 
 def memory_needed(call: Callable[[], object]) -> int:
