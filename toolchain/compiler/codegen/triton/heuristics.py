@@ -191,5 +191,6 @@ def _attention(kernel: Kernel, limit: float, gpu: Gpu, tf32: bool) -> Schedule:
     batch, rows, columns, keys, depth = (typical_count(kernel, role) for role in Role)
     dtype = kernel.body[attend.args[0]].dtype
     batch = max(1, int(min(batch * rows, limit)) // rows)
-    schedule = tile_attention(batch, rows, columns, keys, depth, dtype, gpu)
+    masked = attend.causal or not isinstance(extent(kernel.with_role(Role.REDUCE)), int)
+    schedule = tile_attention(batch, rows, columns, keys, depth, dtype, masked, gpu)
     return replace(schedule, precision=_precision(tf32, batch * rows * keys * depth))

@@ -162,7 +162,10 @@ def _microseconds(p: Product, s: Schedule, gpu: Gpu) -> float:
     return waves * (_WAVE_MICROSECONDS + loading + finishing) + joining * (s.split > 1)
 
 
-def tile_attention(batch: int, rows: int, columns: int, keys: int, depth: int, dtype: DType, gpu: Gpu) -> Schedule:
+def tile_attention(
+    batch: int, rows: int, columns: int, keys: int, depth: int, dtype: DType, masked: bool, gpu: Gpu
+) -> Schedule:
+    """`masked` says that which keys a step may see is found at run time, which takes registers."""
     columns, depth = (max(16, power_of_two(n, 512 // dtype.size)) for n in (columns, depth))
     width = max(columns, depth)
 
@@ -173,8 +176,10 @@ def tile_attention(batch: int, rows: int, columns: int, keys: int, depth: int, d
         queries, step = 128 if rows >= 512 and width <= 64 and dtype is DType.F32 else 32, 32
     elif programs(64) <= 1.2 * gpu.processors and keys > 64 and width <= 64:  # too few to fill the GPU: long steps
         queries, step = next((block for block in (16, 32) if programs(block) <= gpu.processors), 64), 128
+    elif width <= 32 and programs(128) > 2 * gpu.processors:  # three programs must fit on a multiprocessor
+        queries, step = 128, 32 if masked else 64
     else:
-        queries, step = 128 if width <= 32 and programs(128) > 2 * gpu.processors else 64, 64 if width <= 128 else 32
+        queries, step = 64, 64 if width <= 128 else 32
     return Schedule(
         rows=max(16, power_of_two(rows, queries)),
         columns=columns,
