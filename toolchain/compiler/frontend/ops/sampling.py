@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from toolchain.compiler.frontend.context import Call, replaced, static
+from toolchain.compiler.frontend.context import Call, replaced
+from toolchain.compiler.frontend.ops.resizing import Scale, cubic_weights, interpolation_taps, scales
 from toolchain.compiler.frontend.ops.terms import Term, counting
-from toolchain.compiler.frontend.ops.windows import cubic_weights, interpolation_taps, pixel_step
 from toolchain.compiler.frontend.registry import Table
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
@@ -87,12 +87,12 @@ def _blended(x: Term, dim: int, pixels: Term, weights: Term, peak: Term | None =
     return total.apply("shr", bits).clamp(0, 255).to(x.dtype).reshape(shape[:-1])
 
 
-def _antialiased(x: Term, dim: int, factor: float | None, corners: bool, radius: int) -> Term:
-    c, source, target = x.c, x.shape[dim], x.c.shape[dim]
+def _antialiased(x: Term, dim: int, scale: Scale, corners: bool, radius: int) -> Term:
+    c, source, target = x.c, scale.source, scale.target
     real = x.dtype if x.dtype.is_float else DType.F64
-    spans = (source - 1, sym.maximum(target - 1, 1)) if corners else (source, target)
-    step = Term(c, pixel_step(c, *spans, None if corners else factor, real)) * (sym.lt(1, target) if corners else 1)
-    widest = math.ceil(1 / factor) if factor and not corners else sym.ceildiv(*spans)
+    spans = scale.between_corners() if corners else scale
+    step = Term(c, spans.step(c, real)) * (sym.lt(1, target) if corners else 1)
+    widest = math.ceil(1 / spans.factor) if spans.factor else sym.ceildiv(spans.source, spans.target)
     taps = sym.minimum(2 * radius * sym.maximum(widest, 1) + 1, source)
     width = step.clamp(1, None)
     centre = (counting(c, target, real).reshape((target, 1)) + 0.5) * step
@@ -103,12 +103,12 @@ def _antialiased(x: Term, dim: int, factor: float | None, corners: bool, radius:
     return _blended(x, dim, inside.where(pixels, -1), total.equals(0).where(weights, weights / total))
 
 
-def _eight_bit(x: Term, dim: int, factor: float | None, corners: bool, radius: int) -> Term:
+def _eight_bit(x: Term, dim: int, scale: Scale, corners: bool, radius: int) -> Term:
     """Taps that fall past an edge add their weights to the edge's before those are rounded."""
-    c, source, target = x.c, x.shape[dim], x.c.shape[dim]
+    c = x.c
     taps = [
         (Term(c, c.unsqueeze(pixel, 1)), Term(c, c.unsqueeze(weight, 1)))
-        for pixel, weight in interpolation_taps(c, source, target, factor, corners, radius == 2, DType.F64)
+        for pixel, weight in interpolation_taps(c, scale, corners, radius == 2, DType.F64)
     ]
     pixels = taps[0][0] + counting(c, len(taps))
     sums = list(itertools.accumulate(pixels.equals(pixel).where(weight, 0) for pixel, weight in taps))
@@ -120,9 +120,9 @@ def _resizing(resize: Callable[..., Term], radius: int) -> Callable[..., Any]:
         if resize is _eight_bit and x.dtype is not DType.U8:
             return NotImplemented
         image = Term(c, c.widen(x))
-        down, across = static(*(factors if len(factors) == 2 else factors[0] or (None, None)))
-        for dim, factor in ((3, across), (2, down)):
-            image = image if x.shape[dim] == c.shape[dim] else resize(image, dim, factor, corners, radius)
+        on_cuda = c.metas[0].device == "cuda"
+        for dim, scale in scales(c, x, factors, lambda n, m: 1 if corners else 0 if on_cuda else sym.eq(n, m)):
+            image = image if scale.keeps() else resize(image, dim, scale, corners, radius)
         return image.node
 
     return lower

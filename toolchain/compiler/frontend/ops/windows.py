@@ -1,10 +1,9 @@
-"""Pooling and resampling."""
+"""Pooling."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
-from toolchain.compiler.frontend.context import Call, per_dim, static
+from toolchain.compiler.frontend.context import Call, per_dim
 from toolchain.compiler.frontend.registry import Table
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
@@ -119,80 +118,3 @@ def max_unpool(c: Call, x: Node, places: Node, size: Sequence[Sym], *_: Any) -> 
     index = (*shapes.axes(x.shape)[: len(leading)], g.looked_up(0))
     planes = c.scatter(c.full(0, x.dtype, (*leading, area)), x, index, [c.checked(c.fit(places, x.shape), area)])
     return c.reshape(planes, c.shape)
-
-
-def pixel_step(c: Call, source: Sym, target: Sym, factor: float | None, dtype: DType) -> Node:
-    """The distance between two output pixels, in input pixels."""
-    return c.full(1 / factor, dtype) if factor else c.over(c.tensor(source, dtype), c.tensor(target, dtype))
-
-
-def _nearest(c: Call, x: Node, dim: int, factor: float | None, exact: bool) -> Node:
-    source, target, point = x.shape[dim], c.shape[dim], shapes.axes(c.shape[dim : dim + 1])[0]
-    times = sym.divide(target, source)[0] if source != 0 else 0
-    if (
-        times in (1, 2, 4, 8, 16)
-        and source * times == target
-        and (factor in (None, times) or (times in (1, 2) and not exact))
-    ):
-        shape = (*x.shape[:dim], target, *x.shape[dim + 1 :])
-        return c.view(x, shape, [i // times if d == dim else i for d, i in enumerate(shapes.axes(shape))])
-    centre = c.cast(c.iota(point, (target,)), DType.F32)
-    position = c.times(c.plus(centre, 0.5) if exact else centre, pixel_step(c, source, target, factor, DType.F32))
-    return c.take(x, dim, c.along(c.clamp(c.cast(position, DType.I64), None, source - 1), dim, len(x.shape)))
-
-
-def cubic_weights(c: Call, t: Node, a: float = -0.75) -> list[Node]:
-    def near(d: Node) -> Node:
-        return c.plus(c.times(c.times(c.minus(c.times(d, a + 2), a + 3), d), d), 1)
-
-    def far(d: Node) -> Node:
-        return c.minus(c.times(c.plus(c.times(c.minus(c.times(d, a), 5 * a), d), 8 * a), d), 4 * a)
-
-    return [far(c.plus(t, 1)), near(t), near(c.minus(1, t)), far(c.minus(2, t))]
-
-
-def interpolation_taps(
-    c: Call, source: Sym, target: Sym, factor: float | None, corners: bool, cubic: bool, dtype: DType
-) -> list[tuple[Node, Node]]:
-    """For each tap, the input pixel and the weight of every output pixel."""
-    centre = c.cast(c.iota(shapes.axes([target])[0], (target,)), dtype)
-    if corners:
-        position = c.times(centre, pixel_step(c, source - 1, sym.maximum(target - 1, 1), None, dtype))
-    else:
-        position = c.minus(c.times(c.plus(centre, 0.5), pixel_step(c, source, target, factor, dtype)), 0.5)
-        position = position if cubic else c.clamp(position, 0, None)
-    below = c.clamp(c.pointwise("floor", position), None, source - 1)
-    t = c.clamp(c.minus(position, below), 0, 1)
-    weights = enumerate(cubic_weights(c, t) if cubic else [c.minus(1, t), t], -1 if cubic else 0)
-    return [(c.clamp(c.plus(c.cast(below, DType.I64), k), 0, source - 1), weight) for k, weight in weights]
-
-
-def _interpolated(c: Call, x: Node, dim: int, factor: float | None, corners: bool, cubic: bool) -> Node:
-    source, target, rank = x.shape[dim], c.shape[dim], len(x.shape)
-    if source == target and (not cubic or corners or factor in (None, 1)):
-        return x
-    taps = interpolation_taps(c, source, target, factor, corners, cubic, x.dtype)
-    return reduce(c.plus, (c.times(c.take(x, dim, c.along(i, dim, rank)), c.along(w, dim, rank)) for i, w in taps))
-
-
-def _resampling(mode: str) -> Callable[..., Any]:
-    def lower(c: Call, x: Node, _: Any, *rest: Any) -> Any:
-        corners, rest = (False, rest) if "nearest" in mode else (rest[0], rest[1:])
-        count = len(x.shape) - 2
-        factors = static(*(rest[0] if isinstance(rest[0], list) else (*rest, *[None] * count)[:count]))
-        if "nearest" not in mode and not x.dtype.is_float:
-            return NotImplemented
-        for dim, factor in reversed(list(enumerate(factors, 2))):
-            if "nearest" in mode:
-                x = _nearest(c, x, dim, factor, exact=mode == "nearest_exact")
-            else:
-                x = _interpolated(c, c.cast(x, x.dtype.compute), dim, factor, corners, cubic=mode == "cubic")
-        return x
-
-    return lower
-
-
-ops.lower("upsample_nearest1d upsample_nearest2d upsample_nearest3d")(_resampling("nearest"))
-ops.lower("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d")(_resampling("nearest_exact"))
-ops.lower("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")(_resampling("linear"))
-ops.lower("upsample_bicubic2d")(_resampling("cubic"))
