@@ -127,6 +127,46 @@ def test_8_bit_images_resize_exactly(mode, antialias):
     agrees(resize, torch.randint(256, (1, 3, 20, 31), dtype=torch.uint8))
 
 
+@pytest.mark.parametrize("factor", [1.15, 2.15])
+@pytest.mark.parametrize(
+    ("mode", "rank", "antialias"),
+    [
+        *(("nearest", rank, False) for rank in (1, 2, 3)),
+        *((mode, 2, False) for mode in ("nearest-exact", "bilinear", "bicubic")),
+        *((mode, 2, True) for mode in ("bilinear", "bicubic")),
+        ("linear", 1, False),
+        ("trilinear", 3, False),
+    ],
+)
+def test_a_factor_is_ignored_just_where_eager_ignores_it(mode, rank, antialias, factor):
+    def resize(x):
+        layouts = [x, x.movedim(1, -1).contiguous().movedim(-1, 1)]
+        factors = (*[1.0] * (rank - 1), factor)
+        return [F.interpolate(y, scale_factor=factors, mode=mode, antialias=antialias) for y in layouts]
+
+    def image(channels, height, width):
+        return torch.randn(1, channels, *[2, height][3 - rank :], width)
+
+    more = [(image(channels, height, 6),) for channels in (3, 4) for height in (5, 130)]
+    agrees(resize, image(5, 9, 21), more=more, dynamic=[{1: ANY, rank: ANY, rank + 1: ANY}])
+    for example in more[1:3]:
+        agrees(resize, *example)
+
+
+def test_max_pooling_of_any_length():
+    layers = nn.Sequential(nn.MaxPool1d(2), nn.MaxPool1d(3, 2, 1, ceil_mode=True))
+    agrees(layers, torch.randn(2, 3, 16), more=[(torch.randn(2, 3, 23),)], dynamic=({2: Dim("n", min=8, max=64)},))
+
+
+def test_a_recurrent_layer_under_autocast_has_eagers_type():
+    class Cast(nn.RNN):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().forward(x)
+
+    agrees(Cast(3, 4), torch.randn(5, 2, 3), more=[(torch.randn(7, 2, 3),)], dynamic=({0: ANY},))
+
+
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_embedding_bags_of_any_number_and_length(mode):
     model = nn.EmbeddingBag(9, 5, mode=mode, padding_idx=2)

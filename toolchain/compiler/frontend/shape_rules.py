@@ -1,7 +1,8 @@
 """Stands in, during export, for those of PyTorch's rules for results' shapes and types that do not serve."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -13,32 +14,38 @@ from torch._subclasses.fake_tensor import is_fake
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def _empty_results(x: Tensor, initial: Any, *settings: Any) -> tuple[Tensor, ...]:
+def _recurrent(real: Any, x: Tensor, initial: Any, *settings: Any) -> tuple[Tensor, ...]:
+    """PyTorch's rule runs such a layer step by step, which fixes the sequence's length and takes long."""
     bidirectional, batch_first = settings[-2:]
     states = [initial] if isinstance(initial, Tensor) else initial
     batch, steps = x.shape[:2] if batch_first else reversed(x.shape[:2])
-    output = x.new_empty(steps, batch, states[0].shape[2] * (1 + bidirectional))
-    return output.transpose(0, 1) if batch_first else output, *(x.new_empty(state.shape) for state in states)
+    like = [x] * (1 + len(states))
+    if torch.is_autocast_enabled(x.device.type):  # one step shows the types
+        like = real(x.narrow(int(batch_first), 0, 1), initial, *settings)
+    output = like[0].new_empty(steps, batch, states[0].shape[2] * (1 + bidirectional))
+    finals = (y.new_empty(state.shape) for y, state in zip(like[1:], states))
+    return output.transpose(0, 1) if batch_first else output, *finals
+
+
+def _pooled(_: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's rule for `max_pool1d` fixes every size that it reads."""
+    return torch.ops.aten.max_pool1d_with_indices(*args, **kwargs)[0]
 
 
 @contextlib.contextmanager
-def _recurrent_layers() -> Iterator[None]:
-    """PyTorch's rule runs such a layer step by step, which fixes the sequence's length and takes long."""
-    aten = torch.ops.aten
-    layers = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-    saved = {op: op.py_kernels[_COMPOSITE] for op in layers if _COMPOSITE in op.py_kernels}
+def _in_place_of(op: Any, rule: Callable[..., Any]) -> Iterator[None]:
+    """`rule` takes PyTorch's own kernel, and then the operator's arguments."""
+    real = op.py_kernels.get(_COMPOSITE) or partial(op._op_dk, _COMPOSITE)
 
-    def install(op: Any, kernel: Any) -> None:
-        op.py_kernels[_COMPOSITE] = kernel
-        op._dispatch_cache.clear()
+    def kernel(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return rule(real, x, *args, **kwargs) if is_fake(x) else real(x, *args, **kwargs)
 
-    for op, real in saved.items():
-        install(op, lambda x, *rest, real=real: (_empty_results if is_fake(x) else real)(x, *rest))
     try:
-        yield
+        with mock.patch.dict(op.py_kernels, {_COMPOSITE: kernel}):
+            op._dispatch_cache.clear()
+            yield
     finally:
-        for op, real in saved.items():
-            install(op, real)
+        op._dispatch_cache.clear()
 
 
 def _distinct_values() -> contextlib.AbstractContextManager[Any]:
@@ -54,5 +61,10 @@ def _distinct_values() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def own_shape_rules() -> Iterator[None]:
-    with _recurrent_layers(), _distinct_values():
+    aten = torch.ops.aten
+    with contextlib.ExitStack() as stack:
+        for op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
+            stack.enter_context(_in_place_of(op, _recurrent))
+        stack.enter_context(_in_place_of(aten.max_pool1d.default, _pooled))
+        stack.enter_context(_distinct_values())
         yield
