@@ -9,7 +9,7 @@ from torch import special
 
 import toolchain
 from tests.frontend.reference import Evaluated, exported
-from tests.support import TOLERANCES, assert_same, compiled, export
+from tests.support import TOLERANCES, assert_same, check, compiled, export
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 5.0, 8.0, math.nan]
 BESSEL = [
@@ -61,6 +61,23 @@ def test_order_statistics_with_nan_and_ties():
 
     x = torch.tensor([[1, math.nan, 3, -math.inf], [2, 5, 5, 2], [math.nan] * 4, [1e-42, 0, math.inf, math.inf]])
     assert_same(compiled(statistics, x)(x), statistics(x))
+
+
+def test_the_median_of_an_empty_selection_is_nan():
+    def medians(x):
+        return x[x > 0].median(), x[x > 0].nanmedian()
+
+    x = torch.tensor([3.0, -1, 1, 2])
+    check(medians, x, more=[(-x.abs(),)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_numbers_round_to_16_bits_where_eager_rounds_them(dtype):
+    def arithmetic(x):
+        return x + 0.3, x - 0.3, 0.3 - x, x % 0.3, x.fmod(0.3), 0.7 % x, 0.3**x, x * 0.3, x / 0.3
+
+    x = torch.tensor([0.3, -0.3, 0.6, 1.7, 5.3, -9.1], dtype=dtype)
+    assert_same(compiled(arithmetic, x)(x), arithmetic(x), tolerance=0)
 
 
 @pytest.mark.parametrize("function", [torch.unique, torch.unique_consecutive])

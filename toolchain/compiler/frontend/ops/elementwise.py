@@ -148,9 +148,19 @@ def reciprocal(c: Call, x: Node) -> Node:
     return c.over(1, c.widen(x))
 
 
+def _narrowed(c: Call, *operands: Operand, on_cuda: bool = False) -> list[Operand]:
+    """Some of eager's kernels round a number to the result's 16 bits before they use it. Its CUDA kernels seldom do."""
+    rounds = c.dtype.is_half and (on_cuda or c.metas[0].device == "cpu")
+
+    def narrowed(x: Operand) -> Operand:
+        return c.dtype.convert(x) if isinstance(x, int | float) else c.tensor(x, c.dtype)
+
+    return [narrowed(x) if rounds and not isinstance(x, Node) else x for x in operands]
+
+
 @ops.lower("add")
 def add(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Node:
-    x, y = c.promote(a, b)
+    x, y = c.promote(*_narrowed(c, a, b))
     if x.dtype is DType.BOOL:
         return c.pointwise("or", x, y if alpha == 1 else c.pointwise("and", y, alpha))
     return c.plus(x, c.scaled(y, alpha))
@@ -158,7 +168,7 @@ def add(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Node:
 
 @ops.lower("sub")
 def subtract(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Node:
-    x, y = c.promote(a, b)
+    x, y = c.promote(*_narrowed(c, a, b))
     return c.minus(x, c.scaled(y, alpha))
 
 
@@ -197,12 +207,12 @@ def floor_divide(c: Call, a: Operand, b: Operand) -> Node:
 
 @ops.lower("remainder")
 def remainder(c: Call, a: Operand, b: Operand) -> Node:
-    return c.remainder(*_quotient_operands(c, a, b))
+    return c.remainder(*_quotient_operands(c, *_narrowed(c, a, b, on_cuda=True)))
 
 
 @ops.lower("fmod")
 def fmod(c: Call, a: Operand, b: Operand) -> Node:
-    return c.pointwise("fmod", *_quotient_operands(c, a, b))
+    return c.pointwise("fmod", *_quotient_operands(c, *_narrowed(c, a, b, on_cuda=True)))
 
 
 def power(c: Call, x: Node, exponent: Any) -> Node:
@@ -222,6 +232,7 @@ def power(c: Call, x: Node, exponent: Any) -> Node:
 
 @ops.lower("pow")
 def pow_(c: Call, a: Operand, b: Operand) -> Node:
+    a, b = _narrowed(c, a, b)
     x, y = c.promote(a, b)
     if x.dtype is DType.BOOL:
         return c.pointwise("or", x, c.pointwise("not", y))

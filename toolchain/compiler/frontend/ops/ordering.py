@@ -98,7 +98,10 @@ def _median(skip_nan: bool) -> Callable[..., Any]:
             return _order_statistic(c, x, dim, middle)
         if 0 in x.shape:
             return c.full(math.nan, DType.F32)
-        return _order_statistic(c, _flat(c, x), 0, middle)[0]
+        x = _flat(c, x)
+        if x.dtype.is_float:  # the median of no elements is NaN
+            x = c.pad(x, [0], [sym.maximum(x.shape[0], 1)], math.nan)
+        return _order_statistic(c, x, 0, middle)[0]
 
     return lower
 
