@@ -30,6 +30,7 @@ from toolchain.compiler.frontend.inputs import resized
 from toolchain.compiler.frontend.layouts import may_lack_copies
 from toolchain.compiler.frontend.shape_rules import own_shape_rules
 from toolchain.compiler.frontend.stacks import is_pytorchs, parse_stack
+from toolchain.compiler.frontend.state import Effects, LostState
 from toolchain.errors import BuildError
 
 _FRONT_END = str(Path(__file__).parent)
@@ -177,17 +178,22 @@ def _prepared(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: A
     return pytree.tree_map_only(torch.Tensor, own, (args, kwargs))
 
 
-def _traced(module: torch.nn.Module, example: Any, shapes: Any) -> tuple[ExportedProgram, list[size_one.Branch]]:
-    with _whole_stacks(sys._getframe()), own_shape_rules(), size_one.recording_branches() as branches, torch.no_grad():
+def _traced(effects: Effects, example: Any, shapes: Any) -> tuple[ExportedProgram, list[size_one.Branch]]:
+    start = sys._getframe()
+
+    def trace(**options: Any) -> ExportedProgram:
+        with effects.watching(lambda: _model_frames(start)):
+            return torch.export.export(effects.module, *example, dynamic_shapes=shapes, strict=False, **options)
+
+    with _whole_stacks(start), own_shape_rules(), size_one.recording_branches() as branches, torch.no_grad():
         try:
-            return torch.export.export(module, *example, dynamic_shapes=shapes, strict=False), branches
+            return trace(), branches
         except UserError as error:
             if "Constraints violated" not in str(error) or "to be a constant" in str(error):
                 raise
             branches.clear()
             # A condition that a Dim cannot state, such as divisibility, becomes a run-time check.
-            deferred: Any = {"prefer_deferred_runtime_asserts_over_guards": True}
-            return torch.export.export(module, *example, dynamic_shapes=shapes, strict=False, **deferred), branches
+            return trace(prefer_deferred_runtime_asserts_over_guards=True), branches
 
 
 def _recorded_contiguous(x: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
@@ -198,11 +204,12 @@ def _recorded_contiguous(x: torch.Tensor, memory_format: torch.memory_format = t
 def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection knows its tensors by identity
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-    example = _prepared(module, args, kwargs, dynamic_shapes)
-    exported, branches = _traced(module, example, dynamic_shapes)
+    example, effects = _prepared(module, args, kwargs, dynamic_shapes), Effects(module)
+    exported, branches = _traced(effects, example, dynamic_shapes)
     if may_lack_copies(exported.graph_module):
         with mock.patch.object(torch.Tensor, "contiguous", _recorded_contiguous):
-            exported, branches = _traced(module, example, dynamic_shapes)
+            exported, branches = _traced(effects, example, dynamic_shapes)
+    effects.check(example)
     if branches:
         size_one.mark_refused(module, exported, branches)
     exported._example_inputs = (args, kwargs)
@@ -219,5 +226,7 @@ def export_program(program: Any, dynamic_shapes: Any = None) -> ExportedProgram:
     try:
         with dataclass_results(call[0]), _failing_quietly():
             return _export(*call, dynamic_shapes)
+    except LostState:
+        raise
     except Exception as error:
         raise BuildError(_failure(error)) from error

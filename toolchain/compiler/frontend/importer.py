@@ -16,7 +16,7 @@ from toolchain.compiler.frontend.assignments import refuse_lost_state
 from toolchain.compiler.frontend.ceilings import find_ceilings
 from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conformed
-from toolchain.compiler.frontend.interpreter import Interpreter
+from toolchain.compiler.frontend.interpreter import Interpreter, is_read
 from toolchain.compiler.frontend.journal import Journal, place
 from toolchain.compiler.frontend.layouts import corrected_values
 from toolchain.compiler.frontend.numbers import NUMBER_TYPES
@@ -172,7 +172,7 @@ class _Importer:
     def unchanged_state(self) -> list[str]:
         """The buffers and the tensor attributes that the program reads and never writes."""
         specs = (s for s in self.exported.graph_signature.input_specs if s.kind in _WEIGHTS[1:])
-        read = (s for s in specs if self.placeholders[s.arg.name].users)
+        read = (s for s in specs if is_read(self.placeholders[s.arg.name]))
         return [str(s.target) for s in read if not self.operands[s.arg.name].cell.writer]
 
     def updates(self) -> list[tuple[Node, Node]]:

@@ -17,7 +17,9 @@ from toolchain.compiler.frontend.fallback import call_back
 from toolchain.compiler.frontend.journal import Journal, place
 from toolchain.compiler.frontend.numbers import check
 from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, Sizes, Symbolic
+from toolchain.compiler.frontend.state import ASSIGNMENT
 from toolchain.compiler.frontend.values import Refusal, each_part, leaves, mapped
+from toolchain.compiler.ir.graph import Node, Pointwise
 from toolchain.errors import InternalError, UnsupportedError
 from toolchain.trace.origins import Fate, PreGradNode
 
@@ -132,8 +134,9 @@ class Interpreter:
         if not isinstance(target, OpOverload):
             raise Missing(record.op)
         if self.parent is None and _is_assignment(node):
-            c, fates[record.name] = Call(self.sizes), Fate.VIEW
-            self.journal.assignments.append((c, args[0], args[1].read(c)))
+            fates[record.name] = Fate.VIEW
+            if is_read(node.all_input_nodes[0]):
+                self._assign(*args)
             return args[1]
         reshapes = torch.Tag.inplace_view in target.tags and target is not torch.ops.aten.detach_.default
         if reshapes and self.parent is None and node.all_input_nodes[0].op == "placeholder":
@@ -144,6 +147,15 @@ class Interpreter:
         tensors = any(isinstance(x, Ref) for x in leaves(result))
         fates[record.name] = Fate.VIEW if tensors else Fate.CHECK if result is None else Fate.SIZE
         return result
+
+    def _assign(self, buffer: Ref, new: Ref) -> None:
+        c, before, after = Call(self.sizes), buffer.meta, new.meta
+        value = new.read(c)
+        converted = isinstance(value, Node) and value.op == Pointwise("cast") and value.args[0] is buffer.read(c)
+        if before.example[0] != after.example[0] or (before.torch_dtype is not after.torch_dtype and not converted):
+            old, now = (f"{meta.torch_dtype}{list(meta.shape)}" for meta in (before, after))
+            raise Refusal(f"a buffer must keep its type and its shape, but one of {old} is assigned {now}")
+        self.journal.assignments.append((c, buffer, value))
 
     def _assert_scalar(self, condition: Any, message: str) -> None:
         if isinstance(condition, Symbolic):
@@ -173,12 +185,17 @@ class Interpreter:
 
 def _is_assignment(node: fx.Node) -> bool:
     """For `self.buffer = new`, export appends a `copy_`. Unlike a real one, it leaves the old aliases alone."""
-    appended = node.target is torch.ops.aten.copy_.default and node.name.startswith("copy__default")
+    appended = node.target is torch.ops.aten.copy_.default and node.name.startswith(ASSIGNMENT)
     return (
         appended
         and node.all_input_nodes[0].op == "placeholder"
         and (node.next.op == "output" or _is_assignment(node.next))
     )
+
+
+def is_read(placeholder: fx.Node) -> bool:
+    """Whether the program does more with a tensor than assign to it."""
+    return any(not _is_assignment(user) or user.args[1] is placeholder for user in placeholder.users)
 
 
 class _Lost:

@@ -82,7 +82,7 @@ def _as_exported(exported: ExportedProgram, example: Any) -> tuple[list[Any], di
     return [*_Unchecked(exported.graph_module).run(*inputs), *given], buffers
 
 
-def _same(ours: Any, theirs: Any) -> bool:
+def same_result(ours: Any, theirs: Any) -> bool:
     if not isinstance(theirs, torch.Tensor):
         return bool(ours == theirs)
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
@@ -102,7 +102,7 @@ def _agree(module: torch.nn.Module, exported: ExportedProgram, example: Any) -> 
             with torch.random.fork_rng(devices=[]):
                 got, buffers = _as_exported(exported, example)
         pairs = [*zip(got, want, strict=True), *((x, kept[name]) for name, x in buffers.items() if name in kept)]
-        return all(_same(*pair) for pair in pairs)
+        return all(same_result(*pair) for pair in pairs)
     except Exception:
         return False
 

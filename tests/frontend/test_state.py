@@ -1,0 +1,169 @@
+"""What a call leaves in its module is kept, or does not matter, or is refused with its line."""
+
+import copy
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from tests.frontend.reference import Evaluated, exported
+from tests.support import assert_same, compiled
+from toolchain.compiler.frontend.attributes import Snapshot
+from toolchain.errors import BuildError, UnsupportedError
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*assigned during export")
+
+
+class Holder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Buffer(torch.zeros(2)), nn.Buffer(torch.ones(2))
+        self.count = nn.Buffer(torch.zeros(2, dtype=torch.long))
+        self.register_buffer("unset", None)
+        self.number, self.nothing = 0, None
+        self.queue, self.helper = deque([0] * 7), SimpleNamespace(total=0)
+
+
+class Summing(Holder):
+    def forward(self, x):
+        self.a = self.a + x
+        return self.a * 2
+
+
+class Delaying(Holder):
+    def forward(self, x):
+        oldest, self.b, self.a = self.b, self.a, x
+        return oldest
+
+
+class Updating(Holder):
+    def forward(self, x):
+        old = self.a.add_(1)
+        self.a = self.a * 2 + x
+        return old
+
+
+class Legacy(Holder):
+    def forward(self, x):
+        self.a.data += x.data
+        return self.a.data * 2
+
+
+class Recording(Holder):
+    def forward(self, x):
+        self.number += 1
+        self.nothing, self.a, self.count = x * 2, x * 3, x.sum()
+        self.queue.append(x)
+        return x + 1
+
+
+class Caching(Holder):
+    def forward(self, x):
+        if self.nothing is None:
+            self.nothing = torch.arange(2)
+        self.b = self.b.to(x.dtype)
+        self.a.data = self.a.to(x.dtype)
+        return x * self.nothing + self.b + self.a
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("kind", [Summing, Delaying, Updating, Legacy, Recording, Caching])
+def test_calls_in_a_row_give_eagers_results(kind, nested):
+    eager = (nn.Sequential(kind(), nn.Tanh(), kind()) if nested else kind()).eval()
+    before, values = Snapshot(eager), copy.deepcopy(eager.state_dict())
+    model = compiled(eager, torch.ones(2))
+    assert not before.changes()
+    assert_same(eager.state_dict(), values)
+    assert bool(model.manifest.state_bytes) == (kind not in (Recording, Caching))
+    for x in torch.randn(4, 2):
+        assert_same(model(x), eager(x))
+
+
+class Counting(Holder):
+    def forward(self, x):
+        self.number += 1
+        return x * self.number
+
+
+class Starting(Holder):
+    def forward(self, x):
+        y = x if self.nothing is None else x - self.nothing
+        self.nothing = x
+        return y
+
+
+class Unset(Holder):
+    def forward(self, x):
+        self.unset = x * 1 if self.unset is None else self.unset.maximum(-x)
+        return self.unset
+
+
+class Queueing(Holder):
+    def forward(self, x):
+        self.queue.append(x)
+        return x + self.queue.popleft()
+
+
+class Helped(Holder):
+    def forward(self, x):
+        self.helper.total = self.helper.total + x
+        return self.helper.total
+
+
+class Widening(Holder):
+    def forward(self, x):
+        self.count = self.count + x / 4
+        return self.count
+
+
+class Growing(Holder):
+    def forward(self, x):
+        self.a = torch.cat([self.a, x])
+        return self.a.sum()
+
+
+class Sharing(Holder):
+    def forward(self, x):
+        self.a.add_(x)
+        y, self.b = self.b * 2, self.a
+        return y
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (Counting, "number"),
+        (Starting, "nothing"),
+        (Unset, "unset"),
+        (Queueing, "queue"),
+        (Helped, "helper"),
+        (Widening, "count"),
+        (Growing, "a"),
+        (Sharing, "b"),
+    ],
+)
+def test_state_that_would_be_lost_is_refused_with_its_line(kind, name):
+    eager = nn.Sequential(kind()).eval()
+    before = Snapshot(eager)
+    with pytest.raises(UnsupportedError, match=rf"self\.0\.{name} at \S+test_state.py:\d+ \(.*self\.{name}"):
+        exported(eager, torch.ones(2))
+    assert not before.changes()
+    assert not eager[0].a.any()
+
+
+def test_an_assignment_to_data_is_refused_with_its_line():
+    class Rebinding(Holder):
+        def forward(self, x):
+            self.a.data = self.a + x
+            return self.a * 1
+
+    with pytest.raises(BuildError, match=r"test_state.py:\d+ \(self.a.data = self.a \+ x\).*copy_"):
+        exported(Rebinding(), torch.ones(2))
+
+
+@pytest.mark.parametrize("kind", [Widening, Growing])
+def test_a_program_exported_elsewhere_may_not_change_a_buffers_type(kind):
+    with pytest.raises(UnsupportedError, match=r"must keep its type and its shape(.|\n)*test_state.py:\d+"):
+        Evaluated(torch.export.export(kind(), (torch.ones(2),)))
