@@ -81,6 +81,18 @@ def test_sizes_and_control_flow_follow_the_data(name, most, device):
             agree(model, function, values)
 
 
+def test_a_tensor_may_be_written_out_in_a_branch_or_a_loop():
+    def function(x):
+        y = torch.cond(x.sum() > 0, lambda a: a * torch.tensor([1.0, 2.0]), lambda a: torch.tensor([3.0, 4.0]), (x,))
+        return torch.while_loop(lambda a: a.sum() < 20, lambda a: (a + torch.tensor([1, 5]),), (y,))
+
+    model = compiled(function, torch.ones(2))
+    for x in (torch.ones(2), -torch.ones(2)):
+        agree(model, function, x)
+    with pytest.raises(UnsupportedError, match=r"x\.detach\(\)\n +at \S+test_compiled.py"):
+        compiled(lambda x: torch.cond(x.sum() > 0, lambda a: a.data * 2, lambda a: a + 1, (x,)), torch.ones(2))
+
+
 @DEVICES
 @pytest.mark.parametrize("name", ["through_views", "through_wider_and_narrower_types", "through_complex_views"])
 def test_writes_through_views_reach_the_callers_tensor(name, device):

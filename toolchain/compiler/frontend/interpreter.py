@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import is_fake
 
 from toolchain.compiler.frontend import control, guards, registry, stacks
-from toolchain.compiler.frontend.aliases import Ref
+from toolchain.compiler.frontend.aliases import Ref, stored
 from toolchain.compiler.frontend.context import Call
 from toolchain.compiler.frontend.dispatch import Missing, call_op, results_of
 from toolchain.compiler.frontend.fallback import call_back
@@ -41,7 +42,7 @@ class Interpreter:
         for node in module.graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "get_attr":
-                values[node] = operator.attrgetter(node.target)(module)
+                values[node] = self._attribute(node.name, operator.attrgetter(node.target)(module))
             elif node.op == "call_function":
                 record = stacks.describe(node, self.prefix + node.name, self.parent)
                 self.journal.nodes.append(record)
@@ -53,6 +54,16 @@ class Interpreter:
             elif node.op != "placeholder":
                 raise UnsupportedError(f"the exported graph has a {node.op} node, {node.name}; export it again, flat")
         raise InternalError("the exported graph has no output")
+
+    def _attribute(self, name: str, value: Any) -> Any:
+        """A subgraph, or a tensor that is written out in one."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        if is_fake(value):
+            raise Refusal("export lost track of a tensor in it; if that is x.data, write x.detach()")
+        builder, meta = self.sizes.builder, Meta(value, self.sizes)
+        builder.origins = ()
+        return stored(builder.constant(torch.view_as_real(value) if meta.is_complex else value, name), meta)
 
     def _attempt(self, node: fx.Node, record: PreGradNode, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         fake, sizes = self.journal.value(node), self.sizes
