@@ -153,9 +153,12 @@ def test_a_factor_is_ignored_just_where_eager_ignores_it(mode, rank, antialias, 
         agrees(resize, *example)
 
 
-def test_max_pooling_of_any_length():
-    layers = nn.Sequential(nn.MaxPool1d(2), nn.MaxPool1d(3, 2, 1, ceil_mode=True))
-    agrees(layers, torch.randn(2, 3, 16), more=[(torch.randn(2, 3, 23),)], dynamic=({2: Dim("n", min=8, max=64)},))
+@pytest.mark.parametrize("ceil", [False, True])
+@pytest.mark.parametrize("settings", [(2,), (2, 2, 1), (3, 2, 1), (1, 3), (2, 4, 1, 3)], ids=str)
+def test_max_pooling_of_any_length(settings, ceil):
+    layers = nn.Sequential(nn.MaxPool1d(*settings, ceil_mode=ceil))
+    more = [(torch.randn(2, 3, n),) for n in range(12, 18)]
+    agrees(layers, torch.randn(2, 3, 20), more=more, dynamic=({2: Dim("n", min=12, max=64)},))
 
 
 def test_a_recurrent_layer_under_autocast_has_eagers_type():

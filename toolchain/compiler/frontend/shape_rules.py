@@ -11,6 +11,8 @@ from torch import Tensor
 from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import is_fake
 
+from toolchain.compiler.frontend.context import per_dim
+
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -27,9 +29,21 @@ def _recurrent(real: Any, x: Tensor, initial: Any, *settings: Any) -> tuple[Tens
     return output.transpose(0, 1) if batch_first else output, *finals
 
 
-def _pooled(_: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """PyTorch's rule for `max_pool1d` fixes every size that it reads."""
-    return torch.ops.aten.max_pool1d_with_indices(*args, **kwargs)[0]
+def _pooled(real: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's rule for `max_pool1d` fixes the length, so here it only checks the other arguments."""
+
+    def pooled_length(
+        kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+    ) -> Any:
+        size, step, margin, gap = (per_dim(v, 1)[0] for v in (kernel_size, stride or kernel_size, padding, dilation))
+        real(x.new_empty(1, 1, gap * size), *args, **kwargs)
+        reach = gap * (size - 1) + 1
+        slack = min(step - 1, reach - margin - 1) if ceil_mode else 0  # no window may start in the padding
+        return (x.shape[-1] + 2 * margin - reach + slack) // step + 1
+
+    if isinstance(x.shape[-1], int):
+        return real(x, *args, **kwargs)
+    return x.new_empty(*x.shape[:-1], pooled_length(*args, **kwargs))
 
 
 @contextlib.contextmanager
