@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -179,13 +179,11 @@ def _prepared(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: A
 
 
 def _traced(effects: Effects, example: Any, shapes: Any) -> tuple[ExportedProgram, list[size_one.Branch]]:
-    start = sys._getframe()
-
     def trace(**options: Any) -> ExportedProgram:
-        with effects.watching(lambda: _model_frames(start)):
-            return torch.export.export(effects.module, *example, dynamic_shapes=shapes, strict=False, **options)
+        export = partial(torch.export.export, effects.module, *example, dynamic_shapes=shapes, strict=False, **options)
+        return effects.traced(export)
 
-    with _whole_stacks(start), own_shape_rules(), size_one.recording_branches() as branches, torch.no_grad():
+    with _whole_stacks(sys._getframe()), own_shape_rules(), size_one.recording_branches() as branches, torch.no_grad():
         try:
             return trace(), branches
         except UserError as error:

@@ -49,15 +49,15 @@ def recording_branches() -> Iterator[list[Branch]]:
         yield branches
 
 
-def _in_eager(module: torch.nn.Module, example: Any) -> tuple[list[Any], dict[str, Any]]:
-    """The results and the inputs, and the buffers, after a call that leaves no trace."""
-    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, example)
+def _in_eager(module: torch.nn.Module, examples: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The last results and inputs, and the buffers, after calls that leave no trace."""
     saved = [(owner, dict(vars(owner)), dict(owner._buffers)) for owner in module.modules()]
     copies = {id(x): x.clone() for x in module.buffers()}
     try:
         for owner, _, buffers in saved:
             owner._buffers.update({name: copies.get(id(x)) for name, x in buffers.items()})
-        found = pytree.tree_leaves([module(*args, **kwargs), args, kwargs])
+        for args, kwargs in pytree.tree_map_only(torch.Tensor, torch.clone, examples):
+            found = pytree.tree_leaves([module(*args, **kwargs), args, kwargs])
         return found, dict(module.named_buffers(remove_duplicate=False))
     finally:
         for owner, attributes, buffers in saved:
@@ -73,13 +73,16 @@ class _Unchecked(fx.Interpreter):
         return None if target is torch.ops.aten._assert_scalar.default else target(*args, **kwargs)
 
 
-def _as_exported(exported: ExportedProgram, example: Any) -> tuple[list[Any], dict[str, Any]]:
-    given = pytree.tree_map_only(torch.Tensor, torch.clone, pytree.tree_leaves(example))
-    specs, weights, rest = exported.graph_signature.input_specs, exported.state_dict | exported.constants, iter(given)
+def _as_exported(exported: ExportedProgram, examples: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    specs, weights = exported.graph_signature.input_specs, exported.state_dict | exported.constants
     buffers = {str(s.target): weights[str(s.target)].clone() for s in specs if s.kind is InputKind.BUFFER}
     weights |= buffers
-    inputs = [next(rest) if s.kind is InputKind.USER_INPUT else weights[str(s.target)] for s in specs]
-    return [*_Unchecked(exported.graph_module).run(*inputs), *given], buffers
+    for example in examples:
+        given = pytree.tree_map_only(torch.Tensor, torch.clone, pytree.tree_leaves(example))
+        rest = iter(given)
+        inputs = [next(rest) if s.kind is InputKind.USER_INPUT else weights[str(s.target)] for s in specs]
+        found = [*_Unchecked(exported.graph_module).run(*inputs), *given]
+    return found, buffers
 
 
 def same_result(ours: Any, theirs: Any) -> bool:
@@ -94,15 +97,19 @@ def same_result(ours: Any, theirs: Any) -> bool:
     return torch.allclose(ours, theirs, rtol=slack, atol=slack * typical, equal_nan=True)
 
 
-def _agree(module: torch.nn.Module, exported: ExportedProgram, example: Any) -> bool:
+def _agree(module: torch.nn.Module, exported: ExportedProgram, *examples: Any) -> bool:
+    """A model with state is tried after another call too, since its first state may hide a branch."""
     try:
         with torch.no_grad():
             with torch.random.fork_rng(devices=[]):
-                want, kept = _in_eager(module, example)
+                want, kept = _in_eager(module, examples)
             with torch.random.fork_rng(devices=[]):
-                got, buffers = _as_exported(exported, example)
+                got, buffers = _as_exported(exported, examples)
         pairs = [*zip(got, want, strict=True), *((x, kept[name]) for name, x in buffers.items() if name in kept)]
-        return all(same_result(*pair) for pair in pairs)
+        if not all(same_result(*pair) for pair in pairs):
+            return False
+        again = len(examples) == 1 and any(x._version for x in buffers.values())
+        return not again or _agree(module, exported, exported.example_inputs, *examples)
     except Exception:
         return False
 

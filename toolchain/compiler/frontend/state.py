@@ -2,30 +2,29 @@
 
 Export keeps an assignment only if it is to a buffer of the root module. tc keeps one to any buffer, if the type and the
 shape stay. Whatever else a call changes in Python is lost. Much of that is a cache or a record that no result depends
-on, so the module runs a few times with and without the loss, and is refused only if the results differ.
+on, so the module is refused only if `trials` find that one does.
 """
 
 import contextlib
 import inspect
 import re
 import sys
-import traceback
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.export._trace
+from torch import fx
+from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.nn.modules.module import register_module_buffer_registration_hook
-from torch.utils import _pytree as pytree
 
 from toolchain.compiler.frontend.attributes import Change, Snapshot
-from toolchain.compiler.frontend.size_one import same_result
+from toolchain.compiler.frontend.sizes import SYMBOLIC
 from toolchain.compiler.frontend.stacks import is_pytorchs
+from toolchain.compiler.frontend.trials import BufferName, Trials
 from toolchain.errors import UnsupportedError
 
 ASSIGNMENT = "copy__default"  # what export's own assignments are called
@@ -38,33 +37,35 @@ class LostState(UnsupportedError):
 
 
 def _storage(x: torch.Tensor) -> Any:
-    return x.untyped_storage()._cdata if x.layout is torch.strided else id(x)
+    return x.untyped_storage()._cdata if x.layout is torch.strided and not torch.nn.parameter.is_lazy(x) else id(x)
 
 
 class Effects:
-    """Made before the export. `watching` goes around each trace, and `check` follows."""
+    """Made before the export. `traced` goes around it, and `check` follows."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module, self.before = module, Snapshot(module)
-        holders = Counter(map(_storage, self.before.tensors))
-        self.lone_buffers = {
-            (owner, name)
-            for owner in module.modules()
-            for name, buffer in owner._buffers.items()
-            if buffer is not None and holders[_storage(buffer)] == 1
-        }
         self.changes: list[Change] = []
+        self.kept: list[Change] = []
 
-    def _is_kept(self, c: Change) -> bool:
-        if c.container is not c.owner._buffers or (c.owner, c.attribute) not in self.lone_buffers:
-            return False
-        alike = isinstance(c.new, torch.Tensor) and (c.new.dtype, c.new.device) == (c.old.dtype, c.old.device)
-        return alike and statically_known_true(sym_eq(tuple(c.new.shape), tuple(c.old.shape)))
+    def traced(self, export: Callable[[], ExportedProgram]) -> ExportedProgram:
+        """An assignment is kept as a write, so a buffer that shares its memory needs a trace with a copy of its own."""
+        holders = Counter(map(_storage, self.before.tensors))
+        with self._watching():
+            exported = export()
+        shared = [c for c in self.kept if holders[_storage(c.container[c.attribute])] > 1]
+        if not shared:
+            return exported
+        with self._watching():
+            for c in shared:
+                c.container[c.attribute] = c.container[c.attribute].detach().clone()
+            return export()
 
     @contextlib.contextmanager
-    def watching(self, model_frames: Callable[[], traceback.StackSummary]) -> Iterator[None]:
+    def _watching(self) -> Iterator[None]:
+        modules = set(self.module.modules())
         started: list[Snapshot] = []
-        stacks: dict[tuple[torch.nn.Module, str], str] = {}
+        places: dict[BufferName, fx.Node] = {}
         exports_own: list[dict[str, str]] = []
         register = torch.export._trace.register_buffer_assignment_hook
 
@@ -72,18 +73,18 @@ class Effects:
             exports_own.append(assigned)
             return stack.enter_context(register(root, assigned))
 
-        def assigning(owner: torch.nn.Module, name: str, _: Any) -> None:
-            stacks[owner, name] = "".join(model_frames().format())
+        def assigning(owner: torch.nn.Module, name: str, value: Any) -> None:
+            if started and owner in modules and value is not None:  # an unused node learns the line and the module
+                places[owner, name] = _node(torch.ops.aten.alias.default(value))
 
         def finish(*_: Any) -> None:
             start = started.pop()
-            if started:
-                return
-            self.changes = [c for c in start.changes() if not str(c.attribute).startswith("_flat_weight")]
-            for assigned in exports_own:
-                assigned.clear()
-            kept = filter(self._is_kept, self.changes)
-            _append_assignments([(c.old, c.new, stacks.get((c.owner, c.attribute), "")) for c in kept])
+            if not started:
+                self.changes = [c for c in start.changes() if not str(c.attribute).startswith("_flat_weight")]
+                self.kept = list(filter(_can_be_kept, self.changes))
+                for assigned in exports_own:
+                    assigned.clear()
+                _append_assignments(self.kept, places)
 
         with contextlib.ExitStack() as stack:
             stack.callback(self.before.restore)
@@ -97,57 +98,44 @@ class Effects:
                 stack.enter_context(context)
             yield
 
-    def _results(self, example: Any, calls: int, as_compiled: bool) -> list[list[Any]]:
-        """Of calls in a row, each on other data, as far as eager takes them. They leave no trace."""
-        tensors = [(x, x.detach().clone()) for x in self.before.tensors if not isinstance(x, torch.nn.Parameter)]
-        found = []
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            try:
-                for k in range(calls):
-                    args, kwargs = pytree.tree_map_only(torch.Tensor, partial(_varied, k), example)
-                    leaves = pytree.tree_leaves([self.module(*args, **kwargs), args, kwargs])
-                    found.append([x.clone() if isinstance(x, torch.Tensor) else x for x in leaves])
-                    if as_compiled:
-                        for old, new in [(c.old, c.new.clone()) for c in self.before.changes() if self._is_kept(c)]:
-                            old.copy_(new)
-                        self.before.restore()
-            except Exception:
-                pass
-            finally:
-                self.before.restore()
-                for tensor, saved in tensors:
-                    if not tensor.is_meta and tensor.layout is torch.strided and not tensor.equal(saved):
-                        tensor.copy_(saved)
-        return found
-
     def check(self, example: Any) -> None:
         if not self.changes:
             return
-        queues = [len(c.container) for c in self.changes if not isinstance(c.container, dict)]
+        queues = [len(c.container) for c in self.changes if isinstance(c.container, list | deque) and not c.grew]
         calls = _CALLS + min(max(queues, default=0), _LONGEST_QUEUE)
-        for pair in zip(self._results(example, calls, True), self._results(example, calls, False)):
-            if len(pair[0]) != len(pair[1]) or not all(map(same_result, *pair)):
-                raise LostState(_explained([c for c in self.changes if not self._is_kept(c)] or self.changes))
+        trials = Trials(self.module, self.before, [(c.owner, c.attribute) for c in self.kept], example, calls)
+        lost = [c for c in self.changes if not _can_be_kept(c)]
+        if trials.results_differ() or (lost and trials.data_flows()):
+            raise LostState(_explained(lost or self.changes))
 
 
-def _append_assignments(assignments: Sequence[tuple[torch.Tensor, torch.Tensor, str]]) -> None:
-    """Each is a buffer, its next value and a stack. Traced copies would redirect the outputs that are old values."""
+def _can_be_kept(c: Change) -> bool:
+    """A dynamic size that is right in the example is checked in every run."""
+    if c.container is not c.owner._buffers or not all(isinstance(x, torch.Tensor) for x in (c.old, c.new)):
+        return False
+    sizes = [[n.node.hint if isinstance(n, SYMBOLIC) else n for n in x.shape] for x in (c.old, c.new)]
+    return (c.old.dtype, c.old.device, sizes[0]) == (c.new.dtype, c.new.device, sizes[1])
+
+
+def _node(x: torch.Tensor) -> fx.Node:
     mode: Any = get_proxy_mode()
-    values = [get_proxy_slot(torch.ops.aten.clone.default(new), mode.tracer).proxy.node for _, new, _ in assignments]
-    for (buffer, _, stack), value in zip(assignments, values):
-        graph = value.graph
-        target = next(node for node in graph.find_nodes(op="placeholder") if _is_alias(node.meta.get("val"), buffer))
-        value.meta["stack_trace"] = stack
+    return get_proxy_slot(x, mode.tracer).proxy.node
+
+
+def _append_assignments(changes: Sequence[Change], places: Mapping[BufferName, fx.Node]) -> None:
+    """The nodes are made by hand, since a traced copy would redirect the outputs that are old values."""
+    values = [_node(torch.ops.aten.clone.default(c.new)) for c in changes]
+    for c, value in zip(changes, values):
+        graph, place = value.graph, places.get((c.owner, c.attribute), value).meta
+        names = [node for node in graph.find_nodes(op="placeholder") if _is_alias(node.meta.get("val"), c.old)]
+        target = max(names, key=lambda node: len(node.users))  # a module may be registered under several names
+        value.meta |= {key: place[key] for key in ("stack_trace", "nn_module_stack") if key in place}
         node = graph.create_node("call_function", torch.ops.aten.copy_.default, (target, value), name=ASSIGNMENT)
         node.meta = dict(value.meta)
 
 
 def _is_alias(x: Any, other: torch.Tensor) -> bool:
     return isinstance(x, torch.Tensor) and _storage(x) == _storage(other)
-
-
-def _varied(call: int, x: torch.Tensor) -> torch.Tensor:
-    return x + call / 8 if call and x.is_floating_point() else x.clone()
 
 
 def _get_data(x: torch.Tensor) -> Any:
