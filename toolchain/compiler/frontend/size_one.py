@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from toolchain.compiler.frontend.attributes import Snapshot
 from toolchain.compiler.frontend.inputs import resized
 from toolchain.compiler.frontend.stacks import is_pytorchs
 
@@ -51,19 +52,15 @@ def recording_branches() -> Iterator[list[Branch]]:
 
 def _in_eager(module: torch.nn.Module, examples: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """The last results and inputs, and the buffers, after calls that leave no trace."""
-    saved = [(owner, dict(vars(owner)), dict(owner._buffers)) for owner in module.modules()]
-    copies = {id(x): x.clone() for x in module.buffers()}
+    before, copies = Snapshot(module), {id(x): x.clone() for x in module.buffers()}
     try:
-        for owner, _, buffers in saved:
-            owner._buffers.update({name: copies.get(id(x)) for name, x in buffers.items()})
+        for owner in module.modules():
+            owner._buffers.update({name: copies.get(id(x)) for name, x in owner._buffers.items()})
         for args, kwargs in pytree.tree_map_only(torch.Tensor, torch.clone, examples):
             found = pytree.tree_leaves([module(*args, **kwargs), args, kwargs])
         return found, dict(module.named_buffers(remove_duplicate=False))
     finally:
-        for owner, attributes, buffers in saved:
-            vars(owner).clear()
-            vars(owner).update(attributes)
-            owner._buffers.update(buffers)
+        before.restore()
 
 
 class _Unchecked(fx.Interpreter):

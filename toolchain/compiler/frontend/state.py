@@ -46,13 +46,18 @@ class Effects:
     def __init__(self, module: torch.nn.Module) -> None:
         self.module, self.before = module, Snapshot(module)
         self.changes: list[Change] = []
-        self.kept: list[Change] = []
+
+    @property
+    def kept(self) -> list[Change]:
+        return list(filter(_can_be_kept, self.changes))
 
     def traced(self, export: Callable[[], ExportedProgram]) -> ExportedProgram:
         """An assignment is kept as a write, so a buffer that shares its memory needs a trace with a copy of its own."""
-        holders = Counter(map(_storage, self.before.tensors))
         with self._watching():
             exported = export()
+        if not self.kept:
+            return exported
+        holders = Counter(map(_storage, self.before.tensors))
         shared = [c for c in self.kept if holders[_storage(c.container[c.attribute])] > 1]
         if not shared:
             return exported
@@ -81,7 +86,6 @@ class Effects:
             start = started.pop()
             if not started:
                 self.changes = [c for c in start.changes() if not str(c.attribute).startswith("_flat_weight")]
-                self.kept = list(filter(_can_be_kept, self.changes))
                 for assigned in exports_own:
                     assigned.clear()
                 _append_assignments(self.kept, places)
@@ -138,16 +142,20 @@ def _is_alias(x: Any, other: torch.Tensor) -> bool:
     return isinstance(x, torch.Tensor) and _storage(x) == _storage(other)
 
 
+def _memory(x: torch.Tensor) -> str:
+    """As text, since comparing dynamic sizes would leave conditions on them."""
+    return repr((x.dtype, x.shape, x.stride(), x.storage_offset(), _storage(x)))
+
+
 def _get_data(x: torch.Tensor) -> Any:
     """Export loses track of `x.data`."""
     return _DATA.__get__(x) if is_pytorchs(sys._getframe(1).f_code.co_filename) else x.detach()
 
 
 def _set_data(x: torch.Tensor, value: torch.Tensor) -> None:
-    layouts = [repr((t.dtype, t.shape, t.stride(), t.storage_offset(), _storage(t))) for t in (x, value)]
     if is_pytorchs(sys._getframe(1).f_code.co_filename):
         _DATA.__set__(x, value)
-    elif layouts[0] != layouts[1]:
+    elif _memory(x) != _memory(value):
         raise RuntimeError("export does not record an assignment to .data; write in place, with copy_")
 
 
