@@ -29,21 +29,24 @@ def _recurrent(real: Any, x: Tensor, initial: Any, *settings: Any) -> tuple[Tens
     return output.transpose(0, 1) if batch_first else output, *finals
 
 
-def _pooled(real: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _pooled(
+    real: Any,
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
     """PyTorch's rule for `max_pool1d` fixes the length, so here it only checks the other arguments."""
-
-    def pooled_length(
-        kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
-    ) -> Any:
-        size, step, margin, gap = (per_dim(v, 1)[0] for v in (kernel_size, stride or kernel_size, padding, dilation))
-        real(x.new_empty(1, 1, gap * size), *args, **kwargs)
-        reach = gap * (size - 1) + 1
-        slack = min(step - 1, reach - margin - 1) if ceil_mode else 0  # no window may start in the padding
-        return (x.shape[-1] + 2 * margin - reach + slack) // step + 1
-
+    size, step, margin, gap = (per_dim(v, 1)[0] for v in (kernel_size, stride or kernel_size, padding, dilation))
+    settings = (kernel_size, stride, padding, dilation, ceil_mode)
     if isinstance(x.shape[-1], int):
-        return real(x, *args, **kwargs)
-    return x.new_empty(*x.shape[:-1], pooled_length(*args, **kwargs))
+        return real(x, *settings)
+    real(x.new_empty(1, 1, gap * size), *settings)
+    reach = gap * (size - 1) + 1
+    slack = min(step - 1, reach - margin - 1) if ceil_mode else 0  # no window may start in the padding
+    return x.new_empty(*x.shape[:-1], (x.shape[-1] + 2 * margin - reach + slack) // step + 1)
 
 
 @contextlib.contextmanager

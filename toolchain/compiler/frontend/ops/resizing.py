@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from toolchain.compiler.frontend.aliases import Ref
 from toolchain.compiler.frontend.context import Call, replaced, static
+from toolchain.compiler.frontend.ops.terms import counting
 from toolchain.compiler.frontend.registry import Table
 from toolchain.compiler.frontend.sizes import Meta
 from toolchain.compiler.frontend.values import each_part
@@ -31,8 +32,7 @@ class Scale(NamedTuple):
     ignored: Sym = 0  # the condition under which the sizes count, and not the factor
 
     def follows_sizes(self) -> bool:
-        whole = self.factor is not None and self.factor == int(self.factor)
-        return not self.factor or self.ignored == 1 or (whole and self.source * int(self.factor) == self.target)
+        return not self.factor or (self.factor == int(self.factor) and self.source * int(self.factor) == self.target)
 
     def keeps(self) -> bool:
         return self.source == self.target and self.follows_sizes()
@@ -42,10 +42,10 @@ class Scale(NamedTuple):
 
     def step(self, c: Call, dtype: DType) -> Node:
         """The distance between two output pixels, in input pixels."""
-        if self.factor and (self.ignored == 0 or (self.ignored != 1 and self.follows_sizes())):
+        if self.factor and (self.ignored == 0 or self.follows_sizes()):
             return c.full(1 / self.factor, dtype)
         ratio = c.over(c.tensor(self.source, dtype), c.tensor(self.target, dtype))
-        if not self.factor or self.ignored == 1:
+        if not self.factor:
             return ratio
         return c.where(c.cast(c.iota(self.ignored), DType.BOOL), ratio, 1 / self.factor)
 
@@ -54,8 +54,11 @@ def scales(c: Call, x: Node, given: Sequence[Any], ignored: Callable[[Sym, Sym],
     """For each dimension of space, the last first. `given` are the operator's arguments that hold the factors."""
     count = len(x.shape) - 2
     factors = static(*(given[0] if given and isinstance(given[0], list) else (*given, *[None] * count)[:count]))
-    sizes = zip(x.shape[2:], c.shape[2:], factors)
-    return list(enumerate((Scale(n, m, factor, ignored(n, m)) for n, m, factor in sizes), 2))[::-1]
+    found = []
+    for dim, factor in enumerate(factors, 2):
+        condition = ignored(x.shape[dim], c.shape[dim])
+        found.append((dim, Scale(x.shape[dim], c.shape[dim], None if condition == 1 else factor, condition)))
+    return found[::-1]
 
 
 def _nearest(c: Call, x: Node, dim: int, scale: Scale, exact: bool) -> Node:
@@ -64,7 +67,7 @@ def _nearest(c: Call, x: Node, dim: int, scale: Scale, exact: bool) -> Node:
     if times in (1, 2, 4, 8, 16) and source * times == target and scale.follows_sizes():
         shape = replaced(x.shape, dim, target)
         return c.view(x, shape, [i // times if d == dim else i for d, i in enumerate(shapes.axes(shape))])
-    centre = c.cast(c.iota(shapes.axes([target])[0], (target,)), DType.F32)
+    centre = counting(c, target, DType.F32).node
     position = c.times(c.plus(centre, 0.5) if exact else centre, scale.step(c, DType.F32))
     return c.take(x, dim, c.along(c.clamp(c.cast(position, DType.I64), None, source - 1), dim, len(x.shape)))
 
@@ -108,7 +111,7 @@ def cubic_weights(c: Call, t: Node, a: float = -0.75) -> list[Node]:
 def interpolation_taps(c: Call, scale: Scale, corners: bool, cubic: bool, dtype: DType) -> list[tuple[Node, Node]]:
     """For each tap, the input pixel and the weight of every output pixel."""
     source, target = scale.source, scale.target
-    centre = c.cast(c.iota(shapes.axes([target])[0], (target,)), dtype)
+    centre = counting(c, target, dtype).node
     if corners:
         position = c.times(centre, scale.between_corners().step(c, dtype))
     else:
