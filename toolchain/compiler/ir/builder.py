@@ -112,6 +112,13 @@ class Builder:
         index = [i - offset for i, offset in zip(shapes.axes(shape), before)]
         return self.view(x, shape, index, sym.product(map(sym.within, index, x.shape)), fill)
 
+    def chunks(self, x: Node, size: int, fill: int | float) -> Node:
+        """The last dimension cut into pieces of `size`, the last of them padded with `fill`."""
+        shape = (*x.shape[:-1], sym.ceildiv(x.shape[-1], size), size)
+        *outer, which, within = shapes.axes(shape)
+        position = which * size + within
+        return self.view(x, shape, (*outer, position), sym.lt(position, x.shape[-1]), fill)
+
     def concat(self, parts: Sequence[Node], dim: int) -> Node:
         kept = [part for part in parts if part.shape[dim] != 0] or [parts[0]]
         shape = _replaced(kept[0].shape, dim, sym.total(part.shape[dim] for part in kept))

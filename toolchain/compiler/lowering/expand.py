@@ -48,14 +48,12 @@ class _Expander:
 
         chunk = max(target.split_length // 4, 2)
         lined = b.reshape(b.permute(x, [*kept, *dims]), [*(x.shape[d] for d in kept), length])
-        shape = (*lined.shape[:-1], sym.ceildiv(length, chunk), chunk)
-        *outer, which, within = shapes.axes(shape)
-        position = which * chunk + within
-        chunks = b.view(lined, shape, (*outer, position), sym.lt(position, length), scalars.identity(kind, x.dtype))
+        chunks = b.chunks(lined, chunk, scalars.identity(kind, x.dtype))
         partial = b.reduce(scalars.ARG_REDUCTIONS.get(kind, kind), chunks, [len(kept) + 1])
         result = b.reduce(kind, partial, [len(kept)])
         if kind in scalars.ARG_REDUCTIONS:
             inside = b.reduce(kind, chunks, [len(kept) + 1])
+            outer = shapes.axes(lined.shape[:-1])
             picked = b.view(inside, result.shape, (*outer, g.looked_up(0), 0), lookups=[result])
             result = b.pointwise("add", b.pointwise("mul", result, chunk), picked)
         return b.reshape(result, [1 if d in dims else extent for d, extent in enumerate(x.shape)])

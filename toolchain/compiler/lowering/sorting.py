@@ -44,13 +44,10 @@ def _take(b: Builder, x: Node, positions: Node) -> Node:
 
 def _sorted_runs(b: Builder, keys: Node, run: int, kept: int) -> Node:
     """The positions in the row of each run's first `kept` keys, one run after the other."""
-    *rows, length = keys.shape
-    shape = (*rows, sym.ceildiv(length, run), run)
-    *outer, which, within = shapes.axes(shape)
-    position = which * run + within
-    runs = b.view(keys, shape, (*outer, position), sym.lt(position, length), keys.dtype.highest)
-    inside = b.argsort(runs, len(shape) - 1, False, kept)
-    return b.reshape(b.pointwise("add", inside, b.iota(which * run, inside.shape)), (*rows, shape[-2] * kept))
+    runs, dim = b.chunks(keys, run, keys.dtype.highest), len(keys.shape) - 1
+    inside = b.argsort(runs, dim + 1, False, kept)
+    starts = b.iota(shapes.axes(inside.shape)[dim] * run, inside.shape)
+    return b.reshape(b.pointwise("add", inside, starts), (*keys.shape[:-1], runs.shape[dim] * kept))
 
 
 def _first(b: Builder, keys: Node, count: Sym, run: int) -> Node:
