@@ -15,6 +15,7 @@ import torch
 from benchmarks.cases import Case, Inputs
 from benchmarks.peers import AVX2_ENVIRONMENT, import_openvino
 
+_PATIENCE = 3600
 _SUFFIXES = {"tc": ".tc", "aoti": ".pt2", "onnxruntime": ".onnx", "openvino": ".xml"}
 _TC_OPTIONS: dict[str, dict[str, Any]] = {
     "tc-inline": {"inline_kernels": True},
@@ -63,6 +64,14 @@ def build_package(
     if done.returncode:
         return {"failed": done.stderr.strip()[-2000:] or f"the build ended with status {done.returncode}"}
     return {**json.loads(note.read_text()), "path": str(package), "reused": False}
+
+
+def built(case: Case, compiler: str, folder: Path, alone: bool = True) -> dict[str, Any]:
+    """As `build_package`, for a command that cannot go on without the package."""
+    result = build_package(case, compiler, folder, alone, True, None, _PATIENCE)
+    if "failed" in result:
+        raise RuntimeError(f"{compiler} did not build {case.label}: {result['failed']}")
+    return result
 
 
 def _export_dynamic(module: torch.nn.Module, args: Inputs) -> torch.export.ExportedProgram:

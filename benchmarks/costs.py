@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import toolchain
-from benchmarks.build import build_package
+from benchmarks.build import built
 from benchmarks.cases import Case
 from benchmarks.command import add_common_options, describe_setup, package_folder, save
 from benchmarks.contenders import enters, load_contender
@@ -22,20 +22,12 @@ from toolchain.artifact.reader import Artifact
 
 _PARTS = ("start", "call", "depth")
 _CONTENDERS = ("aoti", "onnxruntime", "openvino", "tc")
-_PATIENCE = 3600
 _ONE_KERNEL = "import torch\ndef model():\n    return torch.nn.ReLU(), (torch.randn(1, 8),)\n"
 _LAYERS = """import torch
 from samples.transformer import Layer
 def model():
     return torch.nn.Sequential(*(Layer(256, 4) for _ in range({}))), (torch.randn(1, 32, 256),)
 """
-
-
-def _built(case: Case, compiler: str, folder: Path) -> Result:
-    result = build_package(case, compiler, folder, True, True, None, _PATIENCE)
-    if "failed" in result:
-        raise RuntimeError(f"{compiler} did not build {case.label}: {result['failed']}")
-    return result
 
 
 def _written(folder: Path, name: str, source: str) -> Case:
@@ -48,7 +40,7 @@ def new_processes(case: Case, arguments: argparse.Namespace, folder: Path) -> di
     inputs = {str(folder / f"input{k}.npy"): arg for k, arg in enumerate(case.load()[1])}
     for path, arg in inputs.items():
         np.save(path, arg.numpy())
-    packages = {name: _built(case, name, folder)["path"] for name in arguments.contenders if enters(name, case)}
+    packages = {name: built(case, name, folder)["path"] for name in arguments.contenders if enters(name, case)}
     seen: dict[str, list[tuple[float, float]]] = {name: [] for name in packages}
     for _ in range(1 + arguments.rounds):  # the first round fills the page cache, and any cache of the contender's
         for name, package in packages.items():
@@ -62,7 +54,7 @@ def new_processes(case: Case, arguments: argparse.Namespace, folder: Path) -> di
 def call_microseconds(arguments: argparse.Namespace, folder: Path) -> dict[str, float]:
     case = _written(folder, "one_kernel", _ONE_KERNEL)
     module, args = case.load()
-    packages = {name: _built(case, name, folder)["path"] for name in arguments.contenders if enters(name, case)}
+    packages = {name: built(case, name, folder)["path"] for name in arguments.contenders if enters(name, case)}
     calls = {name: load_contender(name, package, args, arguments.threads) for name, package in packages.items()}
     if "tc" in packages:
         model, array = toolchain.load(packages["tc"]), args[0].numpy()
@@ -76,7 +68,7 @@ def deeper_builds(folder: Path) -> list[tuple[int, float, int]]:
     """Layers, seconds and distinct kernels."""
     rows = []
     for layers in (10, 100):
-        result = _built(_written(folder, f"layers{layers}", _LAYERS.format(layers)), "tc", folder)
+        result = built(_written(folder, f"layers{layers}", _LAYERS.format(layers)), "tc", folder)
         with Artifact(result["path"]) as artifact:
             rows.append((layers, round(result["seconds"], 1), len(artifact.manifest.kernels)))
     return rows

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.build import build_package
+from benchmarks.build import built
 from benchmarks.cases import Case
 from benchmarks.command import add_common_options, describe_setup, package_folder, save
 from benchmarks.contenders import load_contender
@@ -22,7 +22,6 @@ from benchmarks.models import REFERENCE
 from benchmarks.tables import table
 
 _CONTENDERS = ("aoti", "tc")
-_PATIENCE = 3600
 
 
 def _serve(case: Case, contender: str, package: str, parent: Connection) -> None:
@@ -38,14 +37,8 @@ def _serve(case: Case, contender: str, package: str, parent: Connection) -> None
 
 
 def _measure(jobs: list[tuple[Case, str]], folder: Path, builders: int) -> list[int]:
-    def package(job: tuple[Case, str]) -> str:
-        result = build_package(*job, folder, False, True, None, _PATIENCE)
-        if "failed" in result:
-            raise RuntimeError(f"{job[1]} did not build {job[0].label}: {result['failed']}")
-        return str(result["path"])
-
     with ThreadPoolExecutor(builders) as pool:
-        packages = list(pool.map(package, jobs))
+        packages = list(pool.map(lambda job: built(*job, folder, alone=False)["path"], jobs))
     context, waiting, sizes = multiprocessing.get_context("spawn"), [], []
     for job, path in zip(jobs, packages):
         ours, theirs = context.Pipe()
