@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from toolchain.compiler.codegen.build.native import find_compiler
 from toolchain.compiler.codegen.cpp.machines import find_machine
-from toolchain.compiler.codegen.native import find_compiler
 
 
 @functools.cache

@@ -18,10 +18,11 @@ import torch
 import toolchain
 from benchmarks.models import make
 from toolchain.compiler import driver
-from toolchain.compiler.frontend import export, stacks
+from toolchain.compiler.export import export
+from toolchain.compiler.frontend import stacks
 from toolchain.compiler.passes.history import History
-from toolchain.trace.folder import Trace
-from toolchain.trace.record import Provenance
+from toolchain.trace.record.folder import Trace
+from toolchain.trace.record.record import Provenance
 
 # Walking and parsing stacks, the pass history, the record with its proof, and the trace folder's contents.
 PROVENANCE_WORK = (

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 import toolchain
 from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.driver import plan_program
-from toolchain.compiler.frontend.export import export_program
+from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.options import Options
 

@@ -16,9 +16,9 @@ LAYERS = ("version", "errors", "trace", "artifact", "runtime", "compiler", "cli"
 STAGES = (
     ("options", "target", "dump"),
     ("ir",),
-    ("frontend", "passes"),
-    ("fusion",),
+    ("sources", "export", "frontend", "passes"),
     ("lowering",),
+    ("fusion",),
     ("planning",),
     ("codegen",),
 )
@@ -112,7 +112,7 @@ def test_nothing_heavy_comes_in_by_another_way():
         for layer in ("trace", "artifact", "runtime", "cli"):
             for module in pkgutil.walk_packages([f"{{toolchain.__path__[0]}}/{{layer}}"], f"toolchain.{{layer}}."):
                 importlib.import_module(module.name)
-        assert "toolchain.cli.build" in sys.modules
+        assert "toolchain.cli.commands.build" in sys.modules
         print(*sys.modules.keys() & {HEAVY})
     """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, check=True).stdout == b"\n"

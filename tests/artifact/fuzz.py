@@ -18,7 +18,7 @@ import toolchain
 from samples.transformer import Layer
 from tests.artifact.edits import contents, rewrite
 from toolchain.artifact.reader import Artifact
-from toolchain.artifact.tensors import write_tensors
+from toolchain.artifact.tensor_files.formats import write_tensors
 from toolchain.cli.main import main
 from toolchain.errors import InternalError, ToolchainError
 from toolchain.runtime.input_files import read_inputs

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from toolchain.artifact.tensors import write_tensors
-from toolchain.artifact.values import read_value
+from toolchain.artifact.tensor_files.formats import write_tensors
+from toolchain.artifact.tensor_files.values import read_value
 from toolchain.errors import TensorFileError
 
 ARRAYS = {

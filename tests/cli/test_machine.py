@@ -12,7 +12,7 @@ import pytest
 from tests.manual import programs_on_path
 from tests.support import ROOT
 from toolchain.cli.main import COMMANDS
-from toolchain.compiler.codegen import cache, native
+from toolchain.compiler.codegen.build import cache, native
 
 TC = [sys.executable, "-m", "toolchain"]
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from toolchain.artifact.tensors import write_tensors
-from toolchain.artifact.values import read_value
+from toolchain.artifact.tensor_files.formats import write_tensors
+from toolchain.artifact.tensor_files.values import read_value
 
 
 def test_the_example_inputs_are_announced(tc, net):

@@ -8,17 +8,17 @@ import torch
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.interpreter import evaluate_graph
 from toolchain.compiler.ir.printing import op_label, print_graph
-from toolchain.compiler.passes.affine import fold_affine
 from toolchain.compiler.passes.cse import merge_equal_nodes
-from toolchain.compiler.passes.evaluate import evaluate_graph
-from toolchain.compiler.passes.folding import fold_constants
-from toolchain.compiler.passes.packing import pack_weights
-from toolchain.compiler.passes.projections import merge_projections
+from toolchain.compiler.passes.fold_batch_norm import fold_affine
+from toolchain.compiler.passes.fold_constants import fold_constants
+from toolchain.compiler.passes.merge_projections import merge_projections
+from toolchain.compiler.passes.pack_weights import pack_weights
 from toolchain.compiler.passes.rewriting import prune
 from toolchain.compiler.passes.simplify import simplify
 from toolchain.compiler.target import Target
-from toolchain.trace.origins import Fate
+from toolchain.trace.record.origins import Fate
 
 
 class Sketch(Builder):

@@ -4,8 +4,9 @@ import pytest
 
 from tests.cuda.fake_driver import FakeDriver, sources_as_cubins
 from tests.cuda.launchers import Interpreted, OnGpu
-from toolchain.compiler.codegen.triton import backend, variants
-from toolchain.compiler.codegen.triton.gpu import find_gpu
+from toolchain.compiler.codegen.triton import backend
+from toolchain.compiler.codegen.triton.compile import variants
+from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 
 
 @pytest.fixture(scope="session", params=[Interpreted, pytest.param(OnGpu, marks=pytest.mark.gpu)])

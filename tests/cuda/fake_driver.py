@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from tests.cuda.interpreter import Interpreter
-from toolchain.compiler.codegen import cache, native
-from toolchain.compiler.codegen.triton.cubins import Cubin
+from toolchain.compiler.codegen.build import cache, native
+from toolchain.compiler.codegen.triton.compile.cubins import Cubin
 
 _CALLS = re.findall(r"X\((\w+), (cu\w+)", (native.RUNTIME_FOLDER / "cuda_driver.h").read_text())
 _HANDLER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int64))

@@ -7,7 +7,7 @@ from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node, Output
-from toolchain.compiler.passes.evaluate import evaluate_graph
+from toolchain.compiler.ir.interpreter import evaluate_graph
 
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.float64: 1e-11}
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 
 from tests.cuda.interpreter import Interpreter
-from toolchain.compiler.codegen.triton.card import Card
-from toolchain.compiler.codegen.triton.cubins import compile_cubins
-from toolchain.compiler.codegen.triton.emit import emit
-from toolchain.compiler.codegen.triton.gpu import find_gpu
-from toolchain.compiler.codegen.triton.heuristics import choose, varying_rows
-from toolchain.compiler.codegen.triton.relay import Start
-from toolchain.compiler.codegen.triton.variants import request_for
+from toolchain.compiler.codegen.triton.compile.cubins import compile_cubins
+from toolchain.compiler.codegen.triton.compile.variants import request_for
+from toolchain.compiler.codegen.triton.emit.dependent_launch import Start
+from toolchain.compiler.codegen.triton.emit.kernel import emit
+from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
+from toolchain.compiler.codegen.triton.scheduling.heuristics import choose, varying_rows
+from toolchain.compiler.codegen.triton.tune.launcher import Card
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.plan import Launch, Space
 from toolchain.compiler.ir.printing import node_names

@@ -13,10 +13,11 @@ import toolchain
 from tests.cuda.graphs import random
 from tests.support import export, planned
 from toolchain.artifact.reader import Artifact
-from toolchain.compiler.codegen.triton import backend, cubins, variants
-from toolchain.compiler.codegen.triton.gpu import find_gpu
-from toolchain.compiler.codegen.triton.heuristics import Choice
-from toolchain.compiler.codegen.triton.schedule import Schedule
+from toolchain.compiler.codegen.triton import backend
+from toolchain.compiler.codegen.triton.compile import cubins, variants
+from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
+from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
 from toolchain.compiler.ir.loops import Kind
 from toolchain.compiler.options import Options, no_progress
 from toolchain.errors import InternalError

@@ -7,9 +7,9 @@ import torch
 
 from tests.cuda.graphs import check, graph_of, random
 from tests.cuda.launchers import plan_for, run_graph
-from toolchain.compiler.codegen.triton.emit import emit
-from toolchain.compiler.codegen.triton.gpu import find_gpu
-from toolchain.compiler.codegen.triton.heuristics import choose
+from toolchain.compiler.codegen.triton.emit.kernel import emit
+from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
+from toolchain.compiler.codegen.triton.scheduling.heuristics import choose
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType

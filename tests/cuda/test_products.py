@@ -5,7 +5,7 @@ import torch
 
 from tests.cuda.graphs import check, graph_of, random
 from tests.cuda.launchers import plan_for
-from toolchain.compiler.codegen.triton.gpu import find_gpu
+from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.loops import Kind

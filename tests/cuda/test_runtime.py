@@ -13,7 +13,7 @@ import toolchain
 from tests.cuda import fake_driver
 from tests.cuda.graphs import random
 from tests.support import assert_same, check, compiled, export
-from toolchain.compiler.codegen import native
+from toolchain.compiler.codegen.build import native
 from toolchain.errors import ArtifactError, BuildError, IndexRangeError, RunError
 from toolchain.runtime import abi
 

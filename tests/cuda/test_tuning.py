@@ -10,13 +10,14 @@ from torch import nn
 import toolchain
 from tests.cuda.graphs import random
 from tests.support import assert_same, compiled, planned
-from toolchain.compiler.codegen.triton import backend, tuner
-from toolchain.compiler.codegen.triton.candidates import candidates, is_valid
-from toolchain.compiler.codegen.triton.gpu import find_gpu
-from toolchain.compiler.codegen.triton.heuristics import choose
-from toolchain.compiler.codegen.triton.library import library_product
-from toolchain.compiler.codegen.triton.relay import anchor, weights_ahead
-from toolchain.compiler.codegen.tuning import Winner, add_winners
+from toolchain.compiler.codegen.triton import backend
+from toolchain.compiler.codegen.triton.emit.dependent_launch import anchor, weights_ahead
+from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
+from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
+from toolchain.compiler.codegen.triton.scheduling.heuristics import choose
+from toolchain.compiler.codegen.triton.tune import tuner
+from toolchain.compiler.codegen.triton.tune.candidates import candidates, is_valid
+from toolchain.compiler.codegen.tuning.tuning_file import Winner, add_winners
 from toolchain.compiler.options import Options
 from toolchain.errors import BuildError
 

@@ -4,10 +4,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tests.support import Function
-from toolchain.compiler.frontend.export import export_program
+from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend.importer import import_program
+from toolchain.compiler.ir.interpreter import evaluate_graph
 from toolchain.compiler.ir.verify import verify_graph
-from toolchain.compiler.passes.evaluate import evaluate_graph
 
 
 def _leaves(tree):

@@ -9,11 +9,11 @@ from torch import nn
 
 from tests.frontend.reference import Evaluated, exported
 from tests.support import Function
-from toolchain.compiler.frontend.export import export_program
+from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.ir import graph as g
 from toolchain.errors import UnsupportedError
-from toolchain.trace.origins import Fate
+from toolchain.trace.record.origins import Fate
 
 Pair = namedtuple("Pair", "low high")
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.support import assert_same
 from toolchain.artifact.reader import Artifact
-from toolchain.compiler.codegen import cache
+from toolchain.compiler.codegen.build import cache
 from toolchain.errors import RunError, UnsupportedError
 
 

@@ -9,7 +9,7 @@ import torch
 from tests.operators import judge, sweep
 from tests.operators.samples import Sample, names_for, operators
 from tests.operators.trial import try_operator
-from toolchain.compiler.frontend import registry
+from toolchain.compiler.frontend.core import registry
 
 # One operator for each family of lowerings, so that the slice can hold no refusal.
 FAMILIES = """

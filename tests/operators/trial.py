@@ -13,7 +13,7 @@ import toolchain
 from tests.frontend.reference import Evaluated
 from tests.operators import judge
 from tests.operators.samples import Program, chosen_samples, failing_samples, fails_at_run_time, names_for, operators
-from toolchain.compiler.frontend.export import export_program
+from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from toolchain.compiler.codegen import native
 from toolchain.compiler.codegen.backend import KernelCode
+from toolchain.compiler.codegen.build import native
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph
@@ -15,8 +15,8 @@ from toolchain.compiler.ir.program import Port, Program, Signature
 from toolchain.compiler.options import Options
 from toolchain.compiler.package import package
 from toolchain.compiler.target import Target
-from toolchain.trace.origins import Fate, Frame, PreGradNode
-from toolchain.trace.record import LaunchRecord, PostGradNode, Provenance
+from toolchain.trace.record.origins import Fate, Frame, PreGradNode
+from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance
 
 SOURCE = """
 #include <string.h>

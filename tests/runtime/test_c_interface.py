@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.runtime.handmade import accumulator
-from toolchain.compiler.codegen import native
+from toolchain.compiler.codegen.build import native
 from toolchain.runtime import abi
 
 HERE = Path(__file__).parent

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from toolchain.compiler.codegen import native
+from toolchain.compiler.codegen.build import native
 
 FROZEN = sorted((Path(__file__).parent / "frozen").glob("v*.h"))
 HEADER = (native.RUNTIME_FOLDER / "tc_model.h").read_text()

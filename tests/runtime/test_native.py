@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.runtime.handmade import Handmade
-from toolchain.compiler.codegen import cache, native
-from toolchain.compiler.codegen.c_syntax import c_symbol
+from toolchain.compiler.codegen.build import cache, native
+from toolchain.compiler.codegen.host.c_syntax import c_symbol
 from toolchain.compiler.ir import sym
 from toolchain.errors import BuildError, InternalError
 from toolchain.runtime.model import load

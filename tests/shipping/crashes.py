@@ -17,7 +17,7 @@ import torch
 import toolchain
 from tests.support import export
 from toolchain.artifact.reader import Artifact
-from toolchain.trace.folder import read_trace_files
+from toolchain.trace.record.folder import read_trace_files
 
 _STEPS = ("os.link", "os.rename", "os.mkdir", "subprocess.Popen")  # audit events
 _FINISHED, _REFUSED, _INTERRUPTED, _CRASHED = range(4)

@@ -14,7 +14,7 @@ import toolchain
 from tests.shipping.crashes import contents
 from tests.support import ROOT, export
 from toolchain.artifact import atomic
-from toolchain.compiler.codegen import cache, native
+from toolchain.compiler.codegen.build import cache, native
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.program import Program, Signature
 from toolchain.compiler.provenance import record_provenance
 from toolchain.errors import InternalError
-from toolchain.trace.origins import Fate, PreGradNode
+from toolchain.trace.record.origins import Fate, PreGradNode
 
 TYPE = ir.TensorType(DType.F32, (4,))
 X = ir.Node(ir.Input("x", (1,)), (), TYPE, ())

@@ -4,10 +4,10 @@ import orjson
 import pytest
 
 from toolchain.errors import ArtifactError
-from toolchain.trace.origins import Fate, Frame, PreGradNode
-from toolchain.trace.profile import by_kernel, by_origin, launch_times
-from toolchain.trace.queries import QueryError, answer, suggestions
-from toolchain.trace.record import LaunchRecord, PostGradNode, Provenance, format_stack, headline_frame
+from toolchain.trace.profile.times import by_kernel, by_origin, launch_times
+from toolchain.trace.query.queries import QueryError, answer, suggestions
+from toolchain.trace.record.origins import Fate, Frame, PreGradNode
+from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance, format_stack, headline_frame
 
 TOP = Frame("/src/net/model.py", 10, "forward", "x = block(x)")
 DENSE = Frame("/src/net/model.py", 20, "forward", "x = self.dense(x)")

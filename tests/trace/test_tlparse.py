@@ -9,9 +9,9 @@ import sysconfig
 import pytest
 
 from toolchain.artifact.reader import Artifact
-from toolchain.trace.folder import Trace
-from toolchain.trace.origins import Fate, Frame, PreGradNode
-from toolchain.trace.record import LaunchRecord, PostGradNode, Provenance
+from toolchain.trace.record.folder import Trace
+from toolchain.trace.record.origins import Fate, Frame, PreGradNode
+from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance
 
 
 def line_maps(log, folder):

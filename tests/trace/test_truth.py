@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from toolchain.artifact.reader import Artifact
-from toolchain.trace.origins import Fate
-from toolchain.trace.queries import answer, keys_of
-from toolchain.trace.record import headline_frame
+from toolchain.trace.query.queries import answer, keys_of
+from toolchain.trace.record.origins import Fate
+from toolchain.trace.record.record import headline_frame
 
 
 def nodes_of(record, op):

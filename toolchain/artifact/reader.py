@@ -13,17 +13,17 @@ import orjson
 
 from toolchain.artifact import limits, members
 from toolchain.artifact.crc import checksum_at, slices
-from toolchain.artifact.directory import ArtifactFile, Member, list_members
 from toolchain.artifact.manifest import Manifest
 from toolchain.artifact.validation import validate
+from toolchain.artifact.zip_index import ArtifactFile, Member, list_members
 from toolchain.errors import ArtifactError
 
 if TYPE_CHECKING:  # a load needs none of these, and they are slow to import
     import numpy as np
 
-    from toolchain.trace.buffers import BufferTable
-    from toolchain.trace.folder import Trace
-    from toolchain.trace.record import Provenance
+    from toolchain.trace.record.buffers import BufferTable
+    from toolchain.trace.record.folder import Trace
+    from toolchain.trace.record.record import Provenance
 
 _LIMITS = {members.MANIFEST: limits.MANIFEST_BYTES, members.CHECKSUMS: limits.MANIFEST_BYTES}
 
@@ -75,7 +75,7 @@ class Artifact:
 
     def provenance(self) -> Provenance:
         """At provenance level 0 it comes from the build's trace folder, like the sources."""
-        from toolchain.trace.record import Provenance
+        from toolchain.trace.record.record import Provenance
 
         if members.PROVENANCE not in self.members:
             if not isinstance(self._trace, str):
@@ -92,7 +92,7 @@ class Artifact:
 
     def buffer_table(self) -> BufferTable | None:
         """None if the artifact is older than the table."""
-        from toolchain.trace.buffers import BufferTable
+        from toolchain.trace.record.buffers import BufferTable
 
         return BufferTable.from_json(self._json(members.BUFFERS)) if members.BUFFERS in self.members else None
 
@@ -111,7 +111,7 @@ class Artifact:
     @cached_property
     def _trace(self) -> Trace | str:
         """What the trace folder holds, or why it cannot be used."""
-        from toolchain.trace.folder import Trace, trace_folder
+        from toolchain.trace.record.folder import Trace, trace_folder
 
         try:
             return Trace.read(trace_folder(self.path), self.manifest.build_id)
@@ -120,7 +120,7 @@ class Artifact:
 
     def example_inputs(self) -> dict[str, np.ndarray] | None:
         """The inputs that the model was exported with, by name. None if the exported program had none."""
-        from toolchain.artifact.tensors import decode_safetensors
+        from toolchain.artifact.tensor_files.formats import decode_safetensors
 
         if members.EXAMPLES not in self.members:
             return None

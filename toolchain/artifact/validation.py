@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from toolchain.artifact import limits
-from toolchain.artifact.directory import is_plain_name
 from toolchain.artifact.elements import ITEM_BYTES
 from toolchain.artifact.manifest import Manifest, Port
+from toolchain.artifact.zip_index import is_plain_name
 from toolchain.errors import ArtifactError
-from toolchain.trace.typecheck import misfit
+from toolchain.trace.record.typecheck import misfit
 
 _PLAIN = (int, float, str, bool, type(None))
 _KEYED = ("dict", "namedtuple", "object")

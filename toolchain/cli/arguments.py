@@ -7,8 +7,8 @@ import click
 
 from toolchain.artifact.reader import Artifact
 from toolchain.errors import ArtifactError
-from toolchain.trace.folder import trace_folder
-from toolchain.trace.record import Provenance
+from toolchain.trace.record.folder import trace_folder
+from toolchain.trace.record.record import Provenance
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 FLOAT_DTYPES = click.Choice(["float32", "bfloat16", "float16", "float64"])

@@ -9,10 +9,10 @@ import click
 from toolchain.artifact.reader import Artifact
 from toolchain.cli.arguments import optional_record
 from toolchain.cli.documents import describe_artifact, totals
-from toolchain.cli.output import Printer
+from toolchain.cli.render.output import Printer
 from toolchain.errors import ArtifactError
-from toolchain.trace.build import Build
-from toolchain.trace.folder import stamped_build, trace_folder
+from toolchain.trace.query.build_view import Build
+from toolchain.trace.record.folder import stamped_build, trace_folder
 
 graph_option = click.option(
     "--graph", type=click.IntRange(1), metavar="N", help="Which graph of a log or package that has several."
@@ -24,7 +24,7 @@ def open_build(path: Path, graph: int | None = None, needs_record: bool = False)
     try:
         artifact = Artifact(path)
     except ArtifactError:
-        from toolchain.trace.foreign.reader import read_foreign
+        from toolchain.trace.inductor.reader import read_foreign
 
         if (foreign := read_foreign(path, graph)) is None:
             raise

@@ -4,8 +4,8 @@ from dataclasses import asdict, replace
 
 from toolchain.artifact.manifest import Launch, Manifest
 from toolchain.artifact.reader import Artifact
-from toolchain.trace.build import Document
-from toolchain.trace.record import Provenance
+from toolchain.trace.query.build_view import Document
+from toolchain.trace.record.record import Provenance
 
 
 def describe_launch(manifest: Manifest, launch: Launch, record: Provenance | None) -> Document:

@@ -35,7 +35,7 @@ class _Program(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command = importlib.import_module(f"toolchain.cli.{cmd_name}").command
+        command = importlib.import_module(f"toolchain.cli.commands.{cmd_name}").command
         return command if any(param.name == "verbose" for param in command.params) else verbose_option(command)
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
@@ -66,7 +66,7 @@ def _skip_last_collection() -> None:
 
 
 def _tell(label: str, colour: str, text: str, ctx: click.Context) -> None:
-    from toolchain.cli.output import harmless
+    from toolchain.cli.render.output import harmless
 
     click.echo(f"{click.style(f'{label}:', fg=colour, bold=True)} {harmless(text)}", err=True, color=ctx.color)
 

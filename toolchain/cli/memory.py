@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 from toolchain.artifact.reader import Artifact
 from toolchain.cli.documents import Document
-from toolchain.trace.formulas import evaluate
-from toolchain.trace.memory import blocks, memory_use
-from toolchain.trace.record import Provenance
+from toolchain.trace.profile.memory import blocks, memory_use
+from toolchain.trace.record.formulas import evaluate
+from toolchain.trace.record.record import Provenance
 
 
 def describe_memory(artifact: Artifact, record: Provenance | None, sizes: Mapping[str, int]) -> Document | None:

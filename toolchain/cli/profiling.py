@@ -17,12 +17,12 @@ from toolchain.errors import ArtifactError, ToolchainError
 from toolchain.runtime.input_files import read_inputs
 from toolchain.runtime.model import Model
 from toolchain.runtime.probe.measure import measure_ceilings
-from toolchain.trace.ceilings import Ceilings, Floor
-from toolchain.trace.formulas import solve
-from toolchain.trace.profile import by_kernel, by_origin, launch_times, module_tree, quartiles
-from toolchain.trace.record import Provenance
-from toolchain.trace.saved_profile import PROFILE_VERSION
-from toolchain.trace.work import Work, footprint, launch_work
+from toolchain.trace.profile.roofline import Ceilings, Floor
+from toolchain.trace.profile.saved import PROFILE_VERSION
+from toolchain.trace.profile.times import by_kernel, by_origin, launch_times, module_tree, quartiles
+from toolchain.trace.profile.work import Work, footprint, launch_work
+from toolchain.trace.record.formulas import solve
+from toolchain.trace.record.record import Provenance
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -16,9 +16,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from toolchain.compiler.codegen import cache, native
+from toolchain.compiler.codegen.build import cache, native
 from toolchain.compiler.codegen.cpp.machines import find_machine
-from toolchain.compiler.codegen.triton.gpu import find_gpu
+from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.errors import BuildError
 from toolchain.version import VERSION
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from toolchain.compiler.codegen import cache, native
 from toolchain.compiler.codegen.backend import Backend
+from toolchain.compiler.codegen.build import cache, native
+from toolchain.compiler.codegen.build.probe import probe_library
 from toolchain.compiler.codegen.cpp.backend import CppBackend
-from toolchain.compiler.codegen.probe import probe_library
-from toolchain.compiler.codegen.sizes import analyse_sizes
+from toolchain.compiler.codegen.host.sizes import analyse_sizes
 from toolchain.compiler.collector import young_collections_only
 from toolchain.compiler.dump import Dump
-from toolchain.compiler.frontend.export import export_program
+from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.plan import Plan
@@ -29,7 +29,7 @@ from toolchain.compiler.planning.planner import make_plan
 from toolchain.compiler.provenance import record_provenance, with_relative_paths
 from toolchain.compiler.target import Target
 from toolchain.errors import BuildError
-from toolchain.trace.record import Provenance
+from toolchain.trace.record.record import Provenance
 
 
 @dataclass(frozen=True)

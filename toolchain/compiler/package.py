@@ -14,13 +14,13 @@ import torch
 
 from toolchain.artifact import limits, manifest, members
 from toolchain.artifact.atomic import Drafts
-from toolchain.artifact.tensors import RawTensor, encode_safetensors
+from toolchain.artifact.tensor_files.formats import RawTensor, encode_safetensors
 from toolchain.artifact.writer import ArtifactWriter
-from toolchain.compiler.codegen import native
 from toolchain.compiler.codegen.backend import Backend, KernelCode
-from toolchain.compiler.codegen.probe import probe_library
-from toolchain.compiler.codegen.sizes import Sizes, analyse_sizes
-from toolchain.compiler.codegen.wrapper import generate_wrapper, seal_library
+from toolchain.compiler.codegen.build import native
+from toolchain.compiler.codegen.build.probe import probe_library
+from toolchain.compiler.codegen.host.sizes import Sizes, analyse_sizes
+from toolchain.compiler.codegen.host.wrapper import generate_wrapper, seal_library
 from toolchain.compiler.ir.plan import ALIGNMENT, Callback, Launch, Plan, Space
 from toolchain.compiler.ir.program import Port, Program, Tree
 from toolchain.compiler.ir.sym import Sym
@@ -29,8 +29,8 @@ from toolchain.compiler.planning.table import buffer_table
 from toolchain.compiler.target import Target
 from toolchain.errors import BuildError, InternalError, UnsupportedError
 from toolchain.runtime.abi import ABI_VERSION
-from toolchain.trace.folder import Trace, trace_folder
-from toolchain.trace.record import Provenance
+from toolchain.trace.record.folder import Trace, trace_folder
+from toolchain.trace.record.record import Provenance
 from toolchain.version import VERSION
 
 _SUFFIXES = {"cpp": "cpp", "triton": "py"}

@@ -13,10 +13,10 @@ from toolchain.compiler.ir.program import Program
 from toolchain.compiler.passes.history import History
 from toolchain.compiler.passes.weights import is_plain_view
 from toolchain.errors import InternalError
-from toolchain.trace.origins import Fate, Frame, PreGradNode
-from toolchain.trace.passes import Rewrite
-from toolchain.trace.record import LaunchRecord, PostGradNode, Provenance, headline_frame
-from toolchain.trace.sources import relative_path
+from toolchain.trace.record.origins import Fate, Frame, PreGradNode
+from toolchain.trace.record.pass_history import Rewrite
+from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance, headline_frame
+from toolchain.trace.record.source_paths import relative_path
 
 # A pre-grad node may become several post-grad nodes. Its fate is the first of theirs in this order.
 _PRECEDENCE = (Fate.COMPUTED, Fate.SIZE, Fate.CHECK, Fate.VIEW, Fate.FOLDED, Fate.DEAD)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from toolchain.artifact.manifest import Manifest, Port, Tree
-from toolchain.artifact.values import read_value
+from toolchain.artifact.tensor_files.values import read_value
 from toolchain.errors import InputError
-from toolchain.runtime.structure import check_constant, dict_key
+from toolchain.runtime.call_structure import check_constant, dict_key
 
 _LEAVES = ("tensor", "scalar")
 

@@ -14,10 +14,10 @@ from toolchain.artifact.reader import Artifact
 from toolchain.errors import InputError, RunError
 from toolchain.runtime import abi
 from toolchain.runtime.arrays import as_array
+from toolchain.runtime.call_structure import Arguments, Builder, result_builder
 from toolchain.runtime.calls import Call
 from toolchain.runtime.hooks import Hook, Hooks
 from toolchain.runtime.instance import Instance
-from toolchain.runtime.structure import Arguments, Builder, result_builder
 
 if TYPE_CHECKING:
     from toolchain.runtime.bench import Bench

@@ -17,7 +17,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 import toolchain
-from toolchain.compiler.codegen import cache
+from toolchain.compiler.codegen.build import cache
 from toolchain.compiler.dynamo.capture import capture
 from toolchain.compiler.dynamo.partition import Part, partition
 from toolchain.compiler.frontend.stacks import parse_stack

@@ -11,7 +11,7 @@ from torch import fx
 from torch.export import Dim, ExportedProgram
 
 from toolchain.compiler.dynamo.partition import Input, Part
-from toolchain.compiler.frontend.export import export_program
+from toolchain.compiler.export.export import export_program
 
 _ORIGIN = "tc_origin"  # a key of a node's "custom" meta, which export hands on to the operators that it traces
 _DEVICES = ("cpu", "cuda")

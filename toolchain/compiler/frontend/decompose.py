@@ -19,12 +19,12 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, constrain_range
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from toolchain.compiler.frontend import registry
-from toolchain.compiler.frontend.aliases import Ref, stored
-from toolchain.compiler.frontend.context import Call
-from toolchain.compiler.frontend.numbers import as_operand, check, rules_out_one
-from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, Sizes, Symbolic
-from toolchain.compiler.frontend.values import Number, Refusal, leaves, mapped
+from toolchain.compiler.frontend.core import registry
+from toolchain.compiler.frontend.core.functionalize import Ref, stored
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.scalars import as_operand, check, rules_out_one
+from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Sizes, Symbolic
+from toolchain.compiler.frontend.core.values import Number, Refusal, leaves, mapped
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.sym import Sym

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from toolchain.compiler.frontend import registry
-from toolchain.compiler.frontend.aliases import Ref, join_pairs, replay, steps_between, stored
-from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.core import registry
+from toolchain.compiler.frontend.core.functionalize import Ref, join_pairs, replay, steps_between, stored
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.registry import Entry, Kind
+from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, as_operand, scalar_node
+from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, NoFormula, Sizes, Symbolic
+from toolchain.compiler.frontend.core.values import Complex, Number, Refusal, Value, each_part, leaves, mapped
 from toolchain.compiler.frontend.decompose import Decomposer
-from toolchain.compiler.frontend.numbers import NUMBER_TYPES, as_operand, scalar_node
-from toolchain.compiler.frontend.registry import Entry, Kind
-from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, NoFormula, Sizes, Symbolic
-from toolchain.compiler.frontend.values import Complex, Number, Refusal, Value, each_part, leaves, mapped
 from toolchain.compiler.ir.graph import Node
 
 _MAX_RECURSION = 4  # PyTorch's decompositions and its primitives are defined in terms of each other

@@ -7,12 +7,12 @@ import orjson
 import torch
 from torch._ops import OpOverload
 
-from toolchain.compiler.frontend.aliases import Ref, stored
-from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.core.functionalize import Ref, stored
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES
+from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, NoFormula, Sizes, Symbolic
+from toolchain.compiler.frontend.core.values import Refusal, leaves, mapped
 from toolchain.compiler.frontend.dispatch import as_node, from_node, results_of
-from toolchain.compiler.frontend.numbers import NUMBER_TYPES
-from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, NoFormula, Sizes, Symbolic
-from toolchain.compiler.frontend.values import Refusal, leaves, mapped
 from toolchain.compiler.ir import graph as g
 from toolchain.runtime.fallback import SizeRef, TensorRef, encode_call
 

@@ -15,13 +15,13 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import uninteresting_files
 from torch.utils._sympy import functions
 
-from toolchain.compiler.frontend import size_one
-from toolchain.compiler.frontend.context import Call
-from toolchain.compiler.frontend.numbers import check, rules_out_one
+from toolchain.compiler.export import size_one_branches
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.scalars import check, rules_out_one
+from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Sizes, Symbolic, limits
+from toolchain.compiler.frontend.core.values import Refusal, leaves
 from toolchain.compiler.frontend.signature import Argument
-from toolchain.compiler.frontend.sizes import SYMBOLIC, Sizes, Symbolic, limits
 from toolchain.compiler.frontend.stacks import is_pytorchs
-from toolchain.compiler.frontend.values import Refusal, leaves
 from toolchain.compiler.ir import sym
 
 
@@ -211,7 +211,7 @@ def _first_reader(exported: ExportedProgram, condition: Any, sizes: Sizes) -> tu
 
 def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argument], skipped: frozenset[Any]) -> None:
     """Export keeps its assumptions on the inputs' sizes, `torch._check` included, as Python text beside the graph."""
-    for symbols, place in exported.graph_module.meta.get(size_one.REFUSED, {}).items():
+    for symbols, place in exported.graph_module.meta.get(size_one_branches.REFUSED, {}).items():
         sizes = sorted(map(c.sizes.convert, symbols), key=str)
         rule = f"{' and '.join(map(str, sizes))} must not {'all ' * (len(sizes) > 1)}be 1"
         c.require(

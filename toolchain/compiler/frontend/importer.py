@@ -10,18 +10,18 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from toolchain.compiler.export.lost_state_scan import refuse_lost_state
 from toolchain.compiler.frontend import guards, signature
-from toolchain.compiler.frontend.aliases import Ref, Reindex, stored
-from toolchain.compiler.frontend.assignments import refuse_lost_state
-from toolchain.compiler.frontend.ceilings import find_ceilings
-from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.core.functionalize import Ref, Reindex, stored
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES
+from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Sizes, Symbolic, Symbols, dense_order
+from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conformed
+from toolchain.compiler.frontend.eager_strides import corrected_values
 from toolchain.compiler.frontend.interpreter import Interpreter, is_read
 from toolchain.compiler.frontend.journal import Journal, place
-from toolchain.compiler.frontend.layouts import corrected_values
-from toolchain.compiler.frontend.numbers import NUMBER_TYPES
-from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, Sizes, Symbolic, Symbols, dense_order
-from toolchain.compiler.frontend.values import Refusal
+from toolchain.compiler.frontend.size_bounds import find_ceilings
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder

@@ -10,19 +10,20 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import is_fake
 
-from toolchain.compiler.frontend import control, guards, registry, stacks
-from toolchain.compiler.frontend.aliases import Ref, stored
-from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.export.buffer_assignments import ASSIGNMENT
+from toolchain.compiler.frontend import guards, higher_order, stacks
+from toolchain.compiler.frontend.core import registry
+from toolchain.compiler.frontend.core.functionalize import Ref, stored
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.scalars import check
+from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Sizes, Symbolic
+from toolchain.compiler.frontend.core.values import Refusal, each_part, leaves, mapped
 from toolchain.compiler.frontend.dispatch import Missing, call_op, results_of
 from toolchain.compiler.frontend.fallback import call_back
 from toolchain.compiler.frontend.journal import Journal, place
-from toolchain.compiler.frontend.numbers import check
-from toolchain.compiler.frontend.sizes import SYMBOLIC, Meta, Sizes, Symbolic
-from toolchain.compiler.frontend.state import ASSIGNMENT
-from toolchain.compiler.frontend.values import Refusal, each_part, leaves, mapped
 from toolchain.compiler.ir.graph import Node, Pointwise
 from toolchain.errors import InternalError, UnsupportedError
-from toolchain.trace.origins import Fate, PreGradNode
+from toolchain.trace.record.origins import Fate, PreGradNode
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Interpreter:
         for cell, (value, writer) in cells.items():
             cell.value, cell.writer = value, writer
         if sizes.known.keys() == known.keys():
-            sizes.builder.nodes[start:] = [n for n in sizes.builder.nodes[start:] if not control.is_effect(n)]
+            sizes.builder.nodes[start:] = [n for n in sizes.builder.nodes[start:] if not higher_order.is_effect(n)]
         if self.journal.allow_fallback and isinstance(node.target, OpOverload):
             try:
                 return call_back(sizes, node.target, args, kwargs, fake)
@@ -131,7 +132,7 @@ class Interpreter:
             return args[0][args[1]]
         if isinstance(target, HigherOrderOperator):
             fates[record.name] = Fate.VIEW  # holds if its subgraph is inlined
-            return control.call_higher_order(self, record, target.name(), args, kwargs, fake)
+            return higher_order.call_higher_order(self, record, target.name(), args, kwargs, fake)
         if target is torch.ops.aten._assert_scalar.default:
             fates[record.name] = Fate.CHECK
             return self._assert_scalar(*args)

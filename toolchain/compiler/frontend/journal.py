@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from toolchain.compiler.frontend import stacks
-from toolchain.compiler.frontend.aliases import Ref
-from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.core.functionalize import Ref
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.registry import RANDOM
+from toolchain.compiler.frontend.core.values import Refusal, Value
 from toolchain.compiler.frontend.dispatch import Missing
-from toolchain.compiler.frontend.registry import RANDOM
-from toolchain.compiler.frontend.values import Refusal, Value
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.errors import UnsupportedError
-from toolchain.trace.origins import Fate, Frame, PreGradNode
+from toolchain.trace.record.origins import Fate, Frame, PreGradNode
 
 _PLACES_SHOWN = 5
 

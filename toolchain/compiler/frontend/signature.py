@@ -11,9 +11,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from toolchain.compiler.frontend.aliases import Ref
-from toolchain.compiler.frontend.sizes import SYMBOLIC, Symbolic
-from toolchain.compiler.frontend.values import Refusal
+from toolchain.compiler.frontend.core.functionalize import Ref
+from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Symbolic
+from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.ir.program import Tree
 
 Named = tuple[tuple[str, Tree], ...]

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.utils._dtype_abbrs import dtype_abbrs
 
-from toolchain.trace.origins import Frame, PreGradNode
+from toolchain.trace.record.origins import Frame, PreGradNode
 
 _FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<function>[^\n]*)(?:\n {4}(?P<text>[^\n]*))?')
 

@@ -8,7 +8,7 @@ import torch
 
 from toolchain.compiler.ir.graph import Graph
 from toolchain.compiler.ir.sym import Shape
-from toolchain.trace.origins import Fate, PreGradNode
+from toolchain.trace.record.origins import Fate, PreGradNode
 
 # The structure of a call or a result, as JSON. A tree is one of:
 #   {"kind": "tensor", "index": i}                  input or output i

@@ -15,7 +15,7 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.lowering.sorting import is_long, sort_in_runs
-from toolchain.compiler.passes.packing import is_depthwise
+from toolchain.compiler.passes.pack_weights import is_depthwise
 from toolchain.compiler.passes.rewriting import rewrite
 from toolchain.compiler.passes.weights import is_plain_view
 from toolchain.compiler.target import Target

@@ -10,7 +10,7 @@ from toolchain.compiler.ir.loops import Axis, Kind, Role
 from toolchain.compiler.ir.plan import Buffer, Failure, Launch
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.lowering.expand import conv_source
-from toolchain.compiler.lowering.values import Values
+from toolchain.compiler.lowering.scalar_body import Values
 
 MEMORY_COST = 2  # of storing one element, in the units of ScalarOp.cost
 

@@ -8,7 +8,7 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import Ledger, joined, rewrite, settle
-from toolchain.trace.origins import Fate
+from toolchain.trace.record.origins import Fate
 
 COMPARED_BY_VALUE = 1 << 16  # elements; larger constants are equal only if they are the same memory
 

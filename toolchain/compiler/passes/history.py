@@ -7,7 +7,7 @@ from itertools import islice
 from toolchain.compiler.ir.graph import Cond, Full, Graph, Node, While
 from toolchain.compiler.ir.printing import op_label
 from toolchain.compiler.ir.program import Program
-from toolchain.trace.passes import DECOMPOSE, Rewrite
+from toolchain.trace.record.pass_history import DECOMPOSE, Rewrite
 
 _PARTNERS_KEPT = 3
 

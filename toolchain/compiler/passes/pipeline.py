@@ -8,21 +8,21 @@ from toolchain.compiler.ir.graph import Graph
 from toolchain.compiler.ir.printing import print_graph
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.ir.verify import verify_graph
-from toolchain.compiler.passes.affine import fold_affine
-from toolchain.compiler.passes.biases import narrow_biases
-from toolchain.compiler.passes.channels import pad_channels
 from toolchain.compiler.passes.cse import merge_equal_nodes
-from toolchain.compiler.passes.folding import fold_constants
+from toolchain.compiler.passes.fold_batch_norm import fold_affine
+from toolchain.compiler.passes.fold_constants import fold_constants
+from toolchain.compiler.passes.fold_ranges import fold_ranges
 from toolchain.compiler.passes.history import History
-from toolchain.compiler.passes.packing import pack_weights
-from toolchain.compiler.passes.projections import merge_projections
-from toolchain.compiler.passes.quantizing import quantize_weights
-from toolchain.compiler.passes.ranges import fold_ranges
+from toolchain.compiler.passes.merge_projections import merge_projections
+from toolchain.compiler.passes.narrow_biases import narrow_biases
+from toolchain.compiler.passes.pack_weights import pack_weights
+from toolchain.compiler.passes.pad_channels import pad_channels
+from toolchain.compiler.passes.quantize_weights import quantize_weights
 from toolchain.compiler.passes.rewriting import Ledger, in_every_graph, prune
 from toolchain.compiler.passes.simplify import simplify
-from toolchain.compiler.passes.sinking import sink_weights
+from toolchain.compiler.passes.sink_weights import sink_weights
 from toolchain.compiler.target import Target
-from toolchain.trace.origins import Fate
+from toolchain.trace.record.origins import Fate
 
 
 def optimize(

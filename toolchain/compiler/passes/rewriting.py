@@ -6,7 +6,7 @@ from dataclasses import replace
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.trace.origins import Fate
+from toolchain.trace.record.origins import Fate
 
 # Given a node and its rebuilt operands, a rule builds its replacement, or returns None to keep it.
 Rule = Callable[[Builder, Node, tuple[Node, ...]], Node | None]

@@ -11,7 +11,7 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import Ledger, has_effect, prune, rewrite, settle
 from toolchain.compiler.passes.weights import is_weight, weight_origins, weight_value
-from toolchain.trace.origins import Fate
+from toolchain.trace.record.origins import Fate
 
 
 def _literal(node: Node) -> int | float | None:

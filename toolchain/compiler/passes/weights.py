@@ -5,7 +5,7 @@ import torch
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.graph import Node
-from toolchain.compiler.passes.evaluate import evaluate_node
+from toolchain.compiler.ir.interpreter import evaluate_node
 from toolchain.compiler.passes.rewriting import joined
 
 

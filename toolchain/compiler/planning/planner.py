@@ -14,14 +14,14 @@ from toolchain.compiler.ir.plan import Launch, Plan, Space, Step
 from toolchain.compiler.ir.printing import op_label, print_plan, print_steps
 from toolchain.compiler.ir.sym import Expr, Sym
 from toolchain.compiler.ir.verify import verify_plan
-from toolchain.compiler.lowering.regions import lower
+from toolchain.compiler.lowering.steps import lower
 from toolchain.compiler.passes.weights import is_plain_view
 from toolchain.compiler.planning.arena import Bounds, place_in_arena, place_in_sequence
 from toolchain.compiler.planning.in_place import write_in_place
 from toolchain.compiler.planning.naming import name_kernels, operator_word
 from toolchain.compiler.planning.order import checks_first, lifetimes, with_handles
 from toolchain.compiler.target import Target
-from toolchain.trace.origins import PreGradNode
+from toolchain.trace.record.origins import PreGradNode
 
 
 def _traffic(launch: Launch) -> Sym:

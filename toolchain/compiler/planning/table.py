@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from toolchain.compiler.ir import loops, plan, sym
 from toolchain.compiler.ir.plan import Buffer, Callback, Launch, Plan, Step
-from toolchain.trace.buffers import BufferRecord, BufferTable, LaunchWork
-from toolchain.trace.formulas import Size
+from toolchain.trace.record.buffers import BufferRecord, BufferTable, LaunchWork
+from toolchain.trace.record.formulas import Size
 
 
 def buffer_table(whole: Plan) -> BufferTable:

@@ -17,7 +17,7 @@ from toolchain.compiler.verification.replay import Replay, Write
 from toolchain.compiler.verification.trials import MUTATED, Trial
 from toolchain.errors import ArtifactError
 from toolchain.runtime.model import Model
-from toolchain.trace.record import Provenance
+from toolchain.trace.record.record import Provenance
 
 _DILUTED = 0.1  # of the tolerance: an error this small still leads the search on, since a later launch may magnify it
 

@@ -10,9 +10,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from toolchain.artifact.manifest import Manifest
-from toolchain.compiler.frontend.sources import load_model
+from toolchain.compiler.sources.load import load_model
 from toolchain.errors import BuildError
-from toolchain.runtime.structure import result_builder
+from toolchain.runtime.call_structure import result_builder
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import torch
 
 from toolchain.compiler.verification.closeness import Comparison, compare
 from toolchain.compiler.verification.references import References
-from toolchain.trace.buffers import BufferTable
-from toolchain.trace.origins import Fate
-from toolchain.trace.record import PostGradNode, Provenance
+from toolchain.trace.record.buffers import BufferTable
+from toolchain.trace.record.origins import Fate
+from toolchain.trace.record.record import PostGradNode, Provenance
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from torch.utils import _pytree as pytree
 
 from toolchain.artifact.manifest import Manifest
 from toolchain.compiler.frontend import stacks
-from toolchain.compiler.frontend.inputs import Example
-from toolchain.compiler.frontend.sources import export_example
+from toolchain.compiler.sources.input_specs import Example
+from toolchain.compiler.sources.load import export_example
 from toolchain.compiler.verification.eager import Eager, exact_inference
-from toolchain.trace.origins import PreGradNode
-from toolchain.trace.record import Provenance
+from toolchain.trace.record.origins import PreGradNode
+from toolchain.trace.record.record import Provenance
 
 _Path = tuple[fx.Node, ...]  # the calls and subgraphs that lead to a node, and the node
 

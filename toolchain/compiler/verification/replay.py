@@ -11,10 +11,10 @@ from toolchain.compiler.verification.closeness import Comparison
 from toolchain.compiler.verification.meanings import Meaning, judge
 from toolchain.compiler.verification.references import References
 from toolchain.errors import RunError
-from toolchain.runtime.driver import Driver
+from toolchain.runtime.cuda_driver import Driver
 from toolchain.runtime.hooks import LaunchEvent, Operand
 from toolchain.runtime.model import Model
-from toolchain.trace.buffers import BufferTable
+from toolchain.trace.record.buffers import BufferTable
 
 
 @dataclass(eq=False)

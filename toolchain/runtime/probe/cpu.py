@@ -14,7 +14,7 @@ import numpy as np
 
 from toolchain.errors import RunError
 from toolchain.runtime import abi
-from toolchain.trace.ceilings import Ceilings, Peak, bandwidth_curve, working_sets
+from toolchain.trace.profile.roofline import Ceilings, Peak, bandwidth_curve, working_sets
 
 _BITS = {"float64": 64, "bfloat16": 16}
 _WINDOW_NS, _WARM_UP_NS = 1_000_000, 3_000_000

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from contextlib import ExitStack
 
 from toolchain.errors import RunError
-from toolchain.runtime.driver import Driver
+from toolchain.runtime.cuda_driver import Driver
 from toolchain.runtime.probe import ptx
-from toolchain.trace.ceilings import Ceilings, Peak, bandwidth_curve, working_sets
+from toolchain.trace.profile.roofline import Ceilings, Peak, bandwidth_curve, working_sets
 
 _PROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # device attributes
 _SMALLEST_BYTES, _LARGEST_BYTES = 4 << 20, 1 << 30

@@ -7,7 +7,7 @@ from toolchain.errors import ArtifactError
 from toolchain.runtime.model import Model
 from toolchain.runtime.probe.cpu import measure_cpu
 from toolchain.runtime.probe.cuda import measure_cuda
-from toolchain.trace.ceilings import Ceilings
+from toolchain.trace.profile.roofline import Ceilings
 
 
 def measure_ceilings(model: Model, arithmetic: Collection[str], footprint: int, device_index: int = 0) -> Ceilings:

@@ -1,12 +1,12 @@
 """The CPU back end: C++ kernels, compiled one by one or as part of the wrapper."""
 
 from toolchain.compiler.codegen.backend import KernelCode
+from toolchain.compiler.codegen.build.native import compile_objects, find_compiler
 from toolchain.compiler.codegen.cpp import tuner
 from toolchain.compiler.codegen.cpp.machines import find_machine
 from toolchain.compiler.codegen.cpp.source import LIBRARY, Source, kernel_flags, kernel_source, library_jobs
-from toolchain.compiler.codegen.native import compile_objects, find_compiler
-from toolchain.compiler.codegen.sizes import Sizes
-from toolchain.compiler.codegen.tuning import add_winners, read_winners
+from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape

@@ -4,12 +4,12 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from toolchain.compiler.codegen.build.native import Job
 from toolchain.compiler.codegen.cpp.machines import Machine
 from toolchain.compiler.codegen.cpp.rows import emit_rows
 from toolchain.compiler.codegen.cpp.schedule import schedule
 from toolchain.compiler.codegen.cpp.syntax import Writer, memory_type
 from toolchain.compiler.codegen.cpp.tiles import NARROW_TYPES, emit_tiles, is_convolution_3x3
-from toolchain.compiler.codegen.native import Job
 from toolchain.compiler.ir import loops
 from toolchain.compiler.ir.loops import Kernel, Kind
 

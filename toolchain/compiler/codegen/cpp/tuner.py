@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 
-from toolchain.compiler.codegen import cache
+from toolchain.compiler.codegen.build import cache
 from toolchain.compiler.codegen.cpp.machines import Machine, find_machine
-from toolchain.compiler.codegen.cpp.rehearsal import Rehearsal
 from toolchain.compiler.codegen.cpp.tiles import is_convolution_3x3
-from toolchain.compiler.codegen.sizes import Sizes
-from toolchain.compiler.codegen.tuning import Winner, only_timer, unsuitable
+from toolchain.compiler.codegen.cpp.tuning_run import Rehearsal
+from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.tuning.tuning_file import Winner, only_timer, unsuitable
 from toolchain.compiler.ir.loops import Kernel, Kind
 from toolchain.compiler.ir.plan import Plan
 from toolchain.compiler.ir.printing import print_kernel

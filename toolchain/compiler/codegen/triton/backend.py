@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 from toolchain.compiler.codegen.backend import KernelCode
-from toolchain.compiler.codegen.native import compile_object
-from toolchain.compiler.codegen.sizes import Sizes
-from toolchain.compiler.codegen.triton.embedding import embed_cubins
-from toolchain.compiler.codegen.triton.gpu import find_gpu
-from toolchain.compiler.codegen.triton.heuristics import LONGEST_NETWORK, choose, varying_rows
-from toolchain.compiler.codegen.triton.relay import weights_ahead
-from toolchain.compiler.codegen.triton.tuner import Winners, check_card, tune_plan
-from toolchain.compiler.codegen.triton.variants import Variant, compile_to_fit
-from toolchain.compiler.codegen.tuning import add_winners, read_winners
+from toolchain.compiler.codegen.build.native import compile_object
+from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.triton.compile.embedding import embed_cubins
+from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_to_fit
+from toolchain.compiler.codegen.triton.emit.dependent_launch import weights_ahead
+from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
+from toolchain.compiler.codegen.triton.scheduling.heuristics import LONGEST_NETWORK, choose, varying_rows
+from toolchain.compiler.codegen.triton.tune.tuner import Winners, check_card, tune_plan
+from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Kernel, Kind
 from toolchain.compiler.ir.plan import Launch, Plan

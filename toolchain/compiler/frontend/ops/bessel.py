@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, special
 
-from toolchain.compiler.frontend.ops.series import fitted
-from toolchain.compiler.frontend.ops.terms import Term
-from toolchain.compiler.frontend.registry import Table
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.ops.support.series import fitted
+from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.ir.dtypes import DType
 
 ops = Table()

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from toolchain.compiler.frontend.context import Call
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Number, Operand
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Number, Operand
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 

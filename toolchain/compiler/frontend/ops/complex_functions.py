@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Complex
 from toolchain.compiler.frontend.ops import complex_numbers as arithmetic
-from toolchain.compiler.frontend.ops.terms import Term
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Complex
+from toolchain.compiler.frontend.ops.support.terms import Term
 
 ops = Table()
 Parts = tuple[Term, Term]

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from toolchain.compiler.frontend.aliases import Recast, Ref, join_pairs, split_pairs
-from toolchain.compiler.frontend.context import Call
+from toolchain.compiler.frontend.core.functionalize import Recast, Ref, join_pairs, split_pairs
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Complex, Value, each_part, promoted
 from toolchain.compiler.frontend.ops import creation, elementwise, indexing, products, reductions
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Complex, Value, each_part, promoted
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from toolchain.compiler.frontend.registry import Table
+from toolchain.compiler.frontend.core.registry import Table
 
 ops = Table()
 _PADDING_MASK = 1

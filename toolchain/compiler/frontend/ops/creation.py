@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from toolchain.compiler.frontend.aliases import Ref
-from toolchain.compiler.frontend.context import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.functionalize import Ref
+from toolchain.compiler.frontend.core.op_builder import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Complex, Number, Operand, Value, each_part
 from toolchain.compiler.frontend.ops import views
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Complex, Number, Operand, Value, each_part
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from toolchain.compiler.frontend.context import Call
-from toolchain.compiler.frontend.ops.looping import while_any
-from toolchain.compiler.frontend.ops.terms import Term
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Operand, promoted
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Operand, promoted
+from toolchain.compiler.frontend.ops.support.looping import while_any
+from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node

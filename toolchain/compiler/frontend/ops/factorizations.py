@@ -1,10 +1,10 @@
 """Matrix factorisations and solvers, as loops of whole-matrix updates in float64. They suit small matrices."""
 
-from toolchain.compiler.frontend.context import Call
-from toolchain.compiler.frontend.ops.looping import repeated
-from toolchain.compiler.frontend.ops.terms import Term
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Refusal
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Refusal
+from toolchain.compiler.frontend.ops.support.looping import repeated
+from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolchain.compiler.frontend.context import Call, replaced
+from toolchain.compiler.frontend.core.op_builder import Call, replaced
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Complex, Value, each_part
 from toolchain.compiler.frontend.ops.complex_numbers import product
-from toolchain.compiler.frontend.ops.terms import Term, counting
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Complex, Value, each_part
+from toolchain.compiler.frontend.ops.support.terms import Term, counting
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node

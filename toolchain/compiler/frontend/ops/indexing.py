@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from toolchain.compiler.frontend.context import Call, replaced, wrap_dim
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Operand, Refusal
+from toolchain.compiler.frontend.core.op_builder import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Operand, Refusal
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import scalars, shapes, sym
 from toolchain.compiler.ir.dtypes import DType

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from toolchain.compiler.frontend.context import Call, static, wrap_dim
-from toolchain.compiler.frontend.registry import Table
+from toolchain.compiler.frontend.core.op_builder import Call, static, wrap_dim
+from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Sym

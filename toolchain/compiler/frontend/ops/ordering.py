@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from toolchain.compiler.frontend.context import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Operand, Refusal, promoted
 from toolchain.compiler.frontend.ops.indexing import at_least_1d, coordinates
-from toolchain.compiler.frontend.ops.looping import repeated, while_any
-from toolchain.compiler.frontend.ops.terms import Term, counting
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Operand, Refusal, promoted
+from toolchain.compiler.frontend.ops.support.looping import repeated, while_any
+from toolchain.compiler.frontend.ops.support.terms import Term, counting
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from toolchain.compiler.frontend import registry
-from toolchain.compiler.frontend.context import Call, per_dim, static
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Operand, Refusal
+from toolchain.compiler.frontend.core import registry
+from toolchain.compiler.frontend.core.op_builder import Call, per_dim, static
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Operand, Refusal
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType

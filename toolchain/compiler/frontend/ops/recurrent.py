@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from toolchain.compiler.frontend import registry
-from toolchain.compiler.frontend.context import Call
-from toolchain.compiler.frontend.ops.looping import repeated
+from toolchain.compiler.frontend.core import registry
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.ops.products import linear
-from toolchain.compiler.frontend.ops.terms import Term
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Refusal
+from toolchain.compiler.frontend.ops.support.looping import repeated
+from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.graph import Node

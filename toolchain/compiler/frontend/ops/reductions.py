@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolchain.compiler.frontend.context import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Operand
 from toolchain.compiler.frontend.ops.elementwise import power
-from toolchain.compiler.frontend.ops.looping import repeated
-from toolchain.compiler.frontend.ops.terms import Term
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Operand
+from toolchain.compiler.frontend.ops.support.looping import repeated
+from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node

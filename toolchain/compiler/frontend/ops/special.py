@@ -6,12 +6,12 @@ from fractions import Fraction
 
 import torch
 
-from toolchain.compiler.frontend.context import Call, static
-from toolchain.compiler.frontend.ops.looping import repeated, while_any
-from toolchain.compiler.frontend.ops.series import fitted
-from toolchain.compiler.frontend.ops.terms import Term, counting
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.values import Operand
+from toolchain.compiler.frontend.core.op_builder import Call, static
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.values import Operand
+from toolchain.compiler.frontend.ops.support.looping import repeated, while_any
+from toolchain.compiler.frontend.ops.support.series import fitted
+from toolchain.compiler.frontend.ops.support.terms import Term, counting
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from toolchain.compiler.frontend.aliases import Recast, Ref, Reindex, steps_between
-from toolchain.compiler.frontend.context import Call, replaced, wrap_dim
-from toolchain.compiler.frontend.registry import Table
-from toolchain.compiler.frontend.sizes import Meta, dense_order
-from toolchain.compiler.frontend.values import Complex, Refusal, Value, each_part
+from toolchain.compiler.frontend.core.functionalize import Recast, Ref, Reindex, steps_between
+from toolchain.compiler.frontend.core.op_builder import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.core.symbols import Meta, dense_order
+from toolchain.compiler.frontend.core.values import Complex, Refusal, Value, each_part
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node

@@ -1,0 +1,1 @@
+"""Files of tensors: examples inside an artifact, and the inputs and outputs of `tc run`."""

@@ -1,0 +1,1 @@
+"""Runs the C++ compiler and the linker, through the build cache."""

@@ -1,0 +1,1 @@
+"""The wrapper: host code that checks sizes and launches the kernels."""

@@ -1,0 +1,52 @@
+"""What the launch hooks are told about each kernel's buffers, as tables, which compile much faster than code would.
+
+`Site::operands` in runtime/native/program.h gives the encoding.
+"""
+
+from dataclasses import dataclass
+
+from toolchain.compiler.codegen.host.c_syntax import c_dtype
+from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.plan import Buffer, Launch, Plan, ReadSize, SetSize, accesses, walk
+from toolchain.compiler.ir.sym import Shape, Sym
+from toolchain.runtime.abi import DYNAMIC, MAX_RANK
+
+Row = tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Operands:
+    rows: tuple[Row, ...]  # each distinct list of operands once
+    row_of: dict[int, int]  # by handle
+    formulas: tuple[Sym, ...]
+
+
+def describe_operands(plan: Plan, sizes: Sizes) -> Operands:
+    known = {binding.symbol.name for binding in sizes.bindings}
+    formulas: dict[Sym, int] = {}
+    rows: dict[Row, int] = {}
+    row_of = {}
+
+    def code(e: Sym) -> int:
+        if isinstance(e, int):
+            return e
+        return -2 - formulas.setdefault(e, len(formulas)) if sym.names(e) <= known else DYNAMIC
+
+    for step in walk(plan.steps):
+        if isinstance(step, ReadSize | SetSize):
+            known |= sym.names(step.symbol)
+        elif isinstance(step, Launch):
+            row: list[int | str] = []
+            for buffer, written in accesses(step):
+                shape, strides = _layout(buffer)
+                row += [int(written), c_dtype(buffer.dtype.value), len(shape), *map(code, (*shape, *strides))]
+            row_of[step.handle] = rows.setdefault(tuple(row), len(rows))
+    return Operands(tuple(rows), row_of, tuple(formulas))
+
+
+def _layout(buffer: Buffer) -> tuple[Shape, Shape]:
+    """An intermediate result may have more dimensions than a tc_tensor. It is then described as flat."""
+    if len(buffer.shape) > MAX_RANK:
+        return (sym.product(buffer.shape),), (1,)
+    return buffer.shape, buffer.strides

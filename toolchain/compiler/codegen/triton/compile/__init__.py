@@ -1,0 +1,1 @@
+"""From Triton source to cubins, and from cubins to an object file."""

@@ -1,0 +1,134 @@
+"""Cubins from Triton sources, in parallel and through the build cache. No GPU is needed."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from toolchain.compiler.codegen.build import cache
+from toolchain.compiler.codegen.build.native import worker_count
+from toolchain.compiler.options import Progress
+from toolchain.errors import BuildError, InternalError
+
+_WORKER = Path(__file__).with_name("worker.py")
+_TOOL_PATHS = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_CUOBJDUMP_PATH", "TRITON_LIBDEVICE_PATH")
+
+
+@dataclass(frozen=True)
+class Request:
+    module: str
+    entry: str
+    signature: tuple[tuple[str, str], ...]
+    warps: int
+    stages: int
+    capability: int
+
+    def settings(self) -> str:
+        # Eager rounds after every operation and keeps subnormals, so nothing may be fused or flushed unasked.
+        exact = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
+        options = {"num_warps": self.warps, "num_stages": self.stages, **exact}
+        return json.dumps(
+            {"entry": self.entry, "signature": self.signature, "capability": self.capability, "options": options}
+        )
+
+
+@dataclass(frozen=True)
+class Cubin:
+    path: Path
+    threads: int
+    shared_bytes: int
+    registers: int
+    spilled_bytes: int
+    scratch_bytes: int = 0  # of device memory for each program, in which it describes tensors to the copy engine
+
+
+def compile_cubins(requests: Sequence[Request], progress: Progress, lenient: bool = False) -> list[Cubin | None]:
+    """One cubin per request. They start in order, so list the slowest first. Only if `lenient` may one be missing."""
+    tools = repr([_triton_version(), *map(os.environ.get, _TOOL_PATHS), _WORKER.read_text()])
+    keys = [cache.content_key(tools, request.module, request.settings()) for request in requests]
+    missing = {
+        key: request
+        for key, request in zip(keys, requests)
+        if not all(cache.is_made(cache.entry_path("cubins", key, suffix)) for suffix in (".cubin", ".json"))
+    }
+    failed: set[str] = set()
+    if missing:
+        progress("Compiling kernels", 0, len(missing))
+        with tempfile.TemporaryDirectory(prefix="tc-triton-") as folder, closing(_run(Path(folder), missing)) as jobs:
+            for done, key in enumerate(jobs, 1):
+                if complaint := _keep(Path(folder), key):
+                    failed.add(key)
+                    if not lenient:
+                        raise _rejection(key, missing[key], complaint)
+                progress("Compiling kernels", done, len(missing))
+    return [None if key in failed else _cached(key) for key in keys]
+
+
+def _cached(key: str) -> Cubin:
+    figures = json.loads(cache.entry_path("cubins", key, ".json").read_text())
+    return Cubin(cache.entry_path("cubins", key, ".cubin"), **figures)
+
+
+def _triton_version() -> str:
+    for name in ("triton", "pytorch-triton"):
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    raise BuildError("building for CUDA needs Triton, which runs on Linux: pip install triton")
+
+
+def _run(folder: Path, requests: Mapping[str, Request]) -> Generator[str, None, None]:
+    """The keys, as the worker finishes them."""
+    for key, request in requests.items():
+        (folder / f"{key}.py").write_text(request.module)
+        (folder / f"{key}.json").write_text(request.settings())
+    # Triton's own switches (its interpreter, its debugging) would change the code behind the cache's back.
+    environment = {name: value for name, value in os.environ.items() if name in _TOOL_PATHS or "TRITON_" not in name}
+    environment |= {"TRITON_CACHE_DIR": str(folder), "TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "0"}
+    command = [sys.executable, "-P", str(_WORKER), str(folder), str(min(worker_count(), len(requests))), *requests]
+    waiting = dict(requests)
+    with (
+        open(folder / "log", "w+") as log,
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment, process_group=0
+        ) as worker,
+    ):
+        try:
+            for key in map(str.strip, worker.stdout or ()):
+                if waiting.pop(key, None):
+                    yield key
+        except BaseException:
+            os.killpg(worker.pid, signal.SIGKILL)
+            raise
+        if waiting:
+            log.seek(0)
+            entries = ", ".join(sorted({request.entry for request in waiting.values()})[:5])
+            raise InternalError(f"Triton's compiler died before it had finished {entries}:\n{log.read()[-2000:]}")
+
+
+def _write(data: bytes, path: Path) -> None:
+    path.write_bytes(data)
+
+
+def _keep(folder: Path, key: str) -> str | None:
+    """Moves a job's results into the cache, or returns Triton's complaint."""
+    result = (folder / f"{key}.out").read_bytes()
+    if complaint := json.loads(result).get("error"):
+        return str(complaint)
+    cache.get_or_make("cubins", key, ".cubin", partial(_write, (folder / f"{key}.cubin").read_bytes()))
+    cache.get_or_make("cubins", key, ".json", partial(_write, result))
+    return None
+
+
+def _rejection(key: str, request: Request, complaint: str) -> InternalError:
+    kept = cache.get_or_make("cubins", key, ".py", partial(_write, request.module.encode()))
+    return InternalError(f"generated Triton does not compile; it is kept in {kept}\n{complaint[-3000:]}")

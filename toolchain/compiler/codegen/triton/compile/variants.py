@@ -1,0 +1,92 @@
+"""A kernel under one schedule: its source and its cubin."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from toolchain.compiler.codegen.triton.compile.cubins import Cubin, Request, compile_cubins
+from toolchain.compiler.codegen.triton.emit.contraction import workspace_bytes
+from toolchain.compiler.codegen.triton.emit.dependent_launch import Start
+from toolchain.compiler.codegen.triton.emit.kernel import Source, emit
+from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
+from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
+from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice, shrink, typical
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.loops import Kernel, Kind, Role
+from toolchain.compiler.options import Progress
+from toolchain.errors import InternalError
+
+Wanted = tuple[str, Kernel, Choice]  # the kernel's name comes first
+
+
+@dataclass(frozen=True)
+class Variant:
+    entry: str
+    kernel: Kernel
+    choice: Choice
+    source: Source
+    cubin: Cubin
+
+    @property
+    def workspace_bytes(self) -> int:
+        kernel, schedule = self.kernel, self.choice.schedule
+        if schedule.split == 1:
+            return 0
+        batch, columns = (sym.bounds(extent(kernel.with_role(role)))[1] for role in (Role.PARALLEL, Role.COLUMN))
+        tiles = int(batch) * math.ceil(self.choice.most_rows / schedule.rows) * math.ceil(columns / schedule.columns)
+        return workspace_bytes(kernel, schedule, tiles * schedule.split)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.cubin.scratch_bytes * self.choice.schedule.programs
+
+    def start(self, gpu: Gpu) -> Start:
+        """A launch of very many programs that use no matrix units streams through memory, and needs the L1 cache."""
+        schedule = self.choice.schedule
+        if not schedule.overlap:
+            return Start.AFTER
+        if self.kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION) and schedule.rows > 1:
+            return Start.EARLY_SPREAD
+        return Start.EARLY_BESIDE if typical(self.kernel, self.source.grid) <= 8 * gpu.processors else Start.EARLY
+
+    @property
+    def library(self) -> tuple[int, ...] | None:
+        """The fields of the `LibraryProduct` that takes the cubin's place wherever cuBLASLt is installed."""
+        rank = self.choice.schedule.library
+        product = library_product(self.kernel) if rank >= 0 else None
+        return product and (*product, rank)
+
+
+def request_for(source: Source, entry: str, schedule: Schedule, gpu: Gpu) -> Request:
+    return Request(source.module(entry), entry, source.signature, schedule.warps, schedule.stages, gpu.capability)
+
+
+def compile_variants(wanted: Sequence[Wanted], gpu: Gpu, progress: Progress, lenient: bool = False) -> list[Variant]:
+    """If `lenient`, those that Triton cannot compile are left out."""
+    entries = [re.sub(r"_\d+$", "", name) for name, _, _ in wanted]  # unnumbered, so that other builds share the cubin
+    sources = [emit(kernel, choice.schedule) for _, kernel, choice in wanted]
+    requests = [request_for(s, entry, choice.schedule, gpu) for s, entry, (*_, choice) in zip(sources, entries, wanted)]
+    cubins = compile_cubins(requests, progress, lenient)
+    return [
+        Variant(entry, kernel, choice, source, cubin)
+        for entry, (_, kernel, choice), source, cubin in zip(entries, wanted, sources, cubins)
+        if cubin
+    ]
+
+
+def compile_to_fit(wanted: Sequence[Wanted], gpu: Gpu, progress: Progress) -> list[Variant]:
+    """Only Triton knows how much shared memory a schedule takes. One that takes too much is shrunk and retried."""
+    variants = compile_variants(wanted, gpu, progress)
+    retries: dict[int, Wanted] = {}
+    for i, ((name, kernel, choice), variant) in enumerate(zip(wanted, variants, strict=True)):
+        if variant.cubin.shared_bytes > gpu.shared_bytes:
+            smaller = shrink(choice.schedule)
+            if smaller is None or kernel.kind not in (Kind.ATTENTION, Kind.CONTRACTION):
+                raise InternalError(f"{name} needs more shared memory than {gpu.arch} has: {choice.schedule}")
+            retries[i] = (name, kernel, replace(choice, schedule=smaller))
+    if retries:
+        for i, variant in zip(retries, compile_to_fit(list(retries.values()), gpu, progress)):
+            variants[i] = variant
+    return variants

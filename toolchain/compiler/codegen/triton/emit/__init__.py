@@ -1,0 +1,1 @@
+"""Writes Triton source for a kernel under a schedule."""

@@ -1,0 +1,114 @@
+"""Flash attention: a program takes a block of queries, and keeps a running softmax over blocks of keys."""
+
+import math
+
+from toolchain.compiler.codegen.triton.emit import operators
+from toolchain.compiler.codegen.triton.emit.contraction import dot
+from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, block_count, program_ids, span, values_of
+from toolchain.compiler.codegen.triton.emit.writer import Writer
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.loops import Attend, Kernel, Role
+from toolchain.compiler.ir.sym import Sym
+
+_LOG2_E = math.log2(math.e)
+
+
+def emit_attention(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
+    return _Flash(writer, kernel, schedule).emit()
+
+
+class _Flash:
+    def __init__(self, writer: Writer, kernel: Kernel, schedule: Schedule) -> None:
+        self.writer, self.kernel, self.schedule = writer, kernel, schedule
+        ((self.result, self.attend),) = values_of(kernel, Attend).items()
+        self.dtype = kernel.body[self.attend.args[0]].dtype
+        parallel, rows, columns, self.keys, self.depth = map(kernel.with_role, Role)
+        writer.rank = 2
+        row_blocks = block_count(rows, schedule.rows)
+        self.grid, (batch, row_block, column_block) = program_ids(
+            writer, batch=extent(parallel), row_block=row_blocks, column_block=block_count(columns, schedule.columns)
+        )
+        if self.attend.causal:  # the last queries have the most work, so they start first
+            row_block = writer.counter("row_block", writer.integer(row_blocks - 1 - row_block), row_blocks)
+        self.first_row = row_block * schedule.rows
+        self.rows = span(rows, schedule.rows, row_block, writer.lane("row", schedule.rows, 0))
+        self.columns = span(columns, schedule.columns, column_block, writer.lane("column", schedule.columns, 1))
+        self.tile = Scope(writer, kernel, span(parallel, 1, batch, 0), self.rows, self.columns)
+        self.q_depth, self.k_depth = (
+            writer.lane("q_depth", schedule.depth, 1),
+            writer.lane("k_depth", schedule.depth, 0),
+        )
+        self.k_key, self.v_key = writer.lane("k_key", schedule.reduce, 1), writer.lane("v_key", schedule.reduce, 0)
+        self.depth_steps = block_count(self.depth, schedule.depth)
+
+    def emit(self) -> Sym:
+        writer, schedule, dtype = self.writer, self.schedule, self.attend.dtype
+        self.tile.begin(schedule)
+        self.tile.hoist(self.attend.args)
+        queries = self._queries(0) if self.depth_steps == 1 else None
+        writer.line(f"peak = {operators.constant(-math.inf, dtype, [schedule.rows])}")
+        writer.line(f"weight = {operators.constant(0, dtype, [schedule.rows])}")
+        writer.line(f"total = {operators.constant(0, dtype, [schedule.rows, schedule.columns])}")
+
+        # Blocks that every query sees in full need no mask, so they get a loop of their own unless they are few.
+        count = block_count(self.keys, schedule.reduce)
+        clear, stop = extent(self.keys) // schedule.reduce, count
+        if self.attend.causal:
+            clear = sym.minimum(clear, self.first_row // schedule.reduce)
+            stop = sym.minimum(count, sym.ceildiv(self.first_row + schedule.rows, schedule.reduce))
+        if clear != stop and sym.bounds(clear)[1] < 4:
+            clear = 0
+        for start, end, whole in ((0, clear, True), (clear, stop, False)):
+            if start != end:
+                with writer.loop("step", count, start, end) as step:
+                    self._step(queries, step, whole)
+        self.tile.define(self.result, "total * (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]", self.tile.lanes)
+        self.tile.run_effects(inner=False)
+        return self.grid
+
+    def _queries(self, depth_step: Sym) -> str:
+        depth = span(self.depth, self.schedule.depth, depth_step, self.q_depth)
+        scope = self.tile.within(depth)
+        return scope.tile(self.attend.args[0], self.dtype, self.rows.lanes | depth.lanes, depth.inside, 0)
+
+    def _products(self, queries: str | None, keys: Span) -> str:
+        writer, schedule = self.writer, self.schedule
+        scores = writer.let("scores", operators.constant(0, self.attend.dtype, [schedule.rows, schedule.reduce]))
+        with writer.loop("depth_step", self.depth_steps) as step:
+            depth = span(self.depth, schedule.depth, step, self.k_depth)
+            k = self.tile.within(keys, depth).tile(
+                self.attend.args[1], self.dtype, keys.lanes | depth.lanes, depth.inside, 0
+            )
+            writer.line(f"{scores} = {dot(queries or self._queries(step), k, scores, self.dtype, schedule)}")
+        return scores
+
+    def _step(self, queries: str | None, step: Sym, whole: bool) -> None:
+        writer, schedule, attend = self.writer, self.schedule, self.attend
+        keys, v_keys = (span(self.keys, schedule.reduce, step, lane, whole) for lane in (self.k_key, self.v_key))
+        scores = self._products(queries, keys)
+        # The scale joins the change of base in one fused multiply-add. A bias rules that out: the lowest float, the
+        # usual stand-in for a mask, would overflow, and so would any 32-bit score that fusing leaves unrounded.
+        fused = len(attend.args) == 3 and attend.scale > 0 and self.dtype.is_half
+        if not fused:
+            bias = "".join(f" + {self.tile.within(keys).value(k)}" for k in attend.args[3:])
+            writer.line(f"{scores} = {scores} * {attend.scale!r}{bias}")
+        visible = keys.inside * (sym.le(keys.position, self.rows.position) if attend.causal and not whole else 1)
+        if visible != 1:
+            writer.line(f'{scores} = tl.where({writer.condition(visible)}, {scores}, float("-inf"))')
+        factor = repr(_LOG2_E * attend.scale if fused else _LOG2_E)
+        top = writer.let("top", f"tl.maximum(peak, tl.max({scores}, 1){f' * {factor}' * fused})")
+        shift = writer.let("shift", f'tl.where({top} == float("-inf"), 0.0, {top})')
+        if fused:
+            shares = writer.let("shares", f"flushed_exp2(tl.fma({scores}, {factor}, 0.0 - {shift}[:, None]))")
+            decay = writer.let("decay", f"flushed_exp2(peak - {shift})")
+        else:
+            shares = writer.let("shares", f"flushed_exp2(({scores} - {shift}[:, None]) * {factor})")
+            decay = writer.let("decay", f"flushed_exp2((peak - {shift}) * {factor})")
+        v = self.tile.within(v_keys).tile(
+            attend.args[2], self.dtype, v_keys.lanes | self.columns.lanes, v_keys.inside, 0
+        )
+        narrowed = operators.cast(shares, attend.dtype, self.dtype)
+        writer.line(f"total = {dot(narrowed, v, f'total * {decay}[:, None]', self.dtype, schedule)}")
+        writer.line(f"weight = weight * {decay} + tl.sum({shares}, 1)")
+        writer.line(f"peak = {top}")

@@ -1,0 +1,179 @@
+"""Matrix products and convolutions. A convolution is the same loop: its window is part of the operand's offset."""
+
+from toolchain.compiler.codegen.triton.emit import operators
+from toolchain.compiler.codegen.triton.emit.reduction import identity_of, stages_of, working_type
+from toolchain.compiler.codegen.triton.emit.scope import Scope, block_count, effect_roots, hand_over, span, values_of
+from toolchain.compiler.codegen.triton.emit.tiles import Tile, Tiles
+from toolchain.compiler.codegen.triton.emit.tma import Descriptors
+from toolchain.compiler.codegen.triton.emit.writer import Writer
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.loops import Dot, Kernel, Role, Store
+from toolchain.compiler.ir.sym import Sym
+
+# A split product's workspace starts with one int32 counter per tile, zero between launches. Partial sums follow.
+SPLIT_TILES = 1024
+
+
+def dot(a: str, b: str, total: str, dtype: DType, schedule: Schedule) -> str:
+    """`total + a @ b` for operands of type `dtype`."""
+    options = {DType.F32: f', input_precision="{schedule.precision}"', DType.F64: ", out_dtype=tl.float64"}
+    return f"tl.dot({a}, {b}, {total}{options.get(dtype, '')})"
+
+
+def workspace_bytes(kernel: Kernel, schedule: Schedule, programs: int) -> int:
+    sums = sum(value.dtype.size for value in values_of(kernel, Dot).values())
+    return 0 if schedule.split == 1 else 4 * SPLIT_TILES + programs * schedule.rows * schedule.columns * sums
+
+
+def emit_contraction(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
+    return _Product(writer, kernel, schedule).emit()
+
+
+class _Product:
+    """A tile of one row has no use for the matrix units. It is multiplied out, and summed after the last step."""
+
+    def __init__(self, writer: Writer, kernel: Kernel, schedule: Schedule) -> None:
+        self.writer, self.kernel, self.schedule = writer, kernel, schedule
+        self.tiles, self.dots = Tiles(writer, kernel, schedule), values_of(kernel, Dot)
+        self.left = next(iter(self.dots.values())).args[0]
+        self.dtype, self.single = kernel.body[self.left].dtype, schedule.rows == 1
+        self.reduce = kernel.with_role(Role.REDUCE)
+        self.steps = block_count(self.reduce, schedule.reduce) // schedule.split
+        self.b_lane = writer.lane("b_point", schedule.reduce, 0)
+        self.a_lane = self.b_lane if self.single else writer.lane("a_point", schedule.reduce, 1)
+        self.descriptors = Descriptors(writer, kernel, schedule)
+
+    def emit(self) -> Sym:
+        schedule = self.schedule
+        if schedule.programs:
+            hand_over(self.writer, schedule)
+        with self.tiles.each() as tile:
+            scope = tile.scope(self.writer, self.kernel)
+            totals = self._held(tile, scope) if schedule.held else self._looped(tile, scope)
+            if self.single:
+                totals = {k: self.writer.let("total", f"tl.sum({v}, 0, keep_dims=True)") for k, v in totals.items()}
+            if schedule.split > 1:
+                self._join_parts(tile, scope, totals)
+            elif schedule.skew > 1:
+                self._finish_skewed(tile, scope, totals)
+            else:
+                self._finish(tile, scope, totals)
+        return self.tiles.grid
+
+    def _begin(self, scope: Scope) -> None:
+        if not self.schedule.programs:
+            scope.begin(self.schedule, effect_roots(self.kernel, inner=False) if self.schedule.early_epilogue else ())
+
+    def _zeros(self) -> dict[int, str]:
+        shape = [self.schedule.reduce if self.single else self.schedule.rows, self.schedule.columns]
+        return {k: self.writer.let("total", operators.constant(0, v.dtype, shape)) for k, v in self.dots.items()}
+
+    def _step(self, scope: Scope, tile: Tile, step: Sym, lane: Sym) -> Scope:
+        return scope.within(span(self.reduce, self.schedule.reduce, tile.part * self.steps + step, lane))
+
+    def _left_tile(self, scope: Scope, tile: Tile) -> str:
+        points = scope.spans[-1]
+        return scope.tile(self.left, self.dtype, tile.rows.lanes | points.lanes, points.inside, 0)
+
+    def _right_tiles(self, scope: Scope, tile: Tile) -> list[str]:
+        points = scope.spans[-1]
+        lanes = tile.columns.lanes | points.lanes
+        return [scope.tile(value.args[1], self.dtype, lanes, points.inside, 0) for value in self.dots.values()]
+
+    def _add(self, totals: dict[int, str], left: str, rights: list[str]) -> None:
+        for (k, total), right in zip(totals.items(), rights):
+            if self.single:
+                a, b = (operators.cast(x, self.dtype, self.dots[k].dtype) for x in (left, right))
+                self.writer.line(f"{total} = tl.fma({a}, {b}, {total})")
+            else:
+                self.writer.line(f"{total} = {dot(left, right, total, self.dtype, self.schedule)}")
+
+    def _looped(self, tile: Tile, scope: Scope) -> dict[int, str]:
+        self._begin(scope)
+        scope.hoist(k for value in self.dots.values() for k in value.args)
+        totals = self._zeros()
+        with self.writer.loop("step", self.steps) as step:
+            if self.schedule.bulk_loads:
+                left, rights = self.descriptors.operands(tile, (tile.part * self.steps + step) * self.schedule.reduce)
+            else:
+                left = self._left_tile(self._step(scope, tile, step, self.a_lane), tile)
+                rights = self._right_tiles(self._step(scope, tile, step, self.b_lane), tile)
+            self._add(totals, left, rights)
+        return totals
+
+    def _held(self, tile: Tile, scope: Scope) -> dict[int, str]:
+        """Every step is written out, so that all loads are in flight together and a prologue sees the whole row."""
+        assert isinstance(self.steps, int)
+        rows = Scope(self.writer, self.kernel, tile.batch, tile.rows)
+        lefts = [self._step(rows, tile, step, self.a_lane) for step in range(self.steps)]
+        rights = [self._step(scope, tile, step, self.b_lane) for step in range(self.steps)]
+        left_roots = [self.left, *effect_roots(self.kernel, inner=True)]
+        right_roots = [value.args[1] for value in self.dots.values()]
+        wanted = [*((step, left_roots) for step in lefts), *((step, right_roots) for step in rights)]
+        for step, roots in reversed(wanted):
+            step.load_early(roots, weights_only=True)
+        self._begin(scope)
+        for step, roots in wanted:
+            step.load_early(roots)
+        self._prologue(tile, rows, lefts)
+        totals = self._zeros()
+        for left, right in zip(lefts, rights):
+            self._add(totals, self._left_tile(left, tile), self._right_tiles(right, tile))
+        return totals
+
+    def _prologue(self, tile: Tile, rows: Scope, steps: list[Scope]) -> None:
+        for stage in stages_of(self.kernel):
+            for k, value in stage.items():
+                dtype, fill = working_type(self.kernel, value), identity_of(self.kernel, value)
+                partial, *rest = (s.tile(value.args[0], dtype, s.lanes, s.spans[-1].inside, fill) for s in steps)
+                for terms in rest:
+                    partial = self.writer.let("partial", f"combine_{value.kind}({partial}, {terms})")
+                text = f"tl.reduce({partial}, None, combine_{value.kind})"
+                rows.define(k, operators.cast(text, dtype, value.dtype), rows.lanes)
+                for step in steps:
+                    step.known[k] = rows.known[k]
+        for number, step in enumerate(steps):  # the blocks of columns all compute these, and share out the stores
+            mine = sym.eq(tile.column_block, number % block_count(self.tiles.columns, self.schedule.columns))
+            for effect in self.kernel.effects:
+                if effect.inner and isinstance(effect, Store):
+                    step.store(effect, step.value(effect.value), mine)
+
+    def _finish(self, tile: Tile, scope: Scope, totals: dict[int, str]) -> None:
+        for k, total in totals.items():
+            scope.define(k, total, scope.lanes)
+        for effect in self.kernel.effects:
+            assert isinstance(effect, Store)
+            if self.descriptors.stores(effect):
+                stored = operators.stored_as(self.kernel.params[effect.param].dtype)
+                self.descriptors.store(tile, effect, scope.tile(effect.value, stored, scope.lanes, 1, 0))
+            elif not effect.inner:
+                scope.store(effect, scope.value(effect.value))
+
+    def _finish_skewed(self, tile: Tile, scope: Scope, totals: dict[int, str]) -> None:
+        """A mask on the columns would break the stores up again, so only the tiles at the edges have one."""
+        room = extent(self.tiles.columns) - self.schedule.columns + 1
+        with self.writer.block(f"if {self.writer.condition(sym.within(tile.first_column, room))}"):
+            self._finish(tile, tile.with_all_columns().scope(self.writer, self.kernel), totals)
+        with self.writer.block("else"):
+            self._finish(tile, scope, totals)
+
+    def _join_parts(self, tile: Tile, scope: Scope, totals: dict[int, str]) -> None:
+        """Every part leaves its sums in the workspace. The last to arrive adds them in order, so results repeat."""
+        writer, split, area = self.writer, self.schedule.split, self.schedule.rows * self.schedule.columns
+        dtype = operators.type_name(self.kernel.body[next(iter(totals))].dtype)
+        base = f"(workspace + {SPLIT_TILES}).to(tl.pointer_type({dtype}))"
+        lane = self.tiles.row * self.schedule.columns + self.tiles.column
+        sums = writer.let("sums", writer.address(base, tile.number * split * len(totals) * area + lane))
+        for i, total in enumerate(totals.values()):
+            writer.line(f"tl.store({writer.address(sums, (tile.part * len(totals) + i) * area)}, {total})")
+        writer.line("tl.debug_barrier()")
+        counter = writer.let("counter", writer.address("workspace", tile.number))
+        with writer.block(f'if tl.atomic_add({counter}, 1, sem="acq_rel") == {split - 1}'):
+            writer.line(f"tl.store({counter}, 0)")
+            joined = {}
+            for i, k in enumerate(totals):
+                offsets = [(j * len(totals) + i) * area for j in range(split)]
+                joined[k] = " + ".join(f'tl.load({sums} + {offset}, cache_modifier=".cg")' for offset in offsets)
+            self._finish(tile, scope, joined)

@@ -1,0 +1,46 @@
+"""How one launch hands over to the next, on GPUs that let it start early."""
+
+import itertools
+from enum import IntEnum
+
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
+from toolchain.compiler.ir import plan as p
+from toolchain.compiler.ir.loops import Kernel, Kind
+from toolchain.compiler.ir.plan import Launch, Plan
+
+_MOST_AHEAD_BYTES = 8 << 20
+_FARTHEST = 5  # launches; with more between two products, the cache may not keep what was fetched
+
+
+class Start(IntEnum):
+    """`tc::Start` in cuda_device.h, which explains them."""
+
+    AFTER = 0
+    EARLY = 1
+    EARLY_BESIDE = 2
+    EARLY_SPREAD = 3
+
+
+def anchor(kernel: Kernel) -> int | None:
+    """The parameter from which a product finds the next product's weights, if it has weights of its own."""
+    weights = (k for k, param in enumerate(kernel.params) if param.constant)
+    return next(weights, None) if kernel.kind is Kind.CONTRACTION else None
+
+
+def fetches_ahead(kernel: Kernel, schedule: Schedule) -> bool:
+    """Whether the kernel takes `ahead` and `ahead_bytes`, and brings that memory into the L2 cache."""
+    return schedule.overlap and anchor(kernel) is not None
+
+
+def weights_ahead(plan: Plan) -> dict[int, tuple[int, int]]:
+    """By handle: how many bytes after the launch's anchor the next product's weights start, and how many to fetch."""
+    launches = [step for step in p.walk(plan.steps) if isinstance(step, Launch)]
+    products = [(launch, launch.buffers[k]) for launch in launches if (k := anchor(launch.kernel)) is not None]
+    found = {launch.handle: (0, 0) for launch, _ in products}
+    for (launch, own), (following, _) in itertools.pairwise(products):
+        sizes = {b: b.data.nbytes for b in following.buffers if b.space is own.space and b.data is not None}
+        largest = max(sizes, key=lambda buffer: sizes[buffer])
+        distance = plan.offsets[largest] - plan.offsets[own]
+        if following.handle - launch.handle <= _FARTHEST and isinstance(distance, int):
+            found[launch.handle] = (distance, min(sizes[largest], _MOST_AHEAD_BYTES) // 16 * 16)
+    return found

@@ -1,0 +1,212 @@
+"""Evaluates a kernel's scalar body on tiles. The emitters decide which tile, and supply the aggregates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from toolchain.compiler.codegen.triton.emit import operators
+from toolchain.compiler.codegen.triton.emit.idioms import match_idiom
+from toolchain.compiler.codegen.triton.emit.writer import SCALAR, Lanes, Writer
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.loops import Apply, Axis, Const, Index, Kernel, Load, Require, Store, Value, reads
+from toolchain.compiler.ir.sym import Sym
+from toolchain.errors import InternalError
+
+V = TypeVar("V", bound=Value)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A block of consecutive points of some axes, taken as one flat range. Its first point always exists."""
+
+    axes: tuple[Axis, ...]
+    position: Sym
+    lanes: Lanes
+    inside: Sym  # fails in lanes that hang over the end
+
+    def coordinates(self) -> dict[str, Sym]:
+        return dict(zip([axis.name for axis in self.axes], _digits(self.position, [a.extent for a in self.axes])))
+
+
+def _digits(position: Sym, extents: Sequence[Sym]) -> list[Sym]:
+    quotients = [position // sym.product(extents[i + 1 :]) for i in range(len(extents))]
+    return quotients[:1] + [quotient % size for quotient, size in zip(quotients[1:], extents[1:])]
+
+
+def block_count(axes: tuple[Axis, ...], block: int) -> Sym:
+    return 1 if block > 1 and sym.bounds(extent(axes))[1] <= block else sym.ceildiv(extent(axes), block)
+
+
+def span(axes: tuple[Axis, ...], block: int, number: Sym, lane: Sym, whole: bool = False) -> Span:
+    """Block `number` of the axes. `whole` promises that this one does not hang over."""
+    position = number * block + lane
+    fits = whole or block_count(axes, block) * block == extent(axes)
+    return Span(axes, position, sym.names(lane), 1 if fits else sym.lt(position, extent(axes)))
+
+
+def program_ids(writer: Writer, **counts: Sym) -> tuple[Sym, list[Sym]]:
+    """The size of the one-dimensional grid, and this program's number along each count. The last varies fastest."""
+    grid = sym.product(counts.values())
+    program = writer.counter("program", "tl.program_id(0)" + ".to(tl.int64)" * writer.wide, grid)
+    return grid, named_digits(writer, program, counts)
+
+
+def named_digits(writer: Writer, number: Sym, counts: Mapping[str, Sym]) -> list[Sym]:
+    digits = _digits(number, list(counts.values()))
+    return [writer.counter(stem, writer.integer(e), counts[stem]) for stem, e in zip(counts, digits)]
+
+
+def pointer_name(kernel: Kernel, param: int) -> str:
+    role = "out" if kernel.params[param].written else "weight" if kernel.params[param].constant else "in"
+    return f"{role}{param}"
+
+
+def hand_over(writer: Writer, schedule: Schedule) -> None:
+    """Waits for the launch ahead, and lets the next one start. Small held products let it start even sooner."""
+    calls = ("wait_for_inputs()", "let_next_start()")[:: -1 if schedule.held else 1]
+    for call in calls * schedule.overlap:
+        writer.line(call)
+
+
+class Scope:
+    """The values known so far at one place in the kernel, where each of `spans` says what its axes stand for."""
+
+    def __init__(self, writer: Writer, kernel: Kernel, *spans: Span) -> None:
+        self.writer, self.kernel, self.spans = writer, kernel, spans
+        self.known: dict[int, str] = {}
+        self._coordinates = {name: e for span in spans for name, e in span.coordinates().items()}
+
+    def within(self, *spans: Span) -> Scope:
+        inner = Scope(self.writer, self.kernel, *self.spans, *spans)
+        inner.known.update(self.known)
+        return inner
+
+    @property
+    def lanes(self) -> Lanes:
+        return SCALAR.union(*(span.lanes for span in self.spans))
+
+    def inside(self, lanes: Lanes) -> Sym:
+        return sym.product(span.inside for span in self.spans if span.lanes & lanes)
+
+    def formula(self, e: Sym) -> Sym:
+        looked_up = {name: sym.variable(self.value(int(name[1:]))) for name in sorted(sym.names(e)) if name[0] == "v"}
+        return sym.substitute(e, self._coordinates | looked_up)
+
+    def define(self, k: int, text: str, lanes: Lanes) -> None:
+        self.known[k] = self.writer.let(f"v{k}", text, lanes, wide=True)
+
+    def value(self, k: int) -> str:
+        if k not in self.known:
+            for needed in self.kernel.needed_for([k]):
+                if needed not in self.known:
+                    self.define(needed, *self._compute(needed))
+        return self.known[k]
+
+    def tile(self, k: int, dtype: DType, lanes: Lanes, inside: Sym, fill: int | float) -> str:
+        """Value `k` as a `dtype` over all of `lanes`, with `fill` where `inside` fails."""
+        name, value = self.value(k), self.kernel.body[k]
+        text, has = operators.cast(name, value.dtype, dtype), self.writer.lanes(name)
+        filled = isinstance(value, Load) and fill == 0 and self.writer.lanes(inside) <= has
+        if inside != 1 and not filled:
+            text = f"tl.where({self.writer.condition(inside)}, {text}, {operators.constant(fill, dtype)})"
+            has |= self.writer.lanes(inside)
+        text = self.writer.spread(text, has, lanes)
+        return name if text == name else self.writer.let("tile", text, lanes)
+
+    def hoist(self, roots: Iterable[int]) -> None:
+        """Compute here whatever `roots` need that is the same at every step of the loop that is about to open."""
+        for k in self.kernel.needed_for(list(roots)):
+            if self.binds(k):
+                self.value(k)
+
+    def load_early(self, roots: Iterable[int], weights_only: bool = False) -> None:
+        """Issue the loads that `roots` need and that wait for no other value, so that their latencies overlap."""
+        needed = set(roots)
+        for k in range(len(self.kernel.body) - 1, -1, -1):
+            if k in needed:
+                needed.update(reads(self.kernel.body[k]))
+        for k in sorted(needed):
+            value = self.kernel.body[k]
+            wanted = isinstance(value, Load) and (self.kernel.params[value.param].constant or not weights_only)
+            if wanted and not reads(value) and self.binds(k):
+                self.value(k)
+
+    def begin(self, schedule: Schedule, early: Sequence[int] = ()) -> None:
+        """Load what `early` needs, weights first: they need not wait for the launch ahead."""
+        self.load_early(early, weights_only=True)
+        hand_over(self.writer, schedule)
+        self.load_early(early)
+
+    def access(
+        self, param: int, offset: Sym, mask: Sym, lanes: Lanes = SCALAR, condition: Sym = 1
+    ) -> tuple[str, str, Lanes]:
+        """(pointers, the mask as a keyword argument or nothing, their lanes) for at least `lanes`.
+
+        `offset` and `mask` read the kernel's axes, and `condition` the writer's variables.
+        """
+        offset, mask = self.formula(offset), self.formula(mask) * condition
+        lanes |= self.writer.lanes(offset, mask)
+        mask = mask * self.inside(lanes)
+        pointers = self.writer.address(pointer_name(self.kernel, param), offset)
+        keyword = "" if mask == 1 else f", mask={self.writer.condition(mask)}"
+        return self.writer.spread(pointers, self.writer.lanes(offset), lanes), keyword, lanes
+
+    def run_effects(self, inner: bool) -> None:
+        for effect in self.kernel.effects:
+            if effect.inner == inner and isinstance(effect, Store):
+                self.store(effect, self.value(effect.value))
+            elif effect.inner == inner and isinstance(effect, Require):
+                self._require(effect)
+
+    def store(self, store: Store, name: str, condition: Sym = 1) -> None:
+        pointers, mask, _ = self.access(store.param, store.offset, store.mask, self.lanes, condition)
+        dtype = self.kernel.params[store.param].dtype
+        self.writer.line(f"tl.store({pointers}, {operators.cast(name, dtype, operators.stored_as(dtype))}{mask})")
+
+    def binds(self, k: int) -> bool:
+        return self.kernel.varies[k] <= self._coordinates.keys()
+
+    def _require(self, require: Require) -> None:
+        holds, inside = self.value(require.condition), self.inside(self.lanes)
+        failed = f"~{holds}" if inside == 1 else f"~{holds} & {self.writer.condition(inside)}"
+        failed = self.writer.spread(failed, self.writer.lanes(holds, inside), self.lanes)
+        detail = operators.constant(0, DType.I64) if require.detail is None else self.value(require.detail)
+        self.writer.line(f"report_failure({failed}, {detail}, latch, error, handle, {require.site})")
+
+    def _compute(self, k: int) -> tuple[str, Lanes]:
+        value = self.kernel.body[k]
+        if isinstance(value, Const):
+            return operators.constant(value.literal.value, value.dtype), SCALAR
+        if isinstance(value, Index):
+            e = self.formula(value.formula)
+            if isinstance(e, int):
+                return operators.constant(e, value.dtype), SCALAR
+            text = self.writer.condition(e) if value.dtype is DType.BOOL else f"({self.writer.integer(e)}).to(tl.int64)"
+            return text, self.writer.lanes(e)
+        if isinstance(value, Load):
+            pointers, mask, lanes = self.access(value.param, value.offset, value.mask)
+            zero = f", other={0.0 if value.dtype.is_float else 0}" if mask else ""
+            return operators.cast(
+                f"tl.load({pointers}{mask}{zero})", operators.stored_as(value.dtype), value.dtype
+            ), lanes
+        if isinstance(value, Apply) and (idiom := match_idiom(self.kernel, value)):
+            operand = self.value(idiom[1])
+            return f"{idiom[0]}({operand})", self.writer.lanes(operand)
+        if isinstance(value, Apply):
+            args = [self.known[arg] for arg in value.args]
+            source = self.kernel.body[value.args[-1]].dtype
+            return operators.apply(value.name, args, source, value.dtype), self.writer.lanes(*args)
+        raise InternalError(f"the Triton emitter for a {self.kernel.kind} kernel reached v{k} = {value} too soon")
+
+
+def effect_roots(kernel: Kernel, inner: bool | None = None) -> list[int]:
+    """The values that the effects read: all of them, or only the inner or outer ones."""
+    return [k for effect in kernel.effects if inner in (None, effect.inner) for k in reads(effect)]
+
+
+def values_of(kernel: Kernel, kind: type[V]) -> dict[int, V]:
+    return {k: value for k, value in enumerate(kernel.body) if isinstance(value, kind)}

@@ -1,0 +1,83 @@
+"""Which tiles of a product's result a program computes, and in what order."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, block_count, named_digits, program_ids, span
+from toolchain.compiler.codegen.triton.emit.writer import Writer
+from toolchain.compiler.codegen.triton.scheduling.matrices import misaligned_result
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.loops import Kernel, Role
+from toolchain.compiler.ir.sym import Sym
+
+
+@dataclass(frozen=True)
+class Tile:
+    batch: Span
+    rows: Span
+    columns: Span
+    number: Sym
+    part: Sym  # of the sum, if several programs share the tile
+    row_block: Sym
+    residue: Sym  # of its rows, modulo the schedule's skew
+    column_block: Sym
+    first_column: Sym  # with a skew, this may be negative
+
+    def scope(self, writer: Writer, kernel: Kernel) -> Scope:
+        return Scope(writer, kernel, self.batch, self.rows, self.columns)
+
+    def with_all_columns(self) -> "Tile":
+        return replace(self, columns=replace(self.columns, inside=1))
+
+
+class Tiles:
+    def __init__(self, writer: Writer, kernel: Kernel, schedule: Schedule) -> None:
+        self.writer, self.kernel, self.schedule = writer, kernel, schedule
+        self.batch, self.rows, self.columns = map(kernel.with_role, (Role.PARALLEL, Role.ROW, Role.COLUMN))
+        writer.rank = 2
+        self.row, self.column = writer.lane("row", schedule.rows, 0), writer.lane("column", schedule.columns, 1)
+        down = {"row_block": block_count(self.rows, schedule.rows * schedule.skew), "residue": schedule.skew}
+        across = {"column_block": block_count(self.columns, schedule.columns)}
+        if schedule.skew > 1:
+            across["column_block"] = sym.ceildiv(extent(self.columns) + schedule.skew - 1, schedule.columns)
+        order = across | down if schedule.rows_first else down | across
+        self._counts = {"batch": extent(self.batch), **order, "part": schedule.split}
+        self._total = sym.product(self._counts.values())
+        self.grid = sym.minimum(self._total, schedule.programs) if schedule.programs else self._total
+
+    @contextmanager
+    def each(self) -> Iterator[Tile]:
+        writer = self.writer
+        if not self.schedule.programs:
+            yield self._tile(program_ids(writer, **self._counts)[1])
+            return
+        steps = f"tl.program_id(0), {writer.integer(self._total)}, {self.schedule.programs}"
+        with writer.loop_over("turn", self._total, f"tl.range({steps}, flatten={self.schedule.flatten})") as turn:
+            yield self._tile(named_digits(writer, turn, self._counts))
+
+    def _tile(self, digits: list[Sym]) -> Tile:
+        schedule, at = self.schedule, dict(zip(self._counts, digits))
+        number: Sym = 0
+        for name, count in list(self._counts.items())[:-1]:
+            number = number * count + at[name]
+        first_column = at["column_block"] * schedule.columns
+        rows = span(self.rows, schedule.rows * schedule.skew, at["row_block"], self.row * schedule.skew + at["residue"])
+        columns = span(self.columns, schedule.columns, at["column_block"], self.column)
+        if schedule.skew > 1:
+            result = misaligned_result(self.kernel)
+            assert result is not None and result.vector == schedule.skew
+            # Spelt with a quotient, so that the remainder cancels in the store's offset and Triton sees the alignment.
+            lead = result.start + at["residue"] * result.stride
+            vectors = sym.axis(
+                self.writer.let("vectors", self.writer.integer(lead // schedule.skew)), result.stride + result.start + 1
+            )
+            first_column -= lead - vectors * schedule.skew
+            position = first_column + self.column
+            rows = replace(rows, lanes=sym.names(self.row))
+            columns = replace(columns, position=position, inside=sym.within(position, extent(self.columns)))
+        batch = span(self.batch, 1, at["batch"], 0)
+        return Tile(
+            batch, rows, columns, number, at["part"], at["row_block"], at["residue"], at["column_block"], first_column
+        )

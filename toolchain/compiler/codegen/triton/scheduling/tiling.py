@@ -1,0 +1,190 @@
+"""Tile sizes for the kernels that use the matrix units. The constants were fitted to timings on an H200.
+
+At the sizes of inference, a product is bound by how fast one multiprocessor can pull its operands out of the L2 cache.
+So the best tiling is the one that gives the busiest multiprocessor the fewest bytes.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, power_of_two
+from toolchain.compiler.ir.dtypes import DType
+
+_TILES = ((16, 16), (16, 32), (32, 16), (32, 32), (64, 16), (64, 32), (32, 64), (16, 64), (64, 64))
+_TILES_FOR_MANY = ((16, 128), (32, 128), (128, 32), (64, 128), (128, 64), (128, 128))
+_SPLITS = (1, 2, 3, 4, 6, 8)
+_BYTES_PER_MICROSECOND = (85e3, 105e3, 125e3)  # into one multiprocessor, with one, two or more programs on it
+_NARROW_TILE_SPEED = 0.77  # under 64 rows, operands pass through registers
+_SPLIT_MICROSECONDS, _PARTIAL_SUM_MICROSECONDS = 0.9, 6e-5
+_WAVE_MICROSECONDS = 0.25
+_EPILOGUE_MICROSECONDS = 4e-6  # per element and instruction
+_REGISTERS = 180  # of a thread, that held operands may fill
+_HEAVY_EPILOGUE = 16  # instructions per element that only other programs' matrix work can hide
+_HEAVIEST_EPILOGUE = 32  # from here on, the epilogue wants more warps than the product does
+
+
+@dataclass(frozen=True)
+class Product:
+    batch: int
+    rows: int
+    columns: int
+    length: int
+    run: int  # consecutive points of the reduce axes that are consecutive in memory: a convolution's channels
+    dots: int
+    dtype: DType
+    epilogue: int  # its cost per element, as in `ScalarOp.cost`
+    may_split: bool  # the steps and an upper bound on the tiles are known at build time
+    may_hold: bool = False  # the steps are known at build time
+    prologue: bool = False
+    plain: bool = False  # the operands are aligned matrices
+    skew: int = 1  # the schedule's, if the result's rows are misaligned
+
+    def steps(self, schedule: Schedule) -> int:
+        return math.ceil(self.length / schedule.reduce) // schedule.split
+
+    def programs(self, schedule: Schedule) -> int:
+        tiles = math.ceil(self.rows / schedule.rows) * math.ceil(self.columns / schedule.columns)
+        return self.batch * tiles * schedule.split
+
+    def step_bytes(self, rows: int, columns: int, reduce: int) -> int:
+        return (rows + columns * self.dots) * reduce * self.dtype.size
+
+
+def tile_product(p: Product, gpu: Gpu) -> Schedule:
+    if p.rows == 1:
+        return _one_row(p, gpu)[0]
+    if p.dtype.is_half and p.dots == 1 and p.columns >= 128 and p.programs(Schedule(128, 128)) >= 4 * gpu.processors:
+        large = _large(p, 128)
+        if p.skew > 1 and -p.rows % (128 * p.skew) <= p.rows // 8:
+            return _large(p, 256) if gpu.has_copy_engine else large
+        if p.plain and gpu.has_copy_engine and p.skew == 1 and p.epilogue < min(p.length // 8, _HEAVIEST_EPILOGUE):
+            return _persistent(large, gpu)
+    return _looped(p, gpu)[0]
+
+
+def contenders(p: Product, gpu: Gpu) -> list[Schedule]:
+    """Schedules that might beat `tile_product`'s."""
+    if p.rows == 1:
+        return _one_row(p, gpu)[:8]
+    found = _looped(p, gpu)[:4]
+    if p.programs(Schedule(128, 128)) < gpu.processors / 2:
+        return found
+    found.append(replace(found[0], warps=12 - found[0].warps))
+    if p.dtype.is_half and p.dots == 1:
+        for large in (_large(p, columns) for columns in (128, 256) if columns < 2 * p.columns):
+            found += [large, _persistent(large, gpu)] if p.plain else [large]
+    return found
+
+
+def _large(p: Product, columns: int) -> Schedule:
+    return Schedule(128, columns, 64, warps=columns // 32, stages=3, rows_first=p.rows < p.columns, skew=p.skew)
+
+
+def _persistent(schedule: Schedule, gpu: Gpu) -> Schedule:
+    """Triton cannot flatten a loop whose body branches, as a skewed epilogue does."""
+    programs = gpu.processors * 8 // schedule.warps
+    return replace(schedule, programs=programs, bulk_loads=True, flatten=schedule.skew == 1)
+
+
+def _one_row(p: Product, gpu: Gpu) -> list[Schedule]:
+    """Each warp takes 16 bytes a thread of every column, so that the sums need little more than shuffles."""
+    costs = {}
+    for warps, columns in itertools.product((1, 2, 4, 8), (2, 4, 8)):
+        reduce = min(512 * warps // p.dtype.size, max(16, power_of_two(p.length)))
+        steps = math.ceil(p.length / reduce)
+        registers = 4 * columns * p.dots * (steps + 2)
+        held = p.may_hold and (p.prologue or registers <= _REGISTERS)
+        if columns == 2 or (registers <= _REGISTERS and columns < 2 * p.columns):
+            s = Schedule(1, columns, reduce, warps=warps, held=held, early_epilogue=True)
+            crowding = abs(math.log(p.programs(s) / (3 * gpu.processors))) / 2
+            costs[s] = crowding + steps * reduce / p.length + registers / 400 + warps / 20 + 2 * (not held)
+    return sorted(costs, key=lambda s: costs[s])
+
+
+def _looped(p: Product, gpu: Gpu) -> list[Schedule]:
+    return sorted(_candidates(p, gpu), key=lambda schedule: _microseconds(p, schedule, gpu))
+
+
+def _candidates(p: Product, gpu: Gpu) -> Iterator[Schedule]:
+    brief = p.epilogue >= _HEAVY_EPILOGUE or p.length <= 256 or p.dots > 1
+    room = min(32768 // p.dtype.size, 8192 if brief else 16384)  # accumulators
+    for rows, columns in (*_TILES, *_TILES_FOR_MANY):
+        wasteful = any(block > 16 and block >= 2 * n for block, n in ((rows, p.rows), (columns, p.columns)))
+        if wasteful or rows * columns * p.dots > room:
+            continue
+        tiles = p.programs(Schedule(rows, columns))
+        for split in _SPLITS if p.may_split else (1,):
+            if split == 1 or (tiles * split <= gpu.processors and rows * columns <= 8192):
+                schedule = _pipelined(p, rows, columns, split, math.ceil(tiles * split / gpu.processors), gpu)
+                if math.ceil(p.length / schedule.reduce) % split == 0:
+                    yield schedule
+
+
+def _pipelined(p: Product, rows: int, columns: int, split: int, waves: int, gpu: Gpu) -> Schedule:
+    """A program that has a multiprocessor to itself hides latency with a deep pipeline; several hide each other's."""
+    reduce, area = 128 // p.dtype.size, rows * columns * p.dots
+    length = p.length // split
+    if waves == 1 and p.dtype.is_half and length >= 1024 and area <= 2048 and p.run % (2 * reduce) == 0:
+        reduce *= 2
+    elif waves > 1 and p.run % reduce:
+        reduce //= 2
+    reduce = max(16, power_of_two(length, reduce))
+    # Two programs fit on a multiprocessor, unless the tile is large and has it to itself.
+    budget = gpu.shared_bytes * (0.6 if waves == 1 and area >= 8192 else 0.48)
+    deepest = (8, 4, 3)[min(waves, 3) - 1] if p.dtype.is_half else 4
+    stages = max(3, min(deepest, int(budget // p.step_bytes(rows, columns, reduce))))
+    busy = area >= 8192 and (p.epilogue >= _HEAVIEST_EPILOGUE or (area > 8192 and p.columns % 8 != 0))
+    return Schedule(
+        rows=rows,
+        columns=columns,
+        reduce=reduce,
+        warps=2 if area <= 512 and p.dots == 1 else 8 if busy else 4,
+        stages=min(stages, math.ceil(length / reduce) + 1),
+        split=split,
+        rows_first=p.rows < p.columns,
+        early_epilogue=area <= 4096,
+    )
+
+
+def _microseconds(p: Product, s: Schedule, gpu: Gpu) -> float:
+    waves = math.ceil(p.programs(s) / gpu.processors)
+    helpful = 3 if s.rows * s.columns * p.dots >= 8192 else 2
+    resident = min(waves, helpful, max(1, gpu.shared_bytes // (p.step_bytes(s.rows, s.columns, s.reduce) * s.stages)))
+    speed = _BYTES_PER_MICROSECOND[resident - 1] * (_NARROW_TILE_SPEED if s.rows < 64 else 1)
+    if not p.dtype.is_half:  # wider types are bound by arithmetic, and that wants many rows
+        speed *= 0.4 if s.rows < 128 else 0.5
+    loading = p.step_bytes(s.rows, s.columns, math.ceil(p.length / s.split)) / speed
+    finishing = s.rows * s.columns * (p.epilogue + 4) * _EPILOGUE_MICROSECONDS
+    joining = _SPLIT_MICROSECONDS + s.split * s.rows * s.columns * p.dots * _PARTIAL_SUM_MICROSECONDS
+    return waves * (_WAVE_MICROSECONDS + loading + finishing) + joining * (s.split > 1)
+
+
+def tile_attention(
+    batch: int, rows: int, columns: int, keys: int, depth: int, dtype: DType, masked: bool, gpu: Gpu
+) -> Schedule:
+    """`masked` says that which keys a step may see is found at run time, which takes registers."""
+    columns, depth = (max(16, power_of_two(n, 512 // dtype.size)) for n in (columns, depth))
+    width = max(columns, depth)
+
+    def programs(block: int) -> int:
+        return batch * math.ceil(rows / block)
+
+    if not dtype.is_half:
+        queries, step = 128 if rows >= 512 and width <= 64 and dtype is DType.F32 else 32, 32
+    elif programs(64) <= 1.2 * gpu.processors and keys > 64 and width <= 64:  # too few to fill the GPU: long steps
+        queries, step = next((block for block in (16, 32) if programs(block) <= gpu.processors), 64), 128
+    elif width <= 32 and programs(128) > 2 * gpu.processors:  # three programs must fit on a multiprocessor
+        queries, step = 128, 32 if masked else 64
+    else:
+        queries, step = 64, 64 if width <= 128 else 32
+    return Schedule(
+        rows=max(16, power_of_two(rows, queries)),
+        columns=columns,
+        reduce=max(16, power_of_two(keys, step)),
+        depth=depth,
+        warps=8 if queries == 128 and not dtype.is_half else 4,
+        stages=3 if width * dtype.size <= 256 else 2,
+    )

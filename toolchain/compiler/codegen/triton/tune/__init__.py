@@ -1,0 +1,1 @@
+"""`--tune` on a GPU: times candidate schedules inside a run of the whole plan."""

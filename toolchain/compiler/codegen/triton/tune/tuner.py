@@ -1,0 +1,145 @@
+"""`--tune` on a GPU. A candidate is timed inside a run of the whole plan, since its neighbours and the cache count."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+
+import torch
+
+from toolchain.compiler.codegen.build import cache
+from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_variants
+from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu, find_gpu
+from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
+from toolchain.compiler.codegen.triton.tune.candidates import candidates, is_valid
+from toolchain.compiler.codegen.triton.tune.launcher import Card, Queue
+from toolchain.compiler.codegen.triton.tune.tuning_run import Rehearsal
+from toolchain.compiler.codegen.tuning.tuning_file import Winner, only_timer, unsuitable
+from toolchain.compiler.ir.loops import Kernel
+from toolchain.compiler.ir.plan import Launch, Plan
+from toolchain.compiler.ir.printing import print_kernel
+from toolchain.compiler.options import Progress
+from toolchain.errors import BuildError, InternalError
+
+_MEASUREMENT_MICROSECONDS = 1500
+_FINALISTS, _FINAL_ROUNDS = 3, 7
+_LEAST_GAIN = 0.001  # of a whole run; less than this is noise, and the heuristic's choice stays
+
+
+@dataclass(frozen=True)
+class Winners:
+    """The schedules that won earlier timings."""
+
+    entries: Mapping[str, Winner]
+    gpu: Gpu
+    tf32: bool
+
+    def key(self, kernel: Kernel, choice: Choice) -> str:
+        ranges = [(size.lo, size.hi) for size in kernel.sizes]
+        return cache.content_key(repr([self.gpu.arch, self.tf32, choice.most_rows, ranges]), print_kernel(kernel))
+
+    def including(self, found: Mapping[str, Winner]) -> "Winners":
+        return replace(self, entries={**self.entries, **found})
+
+    def apply(self, kernel: Kernel, choice: Choice) -> Choice:
+        key = self.key(kernel, choice) if self.entries else ""
+        if key not in self.entries:
+            return choice
+        with contextlib.suppress(TypeError):  # a field that `Schedule` lacks
+            won = replace(choice, schedule=Schedule(**self.entries[key].schedule))
+            if is_valid(kernel, won, choice.schedule, self.gpu):
+                return won
+        raise unsuitable(key, self.entries[key])
+
+
+def check_card(gpu: Gpu) -> None:
+    if not torch.cuda.is_available():
+        raise BuildError(
+            "--tune times kernels on the GPU, and PyTorch sees none here. "
+            "Tune on a machine that has one, and pass its file to this build with --tuning."
+        )
+    if (present := find_gpu(None).arch) != gpu.arch:
+        raise BuildError(f"--tune times kernels on this machine's GPU, which is {present}, not {gpu.arch}")
+
+
+def tune_plan(
+    plan: Plan, sizes: Sizes, variants: Mapping[str, Sequence[Variant]], known: Winners, progress: Progress
+) -> Iterator[dict[str, Winner]]:
+    """The winner for each kernel that `known` lacks, as soon as it is found."""
+    with contextlib.ExitStack() as stack:
+        card = stack.enter_context(contextlib.closing(Card()))
+        stage = Rehearsal(card, plan, sizes, known.gpu)
+        contest = Contest(stage, [stage.selected(launch, variants[launch.name]) for launch in stage.launches])
+        untimed = {
+            variant: launch
+            for launch, variant in reversed(list(zip(stage.launches, contest.variants)))
+            if known.key(variant.kernel, variant.choice) not in known.entries
+        }
+        wanted = [
+            (launch.name, variant.kernel, replace(variant.choice, schedule=schedule))
+            for variant, launch in untimed.items()
+            for schedule in candidates(variant.kernel, variant.choice, stage.rows(launch), known.gpu)
+        ]
+        compiled = compile_variants(wanted, known.gpu, progress, lenient=True)
+        fitting = [other for other in compiled if other.cubin.shared_bytes <= known.gpu.shared_bytes]
+        stack.enter_context(only_timer())
+        for done, (variant, launch) in enumerate(untimed.items()):
+            progress("Timing candidates", done, len(untimed))
+            same = (variant.kernel, variant.choice.most_rows)
+            if rivals := [other for other in fitting if (other.kernel, other.choice.most_rows) == same]:
+                best, time, default = contest.decide(variant, rivals)
+                winner = Winner(asdict(best.choice.schedule), time, default, launch.name, torch.cuda.get_device_name())
+                yield {known.key(variant.kernel, variant.choice): winner}
+
+
+class Contest:
+    """A run in which each launch has the best variant found so far."""
+
+    def __init__(self, stage: Rehearsal, variants: Sequence[Variant]) -> None:
+        self.stage, self.variants = stage, list(variants)
+        self.work = [self._queue(launch, variant) for launch, variant in zip(stage.launches, variants)]
+
+    def _queue(self, launch: Launch, variant: Variant) -> Queue:
+        plain = replace(variant.choice, schedule=replace(variant.choice.schedule, library=-1))
+        queue = self.stage.queue(launch, variant) or self.stage.queue(launch, replace(variant, choice=plain))
+        if queue is None:
+            raise InternalError(f"{launch.key} needs more working memory than tuning provides")
+        return queue
+
+    def work_with(self, old: Variant, new: Variant) -> list[Queue]:
+        places = zip(self.stage.launches, self.variants, self.work)
+        return [self._queue(launch, new) if variant is old else queue for launch, variant, queue in places]
+
+    def agreeing(self, current: Variant, rivals: Sequence[Variant]) -> list[Variant]:
+        """The rivals that run here and give the current variant's results, up to the order of their sums."""
+        first = next(k for k, variant in enumerate(self.variants) if variant is current)
+        launch = self.stage.launches[first]
+        for earlier in self.work[:first]:
+            earlier()
+        expected = self.stage.results(launch, self.work[first])
+        runnable = [(rival, queue) for rival in rivals if (queue := self.stage.queue(launch, rival))]
+        return [rival for rival, queue in runnable if all(map(_close, self.stage.results(launch, queue), expected))]
+
+    def decide(self, current: Variant, rivals: Sequence[Variant]) -> tuple[Variant, float, float]:
+        """Puts the fastest in `current`'s place. Returns it, with the microseconds of a run with it and before."""
+        card, entrants = self.stage.card, [current, *self.agreeing(current, rivals)]
+        graphs = [card.record(self.work_with(current, entrant)) for entrant in entrants]
+        replays = max(1, round(_MEASUREMENT_MICROSECONDS / card.microseconds(graphs[0], 1)))
+        heats = [min(card.microseconds(graph, replays) for _ in range(2)) for graph in graphs]
+        finalists = [0, *sorted(range(1, len(graphs)), key=lambda k: heats[k])[:_FINALISTS]]
+        rounds = [[card.microseconds(graphs[k], replays) for k in finalists] for _ in range(_FINAL_ROUNDS)]
+        times = dict(zip(finalists, map(statistics.median, zip(*rounds))))
+        best = min(times, key=lambda k: times[k] * (1 + _LEAST_GAIN * bool(k)))
+        self.work = self.work_with(current, entrants[best])
+        self.variants = [entrants[best] if variant is current else variant for variant in self.variants]
+        return entrants[best], round(times[best], 1), round(times[0], 1)
+
+
+def _close(result: torch.Tensor, expected: torch.Tensor) -> bool:
+    if not expected.is_floating_point():
+        return result.equal(expected)
+    ours, theirs = (tensor.nan_to_num(0, 0, 0).float() for tensor in (result, expected))
+    limit = 2 * max(torch.finfo(expected.dtype).eps, 1e-4)
+    return result.isfinite().equal(expected.isfinite()) and bool((ours - theirs).norm() <= limit * theirs.norm())

@@ -1,0 +1,68 @@
+"""A plan laid out on the GPU, so that any launch can be tried another way."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.triton.compile.variants import Variant
+from toolchain.compiler.codegen.triton.emit.dependent_launch import weights_ahead
+from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
+from toolchain.compiler.codegen.triton.scheduling.heuristics import varying_rows
+from toolchain.compiler.codegen.triton.tune.launcher import Card, Queue
+from toolchain.compiler.codegen.tuning.staging import staged_launches, staged_memory
+from toolchain.compiler.ir import plan as p
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.plan import Launch, Plan
+from toolchain.compiler.ir.sym import Sym
+
+_WORKSPACE_BYTES, _SCRATCH_BYTES = 64 << 20, 1 << 18
+_SCRATCH_TURNS = 64  # launches that overlap must not share scratch memory
+
+
+class Rehearsal:
+    def __init__(self, card: Card, plan: Plan, sizes: Sizes, gpu: Gpu) -> None:
+        self.card, self._example, self._gpu = card, sizes.example, gpu
+        self.launches = staged_launches(plan, sizes)
+        self._memory, self._ahead = staged_memory(plan, sizes, "cuda"), weights_ahead(plan)
+        self._workspace, self._scratch, self._failure = (
+            torch.zeros(size, dtype=torch.uint8, device="cuda")
+            for size in (_WORKSPACE_BYTES, _SCRATCH_TURNS * _SCRATCH_BYTES, 64)
+        )
+
+    def _number(self, launch: Launch, e: Sym) -> int:
+        return self._example(sym.substitute(e, {f"n{i}": size for i, size in enumerate(launch.sizes)}))
+
+    def rows(self, launch: Launch) -> int:
+        return self._number(launch, varying_rows(launch.kernel))
+
+    def selected(self, launch: Launch, variants: Sequence[Variant]) -> Variant:
+        return next((v for v in variants if self.rows(launch) <= v.choice.most_rows), variants[-1])
+
+    def queue(self, launch: Launch, variant: Variant) -> Queue | None:
+        """None if the variant cannot run here."""
+        buffers = [self._memory[buffer].data_ptr() for buffer in launch.buffers]
+        if variant.library:
+            return self.card.product(variant.library, buffers)
+        if variant.workspace_bytes > _WORKSPACE_BYTES or variant.scratch_bytes > _SCRATCH_BYTES:
+            return None
+        failure = self._failure.data_ptr()
+        named: Mapping[str, int] = {
+            **{f"n{i}": self._example(size) for i, size in enumerate(launch.sizes)},
+            **{"workspace": self._workspace.data_ptr(), "latch": failure, "error": failure + 16, "handle": 1},
+            **dict(zip(("ahead", "ahead_bytes"), self._ahead.get(launch.handle, ()))),
+        }
+        rest = [named[name] for name, _ in variant.source.signature[len(buffers) :]]
+        scratch = self._scratch.data_ptr() + launch.handle % _SCRATCH_TURNS * _SCRATCH_BYTES
+        grid = self._number(launch, variant.source.grid)
+        return self.card.kernel(
+            variant.cubin, variant.entry, grid, [*buffers, *rest, scratch], variant.start(self._gpu)
+        )
+
+    def results(self, launch: Launch, queue: Queue) -> list[torch.Tensor]:
+        """What the launch writes, from the buffers as they are now. Elements that it leaves out read as zero."""
+        written = [self._memory[buffer] for buffer, is_written in p.accesses(launch) if is_written]
+        for tensor in written:
+            tensor.zero_()
+        queue()
+        return [tensor.clone() for tensor in written]

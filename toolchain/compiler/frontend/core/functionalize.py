@@ -1,0 +1,179 @@
+"""Functionalisation. A PyTorch tensor is a storage cell seen through a chain of view steps.
+
+Reading replays the steps on the cell's current value. Writing runs them backwards and gives the cell a new value, so
+every alias sees the change and the graph stays functional.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.symbols import Meta
+from toolchain.compiler.frontend.core.values import Complex, Value, each_part
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.sym import Shape
+from toolchain.errors import InternalError
+
+
+@dataclass(frozen=True)
+class Reindex:
+    """A step that picks elements: the view has `shape`, and its elements lie at `index` in its parent."""
+
+    shape: Shape
+    index: Shape
+    origins: tuple[str, ...]
+
+    def read(self, c: Call, parent: Value) -> Value:
+        return each_part(lambda part: c.view(part, self.shape, self.index), parent)
+
+    def inverse(self, parent: Shape) -> Shape | None:
+        """Where each of the parent's elements lies in the view, if this is a permutation or a reshape."""
+        if sym.product(parent) != sym.product(self.shape):
+            return None
+        point, back = shapes.axes(self.shape), shapes.axes(parent)
+        if all(i in point or n == 1 for i, n in zip(self.index, parent)) and all(
+            n == 1 or (self.index.count(i) == 1 and parent[self.index.index(i)] == n) for i, n in zip(point, self.shape)
+        ):
+            return tuple(0 if n == 1 else back[self.index.index(i)] for i, n in zip(point, self.shape))
+        reshapes = self.index == shapes.reshape_index(parent, self.shape)
+        return shapes.reshape_index(self.shape, parent) if reshapes else None
+
+
+@dataclass(frozen=True)
+class Recast:
+    """A step that changes what the elements mean: another dtype, a part of a complex number, its conjugate."""
+
+    read: Callable[[Call, Value], Value]
+    write: Callable[[Call, Value, Value], Value]  # (call, the parent, the view's new value) -> the parent's new value
+    origins: tuple[str, ...]
+
+
+Step = Reindex | Recast
+
+
+def steps_between(parent: Node, view: Node) -> tuple[Step, ...]:
+    """The steps that a chain of plain View nodes takes from `parent`."""
+    steps: list[Step] = []
+    while view is not parent:
+        if not isinstance(view.op, g.View) or view.op.mask != 1 or len(view.args) != 1:
+            raise InternalError(f"the view operator {view.origins} was lowered to {view.op}")
+        steps.append(Reindex(view.shape, view.op.index, view.origins))
+        view = view.args[0]
+    return tuple(reversed(steps))
+
+
+def replay(c: Call, value: Value, steps: Sequence[Step]) -> Value:
+    outer = c.origins
+    for step in steps:
+        c.origins = step.origins or outer
+        value = step.read(c, value)
+    c.origins = outer
+    return value
+
+
+def composed(steps: Sequence[Reindex]) -> Shape:
+    """The index into the first step's parent, over the last step's axes."""
+    index = steps[0].index
+    for step in steps[1:]:
+        index = tuple(sym.substitute(i, shapes.bind(step.index)) for i in index)
+    return index
+
+
+def _put(c: Call, parent: Node, steps: Sequence[Reindex], value: Node) -> Node:
+    parents = [parent.shape, *(step.shape for step in steps[:-1])]
+    inverses = [step.inverse(shape) for step, shape in zip(steps, parents)]
+    if None in inverses:
+        return c.scatter(parent, value, composed(steps))
+    for shape, index in zip(reversed(parents), reversed(inverses)):
+        value = c.view(value, shape, index or ())
+    return value
+
+
+def _written(c: Call, parent: Value, steps: Sequence[Step], value: Value) -> Value:
+    if not steps:
+        return value
+    run = [step for step in takewhile(lambda step: isinstance(step, Reindex), steps) if isinstance(step, Reindex)]
+    count = len(run) or 1
+    if steps[count:]:
+        value = _written(c, replay(c, parent, steps[:count]), steps[count:], value)
+    if isinstance(steps[0], Recast):
+        return steps[0].write(c, parent, value)
+    return each_part(lambda old, new: _put(c, old, run, new), parent, value)
+
+
+@dataclass(eq=False)
+class Cell:
+    """One storage. `value` holds its elements in the shape of the tensor that made it, which `meta` describes."""
+
+    value: Value
+    meta: Meta
+    writer: tuple[str, ...] = ()  # the origins of the last write
+
+
+class Ref:
+    """A tensor of the exported program."""
+
+    def __init__(self, cell: Cell, steps: tuple[Step, ...], meta: Meta, value: Value | None = None) -> None:
+        self.cell, self.steps, self.meta = cell, steps, meta
+        self._seen = None if value is None else (cell.value, value)
+
+    @staticmethod
+    def fresh(value: Value, meta: Meta) -> "Ref":
+        return Ref(Cell(value, meta), (), meta, value)
+
+    def viewed(self, steps: Sequence[Step], meta: Meta, value: Value | None = None) -> "Ref":
+        return Ref(self.cell, (*self.steps, *steps), meta, value)
+
+    @property
+    def reindexing(self) -> list[Reindex] | None:
+        """The steps, if all of them only pick elements."""
+        steps = [step for step in self.steps if isinstance(step, Reindex)]
+        return steps if len(steps) == len(self.steps) else None
+
+    def read(self, c: Call) -> Value:
+        if self._seen is None or self._seen[0] is not self.cell.value:
+            self._seen = (self.cell.value, replay(c, self.cell.value, self.steps))
+        return self._seen[1]
+
+    def write(self, c: Call, value: Value) -> None:
+        root, steps = self.cell.value, self.reindexing
+        self.cell.writer = c.origins
+        scatters = isinstance(value, Node) and isinstance(value.op, g.Scatter)
+        if steps and scatters and isinstance(root, Node) and isinstance(value, Node) and value.args[0] is self.read(c):
+            # A scatter into a view is a scatter into the storage, so a cache update touches only its own rows.
+            assert isinstance(value.op, g.Scatter)
+            index = tuple(sym.substitute(i, shapes.bind(value.op.index)) for i in composed(steps))
+            op = g.Scatter(index, value.op.mask, value.op.combine)
+            self.cell.value = c.add(op, (root, *value.args[1:]), root.dtype, root.shape)
+        else:
+            self.cell.value = _written(c, root, self.steps, value)
+            self._seen = (self.cell.value, value)
+
+    def offset(self) -> sym.Sym:
+        """How many elements after the storage's first this tensor begins."""
+        steps = self.reindexing
+        if not steps:
+            return 0
+        start = shapes.bind([0] * len(steps[-1].shape))
+        return shapes.flatten([sym.substitute(i, start) for i in composed(steps)], self.cell.meta.strides)
+
+
+def split_pairs(c: Call, pairs: Value) -> Value:
+    """A real tensor whose last dimension holds (re, im), as a complex one."""
+    assert isinstance(pairs, Node)
+    last = len(pairs.shape) - 1
+    return Complex(c.select(pairs, last, 0), c.select(pairs, last, 1))
+
+
+def join_pairs(c: Call, value: Value) -> Node:
+    """A value as it is stored: complex numbers gain a last dimension of 2."""
+    return value if isinstance(value, Node) else c.stack([value.re, value.im], len(value.shape))
+
+
+def stored(node: Node, meta: Meta) -> Ref:
+    """The tensor that an input, a weight or the result of a subgraph holds."""
+    steps = (Recast(split_pairs, lambda c, _, value: join_pairs(c, value), ()),) if meta.is_complex else ()
+    return Ref(Cell(node, meta), steps, meta)

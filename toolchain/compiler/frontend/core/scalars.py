@@ -1,0 +1,125 @@
+"""Symbolic Python numbers that operators use as values: `x / x.shape[0] ** 0.5`, or `y * x.max().item()`."""
+
+from functools import reduce
+from types import MappingProxyType
+from typing import Any
+
+import sympy
+
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.symbols import NoFormula, Sizes, Symbolic, is_exponential
+from toolchain.compiler.frontend.core.values import Number, Refusal
+from toolchain.compiler.ir import scalars
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.sym import Sym
+
+NUMBER_TYPES = MappingProxyType({bool: DType.BOOL, int: DType.I64, float: DType.F64})
+_FOLDED = MappingProxyType(
+    {"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum", "And": "and", "Or": "or"}
+    | {"BitwiseFn_bitwise_and": "and", "BitwiseFn_bitwise_or": "or", "BitwiseFn_bitwise_xor": "xor"}
+)
+_ROUNDED = MappingProxyType(
+    {"floor": "floor", "ceiling": "ceil"}
+    | {
+        "FloorToInt": "floor",
+        "CeilToInt": "ceil",
+        "TruncToInt": "trunc",
+        "TruncToFloat": "trunc",
+        "RoundToInt": "round",
+    }
+)
+
+
+def _node(c: Call, expr: Any, sizes: Sizes) -> Node:
+    kind = type(expr).__name__
+    if expr in sizes.scalars:
+        return sizes.scalars[expr][0]
+    condition = isinstance(expr, sympy.logic.boolalg.Boolean) and not isinstance(expr, sympy.Symbol)
+    if isinstance(expr, sympy.Float):  # sympy takes 0.0 for an integer
+        return c.full(float(expr), DType.F64)
+    computed = kind in _ROUNDED or is_exponential(expr)
+    if (condition or expr.is_integer) and not sizes.needs_data(expr) and not computed:
+        try:
+            return c.cast(c.iota(sizes.convert(expr)), DType.BOOL if condition else DType.I64)
+        except NoFormula:
+            if not expr.args:
+                raise
+    if expr.is_number:
+        return c.full(float(expr), DType.F64)
+    if kind == "Piecewise":
+        pieces = [(_node(c, value, sizes), _node(c, test, sizes)) for value, test in expr.args]
+        return reduce(lambda rest, piece: c.where(piece[1], piece[0], rest), reversed(pieces), pieces[-1][0])
+    args = [_node(c, a, sizes) for a in expr.args]
+    real = any(x.dtype.is_float for x in args) or "Float" in kind or "TrueDiv" in kind or kind.startswith("Opaque")
+    real = real or (kind == "Pow" and not expr.is_integer)
+    args = [c.cast(x, DType.F64) if real else x for x in args]
+    if isinstance(expr, sympy.Rel):
+        return c.compare({"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}[expr.rel_op], *args)
+    if kind in _FOLDED:
+        return reduce(lambda a, b: c.pointwise(_FOLDED[kind], a, b), args)
+    if kind in _ROUNDED:
+        rounded = c.pointwise(_ROUNDED[kind], c.cast(args[0], DType.F64))
+        return rounded if kind == "TruncToFloat" else c.cast(rounded, DType.I64)
+    if kind in ("ToFloat", "Identity"):
+        return args[0]
+    if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
+        return c.floor_divide(*args) if "Div" in kind else c.remainder(*args)
+    name = "pow" if "Pow" in kind else "div" if "TrueDiv" in kind else kind.removeprefix("OpaqueUnaryFn_").lower()
+    if name not in scalars.SCALAR_OPS:
+        raise Refusal(f"the scalar formula {expr} is not supported")
+    return c.pointwise(name, *args)
+
+
+def rounded_node(sizes: Sizes, expr: Any) -> Node:
+    return _node(Call(sizes), expr, sizes)
+
+
+def scalar_node(c: Call, value: Symbolic | int | float) -> Node:
+    """The number as a 0-d bool, int64 or float64 tensor."""
+    if not isinstance(value, Symbolic):
+        return c.full(value, NUMBER_TYPES[type(value)])
+    return c.cast(_node(c, value.expr, value.sizes), NUMBER_TYPES[value.kind])
+
+
+def as_operand(c: Call, value: Symbolic) -> Sym | Number:
+    """A formula of sizes where there is one. Anything else stays on the device, so that nothing waits for it."""
+    if value.kind is int and not value.sizes.needs_data(value.expr):
+        try:
+            return value.sizes.convert(value.expr)
+        except NoFormula:
+            pass
+    return Number(scalar_node(c, value))
+
+
+def readable(expr: Any, sizes: Sizes) -> str:
+    """A condition on export's symbols, in the names that the user gave them."""
+    if isinstance(expr, sympy.Rel):
+        return f"{readable(expr.lhs, sizes)} {expr.rel_op} {readable(expr.rhs, sizes)}"
+    if isinstance(expr, sympy.And | sympy.Or):
+        return f" {type(expr).__name__.lower()} ".join(f"({readable(a, sizes)})" for a in expr.args)
+    if expr.is_integer and expr.free_symbols and not sizes.needs_data(expr):
+        return str(sizes.convert(expr))
+    return str(expr.xreplace({s: sympy.Symbol(str(sizes.known.get(s, "value"))) for s in expr.free_symbols}))
+
+
+def rules_out_one(condition: Any) -> bool:
+    """Whether a condition only says that a size is not 1. PyTorch's shape rules assume so to choose broadcasts and
+    strides, and what they choose is right for a size of 1 too. `squeeze` is the exception, and checks for itself."""
+    if isinstance(condition, sympy.Ne):
+        return 1 in condition.args
+    return isinstance(condition, sympy.StrictLessThan | sympy.StrictGreaterThan) and condition.lts == 1
+
+
+def check(c: Call, condition: Symbolic, message: str) -> None:
+    """A run-time check of a symbolic condition. `{}` in the message stands for the condition."""
+    expr, sizes = condition.expr, condition.sizes
+    try:
+        formula = None if sizes.needs_data(expr) else sizes.convert(expr)
+        message = message.replace("{}", readable(expr, sizes))
+    except Refusal:
+        formula, message = None, message.replace("{}", str(expr))
+    if formula is None:
+        c.ensure(scalar_node(c, condition), message)
+    else:
+        c.require(formula, message)

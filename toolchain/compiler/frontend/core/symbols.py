@@ -1,0 +1,346 @@
+"""Export's symbolic sizes and scalars, from sympy to the integer algebra."""
+
+import keyword
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property, reduce
+from typing import Any, cast
+
+import sympy
+import torch
+from torch.utils._sympy.value_ranges import bound_sympy
+
+from toolchain.compiler.frontend.core.values import Refusal, part_dtype
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.sym import Expr, Shape, Sym
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_TAKEN_IN_C = (
+    "auto|bool|case|char|const|default|delete|do|double|enum|extern|float|goto|inline|int|long|max|min|new|operator|"
+    "private|public|register|short|signed|sizeof|static|struct|switch|template|this|typedef|union|unsigned|using|void|"
+    "volatile"
+)
+TYPICAL_SIZE = 3  # stands for a size that depends on the data, wherever layouts are compared by example
+
+
+class NoFormula(Refusal):
+    """An expression that the integer algebra cannot hold."""
+
+
+class Symbols:
+    """The program's size symbols, with the value that each had in the example."""
+
+    def __init__(self) -> None:
+        self.examples: dict[str, int] = {}
+        self.from_data: set[str] = set()
+        self.chosen: set[str] = set()  # those that a branch sets, and that so are bounded as its results are
+        self.ceilings: dict[
+            Any, list[Any]
+        ] = {}  # for export's symbols, the formulas that the model checks them against
+
+    def new(self, name: str, lo: float, hi: float, example: int | None = None) -> Expr:
+        """A symbol with no example is one that depends on the data."""
+        name = re.sub(r"\W", "_", name, flags=re.ASCII)
+        if not name[:1].isalpha() or re.fullmatch(rf"[a-z]\d+|{_TAKEN_IN_C}", name) or keyword.iskeyword(name):
+            name = f"size_{name}"
+        unique, count = name, 1
+        while unique in self.examples:
+            count += 1
+            unique = f"{name}_{count}"
+        self.examples[unique] = int(min(max(TYPICAL_SIZE, lo), hi)) if example is None else example
+        if example is None:
+            self.from_data.add(unique)
+        return sym.size(unique, lo, hi)
+
+    def example(self, e: Sym) -> int:
+        return int(sym.bounds(sym.substitute(e, self.examples))[0])
+
+    def require_bounded(self, shape: Shape) -> None:
+        for atom in (a for extent in shape for a in sym.atoms(extent) if a.name in self.from_data and a.limit is None):
+            grows = any(atom.name in sym.names(extent) and _grows_with(extent, atom) for extent in shape)
+            if grows and atom.name not in self.chosen:
+                raise Refusal(
+                    "a size depends on the data and has no upper bound; state one with torch._check(size <= N), "
+                    "or give the dynamic dimensions that it comes from a maximum"
+                )
+
+
+def _grows_with(extent: Sym, atom: sym.Atom) -> bool:
+    """Whether `extent` is unbounded on account of this variable alone."""
+    others = {a.name: int(min(max(64, a.lo), a.hi)) for a in sym.atoms(extent) if a.name and a != atom}
+    return math.isinf(sym.bounds(sym.substitute(extent, others))[1])
+
+
+def limits(value_range: Any) -> tuple[float, float]:
+    lo, hi = value_range.lower, value_range.upper
+    finite = [isinstance(x, sympy.Integer) and abs(x) < 2**62 for x in (lo, hi)]
+    return int(lo) if finite[0] else -math.inf, int(hi) if finite[1] else math.inf
+
+
+@dataclass
+class Sizes:
+    """What the symbols of one shape environment mean in one graph."""
+
+    builder: Builder
+    symbols: Symbols
+    ranges: Mapping[Any, Any]
+    known: dict[Any, Sym] = field(default_factory=dict)
+    scalars: dict[Any, tuple[Node, tuple[str, ...]]] = field(default_factory=dict)  # item() results, with origins
+
+    def nested(self, builder: Builder) -> "Sizes":
+        """The meanings inside a subgraph, whose own symbols do not leak out."""
+        return Sizes(builder, self.symbols, self.ranges, dict(self.known), dict(self.scalars))
+
+    def is_new(self, expr: Any) -> bool:
+        return isinstance(expr, sympy.Symbol) and expr not in self.known and expr not in self.scalars
+
+    def needs_data(self, expr: Any) -> bool:
+        """Whether `expr` reads a scalar that is still in a tensor."""
+        return any(s in self.scalars and s not in self.known for s in expr.free_symbols)
+
+    def range(self, symbol: Any) -> tuple[float, float]:
+        return limits(self.ranges[symbol]) if symbol in self.ranges else (-math.inf, math.inf)
+
+    def ceiling(self, symbol: Any) -> Sym | None:
+        """What the model's checks say that `symbol` does not exceed, in sizes that are known by now."""
+        for top in self.symbols.ceilings.get(symbol, ()):
+            with suppress(NoFormula):
+                if top.free_symbols <= self.known.keys():
+                    return self.convert(top)
+        return None
+
+    def size(self, value: Any) -> Sym:
+        """An int, a SymInt or a SymBool as a `Sym`."""
+        return self.convert(value.node.expr) if isinstance(value, SYMBOLIC) else int(value)
+
+    def example(self, value: Any) -> int:
+        if not isinstance(value, SYMBOLIC):
+            return value
+        expr = value.node.expr
+        known = {s: self.symbols.example(self.known[s]) if s in self.known else None for s in expr.free_symbols}
+        if None in known.values() and value.node.hint is not None:
+            return int(value.node.hint)
+        return int(expr.xreplace({s: sympy.Integer(TYPICAL_SIZE if v is None else v) for s, v in known.items()}))
+
+    def convert(self, expr: Any) -> Sym:
+        """Conditions become 0 or 1. A scalar that is still in a tensor is read back from it here."""
+        if isinstance(expr, sympy.Integer):
+            return int(expr)
+        if expr not in self.known:
+            self.known[expr] = self._read(expr) if isinstance(expr, sympy.Symbol) else self._formula(expr)
+        return self.known[expr]
+
+    def _read(self, symbol: Any) -> Sym:
+        if symbol not in self.scalars:
+            raise NoFormula(f"the size {symbol} follows neither from the inputs' shapes nor from a supported operator")
+        node, origins = self.scalars[symbol]
+        if node.dtype.is_float:
+            raise NoFormula("a size is computed from a floating-point value in a tensor")
+        most = self.ceiling(symbol)
+        outer, self.builder.origins = self.builder.origins, origins or self.builder.origins
+        size = self._size_from(self.builder.cast(node, DType.I64), "count", *self.range(symbol), most)
+        self.builder.origins = outer
+        return size
+
+    def _size_from(self, node: Node, name: str, lo: float, hi: float, most: Sym | None) -> Sym:
+        """Reads a size from a tensor. If its range has no end, `most` bounds it in terms of other sizes."""
+        b, size = self.builder, self.symbols.new(name, lo, hi)
+        if math.isinf(hi) and lo >= 0 and most is not None and sym.bounds(most)[1] > 0:
+            fits = b.pointwise("le", node, b.iota(most))
+            b.effect(g.Assert(f"a size taken from the data is {{value}}, but must be at most {most}"), fits, node)
+            size = cast(Expr, sym.axis(min(size.names), most + 1))
+        b.read_size(size, node)
+        return size
+
+    def _computed(self, expr: Any) -> Sym:
+        """A size that is rounded from floating point, such as `int(0.7 * n)`: a kernel computes it as Python would."""
+        from toolchain.compiler.frontend.core.scalars import rounded_node  # that module builds on this one
+
+        node = rounded_node(self, expr)
+        lo, hi = limits(bound_sympy(expr, {s: self.ranges[s] for s in expr.free_symbols if s in self.ranges}))
+        most = None
+        with suppress(NoFormula):  # near fractions give a bound that follows the inputs' actual sizes
+            about = sym.ceildiv(*self._ratio(expr.args[0], exactly=False))
+            if sym.proves_nonneg(about) and not is_exponential(expr):
+                lo, most = 0, about + about // 64 + 2
+        return self._size_from(node, "rounded", min(lo, 0), hi, most)
+
+    def _ratio(self, expr: Any, exactly: bool = True) -> tuple[Sym, Sym]:
+        """A real expression as a numerator and a positive denominator, where floating point computes it exactly.
+
+        Without `exactly`, an estimate that errs upwards will do.
+        """
+        kind = type(expr).__name__
+        if isinstance(expr, sympy.Float | sympy.Rational):
+            exact = Fraction(float(expr)) if isinstance(expr, sympy.Float) else Fraction(expr.p, expr.q)
+            exact = exact if exactly else exact.limit_denominator(2**20)
+            if exact.denominator > 2**20:
+                raise NoFormula(f"a size is scaled by {float(expr)}, whose rounding cannot be reproduced exactly")
+            return exact.numerator, exact.denominator
+        if kind in ("ToFloat", "Identity") or expr.is_integer:
+            return self.convert(expr.args[0] if kind in ("ToFloat", "Identity") else expr), 1
+        root = kind == "FloatPow" and expr.args[1].is_number and 0 < expr.args[1] <= 1
+        if not exactly and (root or kind.removeprefix("OpaqueUnaryFn_") in ("sqrt", "log", "log2")):
+            a, b = self._ratio(expr.args[0], exactly)
+            return a + b, b
+        if kind not in ("Add", "Mul", "IntTrueDiv", "FloatTrueDiv"):
+            raise NoFormula(f"the size formula {expr} is not supported")
+        (a, b), *rest = (self._ratio(arg, exactly) for arg in expr.args)
+        for c, d in rest:
+            a, b = (a * d + c * b, b * d) if kind == "Add" else (a * c, b * d) if kind == "Mul" else (a * d, b * c)
+        return a, _positive(b)
+
+    def _formula(self, expr: Any) -> Sym:
+        kind = type(expr).__name__
+        if kind in ("BooleanTrue", "BooleanFalse"):
+            return int(bool(expr))
+        if isinstance(expr, sympy.Rel):
+            (p, q), (r, s) = self._ratio(expr.lhs), self._ratio(expr.rhs)
+            return compare(expr.rel_op, p * s, r * q)
+        if kind in ("FloorToInt", "floor", "CeilToInt", "ceiling", "TruncToInt", "RoundToInt"):
+            try:
+                return _rounded(kind[:4].lower(), *self._ratio(expr.args[0]))
+            except NoFormula:
+                return self._computed(expr)
+        if is_exponential(expr):
+            return self._computed(expr)
+        if kind == "Piecewise":
+            pieces = [(self.convert(value), self.convert(test)) for value, test in expr.args]
+            return reduce(lambda rest, piece: rest + piece[1] * (piece[0] - rest), reversed(pieces), pieces[-1][0])
+        if any(isinstance(a, sympy.Rational) and not a.is_integer for a in expr.args):
+            return sym.floordiv(*self._ratio(sympy.together(expr)))
+        args = [self.convert(a) for a in expr.args]
+        match kind, args:
+            case "Add", _:
+                return sym.total(args)
+            case "Mul" | "And", _:
+                return sym.product(args)
+            case "Or", _:
+                return reduce(sym.either, args)
+            case "Not", [a]:
+                return 1 - a
+            case "Max" | "Min", _:
+                return reduce(sym.maximum if kind == "Max" else sym.minimum, args)
+            case "Pow" | "PowByNatural", [a, int(n)] if n >= 0:
+                return sym.product([a] * n)
+            case "FloorDiv" | "CleanDiv", [a, b]:
+                return sym.floordiv(a, _divisor(b))
+            case "Mod" | "PythonMod", [a, b]:
+                return sym.mod(a, _divisor(b))
+            case "Abs", [a]:
+                return sym.maximum(a, -a)
+            case "Identity", [a]:
+                return a
+            case "Where", [test, a, b]:
+                return b + test * (a - b)
+        raise NoFormula(f"the size formula {expr} is not supported")
+
+
+def is_exponential(expr: Any) -> bool:
+    """Whether `expr` is a whole power, such as `2 ** n`, whose exponent varies."""
+    return type(expr).__name__ == "PowByNatural" and not expr.args[1].is_number
+
+
+def _positive(d: Sym) -> Sym:
+    if not sym.proves_nonneg(d):
+        raise NoFormula(f"a size is divided by {d}, which may be negative")
+    return d
+
+
+def _divisor(d: Sym) -> Sym:
+    return d if isinstance(d, int) else _positive(d)
+
+
+def _rounded(how: str, a: Sym, b: Sym) -> Sym:
+    if how == "roun":  # half to even
+        up = (2 * a + b) // (2 * b)
+        return up - sym.eq((2 * a + b) % (2 * b), 0) * (up % 2)
+    down, up = a // b, sym.ceildiv(a, b)
+    return down if how == "floo" else up if how == "ceil" else up + sym.nonneg(a) * (down - up)
+
+
+def compare(relation: str, a: Sym, b: Sym) -> Sym:
+    if relation in ("==", "!="):
+        return sym.eq(a, b) if relation == "==" else 1 - sym.eq(a, b)
+    low, high = (a, b) if relation[0] == "<" else (b, a)
+    return sym.le(low, high) if relation.endswith("=") else sym.lt(low, high)
+
+
+@dataclass(frozen=True, eq=False)
+class Symbolic:
+    """A SymInt, SymFloat or SymBool. It becomes a size or a 0-d tensor only when an operator uses it as one."""
+
+    expr: Any
+    kind: type
+    sizes: Sizes
+
+    @staticmethod
+    def of(value: Any, sizes: Sizes) -> "Symbolic | int | float":
+        if not isinstance(value, SYMBOLIC):
+            return value
+        expr, kind = value.node.expr, value.node.pytype
+        return Symbolic(expr, kind, sizes) if expr.free_symbols else kind(expr)
+
+
+def dense_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
+    """The dimensions from outermost to innermost, if the layout has neither gaps nor overlaps."""
+    order = sorted(range(len(shape)), key=lambda d: (-strides[d], shape[d] == 1))
+    dense = shapes.dense_strides(shape, order)
+    return order if all(n == 1 or a == b for n, a, b in zip(shape, strides, dense)) else None
+
+
+class Meta:
+    """A tensor's type and layout as eager PyTorch has them. Sizes are converted when they are first asked for."""
+
+    def __init__(self, fake: torch.Tensor, sizes: Sizes) -> None:
+        if fake.layout is not torch.strided or fake.is_nested:
+            raise Refusal("sparse and nested tensors are not supported")
+        self.torch_dtype, self.dtype, self.sizes = fake.dtype, part_dtype(fake.dtype), sizes
+        self.device, self.is_lazy = fake.device.type, fake.is_conj() or fake.is_neg()
+        self.raw_shape, self.raw_strides, self.raw_offset = tuple(fake.shape), fake.stride(), fake.storage_offset()
+
+    @property
+    def is_complex(self) -> bool:
+        return self.torch_dtype.is_complex
+
+    @cached_property
+    def shape(self) -> Shape:
+        shape = tuple(map(self.sizes.size, self.raw_shape))
+        self.sizes.symbols.require_bounded(shape)
+        return shape
+
+    @property
+    def stored_shape(self) -> Shape:
+        """Across the boundary of a graph, a complex tensor is a real one with a last dimension of 2."""
+        return (*self.shape, 2) if self.is_complex else self.shape
+
+    @cached_property
+    def example(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape and the strides in the example."""
+        return tuple(map(self.sizes.example, self.raw_shape)), tuple(map(self.sizes.example, self.raw_strides))
+
+    @cached_property
+    def strides(self) -> Shape:
+        if not any(isinstance(x, SYMBOLIC) for x in (*self.raw_shape, *self.raw_strides)):
+            return self.raw_strides
+        order = dense_order(*self.example)
+        if order is None:
+            try:
+                return tuple(map(self.sizes.size, self.raw_strides))
+            except NoFormula:  # a view of an input whose own strides are symbols
+                order = sorted(range(len(self.shape)), key=lambda d: -self.example[1][d])
+        return shapes.dense_strides(self.shape, order)
+
+    def with_dtype(self, dtype: torch.dtype) -> "Meta":
+        other = copy(self)
+        other.torch_dtype, other.dtype = dtype, part_dtype(dtype)
+        return other

@@ -1,0 +1,256 @@
+"""Higher-order operators: branches and loops become subgraphs, and regions are inlined."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from toolchain.compiler.frontend.core.functionalize import Ref, stored
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, scalar_node
+from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Symbolic
+from toolchain.compiler.frontend.core.values import Number, Refusal, leaves, mapped
+from toolchain.compiler.frontend.dispatch import Missing, as_node, call_op, from_node, results_of
+from toolchain.compiler.frontend.fallback import call_back
+from toolchain.compiler.frontend.ops.support.looping import repeated
+from toolchain.compiler.frontend.ops.support.terms import Term
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.trace.record.origins import PreGradNode
+
+if TYPE_CHECKING:
+    from toolchain.compiler.frontend.interpreter import Interpreter
+
+
+def is_effect(node: Node) -> bool:
+    return isinstance(node.op, g.Assert | g.Check)
+
+
+def _inline(outer: Interpreter, call: PreGradNode, body: fx.GraphModule, operands: Sequence[Any], **mode: Any) -> Any:
+    return replace(outer, prefix=f"{call.name}.", parent=call, **mode).run(body, operands)
+
+
+def _region(outer: Interpreter, call: PreGradNode, body: fx.GraphModule, operands: Sequence[Any], fake: Any) -> Any:
+    """A region that is called more than once has new sizes of its own in each call."""
+    sizes = outer.sizes.nested(outer.sizes.builder)
+    for placeholder, operand in zip(body.graph.find_nodes(op="placeholder"), operands):
+        inner = placeholder.meta.get("val")
+        if isinstance(operand, Ref) and isinstance(inner, torch.Tensor):
+            for raw, extent in zip(inner.shape, operand.meta.shape):
+                if isinstance(raw, torch.SymInt) and sizes.is_new(raw.node.expr):
+                    sizes.known[raw.node.expr] = extent
+    results = _inline(replace(outer, sizes=sizes), call, body, operands)
+    c = Call(outer.sizes)
+    return results_of(c, mapped(lambda x: Number(scalar_node(c, x)) if isinstance(x, Symbolic) else x, results), fake)
+
+
+def _require_unchanged(operands: Sequence[Any]) -> None:
+    if any(isinstance(x, Ref) and x.cell.writer for x in operands):
+        raise Refusal("its body changes an operand in place; change a clone and return that")
+
+
+class _Body(NamedTuple):
+    """A subgraph, with the last values of the operands that it changes in place, by their position."""
+
+    graph: Graph
+    written: dict[int, Node]
+
+    def returning(self, positions: Sequence[int]) -> Graph:
+        """The graph with these operands as further outputs."""
+        extra = (g.Output(self.written.get(k, self.graph.inputs[k])) for k in positions)
+        return replace(self.graph, outputs=(*self.graph.outputs, *extra))
+
+
+class _Operands:
+    """The tensors that a subgraph takes: its tensor operands, the numbers that it carries, and pending `item()`s."""
+
+    def __init__(self, c: Call, operands: Sequence[Any], carried: int = 0) -> None:
+        self.operands, self.carried = operands, carried
+        self.passed = [k for k, x in enumerate(operands) if k < carried or isinstance(x, Ref)]
+        used = {s for x in operands[carried:] if isinstance(x, Symbolic) for s in x.expr.free_symbols}
+        self.scalars = [s for s in c.sizes.scalars if s in used and s not in c.sizes.known]
+        self.nodes = [as_node(c, operands[k]) for k in self.passed] + [c.sizes.scalars[s][0] for s in self.scalars]
+
+    def graph(self, outer: Interpreter, call: PreGradNode, label: str, body: fx.GraphModule) -> _Body:
+        builder = Builder()
+        sizes = outer.sizes.nested(builder)
+        inputs = [builder.input(f"operand{k}", x.dtype, x.shape) for k, x in enumerate(self.nodes)]
+        sizes.scalars = {symbol: (node, ()) for symbol, node in zip(self.scalars, inputs[len(self.passed) :])}
+        operands: list[Any] = [replace(x, sizes=sizes) if isinstance(x, Symbolic) else x for x in self.operands]
+        placeholders = body.graph.find_nodes(op="placeholder")
+        for k, node in zip(self.passed, inputs):
+            fake = placeholders[k].meta.get("val")
+            if isinstance(operands[k], Ref):
+                operands[k] = stored(node, operands[k].meta)
+            elif isinstance(fake, SYMBOLIC) and isinstance(fake.node.expr, sympy.Symbol):
+                sizes.known.pop(fake.node.expr, None)
+                sizes.scalars[fake.node.expr] = (node, ())
+                operands[k] = Symbolic.of(fake, sizes)
+        builder.origins = (call.name,)
+        results = replace(outer, sizes=sizes, prefix=f"{call.name}.{label}.", parent=call).run(body, operands)
+        outputs = [g.Output(as_node(Call(sizes), x)) for x in leaves(results) if x is not None]
+        cells = {k: operands[at].cell for k, at in enumerate(self.passed) if isinstance(operands[at], Ref)}
+        return _Body(builder.finish(inputs, outputs), {k: cell.value for k, cell in cells.items() if cell.writer})
+
+    def write_back(self, c: Call, position: int, node: Node) -> None:
+        target = self.operands[self.passed[position]]
+        if sum(isinstance(x, Ref) and x.cell is target.cell for x in self.operands) > 1:
+            raise Refusal("its body changes an operand in place that shares its memory with another operand")
+        target.write(c, stored(node, target.meta).read(c))
+
+
+def _picked(c: Call, nodes: Sequence[Node], fake: Any, passed: _Operands, written: Sequence[int]) -> Any:
+    """`nodes` are the operator's own results, and then the new values of the `written` operands."""
+    results = iter(nodes)
+    own = results_of(c, mapped(lambda x: None if x is None else from_node(c, next(results), x), fake), fake)
+    for position, node in zip(written, results, strict=True):
+        passed.write_back(c, position, node)
+    return own
+
+
+def _cond(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
+    test, then, otherwise, operands = args
+    if not isinstance(test, Ref | Symbolic):
+        return _region(outer, call, then if test else otherwise, operands, fake)
+    c = Call(outer.sizes)
+    flag = c.cast(c.reshape(as_node(c, test), ()), DType.BOOL)
+    passed = _Operands(c, operands)
+    outside = set(c.sizes.symbols.examples)
+    yes, no = passed.graph(outer, call, "then", then), passed.graph(outer, call, "else", otherwise)
+    written = sorted({*yes.written, *no.written})
+    branches = yes.returning(written), no.returning(written)
+    merged: dict[tuple[sym.Sym, sym.Sym], sym.Expr] = {}
+
+    def either(a: sym.Sym, b: sym.Sym) -> sym.Sym:
+        if a == b and sym.names(a) <= outside:
+            return a
+        if (a, b) not in merged:
+            lows, highs = zip(sym.bounds(a), sym.bounds(b))
+            merged[a, b] = c.sizes.symbols.new("branch_size", max(min(lows), 0), max(highs))
+            c.sizes.symbols.chosen |= sym.names(merged[a, b])
+        return merged[a, b]
+
+    types = tuple(
+        g.TensorType(a.node.dtype, tuple(map(either, a.node.shape, b.node.shape)))
+        for a, b in zip(branches[0].outputs, branches[1].outputs, strict=True)
+    )
+    op = g.Cond(types, *branches, tuple((symbol, a, b) for (a, b), symbol in merged.items()))
+    return _picked(c, c.results(op, flag, *passed.nodes), fake, passed, written)
+
+
+def _with_outputs(graph: Graph, outer: Interpreter, types: Sequence[g.TensorType]) -> Graph:
+    builder = Builder()
+    builder.nodes, builder.origins = list(graph.nodes), outer.sizes.builder.origins
+    c = Call(outer.sizes.nested(builder))
+    nodes = [c.cast(output.node, t.dtype) for output, t in zip(graph.outputs, types, strict=True)]
+    outputs = [c.fit(x, t.shape) if t.shape else c.reshape(x, ()) for x, t in zip(nodes, types)]
+    return builder.finish(graph.inputs, list(map(g.Output, outputs)))
+
+
+def _while(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
+    test, body, carried, fixed = args
+    c = Call(outer.sizes)
+    passed = _Operands(c, [*carried, *fixed], len(carried))
+    test, body = passed.graph(outer, call, "test", test), passed.graph(outer, call, "body", body)
+    written = sorted(body.written)
+    if test.written or any(k < len(carried) for k in written):
+        raise Refusal("it changes a carried value, or its test an operand, in place; change a clone and return that")
+    # An operand that the body changes in place is carried too.
+    order = list(dict.fromkeys([*range(len(carried)), *written, *range(len(passed.nodes))]))
+    types = tuple(passed.nodes[k].type for k in order[: len(carried) + len(written)])
+    test = _with_outputs(test.graph, outer, [g.TensorType(NUMBER_TYPES[bool], ())])
+    body = _with_outputs(body.returning(written), outer, types)
+    test, body = (replace(graph, inputs=tuple(graph.inputs[k] for k in order)) for graph in (test, body))
+    results = c.results(g.While(types, test, body), *(passed.nodes[k] for k in order))
+    return _picked(c, results, fake, passed, written)
+
+
+def _over_rows(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
+    """`scan`, and `map` as a scan that carries nothing: a loop that fills its results row by row."""
+    body, initial, sequences, fixed = args
+    c = Call(outer.sizes)
+    rows, fakes = [as_node(c, x) for x in sequences], list(leaves(fake))
+    metas = [Meta(x.meta["val"], c.sizes) for x in body.graph.find_nodes(op="placeholder")[: len(initial) + len(rows)]]
+    stacked = [Meta(x, c.sizes) for x in fakes[len(initial) :]]
+    empty = [c.full(0, meta.dtype, meta.stored_shape) for meta in stacked]
+    shared = [(as_node(c, x), x.meta) if isinstance(x, Ref) else None for x in fixed]
+
+    def trip(step: Term, *state: Term) -> list[Term]:
+        builder = Builder()
+        builder.nodes, builder.origins = c.nodes, c.origins
+        current = [
+            c.view(x, x.shape[1:], (g.looked_up(0), *shapes.axes(x.shape[1:])), lookups=[step.node]) for x in rows
+        ]
+        operands = list(map(stored, [*(x.node for x in state[: len(initial)]), *current], metas))
+        operands += [stored(*tensor) if tensor else x for tensor, x in zip(shared, fixed)]
+        results = _inline(replace(outer, sizes=outer.sizes.nested(builder)), call, body, operands)
+        _require_unchanged(operands)
+        new = [as_node(c, x) for x in leaves(results)]
+        for k in range(len(initial), len(new)):
+            new[k] = c.scatter(state[k].node, new[k], (g.looked_up(0), *shapes.axes(new[k].shape)), [step.node])
+        return [Term(c, x) for x in new]
+
+    state = [Term(c, x) for x in (*(as_node(c, x) for x in initial), *empty)]
+    final = iter(repeated(c, rows[0].shape[0], trip, *state, unroll=-1))
+    return results_of(c, mapped(lambda x: from_node(c, next(final).node, x), fake), fake)
+
+
+def _functionalized(outer: Interpreter, op: Any, kwargs: dict[str, Any], fake: Any) -> Any:
+    """A mutating operator that an earlier functionalisation wrapped: it runs on copies, which are further results."""
+    c = Call(outer.sizes)
+    written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    bases = kwargs.pop("_all_bases", None)
+    if bases is not None:
+        if any(key.endswith(("_size", "_slice_dim", "_length")) and key.startswith("_") for key in kwargs):
+            raise Refusal(f"{op} writes to a view, which is supported only before run_decompositions()")
+        copies = [Ref.fresh(base.read(c), base.meta) for base in bases]
+        positions = {name: kwargs.pop(f"_{name}_base_index") for name in written}
+        kwargs = {key: value for key, value in kwargs.items() if not key.endswith("_alias")}
+        kwargs |= {name: None if k is None else copies[k] for name, k in positions.items()}
+    else:
+        copies = [mapped(lambda x: x and Ref.fresh(x.read(c), x.meta), kwargs[name]) for name in written]
+        kwargs |= dict(zip(written, copies))
+    own = fake[: len(fake) - len(copies)]
+    own = own[0] if len(own) == 1 else own
+    try:
+        result = call_op(outer.sizes, op, (), kwargs, own)
+    except Missing:
+        if not outer.journal.allow_fallback:
+            raise
+        result = call_back(outer.sizes, op, (), kwargs, own)
+    return [*(result if len(op._schema.returns) > 1 else [result]), *copies]
+
+
+def call_higher_order(
+    outer: Interpreter, call: PreGradNode, name: str, args: Sequence[Any], kwargs: dict[str, Any], fake: Any
+) -> Any:
+    match name:
+        case "cond":
+            return _cond(outer, call, args, fake)
+        case "while_loop":
+            return _while(outer, call, args, fake)
+        case "scan":
+            return _over_rows(outer, call, args, fake)
+        case "map_impl":
+            return _over_rows(outer, call, [args[0], [], *args[1:]], fake)
+        case "invoke_subgraph":
+            return _region(outer, call, args[0], args[2:], fake)
+        case "wrap_with_set_grad_enabled":
+            return _inline(outer, call, args[1], args[2:])
+        case "wrap_with_autocast":
+            return _inline(outer, call, args[4], args[5:], autocast=bool(args[2]))
+        case "hints_wrapper" | "strict_mode":
+            return _inline(outer, call, args[0], args[1])
+        case "wrap" | "tag_activation_checkpoint":
+            return _inline(outer, call, args[0], args[1:])
+        case "auto_functionalized" | "auto_functionalized_v2":
+            return _functionalized(outer, args[0], kwargs, fake)
+    raise Refusal("this higher-order operator is not supported")

@@ -1,0 +1,1 @@
+"""Helpers that several lowerings share. They register no operator."""

@@ -1,0 +1,69 @@
+"""Loops inside one operator's lowering. The body is compiled once, however many times it runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.ops.support.terms import Term
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.ir.sym import Sym
+
+Body = Callable[..., Sequence[Term]]
+
+
+def _input(position: int, like: Node) -> Node:
+    return Node(g.Input(f"operand{position}"), (), like.type, ())
+
+
+class _Traced(NamedTuple):
+    inputs: list[Node]
+    nodes: list[Node]
+    results: list[Node]
+
+    def borrowed(self) -> list[Node]:
+        """The nodes that it reads from the graph around it."""
+        own = {*self.inputs, *self.nodes}
+        return [x for x in (*(arg for node in self.nodes for arg in node.args), *self.results) if x not in own]
+
+    def graph(self, fixed: Sequence[Node]) -> Graph:
+        new = {x: x for x in self.inputs} | {x: _input(k, x) for k, x in enumerate(fixed, len(self.inputs))}
+        inputs = tuple(new.values())
+        for node in (*self.borrowed(), *self.nodes):
+            if node not in new:
+                new[node] = replace(node, args=tuple(new[arg] for arg in node.args))
+        return Graph(tuple(new.values()), inputs, tuple(g.Output(new[x]) for x in self.results))
+
+
+def _trace(c: Call, function: Body, carried: Sequence[Term]) -> _Traced:
+    outer, c.nodes = c.nodes, []
+    try:
+        inputs = [_input(k, x.node) for k, x in enumerate(carried)]
+        results = function(*(Term(c, x) for x in inputs))
+        return _Traced(inputs, c.nodes, [x.node for x in results])
+    finally:
+        c.nodes = outer
+
+
+def while_any(c: Call, unfinished: Callable[..., Term], body: Body, *carried: Term) -> list[Term]:
+    """Replaces `carried` by `body(*carried)` while any element of `unfinished(*carried)` is true.
+
+    Both functions may read terms from outside the loop.
+    """
+    test = _trace(c, lambda *values: [unfinished(*values).reduce("max").reshape(())], carried)
+    trip = _trace(c, lambda *values: [new.expand(old.shape) for new, old in zip(body(*values), values)], carried)
+    fixed = [x for x in dict.fromkeys(test.borrowed() + trip.borrowed()) if not isinstance(x.op, g.Full | g.Iota)]
+    op = g.While(tuple(x.node.type for x in carried), test.graph(fixed), trip.graph(fixed))
+    return [Term(c, x) for x in c.results(op, *(x.node for x in carried), *fixed)]
+
+
+def repeated(c: Call, count: Sym | Term, body: Body, *carried: Term, unroll: int = 1) -> list[Term]:
+    """`count` trips of `body(step, *carried)`, where `step` is a 0-d int64. Up to `unroll` trips need no loop."""
+    if isinstance(count, int) and count <= unroll:
+        for step in range(count):
+            carried = tuple(body(Term(c, c.full(step, DType.I64)), *carried))
+        return list(carried)
+    start = Term(c, c.full(0, DType.I64))
+    return while_any(c, lambda k, *_: k < count, lambda k, *values: [k + 1, *body(k, *values)], start, *carried)[1:]

@@ -1,0 +1,222 @@
+"""Lowers a graph to steps: one launch per root, and nested steps for control flow. Gives every root its buffer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import plan, shapes, sym
+from toolchain.compiler.ir.graph import Graph, Node, TensorType
+from toolchain.compiler.ir.plan import Buffer, Space, Step
+from toolchain.compiler.ir.sym import Sym
+from toolchain.compiler.lowering import kernels
+from toolchain.compiler.lowering.expand import ChannelsLast, expand
+from toolchain.compiler.lowering.kernels import Destination
+from toolchain.compiler.lowering.roots import MASKED_PARTS, choose_roots
+from toolchain.compiler.lowering.scalar_body import Values
+from toolchain.compiler.passes.weights import is_plain_view
+from toolchain.compiler.target import Target
+
+
+@dataclass
+class Lowered:
+    """A whole program as unfused steps."""
+
+    names: Mapping[Node, str]
+    target: Target
+    steps: tuple[Step, ...] = ()
+    inputs: tuple[Buffer, ...] = ()
+    outputs: tuple[Buffer, ...] = ()
+    elided: set[str] = field(default_factory=set)
+    weights: dict[g.Data, Buffer] = field(default_factory=dict)
+    temporaries: int = 0
+
+    def temporary(self, kind: TensorType, order: Sequence[int] | None = None, node: str = "") -> Buffer:
+        self.temporaries += 1
+        strides = shapes.dense_strides(kind.shape, order)
+        return Buffer(f"buf{self.temporaries - 1}", Space.ARENA, kind.dtype, kind.shape, strides, node=node)
+
+
+def _whole(buffer: Buffer) -> Destination:
+    return Destination(buffer, buffer.strides)
+
+
+def _is_dense(buffer: Buffer) -> bool:
+    steps = {stride: extent for extent, stride in zip(buffer.shape, buffer.strides) if extent != 1}
+    reach: Sym = 1
+    while reach in steps:
+        reach = reach * steps.pop(reach)
+    return reach == sym.product(buffer.shape)
+
+
+class _Region:
+    def __init__(
+        self, lowered: Lowered, graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Destination]
+    ) -> None:
+        self.lowered = lowered
+        self.graph = expand(graph, lowered.names, lowered.target)
+        self.roots, self.users = choose_roots(self.graph), self.graph.users()
+        self.homes: dict[Node, Buffer] = dict(zip(self.graph.inputs, inputs, strict=True))
+        self.outputs = [(output.node, to) for output, to in zip(self.graph.outputs, outputs, strict=True)]
+        self.steps: list[Step] = []
+        self.skipped: set[Node] = set()
+        updated = {value for _, value in self.graph.updates}
+        # A root that is also an output is computed straight into the output.
+        self.reserved = {
+            node: to.buffer
+            for node, to in reversed(self.outputs)
+            if node not in updated and (node.shape, to.strides) == (to.buffer.shape, to.buffer.strides)
+            if _is_dense(to.buffer) and to.buffer.space is Space.OUTPUT
+        }
+
+    def values(self) -> Values:
+        return Values(self.homes, self.skipped)
+
+    def copy(self, source: Node | Buffer, to: Destination, owner: Node) -> None:
+        if 0 not in source.shape:
+            self.steps.append(kernels.copy(self.values(), source, to, owner))
+
+    def contiguous(self, node: Node, owner: Node, fresh: bool = False) -> Buffer:
+        buffer = self.homes[node]
+        if fresh or buffer.strides != shapes.dense_strides(buffer.shape):
+            buffer = self.lowered.temporary(node.type)
+            self.copy(node, _whole(buffer), owner)
+        return buffer
+
+    def run(self) -> tuple[Step, ...]:
+        for node in self.graph.nodes:
+            if node in self.roots.reasons and node not in self.homes:
+                self.lower(node)
+        for node, to in self.outputs:
+            if self.homes.get(node) is not to.buffer:
+                self.copy(node, to, node)
+        self.write_updates()
+        for node in reversed(self.graph.nodes):
+            if node in self.skipped and node not in self.homes:
+                self.lowered.elided.update(node.origins)
+                self.skipped.update(node.args)
+        return tuple(self.steps)
+
+    def write_updates(self) -> None:
+        """Every new value is complete before any old one is overwritten."""
+        staged, targets = [], {self.homes[target] for target, _ in self.graph.updates}
+        for target, value in self.graph.updates:
+            buffer = self.homes.get(value)
+            if buffer is not self.homes[target]:
+                if buffer is None or buffer.space is not Space.ARENA or buffer in targets:
+                    buffer = self.lowered.temporary(value.type)
+                    self.copy(value, _whole(buffer), value)
+                staged.append((buffer, _whole(self.homes[target]), value))
+        for buffer, to, value in staged:
+            self.copy(buffer, to, value)
+
+    def lower(self, node: Node) -> None:
+        op = node.op
+        if isinstance(op, g.Constant | g.State):
+            self.homes[node] = self.stored(node, op.data if isinstance(op, g.Constant) else op.initial)
+        elif isinstance(op, g.Check):
+            self.steps.append(plan.CheckSizes(op.condition, op.message, node.origins[0]))
+        elif isinstance(op, g.ReadSize):
+            self.steps.append(plan.ReadSize(op.symbol, self.homes[node.args[0]], node.origins[0]))
+        elif isinstance(op, g.Assert):
+            launch, failure = kernels.assertion(self.values(), node)
+            self.steps.append(replace(launch, failures=(failure,)))
+        elif isinstance(op, g.MultiResult):
+            results = self.lower_multi_result(node, op)
+            picks = (n for n in self.graph.nodes if isinstance(n.op, g.Result) and n.args[0] is node)
+            self.homes.update({n: results[n.op.position] for n in picks if isinstance(n.op, g.Result)})
+        else:
+            self.homes[node] = self.lower_tensor(node)
+
+    def stored(self, node: Node, data: g.Data) -> Buffer:
+        known = self.lowered.weights
+        if data not in known:
+            space = Space.WEIGHT if isinstance(node.op, g.Constant) else Space.STATE
+            tensor = data.tensor.resolve_neg().contiguous(memory_format=torch.contiguous_format)
+            strides = shapes.dense_strides(node.shape)
+            name, served = f"{space}{len(known)}", self.first_reader(node).origins[0]
+            known[data] = Buffer(name, space, node.dtype, node.shape, strides, data=tensor, node=served)
+        return known[data]
+
+    def first_reader(self, node: Node) -> Node:
+        """The first node that does more with a value than view it."""
+        while self.users[node] and is_plain_view(node := self.users[node][0]):
+            pass
+        return node
+
+    def lower_tensor(self, node: Node) -> Buffer:
+        op = node.op
+        made: list[Buffer] = []
+
+        def allocate(order: Sequence[int]) -> Buffer:
+            wanted = (0, *range(2, len(node.shape)), 1) if isinstance(op, ChannelsLast) else self.roots.orders.get(node)
+            if isinstance(op, g.Scatter | g.Matmul):
+                wanted = None
+            made.append(self.reserved.get(node) or self.lowered.temporary(node.type, wanted or order, node.origins[0]))
+            return made[0]
+
+        if 0 in node.shape:
+            return allocate(range(len(node.shape)))
+        if isinstance(op, g.Concat) and len(node.args) > MASKED_PARTS:
+            buffer, start = allocate(range(len(node.shape))), sym.total(())
+            for part in node.args:
+                self.copy(part, Destination(buffer, buffer.strides, start * buffer.strides[op.dim]), node)
+                start += part.shape[op.dim]
+        elif isinstance(op, g.Scatter):
+            self.steps.append(kernels.copy(self.values(), node.args[0], allocate, node))
+            self.steps.append(kernels.scatter(self.values(), node, made[0]))
+        elif isinstance(op, g.Reduce | g.Scan | g.ArgSort):
+            self.steps.append(kernels.along_rows(self.values(), node, allocate))
+        elif isinstance(op, g.Matmul | g.Conv | g.Attention):
+            build = {g.Matmul: kernels.matmul, g.Conv: kernels.conv, g.Attention: kernels.attention}[type(op)]
+            self.steps.append(build(self.values(), node, allocate))
+        else:
+            self.steps.append(kernels.copy(self.values(), node, allocate, node))
+        return made[0]
+
+    def nested(self, graph: Graph, inputs: Sequence[Buffer], results: Sequence[Buffer]) -> tuple[Step, ...]:
+        """Results are contiguous in the shape that this region gives them."""
+        outputs = [Destination(b, shapes.dense_strides(output.node.shape)) for b, output in zip(results, graph.outputs)]
+        return _Region(self.lowered, graph, inputs, outputs).run()
+
+    def lower_multi_result(self, node: Node, op: g.MultiResult) -> list[Buffer]:
+        temporary = self.lowered.temporary
+        operands = [self.homes[arg] for arg in node.args]
+        if isinstance(op, g.While):
+            carried = [self.contiguous(arg, node, fresh=True) for arg in node.args[: len(op.results)]]
+            inputs = carried + operands[len(carried) :]
+            predicate = temporary(op.test.outputs[0].node.type)
+            # A trip updates the carried values as a call updates the state.
+            body = replace(op.body, outputs=(), updates=tuple(zip(op.body.inputs, op.body.results())))
+            test = self.nested(op.test, inputs, [predicate])
+            self.steps.append(plan.Loop(predicate, test, self.nested(body, inputs, [])))
+            return carried
+        results = [temporary(kind) for kind in op.results]
+        if isinstance(op, g.Cond):
+            then = (*self.nested(op.then, operands[1:], results), *(plan.SetSize(s, a) for s, a, _ in op.sizes))
+            other = (*self.nested(op.otherwise, operands[1:], results), *(plan.SetSize(s, b) for s, _, b in op.sizes))
+            self.steps.append(plan.Branch(operands[0], then, other))
+        else:
+            assert isinstance(op, g.Fallback)
+            arguments = tuple(self.contiguous(arg, node) for arg in node.args)
+            costs = ((node.origins[0], 1),)
+            self.steps.append(plan.Callback(call=op.call, inputs=arguments, outputs=tuple(results), costs=costs))
+        return results
+
+
+def _port(space: Space, position: int, node: Node, strides: sym.Shape | None) -> Buffer:
+    strides = shapes.dense_strides(node.shape) if strides is None else strides
+    return Buffer(f"{space}{position}", space, node.dtype, node.shape, strides, position)
+
+
+def lower(graph: Graph, names: Mapping[Node, str], target: Target) -> Lowered:
+    lowered = Lowered(names, target)
+    lowered.inputs = tuple(
+        _port(Space.INPUT, k, node, node.op.strides)
+        for k, node in enumerate(graph.inputs)
+        if isinstance(node.op, g.Input)
+    )
+    lowered.outputs = tuple(_port(Space.OUTPUT, k, out.node, out.strides) for k, out in enumerate(graph.outputs))
+    lowered.steps = _Region(lowered, graph, lowered.inputs, list(map(_whole, lowered.outputs))).run()
+    return lowered

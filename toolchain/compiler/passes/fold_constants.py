@@ -1,0 +1,82 @@
+"""Constant folding. Views of weights stay views, and a result far larger than its sources is left to the kernels."""
+
+import math
+
+import torch
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.ir.interpreter import evaluate_node
+from toolchain.compiler.passes.rewriting import Ledger, has_effect, joined, prune, rewrite, settle
+from toolchain.compiler.passes.weights import is_plain_view, is_static
+from toolchain.trace.record.origins import Fate
+
+ALWAYS_FOLDED = 1 << 20  # elements
+
+
+def _numel(node: Node) -> int:
+    return math.prod(extent for extent in node.shape if isinstance(extent, int))
+
+
+def _known(graph: Graph) -> set[Node]:
+    known: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node.op, g.Input | g.State) or has_effect(node) or not known.issuperset(node.args):
+            continue
+        room = max(ALWAYS_FOLDED, 2 * sum(map(_numel, node.args)))
+        if is_static(node) and (isinstance(node.op, g.Constant) or _numel(node) <= room):
+            known.add(node)
+    return known
+
+
+def _uniform(tensor: torch.Tensor) -> int | float | None:
+    """The value of every element, if all have the same bits."""
+    if tensor.numel() == 0 or tensor.numel() > ALWAYS_FOLDED:
+        return None
+    bits = tensor.contiguous().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    rows = bits.view(tensor.numel(), -1)
+    value = tensor.flatten()[0].item()
+    return value if value == value and bool((rows == rows[0]).all()) else None
+
+
+def fold_constants(graph: Graph, ledger: Ledger) -> Graph:
+    known = _known(graph)
+    values: dict[Node, torch.Tensor] = {}
+    cones: dict[Node, tuple[str, ...]] = {}
+    users = graph.users()
+    results = set(graph.results())
+
+    # The nodes whose value leaves the known part of the graph, directly or through views.
+    wanted: set[Node] = set()
+    computed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in known:
+            if node in results or any(u not in known or (u in wanted and is_plain_view(u)) for u in users[node]):
+                wanted.add(node)
+            if (node in wanted and node.args and not is_plain_view(node)) or not computed.isdisjoint(users[node]):
+                computed.add(node)
+        elif isinstance(node.op, g.Assert) and node.args[0] in known:
+            computed.add(node)
+
+    def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
+        if node not in computed:
+            return None
+        if isinstance(node.op, g.Assert):
+            if not bool(values[node.args[0]].all()):
+                return None  # it fails at run time, as eager does
+            settle(ledger, joined(node.origins, *(cones.get(arg, ()) for arg in node.args)), Fate.FOLDED)
+            return b.full(0, node.dtype, node.shape)
+        values[node] = evaluate_node(node, [values[arg] for arg in node.args])
+        # A literal of the node's own may be shared with other layers, whose work this constant is not.
+        operands = (arg for arg in node.args if arg.args or set(arg.origins).isdisjoint(node.origins))
+        cones[node] = joined(*(cones[arg] for arg in operands), node.origins)
+        if node not in wanted or not node.args or is_plain_view(node):
+            return None
+        b.origins = cones[node]
+        uniform = _uniform(values[node])
+        return b.constant(values[node]) if uniform is None else b.full(uniform, node.dtype, node.shape)
+
+    folded = rewrite(graph, rule)
+    settle(ledger, joined(*(node.origins for node in computed if node in known)), Fate.FOLDED)
+    return prune(folded, ledger)

@@ -1,0 +1,62 @@
+"""Rounds the weights of matrix products to 8 bits, with one scale for each output. Activations stay as they are.
+
+The scale is applied to the sums, so the kernel only converts each weight as it reads it. An embedding table that is
+tied to such weights is looked up in the rounded copy, and so stays stored once.
+"""
+
+import torch
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes
+from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.passes.pack_weights import tied_tables
+from toolchain.compiler.passes.rewriting import prune, rewrite
+from toolchain.compiler.passes.weights import is_weight, weight_name, weight_origins, weight_value
+from toolchain.compiler.target import Target
+
+_LEVELS = 127
+_FEWEST_WEIGHTS = 4096  # rounding fewer would lose accuracy and save nothing
+
+
+def _rounded(b: Builder, weight: Node) -> tuple[Node, Node] | None:
+    """For weights [K, N]: the integers [K, N] and the scales [N]."""
+    rows = weight_value(weight).t().float()
+    largest = rows.abs().amax(1)
+    if rows.numel() < _FEWEST_WEIGHTS or not largest.isfinite().all():
+        return None
+    scales = (largest / _LEVELS).clamp_min(torch.finfo(torch.float32).tiny)
+    integers = b.constant((rows / scales[:, None]).round_().to(torch.int8), weight_name(weight))
+    return b.permute(integers, (1, 0)), b.constant(scales, f"{weight_name(weight)}.scale")
+
+
+def quantize_weights(graph: Graph, target: Target) -> Graph:
+    if not target.int8_weights:
+        return graph
+    done: dict[Node, tuple[Node, Node] | None] = {}
+    tables = tied_tables(graph)
+
+    def rounded_for(b: Builder, product: Node) -> tuple[Node, Node] | None:
+        weight, origins = product.args[1], b.origins
+        if product.dtype is not DType.F32 or len(weight.shape) != 2 or not is_weight(weight):
+            return None
+        if weight not in done:
+            b.origins = weight_origins(weight) or product.origins
+            done[weight] = _rounded(b, weight)
+            b.origins = origins
+        return done[weight]
+
+    def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
+        op = node.op
+        if isinstance(op, g.Matmul) and (found := rounded_for(b, node)):
+            return b.pointwise("mul", b.matmul(args[0], found[0]), found[1])
+        lookup = isinstance(op, g.View) and len(args) > 1 and node.args[0] in tables and op.fill.value == 0
+        if isinstance(op, g.View) and lookup and (found := rounded_for(b, tables[node.args[0]])):
+            table = found[0].args[0]
+            spread = b.view(found[1], table.shape, shapes.axes(table.shape)[:1])
+            integers, scales = (b.view(x, node.shape, op.index, op.mask, lookups=args[1:]) for x in (table, spread))
+            return b.cast(b.pointwise("mul", b.cast(integers, DType.F32), scales), node.dtype)
+        return None
+
+    return prune(rewrite(graph, rule))

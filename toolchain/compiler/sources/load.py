@@ -1,0 +1,224 @@
+"""The three kinds of SOURCE: `model.pt2`, `file.py[:name]` and `hf:ORG/NAME`."""
+
+import contextlib
+import importlib.util
+import inspect
+import itertools
+import logging
+import sys
+import traceback
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from toolchain.compiler.export.export import export_program, split_call
+from toolchain.compiler.frontend import signature
+from toolchain.compiler.sources import huggingface
+from toolchain.compiler.sources.input_specs import (
+    DynamicSpec,
+    Example,
+    InputSpec,
+    example_for,
+    parse_dtype,
+    unknown_input,
+)
+from toolchain.errors import BuildError
+
+_KINDS = "a SOURCE is model.pt2 (from torch.export.save), file.py[:function] or hf:ORG/NAME"
+
+
+def _load_saved(path: Path) -> ExportedProgram:
+    if not zipfile.is_zipfile(path):
+        raise BuildError(f"{path} is not a file from torch.export.save, or it is cut short")
+    with zipfile.ZipFile(path) as archive:
+        if any(name.partition("/")[2] == "data.pkl" for name in archive.namelist()):
+            raise BuildError(
+                f"{path} is from torch.save or torch.jit.save, not from torch.export.save. Write a file.py whose "
+                "model() loads it and returns (module, args), and build that"
+            )
+    logger = logging.getLogger("torch.export")
+    causes: list[BaseException] = []
+
+    def keep_cause(record: logging.LogRecord) -> bool:  # PyTorch logs the real error and raises a vague one
+        causes.extend([record.exc_info[1]] if record.exc_info and record.exc_info[1] else [])
+        return not record.exc_info
+
+    logger.addFilter(keep_cause)
+    try:
+        with path.open("rb") as file:
+            return torch.export.load(file)
+    except Exception as error:
+        cause = (*causes, error)[0]
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise BuildError(f"{path} could not be read as a program from torch.export.save: {cause}") from error
+    finally:
+        logger.removeFilter(keep_cause)
+
+
+def _raised(path: Path, error: BaseException) -> BuildError:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())]
+    place = f"{path}:{frames[-1].lineno} ({frames[-1].line})" if frames else str(path)
+    return BuildError(f"{place} raised {type(error).__name__}: {error}")
+
+
+def _package(path: Path) -> list[str]:
+    """The packages around a file, outermost first. Their root goes on the path, for the file's imports of them."""
+    folders = list(itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    if folders and str(folders[-1].parent) not in sys.path:
+        sys.path.insert(0, str(folders[-1].parent))
+    return [folder.name for folder in reversed(folders)]
+
+
+def _run_file(path: Path, name: str) -> Any:
+    """The file runs as an imported module would, with its own folder on the path as for a script."""
+    module_name = ".".join([*_package(path.resolve()), path.stem])
+    # An earlier source of that name gives way, so that what was built before does not show in the artifact.
+    if module_name in sys.modules and not hasattr(sys.modules[module_name], "__tc_source__"):
+        module_name += "_source"
+    spec = importlib.util.spec_from_file_location(module_name, path.resolve())
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    vars(module)["__tc_source__"] = True
+    if str(path.resolve().parent) not in sys.path:
+        sys.path.insert(0, str(path.resolve().parent))
+    try:
+        # Compiled here, so that no stale bytecode is read and none is left in the user's folder.
+        exec(compile(path.read_bytes(), str(path.resolve()), "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        raise _raised(path, error) from error
+    if not hasattr(module, name):
+        own = [
+            key for key, value in vars(module).items() if inspect.isfunction(value) and value.__module__ == module_name
+        ]
+        hint = f"name one of {', '.join(own)}, as in {path}:{own[0]}" if own else "it must return (module, args)"
+        raise BuildError(f"{path} has no function named {name}; {hint}")
+    found = getattr(module, name)
+    try:
+        return found() if callable(found) and not isinstance(found, torch.nn.Module | ExportedProgram) else found
+    except (Exception, SystemExit) as error:
+        raise _raised(path, error) from error
+
+
+def _load_file(source: str) -> Any:
+    file, _, name = source.rpartition(":") if ".py:" in source and not Path(source).exists() else (source, "", "")
+    path = Path(file).expanduser()
+    if not path.is_file():
+        hub_like = "/" in source and not path.suffix.startswith((".py", ".pt")) and not source.startswith((".", "/"))
+        hint = f"for a Hugging Face model, write hf:{source}" if hub_like or (path / "config.json").exists() else _KINDS
+        raise BuildError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}; {hint}")
+    if path.suffix.lower() == ".py":
+        return _run_file(path, name or "model")
+    if path.suffix.lower() == ".pt2" or (zipfile.is_zipfile(path) and path.suffix != ".tc"):
+        return _load_saved(path)
+    raise BuildError(f"{path} is of no kind that tc can build; {_KINDS}")
+
+
+def _with_examples(exported: ExportedProgram, specs: Sequence[InputSpec]) -> ExportedProgram:
+    """An exported program's signature is settled, so `--input` can only pick other sizes that it allows."""
+    arguments = {argument.name: argument for argument in signature.arguments(exported)}
+    values = {name: argument.example for name, argument in arguments.items()}
+    for spec in specs:
+        if spec.name not in arguments or not isinstance(fake := arguments[spec.name].fake, torch.Tensor):
+            raise unknown_input("--input", spec.name, arguments)
+        fixed = [isinstance(want, int) and want != have for want, have in zip(fake.shape, spec.shape)]
+        if fake.dim() != len(spec.shape) or any(fixed) or spec.dtype not in (None, fake.dtype):
+            raise BuildError(
+                f"--input: {spec.name} was exported as {fake.dtype}{list(fake.shape)}; export it again to change that"
+            )
+        for dim, (want, have) in enumerate(zip(fake.shape, spec.shape)):
+            allowed = exported.range_constraints.get(want.node.expr) if isinstance(want, torch.SymInt) else None
+            # Export raises a minimum of 0 or 1 to 2 in places, and tc runs such sizes all the same.
+            if allowed is not None and (have > allowed.upper or max(have, 2) < allowed.lower):
+                limit = f"at most {allowed.upper}" if have > allowed.upper else f"at least {allowed.lower}"
+                raise BuildError(f"--input: dimension {dim} of {spec.name} was exported to be {limit}, not {have}")
+        values[spec.name] = example_for(InputSpec(spec.name, spec.shape, fake.dtype), values[spec.name])
+    if missing := [n for n, x in values.items() if x is None and isinstance(arguments[n].fake, torch.Tensor)]:
+        raise BuildError(f"--input: the program has no example of its own, so give {', '.join(missing)} too")
+    exported.example_inputs = pytree.tree_unflatten(list(values.values()), exported.call_spec.in_spec)
+    return exported
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    """A file that makes random weights gives the same ones to `tc build` and to `tc verify`."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
+
+
+@_seeded()
+def _load(source: str, inputs: Sequence[str], dtype: str | None) -> Example | ExportedProgram:
+    specs = [InputSpec.parse(text) for text in inputs]
+    floats = None if dtype is None else parse_dtype(dtype)
+    if floats is not None and not floats.is_floating_point:
+        raise BuildError(f"--dtype {dtype}: choose float32, float16, bfloat16 or float64")
+    if source.startswith("hf:"):
+        example = huggingface.load(source.removeprefix("hf:"), specs, floats)
+    elif isinstance(found := _load_file(source), ExportedProgram):
+        kept = {x.dtype for x in found.state_dict.values() if x.is_floating_point()}
+        kept |= {
+            a.fake.dtype for a in signature.arguments(found) if getattr(a.fake, "dtype", torch.bool).is_floating_point
+        }
+        if floats is not None and kept - {floats}:
+            raise BuildError(f"--dtype: {source} is already exported; convert the model before torch.export.export")
+        return _with_examples(found, specs) if specs else found
+    else:
+        if isinstance(found, torch.nn.Module) and not specs:
+            raise BuildError(f"{source} gives a module with no example; return (module, args), or add --input")
+        example = Example(*split_call((found, ()) if isinstance(found, torch.nn.Module) else found)).with_inputs(specs)
+        if floats is not None:
+            example.module._apply(lambda x: x.to(floats) if x.is_floating_point() else x)
+    if floats is None:
+        return example
+    explicit = {spec.name: example.leaves()[spec.name] for spec in specs if spec.dtype is not None}
+    return example.with_dtype(floats).with_leaves(explicit)
+
+
+def load_model(source: str, inputs: Sequence[str] = (), dtype: str | None = None) -> Any:
+    """`(module, args, kwargs)` before any export, or the `ExportedProgram` if the source is one."""
+    found = _load(source, inputs, dtype)
+    return (found.module, found.args, found.kwargs) if isinstance(found, Example) else found
+
+
+@contextlib.contextmanager
+def _without_logged_tracebacks() -> Iterator[None]:
+    """PyTorch logs a traceback of its own for sizes that do not fit, and then raises the error that tc reports."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+
+    def keep(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
+
+
+@_without_logged_tracebacks()
+def export_example(example: Example, specs: Sequence[DynamicSpec] = ()) -> ExportedProgram:
+    wrapped = isinstance(example.module, huggingface.Pretrained)
+    example, shapes = example.with_dynamic(huggingface.tied(example, specs) if wrapped else specs)
+    exported = export_program((example.module, example.args, example.kwargs), shapes if specs else None)
+    if wrapped:
+        huggingface.drop_wrapper(exported)
+    return exported
+
+
+def load_source(
+    source: str, inputs: Sequence[str] = (), dynamic: Sequence[str] = (), dtype: str | None = None
+) -> ExportedProgram:
+    """The program that SOURCE and the options `--input`, `--dynamic` and `--dtype` describe."""
+    specs = [DynamicSpec.parse(text) for text in dynamic]
+    found = _load(source, inputs, dtype)
+    if isinstance(found, Example):
+        return export_example(found, specs)
+    if specs:
+        raise BuildError(f"--dynamic: {source} is already exported; pass dynamic_shapes to torch.export.export")
+    return found

@@ -1,0 +1,1 @@
+"""Timed runs, joined to launches and source lines."""

@@ -1,0 +1,35 @@
+"""How much each launch computes and moves, at the sizes of one call."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from toolchain.trace.record.buffers import BufferTable
+from toolchain.trace.record.formulas import evaluate
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: int
+    bytes: int
+    weight_bytes: int  # the part of `bytes` that is known to be weights
+    arithmetic: str  # "float32", "float64", or for matrix products also "bfloat16", "float16", "tf32" and "tf32x3"
+
+
+def launch_work(table: BufferTable, sizes: Mapping[str, int], device: str, tf32: bool) -> list[Work]:
+    """By handle, for one call of each launch."""
+    found = []
+    for launch in table.launches:
+        operands = [table.buffers[k] for k in launch.operands]
+        moved = evaluate(launch.bytes, sizes)
+        others = sum(evaluate(buffer.bytes, sizes) for buffer in operands if buffer.space != "weight")
+        plain = "float64" if any(buffer.dtype == "float64" for buffer in operands) else "float32"
+        matrix = launch.matrix if launch.matrix in ("bfloat16", "float16", "float32", "float64") else None
+        if matrix == "float32" and device == "cuda":
+            matrix = "tf32" if tf32 else "tf32x3"
+        found.append(Work(evaluate(launch.flops, sizes), moved, max(moved - others, 0), matrix or plain))
+    return found
+
+
+def footprint(work: Sequence[Work], weight_bytes: int, other_bytes: int) -> int:
+    """The memory that one run touches. Of a table that is only looked up in, that is a few rows."""
+    return min(sum(launch.weight_bytes for launch in work), weight_bytes) + other_bytes

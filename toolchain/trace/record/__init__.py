@@ -1,0 +1,1 @@
+"""The provenance record, and the files that hold it."""
