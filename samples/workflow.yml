@@ -18,11 +18,11 @@ jobs:
   build:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with: { path: head }
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with: { path: base, ref: "${{ github.event.pull_request.base.sha }}" }
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with: { python-version: "3.12" }
       - name: Install
         run: pip install "$TC"
@@ -33,7 +33,7 @@ jobs:
           done
       - name: Compare with eager PyTorch
         run: tc verify "head/$MODEL" built/head.tc
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with: { name: built, path: built }
 
   # Needs no PyTorch, and runs none of the artifacts' code.
@@ -41,14 +41,14 @@ jobs:
     needs: build
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with: { path: head }
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with: { name: built, path: built }
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with: { python-version: "3.12" }
       - name: Install
-        run: pip install --no-deps "$TC" && pip install click rich orjson numpy
+        run: pip install --no-deps "$TC" && pip install click rich msgspec orjson numpy
       - name: Show what changed
         run: tc diff built/base.tc built/head.tc --markdown >> "$GITHUB_STEP_SUMMARY"
       - name: Enforce the budgets
