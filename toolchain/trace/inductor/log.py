@@ -2,14 +2,16 @@
 
 import hashlib
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
-import orjson
+import msgspec
 
 from toolchain.errors import ArtifactError
-from toolchain.trace.inductor.parts import Parts, name_lists
+from toolchain.trace.inductor.parts import LARGEST_TEXT, NameLists, Parts
+from toolchain.trace.record.decoding import decode
 from toolchain.trace.record.folder import MAPPINGS, STACK_TRACES, WRAPPER_RECORD
 
 HEADER = re.compile(rb"[VIWEC][0-9]{4} [0-9:.]+ +[0-9]+ [^\]\n]+\] (?=\{)")
@@ -29,70 +31,114 @@ _ROLES = {
 }
 
 
+class _Named(msgspec.Struct):
+    name: str = ""
+
+
+class _Envelope(msgspec.Struct):
+    """The JSON of a header line. A record's kind is one of its keys, or the name of its artifact or graph dump."""
+
+    artifact: _Named | None = None
+    graph_dump: _Named | None = None
+    frame_id: int | None = None
+    frame_compile_id: int | None = 0
+    has_payload: str | None = None  # the payload's MD5
+
+
+class _Record(msgspec.Struct):
+    role: str
+    envelope: _Envelope
+    line_number: int
+    payload: bytearray
+
+
+class _Maps(msgspec.Struct):
+    kernel_to_post: NameLists = msgspec.field(name="cppCodeToPost", default_factory=dict)
+    post_to_pre: NameLists = msgspec.field(name="postToPre", default_factory=dict)
+
+
+class _Version(msgspec.Struct):
+    pytorch_version: str | None = None
+
+
 def read_log(path: Path) -> list[Parts]:
-    """One for each graph that was compiled with provenance."""
+    """One entry for each graph that was compiled with provenance. A damaged record is left out, with a warning."""
     version = None
     graphs: list[tuple[str, dict[str, str]]] = []
     latest: dict[str, dict[str, str]] = {}
-    for role, envelope, payload in _records(path):
-        if role == _VERSION:
-            version = str(orjson.loads(payload).get("pytorch_version"))
-            continue
-        frame = f"{envelope['frame_id']}/{envelope.get('frame_compile_id', 0)}" if "frame_id" in envelope else ""
-        earlier = latest.get(frame)
-        if earlier is None or role in earlier:  # another AOT build, or the backward graph of the same frame
-            latest[frame] = {_PRE: earlier[_PRE]} if earlier and _PRE in earlier else {}
-            graphs.append((f"compile id {frame}" if frame else "ahead of time", latest[frame]))
-        latest[frame][role] = payload
+    with path.open("rb") as file:
+        for record in _records(file):
+            role, envelope, payload = record.role, record.envelope, _checked_payload(record, path)
+            if role == _VERSION:
+                version = decode(payload or "{}", _Version).pytorch_version
+                continue
+            frame = "" if envelope.frame_id is None else f"{envelope.frame_id}/{envelope.frame_compile_id}"
+            earlier = latest.get(frame)
+            if earlier is None or role in earlier:  # another AOT build, or the backward graph of the same frame
+                latest[frame] = {_PRE: earlier[_PRE]} if earlier and _PRE in earlier else {}
+                graphs.append((f"compile id {frame}" if frame else "ahead of time", latest[frame]))
+            latest[frame][role] = payload
     return [_parts(label, texts, version) for label, texts in graphs if MAPPINGS in texts]
 
 
 def _parts(label: str, texts: dict[str, str], version: str | None) -> Parts:
-    maps = orjson.loads(texts[MAPPINGS])
+    maps = decode(texts[MAPPINGS] or "{}", _Maps)
     device = re.search(r'\](cpu|cuda|xpu|mps)[:"]', texts.get(_POST, ""))
     return Parts(
         label,
-        name_lists(maps.get("cppCodeToPost", {})),
-        name_lists(orjson.loads(texts.get(STACK_TRACES, "{}"))),
-        post_to_pre=name_lists(maps.get("postToPre", {})),
+        maps.kernel_to_post,
+        decode(texts.get(STACK_TRACES) or "{}", NameLists),
+        post_to_pre=maps.post_to_pre,
         pre_grad_text=texts.get(_PRE, ""),
         post_grad_text=texts.get(_POST, ""),
         code=f"{texts.get(_KERNELS, '')}\n{texts.get(_WRAPPER, '')}",
         device=device[1] if device else None,
         torch_version=version,
+        maps_damaged=not texts[MAPPINGS],
     )
 
 
-def _records(path: Path) -> Iterator[tuple[str, dict[str, Any], str]]:
+def _checked_payload(record: _Record, path: Path) -> str:
+    """The record's text, or "" if it does not match its checksum."""
+    as_written = record.payload.removesuffix(b"\n")
+    text = as_written.replace(b"\r", b"")  # a copy may have gained Windows line ends
+    if record.envelope.has_payload in (
+        hashlib.md5(data, usedforsecurity=False).hexdigest() for data in (as_written, text)
+    ):
+        return text.decode(errors="replace")
+    message = f"{path}: the record on line {record.line_number} is damaged (cut off or changed), and was left out"
+    warnings.warn(message, stacklevel=2)
+    return ""
+
+
+def _records(file: BinaryIO) -> Iterator[_Record]:
     """The records that have a role. Lines of other loggers, and the payloads of other records, are passed over."""
-    wanted: tuple[str, dict[str, Any], int] | None = None
-    payload: list[bytes] = []
-
-    def finish(role: str, envelope: dict[str, Any], number: int) -> tuple[str, dict[str, Any], str]:
-        data = b"\n".join(payload)
-        digests = [hashlib.md5(one, usedforsecurity=False).hexdigest() for one in (data, data.replace(b"\r", b""))]
-        if envelope.get("has_payload") not in digests:
-            raise ArtifactError(f"{path} is damaged: the record on line {number} is cut off or has been changed")
-        return role, envelope, data.replace(b"\r", b"").decode(errors="replace")
-
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.startswith(b"\t"):
-                if wanted:
-                    payload.append(line[1:].removesuffix(b"\n"))
-                continue
-            if wanted:
-                yield finish(*wanted)
-            wanted, payload = _wanted(line, number), []
-    if wanted:
-        yield finish(*wanted)
+    record = None
+    for number, line in enumerate(iter(lambda: file.readline(LARGEST_TEXT + 1), b""), 1):
+        if len(line) + (len(record.payload) if record else 0) > LARGEST_TEXT:
+            raise ArtifactError(
+                f"cannot read {file.name}: the record at line {number} is over the limit of {LARGEST_TEXT >> 20} MiB"
+            )
+        if not line.startswith(b"\t"):
+            if record:
+                yield record
+            record = _start_record(line, number)
+        elif record:
+            record.payload += line[1:]
+    if record:
+        yield record
 
 
-def _wanted(line: bytes, number: int) -> tuple[str, dict[str, Any], int] | None:
+def _start_record(line: bytes, number: int) -> _Record | None:
+    """The record that a line starts, with no payload yet. None unless it has a role."""
     header = HEADER.match(line)
+    if header is None:
+        return None
     try:
-        envelope = orjson.loads(line[header.end() :]) if header else {}
-    except orjson.JSONDecodeError:
+        keys = decode(line[header.end() :], dict[str, msgspec.Raw])
+        envelope = decode(line[header.end() :], _Envelope)
+    except ValueError:
         return None  # a process that is killed leaves half a line
-    names = [*envelope, (envelope.get("artifact") or envelope.get("graph_dump") or {}).get("name")]
-    return next(((_ROLES[name], envelope, number) for name in names if name in _ROLES), None)
+    named = envelope.artifact or envelope.graph_dump or _Named()
+    role = next((_ROLES[name] for name in (*keys, named.name) if name in _ROLES), None)
+    return _Record(role, envelope, number, bytearray()) if role else None

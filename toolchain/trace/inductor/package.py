@@ -3,14 +3,20 @@
 import re
 import zipfile
 
-import orjson
+import msgspec
 
 from toolchain.errors import ArtifactError
-from toolchain.trace.inductor.parts import Parts, name_lists
+from toolchain.trace.inductor.parts import LARGEST_TEXT, Parts
+from toolchain.trace.record.decoding import decode
 from toolchain.trace.record.folder import KERNEL_INFORMATION
 
 _MODEL_FILE = re.compile(r"(?:[^/]+/)?data/aotinductor/([^/]+)/([^/]+)")
-_LARGEST_MEMBER = 256 << 20
+
+
+class _KernelInformation(msgspec.Struct):
+    stack_traces: list[str] = msgspec.field(default_factory=list)
+    post_grad_nodes: list[str] = msgspec.field(default_factory=list)
+    pre_grad_nodes: list[str] = msgspec.field(default_factory=list)
 
 
 def compiled_models(archive: zipfile.ZipFile) -> dict[str, dict[str, zipfile.ZipInfo]]:
@@ -31,18 +37,15 @@ def read_package(archive: zipfile.ZipFile) -> list[Parts]:
 def _parts(archive: zipfile.ZipFile, model: str, files: dict[str, zipfile.ZipInfo]) -> Parts:
     def read(ending: str) -> list[str]:
         entries = [entry for name, entry in files.items() if name.endswith(ending)]
-        if sum(entry.file_size for entry in entries) > _LARGEST_MEMBER:
-            raise ArtifactError(
-                f"{archive.filename} has over {_LARGEST_MEMBER >> 20} MiB of *{ending}: too much to read"
-            )
+        if sum(entry.file_size for entry in entries) > LARGEST_TEXT:
+            raise ArtifactError(f"{archive.filename} has over {LARGEST_TEXT >> 20} MiB of *{ending}: too much to read")
         return [archive.read(entry).decode(errors="replace") for entry in entries]
 
-    information = orjson.loads(read(KERNEL_INFORMATION)[0])
-    post, stacks, pre = (
-        name_lists({key: entry.get(field, []) for key, entry in information.items()})
-        for field in ("post_grad_nodes", "stack_traces", "pre_grad_nodes")
-    )
-    metadata = {key: str(value) for text in read("metadata.json") for key, value in orjson.loads(text).items()}
+    information = decode(read(KERNEL_INFORMATION)[0], dict[str, _KernelInformation])
+    post = {key: entry.post_grad_nodes for key, entry in information.items()}
+    pre = {key: entry.pre_grad_nodes for key, entry in information.items()}
+    stacks = {key: entry.stack_traces for key, entry in information.items()}
+    metadata = {key: str(value) for text in read("metadata.json") for key, value in decode(text, dict).items()}
     device, capability = metadata.get("AOTI_DEVICE_KEY"), metadata.get("AOTI_COMPUTE_CAPABILITY")
     arch = f"sm_{capability}" if device == "cuda" and capability else metadata.get("AOTI_CPU_ISA")
     return Parts(model, post, stacks, kernel_to_pre=pre, code="\n".join(read(".cpp")), device=device, arch=arch)

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from toolchain.errors import ArtifactError
 from toolchain.trace.inductor import text
+from toolchain.trace.inductor.launches import launch_sites
 from toolchain.trace.inductor.log import HEADER, read_log
 from toolchain.trace.inductor.package import compiled_models, read_package
-from toolchain.trace.inductor.parts import Parts, to_record
+from toolchain.trace.inductor.parts import Parts
+from toolchain.trace.inductor.to_record import to_record
 from toolchain.trace.query.build_view import Build, Document
 from toolchain.trace.record.folder import Trace, stamped_build
 from toolchain.trace.record.record import Provenance
@@ -42,7 +44,7 @@ def read_foreign(path: Path, graph: int | None = None) -> Build | None:
         start = file.read(1024)
     try:
         if HEADER.match(start):
-            checksums = {"log": zlib.crc32(path.read_bytes())}
+            checksums = {"log": _checksum(path)}
             return _of_inductor(path, "torch_trace", read_log(path), graph, checksums)
         if (archive := _open_zip(path)) is None:
             return None
@@ -55,6 +57,14 @@ def read_foreign(path: Path, graph: int | None = None) -> Build | None:
         raise ArtifactError(f"{path} is damaged, or of a form that tc does not know ({error})") from error
 
 
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
 def _open_zip(path: Path) -> zipfile.ZipFile | None:
     try:
         return zipfile.ZipFile(path)
@@ -63,14 +73,18 @@ def _open_zip(path: Path) -> zipfile.ZipFile | None:
 
 
 def _of_inductor(path: Path, kind: str, found: Sequence[Parts], graph: int | None, checksums: dict[str, int]) -> Build:
-    found = [parts for parts in found if parts.kernel_to_post or parts.stack_traces]
+    is_damaged = any(parts.maps_damaged for parts in found)
+    found = [p for p in found if p.kernel_to_post or p.stack_traces or p.post_to_pre or p.maps_damaged]
+    counts = [len(launch_sites(parts)) for parts in found]
+    if is_damaged and not any(counts):
+        raise ArtifactError(f"{path} is damaged: no record that lists its launches is whole")
     if not found:
         what = "an AOTInductor package" if kind == "aotinductor" else "a TORCH_TRACE log"
         raise ArtifactError(
             f"{path} is {what} with no provenance. Compile the model again with INDUCTOR_PROVENANCE=1, and with "
             "TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 so that nothing comes from Inductor's cache."
         )
-    graphs = [f"{parts.label}, {len(parts.kernel_to_post)} launches" for parts in found]
+    graphs = [f"{parts.label}, {count} launches" for parts, count in zip(found, counts)]
     if (graph or 1) > len(found):
         listed = "".join(f"\n  {number}: {label}" for number, label in enumerate(graphs, 1))
         raise ArtifactError(f"{path} has no graph {graph}. It has:{listed}")
@@ -79,6 +93,7 @@ def _of_inductor(path: Path, kind: str, found: Sequence[Parts], graph: int | Non
     absent = {
         "the pre-grad graph": parts.pre_grad_text,
         "the post-grad graph": parts.post_grad_text,
+        "the maps between launches and nodes": not parts.maps_damaged,
         "stack traces": parts.stack_traces,
         "generated code": parts.code.strip(),
     }

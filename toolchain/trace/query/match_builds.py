@@ -107,8 +107,8 @@ def _node_marks(side: Side) -> dict[str, _Marks]:
         text = line and line.text
         if side.has_modules:  # the line may have been edited, or the module renamed
             marks[node.name] = [[(node.module, word, text)], [(node.module, word)], [(word, text)]]
-        else:  # a package leaves the lines of some nodes open
-            marks[node.name] = [[(node.name, word, text)], [(word, text)], [(node.name, word)]]
+        else:  # a package has no line for some nodes, and torch.compile and export differ in names and lines
+            marks[node.name] = [[(node.name, word, text)], [(word, text)], [(node.name, word)], [word]]
     return marks
 
 

@@ -1,0 +1,84 @@
+"""Finds the launches in Inductor's Python or C++ wrapper, in the order in which they run."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+_HANDLE_COMMENT = re.compile(r"\[Provenance debug handles\] (\S+):([0-9]{1,9})$")
+_SOURCE_COMMENT = re.compile(r"Source Nodes: \[([^\]]*)\]")
+_CPP_ENTRY = re.compile(r"^[^\s/#].*(?:AOTInductorModel::run_impl|inductor_entry_impl)\(", re.MULTILINE)
+_PYTHON_FUNCTION = re.compile(r"( *)def (\w+)\(")
+_PYTHON_STRING = re.compile(r"'''.*?'''|\"\"\".*?\"\"\"", re.DOTALL)
+_SUBGRAPH_CALL = re.compile(r"(?:^|= )(?:self\.partitions\[([0-9]+)\]|(\w+))\(")
+# Each has one group: the name under which Inductor's provenance lists the call.
+_LAUNCH_PATTERNS = (
+    r"^(\w+)\.run\(",  # a Triton kernel, from Python
+    r"^call_(\w+)\(.*\bstream",  # a Triton kernel, from C++
+    r"^launchKernel\((?:kernels_?\.)?(\w+),",  # the same, in older releases
+    r"^(cpp_\w+)\(",
+    r"(?:^|= )(extern_kernels\.\w+|aten\.[\w.]+|torch\.ops\.(?!inductor\.|profiler\.)[\w.]+)\(",
+    r"\b(aoti_torch_(?:(?:cpu|cuda|xpu|mps)_\w+|\w+_out|convolution|proxy_executor_call_function))\(",
+)
+_LAUNCH = re.compile("|".join(_LAUNCH_PATTERNS))
+
+
+@dataclass(frozen=True)
+class WrapperCall:
+    name: str
+    handle: int | None  # None if the wrapper does not state one
+    source_nodes: tuple[str, ...] = ()  # the pre-grad nodes that the comment above the call names
+
+
+def wrapper_calls(code: str) -> list[WrapperCall]:
+    """One entry for each launch site. A handle comment stands for the call that follows it."""
+    calls: list[WrapperCall] = []
+    source_nodes: tuple[str, ...] = ()
+    announced = False
+    for line in _entry_lines(code):
+        if line.startswith(("#", "//")):
+            if comment := _SOURCE_COMMENT.search(line):
+                source_nodes = tuple(name.strip() for name in comment[1].split(","))
+            elif comment := _HANDLE_COMMENT.search(line):
+                calls.append(WrapperCall(comment[1], int(comment[2]), source_nodes))
+                source_nodes, announced = (), True
+        elif launch := _LAUNCH.search(line):
+            if not announced:
+                calls.append(WrapperCall(next(filter(None, launch.groups())), None, source_nodes))
+            source_nodes, announced = (), False
+    return calls
+
+
+def _entry_lines(code: str) -> Iterator[str]:
+    """The stripped lines of the function that runs the model."""
+    if entry := _CPP_ENTRY.search(code):
+        body = code[entry.end() :].partition("\n}")[0]
+        return map(str.strip, body.split("\n"))
+    return _inlined("call", _python_functions(code))
+
+
+def _python_functions(code: str) -> dict[str, list[str]]:
+    """The stripped lines of each function, by its name. Kernels are inside strings, and are left out."""
+    functions: dict[str, list[str]] = {}
+    body: list[str] = []
+    for line in _PYTHON_STRING.sub("", code).split("\n"):
+        if definition := _PYTHON_FUNCTION.match(line):
+            body = functions[definition[2]] = []
+        elif line.startswith(" "):
+            body.append(line.strip())
+        elif line:
+            body = []
+    return functions
+
+
+def _inlined(entry: str, functions: Mapping[str, list[str]]) -> Iterator[str]:
+    """A function's lines, with those of each graph partition or subgraph at the place where it is first called."""
+    unvisited = dict(functions)
+    stack = [iter(unvisited.pop(entry, ()))]
+    while stack:
+        line = next(stack[-1], None)
+        if line is None:
+            stack.pop()
+            continue
+        yield line
+        if call := _SUBGRAPH_CALL.search(line):
+            stack.append(iter(unvisited.pop(call[2] or f"partition_{call[1]}", ())))
