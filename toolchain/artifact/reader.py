@@ -9,14 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import orjson
-
 from toolchain.artifact import limits, members
 from toolchain.artifact.crc import checksum_at, slices
 from toolchain.artifact.manifest import Manifest
 from toolchain.artifact.validation import validate
 from toolchain.artifact.zip_index import ArtifactFile, Member, list_members
 from toolchain.errors import ArtifactError
+from toolchain.trace.record.decoding import decode
 
 if TYPE_CHECKING:  # a load needs none of these, and they are slow to import
     import numpy as np
@@ -137,8 +136,8 @@ class Artifact:
 
     def _json(self, name: str) -> dict:
         try:
-            data = orjson.loads(self.read(name))
-        except orjson.JSONDecodeError as error:
+            data = decode(self.read(name), object)
+        except ValueError as error:
             raise self._file.damaged(f"{name} is not valid JSON ({error})") from error
         if not isinstance(data, dict):
             raise self._file.damaged(f"{name} is not a JSON object")

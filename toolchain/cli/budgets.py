@@ -10,6 +10,12 @@ from typing import Any
 
 import click
 
+from toolchain.trace.record.decoding import read_limited
+
+_LARGEST_CONFIG = 1 << 20
+# tomllib takes quadratic time and memory over the parts of a dotted key.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*){32}""")
+
 
 class _Size(click.ParamType):
     name = "size"
@@ -60,8 +66,11 @@ _TYPES = MappingProxyType(
 def find_settings(artifact: Path, folders: Iterable[Path], given: Path | None) -> tuple[Path | None, dict[str, Any]]:
     """The `given` file, else the first pyproject.toml in `folders` with a [tool.tc], and `artifact`'s settings."""
     for file in [given] if given else (folder / "pyproject.toml" for folder in folders):
-        if (table := _table(file) if given or file.is_file() else None) is not None:
-            return file, _settings(file, table, artifact)
+        try:
+            if (table := _table(file) if given or file.is_file() else None) is not None:
+                return file, _settings(file, table, artifact)
+        except RecursionError:
+            raise click.UsageError(f"{file} is nested too deeply") from None
     if given:
         raise click.UsageError(f"{given} has no [tool.tc] table")
     return None, {}
@@ -69,7 +78,10 @@ def find_settings(artifact: Path, folders: Iterable[Path], given: Path | None) -
 
 def _table(file: Path) -> Any:
     try:
-        tools = tomllib.loads(file.read_text("utf-8-sig")).get("tool")
+        text = read_limited(file, _LARGEST_CONFIG).decode("utf-8-sig")
+        if _DEEP_KEY.search(text):
+            raise click.UsageError(f"{file} is nested too deeply: a key has more than 32 parts")
+        tools = tomllib.loads(text).get("tool")
     except ValueError as error:
         raise click.UsageError(f"{file} is not valid TOML: {error}") from error
     return tools.get("tc") if isinstance(tools, dict) else None

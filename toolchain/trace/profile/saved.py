@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from toolchain.errors import ToolchainError
+from toolchain.trace.record.decoding import decode, read_limited
 from toolchain.trace.record.typecheck import misfit
 
 PROFILE_VERSION = 1
+_LARGEST_PROFILE = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class _Read:
 
 def load_profile(path: Path, keys: Iterable[str] | None = None) -> Profile:
     """`keys` are the launches of the build that the profile must belong to."""
-    data = path.read_bytes()
+    data = read_limited(path, _LARGEST_PROFILE)
     try:
         # PowerShell's `>` writes UTF-16.
-        document = orjson.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        document = decode(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"), dict)
         if "traceEvents" in document:
             raise ToolchainError(f"{path} is a Chrome trace, not a profile: save one with `tc run --save FILE`")
         if (version := document.get("profile_version", 1)) > PROFILE_VERSION:

@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from toolchain.errors import ArtifactError
+from toolchain.trace.record.decoding import decode, read_limited
 from toolchain.trace.record.record import LaunchRecord, Provenance
 
 MAPPINGS = "inductor_provenance_tracking_node_mappings"
@@ -21,6 +22,8 @@ WRAPPER_RECORD = "inductor_aot_wrapper_code"
 _RECORD = "provenance.json"
 _SOURCES = "sources.json"
 _STAMP = "build.json"
+_LARGEST_STAMP = 1 << 20
+_LARGEST_FILE = 1 << 30
 
 
 def trace_folder(artifact: Path) -> Path:
@@ -60,8 +63,8 @@ class Trace:
         """The trace in a folder, which must be of that build."""
         files = read_trace_files(folder, build_id, _RECORD, _SOURCES)
         try:
-            sources = orjson.loads(files[_SOURCES])
-            return Trace(Provenance.from_json(orjson.loads(files[_RECORD])), sources["wrapper"], sources["kernels"])
+            sources = decode(files[_SOURCES], dict)
+            return Trace(Provenance.from_json(decode(files[_RECORD], dict)), sources["wrapper"], sources["kernels"])
         except (ValueError, KeyError, TypeError) as error:
             raise ArtifactError(f"the trace folder {folder} is damaged ({type(error).__name__}: {error})") from error
 
@@ -94,12 +97,12 @@ def read_trace_files(folder: Path, build_id: str | None, *names: str) -> dict[st
     if not folder.is_dir():
         raise ArtifactError(f"the trace folder {folder} is missing")
     try:
-        stamp = orjson.loads((folder / _STAMP).read_bytes())
+        stamp = decode(_read(folder / _STAMP, _LARGEST_STAMP), dict)
         if stamp["build_id"] != build_id:
             raise ArtifactError(
                 f"the trace folder {folder} belongs to another build ({stamp['build_id']}, not {build_id})"
             )
-        files = {name: (folder / Path(name).name).read_bytes() for name in names or stamp["crc32"]}
+        files = {name: _read(folder / Path(name).name, _LARGEST_FILE) for name in names or stamp["crc32"]}
         changed = [name for name, data in files.items() if zlib.crc32(data) != stamp["crc32"][name]]
     except OSError as error:
         raise ArtifactError(f"the trace folder {folder} is incomplete: {error.filename}: {error.strerror}") from error
@@ -113,10 +116,14 @@ def read_trace_files(folder: Path, build_id: str | None, *names: str) -> dict[st
 def stamped_build(folder: Path) -> str | None:
     """The build that a folder says it belongs to."""
     try:
-        build_id = orjson.loads((folder / _STAMP).read_bytes())["build_id"]
-    except (OSError, ValueError, KeyError, TypeError):
+        build_id = decode(_read(folder / _STAMP, _LARGEST_STAMP), dict)["build_id"]
+    except (OSError, ValueError, KeyError, TypeError, ArtifactError):
         return None
     return build_id if isinstance(build_id, str) else None
+
+
+def _read(file: Path, limit: int) -> bytes:
+    return read_limited(file, limit, ArtifactError)
 
 
 def node_mappings(record: Provenance) -> dict[str, Any]:
