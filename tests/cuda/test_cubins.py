@@ -14,7 +14,7 @@ from tests.cuda.graphs import random
 from tests.support import export, planned
 from toolchain.artifact.reader import Artifact
 from toolchain.compiler.codegen.triton import backend
-from toolchain.compiler.codegen.triton.compile import cubins, variants
+from toolchain.compiler.codegen.triton.compile import cubins, variants, worker
 from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
@@ -81,6 +81,25 @@ def test_products_use_the_matrix_units_and_wide_pipelined_loads(monkeypatch):
 def test_a_schedule_that_does_not_fit_is_shrunk(monkeypatch):
     first, *_, last = compile_product(monkeypatch, "sm_86", Schedule(64, 64, 128, stages=5))
     assert last.shared_bytes <= find_gpu("sm_86").shared_bytes < first.shared_bytes
+
+
+def test_no_packed_16_bit_sum_reaches_ptxas(monkeypatch):
+    """LLVM packs this kernel's index arithmetic, and ptxas 12.8 then drops a constant."""
+    made = []
+    monkeypatch.setattr(variants, "compile_cubins", lambda *args: made.extend(cubins.compile_cubins(*args)) or made)
+    compiler = backend.TritonBackend(Options(arch="sm_90"))
+    rolled = planned(lambda x: x.repeat_interleave(3, 1).roll(1, 1), torch.empty(4, 8), target=compiler.target)
+    compiler.compile(rolled.plan, no_progress)
+    code = disassemble(made[0].path)
+    assert "STG" in code and "VIADD.16x2" not in code
+
+
+def test_packed_sums_are_split_or_refused():
+    split = worker.without_packed_sums("\t@!%p1 add.s16x2 \t%r15, %r13, -7;\n\tmax.s16x2 %r1, %r2, %r3;")
+    assert "add.s16 a1, a1, b1; @!%p1 mov.b32 %r15, {a0, a1};" in split and "word, -7;" in split
+    assert split.count("16x2") == 1
+    with pytest.raises(RuntimeError, match=r"add\.sat\.s16x2"):
+        worker.without_packed_sums("add.sat.s16x2 %r1, %r2, %r3;")
 
 
 def request(body):

@@ -14,6 +14,28 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+_PACKED_SUM = re.compile(
+    r"(?P<guard>@!?%\w+\s+)?(?P<op>add|sub)\.(?P<sign>[su])16x2\s+(?P<to>%\w+),\s*(?P<a>[%\w-]+),\s*(?P<b>[%\w-]+);"
+)
+_SUM_BY_HALVES = (
+    "{{ .reg .b32 word; .reg .b16 a0, a1, b0, b1; "
+    "mov.b32 word, {a}; mov.b32 {{a0, a1}}, word; mov.b32 word, {b}; mov.b32 {{b0, b1}}, word; "
+    "{op}.{sign}16 a0, a0, b0; {op}.{sign}16 a1, a1, b1; {guard}mov.b32 {to}, {{a0, a1}}; }}"
+)
+
+
+def without_packed_sums(ptx: str) -> str:
+    """The PTX with each sum of two pairs of 16-bit integers written as two sums.
+
+    If one operand of `add.s16x2` is a constant and only half of the result is used, ptxas 12.8 and 12.9 add zero in
+    place of the constant. LLVM makes such sums out of index arithmetic on small tensors. The rewrite costs one
+    instruction, so it is made for every ptxas.
+    """
+    rewritten = _PACKED_SUM.sub(lambda found: _SUM_BY_HALVES.format(**found.groupdict("")), ptx)
+    if left := re.search(r".*\b(add|sub)[.\w]*\.[su]16x2.*", rewritten):
+        raise RuntimeError(f"ptxas may miscompile this instruction, whose form tc does not know: {left[0].strip()}")
+    return rewritten
+
 
 def _compile(job: Path) -> dict[str, Any]:
     import triton
@@ -28,11 +50,17 @@ def _compile(job: Path) -> dict[str, Any]:
     signature = dict(request["signature"])
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
     source = ASTSource(getattr(module, request["entry"]), signature, attrs=aligned)
-    kernel = triton.compile(source, target=GPUTarget("cuda", request["capability"], 32), options=request["options"])
+    target = GPUTarget("cuda", request["capability"], 32)
+    kernel = triton.compile(source, target=target, options=request["options"])
     if getattr(kernel.metadata, "profile_scratch_size", 0):
         raise RuntimeError("the kernel wants memory for a profiler, which the runtime does not pass")
     cubin = job.with_suffix(".cubin")
-    cubin.write_bytes(kernel.asm["cubin"])
+    ptx = without_packed_sums(kernel.asm["ptx"])
+    if ptx == kernel.asm["ptx"]:
+        cubin.write_bytes(kernel.asm["cubin"])
+    else:
+        backend = triton.compiler.make_backend(target)
+        cubin.write_bytes(backend.make_cubin(ptx, {}, backend.parse_options(request["options"]), target.arch))
     usage = subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], capture_output=True, text=True)
     used = dict(re.findall(r"(REG|STACK):(\d+)", usage.stdout))
     entry = kernel.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
