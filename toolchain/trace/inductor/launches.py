@@ -108,7 +108,8 @@ class _NodeAssignment:
             for call in naming:
                 call.nodes.append(node)
             if not naming:
-                by_operator[self._operators[node]].append(node)
+                kind = re.sub("[0-9]+", "", self._operators[node])  # a weight's name holds the number of its layer
+                by_operator[kind].append(node)
         for same in by_operator.values():
             count, rest = divmod(len(same), len(calls))
             for position, call in enumerate(calls):
