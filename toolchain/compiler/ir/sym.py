@@ -385,7 +385,8 @@ def within(e: Sym, extent: Sym) -> Sym:
     return nonneg(e) * lt(e, extent)
 
 
-def _apply(kind: str, args: Sequence[Sym]) -> Sym:
+def apply(kind: str, args: Sequence[Sym]) -> Sym:
+    """An atom of this kind on new arguments, simplified."""
     if kind == "nonneg":
         return nonneg(args[0])
     if kind == "max":
@@ -402,7 +403,7 @@ def substitute(e: Sym, values: Mapping[str, Sym]) -> Sym:
     def replaced(atom: Atom) -> Sym:
         if atom.names.isdisjoint(values):
             return of_atom(atom) if atom.args else Expr({(atom,): 1})
-        return values[atom.name] if atom.name else _apply(atom.kind, [substitute(a, values) for a in atom.args])
+        return values[atom.name] if atom.name else apply(atom.kind, [substitute(a, values) for a in atom.args])
 
     if single := as_atom(e):
         return replaced(single)

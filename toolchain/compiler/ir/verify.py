@@ -1,5 +1,6 @@
 """Checks of the three IRs. A failure is a bug in the stage that made the IR."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
 from toolchain.compiler.ir import graph as g
@@ -107,15 +108,18 @@ def verify_plan(whole: plan.Plan) -> None:
     for handle, site in enumerate(whole.sites(), 1):
         if site.handle != handle or any(earlier >= handle for earlier in site.after):
             raise InternalError(f"the plan has {site.key} in place {handle}, after {site.after}")
-    intact: dict[plan.Buffer, tuple[int, int] | None] = {}
+    intact: set[plan.Buffer] = set()
+    extents: list[tuple[int, int, plan.Buffer]] = []  # of the intact buffers of known size and place, in order
     for step in plan.walk(whole.steps):
         touched = [(b, written) for b, written in plan.accesses(step) if b.space is plan.Space.ARENA]
         for buffer in (b for b, written in touched if written and b not in intact):
             start, length = whole.offsets[buffer], sym.product(buffer.shape) * buffer.dtype.size
-            extent = (start, start + length) if isinstance(start, int) and isinstance(length, int) else None
-            if extent:
-                intact = {b: e for b, e in intact.items() if not e or e[1] <= extent[0] or extent[1] <= e[0]}
-            intact[buffer] = extent
+            if isinstance(start, int) and isinstance(length, int) and length:
+                first = bisect_right(extents, start, key=lambda extent: extent[1])
+                stop = bisect_left(extents, start + length, key=lambda extent: extent[0])
+                intact.difference_update(overwritten for _, _, overwritten in extents[first:stop])
+                extents[first:stop] = [(start, start + length, buffer)]
+            intact.add(buffer)
         for buffer, _ in touched:
             if buffer not in intact and 0 not in buffer.shape and not isinstance(step, plan.Loop):
                 raise InternalError(f"the plan uses {buffer.name} before it is written, or after it is overwritten")

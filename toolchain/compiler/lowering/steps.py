@@ -124,8 +124,7 @@ class _Region:
             self.steps.append(replace(launch, failures=(failure,)))
         elif isinstance(op, g.MultiResult):
             results = self.lower_multi_result(node, op)
-            picks = (n for n in self.graph.nodes if isinstance(n.op, g.Result) and n.args[0] is node)
-            self.homes.update({n: results[n.op.position] for n in picks if isinstance(n.op, g.Result)})
+            self.homes.update({n: results[n.op.position] for n in self.users[node] if isinstance(n.op, g.Result)})
         else:
             self.homes[node] = self.lower_tensor(node)
 

@@ -73,8 +73,9 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
         assert isinstance(product.op, g.Matmul | g.Conv)
         op, weight = replace(product.op, panel=0 if product.dtype is DType.F64 else target.panel), product.args[1]
         key = (weight, op.groups if isinstance(op, g.Conv) else 0)
-        b.origins = weight_origins(weight) or product.origins
-        done[key] = done.get(key) or _pack(b, weight, op, op.panel)
+        if key not in done:
+            b.origins = weight_origins(weight) or product.origins
+            done[key] = _pack(b, weight, op, op.panel)
         return op, done[key]
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:

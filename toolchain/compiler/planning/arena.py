@@ -1,14 +1,18 @@
 """Lays out memory: one arena for the intermediates, in which buffers with separate lifetimes share space."""
 
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
 
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.plan import ALIGNMENT, Buffer, Space
 from toolchain.compiler.ir.sym import Expr, Sym
 from toolchain.compiler.planning.order import Lifetime, Succession
 from toolchain.errors import UnsupportedError
+
+MOST_SEARCHED = 256  # places in one search for room, so that the time to plan is linear in the number of buffers
+_BANKS_SEARCHED = 3
 
 
 class Bounds:
@@ -67,41 +71,86 @@ def place_in_sequence(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, Sym], int
     return offsets, end
 
 
-def place_in_arena(lives: Mapping[Buffer, Lifetime], bounds: Bounds) -> tuple[dict[Buffer, Sym], Sym]:
-    """Buffers of known size go largest first into the lowest gap. The others share slots that follow them."""
-    sizes = {buffer: bounds.bytes_of(buffer) for buffer in lives}
-    fixed = {buffer: _padded(size) for buffer, size in sizes.items() if isinstance(size, int)}
-    placed: dict[Buffer, tuple[int, int]] = {}
-    users: defaultdict[Hashable, Succession] = defaultdict(Succession)  # by extent, or by the number of a slot
-    extents: set[tuple[int, int]] = set()
-    for buffer in sorted(fixed, key=lambda b: -fixed[b]):
-        life, start = lives[buffer], 0
-        for low, high in sorted(extent for extent in extents if not users[extent].admits(life)):
-            if start + fixed[buffer] <= low:
+class _Bank:
+    """A stretch of the arena for buffers of known size. It holds a limited number of distinct extents."""
+
+    def __init__(self, start: int) -> None:
+        self.start = self.end = start
+        self._users: dict[tuple[int, int], Succession] = {}  # by extent
+
+    def place(self, size: int, life: Lifetime, may_grow: bool) -> int | None:
+        """Puts a buffer into the lowest gap and returns its offset, or None if the bank has no place for it."""
+        start = self.start
+        for low, high in sorted(extent for extent, users in self._users.items() if not users.admits(life)):
+            if start + size <= low:
                 break
             start = max(start, high)
-        placed[buffer] = (start, start + fixed[buffer])
-        if fixed[buffer]:
-            extents.add(placed[buffer])
-            users[placed[buffer]].add(life)
+        extent = (start, start + size)
+        if extent not in self._users:
+            if len(self._users) == MOST_SEARCHED or (extent[1] > self.end and not may_grow):
+                return None
+            self._users[extent] = Succession()
+        self._users[extent].add(life)
+        self.end = max(self.end, extent[1])
+        return start
 
-    slots: list[tuple[Sym, list[Buffer]]] = []
-    for buffer in (b for b in lives if b not in fixed):
-        size = sizes[buffer]
-        free = [k for k in range(len(slots)) if users[k].admits(lives[buffer])]
-        roomy = [k for k in free if slots[k][0] == size] or [k for k in free if sym.proves_nonneg(slots[k][0] - size)]
-        if roomy or free:
-            k = (roomy or free)[0]
-            slots[k] = (sym.maximum(slots[k][0], size), slots[k][1])
-        else:
-            k = len(slots)
-            slots.append((size, []))
-        slots[k][1].append(buffer)
-        users[k].add(lives[buffer])
 
-    offsets: dict[Buffer, Sym] = {buffer: placed[buffer][0] for buffer in fixed}
-    end: Sym = max((high for _, high in placed.values()), default=0)
-    for size, held in slots:
-        offsets.update(dict.fromkeys(held, end))
-        end += sym.ceildiv(size, ALIGNMENT) * ALIGNMENT
+def _place_fixed(sizes: Mapping[Buffer, int], lives: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, int], int]:
+    """Largest first, each into the lowest gap. Most models need one bank."""
+    offsets = dict.fromkeys(sizes, 0)
+    banks, cursor = [_Bank(0)], 0
+    for buffer in sorted((b for b in sizes if sizes[b]), key=lambda b: -sizes[b]):
+        size, life = sizes[buffer], lives[buffer]
+        offset = None
+        # The cursor goes round the full banks, and stays at one for as long as that has room.
+        for _ in range(min(len(banks) - 1, _BANKS_SEARCHED)):
+            offset = banks[cursor].place(size, life, may_grow=False)
+            if offset is not None:
+                break
+            cursor = (cursor + 1) % (len(banks) - 1)
+        while offset is None:
+            offset = banks[-1].place(size, life, may_grow=True)
+            if offset is None:
+                banks.append(_Bank(banks[-1].end))
+        offsets[buffer] = offset
+    return offsets, banks[-1].end
+
+
+@dataclass
+class _Slot:
+    """A place that buffers of symbolic size take in turns."""
+
+    size: Sym
+    buffers: list[Buffer] = field(default_factory=list)
+    users: Succession = field(default_factory=Succession)
+
+
+def _share_slots(sizes: Mapping[Buffer, Sym], lives: Mapping[Buffer, Lifetime]) -> list[_Slot]:
+    slots: list[_Slot] = []
+    latest = 0
+    for buffer, size in sizes.items():
+        nearby = sorted((latest + k) % len(slots) for k in range(min(len(slots), MOST_SEARCHED)))
+        free = [k for k in nearby if slots[k].users.admits(lives[buffer])]
+        equal = (k for k in free if slots[k].size == size)
+        roomy = (k for k in free if sym.proves_nonneg(slots[k].size - size))
+        latest = next(chain(equal, roomy, free), len(slots))
+        if latest == len(slots):
+            slots.append(_Slot(size))
+        slot = slots[latest]
+        slot.size = sym.maximum(slot.size, size)
+        slot.buffers.append(buffer)
+        slot.users.add(lives[buffer])
+    return slots
+
+
+def place_in_arena(lives: Mapping[Buffer, Lifetime], bounds: Bounds) -> tuple[dict[Buffer, Sym], Sym]:
+    """The buffers' offsets and the arena's size. Buffers of known size come first."""
+    sizes = {buffer: bounds.bytes_of(buffer) for buffer in lives}
+    fixed = {buffer: _padded(size) for buffer, size in sizes.items() if isinstance(size, int)}
+    placed, fixed_bytes = _place_fixed(fixed, lives)
+    offsets: dict[Buffer, Sym] = {**placed}
+    end: Sym = fixed_bytes
+    for slot in _share_slots({buffer: size for buffer, size in sizes.items() if buffer not in fixed}, lives):
+        offsets.update(dict.fromkeys(slot.buffers, end))
+        end += sym.ceildiv(slot.size, ALIGNMENT) * ALIGNMENT
     return offsets, end

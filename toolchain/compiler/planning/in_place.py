@@ -5,6 +5,7 @@ memory instead; and if the result is then copied back to where the base lives, t
 touches only its rows.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,51 +27,72 @@ def _as_copy(step: Step) -> tuple[Buffer, Buffer] | None:
     return (source, to) if whole and same and load.mask == 1 else None
 
 
-def _touched(steps: Sequence[Step]) -> set[Buffer]:
-    return {buffer for step in plan.walk(steps) for buffer, _ in plan.accesses(step)}
+class _Renaming:
+    """The buffers that have been replaced by others."""
 
+    def __init__(self) -> None:
+        self.replaced: dict[Buffer, Buffer] = {}
 
-def _renamed(steps: Sequence[Step], old: Buffer, new: Buffer) -> list[Step]:
-    def swap(buffers: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
-        return tuple(new if buffer is old else buffer for buffer in buffers)
+    def current(self, buffer: Buffer) -> Buffer:
+        chain = []
+        while buffer in self.replaced:
+            chain.append(buffer)
+            buffer = self.replaced[buffer]
+        self.replaced.update(dict.fromkeys(chain, buffer))  # so that the next search takes one step
+        return buffer
 
-    def change(step: Step) -> Step:
-        if all(buffer is not old for buffer, _ in plan.accesses(step)):
+    def applied(self, step: Step) -> Step:
+        def renamed(buffers: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+            return tuple(map(self.current, buffers))
+
+        if all(buffer not in self.replaced for buffer, _ in plan.accesses(step)):
             return step
         if isinstance(step, Launch):
-            return replace(step, buffers=swap(step.buffers))
+            return replace(step, buffers=renamed(step.buffers))
         if isinstance(step, plan.Callback):
-            return replace(step, inputs=swap(step.inputs), outputs=swap(step.outputs))
+            return replace(step, inputs=renamed(step.inputs), outputs=renamed(step.outputs))
         if isinstance(step, plan.ReadSize):
-            return replace(step, buffer=new)
+            return replace(step, buffer=self.current(step.buffer))
         assert isinstance(step, plan.Branch | plan.Loop)
-        return replace(step, predicate=new)
-
-    return list(plan.map_steps(steps, change))
+        return replace(step, predicate=self.current(step.predicate))
 
 
-def _feeds_scatter(steps: Sequence[Step], position: int, buffer: Buffer) -> bool:
-    user = next((step for step in steps[position + 1 :] if buffer in _touched([step])), None)
-    return isinstance(user, Launch) and user.kernel.kind is loops.Kind.SCATTER and (buffer, True) in plan.accesses(user)
+def _scatters_into(step: Step, buffer: Buffer) -> bool:
+    return isinstance(step, Launch) and step.kernel.kind is loops.Kind.SCATTER and (buffer, True) in plan.accesses(step)
 
 
 def _region_in_place(region: Sequence[Step], top_level: bool, freed: set[str]) -> tuple[Step, ...]:
+    """One walk from the last step to the first."""
     steps = [plan.map_regions(step, lambda inner: _region_in_place(inner, False, freed)) for step in region]
-    for position in reversed(range(len(steps))):
-        step = steps[position]
-        copy = _as_copy(step)
-        if copy is None or copy[1].space is not Space.ARENA or not _feeds_scatter(steps, position, copy[1]):
-            continue
-        (source, to), later = copy, steps[position + 1 :]
-        dropped = [step, *(other for other in later if _as_copy(other) == (to, source))]
-        later = [other for other in later if all(other is not gone for gone in dropped)]
+    first_write = {b: k for k in reversed(range(len(steps))) for b, written in plan.accesses(steps[k]) if written}
+    later_users: dict[Buffer, list[int]] = defaultdict(list)  # positions, the nearest last
+    renaming = _Renaming()
+    dropped: set[int] = set()
+
+    def can_take_over(position: int, source: Buffer, to: Buffer) -> bool:
+        if to.space is not Space.ARENA or not later_users[to]:
+            return False
+        if not _scatters_into(renaming.applied(steps[later_users[to][-1]]), to):
+            return False
+        if users := later_users[source]:
+            return len(users) == 1 and _as_copy(renaming.applied(steps[users[0]])) == (to, source)
         # Inside a region, a buffer from outside may be read again, or on the next trip.
-        local = top_level or any((source, True) in plan.accesses(other) for other in steps[:position])
-        allowed = len(dropped) == 2 or (source.space is Space.ARENA and local)
-        if allowed and source not in _touched(later):
-            freed.update(name for gone in dropped if isinstance(gone, Launch) for name, _ in gone.costs)
-            steps[position:] = _renamed(later, to, source)
-    return tuple(steps)
+        return source.space is Space.ARENA and (top_level or first_write.get(source, position) < position)
+
+    for position in reversed(range(len(steps))):
+        copy = _as_copy(steps[position])
+        if copy and can_take_over(position, *copy):
+            source, to = copy
+            for copy_back in later_users[source]:
+                later_users[to].remove(copy_back)
+            dropped.update([position, *later_users[source]])
+            later_users[source] = later_users.pop(to)
+            renaming.replaced[to] = source
+        else:
+            for buffer in {b for step in plan.walk([steps[position]]) for b, _ in plan.accesses(step)}:
+                later_users[buffer].append(position)
+    freed.update(name for k in dropped if isinstance(gone := steps[k], Launch) for name, _ in gone.costs)
+    return plan.map_steps([step for k, step in enumerate(steps) if k not in dropped], renaming.applied)
 
 
 def write_in_place(steps: Sequence[Step]) -> tuple[tuple[Step, ...], set[str]]:

@@ -20,6 +20,7 @@ from toolchain.compiler.planning.arena import Bounds, place_in_arena, place_in_s
 from toolchain.compiler.planning.in_place import write_in_place
 from toolchain.compiler.planning.naming import name_kernels, operator_word
 from toolchain.compiler.planning.order import checks_first, lifetimes, with_handles
+from toolchain.compiler.planning.sharing import share_kernels
 from toolchain.compiler.target import Target
 from toolchain.trace.record.origins import PreGradNode
 
@@ -72,6 +73,7 @@ def make_plan(
     steps = plan.map_steps(steps, lambda step: canonical(step) if isinstance(step, Launch) else step)
     steps = join_neighbours(steps, target)
     steps = plan.map_steps(steps, partial(_finished, positions={name: k for k, name in enumerate(names.values())}))
+    steps = share_kernels(steps)
     dump("in_place", partial(print_steps, steps))
 
     called = {node.name: operator_word(node.op) for node in pre_grad}

@@ -57,3 +57,22 @@ def c_string(text: str) -> str:
 
     body = "".join(map(escaped, text.encode(errors="replace")))
     return '"' + body.replace("??", "?\\?").replace("::run_impl", ":\\072run_impl") + '"'
+
+
+def c_symbols(*exprs: Sym) -> str:
+    """A list of the enumerators of the size symbols that the expressions read."""
+    return c_list(map(c_symbol, sorted(sym.names(*exprs))))
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def c_function(head: str, body: Iterable[str]) -> list[str]:
+    return [f"{head} {{", *indented(body), "}"]
+
+
+def or_fail(call: str, guard: Sym = 1) -> str:
+    """A statement that makes the call where `guard` holds, and returns false if the call does."""
+    condition = f"!{call}" if guard == 1 else f"({c_expr(guard)}) && !{call}"
+    return f"if ({condition}) return false;"
