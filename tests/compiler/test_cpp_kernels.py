@@ -12,8 +12,18 @@ from tests.support import assert_same, check, compiled
 from toolchain.compiler.codegen.cpp.machines import MACHINES, find_machine
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 1.5, 2.5, -2.5, 1e-40, 3e38, -3e38, 88.7, -103.0, math.inf, -math.inf, math.nan]
-ARCHES = [name for name, machine in MACHINES.items() if set(machine.features) <= set(find_machine(None).features)]
-ARCHES = [name for name in ARCHES if MACHINES[name].family in (None, find_machine(None).family)]
+
+
+def runs_here(machine):
+    return not machine.foreign and set(machine.features) <= set(find_machine(None).features)
+
+
+ARCHES = [
+    pytest.param(
+        name, marks=pytest.mark.skipif(not runs_here(machine), reason=f"this processor cannot run {name} code")
+    )
+    for name, machine in MACHINES.items()
+]
 
 
 @pytest.fixture(autouse=True)
@@ -100,6 +110,40 @@ def test_winograd_is_accurate_and_keeps_nan_and_infinity_in_place(arch):
             assert_same(loaded(x), model(x), tolerance=2e-5)
         x[0, 3, 10, 10], x[0, 90, 20, 0] = math.nan, math.inf
         assert_same(loaded(x), model(x))
+
+
+def uneven_images(x, large):
+    """Images in which some values are `large` times those a pixel or two away."""
+    filled, spiked, holed = x.clone(), x.clone(), x.abs()
+    filled[..., 10:] = -large
+    spiked[:, 5, ::7, ::7], spiked[:, :, 3, 17] = large, large
+    holed[..., 3:12, 5:14] /= large
+    return filled, spiked, holed, x * (x[:, :1] > 1), x * (x > 2.5)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@torch.no_grad()
+def test_a_winograd_outputs_error_depends_on_its_own_window(arch):
+    conv, x = nn.Conv2d(64, 76, 3, padding=1, bias=False), torch.randn(1, 64, 18, 21)
+    w = conv.weight
+    w[:8], w[16:24, :, 2], w[32:40, 1::2], w[48:56] = 1, 0, -w[32:40, ::2], 0  # equal, masked, cancelling and pruned
+    w[70] = F.pad(torch.eye(64)[3, :, None, None], (1, 1, 1, 1))  # copies one channel
+    loaded = compiled(conv, x, arch=arch)
+    for large in (1, 30, 100, 300, 1e3, 1e9, 1e30):
+        for image in uneven_images(x, large):
+            exact, magnitudes = (F.conv2d(f(image.double()), f(w.double()), padding=1) for f in (torch.clone, abs))
+            direct_bound = 9 * 64 * 2**-24 * magnitudes
+            assert ((loaded(image) - exact).abs() <= 2 * direct_bound).all()
+
+
+@torch.no_grad()
+def test_fast_math_leaves_winograd_unguarded_but_keeps_nan_in_place():
+    conv, x = nn.Conv2d(64, 64, 3, padding=1, bias=False), torch.randn(1, 64, 16, 16)
+    x[..., 5:14, 5:14] = 0
+    fast = compiled(conv, x, math="fast")
+    assert fast(x)[..., 6:13, 6:13].any() and not compiled(conv, x)(x)[..., 6:13, 6:13].any()
+    x[0, 3, 2, 2] = math.nan
+    assert_same(fast(x), conv(x))
 
 
 @pytest.mark.parametrize("arch", ARCHES)

@@ -11,6 +11,7 @@ from torch.export import Dim
 from samples import cnn, transformer
 from tests.compiler.test_cpp_kernels import ARCHES, SPECIAL
 from tests.support import assert_same, check, compiled
+from toolchain.compiler.codegen.cpp import tuner
 from toolchain.errors import BuildError
 
 
@@ -113,11 +114,24 @@ def test_tuning_stores_a_winner_for_each_product_and_reuses_it(tmp_path):
     model = check(module, *args, tune=True, tuning=file, progress=lambda stage, *_: stages.append(stage))
     winners = json.loads(file.read_text())["winners"].values()
     assert {w["kernel"] for w in winners} == {at.name for at in model.manifest.launches if at.kind == "contraction"}
-    assert all(0 < w["time_us"] <= w["default_us"] for w in winners) and "Timing candidates" in stages
+    assert all(w["time_us"] > 0 for w in winners) and "Timing candidates" in stages
 
     stages.clear()
     check(module, *args, tune=True, tuning=file, progress=lambda stage, *_: stages.append(stage))
     assert "Timing candidates" not in stages
+
+
+def test_tuning_picks_the_blocking_that_the_clock_favours(tmp_path, monkeypatch):
+    def made_up_times(self, blockings):
+        names = list(blockings) or real_run(self, {})
+        return {name: {(96, 0): 70.0, (0, 0): 100.0}.get(blockings.get(name), 130.0) for name in names}
+
+    real_run, file = tuner.Rehearsal.run, tmp_path / "tuning.json"
+    monkeypatch.setattr(tuner.Rehearsal, "run", made_up_times)
+    model = check(nn.Linear(40, 24), torch.randn(200, 40), tune=True, tuning=file)
+    (winner,) = json.loads(file.read_text())["winners"].values()
+    assert (winner["schedule"], winner["time_us"], winner["default_us"]) == ({"rows": 96, "depth": 0}, 70, 100)
+    assert "{96, 0}" in model.artifact.kernel_source(winner["kernel"])
 
 
 def test_any_stored_blocking_is_right_and_a_damaged_one_is_refused(tmp_path):

@@ -150,7 +150,8 @@ class _Tiles:
         sizes = [self.count(*axes) for axes in (self.batch, self.rows, [self.column], self.taps, [self.depth])]
         product = f"{{{', '.join(sizes)}, {left}, {len(dots)}, {{{right}}}, {self.finish()}, {blocking}}}"
         if is_convolution_3x3(self.kernel):
-            return f"convolve_3x3(args, {product}, {self.count(self.rows[-2])}, {self.count(self.rows[-1])});"
+            height, width = map(self.count, self.rows[-2:])
+            return f"convolve_3x3(args, {product}, {height}, {width}, PRECISE_MATH);"
         return f"multiply<{self.real}>(args, {product});"
 
     def attention(self, core: loops.Attend) -> str:

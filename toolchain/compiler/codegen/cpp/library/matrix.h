@@ -85,7 +85,8 @@ template <class T> void multiply(const Args& args, const Product<T>& product);
 template <class T> void attend(const Args& args, const Attention<T>& attention);
 
 // A product that is a 3x3 convolution of stride 1 over images of this size, with packed weights and a filled input.
-void convolve_3x3(const Args& args, const Product<float>& product, int64_t height, int64_t width);
+// If `guarded`, each output's error depends on its own window alone: see winograd.cpp.
+void convolve_3x3(const Args& args, const Product<float>& product, int64_t height, int64_t width, bool guarded);
 
 // to[j][i] = from[i][j], in whole squares of W. Rows of `from` beyond `rows` count as zeros.
 template <class T> void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to, int64_t to_stride);

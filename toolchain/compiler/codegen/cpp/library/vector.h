@@ -128,6 +128,16 @@ template <class V, class F> TC_INLINE V across_lanes(V v, F combine) {
   return splat<V>(v[0]);
 }
 
+TC_INLINE bool any_lane(vbool c) {
+#if TC_LANES == 16 && __has_builtin(__builtin_ia32_cvtd2mask512) && defined(__AVX512DQ__)
+  return __builtin_ia32_cvtd2mask512(c) != 0;
+#elif TC_LANES == 8 && defined(__AVX__)
+  return __builtin_ia32_movmskps256(bits<vf32>(c)) != 0;
+#else
+  return across_lanes(c, either<vbool>)[0] != 0;
+#endif
+}
+
 // Whether `x` displaces `best` in an argmax or argmin: NaN beats every number, and the earlier of equals stays.
 template <bool Largest, class V> TC_INLINE auto beats(V x, V best) {
   return (Largest ? x > best : x < best) | ((x != x) & (best == best));

@@ -6,6 +6,12 @@
 
 namespace tc::kernels {
 
+#ifdef TC_FAST_MATH
+constexpr bool PRECISE_MATH = false;
+#else
+constexpr bool PRECISE_MATH = true;
+#endif
+
 TC_INLINE vf32 fma(vf32 a, vf32 b, vf32 c) {
 #if __has_builtin(__builtin_elementwise_fma) && (defined(__FMA__) || defined(__aarch64__))
   return __builtin_elementwise_fma(a, b, c);
