@@ -1,159 +1,116 @@
-"""Random programs of views, pointwise operators, reductions, products and writes, compared with eager.
+"""Builds random programs or index maps, many to a build, and compares each with eager on the CPU."""
 
-    python -m tests.compiler.fuzz FIRST LAST
-
-Values are small integers held in floats, so that every order of summation gives the same result and ties are common.
-"""
-
-import random
+import argparse
+import multiprocessing
 import sys
+import tempfile
 import traceback
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch.export import Dim
 
-from tests.support import assert_same, compiled
+import toolchain
+from tests.compiler.random_programs import random_index_map, random_program
+from tests.support import assert_same, export
 
-EXTENTS = (1, 2, 3, 4, 6, 8, 12, 17, 32)
-LARGEST = 40_000
-
-
-def bounded(x):
-    return x.clamp(-9, 9)
+GENERATORS = {"programs": random_program, "maps": random_index_map}
+SEEDS_IN_A_BUILD = {"programs": 5, "maps": 50}
 
 
-def _view(rng, x):
-    rank = x.dim()
-    d, order, step = rng.randrange(rank), rng.sample(range(rank), rank), rng.randint(1, 2)
-    before, after, factor = rng.randint(0, 2), rng.choice([0, 1, 8]), rng.choice([2, 3, 4])
-    return rng.choice(
-        [
-            lambda x: x.permute(order),
-            lambda x: x.permute(order).contiguous(),
-            lambda x: x.flatten(max(d - 1, 0), d),
-            lambda x: x.unflatten(d, (-1, factor)),
-            lambda x: x.unflatten(d, (factor, -1)),
-            lambda x: x.reshape(factor, -1),
-            lambda x: x.transpose(0, d)[step - 1 :: step],
-            lambda x: x.unsqueeze(d).expand(*x.shape[:d], factor, *x.shape[d:]),
-            lambda x: x.flip(d),
-            lambda x: x.roll(1, d),
-            lambda x: x.select(d, 0),
-            lambda x: F.pad(x, (before, after), value=float(step - 1)),
-            lambda x: x.repeat_interleave(factor, d),
-        ]
-    )
+@dataclass
+class Outcome:
+    failures: dict = field(default_factory=dict)  # by seed, what went wrong
+    resized: int = 0  # runs of a dynamic program at a size other than the example's
 
 
-def _unary(rng, x):
-    d = rng.randrange(x.dim())
-    dims, keep = rng.sample(range(x.dim()), rng.randint(1, x.dim())), rng.random() < 0.6
-    dtype = rng.choice([torch.int8, torch.int64, torch.bfloat16, torch.float16, torch.float64, torch.bool])
-    weight = torch.randint(-1, 2, (rng.choice(EXTENTS), x.shape[-1])).float()
-    kernel = torch.randint(-1, 2, (rng.choice(EXTENTS), x.shape[min(1, x.dim() - 1)], 3)).float()
-    return rng.choice(
-        [
-            lambda x: x.relu() - 1,
-            lambda x: (x * 0.5).floor(),
-            lambda x: (x.exp() > 2).float(),
-            lambda x: x.to(dtype).float(),
-            lambda x: bounded(x.sum(dims, keepdim=keep)),
-            lambda x: x - x.amax(dims, keepdim=True),
-            lambda x: bounded(x.argmin(d, keepdim=keep).float()),
-            lambda x: (x > 0).any(d, keepdim=keep).float(),
-            lambda x: bounded(x.cumsum(d)),
-            lambda x: x.sort(d).values,
-            lambda x: bounded(F.linear(x, weight.to(x.device))),
-            lambda x: bounded(F.conv1d(x, kernel.to(x.device), padding=1)),
-            lambda x: x.gather(d, x.argsort(dim=d, stable=True).flip(d)),
-        ]
-    )
+def _export_allows(module, arguments):
+    try:
+        module(*(x for inputs in arguments for x in inputs))
+    except (AssertionError, RuntimeError):
+        return False
+    return True
 
 
-def _written(write):
-    def apply(x, y):
-        x = x.clone()
-        write(x, y)
-        return bounded(x)
-
-    return apply
-
-
-def _binary(rng, x):
-    d, parts = rng.randrange(x.dim()), rng.choice([1, 3])
-    return rng.choice(
-        [
-            lambda x, y: bounded(x + y),
-            lambda x, y: bounded(x * y),
-            lambda x, y: bounded(x + y.reshape(x.shape)),
-            lambda x, y: torch.where(x > y, x, -y),
-            lambda x, y: torch.cat([x, y] * parts, d),
-            lambda x, y: bounded(x @ y.transpose(-1, -2)),
-            _written(lambda x, y: x.transpose(0, d)[::2].add_(y.transpose(0, d)[::2])),
-            _written(lambda x, y: x.scatter_add_(d, (y > 0).long() * (x.shape[d] - 1), y)),
-        ]
-    )
+def _allowed_inputs(module, samples, number):
+    """Each sample's inputs for a run, or its example where export itself has narrowed the sizes."""
+    wanted = [sample.runs[number] for sample in samples]
+    if not any(sample.dynamic for sample in samples) or _export_allows(module, wanted):
+        return wanted
+    allowed = [sample.runs[0] for sample in samples]
+    for k in range(len(samples)):
+        if _export_allows(module, [*allowed[:k], wanted[k], *allowed[k + 1 :]]):
+            allowed[k] = wanted[k]
+    return allowed
 
 
-def random_program(seed):
-    """A function, its example inputs, other inputs, and its dynamic shapes."""
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    shape = [rng.choice(EXTENTS) for _ in range(rng.randint(2, 3))]
-    dynamic = seed % 3 == 0
-    sizes = (5, 7, 2) if dynamic else (shape[0],) * 2
-    runs = [[torch.randint(-4, 5, (n, *shape[1:])).float() for _ in range(2)] for n in sizes]
-    values, steps = [list(run) for run in runs], []
-    while len(steps) < 14:
-        picks = [max(rng.randrange(len(values[0])) for _ in range(3)), rng.randrange(len(values[0]))]
-        make = rng.choice([_view, _view, _unary, _unary, _binary, _binary, _binary])
-        step, picks = make(rng, values[0][picks[0]]), picks[: 1 + (make is _binary)]
-        try:
-            results = [step(*(run[k] for k in picks)) for run in values]
-        except (RuntimeError, IndexError):
-            continue
-        if all(0 < r.numel() <= LARGEST and 0 < r.dim() <= 5 for r in results):
-            steps.append((step, picks))
-            for run, result in zip(values, results):
-                run.append(result)
-    unused = set(range(2, len(values[0]))) - {k for _, picks in steps for k in picks}
-    returned = sorted(unused | {rng.randrange(len(values[0]))})
-
-    def program(*inputs):
-        held = list(inputs)
-        for step, picks in steps:
-            held.append(step(*(held[k] for k in picks)))
-        return [held[k] for k in returned]
-
-    return program, runs, [{0: Dim.AUTO}] * 2 if dynamic else None
+def _compare(sample, inputs, got):
+    want = sample.function(*inputs)
+    exact = len(want) - sample.inexact
+    assert_same(got[:exact], want[:exact], tolerance=0)
+    assert_same(got[exact:], want[exact:])
 
 
-def run_seed(seed, device="cpu"):
-    program, runs, dynamic = random_program(seed)
-    runs = [[x.to(device) for x in run] for run in runs]
-    model = compiled(program, *runs[0], dynamic=dynamic)
-    for number, run in enumerate(runs):
-        try:
-            got = model(*run)
-        except ValueError:
-            if dynamic and number:  # export narrowed the sizes, and the artifact says so
-                continue
-            raise
-        assert_same(got, program(*run), tolerance=0)
+def run_together(generator, seeds, **options):
+    """One build for all the seeds. tc must accept every size that export does."""
+    samples = [generator(seed) for seed in seeds]
+
+    def together(*flat):
+        inputs = iter(flat)
+        return [sample.function(*(next(inputs) for _ in sample.runs[0])) for sample in samples]
+
+    dynamic = [{0: Dim.AUTO} if sample.dynamic else None for sample in samples for _ in sample.runs[0]]
+    exported = export(together, tuple(x for s in samples for x in s.runs[0]), dynamic if any(dynamic) else None)
+    with tempfile.TemporaryDirectory() as folder:
+        model = toolchain.load(toolchain.build(exported, Path(folder, "m.tc"), **options))
+    outcome, module = Outcome(), exported.module()
+    with model:
+        for number in range(len(samples[0].runs)):
+            arguments = _allowed_inputs(module, samples, number)
+            results = model(*(x for inputs in arguments for x in inputs))
+            for seed, sample, inputs, got in zip(seeds, samples, arguments, results, strict=True):
+                outcome.resized += inputs[0].shape != sample.runs[0][0].shape
+                try:
+                    _compare(sample, inputs, got)
+                except AssertionError as error:
+                    outcome.failures[seed] = str(error)
+    return outcome
 
 
-def main(first, last, device="cpu"):
-    failed = []
-    for seed in range(int(first), int(last)):
-        try:
-            run_seed(seed, device)
-        except Exception:
-            failed.append(seed)
-            print(f"seed {seed}: {traceback.format_exc(limit=-3)}", flush=True)
-    print(f"{len(failed)} failed: {failed}")
+def _run_build(kind, device, seeds):
+    """If the build or a call raises, each seed is tried alone, to find whose fault that is."""
+    try:
+        return run_together(GENERATORS[kind], seeds, device=device)
+    except Exception:
+        error = traceback.format_exc(limit=-3)
+    alone = [_run_build(kind, device, [seed]) for seed in seeds] if len(seeds) > 1 else []
+    failures = {seed: text for outcome in alone for seed, text in outcome.failures.items()}
+    return Outcome(failures or {seeds[0]: f"in a build of {len(seeds)}: {error}"}, sum(o.resized for o in alone))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.compiler.fuzz", description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("last", type=int)
+    parser.add_argument("device", nargs="?", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--kind", default="programs", choices=GENERATORS)
+    parser.add_argument("--jobs", type=int, default=1, help="builds at a time")
+    options = parser.parse_args()
+    seeds, step = range(options.first, options.last), SEEDS_IN_A_BUILD[options.kind]
+    builds = [seeds[start : start + step] for start in range(0, len(seeds), step)]
+    failed, resized = [], 0
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        for outcome in pool.map(partial(_run_build, options.kind, options.device), builds):
+            failed += outcome.failures
+            resized += outcome.resized
+            for seed, text in outcome.failures.items():
+                print(f"seed {seed}: {text}", flush=True)
+    print(f"{len(seeds)} {options.kind}, {resized} runs at other sizes, {len(failed)} failed: {failed}")
     return bool(failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

@@ -15,9 +15,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CHECKS = ("float32", "bfloat16", "cases", "tests", "memcheck", "benchmark")
+CHECKS = ("float32", "bfloat16", "cases", "tests", "maps", "programs", "memcheck", "benchmark")
 PYTHON = shlex.quote(sys.executable)
 MODELS = f"{PYTHON} -m benchmarks.run --device cuda --random-weights"
+RANDOM_SEEDS = {"maps": 5000, "programs": 500}
 LEAST_SPEEDUP = 2  # over plain AOTInductor at batch 1, in geometric mean
 
 
@@ -41,10 +42,13 @@ def commands(options, scratch):
                 choice = f"--dtype {dtype} --batch {batch} --output {scratch}/{dtype}-{batch}"
                 together[f"{dtype}-batch{batch}"] = f"{MODELS} {choice} --contenders tc --rounds 1 --jobs 3"
     if "cases" in options.checks:
-        for file in ("core", "reported"):
+        for file in ("core", "reported", "found", "rewrites", "deployed"):
             together[f"cases-{file}"] = f"{PYTHON} tests/cases/casekit.py --device cuda tests/cases/{file}.py"
     if "tests" in options.checks:
         together["tests"] = f"{PYTHON} -m pytest -q -m gpu -n {max(1, jobs // 3)} --tb=short --show-capture=no"
+    for kind in RANDOM_SEEDS.keys() & options.checks:
+        seeds = f"0 {RANDOM_SEEDS[kind]}"
+        together[kind] = f"{PYTHON} -m tests.compiler.fuzz {seeds} cuda --kind {kind} --jobs {max(1, jobs // 2)}"
     if "memcheck" in options.checks:
         for dtype in ("float32", "bfloat16"):
             runs = (memcheck(sample, dtype, scratch) for sample in ("mlp", "cnn", "transformer"))
