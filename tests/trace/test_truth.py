@@ -162,3 +162,19 @@ def test_each_call_of_a_repeated_region_has_its_own_handles(traced):
     assert len({launch.handle for launch in launches}) == 3
     assert Counter(launch.name for launch in launches).most_common(1)[0][1] == 3
     assert {record.line(launch).text for launch in launches} == {"return torch.tanh(x @ weight)"}
+
+
+def test_copies_made_for_control_flow_have_its_line(traced):
+    class Model(nn.Module):
+        def forward(self, x, y, count):
+            def swap(i, a, b):
+                return i + 1, b.clone(), a.clone()
+
+            _, a, b = torch.while_loop(lambda i, a, b: i < count, swap, (torch.tensor(0), x, y))
+            c = torch.cond(count > 1, lambda: a.clone(), lambda: torch.tensor([1.0, 2.0, 3.0]))
+            torch.cond(count > 2, lambda: y.add_(1).sum(), lambda: b.sum())
+            return a, b, c
+
+    _, record = traced((Model(), (torch.randn(3), torch.randn(3), torch.tensor(3))))
+    assert [launch.key for launch in record.launches if record.line(launch) is None] == []
+    assert {record.line(launch).file for launch in record.launches} == {__file__}

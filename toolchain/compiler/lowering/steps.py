@@ -52,9 +52,15 @@ def _is_dense(buffer: Buffer) -> bool:
 
 class _Region:
     def __init__(
-        self, lowered: Lowered, graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Destination]
+        self,
+        lowered: Lowered,
+        graph: Graph,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Destination],
+        control: Node | None = None,
     ) -> None:
-        self.lowered = lowered
+        """`control` is the branch or the loop that `graph` is a body of."""
+        self.lowered, self.control = lowered, control
         self.graph = expand(graph, lowered.names, lowered.target)
         self.roots, self.users = choose_roots(self.graph), self.graph.users()
         self.homes: dict[Node, Buffer] = dict(zip(self.graph.inputs, inputs, strict=True))
@@ -74,6 +80,8 @@ class _Region:
         return Values(self.homes, self.skipped)
 
     def copy(self, source: Node | Buffer, to: Destination, owner: Node) -> None:
+        if self.control is not None and isinstance(owner.op, g.Input | g.Constant):
+            owner = self.control  # a body only hands this value on, so no operator in it accounts for the copy
         if 0 not in source.shape:
             self.steps.append(kernels.copy(self.values(), source, to, owner))
 
@@ -174,10 +182,12 @@ class _Region:
             self.steps.append(kernels.copy(self.values(), node, allocate, node))
         return made[0]
 
-    def nested(self, graph: Graph, inputs: Sequence[Buffer], results: Sequence[Buffer]) -> tuple[Step, ...]:
+    def nested(
+        self, control: Node, graph: Graph, inputs: Sequence[Buffer], results: Sequence[Buffer]
+    ) -> tuple[Step, ...]:
         """Results are contiguous in the shape that this region gives them."""
         outputs = [Destination(b, shapes.dense_strides(output.node.shape)) for b, output in zip(results, graph.outputs)]
-        return _Region(self.lowered, graph, inputs, outputs).run()
+        return _Region(self.lowered, graph, inputs, outputs, control).run()
 
     def lower_multi_result(self, node: Node, op: g.MultiResult) -> list[Buffer]:
         temporary = self.lowered.temporary
@@ -188,13 +198,15 @@ class _Region:
             predicate = temporary(op.test.outputs[0].node.type)
             # A trip updates the carried values as a call updates the state.
             body = replace(op.body, outputs=(), updates=tuple(zip(op.body.inputs, op.body.results())))
-            test = self.nested(op.test, inputs, [predicate])
-            self.steps.append(plan.Loop(predicate, test, self.nested(body, inputs, [])))
+            test = self.nested(node, op.test, inputs, [predicate])
+            self.steps.append(plan.Loop(predicate, test, self.nested(node, body, inputs, [])))
             return carried
         results = [temporary(kind) for kind in op.results]
         if isinstance(op, g.Cond):
-            then = (*self.nested(op.then, operands[1:], results), *(plan.SetSize(s, a) for s, a, _ in op.sizes))
-            other = (*self.nested(op.otherwise, operands[1:], results), *(plan.SetSize(s, b) for s, _, b in op.sizes))
+            then = self.nested(node, op.then, operands[1:], results)
+            then += tuple(plan.SetSize(symbol, size) for symbol, size, _ in op.sizes)
+            other = self.nested(node, op.otherwise, operands[1:], results)
+            other += tuple(plan.SetSize(symbol, size) for symbol, _, size in op.sizes)
             self.steps.append(plan.Branch(operands[0], then, other))
         else:
             assert isinstance(op, g.Fallback)
