@@ -151,8 +151,11 @@ def attention(
     q, k, v = (c.expand(x, (*batch, *x.shape[-2:])) for x in (q, k, v))
     k, v = c.fit(k, (*batch, keys, depth)), c.fit(v, (*batch, keys, v.shape[-1]))
     compute = q.dtype.compute
+    if depth == 0:  # every score is an empty sum, whatever the scale, and one column of zeros gives the same
+        q, k = (c.full(0, x.dtype, (*x.shape[:-1], 1)) for x in (q, k))
+        scale = 1.0
     if scale is None:
-        scale = 1 / math.sqrt(depth or 1) if isinstance(depth, int) else c.pointwise("rsqrt", c.tensor(depth, compute))
+        scale = 1 / math.sqrt(depth) if isinstance(depth, int) else c.pointwise("rsqrt", c.tensor(depth, compute))
     if not isinstance(scale, int | float):
         q, scale = c.cast(c.times(c.cast(q, compute), scale), q.dtype), 1.0
     if mask is not None:
