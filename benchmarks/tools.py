@@ -18,7 +18,7 @@ import torch
 import toolchain
 from benchmarks.models import make
 from toolchain.compiler import driver
-from toolchain.compiler.export import export
+from toolchain.compiler.export.origins import OriginFinder
 from toolchain.compiler.frontend import stacks
 from toolchain.compiler.passes.history import History
 from toolchain.trace.record.folder import Trace
@@ -26,7 +26,8 @@ from toolchain.trace.record.record import Provenance
 
 # Walking and parsing stacks, the pass history, the record with its proof, and the trace folder's contents.
 PROVENANCE_WORK = (
-    (export, "_model_frames"),
+    (OriginFinder, "stack"),
+    (OriginFinder, "module_in_body"),
     (stacks, "describe"),
     (History, "begin"),
     (History, "after"),

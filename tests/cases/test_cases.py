@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 with mock.patch.object(sys, "path", [str(Path(__file__).parent), *sys.path]):
-    casekit, *_ = map(importlib.import_module, ("casekit", "core", "reported", "found"))
+    casekit, *_ = map(importlib.import_module, ("casekit", "core", "reported", "found", "rewrites", "deployed"))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -19,8 +19,9 @@ from torch.utils import _pytree as pytree
 
 import toolchain
 from tests.frontend.reference import Evaluated
+from toolchain.compiler.export.examples import resized
 from toolchain.compiler.sources import huggingface
-from toolchain.compiler.sources.input_specs import DynamicSpec, InputSpec, resized
+from toolchain.compiler.sources.input_specs import DynamicSpec, InputSpec
 from toolchain.compiler.sources.load import export_example
 
 TOLERANCE = 1e-4  # relative L2 error

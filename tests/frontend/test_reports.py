@@ -1,5 +1,6 @@
 """What the front end says about a model: origins, stacks, signatures and refusals."""
 
+import re
 from collections import namedtuple
 
 import pytest
@@ -12,7 +13,7 @@ from tests.support import Function
 from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.ir import graph as g
-from toolchain.errors import UnsupportedError
+from toolchain.errors import BuildError, UnsupportedError
 from toolchain.trace.record.origins import Fate
 
 Pair = namedtuple("Pair", "low high")
@@ -142,3 +143,101 @@ def test_tied_weights_are_stored_once():
     model[1].weight = model[0].weight
     graph = import_program(exported(model, torch.ones(4))).graph
     assert sum(isinstance(node.op, g.Constant) for node in graph.nodes) == 1
+
+
+class Marked(nn.Module):
+    """Adds its own number, by which a test finds it in the graph."""
+
+    def __init__(self, number):
+        super().__init__()
+        self.number = number
+
+    def forward(self, x):
+        return x + self.number
+
+
+class Sliced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(Marked(k)) for k in range(4))
+        self.chain = nn.Sequential(*map(Marked, range(4, 7)))
+        self.first = self.second = Marked(7)
+
+    def forward(self, x):
+        for block in (*self.blocks[1:3], *self.blocks[::-1][:1], *self.chain[1:]):
+            x = block(x)
+        return self.second(self.first(self.chain[:1](x)))
+
+
+class Branching(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.yes, self.no, self.step = nn.Sequential(Marked(base)), Marked(base + 1), Marked(base + 2)
+
+    def forward(self, x):
+        def inner(x):
+            return torch.while_loop(lambda x: x.sum() < 0, lambda x: (self.step(x),), (self.no(x),))[0]
+
+        return torch.cond(x.sum() > 0, lambda x: self.yes(x), inner, (x,))
+
+
+def modules_by_number(program):
+    adds = (node for node in import_program(program).pre_grad if node.op == "aten.add.Tensor")
+    return [(int(node.arguments.rpartition(", ")[2]), node.module) for node in adds]
+
+
+@pytest.mark.parametrize("own_export", [True, False])
+def test_module_paths_lead_through_slices(own_export):
+    call = Sliced(), (torch.ones(2),)
+    assert modules_by_number(export_program(call) if own_export else torch.export.export(*call)) == [
+        *[(1, "blocks.1.0"), (2, "blocks.2.0"), (3, "blocks.3.0")],
+        *[(5, "chain.1"), (6, "chain.2"), (4, "chain.0")],
+        *[(7, "first"), (7, "second")],
+    ]
+
+
+@pytest.mark.parametrize("how", ["plain", "with a shared module", "strict"])
+def test_module_paths_reach_into_branches_and_loops(how):
+    model = nn.Sequential(Branching(0), Branching(3), *[nn.ReLU()] * (2 if how == "with a shared module" else 1))
+    call = model, (torch.ones(2),)
+    found = modules_by_number(torch.export.export(*call, strict=True) if how == "strict" else export_program(call))
+    assert found == list(enumerate(["0.yes.0", "0.no", "0.step", "1.yes.0", "1.no", "1.step"]))
+
+
+def test_a_loop_whose_condition_writes_is_told_where_and_what_to_do():
+    def count(x, calls):
+        def going(x):
+            calls.add_(1)
+            return x.sum() < 9
+
+        return torch.while_loop(going, lambda x: (x * 2,), (x,))
+
+    with pytest.raises(BuildError, match=r"(?s)condition.*compute the new value in the (loop's )?body") as raised:
+        import_program(exported(count, torch.ones(2), torch.zeros(2)))
+    assert "calls.add_(1)" in str(raised.value) or "torch.while_loop" in str(raised.value)
+
+
+@pytest.mark.parametrize("other", [lambda x: x.view(torch.int32), torch._neg_view])
+def test_a_write_to_memory_that_is_read_in_two_ways_names_both_buffers(other):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a = nn.Buffer(torch.ones(2))
+            self.register_buffer("b", other(self.a))
+
+        def forward(self, x):
+            return self.a.add_(x) + self.b
+
+    with pytest.raises(UnsupportedError, match="it writes to a, whose memory b reads"):
+        import_program(exported(Model(), torch.ones(2)))
+
+
+def test_a_check_on_sizes_is_written_in_the_users_names():
+    def scaled(x):
+        torch._check(x.shape[0] ** 0.5 < 7.5)
+        return x * 2
+
+    program = import_program(exported(scaled, torch.ones(4), dynamic=({0: torch.export.Dim("rows")},)))
+    messages = [node.op.message for node in program.graph.nodes if isinstance(node.op, g.Assert | g.Check)]
+    assert messages
+    assert all("rows" in text and not re.search(r"ToFloat|FloatPow|\bs\d+", text) for text in messages), messages

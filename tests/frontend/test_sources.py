@@ -1,5 +1,8 @@
 """SOURCE and the options that shape it."""
 
+import re
+import zipfile
+
 import pytest
 import torch
 
@@ -159,3 +162,22 @@ def test_a_hugging_face_folder_is_found_under_home_or_reported(tmp_path, monkeyp
     config = transformers.BertConfig(hidden_size=8, num_hidden_layers=0, num_attention_heads=2, vocab_size=64)
     transformers.BertModel(config).save_pretrained(tmp_path / "bert")
     assert load_model("hf:~/bert")[0].model.config.vocab_size == 64
+
+
+@pytest.mark.parametrize("version", ["5.1", "8.2"])
+def test_a_program_saved_in_an_older_format_must_be_exported_again(tmp_path, version):
+    with zipfile.ZipFile(tmp_path / "old.pt2", "w") as archive:
+        archive.writestr("version", version)
+        for name in ("exported_program.json", "state_dict.pt", "constants.pt", "example_inputs.pt"):
+            archive.writestr(f"serialized_{name}", "{}")
+    with pytest.raises(BuildError, match=r"(?s)saved by PyTorch 2.7 or earlier.*Export and save the model again"):
+        load_source(str(tmp_path / "old.pt2"))
+
+
+def test_a_program_saved_under_another_schema_must_be_exported_again(tmp_path):
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)), tmp_path / "new.pt2")
+    with zipfile.ZipFile(tmp_path / "new.pt2") as new, zipfile.ZipFile(tmp_path / "old.pt2", "w") as old:
+        for name in new.namelist():
+            old.writestr(name, re.sub(rb'"major": ?\d+', b'"major": 3', new.read(name)))
+    with pytest.raises(BuildError, match=r"(?s)saved by another release of PyTorch.*Export and save the model again"):
+        load_source(str(tmp_path / "old.pt2"))

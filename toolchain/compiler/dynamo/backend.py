@@ -20,7 +20,9 @@ import toolchain
 from toolchain.compiler.codegen.build import cache
 from toolchain.compiler.dynamo.capture import capture
 from toolchain.compiler.dynamo.partition import Part, partition
+from toolchain.compiler.frontend.core.functionalize import stored_data
 from toolchain.compiler.frontend.stacks import parse_stack
+from toolchain.compiler.frontend.torch_internals import private
 from toolchain.compiler.options import as_path
 from toolchain.errors import BuildError, InputError, RunError, UnsupportedError
 from toolchain.runtime.model import Model
@@ -179,7 +181,7 @@ class _Graph:
 
     def _title(self) -> str:
         """The file, function and line at which the graph starts."""
-        stacks = (parse_stack(node.meta.get("stack_trace") or "") for node in self.part.module.graph.nodes)
+        stacks = (parse_stack(node.stack_trace or "") for node in self.part.module.graph.nodes)
         frame = next((stack[0] for stack in stacks if stack), None)
         words = re.findall(r"\w+", f"{Path(frame.file).stem} {frame.function}") if frame else ["graph"]
         return "-".join([*words, *([str(frame.line)] if frame else [])])[-120:]
@@ -191,10 +193,11 @@ def _digest(exported: ExportedProgram, options: Mapping[str, Any]) -> str:
     values = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
     layouts = [(x.stride(), x.device) if isinstance(x, torch.Tensor) else x for x in values]
     plain = sorted((name, value) for name, value in options.items() if not callable(value))
-    digest.update(repr((str(exported), layouts, getattr(exported, "_guards_code", None), plain)).encode())
+    digest.update(repr((str(exported), layouts, private(exported, "_guards_code"), plain)).encode())
     for tensor in (*exported.state_dict.values(), *exported.constants.values()):
         if isinstance(tensor, torch.Tensor):
-            digest.update(tensor.detach().resolve_conj().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            data = stored_data(tensor.detach()).cpu().contiguous()
+            digest.update(data.view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()[:12]
 
 

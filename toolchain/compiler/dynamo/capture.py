@@ -51,7 +51,7 @@ class _Traced(torch.nn.Module):
 def _dynamic_shape(x: Input, sizes: bool, numbers: bool) -> Any:
     if isinstance(x.dynamic, bool):
         return Dim.AUTO if x.dynamic and numbers else None
-    return dict.fromkeys(x.dynamic, Dim.AUTO) if x.dynamic and sizes else None
+    return dict.fromkeys(x.dynamic, Dim.AUTO(min=1)) if x.dynamic and sizes else None  # Dynamo compiles 0 apart
 
 
 def _example(x: Any) -> Any:

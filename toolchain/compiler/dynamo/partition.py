@@ -17,7 +17,10 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
+from toolchain.compiler.frontend.torch_internals import UntestedTorchError
 from toolchain.errors import UnsupportedError
+
+_STATIC_MARK = "_dynamo_static_input_type"
 
 
 @dataclass(frozen=True)
@@ -85,13 +88,22 @@ def _name(node: fx.Node, taken: Sequence[str]) -> str:
     return name if usable else node.name
 
 
+def _is_marked_static(node: fx.Node) -> bool:
+    """Whether Dynamo has marked an input as a tensor that a module holds."""
+    marked = torch.empty(0)
+    torch._dynamo.mark_static_address(marked)
+    if _STATIC_MARK not in torch._dynamo.utils._extract_tensor_dict(marked):
+        raise UntestedTorchError(f"Dynamo's mark {_STATIC_MARK}")
+    return _STATIC_MARK in node.meta.get("tensor_dict", {})  # tensors that are not arguments have no such entry
+
+
 def _describe(node: fx.Node, name: str, example: Any) -> Input:
     fake = _value(node)
     if not isinstance(fake, torch.Tensor):
         return Input(name, isinstance(fake, torch.SymInt) and not fake.node.expr.is_number, False, False, False)
     dims = tuple(d for d, n in enumerate(fake.shape) if isinstance(n, torch.SymInt) and not n.node.expr.is_number)
     is_parameter = isinstance(example, torch.nn.Parameter)
-    held = is_parameter or "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
+    held = is_parameter or _is_marked_static(node)
     counted = isinstance(example, torch.Tensor) and not example.is_inference()
     return Input(name, dims, held and counted and not dims, is_parameter, fake.requires_grad)
 
@@ -147,6 +159,10 @@ def partition(
 ) -> Callable[..., Any]:
     """A function that does what `module` does, by one call of what `compile_part` gives."""
     nodes = list(module.graph.nodes)
+    for node, example in zip(module.graph.find_nodes(op="placeholder"), examples):
+        for key in ("example_value", "tensor_dict") if isinstance(example, torch.nn.Parameter) else ("example_value",):
+            if isinstance(example, torch.Tensor) and key not in node.meta:
+                raise UntestedTorchError(f"the entry {key} of a Dynamo node's meta")
     if not any(map(_computes, nodes)):
         return module.forward
     sharers = Counter(_owner(node) for node in nodes[-1].all_input_nodes)

@@ -8,27 +8,22 @@ on, so the module is refused only if `trials` find that one does.
 import contextlib
 import inspect
 import re
-import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.export._trace
 from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-from torch.nn.modules.module import register_module_buffer_registration_hook
 
+from toolchain.compiler.export import patches
 from toolchain.compiler.export.lost_state_check import BufferName, Trials
 from toolchain.compiler.export.module_snapshot import Change, Snapshot
 from toolchain.compiler.frontend.core.symbols import SYMBOLIC
-from toolchain.compiler.frontend.stacks import is_pytorchs
+from toolchain.compiler.frontend.export_notes import ASSIGNMENT_NAME
 from toolchain.errors import UnsupportedError
 
-ASSIGNMENT = "copy__default"  # what export's own assignments are called
-_DATA: Any = torch._C.TensorBase.data
 _CALLS, _LONGEST_QUEUE = 3, 16  # a value may have to pass through a queue before it shows
 
 
@@ -71,12 +66,6 @@ class Effects:
         modules = set(self.module.modules())
         started: list[Snapshot] = []
         places: dict[BufferName, fx.Node] = {}
-        exports_own: list[dict[str, str]] = []
-        register = torch.export._trace.register_buffer_assignment_hook
-
-        def registering(root: torch.nn.Module, assigned: dict[str, str]) -> Any:
-            exports_own.append(assigned)
-            return stack.enter_context(register(root, assigned))
 
         def assigning(owner: torch.nn.Module, name: str, value: Any) -> None:
             if started and owner in modules and value is not None:  # an unused node learns the line and the module
@@ -86,16 +75,13 @@ class Effects:
             start = started.pop()
             if not started:
                 self.changes = [c for c in start.changes() if not str(c.attribute).startswith("_flat_weight")]
-                for assigned in exports_own:
-                    assigned.clear()
                 _append_assignments(self.kept, places)
 
         with contextlib.ExitStack() as stack:
             stack.callback(self.before.restore)
             for context in (
-                mock.patch.object(torch.export._trace, "register_buffer_assignment_hook", registering),
-                mock.patch.object(torch.Tensor, "data", property(_get_data, _set_data)),
-                register_module_buffer_registration_hook(assigning),
+                patches.reported_buffer_assignments(assigning),
+                patches.traced_data_attribute(),
                 self.module.register_forward_pre_hook(lambda m, _: started.append(Snapshot(m)), prepend=True),
                 self.module.register_forward_hook(finish),
             ):
@@ -134,29 +120,12 @@ def _append_assignments(changes: Sequence[Change], places: Mapping[BufferName, f
         names = [node for node in graph.find_nodes(op="placeholder") if _is_alias(node.meta.get("val"), c.old)]
         target = max(names, key=lambda node: len(node.users))  # a module may be registered under several names
         value.meta |= {key: place[key] for key in ("stack_trace", "nn_module_stack") if key in place}
-        node = graph.create_node("call_function", torch.ops.aten.copy_.default, (target, value), name=ASSIGNMENT)
+        node = graph.create_node("call_function", torch.ops.aten.copy_.default, (target, value), name=ASSIGNMENT_NAME)
         node.meta = dict(value.meta)
 
 
 def _is_alias(x: Any, other: torch.Tensor) -> bool:
     return isinstance(x, torch.Tensor) and _storage(x) == _storage(other)
-
-
-def _memory(x: torch.Tensor) -> str:
-    """As text, since comparing dynamic sizes would leave conditions on them."""
-    return repr((x.dtype, x.shape, x.stride(), x.storage_offset(), _storage(x)))
-
-
-def _get_data(x: torch.Tensor) -> Any:
-    """Export loses track of `x.data`."""
-    return _DATA.__get__(x) if is_pytorchs(sys._getframe(1).f_code.co_filename) else x.detach()
-
-
-def _set_data(x: torch.Tensor, value: torch.Tensor) -> None:
-    if is_pytorchs(sys._getframe(1).f_code.co_filename):
-        _DATA.__set__(x, value)
-    elif _memory(x) != _memory(value):
-        raise RuntimeError("export does not record an assignment to .data; write in place, with copy_")
 
 
 def _place(change: Change) -> str:

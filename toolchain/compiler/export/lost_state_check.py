@@ -10,15 +10,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from toolchain.compiler.export.module_snapshot import Snapshot
-from toolchain.compiler.export.size_one_branches import same_result
+from toolchain.compiler.export.examples import same_result
+from toolchain.compiler.export.module_snapshot import Snapshot, TensorCopier, storages
+from toolchain.compiler.frontend.torch_internals import private
 
 BufferName = tuple[torch.nn.Module, str]
-
-
-def _storages(tree: Any) -> set[StorageWeakRef]:
-    tensors = (x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor) and x.layout is torch.strided)
-    return {StorageWeakRef(x.untyped_storage()) for x in tensors}
 
 
 class _Flow(TorchDispatchMode):
@@ -28,15 +24,16 @@ class _Flow(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
+        private(TorchDispatchMode, "supports_higher_order_operators")
         self.current: set[StorageWeakRef] = set()
         self.earlier: set[StorageWeakRef] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.__name__.partition(".")[0]
         if not (name.startswith("new_") or name.endswith("_like")):
-            read, written = _storages([args, kwargs]), _storages(result)
+            read, written = storages([args, kwargs]), storages(result)
             for marked in (self.current, self.earlier):
-                if name in ("zero_", "fill_", "copy_") and marked.isdisjoint(_storages(args[1:])):
+                if name in ("zero_", "fill_", "copy_") and marked.isdisjoint(storages(args[1:])):
                     marked -= written
                 elif not marked.isdisjoint(read):
                     marked |= written
@@ -67,7 +64,7 @@ class Trials:
         """A trial ends where eager does not take its data."""
         try:
             with torch.no_grad(), torch.random.fork_rng(devices=[]), contextlib.suppress(Exception):
-                self.before.copy_tensors()
+                self.before.copy_tensors(TensorCopier())
                 yield
         finally:
             self.before.restore()
@@ -101,12 +98,12 @@ class Trials:
         """Whether an input reaches a later call's results by way of something that is not kept."""
         flow, reached = _Flow(), False
         with self._attempt():
-            lasting = _storages(Snapshot(self.module).tensors)  # writes to these are kept
+            lasting = storages(Snapshot(self.module).tensors)  # writes to these are kept
             for args, kwargs in self._inputs(_unvaried):
-                flow.current = _storages([args, kwargs])
+                flow.current = storages([args, kwargs])
                 with flow:
                     results = self.module(*args, **kwargs)
                 state = [owner._buffers[name] for owner, name in self.kept]
-                reached |= not flow.earlier.isdisjoint(_storages([results, args, kwargs, state]))
-                flow.earlier = (flow.earlier | flow.current) - lasting - _storages(state)
+                reached |= not flow.earlier.isdisjoint(storages([results, args, kwargs, state]))
+                flow.earlier = (flow.earlier | flow.current) - lasting - storages(state)
         return reached

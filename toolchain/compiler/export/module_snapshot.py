@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
 
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 _COLLECTIONS = (OrderedDict, dict, list, deque, set)
@@ -88,15 +90,33 @@ def _is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and isinstance(old, _PLAIN) and old == new)
 
 
-def _copied(x: Any, copies: dict[int, Any], memo: dict[int, Any]) -> Any:
-    """`x` with copies for its tensors. They share memory as the originals do."""
-    if isinstance(x, tuple):
-        items = [_copied(item, copies, memo) for item in x]
-        return x if all(map(operator.is_, items, x)) else getattr(x, "_make", type(x))(items)
-    if isinstance(x, torch.Tensor) and id(x) not in copies:
-        plain = copy.deepcopy(x.detach(), memo)
-        copies[id(x)] = torch.nn.Parameter(plain, False) if isinstance(x, torch.nn.Parameter) else plain
-    return copies.get(id(x), x)
+def storages(tree: object) -> set[StorageWeakRef]:
+    """Returns the storages of the dense tensors in a pytree."""
+    tensors = (x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor) and x.layout is torch.strided)
+    return {StorageWeakRef(x.untyped_storage()) for x in tensors}
+
+
+class TensorCopier:
+    """Copies tensors, also inside tuples. Each is copied once, and the copies share memory as the originals do."""
+
+    def __init__(self, copies_parameters: bool = True) -> None:
+        self._copies_parameters = copies_parameters
+        self._copies: dict[int, torch.Tensor] = {}
+        self._memo: dict[int, object] = {}
+
+    def __call__(self, x: Any) -> Any:
+        if isinstance(x, tuple):
+            items = list(map(self, x))
+            if all(map(operator.is_, items, x)):
+                return x
+            return type(x)(*items) if pytree.is_namedtuple_instance(x) else type(x)(items)
+        is_parameter = isinstance(x, torch.nn.Parameter)
+        if not isinstance(x, torch.Tensor) or (is_parameter and not self._copies_parameters):
+            return x
+        if id(x) not in self._copies:
+            plain = copy.deepcopy(x.detach(), self._memo)
+            self._copies[id(x)] = torch.nn.Parameter(plain, requires_grad=False) if is_parameter else plain
+        return self._copies[id(x)]
 
 
 class Snapshot:
@@ -141,12 +161,10 @@ class Snapshot:
         for held, _ in list(self._altered()):
             _refill(held.container, held.entries)
 
-    def copy_tensors(self) -> None:
+    def copy_tensors(self, copier: TensorCopier) -> None:
         """Until `restore`, the module holds copies of its tensors."""
-        copies: dict[int, Any] = {}
-        memo: dict[int, Any] = {}
         for held in self._held:
             if not isinstance(held.container, tuple | set):
-                entries = {key: _copied(item, copies, memo) for key, item in held.entries.items()}
+                entries = {key: copier(item) for key, item in held.entries.items()}
                 if not all(map(operator.is_, entries.values(), held.entries.values())):
                     _refill(held.container, entries)

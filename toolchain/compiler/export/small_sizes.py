@@ -1,144 +1,198 @@
-"""Finds models that take another Python branch when a dynamic size is 1.
+"""Finds the dynamic sizes of 0 and 1 at which the exported graph does not compute what the model does.
 
-Export traces as if each dynamic size were at least 2, and records no guard for `if n == 1`. Many such branches are
-short cuts that change nothing, like skipping the causal mask of a single token. So where the model has one, eager and
-the exported graph both run at that size, which is refused only if they differ.
+Export traces as if each dynamic size were at least 2. It records no guard for `if n == 1`, and it turns `max(n, 1)`
+into `n`. Many such branches are short cuts that change nothing, like skipping the causal mask of a single token. So
+eager and the exported graph both run at the size in doubt, which is refused only if they differ.
 """
 
 import contextlib
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from types import MethodType
+from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
-from unittest import mock
 
+import sympy
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 
-from toolchain.compiler.export.module_snapshot import Snapshot
-from toolchain.compiler.frontend.stacks import is_pytorchs
-from toolchain.compiler.sources.input_specs import resized
+from toolchain.compiler.export.examples import Arguments, resized, same_result
+from toolchain.compiler.export.module_snapshot import Snapshot, TensorCopier, storages
+from toolchain.compiler.frontend.export_notes import RefusedSize
+from toolchain.compiler.frontend.guards import size_range
 
-REFUSED = "tc_refused_sizes"  # a key of the graph module's meta: {symbols that must not all be 1: the branch's place}
+SymbolValues = Mapping[sympy.Symbol, int]
 
 
-class Branch(NamedTuple):
-    condition: Any
+class _Branch(NamedTuple):
+    condition: SymNode
     taken: bool
     place: str
 
 
-@contextlib.contextmanager
-def recording_branches() -> Iterator[list[Branch]]:
-    branches: list[Branch] = []
-    decide = torch.SymBool.__bool__
+@dataclass
+class BranchLog:
+    """The Python branches on sizes that the model took during one trace."""
 
-    def recorded(condition: torch.SymBool) -> Any:
-        frame = sys._getframe(1)
-        if frame.f_code is torch.SymInt.__bool__.__code__:  # `if n - 1`
-            frame = sys._getframe(2)
-        file = frame.f_code.co_filename
-        if not is_pytorchs(file) and condition.node.hint is not None:
-            branches.append(Branch(condition.node, bool(condition.node.hint), f"{file}:{frame.f_lineno}"))
-        return MethodType(decide, condition)
+    branches: list[_Branch] = field(default_factory=list)
 
-    # A property has returned before PyTorch decides, so PyTorch still sees which frame asked.
-    with mock.patch.object(torch.SymBool, "__bool__", property(recorded)):
-        yield branches
+    def record(self, condition: torch.SymBool, frame: FrameType) -> None:
+        if condition.node.hint is not None:
+            place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            self.branches.append(_Branch(condition.node, bool(condition.node.hint), place))
 
+    def changed_by_ones(self, example: SymbolValues) -> dict[frozenset[sympy.Symbol], str]:
+        """Returns the sets of symbols that send a branch the other way when they are 1, with the branch's place."""
+        found: dict[frozenset[sympy.Symbol], str] = {}
+        for condition, taken, place in dict.fromkeys((b.condition.expr, b.taken, b.place) for b in self.branches):
+            symbols = sorted(condition.free_symbols & example.keys(), key=str)
+            for ones in (*([symbol] for symbol in symbols), symbols):
+                with contextlib.suppress(ZeroDivisionError):
+                    if ones and condition.subs({**example, **dict.fromkeys(ones, 1)}) == (not taken):
+                        found.setdefault(frozenset(ones), place)
+        return found
 
-def _in_eager(module: torch.nn.Module, examples: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The last results and inputs, and the buffers, after calls that leave no trace."""
-    before, copies = Snapshot(module), {id(x): x.clone() for x in module.buffers()}
-    try:
-        for owner in module.modules():
-            owner._buffers.update({name: copies.get(id(x)) for name, x in owner._buffers.items()})
-        for args, kwargs in pytree.tree_map_only(torch.Tensor, torch.clone, examples):
-            found = pytree.tree_leaves([module(*args, **kwargs), args, kwargs])
-        return found, dict(module.named_buffers(remove_duplicate=False))
-    finally:
-        before.restore()
+    def possible_tests_for_zero(self) -> list[str]:
+        """Returns the places of the constant conditions. A size is a positive symbol, so `n == 0` is just False."""
+        return list(dict.fromkeys(b.place for b in self.branches if not b.condition.expr.free_symbols))
 
 
-class _Unchecked(fx.Interpreter):
-    """Runs a graph without its checks on sizes. Those that the model itself asks for, tc makes in any case."""
+class _Outcome(NamedTuple):
+    """What is left after some calls."""
 
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+    values: list[object]  # the last call's results and inputs
+    buffers: Mapping[str, torch.Tensor]
+
+
+class _WithoutSizeChecks(fx.Interpreter):
+    """Runs a graph without its checks on sizes. tc makes those that the model itself asks for in any case."""
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None if target is torch.ops.aten._assert_scalar.default else target(*args, **kwargs)
 
 
-def _as_exported(exported: ExportedProgram, examples: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    specs, weights = exported.graph_signature.input_specs, exported.state_dict | exported.constants
-    buffers = {str(s.target): weights[str(s.target)].clone() for s in specs if s.kind is InputKind.BUFFER}
-    weights |= buffers
-    for example in examples:
-        given = pytree.tree_map_only(torch.Tensor, torch.clone, pytree.tree_leaves(example))
-        rest = iter(given)
-        inputs = [next(rest) if s.kind is InputKind.USER_INPUT else weights[str(s.target)] for s in specs]
-        found = [*_Unchecked(exported.graph_module).run(*inputs), *given]
-    return found, buffers
+def _written_values(node: fx.Node) -> Iterator[object]:
+    if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+        parameters = node.target._schema.arguments
+        given = dict(zip((parameter.name for parameter in parameters), node.args)) | node.kwargs
+        for parameter in parameters:
+            if parameter.alias_info and parameter.alias_info.is_write:
+                yield fx.node.map_arg(given.get(parameter.name), lambda source: source.meta["val"])
 
 
-def same_result(ours: Any, theirs: Any) -> bool:
-    if not isinstance(theirs, torch.Tensor):
-        return bool(ours == theirs)
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-        return False
-    if not (theirs.is_floating_point() or theirs.is_complex()) or not theirs.numel():
-        return torch.equal(ours, theirs)
-    slack = 1e-4 if theirs.element_size() > 2 else 2e-2
-    typical = float(theirs.abs().nan_to_num(0, 0, 0).median())
-    return torch.allclose(ours, theirs, rtol=slack, atol=slack * typical, equal_nan=True)
+def _may_write_parameters(exported: ExportedProgram) -> bool:
+    for module in exported.graph_module.modules():
+        if isinstance(module, fx.GraphModule):
+            inputs = module.graph.find_nodes(op="placeholder")
+            if module is exported.graph_module:  # any input of a subgraph may be a parameter
+                inputs = [node for node in inputs if node.name in exported.graph_signature.inputs_to_parameters]
+            written = storages([value for node in module.graph.nodes for value in _written_values(node)])
+            if written & storages([node.meta.get("val") for node in inputs]):
+                return True
+    return False
 
 
-def _agree(module: torch.nn.Module, exported: ExportedProgram, *examples: Any) -> bool:
-    """A model with state is tried after another call too, since its first state may hide a branch."""
-    try:
+class _Comparison:
+    """Runs a module and its exported graph at other sizes, on copies of whatever they may write to."""
+
+    def __init__(self, module: torch.nn.Module, exported: ExportedProgram) -> None:
+        self.module, self.exported = module, exported
+        self.copies_parameters = _may_write_parameters(exported)
+
+    def _in_eager(self, calls: Sequence[Arguments]) -> _Outcome | None:
+        """Returns None if the model raises."""
+        before = Snapshot(self.module)
+        try:
+            before.copy_tensors(TensorCopier(self.copies_parameters))
+            for args, kwargs in pytree.tree_map_only(torch.Tensor, torch.clone, calls):
+                try:
+                    results = self.module(*args, **kwargs)
+                except Exception:
+                    return None
+            buffers = dict(self.module.named_buffers(remove_duplicate=False))
+            return _Outcome(pytree.tree_leaves([results, args, kwargs]), buffers)
+        finally:
+            before.restore()
+
+    def _as_exported(self, calls: Sequence[Arguments]) -> _Outcome | None:
+        """Returns None if the graph raises."""
+        specs, copy = self.exported.graph_signature.input_specs, TensorCopier(self.copies_parameters)
+        weights = {name: copy(x) for name, x in (self.exported.state_dict | self.exported.constants).items()}
+        interpreter = _WithoutSizeChecks(self.exported.graph_module)
+        for call in calls:
+            given = pytree.tree_map_only(torch.Tensor, torch.clone, pytree.tree_leaves(call))
+            remaining = iter(given)
+            inputs = [next(remaining) if s.kind is InputKind.USER_INPUT else weights[str(s.target)] for s in specs]
+            try:
+                results = interpreter.run(*inputs)
+            except Exception:
+                return None
+        buffers = {str(s.target): weights[str(s.target)] for s in specs if s.kind is InputKind.BUFFER}
+        return _Outcome([*results, *given], buffers)
+
+    def agree(self, *calls: Arguments, both_may_raise: bool) -> bool:
         with torch.no_grad():
             with torch.random.fork_rng(devices=[]):
-                want, kept = _in_eager(module, examples)
+                eager = self._in_eager(calls)
             with torch.random.fork_rng(devices=[]):
-                got, buffers = _as_exported(exported, examples)
-        pairs = [*zip(got, want, strict=True), *((x, kept[name]) for name, x in buffers.items() if name in kept)]
-        if not all(same_result(*pair) for pair in pairs):
+                graph = self._as_exported(calls)
+        if eager is None or graph is None:
+            return both_may_raise and eager is None and graph is None
+        names = graph.buffers.keys() & eager.buffers.keys()
+        if len(graph.values) != len(eager.values) or not all(map(same_result, graph.values, eager.values)):
             return False
-        again = len(examples) == 1 and any(x._version for x in buffers.values())
-        return not again or _agree(module, exported, exported.example_inputs, *examples)
-    except Exception:
-        return False
+        if not all(same_result(graph.buffers[name], eager.buffers[name]) for name in names):
+            return False
+        if len(calls) == 1 and any(x._version for x in graph.buffers.values()):
+            # The initial state may hide a branch, so a model with state is tried after another call too.
+            return self.agree(self.exported.example_inputs, *calls, both_may_raise=both_may_raise)
+        return True
 
 
-def _suspects(branches: Sequence[Branch], hints: Mapping[Any, int]) -> dict[frozenset[Any], str]:
-    """The sets of symbols that send a branch the other way when they are 1."""
-    found: dict[frozenset[Any], str] = {}
-    for condition, taken, place in dict.fromkeys((b.condition.expr, b.taken, b.place) for b in branches):
-        symbols = sorted(condition.free_symbols & hints.keys(), key=str)
-        for ones in (*([symbol] for symbol in symbols), symbols):
-            with contextlib.suppress(ZeroDivisionError):
-                if ones and condition.subs({**hints, **dict.fromkeys(ones, 1)}) == (not taken):
-                    found.setdefault(frozenset(ones), place)
-    return found
+def _input_shapes(exported: ExportedProgram) -> list[Sequence[int | torch.SymInt]]:
+    names = set(exported.graph_signature.user_inputs)
+    values = [node.meta["val"] for node in exported.graph.find_nodes(op="placeholder") if node.name in names]
+    return [value.shape for value in values if isinstance(value, torch.Tensor)]
 
 
-def mark_refused(module: torch.nn.Module, exported: ExportedProgram, branches: Sequence[Branch]) -> None:
-    users = set(exported.graph_signature.user_inputs)
-    fakes = [n.meta["val"] for n in exported.graph.find_nodes(op="placeholder") if n.name in users]
-    shapes: list[Any] = [fake.shape for fake in fakes if isinstance(fake, torch.Tensor)]
-    sizes = [extent.node for shape in shapes for extent in shape if isinstance(extent, torch.SymInt)]
-    hints = {s: int(size.shape_env.backed_var_to_val[s]) for size in sizes for s in size.expr.free_symbols}
-    lowest = {s: exported.range_constraints[s].lower if s in exported.range_constraints else 0 for s in hints}
-    refused: dict[frozenset[Any], str] = {}
-    exported.graph_module.meta[REFUSED] = refused
-    for ones, place in _suspects(branches, hints).items():
-        # Export states 2 as the minimum of some sizes that may be 1.
-        if any(lowest[symbol] > 2 for symbol in ones) or any(fewer < ones for fewer in refused):
-            continue
-        values = hints | dict.fromkeys(ones, 1)
-        wanted = iter([int(n.node.expr.subs(values)) if isinstance(n, torch.SymInt) else n for n in s] for s in shapes)
-        leaves, structure = pytree.tree_flatten(exported.example_inputs)
-        leaves = [resized(x, next(wanted)) if isinstance(x, torch.Tensor) else x for x in leaves]
-        if not _agree(module, exported, pytree.tree_unflatten(leaves, structure)):
-            refused[ones] = place
+def _example_at(exported: ExportedProgram, sizes: SymbolValues) -> Arguments:
+    shapes = iter(_input_shapes(exported))
+
+    def at_sizes(x: torch.Tensor) -> torch.Tensor:
+        return resized(x, [n if isinstance(n, int) else int(n.node.expr.subs(sizes)) for n in next(shapes)])
+
+    return pytree.tree_map_only(torch.Tensor, at_sizes, exported.example_inputs)
+
+
+def _may_index_out_of_range_on_gpu(call: Arguments) -> bool:
+    """Indices into a tensor that was emptied would fail an assertion in a kernel, which ends the CUDA context."""
+    tensors = [x for x in pytree.tree_leaves(call) if isinstance(x, torch.Tensor)]
+    return any(x.is_cuda and x.numel() and x.dtype in (torch.int32, torch.int64) for x in tensors)
+
+
+def find_refused_sizes(module: torch.nn.Module, exported: ExportedProgram, log: BranchLog) -> tuple[RefusedSize, ...]:
+    dynamic = [extent.node for shape in _input_shapes(exported) for extent in shape if isinstance(extent, torch.SymInt)]
+    example = {s: int(size.shape_env.backed_var_to_val[s]) for size in dynamic for s in size.expr.free_symbols}
+    if not example:
+        return ()
+    minima = {symbol: size_range(exported, symbol)[0] for symbol in example}
+    comparison = _Comparison(module, exported)
+    refused: list[RefusedSize] = []
+
+    for ones, place in log.changed_by_ones(example).items():
+        if all(minima[symbol] <= 1 for symbol in ones) and not any(other.symbols < ones for other in refused):
+            call = _example_at(exported, example | dict.fromkeys(ones, 1))
+            if not comparison.agree(call, both_may_raise=False):
+                refused.append(RefusedSize(ones, 1, place))
+
+    places = log.possible_tests_for_zero()
+    for symbol in sorted((symbol for symbol in example if minima[symbol] == 0), key=str):
+        call = _example_at(exported, example | {symbol: 0})
+        # If both raise, the example's other inputs may be to blame, and tc's own checks decide in each run.
+        if (places or not _may_index_out_of_range_on_gpu(call)) and not comparison.agree(call, both_may_raise=True):
+            refused.append(RefusedSize(frozenset([symbol]), 0, places[0] if len(places) == 1 else None))
+    return tuple(refused)

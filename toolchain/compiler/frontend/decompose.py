@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, constrai
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from toolchain.compiler.frontend.core import registry
-from toolchain.compiler.frontend.core.functionalize import Ref, stored
+from toolchain.compiler.frontend.core.functionalize import Ref, stored, stored_data
 from toolchain.compiler.frontend.core.op_builder import Call
 from toolchain.compiler.frontend.core.scalars import as_operand, check, rules_out_one
 from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Sizes, Symbolic
@@ -133,8 +133,7 @@ class Decomposer(TorchDispatchMode):
         if isinstance(x, FakeTensor):
             raise Refusal("PyTorch's decomposition of it makes a tensor that tc cannot follow")
         with torch.utils._python_dispatch._disable_current_modes():
-            data = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-            return stored(self.sizes.builder.constant(data.clone()), Meta(x, self.sizes))
+            return stored(self.sizes.builder.constant(stored_data(x).clone()), Meta(x, self.sizes))
 
     def _check_assumptions(self) -> None:
         for name, value in self.variables.items():

@@ -64,7 +64,8 @@ def bind_scalar(c: Call, node: Node, fake: Any) -> Any:
         except NoFormula:  # export wrote this symbol in terms of a later one
             sizes.scalars[fake.node.expr] = (node, c.origins)
         else:
-            c.ensure(c.compare("eq", node, expected), f"the value {{value}} must equal {fake.node.expr}", node)
+            message = f"the value {{value}} must equal {sizes.describe(fake.node.expr)}"
+            c.ensure(c.compare("eq", node, expected), message, node)
     return result
 
 

@@ -15,7 +15,7 @@ from typing import Any, cast
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 from toolchain.compiler.frontend.core.symbols import SYMBOLIC, TYPICAL_SIZE, dense_order
 from toolchain.compiler.frontend.core.values import leaves, mapped
@@ -121,7 +121,7 @@ def _shown(graph: fx.Graph) -> set[fx.Node]:
     """The nodes that lead to an output other than through a product, which lays out its result afresh."""
     found = {graph.output_node()}
     for node in reversed(graph.nodes):
-        if node in found and not _PRODUCTS.search(getattr(node.target, "_opname", "")):
+        if node in found and not (isinstance(node.target, OpOverload) and _PRODUCTS.search(node.target._opname)):
             found.update(node.all_input_nodes)
     return found
 
@@ -191,12 +191,12 @@ class _Corrector:
 
     def _retraced(self, op: OpOverload, args: Any, kwargs: Any, fake: Any, aliases: bool) -> Any:
         """What the shape rule gives for the corrected operands."""
-        try:
-            with _tracing(_tensors([args, kwargs])[0]), torch.no_grad():
-                args = mapped(lambda x: x.detach() if isinstance(x, torch.Tensor) else x, args)
+        with _tracing(_tensors([args, kwargs])[0]), torch.no_grad():
+            args = mapped(lambda x: x.detach() if isinstance(x, torch.Tensor) else x, args)
+            try:
                 found = _tensors(op(*args, **kwargs))
-        except Exception:
-            return fake
+            except Exception:
+                return fake
 
         def chosen(old: Any, new: Any) -> Any:
             if aliases and new.dtype is old.dtype and str(new.shape) == str(old.shape):
@@ -220,19 +220,19 @@ class _Corrector:
             is_index = x.dtype in (torch.int32, torch.int64)
             return torch.full((count,), int(not is_index), dtype=x.dtype, device=x.device).as_strided(*_layout(x))
 
-        try:
-            key = repr((op, mapped(described, [args, kwargs])))
-            if key not in self.trials:
-                self.trials[key] = []
-                with unset_fake_temporarily(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                    self.trials[key] = list(map(_layout, _tensors(op(*mapped(real, args), **mapped(real, kwargs)))))
-        except Exception:
-            return []
+        key = repr((op, mapped(described, [args, kwargs])))
+        if key not in self.trials:
+            with unset_fake_temporarily(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                try:
+                    results = op(*mapped(real, args), **mapped(real, kwargs))
+                except Exception:
+                    results = []
+            self.trials[key] = list(map(_layout, _tensors(results)))
         return self.trials[key]
 
 
 def _is_strided(x: torch.Tensor) -> bool:
-    return hasattr(x, "fake_mode") and x.layout is torch.strided and not x.is_nested
+    return isinstance(x, FakeTensor) and x.layout is torch.strided and not x.is_nested
 
 
 def corrected_values(module: fx.GraphModule) -> Mapping[fx.Node, Any]:

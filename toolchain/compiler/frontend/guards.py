@@ -6,22 +6,26 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from traceback import FrameSummary
 from types import MappingProxyType
 from typing import Any
 
 import sympy
 import torch
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import uninteresting_files
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
 from torch.utils._sympy import functions
 
-from toolchain.compiler.export import size_one_branches
 from toolchain.compiler.frontend.core.op_builder import Call
 from toolchain.compiler.frontend.core.scalars import check, rules_out_one
 from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Sizes, Symbolic, limits
 from toolchain.compiler.frontend.core.values import Refusal, leaves
+from toolchain.compiler.frontend.export_notes import ExportNotes, RefusedSize, notes_of
 from toolchain.compiler.frontend.signature import Argument
 from toolchain.compiler.frontend.stacks import is_pytorchs
+from toolchain.compiler.frontend.torch_internals import private
 from toolchain.compiler.ir import sym
 
 
@@ -31,40 +35,55 @@ def _slope(expr: Any, symbol: Any) -> tuple[int, int] | None:
     return (int(step), int(start)) if step.is_Integer and step > 0 and expr == step * symbol + start else None
 
 
-def _range(exported: ExportedProgram, symbol: Any, stated: bool | None) -> tuple[float, float]:
-    """Export traces as if sizes were at least 2. What the user allowed shows in the ranges of the input dimensions."""
-    ranges = exported.range_constraints  # with Dim.AUTO, no range is `stated`; a saved program cannot tell
-    lo, hi = limits(ranges[symbol]) if symbol in ranges else (0, math.inf)
-    if lo == 2:
-        derived = [
-            (limits(r)[0], _slope(e, symbol)) for e, r in ranges.items() if e != symbol and e.free_symbols == {symbol}
-        ]
-        lows = [math.ceil((low - line[1]) / line[0]) for low, line in derived if line and math.isfinite(low)]
-        lo = min(2, max(lows)) if lows else 2 if (math.isfinite(hi) if stated is None else stated) else 1
-    return max(lo, 0), hi
+def _shape_env(exported: ExportedProgram) -> ShapeEnv | None:
+    values = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
+    return next((value.fake_mode.shape_env for value in values if isinstance(value, FakeTensor)), None)
 
 
-def _shape_env(arguments: Sequence[Argument]) -> Any:
-    modes = (getattr(argument.fake, "fake_mode", None) for argument in arguments)
-    return next((mode.shape_env for mode in modes if mode is not None), None)
-
-
-def _dim_names(env: Any) -> dict[Any, str]:
-    """The names of the user's `Dim`s, while the program still has its original shape environment."""
-    names = getattr(env, "source_name_to_debug_name", {})
+def _dim_names(env: ShapeEnv | None) -> dict[sympy.Symbol, str]:
+    """Returns the names of the user's `Dim`s. A program that was saved and loaded has lost them."""
+    if env is None:
+        return {}
+    debug_names = private(env, "source_name_to_debug_name")
     found = {}
-    for symbol, sources in getattr(env, "var_to_sources", {}).items():
+    for symbol, sources in private(env, "var_to_sources").items():
         for source in sources:
-            name = names.get(source.name, source.name if type(source).__name__ == "ConstantSource" else "")
+            name = debug_names.get(source.name, source.name if isinstance(source, ConstantSource) else "")
             if name.isidentifier() and name != str(symbol):
                 found[symbol] = name
     return found
 
 
+def size_range(exported: ExportedProgram, symbol: sympy.Symbol) -> tuple[float, float]:
+    """Returns the range of an input's size that the user allowed.
+
+    Export traces as if sizes were at least 2, and in several places it records 2 for a minimum of 0 or 1.
+    """
+    ranges = exported.range_constraints
+    low, high = limits(ranges[symbol]) if symbol in ranges else (0, math.inf)
+    if low != 2:
+        return max(low, 0), high
+    notes = notes_of(exported)
+    if notes is not None and symbol in notes.minima:
+        return notes.minima[symbol], high
+    # The range of a derived dimension, such as `3 * n`, is recorded truly.
+    implied = []
+    for derived, derived_range in ranges.items():
+        line = _slope(derived, symbol) if derived != symbol and derived.free_symbols == {symbol} else None
+        if line and math.isfinite(least := limits(derived_range)[0]):
+            implied.append(math.ceil((least - line[1]) / line[0]))
+    if implied:
+        return max(min(2, max(implied)), 0), high
+    # So is that of a named `Dim`. A saved program has no names, so there a maximum is taken as the sign of one.
+    env = _shape_env(exported)
+    was_saved = env is None or not private(env, "var_to_sources")
+    is_named = math.isfinite(high) if was_saved else symbol in _dim_names(env)
+    return 2 if is_named else 0, high
+
+
 def bind_symbols(exported: ExportedProgram, sizes: Sizes, arguments: Sequence[Argument]) -> None:
     tensors = [a for a in arguments if isinstance(a.fake, torch.Tensor)]
-    env = _shape_env(arguments)
-    names, original = _dim_names(env), bool(getattr(env, "var_to_sources", None))
+    names = _dim_names(_shape_env(exported))
     dims = [(a, d, raw) for a in tensors for d, raw in enumerate(a.fake.shape) if isinstance(raw, torch.SymInt)]
     for argument, dim, raw in sorted(dims, key=lambda item: not item[2].node.expr.is_Symbol):
         expr = raw.node.expr
@@ -73,9 +92,12 @@ def bind_symbols(exported: ExportedProgram, sizes: Sizes, arguments: Sequence[Ar
             continue
         seen = raw.node.hint  # the traced size; a stored example may have a size of 1, which hides the layout
         line = _slope(expr, new[0]) if len(expr.free_symbols) == 1 else None
-        lo, hi = _range(exported, new[0], new[0] in names if original else None)
+        lo, hi = size_range(exported, new[0])
         if line is None:
-            raise Refusal(f"dimension {dim} of {argument.name} is {expr}, which does not determine its symbols")
+            raise Refusal(
+                f"export made dimension {dim} of {argument.name} a formula of sizes that no other dimension gives; "
+                "declare it with a Dim of its own, or as a * Dim + b"
+            )
         example = int(min(max(lo, 2), hi)) if seen is None else (int(seen) - line[1]) // line[0]
         name = names.get(new[0], f"{argument.name}_dim{dim}")
         sizes.known[new[0]] = int(lo) if lo == hi else sizes.symbols.new(name, lo, hi, example)
@@ -157,7 +179,7 @@ def _parse(node: ast.expr, arguments: Sequence[Argument]) -> Any:
 
 def _is_incidental(condition: Any, frame: Any) -> bool:
     """Shape rules have short cuts for empty, broadcast and contiguous tensors. The general way suits those too."""
-    if not is_pytorchs(getattr(frame, "filename", "")):
+    if not isinstance(frame, FrameSummary) or not is_pytorchs(frame.filename):
         return False
     about_layout = "_prims_common" in frame.filename and re.search("contiguous|dense|stride|perm", frame.name)
     return isinstance(condition, sympy.Ne) or rules_out_one(condition) or bool(about_layout)
@@ -173,11 +195,13 @@ def _asker(stack: Sequence[Any]) -> Any:
     return in_operator[-1] if in_operator else stack[last]
 
 
-def incidental(arguments: Sequence[Argument]) -> frozenset[Any]:
+def incidental(exported: ExportedProgram) -> frozenset[Any]:
     """Conditions that only PyTorch's own shape rules asked for, and that need no check. A saved program cannot tell."""
-    env = _shape_env(arguments)
-    asked = [(guard.expr, guard.sloc.framework_loc) for guard in getattr(env, "guards", ())]
-    for item in (item for items in getattr(env, "deferred_runtime_asserts", {}).values() for item in items):
+    env = _shape_env(exported)
+    if env is None:
+        return frozenset()
+    asked: list[tuple[Any, Any]] = [(guard.expr, guard.sloc.framework_loc) for guard in private(env, "guards")]
+    for item in (item for items in private(env, "deferred_runtime_asserts").values() for item in items):
         asked.append((item.expr, _asker(item.stack.summary())))
     verdicts = [(expr.xreplace(env.replacements), _is_incidental(expr, frame)) for expr, frame in asked]
     return frozenset({expr for expr, spare in verdicts if spare} - {expr for expr, spare in verdicts if not spare})
@@ -209,16 +233,21 @@ def _first_reader(exported: ExportedProgram, condition: Any, sizes: Sizes) -> tu
     return tuple(node.name for node in calls[:1])
 
 
+def _check_refused_size(c: Call, refused: RefusedSize) -> None:
+    sizes = sorted(map(c.sizes.convert, refused.symbols), key=str)
+    rule = f"{' and '.join(map(str, sizes))} must not {'all be' if len(sizes) > 1 else 'be'} {refused.size}"
+    if refused.place:
+        reason = f"the model then takes a branch at {refused.place} that export left out"
+    else:
+        reason = "export assumed so, and the model then does something else; use torch.cond for that case"
+    c.require(1 - sym.product(sym.eq(size, refused.size) for size in sizes), f"{rule}: {reason}")
+
+
 def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argument], skipped: frozenset[Any]) -> None:
     """Export keeps its assumptions on the inputs' sizes, `torch._check` included, as Python text beside the graph."""
-    for symbols, place in exported.graph_module.meta.get(size_one_branches.REFUSED, {}).items():
-        sizes = sorted(map(c.sizes.convert, symbols), key=str)
-        rule = f"{' and '.join(map(str, sizes))} must not {'all ' * (len(sizes) > 1)}be 1"
-        c.require(
-            1 - sym.product(sym.eq(size, 1) for size in sizes),
-            f"{rule}: the model then takes a branch at {place} that export left out",
-        )
-    for text in getattr(exported, "_guards_code", ()):
+    for refused in (notes_of(exported) or ExportNotes()).refused_sizes:
+        _check_refused_size(c, refused)
+    for text in private(exported, "_guards_code"):
         if "._base" in text:  # about the tensor that the example was a view of
             continue
         try:

@@ -17,6 +17,7 @@ from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Symbolic
 from toolchain.compiler.frontend.core.values import Number, Refusal, leaves, mapped
 from toolchain.compiler.frontend.dispatch import Missing, as_node, call_op, from_node, results_of
 from toolchain.compiler.frontend.fallback import call_back
+from toolchain.compiler.frontend.journal import place
 from toolchain.compiler.frontend.ops.support.looping import repeated
 from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.ir import graph as g
@@ -62,6 +63,7 @@ class _Body(NamedTuple):
 
     graph: Graph
     written: dict[int, Node]
+    writers: dict[int, tuple[str, ...]]  # the pre-grad nodes that made those writes
 
     def returning(self, positions: Sequence[int]) -> Graph:
         """The graph with these operands as further outputs."""
@@ -98,7 +100,12 @@ class _Operands:
         results = replace(outer, sizes=sizes, prefix=f"{call.name}.{label}.", parent=call).run(body, operands)
         outputs = [g.Output(as_node(Call(sizes), x)) for x in leaves(results) if x is not None]
         cells = {k: operands[at].cell for k, at in enumerate(self.passed) if isinstance(operands[at], Ref)}
-        return _Body(builder.finish(inputs, outputs), {k: cell.value for k, cell in cells.items() if cell.writer})
+        changed = {k: cell for k, cell in cells.items() if cell.writer}
+        return _Body(
+            builder.finish(inputs, outputs),
+            {k: cell.value for k, cell in changed.items()},
+            {k: cell.writer for k, cell in changed.items()},
+        )
 
     def write_back(self, c: Call, position: int, node: Node) -> None:
         target = self.operands[self.passed[position]]
@@ -155,14 +162,28 @@ def _with_outputs(graph: Graph, outer: Interpreter, types: Sequence[g.TensorType
     return builder.finish(graph.inputs, list(map(g.Output, outputs)))
 
 
+def _first_write(outer: Interpreter, body: _Body) -> str:
+    """Says where a subgraph changes the first of the operands that it changes."""
+    writers = body.writers[min(body.writers)]
+    return next((f", at {place(node)}" for node in outer.journal.nodes if node.name in writers), "")
+
+
 def _while(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
     test, body, carried, fixed = args
     c = Call(outer.sizes)
     passed = _Operands(c, [*carried, *fixed], len(carried))
     test, body = passed.graph(outer, call, "test", test), passed.graph(outer, call, "body", body)
     written = sorted(body.written)
-    if test.written or any(k < len(carried) for k in written):
-        raise Refusal("it changes a carried value, or its test an operand, in place; change a clone and return that")
+    if test.written:
+        raise Refusal(
+            f"the loop's condition writes to a tensor in place{_first_write(outer, test)}. A condition may only read: "
+            "compute the new value in the loop's body, and return it among the carried values"
+        )
+    if changed := [k for k in written if k < len(carried)]:
+        raise Refusal(
+            f"the loop's body writes to carried value {changed[0]} in place{_first_write(outer, body)}; "
+            "write to a clone of it, and return that"
+        )
     # An operand that the body changes in place is carried too.
     order = list(dict.fromkeys([*range(len(carried)), *written, *range(len(passed.nodes))]))
     types = tuple(passed.nodes[k].type for k in order[: len(carried) + len(written)])
@@ -203,12 +224,12 @@ def _over_rows(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake:
     return results_of(c, mapped(lambda x: from_node(c, next(final).node, x), fake), fake)
 
 
-def _functionalized(outer: Interpreter, op: Any, kwargs: dict[str, Any], fake: Any) -> Any:
+def _functionalized(outer: Interpreter, op: Any, kwargs: dict[str, Any], fake: Any, by_base: bool) -> Any:
     """A mutating operator that an earlier functionalisation wrapped: it runs on copies, which are further results."""
     c = Call(outer.sizes)
     written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-    bases = kwargs.pop("_all_bases", None)
-    if bases is not None:
+    if by_base:
+        bases = kwargs.pop("_all_bases")
         if any(key.endswith(("_size", "_slice_dim", "_length")) and key.startswith("_") for key in kwargs):
             raise Refusal(f"{op} writes to a view, which is supported only before run_decompositions()")
         copies = [Ref.fresh(base.read(c), base.meta) for base in bases]
@@ -252,5 +273,5 @@ def call_higher_order(
         case "wrap" | "tag_activation_checkpoint":
             return _inline(outer, call, args[0], args[1:])
         case "auto_functionalized" | "auto_functionalized_v2":
-            return _functionalized(outer, args[0], kwargs, fake)
+            return _functionalized(outer, args[0], kwargs, fake, by_base=name.endswith("_v2"))
     raise Refusal("this higher-order operator is not supported")

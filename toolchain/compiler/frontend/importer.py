@@ -1,27 +1,32 @@
 """From an `ExportedProgram` to a `Program`: the inputs, the weights and the state around the interpreted graph."""
 
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._functorch import predispatch
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from toolchain.compiler.export.lost_state_scan import refuse_lost_state
 from toolchain.compiler.frontend import guards, signature
-from toolchain.compiler.frontend.core.functionalize import Ref, Reindex, stored
+from toolchain.compiler.frontend.core.functionalize import Ref, Reindex, stored, stored_data
 from toolchain.compiler.frontend.core.op_builder import Call
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES
 from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Sizes, Symbolic, Symbols, dense_order
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conformed
 from toolchain.compiler.frontend.eager_strides import corrected_values
+from toolchain.compiler.frontend.export_notes import notes_of
 from toolchain.compiler.frontend.interpreter import Interpreter, is_read
 from toolchain.compiler.frontend.journal import Journal, place
+from toolchain.compiler.frontend.module_paths import ModulePaths
 from toolchain.compiler.frontend.size_bounds import find_ceilings
+from toolchain.compiler.frontend.torch_internals import TRACING_LOCK, private, set_private
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder
@@ -55,7 +60,7 @@ class _Importer:
         self.builder = Builder()
         self.sizes = Sizes(self.builder, Symbols(), exported.range_constraints)
         self.sizes.symbols.ceilings = find_ceilings(exported.graph_module, exported.range_constraints)
-        self.journal = Journal(allow_fallback, corrected=corrected_values(exported.graph_module))
+        self.journal = Journal(allow_fallback, ModulePaths(exported), corrected=corrected_values(exported.graph_module))
         self.placeholders = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
         self.operands: dict[str, Any] = {}
         self.inputs: list[tuple[Node, Port, Any]] = []
@@ -76,10 +81,10 @@ class _Importer:
         return self._owner(name, whole, Meta(whole, self.sizes)).viewed([Reindex(meta.shape, (address,), ())], meta)
 
     def _owner(self, name: str, tensor: torch.Tensor, meta: Meta) -> Ref:
-        key = (tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
+        address = tensor.data_ptr() or name
+        key = (address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
         if key not in self.weights:  # tied weights are one tensor
-            data = torch.view_as_real(tensor.resolve_conj()) if meta.is_complex else tensor.resolve_neg()
-            node = self.builder.constant(data, name)
+            node = self.builder.constant(stored_data(tensor), name)
             self.weights[key] = (node, stored(node, meta), tensor)
         return self.weights[key][1]
 
@@ -112,11 +117,14 @@ class _Importer:
             if spec.kind in _WEIGHTS:
                 self.operands[key] = self._weight(str(spec.target), fake)
             elif spec.kind is not InputKind.USER_INPUT:
-                raise Refusal(f"the program takes a {spec.kind.name.lower().replace('_', ' ')}, {key}")
+                what = "has side effects that export orders by a token"
+                if spec.kind is InputKind.CUSTOM_OBJ:
+                    what = f"holds the TorchScript object {spec.target}"
+                raise Refusal(f"it {what}; an artifact can hold only tensors and numbers")
             else:
                 variable = isinstance(fake, (torch.Tensor, *SYMBOLIC))
                 self.operands[key] = self._input(names[key], self.placeholders[key]) if variable else fake
-        self.journal.incidental = guards.incidental(arguments)
+        self.journal.incidental = guards.incidental(self.exported)
         guards.check_guards(self.exported, Call(self.sizes), arguments, self.journal.incidental)
 
     def apply_mutations(self, results: Sequence[Any]) -> list[Any]:
@@ -163,11 +171,18 @@ class _Importer:
                     found.append((g.Output(node, ()), Port(name, node.dtype.value, (), ())))
         return found
 
-    def changed_shared_storages(self) -> dict[int, Node]:
-        """The storages that hold several weights, each with one of those that the model changes."""
-        weights = [(node, ref, tensor.untyped_storage().data_ptr()) for node, ref, tensor in self.weights.values()]
-        counts = Counter(storage for _, _, storage in weights if storage)
-        return {storage: node for node, ref, storage in weights if counts[storage] > 1 and ref.cell.value is not node}
+    def changed_shared_storages(self) -> dict[int, tuple[str, str]]:
+        """For each storage that holds several weights and is written, names the written weight and another one."""
+        holders: dict[int, list[tuple[str, bool]]] = defaultdict(list)
+        for node, ref, tensor in self.weights.values():
+            assert isinstance(node.op, g.Constant)
+            holders[tensor.untyped_storage().data_ptr()].append((node.op.data.name, ref.cell.value is not node))
+        found = {}
+        for storage, weights in holders.items():
+            written = next((name for name, is_written in weights if is_written), None)
+            if storage and written and len(weights) > 1:
+                found[storage] = written, next(name for name, _ in weights if name != written)
+        return found
 
     def unchanged_state(self) -> list[str]:
         """The buffers and the tensor attributes that the program reads and never writes."""
@@ -204,10 +219,13 @@ def _device(exported: ExportedProgram) -> str:
 
 def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
     """Export leaves `torch.vmap` as markers around unbatched operators. Only a retrace applies the batching rules."""
-    if not any(getattr(node.target, "__name__", "") == "_add_batch_dim" for node in exported.graph.nodes):
+    if not any(node.target is predispatch._add_batch_dim for node in exported.graph.nodes):
         return exported
     batched = exported.run_decompositions({})
-    batched._guards_code, batched._example_inputs = exported._guards_code, exported.example_inputs
+    for name in ("_guards_code", "_example_inputs"):
+        set_private(batched, name, private(exported, name))
+    if notes := notes_of(exported):
+        notes.attach_to(batched)
     return batched
 
 
@@ -215,7 +233,9 @@ def _warn_if_training(exported: ExportedProgram, program: Program) -> None:
     """Training mode is compiled faithfully, but is seldom what was meant."""
     records = {record.name: record for record in program.pre_grad}
     for node in exported.graph.nodes:
-        names = [argument.name for argument in getattr(getattr(node.target, "_schema", None), "arguments", ())]
+        if not isinstance(node.target, OpOverload):
+            continue
+        names = [argument.name for argument in node.target._schema.arguments]
         given = dict(zip(names, node.args)) | node.kwargs
         learns = given.get("running_mean") is not None and (given.get("training") or given.get("use_input_stats"))
         if learns or (given.get("train") and given.get("p")):
@@ -227,8 +247,9 @@ def _warn_if_training(exported: ExportedProgram, program: Program) -> None:
 
 def import_program(exported: ExportedProgram, allow_fallback: bool = False) -> Program:
     """Raises one `UnsupportedError` that lists everything that cannot be compiled. `exported` is left as it was."""
-    exported = _without_vmap(exported)
-    program = _import(exported, allow_fallback, ())
+    with TRACING_LOCK:
+        exported = _without_vmap(exported)
+        program = _import(exported, allow_fallback, ())
     _warn_if_training(exported, program)
     return program
 
@@ -246,8 +267,11 @@ def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[
         if shared := importer.changed_shared_storages():
             if not pooled:
                 return _import(exported, allow_fallback, shared)
-            weight = next(iter(shared.values())).op
-            raise Refusal(f"the model changes {weight}, which shares its memory with a buffer of another type")
+            written, other = next(iter(shared.values()))
+            raise Refusal(
+                f"it writes to {written}, whose memory {other} reads in another way: as another dtype, as complex "
+                f"numbers or negated. Keep only {written}, and take the other view of it in forward"
+            )
         refuse_lost_state(journal.nodes, importer.unchanged_state())
         outputs = importer.outputs(results, signature.output_names(exported))
         updates = importer.updates()
@@ -258,7 +282,8 @@ def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[
     inputs = [node for node, _, _ in importer.inputs]
     graph = importer.builder.finish(inputs, [output for output, _ in outputs], updates)
     graph = _with_state(journal.without_dead_refusals(graph))
-    ports = tuple(replace(port, mutated=node in dict(updates)) for node, port, _ in importer.inputs)
+    updated = {node for node, _ in updates}
+    ports = tuple(replace(port, mutated=node in updated) for node, port, _ in importer.inputs)
     computed = {origin for node in graph.walk() for origin in node.origins}
     return Program(
         graph,

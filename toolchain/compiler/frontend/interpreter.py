@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,17 +10,19 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import is_fake
 
-from toolchain.compiler.export.buffer_assignments import ASSIGNMENT
 from toolchain.compiler.frontend import guards, higher_order, stacks
 from toolchain.compiler.frontend.core import registry
-from toolchain.compiler.frontend.core.functionalize import Ref, stored
+from toolchain.compiler.frontend.core.functionalize import Ref, stored, stored_data
 from toolchain.compiler.frontend.core.op_builder import Call
 from toolchain.compiler.frontend.core.scalars import check
 from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Sizes, Symbolic
 from toolchain.compiler.frontend.core.values import Refusal, each_part, leaves, mapped
 from toolchain.compiler.frontend.dispatch import Missing, call_op, results_of
+from toolchain.compiler.frontend.export_notes import ASSIGNMENT_NAME
 from toolchain.compiler.frontend.fallback import call_back
 from toolchain.compiler.frontend.journal import Journal, place
+from toolchain.compiler.frontend.module_paths import has_slice
+from toolchain.compiler.frontend.size_conditions import unsimplified
 from toolchain.compiler.ir.graph import Node, Pointwise
 from toolchain.errors import InternalError, UnsupportedError
 from toolchain.trace.record.origins import Fate, PreGradNode
@@ -46,6 +48,8 @@ class Interpreter:
                 values[node] = self._attribute(node.name, operator.attrgetter(node.target)(module))
             elif node.op == "call_function":
                 record = stacks.describe(node, self.prefix + node.name, self.parent)
+                if has_slice(record.module):
+                    record = replace(record, module=self.journal.module_paths.resolve(record.module))
                 self.journal.nodes.append(record)
                 builder.origins = (record.name,)
                 values[node] = self._attempt(node, record, args, dict(kwargs))
@@ -53,7 +57,10 @@ class Interpreter:
                 builder.origins = outer
                 return args[0]
             elif node.op != "placeholder":
-                raise UnsupportedError(f"the exported graph has a {node.op} node, {node.name}; export it again, flat")
+                raise UnsupportedError(
+                    f"the program calls {node.target} as a module or a method, where torch.export.export leaves only "
+                    "operators; give tc the result of the export itself, before any change to its graph"
+                )
         raise InternalError("the exported graph has no output")
 
     def _attribute(self, name: str, value: Any) -> Any:
@@ -64,13 +71,17 @@ class Interpreter:
             raise Refusal("export lost track of a tensor in it; if that is x.data, write x.detach()")
         builder, meta = self.sizes.builder, Meta(value, self.sizes)
         builder.origins = ()
-        return stored(builder.constant(torch.view_as_real(value) if meta.is_complex else value, name), meta)
+        return stored(builder.constant(stored_data(value), name), meta)
 
     def _attempt(self, node: fx.Node, record: PreGradNode, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         fake, sizes = self.journal.value(node), self.sizes
+        if node.target is operator.getitem and not isinstance(args[0], _Lost):
+            # This comes first because the rest looks at every argument, which is quadratic for the results of `unbind`.
+            self.journal.fates[record.name] = Fate.VIEW
+            return args[0][args[1]]
         if any(isinstance(x, _Lost) for x in leaves([args, kwargs])):
             return _Lost()
-        start, known = len(sizes.builder.nodes), dict(sizes.known)
+        start, known = len(sizes.builder.nodes), len(sizes.known)
         cells = {x.cell: (x.cell.value, x.cell.writer) for x in leaves([args, kwargs]) if isinstance(x, Ref)}
         try:
             return self._call(node, record, args, kwargs)
@@ -83,7 +94,7 @@ class Interpreter:
         # Effects of the failed attempt must not stay. Its other nodes are dead, and may be cached as reads.
         for cell, (value, writer) in cells.items():
             cell.value, cell.writer = value, writer
-        if sizes.known.keys() == known.keys():
+        if len(sizes.known) == known:
             sizes.builder.nodes[start:] = [n for n in sizes.builder.nodes[start:] if not higher_order.is_effect(n)]
         if self.journal.allow_fallback and isinstance(node.target, OpOverload):
             try:
@@ -127,9 +138,6 @@ class Interpreter:
 
     def _call(self, node: fx.Node, record: PreGradNode, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         target, fake, fates = node.target, self.journal.value(node), self.journal.fates
-        if target is operator.getitem:
-            fates[record.name] = Fate.VIEW
-            return args[0][args[1]]
         if isinstance(target, HigherOrderOperator):
             fates[record.name] = Fate.VIEW  # holds if its subgraph is inlined
             return higher_order.call_higher_order(self, record, target.name(), args, kwargs, fake)
@@ -142,7 +150,7 @@ class Interpreter:
             self.sizes.known[fake.node.expr] = owner.sizes.size(owner.raw_offset) + args[0].offset()
         if isinstance(fake, (*SYMBOLIC, int, float)) and not _reads_data(target, args):
             fates[record.name] = Fate.SIZE
-            return Symbolic.of(fake, self.sizes)
+            return unsimplified(node, args, self.sizes) or Symbolic.of(fake, self.sizes)
         if not isinstance(target, OpOverload):
             raise Missing(record.op)
         if self.parent is None and _is_assignment(node):
@@ -197,12 +205,13 @@ class Interpreter:
 
 def _is_assignment(node: fx.Node) -> bool:
     """For `self.buffer = new`, export appends a `copy_`. Unlike a real one, it leaves the old aliases alone."""
-    appended = node.target is torch.ops.aten.copy_.default and node.name.startswith(ASSIGNMENT)
-    return (
-        appended
-        and node.all_input_nodes[0].op == "placeholder"
-        and (node.next.op == "output" or _is_assignment(node.next))
-    )
+    while node.target is torch.ops.aten.copy_.default and node.name.startswith(ASSIGNMENT_NAME):
+        if node.all_input_nodes[0].op != "placeholder":
+            return False
+        node = node.next
+        if node.op == "output":
+            return True
+    return False
 
 
 def is_read(placeholder: fx.Node) -> bool:

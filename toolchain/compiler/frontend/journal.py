@@ -10,6 +10,7 @@ from toolchain.compiler.frontend.core.op_builder import Call
 from toolchain.compiler.frontend.core.registry import RANDOM
 from toolchain.compiler.frontend.core.values import Refusal, Value
 from toolchain.compiler.frontend.dispatch import Missing
+from toolchain.compiler.frontend.module_paths import ModulePaths
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.errors import UnsupportedError
@@ -23,6 +24,7 @@ class Journal:
     """What one import has seen, across all subgraphs."""
 
     allow_fallback: bool
+    module_paths: ModulePaths
     incidental: frozenset[Any] = frozenset()  # see `guards.incidental`
     corrected: Mapping[Any, Any] = field(default_factory=dict)  # see `layouts.corrected_values`
     nodes: list[PreGradNode] = field(default_factory=list)
@@ -70,5 +72,5 @@ class Journal:
 def place(node: PreGradNode) -> str:
     outside: list[Frame] = [frame for frame in node.stack if not stacks.is_pytorchs(frame.file)] or list(node.stack)
     if not outside:
-        return f"node {node.name}"
+        return f"a call of {node.op} for which export recorded no line"
     return f"{outside[-1].file}:{outside[-1].line} in {outside[-1].function}: {outside[-1].text}"

@@ -67,7 +67,7 @@ def _parameters(exported: ExportedProgram) -> tuple[list[tuple[str, Any]], list[
     """The positional and the keyword arguments, each with its structure."""
     args, kwargs = _children(exported.call_spec.in_spec)
     recorded = exported.module_call_graph[0].signature
-    names = list(getattr(recorded, "forward_arg_names", None) or [])
+    names = list(recorded.forward_arg_names or []) if recorded else []
     names += [f"arg_{k}" for k in range(len(names), args.num_children)]
     return list(zip(names, _children(args))), list(zip(kwargs.context, _children(kwargs)))
 
@@ -100,7 +100,7 @@ def examples(given: Sequence[Argument]) -> tuple[torch.Tensor, ...] | None:
                 or torch._subclasses.fake_tensor.is_fake(example)
             ):
                 return None
-            found.append(example.detach().cpu().resolve_conj())
+            found.append(example.detach().cpu().resolve_conj().resolve_neg())
     return tuple(found)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.utils._dtype_abbrs import dtype_abbrs
 
+from toolchain.compiler.frontend.module_paths import recorded_module
 from toolchain.trace.record.origins import Frame, PreGradNode
 
 _FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<function>[^\n]*)(?:\n {4}(?P<text>[^\n]*))?')
@@ -35,7 +36,7 @@ def parse_stack(text: str) -> tuple[Frame, ...]:
 
 
 def _stack(node: fx.Node) -> tuple[Frame, ...]:
-    return parse_stack(node.meta.get("stack_trace") or "")
+    return parse_stack(node.stack_trace or "")
 
 
 def _type(value: Any) -> str:
@@ -56,11 +57,7 @@ def describe(node: fx.Node, name: str, parent: PreGradNode | None) -> PreGradNod
     """`parent` is the call whose subgraph holds `node`. It stands in where export recorded nothing."""
     neighbours = (node, *node.all_input_nodes, *node.users)
     stack = _stack(node) or (parent.stack if parent else next(filter(None, map(_stack, neighbours)), ()))
-    modules = list((node.meta.get("nn_module_stack") or {}).values())
-    path, kind = modules[-1] if modules else ("", "")
-    path = re.sub(r"^L\['self'\]\.?", "", path)
-    if not isinstance(kind, str):
-        kind = f"{kind.__module__}.{kind.__qualname__}"
+    path, kind = recorded_module(node)
     if parent and (not path or "GraphModule" in kind):
         path, kind = parent.module, parent.module_type
     elif "_empty_nn_module_stack" in path:

@@ -12,6 +12,7 @@ import torch
 from torch.export import Dim, ShapesCollection
 from torch.utils import _pytree as pytree
 
+from toolchain.compiler.export.examples import resized
 from toolchain.errors import BuildError
 
 _DTYPE_ALIASES = MappingProxyType(
@@ -68,14 +69,6 @@ def unknown_input(option: str, name: str, known: Iterable[str]) -> BuildError:
     near = difflib.get_close_matches(name, names, 1)
     hint = f"did you mean {near[0]}?" if near else f"its inputs are {', '.join(names) or 'none'}"
     return BuildError(f"{option}: the model has no input named {name}; {hint}")
-
-
-def resized(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """`x` cut or repeated to `shape`, so that ids and masks stay valid."""
-    for dim, extent in enumerate(shape):
-        if extent != x.shape[dim]:
-            x = x.index_select(dim, torch.arange(extent, device=x.device) % x.shape[dim])
-    return x
 
 
 def example_for(spec: InputSpec, old: Any) -> torch.Tensor:

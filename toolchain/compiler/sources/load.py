@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import inspect
 import itertools
-import logging
+import re
 import sys
 import traceback
 import zipfile
@@ -16,8 +16,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from toolchain.compiler.export.export import export_program, split_call
+from toolchain.compiler.export import patches
+from toolchain.compiler.export.examples import split_call
+from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend import signature
+from toolchain.compiler.frontend.torch_internals import TRACING_LOCK
 from toolchain.compiler.sources import huggingface
 from toolchain.compiler.sources.input_specs import (
     DynamicSpec,
@@ -32,33 +35,37 @@ from toolchain.errors import BuildError
 _KINDS = "a SOURCE is model.pt2 (from torch.export.save), file.py[:function] or hf:ORG/NAME"
 
 
+def _root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
 def _load_saved(path: Path) -> ExportedProgram:
     if not zipfile.is_zipfile(path):
         raise BuildError(f"{path} is not a file from torch.export.save, or it is cut short")
     with zipfile.ZipFile(path) as archive:
-        if any(name.partition("/")[2] == "data.pkl" for name in archive.namelist()):
-            raise BuildError(
-                f"{path} is from torch.save or torch.jit.save, not from torch.export.save. Write a file.py whose "
-                "model() loads it and returns (module, args), and build that"
-            )
-    logger = logging.getLogger("torch.export")
-    causes: list[BaseException] = []
-
-    def keep_cause(record: logging.LogRecord) -> bool:  # PyTorch logs the real error and raises a vague one
-        causes.extend([record.exc_info[1]] if record.exc_info and record.exc_info[1] else [])
-        return not record.exc_info
-
-    logger.addFilter(keep_cause)
+        members = archive.namelist()
+    if any(name.partition("/")[2] == "data.pkl" for name in members):
+        raise BuildError(
+            f"{path} is from torch.save or torch.jit.save, not from torch.export.save. Write a file.py whose "
+            "model() loads it and returns (module, args), and build that"
+        )
+    logged: list[BaseException] = []
     try:
-        with path.open("rb") as file:
+        with patches.reported_load_errors(logged.append), path.open("rb") as file:
             return torch.export.load(file)
     except Exception as error:
-        cause = (*causes, error)[0]
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
+        # PyTorch tries the current format and logs why that failed. Then it tries the format of release 2.7.
+        is_old_format = "serialized_exported_program.json" in members
+        cause = _root_cause(error if is_old_format or not logged else logged[0])
+        if is_old_format or re.search(r"(archive|schema) version", str(cause)):
+            writer = "PyTorch 2.7 or earlier" if is_old_format else "another release of PyTorch"
+            raise BuildError(
+                f"{path} was saved by {writer}, in a format that PyTorch {torch.__version__} cannot read ({cause}). "
+                "Export and save the model again with this release, or build the Python file that defines it"
+            ) from error
         raise BuildError(f"{path} could not be read as a program from torch.export.save: {cause}") from error
-    finally:
-        logger.removeFilter(keep_cause)
 
 
 def _raised(path: Path, error: BaseException) -> BuildError:
@@ -147,7 +154,7 @@ def _with_examples(exported: ExportedProgram, specs: Sequence[InputSpec]) -> Exp
 @contextlib.contextmanager
 def _seeded() -> Iterator[None]:
     """A file that makes random weights gives the same ones to `tc build` and to `tc verify`."""
-    with torch.random.fork_rng(devices=[]):
+    with TRACING_LOCK, torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         yield
 
@@ -162,9 +169,8 @@ def _load(source: str, inputs: Sequence[str], dtype: str | None) -> Example | Ex
         example = huggingface.load(source.removeprefix("hf:"), specs, floats)
     elif isinstance(found := _load_file(source), ExportedProgram):
         kept = {x.dtype for x in found.state_dict.values() if x.is_floating_point()}
-        kept |= {
-            a.fake.dtype for a in signature.arguments(found) if getattr(a.fake, "dtype", torch.bool).is_floating_point
-        }
+        fakes = [argument.fake for argument in signature.arguments(found)]
+        kept |= {x.dtype for x in fakes if isinstance(x, torch.Tensor) and x.is_floating_point()}
         if floats is not None and kept - {floats}:
             raise BuildError(f"--dtype: {source} is already exported; convert the model before torch.export.export")
         return _with_examples(found, specs) if specs else found
@@ -186,22 +192,6 @@ def load_model(source: str, inputs: Sequence[str] = (), dtype: str | None = None
     return (found.module, found.args, found.kwargs) if isinstance(found, Example) else found
 
 
-@contextlib.contextmanager
-def _without_logged_tracebacks() -> Iterator[None]:
-    """PyTorch logs a traceback of its own for sizes that do not fit, and then raises the error that tc reports."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-
-    def keep(record: logging.LogRecord) -> bool:
-        return not record.exc_info
-
-    logger.addFilter(keep)
-    try:
-        yield
-    finally:
-        logger.removeFilter(keep)
-
-
-@_without_logged_tracebacks()
 def export_example(example: Example, specs: Sequence[DynamicSpec] = ()) -> ExportedProgram:
     wrapped = isinstance(example.module, huggingface.Pretrained)
     example, shapes = example.with_dynamic(huggingface.tied(example, specs) if wrapped else specs)

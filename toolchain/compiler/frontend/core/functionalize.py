@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+import torch
+
 from toolchain.compiler.frontend.core.op_builder import Call
 from toolchain.compiler.frontend.core.symbols import Meta
 from toolchain.compiler.frontend.core.values import Complex, Value, each_part
@@ -171,6 +173,12 @@ def split_pairs(c: Call, pairs: Value) -> Value:
 def join_pairs(c: Call, value: Value) -> Node:
     """A value as it is stored: complex numbers gain a last dimension of 2."""
     return value if isinstance(value, Node) else c.stack([value.re, value.im], len(value.shape))
+
+
+def stored_data(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a real tensor's data as an artifact stores it: with any lazy conjugation or negation applied."""
+    resolved = tensor.resolve_conj().resolve_neg()
+    return torch.view_as_real(resolved) if resolved.is_complex() else resolved
 
 
 def stored(node: Node, meta: Meta) -> Ref:

@@ -21,9 +21,11 @@ from types import MappingProxyType
 from typing import Any, TypeVar
 
 import torch
+import torch._prims
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
+from toolchain.compiler.frontend.torch_internals import private
 from toolchain.errors import InternalError
 
 IMPLIED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
@@ -125,13 +127,20 @@ def is_random(op: OpOverload) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and not is_composite(op)
 
 
+@cache
+def _aten_forms_of_prims() -> Mapping[OpOverload, Callable[..., Any]]:
+    """Returns, for each primitive operator that PyTorch's decompositions use, its definition in ATen operators."""
+    prims = (op for op in vars(torch._prims).values() if isinstance(op, OpOverload) and op.namespace == "prims")
+    return MappingProxyType({op: private(op, "impl_aten") for op in prims})
+
+
 def decompositions(op: OpOverload) -> list[Callable[..., Any]]:
     """Ways to write `op` in other operators, best first. Each may return `NotImplemented`."""
     found = [entry.function for entry in _entries_of(op) if entry.kind is Kind.DECOMPOSITION]
     if is_composite(op):
         found.append(op.decompose)
-    elif op.namespace == "prims" and hasattr(op, "impl_aten"):
-        found.append(op.impl_aten)
+    elif op.namespace == "prims" and op in _aten_forms_of_prims():
+        found.append(_aten_forms_of_prims()[op])
     elif op in decomposition_table and not is_random(op):
         found.append(decomposition_table[op])
     return found

@@ -67,7 +67,7 @@ def _node(c: Call, expr: Any, sizes: Sizes) -> Node:
         return c.floor_divide(*args) if "Div" in kind else c.remainder(*args)
     name = "pow" if "Pow" in kind else "div" if "TrueDiv" in kind else kind.removeprefix("OpaqueUnaryFn_").lower()
     if name not in scalars.SCALAR_OPS:
-        raise Refusal(f"the scalar formula {expr} is not supported")
+        raise Refusal(f"the scalar formula {sizes.describe(expr)} is not supported")
     return c.pointwise(name, *args)
 
 
@@ -100,7 +100,7 @@ def readable(expr: Any, sizes: Sizes) -> str:
         return f" {type(expr).__name__.lower()} ".join(f"({readable(a, sizes)})" for a in expr.args)
     if expr.is_integer and expr.free_symbols and not sizes.needs_data(expr):
         return str(sizes.convert(expr))
-    return str(expr.xreplace({s: sympy.Symbol(str(sizes.known.get(s, "value"))) for s in expr.free_symbols}))
+    return sizes.describe(expr)
 
 
 def rules_out_one(condition: Any) -> bool:
@@ -118,7 +118,7 @@ def check(c: Call, condition: Symbolic, message: str) -> None:
         formula = None if sizes.needs_data(expr) else sizes.convert(expr)
         message = message.replace("{}", readable(expr, sizes))
     except Refusal:
-        formula, message = None, message.replace("{}", str(expr))
+        formula, message = None, message.replace("{}", sizes.describe(expr))
     if formula is None:
         c.ensure(scalar_node(c, condition), message)
     else:

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import sympy
 import torch
+from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from toolchain.compiler.frontend.core.values import Refusal, part_dtype
@@ -34,6 +35,16 @@ TYPICAL_SIZE = 3  # stands for a size that depends on the data, wherever layouts
 
 class NoFormula(Refusal):
     """An expression that the integer algebra cannot hold."""
+
+
+class _MessagePrinter(PythonPrinter):
+    def __init__(self, names: Mapping[sympy.Symbol, str]) -> None:
+        super().__init__()
+        self.names = names
+
+    def _print_Symbol(self, expr: sympy.Symbol) -> str:
+        name = self.names[expr]
+        return name if name.isidentifier() else f"({name})"
 
 
 class Symbols:
@@ -107,6 +118,14 @@ class Sizes:
         """Whether `expr` reads a scalar that is still in a tensor."""
         return any(s in self.scalars and s not in self.known for s in expr.free_symbols)
 
+    def describe(self, expr: Any) -> str:
+        """Writes one of export's formulas for a message: as Python, in the names that the user gave the sizes."""
+        names = {symbol: str(self.known.get(symbol, "value")) for symbol in expr.free_symbols}
+        try:
+            return _MessagePrinter(names).doprint(expr)
+        except (NotImplementedError, AssertionError):  # PyTorch has no Python spelling for some of its functions
+            return str(expr.xreplace({symbol: sympy.Symbol(name) for symbol, name in names.items()}))
+
     def range(self, symbol: Any) -> tuple[float, float]:
         return limits(self.ranges[symbol]) if symbol in self.ranges else (-math.inf, math.inf)
 
@@ -141,7 +160,7 @@ class Sizes:
 
     def _read(self, symbol: Any) -> Sym:
         if symbol not in self.scalars:
-            raise NoFormula(f"the size {symbol} follows neither from the inputs' shapes nor from a supported operator")
+            raise NoFormula("a size follows neither from the inputs' shapes nor from a supported operator")
         node, origins = self.scalars[symbol]
         if node.dtype.is_float:
             raise NoFormula("a size is computed from a floating-point value in a tensor")
@@ -193,7 +212,7 @@ class Sizes:
             a, b = self._ratio(expr.args[0], exactly)
             return a + b, b
         if kind not in ("Add", "Mul", "IntTrueDiv", "FloatTrueDiv"):
-            raise NoFormula(f"the size formula {expr} is not supported")
+            raise NoFormula(f"the size formula {self.describe(expr)} is not supported")
         (a, b), *rest = (self._ratio(arg, exactly) for arg in expr.args)
         for c, d in rest:
             a, b = (a * d + c * b, b * d) if kind == "Add" else (a * c, b * d) if kind == "Mul" else (a * d, b * c)
@@ -242,7 +261,7 @@ class Sizes:
                 return a
             case "Where", [test, a, b]:
                 return b + test * (a - b)
-        raise NoFormula(f"the size formula {expr} is not supported")
+        raise NoFormula(f"the size formula {self.describe(expr)} is not supported")
 
 
 def is_exponential(expr: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -182,7 +183,8 @@ def _pieces(c: Call, x: Node, dim: int) -> list[Node]:
     lengths = [meta.shape[dim] for meta in c.metas]
     fits = sym.eq(sym.total(lengths), x.shape[dim]) * sym.product(map(sym.nonneg, lengths))
     c.require(fits, f"a dimension of size {x.shape[dim]} cannot be split into {lengths}")
-    return [c.slice(x, dim, sym.total(lengths[:k]), length) for k, length in enumerate(lengths)]
+    starts = accumulate(lengths, initial=0)
+    return [c.slice(x, dim, start, length) for start, length in zip(starts, lengths)]
 
 
 ops.view("split split_with_sizes chunk unsafe_split unsafe_split_with_sizes unsafe_chunk")(

@@ -1,0 +1,34 @@
+"""What tc's own export tells the importer, beyond what an `ExportedProgram` can hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import sympy
+from torch.export import ExportedProgram
+
+# Export records `self.buffer = value` as a `copy_` at the end of the graph, in a node whose name starts with this.
+ASSIGNMENT_NAME = "copy__default"
+_META_KEY = "tc_export_notes"
+
+
+@dataclass(frozen=True)
+class RefusedSize:
+    """The graph does not compute what the model does when all of `symbols` equal `size`."""
+
+    symbols: frozenset[sympy.Symbol]
+    size: int
+    place: str | None  # the file and line of the Python branch that is to blame, if it is known
+
+
+@dataclass(frozen=True)
+class ExportNotes:
+    minima: Mapping[sympy.Symbol, int] = field(default_factory=dict)  # from `Dim.AUTO(min=...)` and `Dim.DYNAMIC`
+    refused_sizes: tuple[RefusedSize, ...] = ()
+
+    def attach_to(self, exported: ExportedProgram) -> None:
+        exported.graph_module.meta[_META_KEY] = self
+
+
+def notes_of(exported: ExportedProgram) -> ExportNotes | None:
+    """Returns None for a program that tc did not export."""
+    return exported.graph_module.meta.get(_META_KEY)
