@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.frontend.reference import Evaluated, exported
-from tests.support import Function
+from tests.support import Function, check
 from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.ir import graph as g
-from toolchain.errors import BuildError, UnsupportedError
+from toolchain.errors import BuildError, RunError, UnsupportedError
 from toolchain.trace.record.origins import Fate
 
 Pair = namedtuple("Pair", "low high")
@@ -232,12 +232,11 @@ def test_a_write_to_memory_that_is_read_in_two_ways_names_both_buffers(other):
         import_program(exported(Model(), torch.ones(2)))
 
 
-def test_a_check_on_sizes_is_written_in_the_users_names():
+def test_a_branch_on_a_root_of_a_size_is_checked_in_the_users_names():
     def scaled(x):
-        torch._check(x.shape[0] ** 0.5 < 7.5)
-        return x * 2
+        return x * 2 if x.shape[0] ** 0.5 < 7.5 else x
 
-    program = import_program(exported(scaled, torch.ones(4), dynamic=({0: torch.export.Dim("rows")},)))
-    messages = [node.op.message for node in program.graph.nodes if isinstance(node.op, g.Assert | g.Check)]
-    assert messages
-    assert all("rows" in text and not re.search(r"ToFloat|FloatPow|\bs\d+", text) for text in messages), messages
+    model = check(scaled, torch.ones(4), more=[(torch.ones(56),)], dynamic=({0: torch.export.Dim("rows")},))
+    with pytest.raises(RunError, match=r"must satisfy .*rows.* < 7\.5") as raised:
+        model(torch.ones(57))
+    assert not re.search(r"ToFloat|FloatPow|\bs\d+", str(raised.value))

@@ -4,7 +4,7 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from traceback import FrameSummary
 from types import MappingProxyType
@@ -15,7 +15,7 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, _has_uninterpretable_sympy_function, uninteresting_files
 from torch.utils._sympy import functions
 
 from toolchain.compiler.frontend.core.op_builder import Call
@@ -224,7 +224,9 @@ def is_among(condition: Any, conditions: frozenset[Any], sizes: Sizes) -> bool:
 def _first_reader(exported: ExportedProgram, condition: Any, sizes: Sizes) -> tuple[str, ...]:
     """A condition on numbers, or on rounded sizes, may take a kernel. That belongs to the first operator concerned."""
     parts = [e for e in sympy.preorder_traversal(condition) if e in sizes.scalars or type(e).__name__.endswith("ToInt")]
-    calls = [node for node in exported.graph.nodes if node.op == "call_function"] if parts else []
+    calls = [node for node in exported.graph.nodes if node.op == "call_function"]
+    if not parts:
+        return tuple(node.name for node in calls[:1]) if condition.has(functions.ToFloat, sympy.Float) else ()
     for node in calls:
         for value in leaves([source.meta.get("val") for source in (node, *node.all_input_nodes)]):
             numbers = value.shape if isinstance(value, torch.Tensor) else [value]
@@ -243,19 +245,32 @@ def _check_refused_size(c: Call, refused: RefusedSize) -> None:
     c.require(1 - sym.product(sym.eq(size, refused.size) for size in sizes), f"{rule}: {reason}")
 
 
-def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argument], skipped: frozenset[Any]) -> None:
-    """Export keeps its assumptions on the inputs' sizes, `torch._check` included, as Python text beside the graph."""
-    for refused in (notes_of(exported) or ExportNotes()).refused_sizes:
-        _check_refused_size(c, refused)
+def _recorded_guards(exported: ExportedProgram, arguments: Sequence[Argument]) -> Iterator[sympy.Basic]:
     for text in private(exported, "_guards_code"):
         if "._base" in text:  # about the tensor that the example was a view of
             continue
         try:
-            condition = _parse(ast.parse(text.strip(), mode="eval").body, arguments)
+            yield _parse(ast.parse(text.strip(), mode="eval").body, arguments)
         except _AboutLayout:
             continue
         except (KeyError, SyntaxError):
             raise Refusal(f"export assumed {text}, and tc cannot check that") from None
+
+
+def _assertions_left_out(exported: ExportedProgram) -> Iterator[sympy.Basic]:
+    """Yields the conditions that export deferred to run time, and then dropped as it could not write them as nodes."""
+    env = _shape_env(exported)
+    if env is not None:
+        for assertion in private(env, "deferred_runtime_asserts").get(None, ()):  # those on the inputs' sizes alone
+            if _has_uninterpretable_sympy_function(assertion.expr):
+                yield assertion.expr.xreplace(env.replacements)
+
+
+def check_guards(exported: ExportedProgram, c: Call, arguments: Sequence[Argument], skipped: frozenset[Any]) -> None:
+    """Export keeps its assumptions on the inputs' sizes, `torch._check` included, as Python text beside the graph."""
+    for refused in (notes_of(exported) or ExportNotes()).refused_sizes:
+        _check_refused_size(c, refused)
+    for condition in (*_recorded_guards(exported, arguments), *_assertions_left_out(exported)):
         if is_among(condition, skipped, c.sizes):
             continue
         if condition.free_symbols and not any(map(c.sizes.is_new, condition.free_symbols)):
