@@ -85,6 +85,21 @@ KERNEL(meet) {
   };
   cpu->parallel(cpu, n[0], task, &meeting);
 }
+
+// Halves each float on a thread of its own.
+KERNEL(halve_apart) {
+  struct Work { int64_t arrived, expected; void* const* b; } work = {0, n[0], b};
+  auto task = [](const void* context, int64_t i, void*) {
+    Work& work = *(Work*)context;
+    __atomic_fetch_add(&work.arrived, 1, __ATOMIC_SEQ_CST);
+    timespec nap = {0, 1000000};
+    auto complete = [&] { return __atomic_load_n(&work.arrived, __ATOMIC_SEQ_CST) == work.expected; };
+    for (int tries = 0; tries < 10000 && !complete(); ++tries) nanosleep(&nap, nullptr);
+    auto b = work.b;
+    AT(float, 1)[i] = AT(float, 0)[i] * 0.5f;
+  };
+  cpu->parallel(cpu, n[0], task, &work);
+}
 """
 
 

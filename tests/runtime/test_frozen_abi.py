@@ -53,7 +53,7 @@ def test_this_version_is_frozen():
         ("int64_t count, double", "int32_t count, double", ["tc_profiler"]),
         ("tc_model_reset(", "tc_model_clear(", ["tc_model_reset"]),
         ("tc_tensor tc_contiguous(void*", "tc_tensor tc_contiguous(char*", ["tc_contiguous"]),
-        ("void* launch_user;", "void* launch_user; int more;", []),
+        ("} tc_run_options;", "int more; } tc_run_options;", []),
         ("TC_RUN_WAIT = 1", "TC_RUN_WAIT = 1, TC_RUN_MORE = 2", []),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import toolchain
+from tests.runtime.handmade import echo
 from toolchain.errors import InputError, TensorFileError
 from toolchain.runtime.input_files import read_inputs
 
@@ -52,6 +53,9 @@ FORMS = {
     "npz by position": lambda file: np.savez_compressed(file, IDS, X),
     "fortran order": lambda file: np.savez(file, ids=np.asfortranarray(IDS), x=np.asfortranarray(X)),
     "big-endian": lambda file: np.savez(file, ids=IDS.astype(">i8"), x=X.astype(">f4")),
+    "other dtypes": lambda file: np.savez(file, ids=IDS.astype("i4"), x=X.astype("f8")),
+    "whole floats as ids": lambda file: np.savez(file, ids=IDS.astype("f2"), x=X.astype("c8")),
+    "torch's other dtypes": by_torch({"ids": TENSORS["ids"].byte(), "x": TENSORS["x"].bfloat16()}),
     "safetensors": lambda file: save_file(TENSORS, file.name),
     "json": as_json({"ids": IDS, "x": X}),
     "json by position": as_json([IDS, X]),
@@ -77,7 +81,12 @@ def test_every_form_gives_the_same_result(pair, tmp_path, form):
         (lambda file: np.savez(file, X), "1 unnamed array"),
         (lambda file: np.savez(file, ids=IDS), "lack 'x'"),
         (lambda file: np.savez(file, ids=IDS, x=X, labels=IDS), "unknown 'labels'"),
-        (lambda file: np.savez(file, ids=IDS, x=X.astype("f8")), "float64.*float32"),
+        (lambda file: np.savez(file, ids=X, x=X), r"0.5 at \[0, 0\], which does not fit int64"),
+        (lambda file: np.savez(file, ids=IDS * 2.0**63, x=X), r"at \[0, 0\], which does not fit int64"),
+        (lambda file: np.savez(file, ids=(-IDS).astype("u8"), x=X), "does not fit int64"),
+        (lambda file: np.savez(file, ids=IDS * np.nan, x=X), "nan at"),
+        (lambda file: np.savez(file, ids=IDS, x=X.astype("f8") * 1e38), r"at \[1, 1\], which does not fit float32"),
+        (lambda file: np.savez(file, ids=IDS, x=X * 1j), "does not fit float32"),
         (as_json({"ids": X, "x": X}), r"0.5 at \[0, 0\], which does not fit int64"),
         (as_json({"ids": IDS, "x": X.astype("f8") * 1e39}), "does not fit float32"),
         (as_json({"ids": [[1, 2, 3], [4]], "x": X}), "rows of different lengths"),
@@ -91,6 +100,21 @@ def test_every_form_gives_the_same_result(pair, tmp_path, form):
 def test_what_does_not_fit_is_named(pair, tmp_path, write, message):
     with pytest.raises((InputError, TensorFileError), match=message):
         read(pair, tmp_path, write)
+
+
+def test_masks_convert_both_ways(pair, tmp_path):
+    np.testing.assert_array_equal(read(pair, tmp_path, lambda file: np.savez(file, IDS > 2, X)), (IDS > 2) * X)
+    model = toolchain.load(echo(tmp_path / "m.tc", "bool", (2,)))
+    assert read(model, tmp_path, lambda file: np.save(file, [1, 0])).tolist() == [True, False]
+    with pytest.raises(InputError, match=r"2 at \[1\], which does not fit bool"):
+        read(model, tmp_path, lambda file: np.save(file, [1, 2]))
+
+
+def test_a_python_call_converts_nothing_and_names_the_remedy(pair):
+    with pytest.raises(InputError, match=r"float64, but the model takes float32: convert it with .astype\('float32'\)"):
+        pair(IDS, X.astype("f8"))
+    with pytest.raises(InputError, match=r"convert it with .to\(torch.int64\)"):
+        pair(TENSORS["ids"].int(), TENSORS["x"])
 
 
 def test_one_array_serves_a_model_of_one_input(tmp_path):

@@ -11,9 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.runtime.handmade import Handmade, accumulator
 from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.plan import Space
+from toolchain.errors import RunError
 from toolchain.runtime.model import load
 
 
@@ -101,6 +104,50 @@ def test_a_forked_child_gets_threads_of_its_own(meeting, child_runs):
                 os._exit(status)
         assert os.waitpid(child, 0)[1] == 0
         assert threads_met(model, 3) == 3
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_child_forked_during_another_threads_call_can_call(tmp_path, has_state):
+    m = Handmade()
+    flags = m.input("flags", (2,), "int32", mutated=True)
+    steps = [m.launch("await_answer", [flags, m.output("answered", (), "bool")], [])]
+    if has_state:
+        state = m.weight(torch.ones(3), Space.STATE)
+        steps.append(m.add(state, state, state))
+    with load(m.build(tmp_path / "m.tc", steps), threads=2) as model, ThreadPoolExecutor(1) as pool:
+        waiting = np.zeros(2, np.int32)
+        call = pool.submit(model, waiting)
+        assert eventually(lambda: waiting[0])
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child = os.fork()
+        if child == 0:
+            status = 1
+            try:
+                signal.alarm(60)
+                if has_state:
+                    with pytest.raises(RunError, match="partly updated: reset it"):
+                        model(np.ones(2, np.int32))
+                    model.reset()
+                answered = model(np.ones(2, np.int32))
+                model.close()
+                status = int(not answered)
+            finally:
+                os._exit(status)
+        waiting[1] = 1
+        assert call.result() and os.waitpid(child, 0)[1] == 0
+
+
+def test_workers_follow_the_callers_floating_point_mode(tmp_path):
+    m = Handmade()
+    steps = [m.launch("halve_apart", [m.input("x", (3,)), m.output("y", (3,))], [3])]
+    subnormal = np.full(3, 8, np.int32).view(np.float32)
+    with load(m.build(tmp_path / "m.tc", steps), threads=3) as model:
+        try:
+            for flush in (True, False, True):
+                assert torch.set_flush_denormal(flush)
+                assert model(subnormal).view(np.int32).tolist() == [0 if flush else 4] * 3
+        finally:
+            torch.set_flush_denormal(False)
 
 
 def test_concurrent_calls_take_turns(tmp_path):

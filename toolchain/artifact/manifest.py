@@ -21,6 +21,8 @@ class Port:
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     mutated: bool
+    optional: bool = False  # a call may leave it out; such inputs and outputs come last
+    default: int = 0  # the value of every element of an optional input that is left out
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Kernel:
 class Manifest:
     format_version: int
     abi_version: int
-    producer: Mapping[str, str]  # the versions of toolchain and torch
+    producer: Mapping[str, str]  # the versions of toolchain and torch, and for CUDA of triton and ptxas
     device: str
     arch: str
     machine: str  # the host that the library is for: "x86_64", "aarch64"
@@ -83,6 +85,7 @@ class Manifest:
     build_id: str | None = None  # shared with the trace folder and the profiles of this build
     math: str = "precise"  # or "fast"
     quantize: str | None = None  # or "int8"
+    cuda_driver: str | None = None  # the oldest CUDA release whose driver runs it, such as "13.0"
 
     def kernel(self, name: str) -> Kernel | None:
         """The kernel of that name. A fallback has none."""

@@ -20,6 +20,8 @@ def validate(manifest: Manifest) -> None:
     for port in (*manifest.inputs, *manifest.outputs):
         _require(port.dtype in ITEM_BYTES, f"{port.name!r} has the unknown dtype {port.dtype!r}")
         _require(len(port.shape) == len(port.strides), f"{port.name!r} has not one stride for each dimension")
+    for port in manifest.inputs:
+        _require(not port.optional or _is_default(port), f"{port.name!r} has a default that does not fit its dtype")
     for name in ("format_version", "arena_bytes", "weight_bytes", "state_bytes"):
         _require(getattr(manifest, name) >= 0, f"{name} is negative")
     for handle, launch in enumerate(manifest.launches, 1):
@@ -31,6 +33,12 @@ def validate(manifest: Manifest) -> None:
     used = [index for _, tree in arguments for index in _leaves(tree, manifest.inputs)]
     _require(sorted(used) == list(range(len(manifest.inputs))), "the arguments do not hold each input once")
     list(_leaves(manifest.result, manifest.outputs))
+
+
+def _is_default(port: Port) -> bool:
+    """Only a signed integer input can be optional."""
+    limit = 2 ** (8 * ITEM_BYTES[port.dtype] - 1)
+    return port.dtype.startswith("int") and -limit <= port.default < limit
 
 
 def _malformed(problem: str) -> ArtifactError:

@@ -142,7 +142,7 @@ def _size(e: Sym) -> manifest.Size:
 
 def _port(port: Port) -> manifest.Port:
     shape, strides = tuple(map(_size, port.shape)), tuple(map(_size, port.strides))
-    return manifest.Port(port.name, port.dtype, shape, strides, port.mutated)
+    return manifest.Port(port.name, port.dtype, shape, strides, port.mutated, port.optional, port.default)
 
 
 def _survives_json(value: object) -> bool:

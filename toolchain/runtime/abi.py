@@ -7,7 +7,7 @@ import tempfile
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from enum import IntEnum
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 MAX_RANK = 16
 DYNAMIC = -1
 
@@ -47,6 +47,7 @@ class Status(IntEnum):
     MEMORY = 6
     WEIGHTS = 7
     DEVICE = 8
+    STOPPED = 9
 
 
 class Error(ctypes.Structure):
@@ -85,6 +86,8 @@ class ModelInfo(ctypes.Structure):
         ("weight_bytes", c_int64),
         ("state_bytes", c_int64),
         ("weights_crc32", c_int64),
+        ("optional_input_count", c_int32),
+        ("optional_output_count", c_int32),
     )
 
 
@@ -121,6 +124,7 @@ Fallback = ctypes.CFUNCTYPE(c_int32, c_void_p, POINTER(FallbackCall), c_void_p, 
 Profiler = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_char_p, c_int64, c_double)
 LaunchBegin = ctypes.CFUNCTYPE(c_void_p, c_void_p, POINTER(Launch))
 LaunchEnd = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Launch), c_void_p)
+ShouldStop = ctypes.CFUNCTYPE(c_int32, c_void_p)
 
 
 class CreateOptions(ctypes.Structure):
@@ -146,6 +150,8 @@ class RunOptions(ctypes.Structure):
         ("launch_begin", LaunchBegin),
         ("launch_end", LaunchEnd),
         ("launch_user", c_void_p),
+        ("should_stop", ShouldStop),
+        ("should_stop_user", c_void_p),
     )
 
 

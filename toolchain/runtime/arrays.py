@@ -44,6 +44,9 @@ class Arrays(Protocol):
     def dtype(self, array: Any, wanted: str) -> str:
         """The dtype that the array counts as, for an input of dtype `wanted`."""
 
+    def conversion(self, dtype: str) -> str:
+        """The method call with which a user gives an array that dtype."""
+
     def byte_strides(self, array: Any) -> Shape: ...
 
     def holds_plain(self, array: Any, dtype: str) -> bool:
@@ -66,6 +69,11 @@ class Arrays(Protocol):
         """What turns an array from `allocator` into the one that the caller gets, if it is not that already."""
 
 
+def numpy_dtype(name: str) -> np.dtype:
+    """NumPy's dtype of that name, or the wider one that stands in for a dtype that NumPy lacks."""
+    return np.dtype({"bfloat16": "float32", "complex32": "complex64"}.get(name, name))
+
+
 def _numpy_address(array: np.ndarray) -> int:
     """What NumPy's C macro PyArray_DATA reads. `array.ctypes.data` takes ten times as long."""
     return _word_at(id(array) + _OBJECT_HEADER_BYTES).value
@@ -80,6 +88,9 @@ class NumpyArrays:
     def dtype(self, array: np.ndarray, wanted: str) -> str:
         stands_in = (array.dtype.name, wanted) == ("float32", "bfloat16")
         return wanted if stands_in else array.dtype.name
+
+    def conversion(self, dtype: str) -> str:
+        return f".astype({numpy_dtype(dtype).name!r})"
 
     def byte_strides(self, array: np.ndarray) -> Shape:
         return array.strides
@@ -136,6 +147,9 @@ class TorchArrays:
 
     def dtype(self, array: Any, wanted: str) -> str:
         return str(array.dtype).removeprefix("torch.")
+
+    def conversion(self, dtype: str) -> str:
+        return f".to(torch.{dtype})"
 
     def byte_strides(self, array: Any) -> Shape:
         return tuple(stride * array.element_size() for stride in array.stride())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from toolchain.errors import RunError
@@ -23,9 +23,10 @@ class LaunchTime(NamedTuple):
 class Bench:
     """A context manager. Every run starts from the initial state and the given inputs, and leaving resets the state."""
 
-    def __init__(self, instance: Instance, lock: threading.RLock, leaves: Sequence[Any]) -> None:
+    def __init__(self, instance: Instance, lock: Callable[[], threading.RLock], leaves: Sequence[Any]) -> None:
         self._instance, self._lock, self._open = instance, lock, True
         call = self._call = Call(instance, leaves)
+        leaves = [leaf for leaf in leaves if leaf is not None]
         self._copies = [kind.copy_in(leaf, layout) for leaf, kind, layout in zip(leaves, call.kinds, call.layouts)]
         self._copies = [copy if kind.on_host else _to_host(copy) for copy, kind in zip(self._copies, call.kinds)]
         self._names = [(id(self), k) for k in range(len(call.layouts))]
@@ -37,7 +38,7 @@ class Bench:
         return self
 
     def __exit__(self, *error: object) -> None:
-        with self._lock:
+        with self._lock():
             self._open = False
             for name in self._names:
                 self._instance.release(name)
@@ -46,7 +47,7 @@ class Bench:
 
     def time(self) -> float:
         """The seconds that one run takes, with the wait for the device."""
-        with self._lock:
+        with self._lock():
             self._rewind()
             start = time.perf_counter()
             self._call.run_in_place()
@@ -59,7 +60,7 @@ class Bench:
         def note(user: None, handle: int, key: bytes, count: int, microseconds: float) -> None:
             times[key.decode()] = LaunchTime(count, microseconds)
 
-        with self._lock:
+        with self._lock():
             self._rewind()
             self._call.options.profiler = abi.Profiler(note)
             try:
@@ -71,7 +72,7 @@ class Bench:
     @property
     def timing_method(self) -> str:
         """How the last profile was timed, in words."""
-        with self._lock:
+        with self._lock():
             self._check_open()
             return self._instance.library.tc_model_timing_method(self._instance.handle).decode()
 

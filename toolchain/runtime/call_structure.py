@@ -41,9 +41,16 @@ class Arguments:
         self._trees = dict((*manifest.positional, *manifest.keywords))
         plain = list(self._trees.values()) == [{"kind": "tensor", "index": k} for k in range(len(self._ports))]
         self._plain_names = list(self._trees) if plain else None
+        self._omissible = {name for name, tree in self._trees.items() if self._may_be_left_out(tree)}
         self.only_numbers = not any(map(_holds_tensor, self._trees.values()))
 
+    def _may_be_left_out(self, tree: Tree) -> bool:
+        if tree["kind"] == "tensor":
+            return self._ports[tree["index"]].optional
+        return tree == {"kind": "constant", "value": None}
+
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """One leaf for each input of the model: None for an optional one that the call leaves out."""
         names = self._plain_names
         if names is not None and len(args) + len(kwargs) == len(names) and len(args) <= len(self._positional):
             if not kwargs:
@@ -66,8 +73,7 @@ class Arguments:
             if name in given or name not in self._trees:
                 raise self._wrong_call(f"got {name!r} twice" if name in given else f"got the unknown argument {name!r}")
             given[name] = value
-        none = {"kind": "constant", "value": None}
-        if missing := [name for name, tree in self._trees.items() if name not in given and tree != none]:
+        if missing := [name for name in self._trees if name not in given and name not in self._omissible]:
             raise self._wrong_call(f"the call lacks {', '.join(map(repr, missing))}")
         return given
 

@@ -26,49 +26,66 @@ def _layout(tensor: abi.Tensor) -> Layout:
 class Call:
     """Has the model check the inputs' dtypes and shapes when it is made. Not thread-safe.
 
-    `tensors` holds the inputs and then the outputs, with all but their addresses filled in.
+    `tensors` holds the given inputs and then the outputs, with all but their addresses filled in.
     """
 
     def __init__(self, instance: Instance, leaves: Sequence[Any], only_numbers: bool = False) -> None:
-        """`only_numbers`: the caller passed no array, so the leaves say nothing about the kind of results."""
+        """A leaf is None for an optional input that is left out. Calls then take only the other leaves.
+
+        `only_numbers`: the caller passed no array, so the leaves say nothing about the kind of results.
+        """
         manifest = instance.artifact.manifest
         self._instance = instance
-        self._ports = manifest.inputs
+        given = [k for k, leaf in enumerate(leaves) if leaf is not None]
+        leaves = [leaves[k] for k in given]
+        self._ports = [manifest.inputs[k] for k in given]
         self._on_gpu = manifest.device != "cpu"
         self.kinds = [self._kind(leaf, port.name) for leaf, port in zip(leaves, self._ports, strict=True)]
         self._results = self._kind_of_results(only_numbers)
         self.from_torch = isinstance(self._results, TorchArrays)
 
         count, total = len(leaves), len(leaves) + len(manifest.outputs)
-        self.tensors = (abi.Tensor * (total + 1))()  # one spare, so that there is always a first output to point at
-        self.options = abi.RunOptions(size=ctypes.sizeof(abi.RunOptions), flags=abi.RUN_WAIT)
-        inputs, outputs, error = (
-            ctypes.byref(self.tensors),
-            ctypes.byref(self.tensors[count]),
-            ctypes.byref(instance.error),
+        input_count, output_count = len(manifest.inputs), len(manifest.outputs)
+        table = (abi.Tensor * (input_count + output_count + 1))()  # one spare, so that there is a first output
+        slots = [*given, *range(input_count, input_count + output_count)]
+        self.tensors = [table[slot] for slot in slots]
+        self.options = abi.RunOptions(
+            size=ctypes.sizeof(abi.RunOptions), flags=abi.RUN_WAIT, should_stop=instance.interrupts.should_stop
         )
+        inputs, outputs, error = ctypes.byref(table), ctypes.byref(table[input_count]), ctypes.byref(instance.error)
         self._describe(leaves)
-        if instance.library.tc_model_layout(inputs, count, inputs, outputs, total - count, error):
+        if instance.library.tc_model_layout(inputs, input_count, inputs, outputs, output_count, error):
             raise instance.failure()
-        self.layouts = [_layout(tensor) for tensor in self.tensors[:total]]
+        self.layouts = [_layout(tensor) for tensor in self.tensors]
         self.mutated = [k for k, port in enumerate(self._ports) if port.mutated]
         for k in self.mutated:
             self._check_writable(k, leaves[k])
 
         self._run, self._hooks = instance.library.tc_model_run, instance.hooks
-        self._arguments = (instance.handle, inputs, count, outputs, total - count, ctypes.byref(self.options), error)
-        self._words = memoryview(self.tensors).cast("B").cast("Q")  # much quicker to store to than a ctypes field
+        self._has_fallbacks = manifest.needs_pytorch
+        self._arguments = (
+            instance.handle,
+            inputs,
+            input_count,
+            outputs,
+            output_count,
+            ctypes.byref(self.options),
+            error,
+        )
+        self._words = memoryview(table).cast("B").cast("Q")  # much quicker to store to than a ctypes field
         self._stream = (
             self._results.stream_getter()
             if isinstance(self._results, TorchArrays) and not self._results.on_host
             else None
         )
         self._usable = [self._usable_in_place(k, leaf) for k, leaf in enumerate(leaves)]
-        self._inputs = [(k * _WORDS_PER_TENSOR, kind.address, self._alignment(k)) for k, kind in enumerate(self.kinds)]
+        self._inputs = [
+            (slots[k] * _WORDS_PER_TENSOR, kind.address, self._alignment(k)) for k, kind in enumerate(self.kinds)
+        ]
         self._staged = [self._on_gpu and kind.on_host for kind in (*self.kinds, *[self._results] * (total - count))]
         self._direct = all(self._usable) and not any(self._staged)
         self.on_device = self._on_gpu and not any(self._staged)  # so a call need not wait
-        self._outputs = [(k * _WORDS_PER_TENSOR, self._allocator(k)) for k in range(count, total)]
+        self._outputs = [(slots[k] * _WORDS_PER_TENSOR, self._allocator(k)) for k in range(count, total)]
         self._flat = [k for k in range(count, total) if self._is_allocated_flat(k)]
         converters = (self._results.converter(port.dtype) for port in manifest.outputs)
         self._converters = [(k, convert) for k, convert in enumerate(converters) if convert]
@@ -106,6 +123,10 @@ class Call:
         """Runs the model on the addresses that are in `tensors`."""
         if self._hooks or is_recording():
             with self._instance.observed(self.options):
+                if self._run(*self._arguments):
+                    raise self._instance.failure()
+        elif self._has_fallbacks:
+            with self._instance.interrupts.deferred():
                 if self._run(*self._arguments):
                     raise self._instance.failure()
         elif self._run(*self._arguments):
@@ -173,8 +194,11 @@ class Call:
     def _describe(self, leaves: Sequence[Any]) -> None:
         for tensor, leaf, kind, port in zip(self.tensors, leaves, self.kinds, self._ports):
             dtype = kind.dtype(leaf, port.dtype)
-            if dtype not in abi.DTYPE_CODES:
-                raise InputError(f"input {port.name!r} has dtype {dtype}, but the model takes {port.dtype}")
+            if dtype != port.dtype:
+                raise InputError(
+                    f"input {port.name!r} has dtype {dtype}, but the model takes {port.dtype}: "
+                    f"convert it with {kind.conversion(port.dtype)}"
+                )
             tensor.dtype, tensor.rank = abi.DTYPE_CODES[dtype], leaf.ndim
             for d, extent in enumerate(leaf.shape[: abi.MAX_RANK]):
                 tensor.shape[d] = extent

@@ -1,23 +1,26 @@
 """Finds a model's inputs in a file: by name or by position, flat or nested as in the original call."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from toolchain.artifact import dtypes
 from toolchain.artifact.manifest import Manifest, Port, Tree
 from toolchain.artifact.tensor_files.values import read_value
 from toolchain.errors import InputError
+from toolchain.runtime.arrays import numpy_dtype
 from toolchain.runtime.call_structure import check_constant, dict_key
+from toolchain.trace.record.formulas import evaluate, solve
 
 _LEAVES = ("tensor", "scalar")
 
 
 def read_inputs(path: str | os.PathLike[str], manifest: Manifest) -> dict[str, np.ndarray]:
-    """The arrays by the manifest's input names. Plain numbers get the input's dtype, if they fit it.
+    """The arrays by the manifest's input names. Numbers get the input's dtype, if they fit it.
 
-    An array keeps the dtype that it was saved with: the model checks that, and the shapes, when it is called.
+    An optional input that the file lacks gets its default. The model checks the shapes when it is called.
     """
     try:
         return _Finder(manifest).find(read_value(path))
@@ -31,14 +34,24 @@ class _Finder:
         self._arguments = dict((*manifest.positional, *manifest.keywords))
         self._trees = {path: tree for name, root in self._arguments.items() for path, tree in _subtrees(name, root)}
         self._trees |= {port.name: {"kind": "tensor", "index": k} for k, port in enumerate(self._ports)}
+        self._example_sizes = {symbol.name: symbol.example for symbol in manifest.symbols}
         self._found: dict[str, np.ndarray] = {}
 
     def find(self, value: Any) -> dict[str, np.ndarray]:
         for name, item in self._named(value):
             self._collect(name, item)
-        if missing := [port.name for port in self._ports if port.name not in self._found]:
+        if missing := [port.name for port in self._ports if port.name not in self._found and not port.optional]:
             raise self._mismatch(f"the inputs lack {', '.join(map(repr, missing))}")
-        return {port.name: self._found[port.name] for port in self._ports}
+        return {
+            port.name: self._found[port.name] if port.name in self._found else self._default(port)
+            for port in self._ports
+        }
+
+    def _default(self, port: Port) -> np.ndarray:
+        given = (other for other in self._ports if other.name in self._found)
+        dimensions = [pair for other in given for pair in zip(other.shape, self._found[other.name].shape)]
+        sizes = solve(dimensions, self._example_sizes)
+        return np.full([max(evaluate(size, sizes), 0) for size in port.shape], port.default, port.dtype)
 
     def _named(self, value: Any) -> list[tuple[str, Any]]:
         """The top of the file as named arguments. A list is JSON's; torch.save's sequences arrive as tuples."""
@@ -50,7 +63,7 @@ class _Finder:
                 return [(str(key), item) for key, item in value.items()]
             if list(value) != [f"arr_{k}" for k in range(len(value))]:  # numpy.savez's names for positions
                 return [(varying[0], value)] if sole and "keys" in sole else [(str(k), v) for k, v in value.items()]
-            if len(value) != len(self._ports):
+            if not sum(not port.optional for port in self._ports) <= len(value) <= len(self._ports):
                 raise self._mismatch(f"the file holds {len(value)} unnamed array{'s' * (len(value) != 1)}")
             return [(port.name, item) for port, item in zip(self._ports, value.values())]
         if isinstance(value, tuple):
@@ -79,9 +92,11 @@ class _Finder:
             raise self._mismatch(f"the inputs hold the unknown {path!r}")
         if tree["kind"] in _LEAVES:
             port = self._ports[tree["index"]]
+            if value is None and port.optional:
+                return
             if port.name in self._found:
                 raise InputError(f"input {port.name!r} is given twice")
-            self._found[port.name] = value if isinstance(value, np.ndarray) else _array(value, port)
+            self._found[port.name] = _converted(value, port) if isinstance(value, np.ndarray) else _array(value, port)
         elif tree["kind"] == "constant":
             check_constant(value.item() if getattr(value, "ndim", None) == 0 else value, tree, path)
         elif isinstance(value, dict):
@@ -120,7 +135,7 @@ def _array(value: Any, port: Port) -> np.ndarray:
         level = [item for row in level for item in row]
     if not level:  # [] cannot show the sizes that follow
         shape += [extent if isinstance(extent, int) else 0 for extent in port.shape[len(shape) :]]
-    dtype = np.dtype({"bfloat16": "float32", "complex32": "complex64"}.get(port.dtype, port.dtype))
+    dtype = numpy_dtype(port.dtype)
     if dtype.kind in "fc":
         lowest, highest = float(np.finfo(dtype).min), float(np.finfo(dtype).max)
     else:
@@ -134,9 +149,46 @@ def _array(value: Any, port: Port) -> np.ndarray:
             problem = f"which does not fit {port.dtype}"
         else:
             continue
-        place = f" at {[int(i) for i in np.unravel_index(k, shape)]}" if shape else ""
-        raise InputError(f"input {port.name!r} has {repr(number)[:40]}{place}, {problem}")
+        raise _bad_element(port, number, k, shape, problem)
     return np.array(level, dtype).reshape(shape)
+
+
+def _converted(array: np.ndarray, port: Port) -> np.ndarray:
+    """An array in the input's dtype, by the same rule: floats are rounded, and any other change of value is refused."""
+    dtype = numpy_dtype(port.dtype)
+    if array.dtype.name in (port.dtype, dtype.name):
+        return array
+    values = dtypes.widen_bfloat16(array) if array.dtype.name == "bfloat16" else array
+    fits = np.ones(array.shape, bool)
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        fits, values = values.imag == 0, values.real
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = values.astype(dtype)
+        if dtype.kind in "fc":
+            fits &= np.isfinite(converted) == np.isfinite(values)
+        else:
+            fits &= _is_whole_in_range(values, dtype)
+    if not fits.all():
+        position = int(np.argmin(fits))
+        raise _bad_element(port, array.item(position), position, array.shape, f"which does not fit {port.dtype}")
+    return converted
+
+
+def _is_whole_in_range(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    lowest, highest = (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    if values.dtype.kind == "b":
+        return np.ones(values.shape, bool)
+    if values.dtype.kind == "f":
+        wide = values.astype(np.float64)  # it holds `highest + 1`, a power of two, though not always `highest`
+        return (wide == np.floor(wide)) & (wide >= float(lowest)) & (wide < float(highest + 1))
+    own = np.iinfo(values.dtype)
+    return (values >= values.dtype.type(max(lowest, own.min))) & (values <= values.dtype.type(min(highest, own.max)))
+
+
+def _bad_element(port: Port, value: object, position: int, shape: Sequence[int], problem: str) -> InputError:
+    """`position` counts the elements in row-major order."""
+    place = f" at {[int(i) for i in np.unravel_index(position, shape)]}" if shape else ""
+    return InputError(f"input {port.name!r} has {repr(value)[:40]}{place}, {problem}")
 
 
 def _rounds_into(number: float, dtype: np.dtype) -> bool:

@@ -12,6 +12,7 @@ from toolchain.artifact import members
 from toolchain.artifact.reader import Artifact
 from toolchain.errors import ArtifactError, IndexRangeError, InputError, RunError
 from toolchain.runtime import abi, hooks, torch_profiler
+from toolchain.runtime.interrupts import Interrupts
 
 if TYPE_CHECKING:
     from toolchain.runtime.fallback import FallbackRunner
@@ -28,6 +29,7 @@ class Instance:
         self.error = abi.Error()
         self.handle = ctypes.c_void_p()
         self.hooks: list[hooks.Hooks] = []
+        self.interrupts = Interrupts()
         self._runner = self._fallback_runner() if artifact.manifest.needs_pytorch else None
         self._callback = abi.Fallback(self._runner) if self._runner else abi.Fallback()
         self.library = self._open_library()
@@ -83,7 +85,7 @@ class Instance:
     @contextmanager
     def observed(self, options: abi.RunOptions) -> Iterator[None]:
         """Runs in the block are shown to `hooks`, and to `torch.profiler` if it is recording."""
-        with ExitStack() as stack:
+        with self.interrupts.deferred(), ExitStack() as stack:
             profiler = [stack.enter_context(self._torch_events.run())] if torch_profiler.is_recording() else []
             stack.enter_context(hooks.installed([*self.hooks, *profiler], options))
             yield
@@ -111,6 +113,8 @@ class Instance:
         cause = None
         if self._runner:
             cause, self._runner.caught = self._runner.caught, None
+        if (interrupt := self.interrupts.take()) is not None:
+            return interrupt
         if cause is not None and not isinstance(cause, Exception):
             return cause  # an interrupt
         message = error.message.decode(errors="replace")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
 
+from toolchain.artifact.manifest import Port
 from toolchain.artifact.reader import Artifact
 from toolchain.errors import InputError, RunError
 from toolchain.runtime import abi
@@ -71,7 +72,8 @@ class Model:
         self.manifest = instance.artifact.manifest
         self.threads: int = instance.library.tc_model_threads(instance.handle)
         self._instance = instance
-        self._lock = threading.RLock()
+        self._locks = {os.getpid(): threading.RLock()}
+        self._has_optional = any(port.optional for port in self.manifest.inputs)
         self._arguments = Arguments(self.manifest)
         self._has_structure = self.manifest.result["kind"] not in ("tensor", "scalar")
         self._calls: dict[tuple, Call] = {}
@@ -80,7 +82,7 @@ class Model:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The original call and result structure: torch in, torch out; NumPy in, NumPy out."""
         leaves = self._arguments.flatten(args, kwargs)
-        with self._lock:
+        with self._lock():
             call, leaves = self._prepared(leaves)
             build = self._builders.get(call.from_torch) or self._builder(call.from_torch)
             if not (call.on_device and self._has_structure):
@@ -92,22 +94,24 @@ class Model:
     def enqueue(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like a call, but CUDA work is only queued on torch's current stream. `wait` reports its failed checks."""
         leaves = self._arguments.flatten(args, kwargs)
-        with self._lock:
+        with self._lock():
             call, leaves = self._prepared(leaves)
             outputs = call.enqueue(leaves)
         return self._builder(call.from_torch)(outputs)
 
     def wait(self) -> None:
         """Waits for what `enqueue` has queued, and raises the first failure since the last wait."""
-        with self._lock:
+        with self._lock():
             self._instance.call("tc_model_wait")
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """A call with flat inputs and outputs, keyed by the names in the manifest."""
         leaves = self._by_name(inputs)
-        with self._lock:
+        with self._lock():
             self._check_open()
-            call = Call(self._instance, leaves) if self._arguments.only_numbers else self._prepared(leaves)[0]
+            call, leaves = (
+                (Call(self._instance, leaves), leaves) if self._arguments.only_numbers else self._prepared(leaves)
+            )
             outputs = call(leaves)
         return {port.name: output for port, output in zip(self.manifest.outputs, outputs)}
 
@@ -116,7 +120,7 @@ class Model:
         from toolchain.runtime.bench import Bench
 
         leaves = self._by_name(inputs)
-        with self._lock:
+        with self._lock():
             self._check_open()
             return Bench(self._instance, self._lock, leaves)
 
@@ -126,24 +130,24 @@ class Model:
         if self._instance.abi_version < 2:
             raise RunError(f"{self.artifact.path} was built before tc had launch hooks: rebuild it")
         pair = Hooks(begin, end)
-        with self._lock:
+        with self._lock():
             self._instance.hooks.append(pair)
         try:
             yield
         finally:
-            with self._lock:
+            with self._lock():
                 self._instance.hooks.remove(pair)
 
     def reset(self) -> None:
         """Gives the model's mutated buffers their exported values again."""
-        with self._lock:
+        with self._lock():
             self._instance.call("tc_model_reset")
 
     def close(self) -> None:
         """Stops the threads, frees the memory and unloads the library. Earlier outputs stay valid."""
-        if self._lock._is_owned():  # type: ignore[attr-defined]
+        if self._lock()._is_owned():  # type: ignore[attr-defined]
             raise RunError("a model cannot be closed during its own call, as by a hook or a signal handler")
-        with self._lock:
+        with self._lock():
             self._calls.clear()
             self._instance.close()
             self.artifact.close()
@@ -163,19 +167,32 @@ class Model:
             f"<Model {self.artifact.path.name}({inputs}) on {self.manifest.device}{', closed' * self._instance.closed}>"
         )
 
+    def _lock(self) -> threading.RLock:
+        """Each process has a lock of its own. In a forked child, the thread that held the parent's no longer exists."""
+        process = os.getpid()
+        if process not in self._locks:
+            self._calls = {}  # that thread may have left one half changed
+            self._locks.setdefault(process, threading.RLock())
+        return self._locks[process]
+
     def _prepared(self, leaves: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
+        """The call for leaves like these, and the arrays to give it."""
         try:
-            return self._calls[_signature(leaves)], leaves
+            return self._calls[_signature(leaves)], self._given(leaves) if self._has_optional else leaves
         except (KeyError, AttributeError, TypeError, RuntimeError):
             pass  # new to this model, or not plain arrays
         self._check_open()
-        leaves = [as_array(leaf, port.name) for leaf, port in zip(leaves, self.manifest.inputs)]
+        leaves = [_as_input(leaf, port) for leaf, port in zip(leaves, self.manifest.inputs)]
         signature = _signature(leaves)
         if signature not in self._calls:
             if len(self._calls) >= _MOST_PREPARED_CALLS:
                 del self._calls[next(iter(self._calls))]
             self._calls[signature] = Call(self._instance, leaves, self._arguments.only_numbers)
-        return self._calls[signature], leaves
+        return self._calls[signature], self._given(leaves)
+
+    @staticmethod
+    def _given(leaves: Sequence[Any]) -> list[Any]:
+        return [leaf for leaf in leaves if leaf is not None]
 
     def _builder(self, from_torch: bool) -> Builder:
         if from_torch not in self._builders:
@@ -184,7 +201,8 @@ class Model:
 
     def _by_name(self, inputs: Mapping[str, Any]) -> list[Any]:
         names = [port.name for port in self.manifest.inputs]
-        missing, unknown = [name for name in names if name not in inputs], [key for key in inputs if key not in names]
+        missing = [port.name for port in self.manifest.inputs if port.name not in inputs and not port.optional]
+        unknown = [key for key in inputs if key not in names]
         if missing or unknown:
             problems = [
                 f"{what} {', '.join(map(repr, which))}"
@@ -192,11 +210,16 @@ class Model:
                 if which
             ]
             raise InputError(f"the inputs {' and '.join(problems)}; the model takes {', '.join(names) or 'none'}")
-        return [as_array(inputs[name], name) for name in names]
+        return [_as_input(inputs.get(port.name), port) for port in self.manifest.inputs]
 
     def _check_open(self) -> None:
         if self._instance.closed:
             raise RunError("the model has been closed")
+
+
+def _as_input(value: Any, port: Port) -> Any:
+    """An array, or None for an optional input that is left out."""
+    return None if value is None and port.optional else as_array(value, port.name)
 
 
 def _signature(leaves: Sequence[Any]) -> tuple:
@@ -205,6 +228,8 @@ def _signature(leaves: Sequence[Any]) -> tuple:
         [
             (x.dtype, x.shape, x.strides, x.flags.writeable)
             if type(x) is ndarray
+            else None
+            if x is None
             else (x.dtype, x.shape, x.stride(), x.device, x.is_conj(), x.is_neg())
             for x in leaves
         ]

@@ -29,6 +29,8 @@ class Port:
     shape: Shape
     strides: Shape
     mutated: bool = False
+    optional: bool = False  # a call may leave it out; such inputs and outputs come last
+    default: int = 0  # the value of every element of an optional input that is left out
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ constexpr int64_t kMostElements = int64_t{1} << 48;  // far beyond any memory, a
 struct DTypeInfo {
   const char* name;
   int bytes;
+  int parts = 1;  // a complex number has two, and is aligned as one of them is
 };
 
 constexpr DTypeInfo kDTypes[] = {
     {"an unknown dtype", 0}, {"bool", 1},    {"uint8", 1},     {"uint16", 2},    {"uint32", 4},     {"uint64", 8},
     {"int8", 1},             {"int16", 2},   {"int32", 4},     {"int64", 8},     {"float16", 2},    {"bfloat16", 2},
-    {"float32", 4},          {"float64", 8}, {"complex32", 4}, {"complex64", 8}, {"complex128", 16}};
+    {"float32", 4},          {"float64", 8}, {"complex32", 4, 2}, {"complex64", 8, 2}, {"complex128", 16, 2}};
 
 const DTypeInfo& dtype_info(tc_dtype dtype) { return kDTypes[dtype >= TC_BOOL && dtype <= TC_COMPLEX128 ? dtype : 0]; }
 
@@ -94,7 +95,7 @@ bool check_address(const tc_tensor& tensor, const tc_tensor& layout, const char*
                    tc_status status, tc_error* error) {
   if (layout.bytes == 0) return true;
   if (!tensor.data) return fail(error, status, "%s '%s' has no data: its pointer is null", role, name);
-  int64_t alignment = element_bytes(layout.dtype) / (layout.dtype >= TC_COMPLEX32 ? 2 : 1);
+  int64_t alignment = element_bytes(layout.dtype) / dtype_info(layout.dtype).parts;
   if (strcmp(program.info.device, "cpu") != 0) alignment = 16;
   if (reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0) return true;
   return fail(error, status, "%s '%s' must be aligned to %lld bytes", role, name, (long long)alignment);
@@ -129,20 +130,38 @@ int64_t span_bytes(const tc_tensor& tensor) {
   return reach * element_bytes(tensor.dtype);
 }
 
+int required_inputs() { return program.info.input_count - program.info.optional_input_count; }
+
+int required_outputs() { return program.info.output_count - program.info.optional_output_count; }
+
+bool is_input_given(const tc_tensor* inputs, int input_count, int input) {
+  return input < required_inputs() || (input < input_count && inputs[input].dtype != 0);
+}
+
+bool check_output_count(int count, tc_error* error) {
+  if (count >= required_outputs() && count <= program.info.output_count) return true;
+  Text text;
+  text.add("got %d outputs, but the model has %d", count, program.info.output_count);
+  if (program.info.optional_output_count > 0) text.add(", of which %d are required", required_outputs());
+  return text.raise(error, TC_ERROR_USAGE);
+}
+
 bool check_shapes(const tc_tensor* inputs, int input_count, int64_t* symbols, tc_error* error) {
   const tc_model_info& info = program.info;
-  if (input_count != info.input_count) {
+  if (input_count < required_inputs() || input_count > info.input_count) {
     Text text;
     text.add("got %d inputs, but the model takes %d", input_count, info.input_count);
-    for (int k = 0; k < info.input_count; ++k) text.add("%s%s", k ? ", " : ": ", info.inputs[k].name);
+    for (int k = 0; k < info.input_count; ++k) {
+      text.add("%s%s%s", k ? ", " : ": ", info.inputs[k].name, k < required_inputs() ? "" : " (optional)");
+    }
     return text.raise(error, TC_ERROR_INPUT);
   }
   if (input_count > 0 && !inputs) return fail(error, TC_ERROR_USAGE, "the array of inputs is null");
   for (int k = 0; k < input_count; ++k) {
-    if (!check_type(inputs, k, error)) return false;
+    if (is_input_given(inputs, input_count, k) && !check_type(inputs, k, error)) return false;
   }
   memset(symbols, 0, program.symbol_count * sizeof *symbols);
-  return program.bind(inputs, symbols, error);
+  return program.bind(inputs, input_count, symbols, error);
 }
 
 bool check_memory(const tc_tensor* inputs, const tc_tensor* input_layouts, const tc_tensor* outputs,

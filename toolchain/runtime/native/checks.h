@@ -9,6 +9,12 @@ int64_t element_bytes(tc_dtype dtype);
 // From the first element to the end of the last.
 int64_t span_bytes(const tc_tensor& tensor);
 
+// How many of the first inputs and outputs a call must have.
+int required_inputs();
+int required_outputs();
+
+bool check_output_count(int count, tc_error* error);
+
 // Checks counts, dtypes, ranks and sizes, and sets the bound symbols.
 bool check_shapes(const tc_tensor* inputs, int input_count, int64_t* symbols, tc_error* error);
 

@@ -74,6 +74,11 @@ void close_device(Device* device) {
   free(device);
 }
 
+void reset_after_fork(Device* device) {
+  device->failed = 0;
+  reset_pool_after_fork(device->pool);
+}
+
 bool enter(Device*, tc_error*) { return true; }
 
 void leave(Device*) {}

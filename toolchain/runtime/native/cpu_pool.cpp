@@ -8,9 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "float_mode.h"
 #include "host_memory.h"
 
 namespace tc {
@@ -82,13 +82,19 @@ int64_t claim(Worker& owner, bool from_front) {
   }
 }
 
+// Before a worker's first task of a job. A result must not depend on which thread computes it.
+void join_job(const Pool& pool, Worker& worker) {
+  worker.last_job = pool.job;
+  *static_cast<int64_t*>(worker.scratch) = 0;
+  if (float_mode() != pool.float_mode) set_float_mode(pool.float_mode);
+}
+
 void take_part(Pool& pool, int self, int workers) {
   Worker& worker = pool.workers[self];
   for (int k = 0; k < workers; ++k) {
     int64_t finished = 0;
     for (int64_t task; (task = claim(pool.workers[(self + k) % workers], k == 0)) >= 0; ++finished) {
-      if (worker.last_job != pool.job) *static_cast<int64_t*>(worker.scratch) = 0;
-      worker.last_job = pool.job;
+      if (worker.last_job != pool.job) join_job(pool, worker);
       pool.task(pool.context, pool.first_task + task, worker.scratch);
     }
     if (finished > 0 && add(pool.unfinished, -finished) == finished) return;
@@ -119,8 +125,7 @@ void* serve(void* argument) {
 
 // Returns 0 or the error of the first thread that could not start. The pool works with however many did.
 int start_threads(Pool& pool) {
-  pool.process = getpid();
-  pool.started = pool.sleepers = 0;
+  pool.forked = false;
   sigset_t all, before;  // signals are for the application's own threads
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -190,12 +195,6 @@ int available_processors() {
   return static_cast<int>(maximum(1, allowed < limit ? allowed : limit));
 }
 
-int64_t now_nanoseconds() {
-  timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * int64_t{1'000'000'000} + now.tv_nsec;
-}
-
 bool start_pool(Pool& pool, int threads, tc_error* error) {
   pool.workers = static_cast<Worker*>(allocate_host(threads * sizeof(Worker), error));
   if (!pool.workers) return false;
@@ -210,17 +209,21 @@ bool start_pool(Pool& pool, int threads, tc_error* error) {
 }
 
 void stop_pool(Pool& pool) {
-  if (pool.process == getpid()) {
-    store(pool.stopping, 1);
-    wake_all(pool);
-    for (int k = 1; k <= pool.started; ++k) pthread_join(pool.workers[k].thread, nullptr);
-  }
+  store(pool.stopping, 1);
+  wake_all(pool);
+  for (int k = 1; k <= pool.started; ++k) pthread_join(pool.workers[k].thread, nullptr);
   for (int k = 0; k < pool.threads; ++k) free(pool.workers[k].scratch);
   free(pool.workers);
 }
 
+void reset_pool_after_fork(Pool& pool) {
+  pool.forked = true;
+  pool.started = pool.sleepers = pool.in_run = 0;
+  for (int k = 0; k < pool.threads; ++k) pool.workers[k].range = 0;
+}
+
 void begin_run(Pool& pool) {
-  if (pool.threads > 1 && pool.process != getpid()) start_threads(pool);  // a forked child has none of the threads
+  if (pool.forked) start_threads(pool);
   store(pool.in_run, 1);
 }
 
@@ -241,6 +244,7 @@ void run_tasks(Pool& pool, int64_t threads, int64_t count, tc_task* task, const 
     pool.first_task = first;
     pool.task = task;
     pool.context = context;
+    pool.float_mode = float_mode();
     __atomic_store_n(&pool.unfinished, tasks, __ATOMIC_RELAXED);
     for (int64_t k = 0; k < workers; ++k) {
       const uint64_t range = tasks * k / workers + tasks * (k + 1) / workers * kOneFromBack;

@@ -29,6 +29,7 @@ struct Pool {
   int64_t first_task;
   tc_task* task;
   const void* context;
+  uint64_t float_mode;  // the caller's
   alignas(128) int64_t unfinished;
   alignas(128) int32_t wakeups;  // the futex that workers sleep on
   int32_t sleepers;
@@ -36,17 +37,18 @@ struct Pool {
   int32_t stopping;
   int threads;
   int started;      // workers 1 to `started` have a thread; worker 0 is the caller
-  pid_t process;    // that those threads live in
+  bool forked;      // the threads stayed in the parent process, and the next run starts new ones
   Worker* workers;  // `threads` of them
 };
 
 // Every processor of the affinity mask, or fewer under a control group's quota.
 int available_processors();
 
-int64_t now_nanoseconds();
-
 bool start_pool(Pool& pool, int threads, tc_error* error);
 void stop_pool(Pool& pool);
+
+// In a forked child, which has none of the threads: forgets them, and any job that they were in the middle of.
+void reset_pool_after_fork(Pool& pool);
 
 // Between these two, idle workers expect more work soon, and spin for longer.
 void begin_run(Pool& pool);

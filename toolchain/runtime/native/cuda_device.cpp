@@ -240,6 +240,9 @@ void close_device(Device* device) {
   free(device);
 }
 
+// CUDA cannot be used in a forked child, and the driver says so itself.
+void reset_after_fork(Device*) {}
+
 bool enter(Device* device, tc_error* error) {
   const Driver& driver = device->driver;
   Handle current;

@@ -23,6 +23,9 @@ constexpr int kParts = 3;
 Device* open_device(const tc_create_options& options, const Part (&parts)[kParts], tc_error* error);
 void close_device(Device* device);
 
+// In a forked child, before anything else. The parent may have been in the middle of a run.
+void reset_after_fork(Device* device);
+
 // Around each call of the C interface: the place to make a context current. `leave` follows only a successful `enter`.
 bool enter(Device* device, tc_error* error);
 void leave(Device* device);

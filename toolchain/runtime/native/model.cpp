@@ -1,19 +1,25 @@
 // The C interface, on any device.
 #include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "checks.h"
 #include "device.h"
 #include "hooks.h"
 #include "host_memory.h"
 #include "processor.h"
+#include "stand_ins.h"
 
 using namespace tc;
 
 struct tc_model {
   tc_create_options options;
   pthread_mutex_t mutex;
+  pid_t process;         // in which `mutex` is valid; negated while a forked child is taking the instance over
+  bool changing_state;   // a run or a reset is in progress
+  bool state_is_partly_updated;  // one was when the process forked, and never ended here
   Device* device;
   FilePart weight_file;  // kept only where the device can read it in place
   FilePart initial_state;
@@ -22,6 +28,8 @@ struct tc_model {
   char* arena;
   int64_t arena_bytes;
   // Room for one run, so that a run allocates nothing. Inputs come first, then outputs.
+  tc_tensor* tensors;  // the caller's, with stand-ins for those that it leaves out
+  StandIn* stand_ins;
   tc_tensor* layouts;
   void** addresses;
   int64_t* byte_counts;
@@ -63,11 +71,37 @@ tc_status reporting(tc_error* error, Action action) {
   return TC_OK;
 }
 
-// The same, alone on the instance and inside its device.
+void init_mutex(tc_model& model) {
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ERRORCHECK);
+  pthread_mutex_init(&model.mutex, &attributes);
+  pthread_mutexattr_destroy(&attributes);
+}
+
+// A forked child has only the thread that forked, so the mutex may be held by one that will never release it. The
+// child's first call takes the instance over, while any other thread of the child waits.
+void take_over_if_forked(tc_model& model) {
+  const pid_t self = getpid();
+  for (pid_t owner; (owner = __atomic_load_n(&model.process, __ATOMIC_ACQUIRE)) != self;) {
+    if (owner == -self ||
+        !__atomic_compare_exchange_n(&model.process, &owner, -self, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED)) {
+      sched_yield();
+      continue;
+    }
+    init_mutex(model);
+    if (model.changing_state && program.info.state_bytes > 0) model.state_is_partly_updated = true;
+    reset_after_fork(model.device);
+    __atomic_store_n(&model.process, self, __ATOMIC_RELEASE);
+  }
+}
+
+// The same as `reporting`, alone on the instance and inside its device.
 template <class Action>
 tc_status on_instance(tc_model* model, tc_error* error, Action action) {
   return reporting(error, [&](tc_error* error) {
     if (!model) return fail(error, TC_ERROR_USAGE, "the model is null");
+    take_over_if_forked(*model);
     if (pthread_mutex_lock(&model->mutex) != 0) {
       return fail(error, TC_ERROR_USAGE, "a callback may not call the instance that it serves");
     }
@@ -91,11 +125,12 @@ bool arena_grows() { return program.bound_symbols > 0; }
 bool grow_arena(tc_model& model, int64_t bytes, tc_error* error) {
   if (!check_arena(bytes, error)) return false;
   if (bytes <= model.arena_bytes) return true;
-  if (model.arena) release(model.device, model.arena);
   // Sizes often creep up call by call, as a sequence does. Headroom keeps that from allocating every time.
   int64_t roomy = maximum(bytes, model.arena_bytes + model.arena_bytes / 2);
+  char* old = model.arena;
+  model.arena_bytes = 0;  // before the release, so that a fork at any moment leaves the child no stale arena
   model.arena = nullptr;
-  model.arena_bytes = 0;
+  if (old) release(model.device, old);
   for (int64_t attempt : {roomy, bytes}) {
     if ((model.arena = static_cast<char*>(allocate(model.device, attempt, error)))) {
       model.arena_bytes = attempt;
@@ -107,7 +142,11 @@ bool grow_arena(tc_model& model, int64_t bytes, tc_error* error) {
 
 bool reset_state(tc_model& model, tc_error* error) {
   int64_t bytes = program.info.state_bytes;
-  return bytes == 0 || upload(model.device, model.state, model.initial_state.data, bytes, error);
+  model.changing_state = true;
+  const bool ok = bytes == 0 || upload(model.device, model.state, model.initial_state.data, bytes, error);
+  model.changing_state = false;
+  if (ok) model.state_is_partly_updated = false;
+  return ok;
 }
 
 bool open_weights(tc_model& model, tc_error* error) {
@@ -144,7 +183,8 @@ bool set_up(tc_model& model, const tc_create_options* given, tc_error* error) {
     return fail(error, TC_ERROR_CALLBACK, "the model has operators that run in PyTorch: set the `fallback` callback");
   }
   int tensors = info.input_count + info.output_count;
-  bool ok = allocate_zeros(model.layouts, tensors, error) && allocate_zeros(model.addresses, tensors, error) &&
+  bool ok = allocate_zeros(model.tensors, tensors, error) && allocate_zeros(model.stand_ins, tensors, error) &&
+            allocate_zeros(model.layouts, tensors, error) && allocate_zeros(model.addresses, tensors, error) &&
             allocate_zeros(model.byte_counts, tensors, error) &&
             allocate_zeros(model.symbols, program.symbol_count, error) &&
             allocate_zeros(model.microseconds, info.launch_count, error) &&
@@ -175,9 +215,41 @@ void describe_outputs(const int64_t* symbols, tc_tensor* outputs, bool finished)
   for (int k = 0; k < program.info.output_count; ++k) outputs[k].dtype = program.info.outputs[k].dtype;
 }
 
-bool check_output_count(int count, tc_error* error) {
-  return count == program.info.output_count ||
-         fail(error, TC_ERROR_USAGE, "got %d outputs, but the model has %d", count, program.info.output_count);
+// Writes the first `count` layouts to `to`, and leaves the `data` there alone.
+void copy_layouts(const tc_tensor* layouts, int count, tc_tensor* to) {
+  for (int k = 0; k < count; ++k) {
+    void* data = to[k].data;
+    to[k] = layouts[k];
+    to[k].data = data;
+  }
+}
+
+// Fills `model.tensors` with the whole call. Its layouts are in `model` already.
+bool complete_call(tc_model& model, const tc_tensor* inputs, int input_count, const tc_tensor* outputs,
+                   int output_count, tc_error* error) {
+  auto use_stand_in = [&](int position) {
+    model.tensors[position] = model.layouts[position];
+    model.tensors[position].data = model.stand_ins[position].data;
+  };
+  for (int k = 0; k < program.info.input_count; ++k) {
+    if (k < required_inputs() || (is_input_given(inputs, input_count, k) && inputs[k].data)) {
+      model.tensors[k] = inputs[k];
+      continue;
+    }
+    const int64_t value = program.input_defaults[k - required_inputs()];
+    if (!reserve_input(model.device, model.stand_ins[k], model.layouts[k], value, error)) return false;
+    use_stand_in(k);
+  }
+  for (int k = 0; k < program.info.output_count; ++k) {
+    const int position = program.info.input_count + k;
+    if (k < required_outputs() || (k < output_count && outputs[k].data)) {
+      model.tensors[position] = outputs[k];
+      continue;
+    }
+    if (!reserve_output(model.device, model.stand_ins[position], model.layouts[position].bytes, error)) return false;
+    use_stand_in(position);
+  }
+  return true;
 }
 
 void report_profile(const tc_model& model, const tc_run_options& options) {
@@ -187,12 +259,12 @@ void report_profile(const tc_model& model, const tc_run_options& options) {
   }
 }
 
-// Runs a call that has passed its checks, and whose symbols and layouts are in `model`.
-bool run_checked(tc_model& model, const tc_tensor* inputs, tc_tensor* outputs, const tc_run_options& options,
+// Runs a call that has passed its checks, and whose tensors, symbols and layouts are in `model`.
+bool run_checked(tc_model& model, tc_tensor* outputs, int output_count, const tc_run_options& options,
                  tc_error* error) {
-  const int first_output = program.info.input_count, output_count = program.info.output_count;
-  for (int k = 0; k < first_output + output_count; ++k) {
-    model.addresses[k] = k < first_output ? inputs[k].data : outputs[k - first_output].data;
+  const int first_output = program.info.input_count;
+  for (int k = 0; k < first_output + program.info.output_count; ++k) {
+    model.addresses[k] = model.tensors[k].data;
     model.byte_counts[k] = model.layouts[k].bytes;
   }
   Run run = {};
@@ -208,13 +280,18 @@ bool run_checked(tc_model& model, const tc_tensor* inputs, tc_tensor* outputs, c
   run.state = model.state;
   run.arena = model.arena;
   run.symbols = model.symbols;
+  run.should_stop = options.should_stop;
+  run.should_stop_user = options.should_stop_user;
   const Hooks hooks = {options.launch_begin, options.launch_end, options.launch_user, model.operands};
   if (hooks.begin || hooks.end) run.hooks = &hooks;
   if (options.profiler) {
     run.microseconds = static_cast<double*>(memset(model.microseconds, 0, program.info.launch_count * sizeof(double)));
     run.counts = static_cast<int64_t*>(memset(model.counts, 0, program.info.launch_count * sizeof(int64_t)));
   }
-  if (!execute(model.device, run)) {
+  model.changing_state = true;
+  const bool executed = execute(model.device, run);
+  model.changing_state = false;
+  if (!executed) {
     // Leave nothing queued and no failure pending. A kernel's failure came first, so it is the one to report.
     tc_error earlier;
     if (!wait(model.device, &earlier) && earlier.handle != 0) *error = earlier;
@@ -247,13 +324,22 @@ const tc_model_info* tc_model_describe(void) { return &program.info; }
 tc_status tc_model_layout(const tc_tensor* inputs, int32_t input_count, tc_tensor* layouts, tc_tensor* outputs,
                           int32_t output_count, tc_error* error) {
   return reporting(error, [&](tc_error* error) {
-    int64_t* symbols;
-    if (!check_processor(error) || !allocate_zeros(symbols, program.symbol_count, error)) return false;
-    bool ok = check_shapes(inputs, input_count, symbols, error) &&
-              (!outputs || check_output_count(output_count, error));
-    if (ok && layouts) describe_inputs(symbols, layouts);
-    if (ok && outputs) describe_outputs(symbols, outputs, false);
+    int64_t* symbols = nullptr;
+    tc_tensor* all = nullptr;  // the caller's arrays have no room for the tensors that it leaves out
+    const bool ok = check_processor(error) && allocate_zeros(symbols, program.symbol_count, error) &&
+                    allocate_zeros(all, maximum(program.info.input_count, program.info.output_count), error) &&
+                    check_shapes(inputs, input_count, symbols, error) &&
+                    (!outputs || check_output_count(output_count, error));
+    if (ok && layouts) {
+      describe_inputs(symbols, all);
+      copy_layouts(all, input_count, layouts);
+    }
+    if (ok && outputs) {
+      describe_outputs(symbols, all, false);
+      copy_layouts(all, output_count, outputs);
+    }
     free(symbols);
+    free(all);
     return ok;
   });
 }
@@ -264,11 +350,8 @@ tc_status tc_model_create(const tc_create_options* options, tc_model** created, 
     *created = nullptr;
     tc_model* model;
     if (!allocate_zeros(model, 0, error)) return false;
-    pthread_mutexattr_t attributes;
-    pthread_mutexattr_init(&attributes);
-    pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ERRORCHECK);
-    pthread_mutex_init(&model->mutex, &attributes);
-    pthread_mutexattr_destroy(&attributes);
+    init_mutex(*model);
+    model->process = getpid();
     if (!set_up(*model, options, error)) {
       tc_model_destroy(model);
       return false;
@@ -284,6 +367,9 @@ void tc_model_destroy(tc_model* model) {
     on_instance(model, nullptr, [&](tc_error* error) {
       wait(model->device, error);
       if (arena_grows() && model->arena) release(model->device, model->arena);
+      for (int k = 0; k < program.info.input_count + program.info.output_count; ++k) {
+        release_stand_in(model->device, model->stand_ins[k]);
+      }
       return true;
     });
     close_device(model->device);
@@ -291,7 +377,7 @@ void tc_model_destroy(tc_model* model) {
   close_part(model->weight_file);
   close_part(model->initial_state);
   pthread_mutex_destroy(&model->mutex);
-  for (void* data : Buffers{model->layouts, model->addresses, model->byte_counts, model->symbols, model->microseconds,
+  for (void* data : Buffers{model->tensors, model->stand_ins, model->layouts, model->addresses, model->byte_counts, model->symbols, model->microseconds,
                             model->counts, model->operands, model}) {
     free(data);
   }
@@ -304,12 +390,17 @@ tc_status tc_model_run(tc_model* model, const tc_tensor* inputs, int32_t input_c
     if (!read_options(given, options, error) || !check_shapes(inputs, input_count, model->symbols, error)) return false;
     if (!check_output_count(output_count, error)) return false;
     if (output_count > 0 && !outputs) return fail(error, TC_ERROR_USAGE, "the array of outputs is null");
-    tc_tensor* output_layouts = model->layouts + input_count;
+    if (model->state_is_partly_updated) {
+      return fail(error, TC_ERROR_USAGE,
+                  "this process was forked during a call of the model, so its state is partly updated: reset it first");
+    }
+    tc_tensor* output_layouts = model->layouts + program.info.input_count;
     describe_inputs(model->symbols, model->layouts);
     describe_outputs(model->symbols, output_layouts, false);
-    return check_memory(inputs, model->layouts, outputs, output_layouts, error) &&
+    return complete_call(*model, inputs, input_count, outputs, output_count, error) &&
+           check_memory(model->tensors, model->layouts, model->tensors + program.info.input_count, output_layouts, error) &&
            grow_arena(*model, program.arena_bytes(model->symbols), error) &&
-           run_checked(*model, inputs, outputs, options, error);
+           run_checked(*model, outputs, output_count, options, error);
   });
 }
 

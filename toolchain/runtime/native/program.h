@@ -50,6 +50,9 @@ struct Run {
   double* microseconds;
   int64_t* counts;
   const Hooks* hooks;  // null if there are none. Otherwise each launch is made by itself, inside a HookScope.
+  tc_should_stop* should_stop;  // may be null
+  void* should_stop_user;
+  int64_t next_stop_check;  // on the clock of `now_nanoseconds`; 0 until the first test of a condition
 };
 
 struct Program {
@@ -62,7 +65,7 @@ struct Program {
   int bound_symbols;
   bool replayable;  // equal bound symbols and addresses give equal launches: no control flow, read-back or callback
   // Derives the bound symbols from inputs of the right ranks, and checks every size.
-  bool (*bind)(const tc_tensor* inputs, int64_t* symbols, tc_error* error);
+  bool (*bind)(const tc_tensor* inputs, int input_count, int64_t* symbols, tc_error* error);
   // Write shape and strides, and bytes. Until `finished`, what depends on the data is TC_DYNAMIC.
   void (*lay_out_inputs)(const int64_t* symbols, tc_tensor* inputs);
   void (*lay_out_outputs)(const int64_t* symbols, tc_tensor* outputs, bool finished);
@@ -71,6 +74,7 @@ struct Program {
   bool (*run)(Run& run);
   int64_t (*formula)(int64_t number, const int64_t* symbols);
   int most_operands;  // of any kernel
+  const int64_t* input_defaults;  // for each optional input, the value of its elements when a call leaves it out
 };
 
 extern const Program program;
@@ -86,6 +90,8 @@ bool fail_check(tc_error* error, tc_status status, const char* node, const char*
                 std::initializer_list<int> involved);
 
 // Steps of `Program::bind`.
+// False for an optional input that the call leaves out.
+bool is_input_given(const tc_tensor* inputs, int input_count, int input);
 // Dimension `dim` of input `input` is `scale * symbol + offset`, written `formula`.
 bool bind_symbol(const tc_tensor* inputs, int input, int dim, const char* formula, int symbol, int64_t scale,
                  int64_t offset, int64_t* symbols, tc_error* error);
@@ -106,5 +112,7 @@ bool call_back(Run& run, int handle, const char* name, const char* call, std::in
 int64_t floor_div(int64_t a, int64_t b);
 int64_t floor_mod(int64_t a, int64_t b);
 int64_t maximum(int64_t a, int64_t b);
+
+int64_t now_nanoseconds();
 
 }  // namespace tc

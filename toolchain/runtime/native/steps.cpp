@@ -1,10 +1,25 @@
 // What the wrapper calls, besides its device's `launch` and the checks.
+#include <time.h>
+
 #include "checks.h"
 #include "device.h"
 #include "hooks.h"
 
 namespace tc {
 namespace {
+
+constexpr int64_t kNanosecondsBetweenStopChecks = 50'000'000;
+
+// Asks the caller whether to go on, but seldom, since Python has to take its interpreter lock to answer.
+bool may_continue(Run& run) {
+  if (!run.should_stop) return true;
+  const int64_t now = now_nanoseconds();
+  if (now < run.next_stop_check) return true;
+  const bool first = run.next_stop_check == 0;
+  run.next_stop_check = now + kNanosecondsBetweenStopChecks;
+  if (first || run.should_stop(run.should_stop_user) == 0) return true;
+  return fail(run.error, TC_ERROR_STOPPED, "the run was stopped");
+}
 
 // A value is trusted only once the kernels before it are known not to have failed.
 bool read_back(Run& run, void* to, const void* from, size_t bytes) {
@@ -30,7 +45,7 @@ tc_tensor contiguous(void* data, tc_dtype dtype, Integers shape) {
 
 bool read_flag(Run& run, const void* buffer, bool& flag) {
   unsigned char byte = 0;
-  if (!read_back(run, &byte, buffer, 1)) return false;
+  if (!may_continue(run) || !read_back(run, &byte, buffer, 1)) return false;
   flag = byte != 0;
   return true;
 }
@@ -73,5 +88,11 @@ int64_t floor_mod(int64_t a, int64_t b) {
 }
 
 int64_t maximum(int64_t a, int64_t b) { return a > b ? a : b; }
+
+int64_t now_nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * int64_t{1'000'000'000} + now.tv_nsec;
+}
 
 }  // namespace tc

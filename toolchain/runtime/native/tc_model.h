@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 #define TC_API __attribute__((visibility("default")))
-#define TC_ABI_VERSION 2
+#define TC_ABI_VERSION 3
 #define TC_MAX_RANK 16
 #define TC_DYNAMIC (-1) /* a size or stride that is not known yet */
 
@@ -28,7 +28,8 @@ enum {
   TC_ERROR_CALLBACK = 5,  /* the fallback callback is missing, or failed */
   TC_ERROR_MEMORY = 6,
   TC_ERROR_WEIGHTS = 7, /* the weights file is missing, too short, damaged or another model's */
-  TC_ERROR_DEVICE = 8   /* the wrong processor or GPU, no driver, or a driver error */
+  TC_ERROR_DEVICE = 8,  /* the wrong processor or GPU, no driver, or a driver error */
+  TC_ERROR_STOPPED = 9  /* tc_run_options.should_stop asked for it */
 };
 
 typedef int32_t tc_dtype;
@@ -95,6 +96,9 @@ typedef struct tc_model_info {
   int64_t weight_bytes;
   int64_t state_bytes;
   int64_t weights_crc32; /* since version 2: that of weights.bin, or negative if the library does not know it */
+  /* Since version 3. So many of the last inputs and outputs may be left out of a call: see tc_model_run. */
+  int32_t optional_input_count;
+  int32_t optional_output_count;
 } tc_model_info;
 
 /* An operator that tc did not compile. Its tensors are contiguous; the callback fills the outputs. */
@@ -139,6 +143,9 @@ typedef struct tc_launch {
 typedef void* tc_launch_begin(void* user, const tc_launch* launch);
 typedef void tc_launch_end(void* user, const tc_launch* launch, void* context);
 
+/* Called about every 50 ms while a run is in a loop. A result other than 0 ends the run with TC_ERROR_STOPPED. */
+typedef int32_t tc_should_stop(void* user);
+
 enum {
   TC_CREATE_COPY_WEIGHTS = 1,   /* on the CPU, read the weights into private huge pages instead of mapping the file */
   TC_CREATE_NO_CUDA_GRAPHS = 2, /* launch kernels one by one */
@@ -170,6 +177,8 @@ typedef struct tc_run_options {
   tc_launch_begin* launch_begin;
   tc_launch_end* launch_end;
   void* launch_user;
+  tc_should_stop* should_stop; /* since version 3; may be NULL */
+  void* should_stop_user;
 } tc_run_options;
 
 /* An instance: weights, state, arena and threads. Calls on one instance take turns; instances are independent. */
@@ -184,7 +193,8 @@ TC_API const tc_model_info* tc_model_describe(void);
  *
  * Fills every field but `data` of `layouts` (one per input, may be NULL) with the layout that a run requires, and of
  * `outputs` (may be NULL) with what it will produce. An output's `bytes` is an upper bound: allocate that much. Sizes
- * and strides that depend on the data are TC_DYNAMIC until the run.
+ * and strides that depend on the data are TC_DYNAMIC until the run. Optional inputs and outputs may be left out, as for
+ * tc_model_run.
  */
 TC_API tc_status tc_model_layout(const tc_tensor* inputs, int32_t input_count, tc_tensor* layouts, tc_tensor* outputs,
                                  int32_t output_count, tc_error* error);
@@ -198,6 +208,9 @@ TC_API void tc_model_destroy(tc_model* model);
  *
  * Outputs and mutated inputs must overlap no other tensor of the call. On CUDA the work is only queued on the stream.
  * After a failure the instance is still usable.
+ *
+ * To leave out optional inputs or outputs, pass a smaller count: nothing past it is read or written. An optional tensor
+ * that is all zeros, or is described but has NULL for its `data`, is left out too.
  */
 TC_API tc_status tc_model_run(tc_model* model, const tc_tensor* inputs, int32_t input_count, tc_tensor* outputs,
                               int32_t output_count, const tc_run_options* options, tc_error* error);

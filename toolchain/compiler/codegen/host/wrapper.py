@@ -56,7 +56,8 @@ def generate_wrapper(
         [f"enum {c_list(c_symbol(atom.name) for atom in sizes.symbols)};"] if sizes.symbols else [],
         _tables(program, plan, sizes, operands),
         c_function(
-            "bool bind(const tc_tensor* inputs, int64_t* size, tc_error* error)", _bind(inputs, plan, sizes, early)
+            "bool bind(const tc_tensor* inputs, int count, int64_t* size, tc_error* error)",
+            _bind(inputs, plan, sizes, early),
         ),
         c_function(
             "void lay_out_inputs(const int64_t* size, tc_tensor* tensors)",
@@ -127,12 +128,15 @@ def _tables(program: Program, plan: Plan, sizes: Sizes, operands: Operands) -> l
         *_array("Symbol", "symbol_table", symbols),
         *_array("tc_port", "input_table", [_port(port) for port in program.signature.inputs]),
         *_array("tc_port", "output_table", [_port(port) for port in program.signature.outputs]),
+        *_array("int64_t", "input_defaults", [str(port.default) for port in program.signature.inputs if port.optional]),
     ]
 
 
 def _bind(ports: Sequence[Port], plan: Plan, sizes: Sizes, checks: Sequence[CheckSizes]) -> list[str]:
     lines = []
     for b in sizes.bindings:
+        if ports[b.input].optional:
+            raise UnsupportedError(f"the size {b.symbol.name} occurs only in the optional input {ports[b.input].name}")
         formula = c_string(str(ports[b.input].shape[b.dim]))
         solve = f"{c_symbol(b.symbol.name)}, {b.scale}, {c_expr(b.offset)}"
         lines.append(or_fail(f"bind_symbol(inputs, {b.input}, {b.dim}, {formula}, {solve}, size, error)"))
@@ -142,7 +146,8 @@ def _bind(ports: Sequence[Port], plan: Plan, sizes: Sizes, checks: Sequence[Chec
             if (k, d) not in solved:
                 formula = "nullptr" if isinstance(extent, int) else c_string(str(extent))
                 expected = f"{c_expr(extent)}, {formula}, size, {c_symbols(extent)}"
-                lines.append(or_fail(f"expect_size(inputs, {k}, {d}, {expected}, error)"))
+                check = or_fail(f"expect_size(inputs, {k}, {d}, {expected}, error)")
+                lines.append(f"if (is_input_given(inputs, count, {k})) {check}" if port.optional else check)
     lines += _overflow_check(plan, sizes)
     return [*lines, *(size_check(check, "error", "TC_ERROR_INPUT") for check in checks), "return true;"]
 
@@ -184,6 +189,8 @@ def _program(program: Program, plan: Plan, sizes: Sizes, backend: Backend) -> li
         plan.weight_bytes,
         plan.state_bytes,
         _UNSEALED,
+        sum(port.optional for port in program.signature.inputs),
+        sum(port.optional for port in program.signature.outputs),
     ]
     most_operands = max((len(step.buffers) for step in steps if isinstance(step, Launch)), default=0)
     replayable = all(isinstance(step, Launch | CheckSizes) for step in steps)
@@ -193,5 +200,6 @@ def _program(program: Program, plan: Plan, sizes: Sizes, backend: Backend) -> li
         f"    site_table, kernel_table, {len(plan.kernels)},",
         f"    symbol_table, {len(sizes.symbols)}, {len(sizes.bindings)}, /* replayable */ {str(replayable).lower()},",
         f"    ::bind, lay_out_inputs, lay_out_outputs, arena_bytes, run_model, formula, {most_operands},",
+        "    input_defaults,",
         "};",
     ]
