@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 import toolchain
 from tests.frontend.reference import Evaluated
 from toolchain.compiler.export.examples import resized
-from toolchain.compiler.sources import huggingface
+from toolchain.compiler.sources.huggingface.examples import example_inputs, example_of
 from toolchain.compiler.sources.input_specs import DynamicSpec, InputSpec
 from toolchain.compiler.sources.load import export_example
 
@@ -142,7 +142,7 @@ def make(name):
     model = kind(kind.config_class(**settings)).eval()
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * (parameter[0].numel() ** -0.5 if parameter.dim() > 1 else 0.1)
-    shapes = {key: tuple(x.shape[1:]) for key, x in huggingface.example_inputs(model, {}).items()}
+    shapes = {key: tuple(x.shape[1:]) for key, x in example_inputs(model, {}).items()}
     smaller = {"input_ids": (11,), "attention_mask": (11,), "decoder_input_ids": (5,)}
     if "input_values" in shapes and shapes["input_values"][-1] == 16000:
         smaller["input_values"] = (*shapes["input_values"][:-1], 800)
@@ -150,9 +150,7 @@ def make(name):
         "PatchEmbed" in type(m).__name__ or "VisionEmbed" in type(m).__name__ for m in model.modules()
     ):
         smaller["pixel_values"] = (*shapes["pixel_values"][:-2], 64, 64)
-    return huggingface.example_of(
-        model, [InputSpec(key, (2, *smaller.get(key, shape)), None) for key, shape in shapes.items()]
-    )
+    return example_of(model, [InputSpec(key, (2, *smaller.get(key, shape)), None) for key, shape in shapes.items()])
 
 
 def _other_inputs(example, batch, tokens):

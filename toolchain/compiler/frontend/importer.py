@@ -287,7 +287,9 @@ def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[
     computed = {origin for node in graph.walk() for origin in node.origins}
     return Program(
         graph,
-        Signature(ports, tuple(port for _, port in outputs), positional, keywords, result_tree),
+        signature.with_optional_ports(
+            Signature(ports, tuple(port for _, port in outputs), positional, keywords, result_tree), exported
+        ),
         tuple(journal.nodes),
         {name: fate for name, fate in journal.fates.items() if name not in computed},
         signature.examples(arguments),

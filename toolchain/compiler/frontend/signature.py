@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,11 @@ from torch.utils import _pytree as pytree
 from toolchain.compiler.frontend.core.functionalize import Ref
 from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Symbolic
 from toolchain.compiler.frontend.core.values import Refusal
-from toolchain.compiler.ir.program import Tree
+from toolchain.compiler.ir.program import Port, Signature, Tree
 
 Named = tuple[tuple[str, Tree], ...]
+
+_OPTIONAL = "tc_optional"  # the key in the exported module's `meta`
 
 
 @dataclass(frozen=True)
@@ -145,3 +147,27 @@ def call_trees(exported: ExportedProgram, values: Sequence[Any]) -> tuple[Named,
 
 def result_tree(exported: ExportedProgram, values: Sequence[Any]) -> Tree:
     return _tree(exported.call_spec.out_spec, _leaf_trees(values))
+
+
+def mark_optional(exported: ExportedProgram, defaults: Mapping[str, int], outputs: Collection[str]) -> None:
+    """Records by name the inputs and outputs that a call may leave out, and the value that then fills each input."""
+    exported.graph_module.meta[_OPTIONAL] = (dict(defaults), tuple(outputs))
+
+
+def with_optional_ports(signature: Signature, exported: ExportedProgram) -> Signature:
+    """Applies what `mark_optional` recorded. A port that a required one follows stays required."""
+    defaults, outputs = exported.graph_module.meta.get(_OPTIONAL, ({}, ()))
+    fillable = {port.name for port in signature.inputs if port.dtype.startswith("int") and not port.mutated}
+    return dataclasses.replace(
+        signature,
+        inputs=_optional_tail(signature.inputs, {name: defaults[name] for name in defaults if name in fillable}),
+        outputs=_optional_tail(signature.outputs, dict.fromkeys(outputs, 0)),
+    )
+
+
+def _optional_tail(ports: Sequence[Port], defaults: Mapping[str, int]) -> tuple[Port, ...]:
+    required = len(ports)
+    while required and ports[required - 1].name in defaults:
+        required -= 1
+    optional = (dataclasses.replace(port, optional=True, default=defaults[port.name]) for port in ports[required:])
+    return (*ports[:required], *optional)

@@ -21,7 +21,9 @@ from toolchain.compiler.export.examples import split_call
 from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend import signature
 from toolchain.compiler.frontend.torch_internals import TRACING_LOCK
-from toolchain.compiler.sources import huggingface
+from toolchain.compiler.sources.huggingface.examples import tied
+from toolchain.compiler.sources.huggingface.load import load_pretrained
+from toolchain.compiler.sources.huggingface.wrapper import Pretrained
 from toolchain.compiler.sources.input_specs import (
     DynamicSpec,
     Example,
@@ -166,7 +168,7 @@ def _load(source: str, inputs: Sequence[str], dtype: str | None) -> Example | Ex
     if floats is not None and not floats.is_floating_point:
         raise BuildError(f"--dtype {dtype}: choose float32, float16, bfloat16 or float64")
     if source.startswith("hf:"):
-        example = huggingface.load(source.removeprefix("hf:"), specs, floats)
+        example = load_pretrained(source.removeprefix("hf:"), specs, floats)
     elif isinstance(found := _load_file(source), ExportedProgram):
         kept = {x.dtype for x in found.state_dict.values() if x.is_floating_point()}
         fakes = [argument.fake for argument in signature.arguments(found)]
@@ -193,11 +195,11 @@ def load_model(source: str, inputs: Sequence[str] = (), dtype: str | None = None
 
 
 def export_example(example: Example, specs: Sequence[DynamicSpec] = ()) -> ExportedProgram:
-    wrapped = isinstance(example.module, huggingface.Pretrained)
-    example, shapes = example.with_dynamic(huggingface.tied(example, specs) if wrapped else specs)
+    wrapper = example.module if isinstance(example.module, Pretrained) else None
+    example, shapes = example.with_dynamic(specs if wrapper is None else tied(example, specs))
     exported = export_program((example.module, example.args, example.kwargs), shapes if specs else None)
-    if wrapped:
-        huggingface.drop_wrapper(exported)
+    if wrapper is not None:
+        wrapper.finish_export(exported)
     return exported
 
 
