@@ -4,6 +4,7 @@ Values are small integers held in floats, so that every order of summation gives
 Only the result of an attention is inexact.
 """
 
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,6 +44,19 @@ def _view(rng, x):
             lambda x: x.repeat_interleave(factor, d),
             lambda x: torch.cat([x, x], d).narrow(d, before, x.shape[d]),
             lambda x: x.repeat([factor if k == d else 1 for k in range(rank)]),
+        ]
+    )
+
+
+def _dividing_view(rng, x):
+    """A view whose index has a quotient or a remainder, which no split of an axis removes once another follows."""
+    d, factor, shift = rng.randrange(x.dim()), rng.choice([2, 3, 3, 5]), rng.choice([1, 1, -1, 2])
+    return rng.choice(
+        [
+            lambda x: x.repeat_interleave(factor, d),
+            lambda x: x.roll(shift, d),
+            lambda x: x.roll(shift),
+            lambda x: x.transpose(0, d).flatten()[1:],
         ]
     )
 
@@ -244,13 +258,17 @@ def random_index_map(seed):
     """Two or three views of a small tensor. Compilers narrow and pack the index arithmetic of such kernels."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    shape = [rng.choice(EXTENTS[1:]) for _ in range(rng.randint(2, 3))]
+    most = rng.choice([128, 256, 256, 512, 8192])  # elements; most are so few that their positions fit in 8 bits
+    shape = [most, 2]
+    while math.prod(shape) > most // 2:
+        shape = [rng.choice(EXTENTS[1:]) for _ in range(rng.choice([2, 2, 3]))]
     dtype = rng.choice([torch.float32] * 4 + [torch.bfloat16, torch.int16, torch.int8, torch.int64])
     x = value = torch.randint(-120, 120, shape).to(dtype)
     steps, length = [], rng.randint(2, 3)
     while len(steps) < length:
-        step = _view(rng, value)
-        if results := _try_step(step, [[value]]):
+        step = rng.choice([_view, _dividing_view])(rng, value)
+        results = _try_step(step, [[value]])
+        if results and results[0].numel() <= most:
             steps.append(step)
             (value,) = results
 
