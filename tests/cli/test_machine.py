@@ -12,7 +12,9 @@ import pytest
 from tests.manual import programs_on_path
 from tests.support import ROOT
 from toolchain.cli.main import COMMANDS
+from toolchain.compiler import diagnosis
 from toolchain.compiler.codegen.build import cache, native
+from toolchain.compiler.codegen.triton.compile.versions import ptxas_version
 
 TC = [sys.executable, "-m", "toolchain"]
 
@@ -76,8 +78,9 @@ def test_the_doctor_finds_what_is_wrong(tc, net, tmp_path):
     assert re.search(r"problem +compiler .*\n.*does not work", tc("doctor", status=1, env={"CXX": "false"}).stdout)
 
 
-@pytest.mark.parametrize(("version", "status"), [(12080, "ok"), (12020, "warning")])
+@pytest.mark.parametrize(("version", "status"), [(13000, "ok"), (12080, None), (12020, "warning")])
 def test_the_doctor_asks_the_driver(tc, tmp_path, version, status):
+    status = status or ("warning" if ptxas_version(90).startswith("13.") else "ok")
     command = [
         *native.find_compiler(),
         "-shared",
@@ -90,9 +93,18 @@ def test_the_doctor_asks_the_driver(tc, tmp_path, version, status):
     ]
     subprocess.run(command, input=DRIVER, text=True, check=True)
     found = doctor(tc, TC_CUDA_DRIVER=str(tmp_path / "d.so"))
-    assert found["gpu 0"]["detail"] == f"New card: --arch sm_90, driver for CUDA 12.{version % 100 // 10}"
+    assert (
+        found["gpu 0"]["detail"] == f"New card: --arch sm_90, driver for CUDA {version // 1000}.{version % 100 // 10}"
+    )
     assert found["gpu 0"]["status"] == status
     assert found["gpu 1"]["status"] == "warning" and "sm_70" in found["gpu 1"]["advice"]
+
+
+def test_the_doctor_names_releases_that_are_newer_than_those_tested(monkeypatch):
+    monkeypatch.setattr("torch.__version__", "2.100.0+cpu")
+    monkeypatch.setattr(diagnosis.metadata, "version", lambda name: "3.10.0")
+    found = {finding.name: finding for finding in diagnosis.diagnose()}
+    assert all(found[name].status == "warning" and "newer than" in found[name].advice for name in ("torch", "triton"))
 
 
 def test_bash_completes_commands_options_and_values(tc, tmp_path):

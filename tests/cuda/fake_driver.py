@@ -23,7 +23,7 @@ _CALLS = re.findall(r"X\((\w+), (cu\w+)", (native.RUNTIME_FOLDER / "cuda_driver.
 _HANDLER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int64))
 _CONTEXT = 7
 _HELPERS = {"tc_empty": {"signature": []}, "tc_stamp": {"signature": ["to"]}, "tc_probe": {"signature": [], "warps": 8}}
-_NEED_NO_CONTEXT = re.compile("init|error_text|.*device.*|.*_context")
+_NEED_NO_CONTEXT = re.compile("init|version|error_text|.*device.*|.*_context")
 EVENT_MICROSECONDS, EMPTY_MICROSECONDS, KERNEL_MICROSECONDS = 2.0, 1.0, 5.0
 OUT_OF_MEMORY = 2
 
@@ -35,7 +35,7 @@ def sources_as_cubins(requests, progress, lenient=False):
         text = json.dumps(asdict(request))
         return cache.get_or_make("fake-cubins", cache.content_key(text), ".json", lambda path: path.write_text(text))
 
-    return [Cubin(image(request), 32 * request.warps, 0, 32, 0) for request in requests]
+    return [Cubin(image(request), 32 * request.warps, 0, 32, 0, 0, "13.4") for request in requests]
 
 
 def _put(address, value, kind=ctypes.c_int64):
@@ -71,7 +71,7 @@ class FakeDriver:
 
     def reset(self):
         self.capability, self.capturing, self.refusing = 90, False, {}
-        self.calls, self.faults = [], []
+        self.version, self.calls, self.faults = 13000, [], []
 
     def _dispatch(self, number, arguments):
         name = _CALLS[number][0]
@@ -96,6 +96,9 @@ class FakeDriver:
 
     def _error_text(self, _, out):
         _put(out, ctypes.addressof(self._text))
+
+    def _version(self, out):
+        _put(out, self.version, ctypes.c_int)
 
     def _device_count(self, out):
         _put(out, 1, ctypes.c_int)

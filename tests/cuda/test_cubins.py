@@ -15,6 +15,7 @@ from tests.support import export, planned
 from toolchain.artifact.reader import Artifact
 from toolchain.compiler.codegen.triton import backend
 from toolchain.compiler.codegen.triton.compile import cubins, variants, worker
+from toolchain.compiler.codegen.triton.compile.versions import ptxas_version, triton_version
 from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
@@ -45,6 +46,9 @@ def test_every_kind_of_kernel_builds_with_no_gpu(arch, tmp_path):
     with Artifact(path) as artifact:
         manifest = artifact.manifest
         assert (manifest.device, manifest.arch) == ("cuda", arch)
+        ptxas = ptxas_version(int(arch.removeprefix("sm_")))
+        assert (manifest.producer["triton"], manifest.producer["ptxas"]) == (triton_version(), ptxas)
+        assert manifest.cuda_driver == {"12": "12.3", "13": "13.0"}[ptxas[:2]]
         assert {launch.kind for launch in manifest.launches} == set(Kind)
         assert all(launch.grid[0] > 0 and launch.name.startswith("triton_") for launch in manifest.launches)
         for kernel in manifest.kernels:
@@ -117,3 +121,14 @@ def test_a_cubin_is_compiled_once(monkeypatch):
 def test_source_that_does_not_compile_is_kept():
     with pytest.raises(InternalError, match=r"(?s)kept in \S+\.py.*missing_name"):
         cubins.compile_cubins([request("tl.store(p, missing_name)")], no_progress)
+
+
+def test_the_compilers_switches_do_not_reach_the_cache(tmp_path, monkeypatch):
+    module = "import triton, triton.language as tl\n@triton.jit\ndef twice(x):\n  tl.store(x, tl.load(x) * 2)\n"
+    request = cubins.Request(module, "twice", (("x", "*fp32"),), 1, 1, 90)
+    images = []
+    for switches in ({}, {"DISABLE_PTXAS_OPT": "1", "PTXAS_OPTIONS": "-O0", "DISABLE_LLVM_OPT": "1"}):
+        for name, value in (switches | {"TC_CACHE_DIR": str(tmp_path / str(len(images)))}).items():
+            monkeypatch.setenv(name, value)
+        images.append(cubins.compile_cubins([request], no_progress)[0].path.read_bytes())
+    assert images[0] == images[1]

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import re
 import subprocess
 
 import pytest
@@ -13,7 +14,13 @@ import toolchain
 from tests.cuda import fake_driver
 from tests.cuda.graphs import random
 from tests.support import assert_same, check, compiled, export
+from toolchain.artifact.reader import Artifact
 from toolchain.compiler.codegen.build import native
+from toolchain.compiler.codegen.triton.backend import TritonBackend
+from toolchain.compiler.codegen.triton.compile import variants
+from toolchain.compiler.codegen.triton.compile.cubins import Cubin
+from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
+from toolchain.compiler.options import Options
 from toolchain.errors import ArtifactError, BuildError, IndexRangeError, RunError
 from toolchain.runtime import abi
 
@@ -192,6 +199,38 @@ def test_loading_says_what_is_needed(driver, artifact, monkeypatch, tmp_path):
         toolchain.load(artifact)
 
 
+def test_the_needed_driver_follows_from_ptxas(driver, artifact):
+    with toolchain.load(artifact) as model:
+        assert (model.manifest.producer["ptxas"], model.manifest.cuda_driver) == ("13.4", "13.0")
+    driver.version = 12080
+    with pytest.raises(
+        ArtifactError, match=r"CUDA 13.0 or newer \(release 580 or later\), but this one is for CUDA 12.8"
+    ):
+        toolchain.load(artifact)
+
+
+def test_the_loader_advises_only_architectures_that_tc_builds_for(driver, artifact):
+    for capability in set(range(70, 131)) - {90}:
+        driver.capability = capability
+        with pytest.raises(ArtifactError) as refusal:
+            toolchain.load(artifact)
+        advised = re.findall(r"--arch (\w+)", str(refusal.value))
+        try:
+            assert advised == [find_gpu(f"sm_{capability}").arch]
+        except BuildError:
+            assert advised == ([] if capability // 10 != 8 else ["sm_86" if capability > 86 else "sm_80"])
+
+
+def test_tegra_shares_no_binaries_with_other_gpus(driver):
+    driver.capability = 87
+    with (
+        pytest.raises(ArtifactError, match=r"built for sm_80.*--arch sm_87"),
+        compiled(torch.neg, random(3), arch="sm_80"),
+    ):
+        pass
+    assert TritonBackend(Options(arch="sm_87")).target.machine == "aarch64"
+
+
 @pytest.mark.parametrize("arch", ["sm_70", "avx2", "sm90x"])
 def test_an_unknown_architecture_is_refused(arch):
     with pytest.raises(BuildError, match="sm_80, sm_86"):
@@ -223,3 +262,13 @@ def test_nvtx_ranges_carry_the_keys(driver, artifact, monkeypatch, tmp_path, cap
         model(random(4, 8), random(4, 5))
         ctypes.CDLL(None).fflush(None)
         assert capfd.readouterr().out == "".join(f"push {launch.key}\npop\n" for launch in model.manifest.launches)
+
+
+def test_a_cubin_that_changes_under_its_path_is_embedded_anew(driver, tmp_path, monkeypatch):
+    image = tmp_path / "kernel.cubin"
+    cubin = Cubin(image, 32, 0, 32, 0, 0, "12.8")
+    monkeypatch.setattr(variants, "compile_cubins", lambda requests, *_: [cubin] * len(requests))
+    for data in (b"the first cubin", b"the second cubin"):
+        image.write_bytes(data)
+        with Artifact(toolchain.build(export(torch.neg, (random(3),)), tmp_path / "m.tc", arch="sm_90")) as artifact:
+            assert data in artifact.read("model.so") and artifact.manifest.cuda_driver == "12.3"

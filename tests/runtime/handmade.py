@@ -86,6 +86,16 @@ KERNEL(meet) {
   cpu->parallel(cpu, n[0], task, &meeting);
 }
 
+// Slow tasks that all add to one number, with no synchronisation.
+KERNEL(race) {
+  auto task = [](const void* total, int64_t, void*) {
+    timespec nap = {0, 1000000};
+    nanosleep(&nap, nullptr);
+    ++*(int64_t*)total;
+  };
+  cpu->parallel(cpu, 16, task, b[0]);
+}
+
 // Halves each float on a thread of its own.
 KERNEL(halve_apart) {
   struct Work { int64_t arrived, expected; void* const* b; } work = {0, n[0], b};

@@ -1,6 +1,5 @@
 """Looks at the machine as a build and a run would, for `tc doctor`. It works without PyTorch."""
 
-import ctypes
 import importlib
 import os
 import platform
@@ -10,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from enum import StrEnum
 from importlib import metadata
 from importlib.util import find_spec
@@ -17,14 +17,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from toolchain.compiler.codegen.build import cache, native
+from toolchain.compiler.codegen.build.processors import available_processors
 from toolchain.compiler.codegen.cpp.machines import find_machine
+from toolchain.compiler.codegen.triton.compile.versions import needed_driver, ptxas_version
 from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
-from toolchain.errors import BuildError
-from toolchain.version import VERSION
+from toolchain.errors import BuildError, RunError
+from toolchain.runtime.cuda_driver import OLDEST_DRIVER, Driver
+from toolchain.version import TESTED_TORCH, TESTED_TRITON, VERSION
 
-_OLDEST_TORCH = (2, 11)
-_OLDEST_DRIVER = 12030  # CUDA 12.3, as cuDriverGetVersion counts
-_CAPABILITY_ATTRIBUTES = (75, 76)  # major and minor
+_OLDEST_TORCH = min(TESTED_TORCH)
 _LITTLE_SPACE = 256 << 20
 
 
@@ -53,7 +54,7 @@ def diagnose() -> list[Finding]:
         *for_builds,
         _processor(),
         *_gpus(),
-        _library("triton", "builds for CUDA"),
+        _triton(),
         _library("transformers", "hf: sources"),
         _library("tlparse", "viewing a trace folder"),
     ]
@@ -75,10 +76,10 @@ def _torch() -> Finding:
         version = str(importlib.import_module("torch").__version__)
     except Exception as error:
         return Finding("torch", Status.PROBLEM, "cannot be imported", f"{type(error).__name__}: {error}")
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TORCH:
+    if _release(version) < _OLDEST_TORCH:
         advice = "tc needs a newer one: pip install 'torch>={}.{}'".format(*_OLDEST_TORCH)
         return Finding("torch", Status.PROBLEM, version, advice)
-    return Finding("torch", Status.OK, version)
+    return _against_tested("torch", version, TESTED_TORCH)
 
 
 def _compiler() -> Finding:
@@ -113,7 +114,7 @@ def _processor() -> Finding:
     except OSError:
         model = None
     arch = find_machine(None).name
-    detail = f"{model[1] if model else platform.machine()}: --arch {arch}, threads: {native.worker_count()}"
+    detail = f"{model[1] if model else platform.machine()}: --arch {arch}, threads: {available_processors()}"
     if arch == "generic":
         return Finding("processor", Status.WARNING, detail, "Models run several times slower without AVX2 or NEON.")
     return Finding("processor", Status.OK, detail)
@@ -122,37 +123,59 @@ def _processor() -> Finding:
 def _gpus() -> list[Finding]:
     """Asks the driver, as an artifact does. PyTorch may be a CPU build on a machine whose GPU tc can use."""
     try:
-        driver = ctypes.CDLL(os.environ.get("TC_CUDA_DRIVER") or "libcuda.so.1")
-    except OSError:
+        driver = Driver()
+    except RunError:
         advice = "`tc build --device cuda --arch sm_90` builds for a GPU without one."
         return [Finding("gpu", Status.ABSENT, "no NVIDIA driver", advice)]
-    count, version = ctypes.c_int(), ctypes.c_int()
-    if (error := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
-        return [Finding("gpu", Status.ABSENT, f"the NVIDIA driver finds no GPU (CUDA status {error})")]
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return [_gpu(driver, index, version.value) for index in range(count.value)]
-
-
-def _gpu(driver: ctypes.CDLL, index: int, version: int) -> Finding:
-    device, name, capability = ctypes.c_int(), ctypes.create_string_buffer(256), (ctypes.c_int(), ctypes.c_int())
-    driver.cuDeviceGet(ctypes.byref(device), index)
-    driver.cuDeviceGetName(name, len(name), device)
-    for part, attribute in zip(capability, _CAPABILITY_ATTRIBUTES):
-        driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, device)
-    arch = f"sm_{capability[0].value}{capability[1].value}"
-    detail = f"{name.value.decode(errors='replace')}: --arch {arch}, driver for CUDA {_cuda_release(version)}"
     try:
-        find_gpu(arch)
+        driver.call("cuInit", 0)
+        found = [_gpu(driver, index) for index in range(driver.get("cuDeviceGetCount"))]
+    except RunError as error:
+        return [Finding("gpu", Status.ABSENT, f"the NVIDIA driver finds no GPU ({error})")]
+    return found or [Finding("gpu", Status.ABSENT, "the NVIDIA driver finds no GPU")]
+
+
+def _gpu(driver: Driver, index: int) -> Finding:
+    name, gpu, release = f"gpu {index}", driver.get("cuDeviceGet", index), driver.release()
+    capability = driver.capability(gpu)
+    try:
+        find_gpu(f"sm_{capability}")
     except BuildError as error:
-        return Finding(f"gpu {index}", Status.WARNING, detail, str(error))
-    if version < _OLDEST_DRIVER:
-        advice = f"Artifacts need a driver for CUDA {_cuda_release(_OLDEST_DRIVER)} or newer."
-        return Finding(f"gpu {index}", Status.WARNING, detail, advice)
-    return Finding(f"gpu {index}", Status.OK, detail)
+        return Finding(name, Status.WARNING, f"{driver.name(gpu)}: driver for CUDA {release}", str(error))
+    detail = f"{driver.name(gpu)}: --arch sm_{capability}, driver for CUDA {release}"
+    if release < OLDEST_DRIVER:
+        return Finding(name, Status.WARNING, detail, f"Every artifact needs a driver for {OLDEST_DRIVER.described()}.")
+    if find_spec("triton") is None:
+        return Finding(name, Status.OK, detail)
+    try:
+        ptxas = ptxas_version(capability)
+    except (ImportError, RuntimeError) as error:
+        return Finding(name, Status.WARNING, detail, f"Triton's ptxas does not work: {error}")
+    if release < needed_driver(ptxas):
+        advice = (
+            f"Triton builds for this GPU with ptxas {ptxas}, whose code needs a driver for "
+            f"{needed_driver(ptxas).described()}. Upgrade the driver, or install an older Triton."
+        )
+        return Finding(name, Status.WARNING, detail, advice)
+    return Finding(name, Status.OK, detail)
 
 
-def _cuda_release(version: int) -> str:
-    return f"{version // 1000}.{version % 1000 // 10}"
+def _triton() -> Finding:
+    found = _library("triton", "builds for CUDA")
+    return _against_tested("triton", found.detail, TESTED_TRITON) if found.status is Status.OK else found
+
+
+def _against_tested(name: str, version: str, tested: Sequence[tuple[int, int]]) -> Finding:
+    if _release(version) <= max(tested):
+        return Finding(name, Status.OK, version)
+    releases = ", ".join(f"{major}.{minor}" for major, minor in tested)
+    advice = f"This is newer than the releases that tc was tested with ({releases}). Check builds with `tc verify`."
+    return Finding(name, Status.WARNING, version, advice)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """The major and minor numbers."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _library(name: str, purpose: str) -> Finding:

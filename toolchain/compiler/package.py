@@ -21,6 +21,7 @@ from toolchain.compiler.codegen.build import native
 from toolchain.compiler.codegen.build.probe import probe_library
 from toolchain.compiler.codegen.host.sizes import Sizes, analyse_sizes
 from toolchain.compiler.codegen.host.wrapper import generate_wrapper, seal_library
+from toolchain.compiler.codegen.triton.compile.versions import needed_driver
 from toolchain.compiler.ir.plan import ALIGNMENT, Callback, Launch, Plan, Space
 from toolchain.compiler.ir.program import Port, Program, Tree
 from toolchain.compiler.ir.sym import Sym
@@ -29,6 +30,7 @@ from toolchain.compiler.planning.table import buffer_table
 from toolchain.compiler.target import Target
 from toolchain.errors import BuildError, InternalError, UnsupportedError
 from toolchain.runtime.abi import ABI_VERSION
+from toolchain.runtime.cuda_driver import OLDEST_DRIVER
 from toolchain.trace.record.folder import Trace, trace_folder
 from toolchain.trace.record.record import Provenance
 from toolchain.version import VERSION
@@ -201,16 +203,19 @@ def _manifest(
     """`record` is None at provenance level 0."""
     signature, target = program.signature, backend.target
     fallbacks = sorted({orjson.loads(site.call)["op"] for site in plan.sites() if isinstance(site, Callback)})
+    tools = {tool: version for kernel in code.values() for tool, version in kernel.tools.items()}
+    driver = needed_driver(tools["ptxas"]) if "ptxas" in tools else OLDEST_DRIVER
     return manifest.Manifest(
         format_version=manifest.FORMAT_VERSION,
         abi_version=ABI_VERSION,
-        producer={"toolchain": VERSION, "torch": str(torch.__version__)},
+        producer={"toolchain": VERSION, "torch": str(torch.__version__), **tools},
         device=target.device,
         arch=target.arch,
         machine=target.machine or os.uname().machine,
         tf32=target.tf32,
         math=options.math,
         quantize=options.quantize,
+        cuda_driver=str(driver) if target.device == "cuda" else None,
         provenance=options.provenance,
         needs_pytorch=bool(fallbacks),
         fallback_ops=tuple(fallbacks),

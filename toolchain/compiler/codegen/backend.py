@@ -23,6 +23,7 @@ class KernelCode:
     details: Mapping[str, int | str] = field(default_factory=dict)  # for the manifest: block, registers, ...
     flags: tuple[str, ...] = ()  # that the declaration needs, if it holds the kernel's code
     include_dirs: tuple[Path, ...] = ()
+    tools: Mapping[str, str] = field(default_factory=dict)  # for the manifest: the versions of triton and ptxas
 
 
 class Backend(Protocol):

@@ -280,7 +280,7 @@ bool fail_check(tc_error* error, tc_status status, const char* node, const char*
   text.add("%s", message);
   if (involved.size() > 0) text.add(" (here ").add_values(symbols, involved).add(")");
   text.raise(error, status);
-  error->node = node;
+  error->node = node ? node : "";
   return false;
 }
 

@@ -24,7 +24,7 @@ struct LoadedCubin {
 
 struct Device {
   Driver driver;
-  int gpu;
+  int gpu, capability;
   int processors, processor_shared_bytes;
   Handle context;
   bool pushed;  // `enter` made the context current
@@ -60,6 +60,16 @@ constexpr int kHiddenArguments = 2;  // Triton's: the scratch memory, and that o
 
 const CudaKernel& kernel_at(int k) { return *static_cast<const CudaKernel*>(program.kernels[k]); }
 
+int oldest_driver() {
+  int oldest = 0;
+  for (int k = 0; k < program.kernel_count; ++k) {
+    for (int c = 0; c < kernel_at(k).cubin_count; ++c) {
+      oldest = static_cast<int>(maximum(oldest, kernel_at(k).cubins[c].oldest_driver));
+    }
+  }
+  return oldest;
+}
+
 bool drain(Device& device, tc_error* error) {
   if (!device.pending) return true;
   device.pending = false;
@@ -89,8 +99,8 @@ bool load_cubin(Device& device, const CudaKernel& kernel, const Cubin& cubin, tc
   if (cubin.shared_bytes > limit) {
     return fail(error, TC_ERROR_DEVICE,
                 "this model was built for %s and needs %d bytes of shared memory in a block, but this GPU has %d: "
-                "build it with this GPU's own --arch",
-                program.info.arch, cubin.shared_bytes, limit);
+                "build it with --arch sm_%d",
+                program.info.arch, cubin.shared_bytes, limit, best_architecture(device.capability));
   }
   LoadedCubin& slot = device.cubins[cubin.slot];
   if (cubin.product && (slot.product = prepare_product(*cubin.product))) {
@@ -217,7 +227,7 @@ Device* open_device(const tc_create_options& options, const Part (&parts)[kParts
   }
   Driver& driver = device->driver;
   device->use_graphs = program.replayable && !(options.flags & TC_CREATE_NO_CUDA_GRAPHS);
-  bool ok = driver.open(error) && driver.find_device(options.device_index, device->gpu, error) &&
+  bool ok = driver.open(oldest_driver(), error) && driver.find_device(options.device_index, device->gpu, device->capability, error) &&
             driver.check(driver.retain_context(&device->context, device->gpu), "open the GPU", error) &&
             enter(device, error);
   if (ok) {

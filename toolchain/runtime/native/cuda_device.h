@@ -28,6 +28,7 @@ struct Cubin {
   int64_t scratch_bytes;    // for its programs' descriptions of tensors
   Start start;
   const LibraryProduct* product;  // if not null, cuBLASLt does the work wherever it is installed
+  int oldest_driver;  // that loads it, as cuDriverGetVersion counts
 };
 
 struct CudaKernel {

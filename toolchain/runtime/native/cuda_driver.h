@@ -37,6 +37,7 @@ struct EdgeData {
 // X(member, symbol, parameters...)
 #define TC_DRIVER_CALLS(X)                                                                               \
   X(init, cuInit, unsigned)                                                                              \
+  X(version, cuDriverGetVersion, int*) \
   X(error_text, cuGetErrorString, Result, const char**)                                                  \
   X(device_count, cuDeviceGetCount, int*)                                                                \
   X(get_device, cuDeviceGet, int*, int)                                                                  \
@@ -87,15 +88,19 @@ struct EdgeData {
 // The compute capability that this library was built for: 90 for sm_90.
 int built_capability();
 
+// The newest architecture that tc builds for and a GPU of that capability runs, or 0 if there is none.
+int best_architecture(int capability);
+
 struct Driver {
 #define TC_DECLARE(member, symbol, ...) Result (*member)(__VA_ARGS__);
   TC_DRIVER_CALLS(TC_DECLARE)
 #undef TC_DECLARE
 
   // Opens $TC_CUDA_DRIVER, or else libcuda.so.1, and initialises it. It is never closed.
-  bool open(tc_error* error);
+  // `oldest_version` is what the model's cubins need, as cuDriverGetVersion counts.
+  bool open(int oldest_version, tc_error* error);
   // Finds GPU number `index`, and checks that it can run this library's cubins.
-  bool find_device(int index, int& device, tc_error* error) const;
+  bool find_device(int index, int& device, int& capability, tc_error* error) const;
   // True for success. Otherwise the error says "cannot <action>", and why.
   bool check(Result result, const char* action, tc_error* error) const;
 };

@@ -5,17 +5,12 @@ from collections.abc import Collection
 from contextlib import ExitStack
 
 from toolchain.errors import RunError
-from toolchain.runtime.cuda_driver import Driver
+from toolchain.runtime.cuda_driver import DeviceAttribute, Driver
 from toolchain.runtime.probe import ptx
 from toolchain.trace.profile.roofline import Ceilings, Peak, bandwidth_curve, working_sets
 
-_PROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # device attributes
 _SMALLEST_BYTES, _LARGEST_BYTES = 4 << 20, 1 << 30
 _TRIALS = 5
-
-
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (("shape", ctypes.c_uint * 7), ("unused", ctypes.c_void_p * 3))  # grid, block and shared bytes
 
 
 def measure_cuda(index: int, arithmetic: Collection[str], footprint: int) -> Ceilings:
@@ -26,18 +21,14 @@ def measure_cuda(index: int, arithmetic: Collection[str], footprint: int) -> Cei
         sizes = working_sets(_SMALLEST_BYTES, footprint, _LARGEST_BYTES)
         data = timer.allocate(sizes)
         rates = {size: timer.rate(ptx.memory_probe(), data, size) for size in sizes}
-        name = ctypes.create_string_buffer(256)
-        driver.call("cuDeviceGetName", name, len(name), gpu)
-        return Ceilings(name.value.decode(errors="replace"), compute, bandwidth_curve(rates))
+        return Ceilings(driver.name(gpu), compute, bandwidth_curve(rates))
 
 
 class _Timer:
     def __init__(self, driver: Driver, gpu: int, cleanup: ExitStack) -> None:
         self._driver, self._cleanup = driver, cleanup
-        self._processors, major, minor = (
-            driver.get("cuDeviceGetAttribute", which, gpu) for which in (_PROCESSORS, _MAJOR, _MINOR)
-        )
-        self._capability = 10 * major + minor
+        self._processors = driver.attribute(gpu, DeviceAttribute.MULTIPROCESSORS)
+        self._capability = driver.capability(gpu)
         self._start, self._stop = (self._own("cuEventDestroy_v2", "cuEventCreate", 0) for _ in range(2))
         self._functions: dict[str, int] = {}
 
@@ -66,13 +57,10 @@ class _Timer:
         if probe.text not in self._functions:
             module = self._own("cuModuleUnload", "cuModuleLoadData", probe.text.encode())
             self._functions[probe.text] = driver.get("cuModuleGetFunction", module, b"tc_probe")
-        values = (ctypes.c_uint64 * 3)(data, size - 1, probe.trips)
-        arguments = (ctypes.c_void_p * 3)(*(ctypes.addressof(values) + 8 * k for k in range(3)))
-        config = _LaunchConfig((blocks, 1, 1, ptx.THREADS, 1, 1, 0))
         times, milliseconds = [], ctypes.c_float()
         for _ in range(_TRIALS):
             for event in (self._start, self._stop):
-                driver.call("cuLaunchKernelEx", ctypes.byref(config), self._functions[probe.text], arguments, 0)
+                driver.launch(self._functions[probe.text], blocks, ptx.THREADS, (data, size - 1, probe.trips))
                 driver.call("cuEventRecord", event, 0)
             driver.call("cuStreamSynchronize", 0)
             driver.call("cuEventElapsedTime", ctypes.byref(milliseconds), self._start, self._stop)

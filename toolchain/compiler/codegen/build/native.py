@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from toolchain.compiler.codegen.build import cache
+from toolchain.compiler.codegen.build.processors import available_processors
 from toolchain.compiler.options import Progress, no_progress
 from toolchain.errors import BuildError, InternalError
 
@@ -34,6 +35,7 @@ BASE_FLAGS = (
     "-fno-threadsafe-statics",
 )
 
+_COMPILER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS")
 _LOCAL_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 _MACHINE_TROUBLE = re.compile(
     "No space left|quota exceeded|File too large|File size limit|Input/output error|(Killed|Terminated) signal"
@@ -107,11 +109,6 @@ def check_compiler(machine: str | None = None) -> None:
         )
 
 
-def worker_count() -> int:
-    """How many compilers to run at once."""
-    return len(os.sched_getaffinity(0))
-
-
 def _words(variable: str) -> list[str]:
     try:
         return shlex.split(os.environ.get(variable, ""))
@@ -120,9 +117,11 @@ def _words(variable: str) -> list[str]:
 
 
 def _identity(compiler: Sequence[str]) -> str:
-    """Changes when the compiler is upgraded, and costs no process."""
+    """Changes when the compiler is upgraded or is pointed at other files, and costs no process."""
+    variables = [(name, os.environ[name]) for name in _COMPILER_VARIABLES if name in os.environ]
     programs = [os.stat(found) for word in compiler if (found := shutil.which(word))]
-    return repr([os.uname().machine, *compiler, *((program.st_size, program.st_mtime_ns) for program in programs)])
+    stamps = [(program.st_size, program.st_mtime_ns) for program in programs]
+    return repr([os.uname().machine, *compiler, *stamps, *variables])
 
 
 def _headers(source: str, folders: Sequence[Path], found: dict[Path, str]) -> dict[Path, str]:
@@ -181,7 +180,7 @@ def compile_object(
 def compile_objects(jobs: Sequence[Job], progress: Progress = no_progress, stage: str = "Compiling") -> list[Path]:
     """One object file per job. Jobs start in order, so list the slowest first. Equal jobs compile once."""
     keys = [job._replace(flags=tuple(job.flags), include_dirs=tuple(job.include_dirs)) for job in jobs]
-    pool = ThreadPoolExecutor(worker_count())
+    pool = ThreadPoolExecutor(available_processors())
     try:
         futures = {key: pool.submit(compile_object, *key) for key in dict.fromkeys(keys)}
         progress(stage, 0, len(futures))

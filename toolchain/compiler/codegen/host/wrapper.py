@@ -33,7 +33,7 @@ from toolchain.compiler.ir.plan import (
 )
 from toolchain.compiler.ir.program import Port, Program
 from toolchain.compiler.ir.sym import Sym
-from toolchain.errors import InternalError
+from toolchain.errors import InternalError, UnsupportedError
 
 # Stands for the weights' checksum until `seal_library`. It is negative, which tc_model.h reads as unknown.
 _UNSEALED = -0x5EA1ED7C3C0FFEE5

@@ -7,6 +7,7 @@ from toolchain.compiler.codegen.build.native import compile_object
 from toolchain.compiler.codegen.host.sizes import Sizes
 from toolchain.compiler.codegen.triton.compile.embedding import embed_cubins
 from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_to_fit
+from toolchain.compiler.codegen.triton.compile.versions import triton_version
 from toolchain.compiler.codegen.triton.emit.dependent_launch import weights_ahead
 from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import LONGEST_NETWORK, choose, varying_rows
@@ -49,6 +50,7 @@ class TritonBackend:
             sort_run=LONGEST_NETWORK,
             tf32=self._options.tf32,
             joins_neighbours=True,
+            machine=gpu.host_machine,
         )
 
     def tune(self, plan: Plan, sizes: Sizes, progress: Progress) -> None:
@@ -62,7 +64,7 @@ class TritonBackend:
         variants = self._compile(kernels, progress)
         self._ahead = weights_ahead(plan) if self._gpu.overlaps_launches else {}
         self._variants.update({kernels[name]: variants[name] for name in kernels})
-        embedded = compile_object(embed_cubins(variants, self._gpu))
+        embedded = compile_object(embed_cubins(variants, self._gpu), machine=self._gpu.host_machine)
         return {
             name: KernelCode(
                 language="triton",
@@ -70,6 +72,7 @@ class TritonBackend:
                 declaration=f"extern const tc::CudaKernel {name};",
                 objects=(embedded,),
                 details=_details(variants[name]),
+                tools={"triton": triton_version(), "ptxas": variants[name][0].cubin.ptxas},
             )
             for name in kernels
         }

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,16 +12,17 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 
 from toolchain.compiler.codegen.build import cache
-from toolchain.compiler.codegen.build.native import worker_count
+from toolchain.compiler.codegen.build.processors import available_processors
+from toolchain.compiler.codegen.triton.compile.versions import triton_version
 from toolchain.compiler.options import Progress
-from toolchain.errors import BuildError, InternalError
+from toolchain.errors import InternalError
 
 _WORKER = Path(__file__).with_name("worker.py")
 _TOOL_PATHS = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_CUOBJDUMP_PATH", "TRITON_LIBDEVICE_PATH")
+_HARMLESS = re.compile(r"PATH|HOME|TMPDIR|LANG|VIRTUAL_ENV|(LC_|LD_|NIX_|CONDA_|PYTHON)\w*|[A-Z]+SAN_OPTIONS")
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,13 @@ class Cubin:
     shared_bytes: int
     registers: int
     spilled_bytes: int
-    scratch_bytes: int = 0  # of device memory for each program, in which it describes tensors to the copy engine
+    scratch_bytes: int  # of device memory for each program, in which it writes TMA descriptors
+    ptxas: str  # the release that compiled it, such as "13.4"
 
 
 def compile_cubins(requests: Sequence[Request], progress: Progress, lenient: bool = False) -> list[Cubin | None]:
     """One cubin per request. They start in order, so list the slowest first. Only if `lenient` may one be missing."""
-    tools = repr([_triton_version(), *map(os.environ.get, _TOOL_PATHS), _WORKER.read_text()])
+    tools = _tools()
     keys = [cache.content_key(tools, request.module, request.settings()) for request in requests]
     missing = {
         key: request
@@ -77,13 +81,22 @@ def _cached(key: str) -> Cubin:
     return Cubin(cache.entry_path("cubins", key, ".cubin"), **figures)
 
 
-def _triton_version() -> str:
-    for name in ("triton", "pytorch-triton"):
-        try:
-            return metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    raise BuildError("building for CUDA needs Triton, which runs on Linux: pip install triton")
+def _tools() -> str:
+    """Changes with anything but a request that a cubin depends on: Triton, the worker, or a tool that replaces one."""
+    replaced = {name: os.environ[name] for name in _TOOL_PATHS if name in os.environ}
+    files = [os.stat(found) for path in replaced.values() if (found := shutil.which(path, os.F_OK))]
+    stamps = [(file.st_size, file.st_mtime_ns) for file in files]
+    return repr([triton_version(), replaced, stamps, _WORKER.read_text()])
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    """Only what Python and the tools need in order to start.
+
+    Triton, MLIR, LLVM and ptxas read dozens of switches, such as DISABLE_PTXAS_OPT, that would change a cubin and leave
+    its key the same.
+    """
+    kept = {name: value for name, value in os.environ.items() if name in _TOOL_PATHS or _HARMLESS.fullmatch(name)}
+    return kept | {"TRITON_CACHE_DIR": str(folder), "TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "0"}
 
 
 def _run(folder: Path, requests: Mapping[str, Request]) -> Generator[str, None, None]:
@@ -91,15 +104,13 @@ def _run(folder: Path, requests: Mapping[str, Request]) -> Generator[str, None, 
     for key, request in requests.items():
         (folder / f"{key}.py").write_text(request.module)
         (folder / f"{key}.json").write_text(request.settings())
-    # Triton's own switches (its interpreter, its debugging) would change the code behind the cache's back.
-    environment = {name: value for name, value in os.environ.items() if name in _TOOL_PATHS or "TRITON_" not in name}
-    environment |= {"TRITON_CACHE_DIR": str(folder), "TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "0"}
-    command = [sys.executable, "-P", str(_WORKER), str(folder), str(min(worker_count(), len(requests))), *requests]
+    processes = min(available_processors(), len(requests))
+    command = [sys.executable, "-P", str(_WORKER), str(folder), str(processes), *requests]
     waiting = dict(requests)
     with (
         open(folder / "log", "w+") as log,
         subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment, process_group=0
+            command, stdout=subprocess.PIPE, stderr=log, text=True, env=_environment(folder), process_group=0
         ) as worker,
     ):
         try:

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from toolchain.compiler.codegen.build.cache import content_key
 from toolchain.compiler.codegen.host.c_syntax import c_expr, c_list
 from toolchain.compiler.codegen.triton.compile.variants import Variant
+from toolchain.compiler.codegen.triton.compile.versions import needed_driver
 from toolchain.compiler.codegen.triton.emit.kernel import reports_failures
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import varying_rows
@@ -18,6 +20,8 @@ def embed_cubins(kernels: Mapping[str, Sequence[Variant]], gpu: Gpu) -> str:
             cubin, image, library = variant.cubin, f"tc_cubin_{slot}", "nullptr"
             path = "".join(f"\\\\{byte:03o}" for byte in bytes(cubin.path))
             lines += [
+                # The object is cached by this text, which must therefore change whenever the file does.
+                f"// {content_key(cubin.path.read_bytes())}",
                 f'asm(".pushsection .rodata\\n.balign 64\\n{image}: .incbin \\"{path}\\"\\n.byte 0\\n.popsection");',
                 f'extern "C" __attribute__((visibility("hidden"))) const unsigned char {image}[];',
             ]
@@ -27,7 +31,8 @@ def embed_cubins(kernels: Mapping[str, Sequence[Variant]], gpu: Gpu) -> str:
             limit = "INT64_MAX" if variant is variants[-1] else variant.choice.most_rows
             memory = (cubin.shared_bytes, variant.workspace_bytes, variant.scratch_bytes)
             start = f"tc::Start({variant.start(gpu).value})"
-            records.append(c_list((image, slot, limit, cubin.threads, *memory, start, library)))
+            driver = needed_driver(cubin.ptxas).number
+            records.append(c_list((image, slot, limit, cubin.threads, *memory, start, library, driver)))
             slot += 1
         kernel, rows = variants[0].kernel, "nullptr"
         if len(records) > 1:

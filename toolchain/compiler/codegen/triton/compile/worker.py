@@ -40,6 +40,7 @@ def without_packed_sums(ptx: str) -> str:
 def _compile(job: Path) -> dict[str, Any]:
     import triton
     from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.compiler import get_ptxas
     from triton.compiler import ASTSource
 
     request = json.loads(job.with_suffix(".json").read_text())
@@ -72,6 +73,7 @@ def _compile(job: Path) -> dict[str, Any]:
         "registers": int(used["REG"]),
         "spilled_bytes": int(used["STACK"]),
         "scratch_bytes": kernel.metadata.global_scratch_size,
+        "ptxas": get_ptxas(target.arch).version,
     }
 
 
