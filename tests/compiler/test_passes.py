@@ -11,7 +11,7 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.interpreter import evaluate_graph
 from toolchain.compiler.ir.printing import op_label, print_graph
 from toolchain.compiler.passes.cse import merge_equal_nodes
-from toolchain.compiler.passes.fold_batch_norm import fold_affine
+from toolchain.compiler.passes.fold_affine import fold_affine
 from toolchain.compiler.passes.fold_constants import fold_constants
 from toolchain.compiler.passes.merge_projections import merge_projections
 from toolchain.compiler.passes.pack_weights import pack_weights
@@ -51,15 +51,15 @@ def assert_same_meaning(before, after):
 
 
 def test_dead_code_goes_but_an_assertion_stays():
-    b, ledger = Sketch(4), {}
+    b, fates = Sketch(4), {}
     b.at("unused").pointwise("exp", b.x)
     b.at("check").effect(g.Assert("x must be positive"), b.pointwise("lt", 0.0, b.x))
-    assert labels(prune(b.graph(b.x), ledger)) == ["input", "full", "lt", "assert"]
-    assert ledger == {"unused": Fate.DEAD}
+    assert labels(prune(b.graph(b.x), fates)) == ["input", "full", "lt", "assert"]
+    assert fates == {"unused": Fate.DEAD}
 
 
 def test_equal_nodes_merge_and_keep_both_origins():
-    b, ledger = Sketch(4), {}
+    b, fates = Sketch(4), {}
     first, second = b.at("a").pointwise("exp", b.x), b.at("b").pointwise("exp", b.x)
     expected = """\
         input_p0: f32[4] = input(name='x')
@@ -67,9 +67,9 @@ def test_equal_nodes_merge_and_keep_both_origins():
         add_p0: f32[4] = add(exp_p0, exp_p0)  # c
         return (add_p0)
         """
-    merged = merge_equal_nodes(b.graph(b.at("c").pointwise("add", first, second)), ledger)
+    merged = merge_equal_nodes(b.graph(b.at("c").pointwise("add", first, second)), fates)
     assert print_graph(merged) == textwrap.dedent(expected)
-    assert ledger == {"b": Fate.MERGED}
+    assert fates == {"b": Fate.MERGED}
 
 
 def test_zeros_of_different_sign_are_not_equal():
@@ -79,9 +79,9 @@ def test_zeros_of_different_sign_are_not_equal():
 
 
 def test_adding_a_float_zero_is_no_identity_but_multiplying_by_one_is():
-    b, ledger = Sketch(4), {}
+    b, fates = Sketch(4), {}
     graph = b.graph(b.at("plus").pointwise("add", b.at("times").pointwise("mul", b.x, 1.0), 0.0))
-    assert labels(simplify(graph, ledger)) == ["input", "full", "add"]
+    assert labels(simplify(graph, fates)) == ["input", "full", "add"]
 
 
 def test_constants_fold_with_their_origins():

@@ -14,9 +14,8 @@ from toolchain.compiler.codegen.triton.scheduling.heuristics import choose, vary
 from toolchain.compiler.codegen.triton.tune.launcher import Card
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.plan import Launch, Space
-from toolchain.compiler.ir.printing import node_names
 from toolchain.compiler.options import no_progress
-from toolchain.compiler.planning.planner import make_plan
+from toolchain.compiler.pipeline import STAGES, Compilation, Level, run_pipeline
 from toolchain.compiler.target import Target
 
 
@@ -54,9 +53,8 @@ def _numbers(arguments):
 
 
 def plan_for(graph, gpu):
-    return make_plan(
-        graph, node_names(graph), Target("cuda", gpu.arch, 0, gpu.processors, 16384, joins_neighbours=True)
-    )
+    target = Target("cuda", gpu.arch, 0, gpu.processors, 16384, joins_neighbours=True)
+    return run_pipeline(Compilation(graph, target), [stage for stage in STAGES if stage.level is not Level.GRAPH]).plan
 
 
 def run_graph(launcher, graph, inputs, sizes=None, **changes):

@@ -1,4 +1,4 @@
-"""A build from start to end: the stages, in order."""
+"""A build from start to end: export, import, the pipeline, code generation and packaging."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,16 +19,15 @@ from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.plan import Plan
-from toolchain.compiler.ir.printing import node_names
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.options import Options, Progress, no_progress
 from toolchain.compiler.package import check_writable, package
 from toolchain.compiler.passes.history import History
-from toolchain.compiler.passes.pipeline import optimize
-from toolchain.compiler.planning.planner import make_plan
+from toolchain.compiler.pipeline import Compilation, run_pipeline
 from toolchain.compiler.provenance import record_provenance, with_relative_paths
 from toolchain.compiler.target import Target
 from toolchain.errors import BuildError
+from toolchain.trace.record.origins import Fate
 from toolchain.trace.record.record import Provenance
 
 
@@ -59,12 +58,15 @@ def plan_program(
     progress: Progress = no_progress,
     history: History | None = None,
 ) -> Planned:
-    progress("Optimising", 0, 0)
-    graph, fates = optimize(program, target, dump, history)
-    progress("Fusing and planning", 0, 0)
-    names = node_names(graph)
-    plan = make_plan(graph, names, target, program.pre_grad, dump)
-    return Planned(graph, names, plan, record_provenance(program, graph, names, fates, plan, history))
+    progress("Optimising, fusing and planning", 0, 0)
+    if history:
+        history.begin(program)
+    done = run_pipeline(Compilation(program.graph, target, program.pre_grad), dump=dump, history=history)
+    # A pass may have removed only a part of a pre-grad node. A merged node stays an origin of the node that it joined.
+    present = {name for node in done.graph.walk() for name in node.origins}
+    fates = {name: fate for name, fate in done.fates.items() if name not in present or fate is Fate.MERGED}
+    record = record_provenance(program, done.graph, done.names, {**fates, **program.fates}, done.plan, history)
+    return Planned(done.graph, done.names, done.plan, record)
 
 
 @cache.in_use()

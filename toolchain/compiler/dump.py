@@ -9,7 +9,12 @@ class Dump:
         self._folder = folder
         self._count = 0
 
-    def __call__(self, stage: str, text: Callable[[], str]) -> None:
+    @property
+    def is_on(self) -> bool:
+        return self._folder is not None
+
+    def write(self, stage: str, text: Callable[[], str]) -> None:
+        """`text` is called only if the dump is on."""
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
             (self._folder / f"{self._count:02}_{stage}.txt").write_text(text(), encoding="utf-8")

@@ -6,13 +6,12 @@ from dataclasses import replace
 from toolchain.compiler.ir import loops, sym
 from toolchain.compiler.ir.body import restate
 from toolchain.compiler.ir.loops import Axis, Kernel, Kind, Role
-from toolchain.compiler.ir.plan import Launch
+from toolchain.compiler.ir.plan import Launch, Step, map_steps
 from toolchain.compiler.ir.sym import Sym
 
 
 def _formulas(kernel: Kernel) -> list[Sym]:
-    items: list[loops.Value | loops.Effect] = [*kernel.body, *kernel.effects]
-    return list(dict.fromkeys(f for item in items for f in item.formulas if not isinstance(f, int)))
+    return list(dict.fromkeys(f for item in kernel.items for f in item.formulas if not isinstance(f, int)))
 
 
 def _fixed_roles(kind: Kind) -> tuple[Role, ...]:
@@ -77,7 +76,7 @@ def canonical(launch: Launch) -> Launch:
     runs.sort(key=lambda run: list(Role).index(run[0].role))
 
     extents = [sym.product(axis.extent for axis in run) for run in runs]
-    local = {axis.name for axis in kernel.axes} | {f"v{k}" for k in loops.lookups(*formulas)}
+    local = {axis.name for axis in kernel.axes} | {loops.ValueName.of(k) for k in loops.lookups(*formulas)}
     symbols = {a.name: a for e in (*extents, *formulas) for a in sym.atoms(e) if a.name and a.name not in local}
     sizes = [sym.size(f"n{k}", atom.lo, atom.hi) for k, atom in enumerate(symbols.values())]
     variables: dict[str, Sym] = dict(zip(symbols, sizes))
@@ -94,3 +93,7 @@ def canonical(launch: Launch) -> Launch:
     guard = sym.product(sym.le(1, extent) for extent in must_be_filled)
     values = tuple(sym.from_terms({(atom,): 1}) for atom in symbols.values())
     return replace(launch, kernel=new, buffers=buffers, sizes=values, guard=guard)
+
+
+def canonicalize(steps: Sequence[Step]) -> tuple[Step, ...]:
+    return map_steps(steps, lambda step: canonical(step) if isinstance(step, Launch) else step)

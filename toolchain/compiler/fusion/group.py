@@ -14,7 +14,7 @@ MOST_VALUES = 400
 MOST_BUFFERS = 40
 
 
-class Refusal(Exception):
+class CannotFuse(Exception):
     """Why a launch cannot join a kernel."""
 
 
@@ -44,7 +44,7 @@ def solve(offset: Sym, axes: Sequence[Axis], buffer: Buffer, equal_to: Sym) -> d
         if axis.name in sym.names(offset):
             parts = sym.linear(rest, axis.name)
             if parts is None:
-                raise Refusal(f"it reads {buffer.name} in an order that cannot be inverted")
+                raise CannotFuse(f"it reads {buffer.name} in an order that cannot be inverted")
             strides[parts[0]], rest = axis, parts[1]
     solution: dict[str, Sym] = {}
     step: Sym = 1
@@ -57,7 +57,7 @@ def solve(offset: Sym, axes: Sequence[Axis], buffer: Buffer, equal_to: Sym) -> d
         or step != sym.product(buffer.shape)
         or not sym.names(offset).isdisjoint(axis.name for axis in axes if axis.name not in solution)
     ):
-        raise Refusal(f"it does not read each element of {buffer.name} exactly once")
+        raise CannotFuse(f"it does not read each element of {buffer.name} exactly once")
     return solution
 
 
@@ -68,7 +68,7 @@ def joint_costs(launches: Sequence[Launch]) -> tuple[tuple[str, int], ...]:
     return tuple(costs.items())
 
 
-class Group:
+class FusedKernel:
     def __init__(self, kind: Kind, axes: Sequence[Axis]) -> None:
         self.kind, self.axes = kind, tuple(axes)
         self.body = Body()
@@ -106,11 +106,11 @@ class Group:
         for load, buffer in own.items():
             store = self.whole.get(buffer)
             if store is None or load.mask != 1 or sym.substitute(load.offset, variables) != store.offset:
-                raise Refusal(f"it reads elements of {buffer.name} that other points of that kernel compute")
+                raise CannotFuse(f"it reads elements of {buffer.name} that other points of that kernel compute")
         if self.members and len(self.body.values) + len(launch.kernel.body) > MOST_VALUES:
-            raise Refusal("the kernel would grow too long")
+            raise CannotFuse("the kernel would grow too long")
         if self.members and len(self.body.buffers) + len(launch.buffers) > MOST_BUFFERS:
-            raise Refusal("the kernel would touch too many buffers")
+            raise CannotFuse("the kernel would touch too many buffers")
 
         moved: dict[int, int] = {}
         for k, value in enumerate(launch.kernel.body):
@@ -135,14 +135,14 @@ class Group:
         """The load that ties the launch's loops to this kernel's most tightly."""
         loads = [(load, buffer) for load, buffer in self.own_loads(launch) if buffer in self.whole]
         if not loads:
-            raise Refusal(f"its operand comes from a {self.kind} kernel that writes it piecemeal")
+            raise CannotFuse(f"its operand comes from a {self.kind} kernel that writes it piecemeal")
         return max(loads, key=lambda pair: (self.whole[pair[1]].inner, len(sym.names(pair[0].offset))))
 
     def align(self, launch: Launch) -> Alignment:
         """Lines up a pointwise launch or a reduction that reads what this kernel computes."""
         kernel = launch.kernel
         if kernel.kind is not Kind.POINTWISE and not (kernel.kind is self.kind is Kind.REDUCTION):
-            raise Refusal(f"{kernel.kind} work cannot run inside the {self.kind} kernel")
+            raise CannotFuse(f"{kernel.kind} work cannot run inside the {self.kind} kernel")
         load, buffer = self.anchor(launch)
         store = self.whole[buffer]
         variables = solve(load.offset, kernel.axes, buffer, store.offset)
@@ -150,7 +150,7 @@ class Group:
         reduced = _real([axis for axis in self.axes if axis.role is Role.REDUCE])
         if spread:
             if self.kind is not Kind.REDUCTION or store.inner or _volume(spread) != _volume(reduced):
-                raise Refusal(f"it reads each element of {buffer.name} several times")
+                raise CannotFuse(f"it reads each element of {buffer.name} several times")
             digits = shapes.unflatten(_position(reduced), [axis.extent for axis in spread])
             variables.update(zip((axis.name for axis in spread), digits))
         if kernel.kind is Kind.REDUCTION:
@@ -167,16 +167,16 @@ class Group:
                 or not (store.inner or spread)
                 or (ordered and along != _position(reduced))
             ):
-                raise Refusal("it reduces along other axes than that kernel")
+                raise CannotFuse("it reduces along other axes than that kernel")
         return Alignment(variables, store.inner or bool(spread))
 
-    def turned_into_rows(self, launch: Launch) -> "Group":
+    def turned_into_rows(self, launch: Launch) -> "FusedKernel":
         """This pointwise kernel and a reduction of its result, as one kernel with the reduction's loops."""
         load, buffer = self.anchor(launch)
         if len(solve(load.offset, launch.kernel.axes, buffer, load.offset)) != len(_real(launch.kernel.axes)):
-            raise Refusal(f"it reads each element of {buffer.name} several times")
+            raise CannotFuse(f"it reads each element of {buffer.name} several times")
         variables = solve(self.whole[buffer].offset, self.axes, buffer, load.offset)
-        group = Group(Kind.REDUCTION, launch.kernel.axes)
+        group = FusedKernel(Kind.REDUCTION, launch.kernel.axes)
         group.absorb(self.launch(), Alignment(variables, True))
         group.absorb(launch)
         group.consumed.update(self.consumed)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from toolchain.compiler.fusion.group import MOST_BUFFERS, MOST_VALUES, Refusal, joint_costs
+from toolchain.compiler.fusion.group import MOST_BUFFERS, MOST_VALUES, CannotFuse, joint_costs
 from toolchain.compiler.ir import loops, plan, scalars, sym
 from toolchain.compiler.ir.body import Body, restate
 from toolchain.compiler.ir.loops import Kind, Role
@@ -30,7 +30,7 @@ def join_neighbours(steps: Sequence[Step], target: Target) -> tuple[Step, ...]:
             if result and isinstance(before := result[-1], Launch) and isinstance(step, Launch):
                 try:
                     joined = _with_prologue(before, step, readers) or _side_by_side(before, step)
-                except Refusal as refusal:
+                except CannotFuse as refusal:
                     joined, step = None, replace(step, refusals=(f"{step.costs[-1][0]} has no prologue: {refusal}",))
                 if joined:
                     result[-1] = joined
@@ -57,15 +57,13 @@ def _with_prologue(rows: Launch, product: Launch, readers: Counter[Buffer]) -> L
     stores = [effect for effect in rows.kernel.effects if isinstance(effect, loops.Store)]
     (store, *others) = (store for store in stores if rows.buffers[store.param] is source)
     if others or (store.mask, load.mask) != (1, 1) or sym.substitute(store.offset, variables) != load.offset:
-        raise Refusal(f"it does not read {source.name} row by row")
+        raise CannotFuse(f"it does not read {source.name} row by row")
     again = [v for v in kernel.body if isinstance(v, loops.Load) and v != load and product.buffers[v.param] in made]
-    shared = any(
-        operand in loops.reads(item) for item in (*kernel.body, *kernel.effects) if type(item) is not loops.Dot
-    )
+    shared = any(operand in loops.reads(item) for item in kernel.items if type(item) is not loops.Dot)
     if again or shared or not _touched(product, True).isdisjoint(rows.buffers):
-        raise Refusal("its epilogue needs memory of the kernel before it")
+        raise CannotFuse("its epilogue needs memory of the kernel before it")
     if not all(effect.inner for effect in rows.kernel.effects):
-        raise Refusal("the kernel before it also stores a value for each row")
+        raise CannotFuse("the kernel before it also stores a value for each row")
 
     body = Body()
     moved = _copy_values(body, rows, variables, {})
@@ -78,7 +76,7 @@ def _with_prologue(rows: Launch, product: Launch, readers: Counter[Buffer]) -> L
 def _row_variables(rows: Launch, product: Launch) -> dict[str, Sym]:
     """The row kernel's axes in terms of the product's."""
     if rows.sizes or product.sizes:
-        raise Refusal("its sizes are dynamic")
+        raise CannotFuse("its sizes are dynamic")
     ours = [axis for axis in product.kernel.axes if axis.role is not Role.COLUMN and axis.extent != 1]
     theirs = [axis for axis in rows.kernel.axes if axis.extent != 1]
     as_rows = [(Role.ROW if axis.role is Role.PARALLEL else axis.role, axis.extent) for axis in theirs]
@@ -88,10 +86,10 @@ def _row_variables(rows: Launch, product: Launch) -> dict[str, Sym]:
         or as_rows != [(a.role, a.extent) for a in ours]
         or kinds & {*scalars.ARG_REDUCTIONS}
     ):
-        raise Refusal("the kernel before it does not work along the same rows")
+        raise CannotFuse("the kernel before it does not work along the same rows")
     count, _, length = (sym.bounds(axis.extent)[1] for axis in product.kernel.axes)
     if count > 1 or length > _LONGEST_ROW:
-        raise Refusal("repeating the kernel before it for each block of columns would cost more than a launch")
+        raise CannotFuse("repeating the kernel before it for each block of columns would cost more than a launch")
     return {axis.name: own.var for axis, own in zip(theirs, ours)}
 
 
@@ -126,7 +124,7 @@ def _copy_values(body: Body, launch: Launch, variables: Mapping[str, Sym], known
 
 def _joined(later: Launch, earlier: Launch, body: Body, effects: Sequence[loops.Effect]) -> Launch:
     if len(body.values) > MOST_VALUES or len(body.buffers) > MOST_BUFFERS:
-        raise Refusal("the kernel would grow too long")
+        raise CannotFuse("the kernel would grow too long")
     kind, axes, sizes = later.kernel.kind, later.kernel.axes, later.kernel.sizes
     kernel, buffers = restate(body.kernel(kind, axes, effects, sizes), tuple(body.buffers), axes, {}, sizes)
     return replace(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from toolchain.compiler.fusion.axes import split_axes
-from toolchain.compiler.fusion.group import Group, Refusal
+from toolchain.compiler.fusion.group import CannotFuse, FusedKernel
 from toolchain.compiler.ir import plan
 from toolchain.compiler.ir.loops import Kind
 from toolchain.compiler.ir.plan import Buffer, Launch, Space, Step
@@ -18,7 +18,7 @@ from toolchain.compiler.ir.plan import Buffer, Launch, Space, Step
 
 class _Sweep:
     def __init__(self) -> None:
-        self.groups: list[Group] = []
+        self.groups: list[FusedKernel] = []
         self.last_write: dict[Buffer, int] = {}
         self.last_use: dict[Buffer, int] = {}
         self.last_assertion = -1
@@ -27,11 +27,11 @@ class _Sweep:
         accesses = plan.accesses(launch)
         try:
             position = self._join(launch, accesses)
-        except Refusal as refusal:
+        except CannotFuse as refusal:
             position, launch = None, replace(launch, refusals=(f"{launch.costs[-1][0]} starts a kernel: {refusal}",))
         if position is None:
             position = len(self.groups)
-            self.groups.append(Group(launch.kernel.kind, launch.kernel.axes))
+            self.groups.append(FusedKernel(launch.kernel.kind, launch.kernel.axes))
             self.groups[-1].absorb(launch)
         for buffer, written in accesses:
             self.last_use[buffer] = max(position, self.last_use.get(buffer, -1))
@@ -48,7 +48,7 @@ class _Sweep:
             hazard = max(hazard, self.last_assertion)  # a run that fails there must not have made this write
         if launch.failures:
             self.last_assertion = len(self.groups)
-            raise Refusal("an assertion has a launch of its own, so that a failure names it")
+            raise CannotFuse("an assertion has a launch of its own, so that a failure names it")
 
         def is_open(position: int) -> bool:
             return position > hazard and not self.groups[position].members[0].failures
@@ -58,13 +58,13 @@ class _Sweep:
                 return self._join_sibling(launch, reader) if is_open(reader) else None
             group = self.groups[producer]
             if not is_open(producer):
-                raise Refusal("it overwrites memory that is in use until now")
+                raise CannotFuse("it overwrites memory that is in use until now")
             if launch.kernel.kind is Kind.REDUCTION and group.kind is Kind.POINTWISE:
                 self.groups[producer] = group.turned_into_rows(launch)
             else:
                 group.absorb(launch, group.align(launch))
             return producer
-        except Refusal:
+        except CannotFuse:
             if 0 <= producer < reader and is_open(reader) and self._join_sibling(launch, reader) is not None:
                 return reader
             raise

@@ -36,7 +36,9 @@ class Body:
         self, item: Item, moved: Mapping[int, int], variables: Mapping[str, Sym], buffers: Sequence[Buffer]
     ) -> Item:
         """An item of another kernel, restated for this body: `moved` says where that kernel's values are here."""
-        looked_up = {f"v{k}": loops.value_of(moved[k]) for k in loops.lookups(*item.formulas)}
+        looked_up: dict[str, Sym] = {
+            loops.ValueName.of(k): loops.value_of(moved[k]) for k in loops.lookups(*item.formulas)
+        }
         values = {**variables, **looked_up} if looked_up else variables
         changes: dict[str, object] = {}
         if isinstance(item, loops.Load | loops.Store):
@@ -71,13 +73,10 @@ def restate(
     sizes: Sequence[sym.Expr] = (),
 ) -> tuple[Kernel, tuple[Buffer, ...]]:
     """The same work over new axes, without the values and buffers that no effect needs."""
-    live = {k for effect in kernel.effects for k in loops.reads(effect)}
-    for k in reversed(range(len(kernel.body))):
-        if k in live:
-            live.update(loops.reads(kernel.body[k]))
+    live = kernel.live_values(k for effect in kernel.effects for k in loops.reads(effect))
     body = Body()
     moved: dict[int, int] = {}
-    for k in sorted(live):
+    for k in live:
         moved[k] = body.add(body.copy(kernel.body[k], moved, variables, buffers))
     effects = [body.copy(effect, moved, variables, buffers) for effect in kernel.effects]
     return body.kernel(kernel.kind, axes, effects, sizes), tuple(body.buffers)

@@ -22,7 +22,7 @@ def _replaced(shape: Sequence[Sym], dim: int, value: Sym) -> tuple[Sym, ...]:
 
 def _in_range(index: Sequence[Sym], shape: Sequence[Sym], count: int) -> Sym:
     """The condition that keeps every index that comes from the data inside `shape`."""
-    data = {f"g{k}" for k in range(count)}
+    data = {g.lookup_name(k) for k in range(count)}
     return sym.product(sym.within(i, extent) for i, extent in zip(index, shape) if sym.names(i) & data)
 
 

@@ -83,7 +83,7 @@ def _formula(e: Sym, values: Mapping[str, Tensor]) -> Tensor:
 
 def _points(shape: Sequence[int], lookups: Sequence[Tensor] = ()) -> dict[str, Tensor]:
     axes = {f"i{d}": torch.arange(n).view(n, *[1] * (len(shape) - 1 - d)) for d, n in enumerate(shape)}
-    return axes | {f"g{k}": lookup for k, lookup in enumerate(lookups)}
+    return axes | {g.lookup_name(k): lookup for k, lookup in enumerate(lookups)}
 
 
 def _strided(x: Tensor, index: Sequence[Sym], shape: Sequence[int]) -> Tensor | None:

@@ -55,7 +55,7 @@ def _node_problem(node: Node) -> str | None:
     return None
 
 
-def verify_graph(graph: Graph, stage: str = "the front end") -> None:
+def verify_graph(graph: Graph) -> None:
     seen: set[Node] = set()
     for node in graph.nodes:
         problem = _node_problem(node)
@@ -64,20 +64,17 @@ def verify_graph(graph: Graph, stage: str = "the front end") -> None:
         if not node.origins and node.args:
             problem = "it has no origin"
         if problem:
-            raise InternalError(
-                f"after {stage}, {node.op} on {list(node.args)} from {node.origins} is wrong: {problem}"
-            )
+            raise InternalError(f"{node.op} on {list(node.args)} from {node.origins} is wrong: {problem}")
         for subgraph in node.subgraphs:
-            verify_graph(subgraph, stage)
+            verify_graph(subgraph)
         seen.add(node)
     if not seen.issuperset([*graph.inputs, *graph.results(), *(target for target, _ in graph.updates)]):
-        raise InternalError(f"after {stage}, an input or a result is missing from the graph")
+        raise InternalError("an input or a result is missing from the graph")
 
 
-def _kernel_problems(kernel: loops.Kernel) -> Iterator[str]:
-    known = {axis.name for axis in kernel.axes} | sym.names(*kernel.sizes)
-    items: list[loops.Value | loops.Effect] = [*kernel.body, *kernel.effects]
-    for k, item in enumerate(items):
+def _kernel_problems(kernel: loops.Kernel, symbols: frozenset[str]) -> Iterator[str]:
+    known = {axis.name for axis in kernel.axes} | sym.names(*kernel.sizes) | symbols
+    for k, item in enumerate(kernel.items):
         if any(read >= min(k, len(kernel.body)) for read in loops.reads(item)):
             yield f"item {k} reads a later value"
         elif len(sym.names(*item.formulas) - known) > len(loops.lookups(*item.formulas)):
@@ -96,9 +93,31 @@ def _kernel_problems(kernel: loops.Kernel) -> Iterator[str]:
             yield "an outer effect varies over a reduce axis"
 
 
-def verify_kernel(kernel: loops.Kernel) -> None:
-    for problem in _kernel_problems(kernel):
+def verify_kernel(kernel: loops.Kernel, symbols: frozenset[str] = frozenset()) -> None:
+    """`symbols` are the program's size symbols, which a kernel reads directly until it is in canonical form."""
+    for problem in _kernel_problems(kernel, symbols):
         raise InternalError(f"{problem} in\n{printing.print_kernel(kernel)}")
+
+
+def verify_steps(steps: Sequence[plan.Step], inputs: Sequence[plan.Buffer]) -> None:
+    """Checks the kernels, and that every intermediate buffer is written before it is read."""
+    every = list(plan.walk(steps))
+    from_data = (step.symbol for step in every if isinstance(step, plan.ReadSize | plan.SetSize))
+    symbols = sym.names(*from_data, *(extent for buffer in inputs for extent in buffer.shape))
+    written: set[plan.Buffer] = set()
+    for step in every:
+        if isinstance(step, plan.Launch):
+            verify_kernel(step.kernel, symbols)
+        written.update(buffer for buffer, writes in plan.accesses(step) if writes)
+        for buffer in _buffers_read(step):
+            if buffer.space is plan.Space.ARENA and buffer not in written and 0 not in buffer.shape:
+                raise InternalError(f"{buffer.name} is read before it is written")
+
+
+def _buffers_read(step: plan.Step) -> list[plan.Buffer]:
+    if isinstance(step, plan.Launch):  # until its canonical form, a fused kernel keeps parameters that it does not use
+        return [step.buffers[value.param] for value in step.kernel.body if isinstance(value, loops.Load)]
+    return [] if isinstance(step, plan.Loop) else [buffer for buffer, _ in plan.accesses(step)]
 
 
 def verify_plan(whole: plan.Plan) -> None:

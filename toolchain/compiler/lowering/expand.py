@@ -16,7 +16,7 @@ from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.lowering.sorting import is_long, sort_in_runs
 from toolchain.compiler.passes.pack_weights import is_depthwise
-from toolchain.compiler.passes.rewriting import rewrite
+from toolchain.compiler.passes.rewriting import rewrite, with_subgraphs
 from toolchain.compiler.passes.weights import is_plain_view
 from toolchain.compiler.target import Target
 
@@ -120,6 +120,8 @@ class _Expander:
 def expand(graph: Graph, names: Mapping[Node, str], target: Target) -> Graph:
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         op, expander = node.op, _Expander(b, target)
+        if node.subgraphs:
+            return b.effect(with_subgraphs(node, lambda region: expand(region, names, target)), *args)
         if isinstance(op, g.Reduce):
             return expander.reduce(op.kind, args[0], op.dims)
         if isinstance(op, g.ArgSort) and is_long(args[0], op.dim, target.sort_run):

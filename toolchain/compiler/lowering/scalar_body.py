@@ -57,7 +57,7 @@ class Values:
         for k, lookup in enumerate(lookups):
             position = self.read(lookup, shapes.broadcast_index(lookup.shape, index), mask)
             value = self.body.values[position]
-            values[f"g{k}"] = value.formula if isinstance(value, loops.Index) else loops.value_of(position)
+            values[g.lookup_name(k)] = value.formula if isinstance(value, loops.Index) else loops.value_of(position)
         return values
 
     def charge(self, node: Node, cost: int) -> None:

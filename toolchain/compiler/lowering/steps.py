@@ -1,6 +1,6 @@
 """Lowers a graph to steps: one launch per root, and nested steps for control flow. Gives every root its buffer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,20 +11,17 @@ from toolchain.compiler.ir.graph import Graph, Node, TensorType
 from toolchain.compiler.ir.plan import Buffer, Space, Step
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.lowering import kernels
-from toolchain.compiler.lowering.expand import ChannelsLast, expand
+from toolchain.compiler.lowering.expand import ChannelsLast
 from toolchain.compiler.lowering.kernels import Destination
 from toolchain.compiler.lowering.roots import MASKED_PARTS, choose_roots
 from toolchain.compiler.lowering.scalar_body import Values
 from toolchain.compiler.passes.weights import is_plain_view
-from toolchain.compiler.target import Target
 
 
 @dataclass
 class Lowered:
     """A whole program as unfused steps."""
 
-    names: Mapping[Node, str]
-    target: Target
     steps: tuple[Step, ...] = ()
     inputs: tuple[Buffer, ...] = ()
     outputs: tuple[Buffer, ...] = ()
@@ -61,7 +58,7 @@ class _Region:
     ) -> None:
         """`control` is the branch or the loop that `graph` is a body of."""
         self.lowered, self.control = lowered, control
-        self.graph = expand(graph, lowered.names, lowered.target)
+        self.graph = graph
         self.roots, self.users = choose_roots(self.graph), self.graph.users()
         self.homes: dict[Node, Buffer] = dict(zip(self.graph.inputs, inputs, strict=True))
         self.outputs = [(output.node, to) for output, to in zip(self.graph.outputs, outputs, strict=True)]
@@ -221,8 +218,9 @@ def _port(space: Space, position: int, node: Node, strides: sym.Shape | None) ->
     return Buffer(f"{space}{position}", space, node.dtype, node.shape, strides, position)
 
 
-def lower(graph: Graph, names: Mapping[Node, str], target: Target) -> Lowered:
-    lowered = Lowered(names, target)
+def lower(graph: Graph) -> Lowered:
+    """`graph` must have been through `expand`."""
+    lowered = Lowered()
     lowered.inputs = tuple(
         _port(Space.INPUT, k, node, node.op.strides)
         for k, node in enumerate(graph.inputs)

@@ -7,7 +7,7 @@ import torch
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.passes.rewriting import Ledger, joined, rewrite, settle
+from toolchain.compiler.passes.rewriting import Fates, joined, rewrite, settle
 from toolchain.trace.record.origins import Fate
 
 COMPARED_BY_VALUE = 1 << 16  # elements; larger constants are equal only if they are the same memory
@@ -22,7 +22,7 @@ def _identity(op: g.Op) -> Hashable:
     return bytes(tensor.new_empty(tensor.shape).copy_(tensor).flatten().view(torch.uint8).numpy())
 
 
-def merge_equal_nodes(graph: Graph, ledger: Ledger) -> Graph:
+def merge_equal_nodes(graph: Graph, fates: Fates) -> Graph:
     first: dict[Hashable, Node] = {}
     kept: dict[Node, Node] = {}
     copies: dict[Node, list[Node]] = {}
@@ -34,7 +34,7 @@ def merge_equal_nodes(graph: Graph, ledger: Ledger) -> Graph:
     survivors = set(joined(*(node.origins for node in copies)))
     for node in graph.nodes:
         if kept[node] is not node and node.args:
-            settle(ledger, set(node.origins) - survivors, Fate.MERGED)
+            settle(fates, set(node.origins) - survivors, Fate.MERGED)
     rebuilt: dict[Node, Node] = {}
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node:

@@ -8,7 +8,7 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.interpreter import evaluate_node
-from toolchain.compiler.passes.rewriting import Ledger, has_effect, joined, prune, rewrite, settle
+from toolchain.compiler.passes.rewriting import Fates, has_effect, joined, prune, rewrite, settle
 from toolchain.compiler.passes.weights import is_plain_view, is_static
 from toolchain.trace.record.origins import Fate
 
@@ -40,7 +40,7 @@ def _uniform(tensor: torch.Tensor) -> int | float | None:
     return value if value == value and bool((rows == rows[0]).all()) else None
 
 
-def fold_constants(graph: Graph, ledger: Ledger) -> Graph:
+def fold_constants(graph: Graph, fates: Fates) -> Graph:
     known = _known(graph)
     values: dict[Node, torch.Tensor] = {}
     cones: dict[Node, tuple[str, ...]] = {}
@@ -65,7 +65,7 @@ def fold_constants(graph: Graph, ledger: Ledger) -> Graph:
         if isinstance(node.op, g.Assert):
             if not bool(values[node.args[0]].all()):
                 return None  # it fails at run time, as eager does
-            settle(ledger, joined(node.origins, *(cones.get(arg, ()) for arg in node.args)), Fate.FOLDED)
+            settle(fates, joined(node.origins, *(cones.get(arg, ()) for arg in node.args)), Fate.FOLDED)
             return b.full(0, node.dtype, node.shape)
         values[node] = evaluate_node(node, [values[arg] for arg in node.args])
         # A literal of the node's own may be shared with other layers, whose work this constant is not.
@@ -78,5 +78,5 @@ def fold_constants(graph: Graph, ledger: Ledger) -> Graph:
         return b.constant(values[node]) if uniform is None else b.full(uniform, node.dtype, node.shape)
 
     folded = rewrite(graph, rule)
-    settle(ledger, joined(*(node.origins for node in computed if node in known)), Fate.FOLDED)
-    return prune(folded, ledger)
+    settle(fates, joined(*(node.origins for node in computed if node in known)), Fate.FOLDED)
+    return prune(folded, fates)

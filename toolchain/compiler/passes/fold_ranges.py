@@ -11,7 +11,7 @@ from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.passes.rewriting import Ledger, prune, rewrite, settle
+from toolchain.compiler.passes.rewriting import Fates, prune, rewrite, settle
 from toolchain.trace.record.origins import Fate
 
 Range = tuple[float, float]  # the least and the greatest element
@@ -38,7 +38,7 @@ def _range(node: Node, known: Mapping[Node, Range]) -> Range | None:
     return None
 
 
-def fold_ranges(graph: Graph, ledger: Ledger) -> Graph:
+def fold_ranges(graph: Graph, fates: Fates) -> Graph:
     known: dict[Node, Range] = {}
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
@@ -50,7 +50,7 @@ def fold_ranges(graph: Graph, ledger: Ledger) -> Graph:
         return b.full(int(found[0]), node.dtype, node.shape)
 
     folded = rewrite(graph, rule)
-    gone: Ledger = {}
+    gone: Fates = {}
     pruned = prune(folded, gone)
-    settle(ledger, gone, Fate.FOLDED)
+    settle(fates, gone, Fate.FOLDED)
     return pruned

@@ -12,11 +12,11 @@ from toolchain.trace.record.origins import Fate
 Rule = Callable[[Builder, Node, tuple[Node, ...]], Node | None]
 # What became of pre-grad nodes whose graph nodes are gone. A pass that removes a node without passing on its origins
 # and without an entry here leaves a hole, which the build reports.
-Ledger = dict[str, Fate]
+Fates = dict[str, Fate]
 
 
-def settle(ledger: Ledger, origins: Iterable[str], fate: Fate) -> None:
-    ledger.update(dict.fromkeys(origins, fate))
+def settle(fates: Fates, origins: Iterable[str], fate: Fate) -> None:
+    fates.update(dict.fromkeys(origins, fate))
 
 
 def joined(*origins: Iterable[str]) -> tuple[str, ...]:
@@ -65,14 +65,14 @@ def has_effect(node: Node) -> bool:
     return isinstance(node.op, (*g.EFFECTS, g.MultiResult))
 
 
-def prune(graph: Graph, ledger: Ledger | None = None) -> Graph:
-    """Drop unused nodes. With a ledger they are recorded as dead; without, their origins must live on elsewhere."""
+def prune(graph: Graph, fates: Fates | None = None) -> Graph:
+    """Drop unused nodes. They are recorded as dead in `fates`. Without it, their origins must live on elsewhere."""
     live = {*graph.inputs, *graph.results(), *(target for target, _ in graph.updates)}
     for node in reversed(graph.nodes):
         if node in live or has_effect(node):
             live.add(node)
             live.update(node.args)
-        elif ledger is not None:
+        elif fates is not None:
             for name in node.origins:
-                ledger.setdefault(name, Fate.DEAD)
+                fates.setdefault(name, Fate.DEAD)
     return replace(graph, nodes=tuple(node for node in graph.nodes if node in live))

@@ -9,7 +9,7 @@ from toolchain.compiler.ir import scalars
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.passes.rewriting import Ledger, has_effect, prune, rewrite, settle
+from toolchain.compiler.passes.rewriting import Fates, has_effect, prune, rewrite, settle
 from toolchain.compiler.passes.weights import is_weight, weight_origins, weight_value
 from toolchain.trace.record.origins import Fate
 
@@ -66,26 +66,26 @@ def _known_mask(op: g.Attention, args: tuple[Node, ...]) -> g.Attention | None:
     return replace(op, causal=True) if bool((value == future).all()) else None
 
 
-def simplify(graph: Graph, ledger: Ledger) -> Graph:
+def simplify(graph: Graph, fates: Fates) -> Graph:
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         op = node.op
         if empty := _without_elements(b, node, args):
             return empty
         if isinstance(op, g.View) and op.mask == 1 and (value := _literal(args[0])) is not None:
-            settle(ledger, args[0].origins, Fate.FOLDED)
+            settle(fates, args[0].origins, Fate.FOLDED)
             return b.full(value, node.dtype, node.shape)
         if isinstance(op, g.Pointwise) and (same := _unchanged(op.name, args)):
-            settle(ledger, node.origins, Fate.VIEW)
+            settle(fates, node.origins, Fate.VIEW)
             return b.expand(same, node.shape)
         if isinstance(op, g.Scatter) and (0 in args[1].shape or op.mask == 0):
-            settle(ledger, node.origins, Fate.VIEW)
+            settle(fates, node.origins, Fate.VIEW)
             return args[0]
         if isinstance(op, g.Assert) and (0 in args[0].shape or _literal(args[0])):
-            settle(ledger, node.origins, Fate.FOLDED)
+            settle(fates, node.origins, Fate.FOLDED)
             return b.full(0, node.dtype, node.shape)
         if isinstance(op, g.Attention) and len(args) == 4 and (plain := _known_mask(op, args)):
-            settle(ledger, weight_origins(args[3]), Fate.FOLDED)
+            settle(fates, weight_origins(args[3]), Fate.FOLDED)
             return b.add(plain, args[:3], node.dtype, node.shape)
         return None
 
-    return prune(rewrite(graph, rule), ledger)
+    return prune(rewrite(graph, rule), fates)

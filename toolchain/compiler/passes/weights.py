@@ -3,7 +3,7 @@
 import torch
 
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import sym
+from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.interpreter import evaluate_node
 from toolchain.compiler.passes.rewriting import joined
@@ -12,11 +12,14 @@ from toolchain.compiler.passes.rewriting import joined
 def is_static(node: Node) -> bool:
     """Whether neither the node's shape nor its formulas read a size symbol."""
     op = node.op
-    formulas = (
-        (*op.index, op.mask) if isinstance(op, g.View | g.Scatter) else (op.value,) if isinstance(op, g.Iota) else ()
-    )
-    positional = all(name[0] in "ig" and name[1:].isdigit() for name in sym.names(*formulas))
-    return positional and all(isinstance(extent, int) for extent in node.shape)
+    if not all(isinstance(extent, int) for extent in node.shape):
+        return False
+    if not isinstance(op, g.View | g.Scatter | g.Iota):
+        return True
+    formulas = (op.value,) if isinstance(op, g.Iota) else (*op.index, op.mask)
+    domain = node.args[1].shape if isinstance(op, g.Scatter) else node.shape
+    positions = {*shapes.bind(domain), *(g.lookup_name(k) for k in range(len(node.args)))}
+    return sym.names(*formulas) <= positions
 
 
 def is_plain_view(node: Node) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 
-from toolchain.compiler.ir import sym
+from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.plan import ALIGNMENT, Buffer, Space
 from toolchain.compiler.ir.sym import Expr, Sym
 from toolchain.compiler.planning.order import Lifetime, Succession
@@ -47,6 +47,9 @@ class Bounds:
         if math.isinf(sym.bounds(size)[1]):
             raise UnsupportedError(f"the size {size} depends on the data and has no upper bound; add a torch._check")
         return int(sym.bounds(size)[1])
+
+    def span_of(self, buffer: Buffer) -> Sym:
+        return shapes.span([self.of(extent) for extent in buffer.shape], [self.of(step) for step in buffer.strides])
 
     def bytes_of(self, buffer: Buffer) -> Sym:
         elements = sym.product(sym.maximum(self.of(extent), 0) for extent in buffer.shape)

@@ -61,9 +61,9 @@ def _scatters_into(step: Step, buffer: Buffer) -> bool:
     return isinstance(step, Launch) and step.kernel.kind is loops.Kind.SCATTER and (buffer, True) in plan.accesses(step)
 
 
-def _region_in_place(region: Sequence[Step], top_level: bool, freed: set[str]) -> tuple[Step, ...]:
+def _region_in_place(region: Sequence[Step], top_level: bool, elided: set[str]) -> tuple[Step, ...]:
     """One walk from the last step to the first."""
-    steps = [plan.map_regions(step, lambda inner: _region_in_place(inner, False, freed)) for step in region]
+    steps = [plan.map_regions(step, lambda inner: _region_in_place(inner, False, elided)) for step in region]
     first_write = {b: k for k in reversed(range(len(steps))) for b, written in plan.accesses(steps[k]) if written}
     later_users: dict[Buffer, list[int]] = defaultdict(list)  # positions, the nearest last
     renaming = _Renaming()
@@ -91,11 +91,10 @@ def _region_in_place(region: Sequence[Step], top_level: bool, freed: set[str]) -
         else:
             for buffer in {b for step in plan.walk([steps[position]]) for b, _ in plan.accesses(step)}:
                 later_users[buffer].append(position)
-    freed.update(name for k in dropped if isinstance(gone := steps[k], Launch) for name, _ in gone.costs)
+    elided.update(name for k in dropped if isinstance(gone := steps[k], Launch) for name, _ in gone.costs)
     return plan.map_steps([step for k, step in enumerate(steps) if k not in dropped], renaming.applied)
 
 
-def write_in_place(steps: Sequence[Step]) -> tuple[tuple[Step, ...], set[str]]:
-    """The steps without needless copies, and the post-grad nodes that those copies named."""
-    freed: set[str] = set()
-    return _region_in_place(steps, True, freed), freed
+def write_in_place(steps: Sequence[Step], elided: set[str]) -> tuple[Step, ...]:
+    """The steps without needless copies. The post-grad nodes that those copies named are added to `elided`."""
+    return _region_in_place(steps, True, elided)

@@ -54,14 +54,13 @@ def _kernel_pattern(kernel: Kernel) -> tuple[Hashable, list[int]]:
     """What the kernels of one family have in common, and this kernel's offsets."""
     offsets: list[int] = []
     parts: list[Hashable] = [kernel.kind, kernel.axes, kernel.params, kernel.sizes]
-    items: list[loops.Value | loops.Effect] = [*kernel.body, *kernel.effects]
-    for item in items:
+    for item in kernel.items:
         if isinstance(item, loops.Const):
             parts.append(item.dtype)
             continue
         formulas = _formula_fields(item)
         fields = (_formula_pattern(v, offsets) if name in formulas else v for name, v in vars(item).items())
-        parts.append((type(item), *fields))
+        parts.append((type(item).__name__, *fields))
     return tuple(parts), offsets
 
 

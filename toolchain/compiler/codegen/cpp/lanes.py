@@ -60,9 +60,10 @@ class Emitter:
 
     def text(self, e: Sym) -> str:
         def spell(atom: sym.Atom, args: Sequence[str]) -> str:
+            if isinstance(atom.name, loops.ValueName):
+                return f"{atom.name}[{'l' if self._by_lane(atom.name.position) else 0}]"
             if atom.name:
-                looked_up = loops.lookups(sym.variable(atom.name))
-                return f"{atom.name}[{'l' if self._by_lane(looked_up[0]) else 0}]" if looked_up else atom.name
+                return atom.name
             if atom.kind in ("div", "mod") and sym.bounds(atom.args[0])[0] >= 0:
                 return f"int64_t(uint64_t({args[0]}) {'/' if atom.kind == 'div' else '%'} {args[1]})"
             forms = {"div": "floor_div({}, {})", "mod": "floor_mod({}, {})", "max": "larger({}, {})"}
@@ -104,11 +105,7 @@ class Emitter:
 
     def needed(self, roots: Sequence[int]) -> list[int]:
         """What computing `roots` would compute, in order."""
-        wanted = set(roots)
-        for k in range(max(roots, default=-1), -1, -1):
-            if k in wanted and k not in self.known and not isinstance(self.kernel.body[k], loops.Aggregate):
-                wanted.update(loops.reads(self.kernel.body[k]))
-        return sorted(k for k in wanted if k not in self.known)
+        return [k for k in self.kernel.needed_for(roots, self.known) if k not in self.known]
 
     def define(self, k: int, expression: str) -> None:
         self.out.line(f"const {vector_type(self.kernel.body[k].dtype)} v{k} = {expression};")

@@ -98,11 +98,7 @@ class _Rows:
 
     def _frontier(self, roots: Sequence[int], available: set[int]) -> list[int]:
         """The available values that `roots` read, directly or through values that are not available."""
-        wanted = set(roots)
-        for k in range(max(roots, default=-1), -1, -1):
-            if k in wanted and k not in available and not isinstance(self.kernel.body[k], loops.Aggregate):
-                wanted.update(loops.reads(self.kernel.body[k]))
-        return sorted(wanted & available)
+        return [k for k in self.kernel.needed_for(roots, available) if k in available]
 
     def _recalled(self, roots: Sequence[int]) -> list[int]:
         return self._frontier(roots, set(self.kept))

@@ -26,8 +26,7 @@ def _cost_along(kernel: Kernel, axis: Axis, width: int) -> float:
     reduced = {a.name for a in kernel.with_role(Role.REDUCE)}
     lanes = {axis.name: sym.axis("q", sym.ceildiv(axis.extent, width)) * width + sym.axis("l", min(width, extent))}
     cost = float(sum(map(value_cost, kernel.body)))
-    items: list[loops.Value | loops.Effect] = [*kernel.body, *kernel.effects]
-    for item in items:
+    for item in kernel.items:
         if isinstance(item, loops.Load | loops.Store):
             looked_up = frozenset[str]().union(*(kernel.varies[k] for k in loops.lookups(*item.formulas)))
             parts = sym.linear(sym.substitute(item.offset, lanes), "l")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from toolchain.compiler.codegen.host.sizes import Sizes
-from toolchain.compiler.ir import loops, plan, sym
+from toolchain.compiler.ir import plan, sym
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Plan
 from toolchain.compiler.ir.sym import Monomial, Sym
@@ -52,7 +52,8 @@ def _kernel_extremes(kernel: Kernel) -> Iterator[Sym]:
     """The number of the kernel's points, and the extreme values of its index formulas, in terms of its sizes."""
     yield sym.product(axis.extent for axis in kernel.axes)
     own = sym.names(*kernel.sizes)
-    items: list[loops.Value | loops.Effect] = [*kernel.body, *kernel.effects]
-    for polynomial in dict.fromkeys(p for item in items for formula in item.formulas for p in _polynomials(formula)):
+    for polynomial in dict.fromkeys(
+        p for item in kernel.items for formula in item.formulas for p in _polynomials(formula)
+    ):
         extremes = (sym.upper(polynomial), sym.upper(-polynomial))
         yield from (extreme for extreme in extremes if extreme is not None and sym.names(extreme) <= own)

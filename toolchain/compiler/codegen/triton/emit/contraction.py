@@ -2,7 +2,14 @@
 
 from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.reduction import identity_of, stages_of, working_type
-from toolchain.compiler.codegen.triton.emit.scope import Scope, block_count, effect_roots, hand_over, span, values_of
+from toolchain.compiler.codegen.triton.emit.scope import (
+    Scope,
+    block_count,
+    effect_roots,
+    emit_dependency_wait,
+    span,
+    values_of,
+)
 from toolchain.compiler.codegen.triton.emit.tiles import Tile, Tiles
 from toolchain.compiler.codegen.triton.emit.tma import Descriptors
 from toolchain.compiler.codegen.triton.emit.writer import Writer
@@ -48,7 +55,7 @@ class _Product:
     def emit(self) -> Sym:
         schedule = self.schedule
         if schedule.programs:
-            hand_over(self.writer, schedule)
+            emit_dependency_wait(self.writer, schedule)
         with self.tiles.each() as tile:
             scope = tile.scope(self.writer, self.kernel)
             totals = self._held(tile, scope) if schedule.held else self._looped(tile, scope)

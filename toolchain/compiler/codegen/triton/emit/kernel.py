@@ -74,19 +74,7 @@ def emit(kernel: Kernel, schedule: Schedule) -> Source:
         signature.append(("workspace", "*i32"))
     if reports_failures(kernel):
         signature += [("latch", "*i32"), ("error", "*i64"), ("handle", "i64")]
-    return Source(tuple(signature), "\n".join(_without_unused_values(writer.lines)), grid)
-
-
-def _without_unused_values(lines: list[str]) -> list[str]:
-    """An idiom steps over a value, which was written before that was known."""
-    kept: list[str] = []
-    words: set[str] = set()
-    for line in reversed(lines):
-        defined = re.match(r" *(v\d\w*) = ", line)
-        if not defined or defined[1] in words:
-            kept.append(line)
-            words.update(re.findall(r"\w+", line))
-    return kept[::-1]
+    return Source(tuple(signature), "\n".join(writer.lines), grid)
 
 
 def _short(dtype: DType) -> str:

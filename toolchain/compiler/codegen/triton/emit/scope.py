@@ -12,7 +12,21 @@ from toolchain.compiler.codegen.triton.emit.writer import SCALAR, Lanes, Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Apply, Axis, Const, Index, Kernel, Load, Require, Store, Value, reads
+from toolchain.compiler.ir.loops import (
+    Aggregate,
+    Apply,
+    Axis,
+    Const,
+    Index,
+    Kernel,
+    Load,
+    Require,
+    Store,
+    Value,
+    ValueName,
+    lookups,
+    reads,
+)
 from toolchain.compiler.ir.sym import Sym
 from toolchain.errors import InternalError
 
@@ -65,11 +79,16 @@ def pointer_name(kernel: Kernel, param: int) -> str:
     return f"{role}{param}"
 
 
-def hand_over(writer: Writer, schedule: Schedule) -> None:
-    """Waits for the launch ahead, and lets the next one start. Small held products let it start even sooner."""
-    calls = ("wait_for_inputs()", "let_next_start()")[:: -1 if schedule.held else 1]
-    for call in calls * schedule.overlap:
-        writer.line(call)
+def emit_dependency_wait(writer: Writer, schedule: Schedule) -> None:
+    """In a programmatic dependent launch: waits for the launch ahead, and lets the next one start."""
+    if not schedule.overlap:
+        return
+    # A product that holds its weights is so short that the next launch should start before this one's wait ends.
+    if schedule.held:
+        writer.line("let_next_start()")
+    writer.line("wait_for_inputs()")
+    if not schedule.held:
+        writer.line("let_next_start()")
 
 
 class Scope:
@@ -93,15 +112,27 @@ class Scope:
         return sym.product(span.inside for span in self.spans if span.lanes & lanes)
 
     def formula(self, e: Sym) -> Sym:
-        looked_up = {name: sym.variable(self.value(int(name[1:]))) for name in sorted(sym.names(e)) if name[0] == "v"}
-        return sym.substitute(e, self._coordinates | looked_up)
+        positions = sorted(lookups(e), key=str)
+        looked_up: dict[str, Sym] = {ValueName.of(k): sym.variable(self.value(k)) for k in positions}
+        return sym.substitute(e, {**self._coordinates, **looked_up})
 
     def define(self, k: int, text: str, lanes: Lanes) -> None:
         self.known[k] = self.writer.let(f"v{k}", text, lanes, wide=True)
 
+    def _needed_for(self, roots: Iterable[int]) -> list[int]:
+        """As `Kernel.needed_for`, without the values that an idiom steps over."""
+
+        def inputs_of(k: int) -> list[int]:
+            value = self.kernel.body[k]
+            if isinstance(value, Apply) and (idiom := match_idiom(self.kernel, value)):
+                return [idiom.operand]
+            return [] if isinstance(value, Aggregate) else reads(value)
+
+        return self.kernel.dependencies(roots, inputs_of)
+
     def value(self, k: int) -> str:
         if k not in self.known:
-            for needed in self.kernel.needed_for([k]):
+            for needed in self._needed_for([k]):
                 if needed not in self.known:
                     self.define(needed, *self._compute(needed))
         return self.known[k]
@@ -119,17 +150,13 @@ class Scope:
 
     def hoist(self, roots: Iterable[int]) -> None:
         """Compute here whatever `roots` need that is the same at every step of the loop that is about to open."""
-        for k in self.kernel.needed_for(list(roots)):
+        for k in self._needed_for(roots):
             if self.binds(k):
                 self.value(k)
 
     def load_early(self, roots: Iterable[int], weights_only: bool = False) -> None:
         """Issue the loads that `roots` need and that wait for no other value, so that their latencies overlap."""
-        needed = set(roots)
-        for k in range(len(self.kernel.body) - 1, -1, -1):
-            if k in needed:
-                needed.update(reads(self.kernel.body[k]))
-        for k in sorted(needed):
+        for k in self.kernel.live_values(roots):
             value = self.kernel.body[k]
             wanted = isinstance(value, Load) and (self.kernel.params[value.param].constant or not weights_only)
             if wanted and not reads(value) and self.binds(k):
@@ -138,7 +165,7 @@ class Scope:
     def begin(self, schedule: Schedule, early: Sequence[int] = ()) -> None:
         """Load what `early` needs, weights first: they need not wait for the launch ahead."""
         self.load_early(early, weights_only=True)
-        hand_over(self.writer, schedule)
+        emit_dependency_wait(self.writer, schedule)
         self.load_early(early)
 
     def access(
@@ -194,8 +221,8 @@ class Scope:
                 f"tl.load({pointers}{mask}{zero})", operators.stored_as(value.dtype), value.dtype
             ), lanes
         if isinstance(value, Apply) and (idiom := match_idiom(self.kernel, value)):
-            operand = self.value(idiom[1])
-            return f"{idiom[0]}({operand})", self.writer.lanes(operand)
+            operand = self.value(idiom.operand)
+            return f"{idiom.function}({operand})", self.writer.lanes(operand)
         if isinstance(value, Apply):
             args = [self.known[arg] for arg in value.args]
             source = self.kernel.body[value.args[-1]].dtype
