@@ -26,6 +26,7 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m tests.lint_cpp
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -23,7 +23,8 @@ STAGES = (
     ("codegen",),
 )
 HEAVY = {"torch", "triton", "transformers", "sympy"}
-OPTIONAL = {"ml_dtypes"}  # used where it is installed, so never at the top of a file
+# Used where they are installed, so never at the top of a file. The last three come with the `hf` extra.
+OPTIONAL = {"ml_dtypes", "huggingface_hub", "packaging", "safetensors"}
 
 
 def imports(source):

@@ -19,7 +19,7 @@ from tests.cuda.interpreter import Interpreter
 from toolchain.compiler.codegen.build import cache, native
 from toolchain.compiler.codegen.triton.compile.cubins import Cubin
 
-_CALLS = re.findall(r"X\((\w+), (cu\w+)", (native.RUNTIME_FOLDER / "cuda_driver.h").read_text())
+_CALLS = re.findall(r"X\((\w+), (cu\w+)", (native.RUNTIME_FOLDER / "cuda/driver.h").read_text())
 _HANDLER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int64))
 _CONTEXT = 7
 _HELPERS = {"tc_empty": {"signature": []}, "tc_stamp": {"signature": ["to"]}, "tc_probe": {"signature": [], "warps": 8}}

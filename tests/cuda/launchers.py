@@ -11,7 +11,7 @@ from toolchain.compiler.codegen.triton.emit.dependent_launch import Start
 from toolchain.compiler.codegen.triton.emit.kernel import emit
 from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import choose, varying_rows
-from toolchain.compiler.codegen.triton.tune.launcher import Card
+from toolchain.compiler.codegen.triton.tune.launcher import Launcher
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.plan import Launch, Space
 from toolchain.compiler.options import no_progress
@@ -38,14 +38,14 @@ class OnGpu:
     device = "cuda"
 
     def __init__(self):
-        self.gpu, self._card = find_gpu(None), Card()
+        self.gpu, self._launcher = find_gpu(None), Launcher()
         self._scratch = torch.zeros(1 << 20, dtype=torch.uint8, device="cuda")
 
     def prepare(self, jobs):
         return compile_cubins([request_for(source, "kernel", s, self.gpu) for source, s in jobs], no_progress)
 
     def launch(self, cubin, grid, arguments):
-        self._card.kernel(cubin, "kernel", grid, _numbers([*arguments, self._scratch]), Start.AFTER)()
+        self._launcher.kernel(cubin, "kernel", grid, _numbers([*arguments, self._scratch]), Start.AFTER)()
 
 
 def _numbers(arguments):

@@ -126,7 +126,7 @@ def test_the_fastest_candidate_that_agrees_wins():
     times = {"default": 100.0, "slow": 130.0, "fast": 70.0, "close": 71.0, "wrong": 10.0}
     clock = SimpleNamespace(record=lambda work: work, microseconds=lambda graph, replays: times[graph[0]()])
     run = SimpleNamespace(
-        card=clock,
+        launcher=clock,
         launches=[None],
         queue=lambda launch, variant: lambda: variant.name,
         results=lambda launch, queue: [torch.tensor([queue() == "wrong"])],

@@ -21,7 +21,7 @@ from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance
 SOURCE = """
 #include <string.h>
 #include <time.h>
-#include "cpu_kernel.h"
+#include "cpu/kernel.h"
 
 #define KERNEL(name) extern "C" void name(tc_cpu* cpu, void* const* b, const int64_t* n)
 #define AT(type, k) static_cast<type*>(b[k])

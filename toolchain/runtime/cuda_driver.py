@@ -39,6 +39,7 @@ class DeviceAttribute(IntEnum):
     MULTIPROCESSORS = 16
     CAPABILITY_MAJOR = 75
     CAPABILITY_MINOR = 76
+    SHARED_BYTES_PER_MULTIPROCESSOR = 81
 
 
 class _LaunchConfig(ctypes.Structure):  # CUlaunchConfig
@@ -64,7 +65,15 @@ class Driver:
     def call(self, name: str, *arguments: object) -> None:
         """Integers are passed as 64-bit words, and anything else as ctypes passes it."""
         words = (ctypes.c_uint64(x) if isinstance(x, int) else x for x in arguments)
-        if result := getattr(self._library, name)(*words):
+        self.check(name, getattr(self._library, name)(*words))
+
+    def address(self, name: str) -> ctypes.c_void_p:
+        """The address of one of the driver's functions, for native code to call."""
+        return ctypes.cast(getattr(self._library, name), ctypes.c_void_p)
+
+    def check(self, name: str, result: int) -> None:
+        """Raises if `result`, which the function of that name returned, is an error."""
+        if result:
             text = ctypes.c_char_p()
             self._library.cuGetErrorString(result, ctypes.byref(text))
             raise RunError(f"{name} failed: {(text.value or b'unknown error').decode(errors='replace')}")

@@ -44,33 +44,35 @@ INLINE void fill(const Windows& windows, Work work) {
 }
 
 // A macro, since a template would be compiled for the baseline instruction set before it is inlined.
-#define PROBES(name, bytes, target)                                                                   \
-  template <class T>                                                                                  \
-  target __attribute__((noinline)) double multiply_##name() {                                         \
-    typedef T Vector __attribute__((vector_size(bytes)));                                             \
-    Vector sums[kChains], a = Vector{} + T(0.75), b = Vector{} + T(0.3);                              \
-    asm volatile("" : "+" IN_REGISTER(a), "+" IN_REGISTER(b));                                        \
-    UNROLL for (int k = 0; k < kChains; ++k) sums[k] = a;                                             \
-    for (int step = 0; step < kSteps; ++step) {                                                       \
-      UNROLL for (int k = 0; k < kChains; ++k) {                                                      \
-        asm volatile("" : "+" IN_REGISTER(a));                                                        \
-        sums[k] += a * b;                                                                             \
-        asm volatile("" : "+" IN_REGISTER(sums[k]));                                                  \
-      }                                                                                               \
-    }                                                                                                 \
-    return 2.0 * kChains * kSteps * (bytes / sizeof(T));                                              \
-  }                                                                                                   \
-  target __attribute__((noinline)) void stream_##name(char* data, int64_t length, int64_t apart, bool copy) { \
-    typedef float Vector __attribute__((vector_size(bytes)));                                         \
-    for (char* end = data + length; data < end; data += 128) {                                        \
-      UNROLL for (int k = 0; k < 128; k += bytes) {                                                   \
-        Vector* at[kStreams];                                                                         \
-        UNROLL for (int s = 0; s < kStreams; ++s) at[s] = reinterpret_cast<Vector*>(data + s * apart + k); \
-        Vector first = *at[0], second = *at[1];                                                       \
-        if (copy) *at[2] = first, *at[3] = second;                                                    \
-        else asm volatile("" ::IN_REGISTER(first), IN_REGISTER(second), IN_REGISTER(+*at[2]), IN_REGISTER(+*at[3])); \
-      }                                                                                               \
-    }                                                                                                 \
+#define PROBES(name, bytes, target)                                                                               \
+  template <class T>                                                                                              \
+  target __attribute__((noinline)) double multiply_##name() {                                                     \
+    typedef T Vector __attribute__((vector_size(bytes)));                                                         \
+    Vector sums[kChains], a = Vector{} + T(0.75), b = Vector{} + T(0.3);                                          \
+    asm volatile("" : "+" IN_REGISTER(a), "+" IN_REGISTER(b));                                                    \
+    UNROLL for (int k = 0; k < kChains; ++k) sums[k] = a;                                                         \
+    for (int step = 0; step < kSteps; ++step) {                                                                   \
+      UNROLL for (int k = 0; k < kChains; ++k) {                                                                  \
+        asm volatile("" : "+" IN_REGISTER(a));                                                                    \
+        sums[k] += a * b;                                                                                         \
+        asm volatile("" : "+" IN_REGISTER(sums[k]));                                                              \
+      }                                                                                                           \
+    }                                                                                                             \
+    return 2.0 * kChains * kSteps * (bytes / sizeof(T));                                                          \
+  }                                                                                                               \
+  target __attribute__((noinline)) void stream_##name(char* data, int64_t length, int64_t apart, bool copy) {     \
+    typedef float Vector __attribute__((vector_size(bytes)));                                                     \
+    for (char* end = data + length; data < end; data += 128) {                                                    \
+      UNROLL for (int k = 0; k < 128; k += bytes) {                                                               \
+        Vector* at[kStreams];                                                                                     \
+        UNROLL for (int s = 0; s < kStreams; ++s) at[s] = reinterpret_cast<Vector*>(data + s * apart + k);        \
+        Vector first = *at[0], second = *at[1];                                                                   \
+        if (copy)                                                                                                 \
+          *at[2] = first, *at[3] = second;                                                                        \
+        else                                                                                                      \
+          asm volatile("" ::IN_REGISTER(first), IN_REGISTER(second), IN_REGISTER(+*at[2]), IN_REGISTER(+*at[3])); \
+      }                                                                                                           \
+    }                                                                                                             \
   }
 
 struct Probes {
@@ -78,7 +80,8 @@ struct Probes {
   double (*floats)(), (*doubles)();
   void (*stream)(char*, int64_t, int64_t, bool);
 };
-#define LISTED(name, text) Probes{text, multiply_##name<float>, multiply_##name<double>, stream_##name}
+#define LISTED(name, text) \
+  Probes { text, multiply_##name<float>, multiply_##name<double>, stream_##name }
 
 PROBES(baseline, 16, )
 #if defined(__x86_64__)
@@ -110,11 +113,15 @@ Probes widest() {
 EXPORT const char* tc_model_probe_compute(int64_t start, int64_t length, int64_t count, double* done, int64_t bits) {
   const Windows windows = {start, length, count, done};
   const Probes probes = widest();
-  if (bits != 16) return fill(windows, bits == 64 ? probes.doubles : probes.floats), probes.name;
+  if (bits != 16) {
+    fill(windows, bits == 64 ? probes.doubles : probes.floats);
+    return probes.name;
+  }
 #if defined(__x86_64__)
   unsigned eax = 0, ebx, ecx, edx;
   if (__builtin_cpu_supports("avx512f") && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 5)) {
-    return fill(windows, multiply_bfloat16), "AVX-512 BF16";
+    fill(windows, multiply_bfloat16);
+    return "AVX-512 BF16";
   }
 #endif
   return nullptr;

@@ -194,10 +194,12 @@ def compile_objects(jobs: Sequence[Job], progress: Progress = no_progress, stage
 
 def runtime_jobs(device: str, machine: str | None = None) -> list[Job]:
     """The runtime's translation units. They depend on no model, so a build may start them before it has a plan."""
-    includes = {path.name: f'#include "{path.name}"\n' for path in sorted(RUNTIME_FOLDER.glob("*.cpp"))}
-    common = "".join(line for name, line in includes.items() if not name.startswith(("cpu", "cuda")))  # one start
-    own = [line for name, line in includes.items() if name.startswith(device)]
-    return [Job(source, ("-O1",), machine=machine) for source in (common, *own)]
+
+    def includes(folder: str) -> list[str]:
+        return [f'#include "{folder}/{path.name}"\n' for path in sorted((RUNTIME_FOLDER / folder).glob("*.cpp"))]
+
+    common = "".join(includes("common"))  # these files are small, so they share one start of the compiler
+    return [Job(source, ("-O1",), machine=machine) for source in (common, *includes(device))]
 
 
 def link_library(objects: Sequence[Path], machine: str | None = None) -> bytes:

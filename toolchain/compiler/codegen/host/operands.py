@@ -1,6 +1,6 @@
 """What the launch hooks are told about each kernel's buffers, as tables, which compile much faster than code would.
 
-`Site::operands` in runtime/native/program.h gives the encoding.
+`Site::operands` in runtime/native/common/program.h gives the encoding.
 """
 
 from dataclasses import dataclass

@@ -32,7 +32,8 @@ void scale(Real* data, int64_t count, int64_t step, Reals factor) {
 }
 
 // Scratch memory, cut into parts of these sizes.
-template <int Count> struct Parts {
+template <int Count>
+struct Parts {
   Real* at[Count];
   int64_t total = 0, starts[Count];
   Parts(const int64_t (&sizes)[Count]) {
@@ -101,7 +102,8 @@ void many_queries(const void* context, int64_t task, void* scratch) {
     a.fill_queries(w.args, {batch, 0, first, rows, 0, a.depth, lying, depth});
     scale(lying, rows * depth / W, W, splat<Reals>(a.scale));
     transpose(lying, depth, rows, a.depth, all_queries + panel * depth * WIDTH, WIDTH);
-    for (int64_t i = 0; i < WIDTH; ++i) statistics[2 * panel * WIDTH + i] = HIDDEN, statistics[(2 * panel + 1) * WIDTH + i] = 0;
+    for (int64_t i = 0; i < WIDTH; ++i)
+      statistics[2 * panel * WIDTH + i] = HIDDEN, statistics[(2 * panel + 1) * WIDTH + i] = 0;
     begun[panel] = false;
   }
 
@@ -128,7 +130,8 @@ void many_queries(const void* context, int64_t task, void* scratch) {
           for (int64_t j = 0; j < seen; ++j) store(scores + j * WIDTH + i, load(scores + j * WIDTH + i) + bias[j]);
         } else if (a.fill_bias) {
           transpose(bias + i * KEYS, KEYS, smaller(W, rows - i), seen, lying, W);
-          for (int64_t j = 0; j < seen; ++j) store(scores + j * WIDTH + i, load(scores + j * WIDTH + i) + load(lying + j * W));
+          for (int64_t j = 0; j < seen; ++j)
+            store(scores + j * WIDTH + i, load(scores + j * WIDTH + i) + load(lying + j * W));
         }
         for (int64_t j = larger(first + i + 1 - key, 0); a.causal && j < seen; ++j) {
           const vbool earlier = first_lanes(smaller(key + j - first - i, W));
@@ -153,7 +156,8 @@ void many_queries(const void* context, int64_t task, void* scratch) {
 }
 
 // Lane l of the result is the sum of the lanes of vector l.
-template <int Distance> TC_INLINE Reals sum_each(Reals* vectors) {
+template <int Distance>
+TC_INLINE Reals sum_each(Reals* vectors) {
   TC_UNROLLED(i, Distance) {
     trade_lanes<Distance>(vectors[i], vectors[i + Distance]);
     vectors[i] += vectors[i + Distance];
@@ -174,7 +178,8 @@ Reals score_keys(const Real* query, const Real* keys, int64_t depth, int64_t str
 }
 
 // Adds the weighted sum of `count` values to a query's, for a few vectors of their width.
-template <int Vectors> void gather(const Real* weights, int64_t count, const Real* values, int64_t stride, Real* gathered) {
+template <int Vectors>
+void gather(const Real* weights, int64_t count, const Real* values, int64_t stride, Real* gathered) {
   Reals sums[Vectors] = {};
   for (int64_t j = 0; j < count; ++j) TC_UNROLLED(v, Vectors) sums[v] += weights[j] * load(values + j * stride + v * W);
   TC_UNROLLED(v, Vectors) store(gathered + v * W, load(gathered + v * W) + sums[v]);
@@ -224,11 +229,13 @@ void few_queries(const void* context, int64_t batch, void* scratch) {
     a.fill_values(w.args, {batch, 0, key, count, 0, a.width, operand, width});
     for (int64_t i = 0; i < rows; ++i) {
       int64_t e = 0;
-      for (; e + 4 * W <= width; e += 4 * W) gather<4>(scores + i * KEYS, count, operand + e, width, gathered + i * width + e);
+      for (; e + 4 * W <= width; e += 4 * W)
+        gather<4>(scores + i * KEYS, count, operand + e, width, gathered + i * width + e);
       for (; e < width; e += W) gather<1>(scores + i * KEYS, count, operand + e, width, gathered + i * width + e);
     }
   }
-  for (int64_t i = 0; i < rows; ++i) scale(gathered + i * width, width / W, W, reciprocal_or_zero(splat<Reals>(statistics[rows + i])));
+  for (int64_t i = 0; i < rows; ++i)
+    scale(gathered + i * width, width / W, W, reciprocal_or_zero(splat<Reals>(statistics[rows + i])));
   a.finish(w.args, {batch, 0, 0, rows, 0, a.width, gathered, width});
 }
 
@@ -236,7 +243,9 @@ void few_queries(const void* context, int64_t batch, void* scratch) {
 // as another vector of queries.
 int64_t query_blocks(const Attention<Real>& a, int64_t threads) {
   const int64_t vectors = ceil_div(a.queries, W), fewest = ceil_div(a.queries, MOST_QUERIES);
-  const auto cost = [&](int64_t blocks) { return ceil_div(a.batches * blocks, threads) * (ceil_div(vectors, blocks) + 1); };
+  const auto cost = [&](int64_t blocks) {
+    return ceil_div(a.batches * blocks, threads) * (ceil_div(vectors, blocks) + 1);
+  };
   int64_t best = fewest;
   for (int64_t blocks = fewest + 1; blocks <= smaller(vectors, fewest + threads - 1); ++blocks) {
     if (cost(blocks) < cost(best)) best = blocks;
@@ -247,7 +256,8 @@ int64_t query_blocks(const Attention<Real>& a, int64_t threads) {
 }  // namespace attention
 }  // namespace
 
-template <class T> void attend(const Args& args, const Attention<T>& a) {
+template <class T>
+void attend(const Args& args, const Attention<T>& a) {
   using namespace attention;
   const bool few = a.queries <= FEW_QUERIES;
   const attention::Work w{args, a, few ? 1 : query_blocks(a, args.cpu->threads)};

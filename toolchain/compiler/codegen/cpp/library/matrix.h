@@ -6,24 +6,30 @@
 namespace tc::kernels {
 
 // Columns of a register tile, and of a panel of packed weights.
-template <class T> constexpr int64_t PANEL = TC_PANEL * 4 / sizeof(T);
+template <class T>
+constexpr int64_t PANEL = TC_PANEL * 4 / sizeof(T);
 constexpr int64_t TILE_ROWS = 6, LOW_ROWS = 3;
-// Columns in a unit of work. A narrower one would have its epilogue write memory in pieces too short for the prefetcher.
+// Columns in a unit of work. A narrower one would have its epilogue write memory in pieces too short for the
+// prefetcher.
 constexpr int64_t STRIP = 64;
 
 // A block of a logical matrix, and row-major memory for it. `column` is a multiple of W, and each row of the memory has
 // room for whole vectors. `tap` is the position in a convolution's window.
-template <class T> struct Block {
+template <class T>
+struct Block {
   int64_t batch, tap, row, rows, column, columns;
   T* data;
   int64_t stride;
   T* second;  // in an epilogue, the second product of a pair
 };
-template <class T> using BlockFunction = void (*)(const Args&, const Block<T>&);
-template <class T> using Address = const T* (*)(const Args&, int64_t batch);
+template <class T>
+using BlockFunction = void (*)(const Args&, const Block<T>&);
+template <class T>
+using Address = const T* (*)(const Args&, int64_t batch);
 
 // c (+)= a b, for one panel b[depth][PANEL]. Whole vectors of c are written.
-template <class T> struct Panel {
+template <class T>
+struct Panel {
   const T* a;
   int64_t a_stride;
   const void* b;
@@ -40,15 +46,22 @@ template <class T> struct Panel {
 };
 
 // The types that packed weights may have besides the product's own.
-struct bfloat16 { uint16_t bits; };
-struct float16 { uint16_t bits; };
+struct bfloat16 {
+  uint16_t bits;
+};
+struct float16 {
+  uint16_t bits;
+};
 
-template <class T> void multiply_panel(const Panel<T>& panel);
+template <class T>
+void multiply_panel(const Panel<T>& panel);
 // The same for a panel of narrower elements. `room` can hold it as floats.
-template <class Stored> void multiply_narrow_panel(const Panel<float>& panel, float* room);
+template <class Stored>
+void multiply_narrow_panel(const Panel<float>& panel, float* room);
 
 // The right operand: packed at build time, or filled as [depth][column], or as [column][depth] if `transposed`.
-template <class T> struct Weights {
+template <class T>
+struct Weights {
   Address<void> packed;
   int64_t element_bytes;
   void (*narrow)(const Panel<T>&, T* room);  // if the packed elements are not Ts
@@ -62,7 +75,8 @@ struct Blocking {
   int64_t depth;  // of the part of a panel that is multiplied at a time
 };
 
-template <class T> struct Product {
+template <class T>
+struct Product {
   int64_t batches, rows, columns, taps, depth;
   Address<T> left;  // if the left operand can be read where it is, `left_stride` apart; else it is filled
   int64_t left_stride;
@@ -73,7 +87,8 @@ template <class T> struct Product {
   Blocking blocking;
 };
 
-template <class T> struct Attention {
+template <class T>
+struct Attention {
   int64_t batches, queries, keys, depth, width;
   T scale;
   bool causal;
@@ -81,15 +96,18 @@ template <class T> struct Attention {
   BlockFunction<T> fill_queries, fill_keys, fill_values, fill_bias, finish;
 };
 
-template <class T> void multiply(const Args& args, const Product<T>& product);
-template <class T> void attend(const Args& args, const Attention<T>& attention);
+template <class T>
+void multiply(const Args& args, const Product<T>& product);
+template <class T>
+void attend(const Args& args, const Attention<T>& attention);
 
 // A product that is a 3x3 convolution of stride 1 over images of this size, with packed weights and a filled input.
 // If `guarded`, each output's error depends on its own window alone: see winograd.cpp.
 void convolve_3x3(const Args& args, const Product<float>& product, int64_t height, int64_t width, bool guarded);
 
 // to[j][i] = from[i][j], in whole squares of W. Rows of `from` beyond `rows` count as zeros.
-template <class T> void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to, int64_t to_stride);
+template <class T>
+void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to, int64_t to_stride);
 
 // A part of `total` things that are dealt into `parts` as evenly as can be.
 struct Share {
@@ -99,7 +117,8 @@ struct Share {
 };
 
 // Trades the lanes of `a` that have the bit `Distance` in their number for those of `b` that do not.
-template <int Distance, class V> TC_INLINE void trade_lanes(V& a, V& b) {
+template <int Distance, class V>
+TC_INLINE void trade_lanes(V& a, V& b) {
   V low = a, high = b;
 #ifdef __clang__
   TC_EACH_LANE if (l & Distance) low[l] = b[l - Distance], high[l - Distance] = a[l];

@@ -3,7 +3,8 @@
 
 namespace tc::kernels {
 
-template <class T> void multiply_panel(const Panel<T>& p) {
+template <class T>
+void multiply_panel(const Panel<T>& p) {
   static constexpr const TileFunction<T>* by_width[] = {TILES<T, T, 1>, TILES<T, T, 2>,
 #if TC_PANEL / TC_LANES == 4
                                                         TILES<T, T, 3>, TILES<T, T, 4>
@@ -15,12 +16,14 @@ template <class T> void multiply_panel(const Panel<T>& p) {
   run_tiles(p, by_width[round_up(p.columns, W) / LANES<T> - 1]);
 }
 
-template <int Distance, class V> TC_INLINE void transpose_square(V* square) {
+template <int Distance, class V>
+TC_INLINE void transpose_square(V* square) {
   TC_UNROLLED(i, W) if (!(i & Distance)) trade_lanes<Distance>(square[i], square[i + Distance]);
   if constexpr (Distance > 1) transpose_square<Distance / 2>(square);
 }
 
-template <class T> void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to, int64_t to_stride) {
+template <class T>
+void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to, int64_t to_stride) {
   for (int64_t r = 0; r < rows; r += W) {
     for (int64_t c = 0; c < columns; c += W) {
       if constexpr (sizeof(T) == 4) {

@@ -13,8 +13,8 @@ typedef TC_REAL Real;
 constexpr int64_t WIDTH = PANEL<Real>;
 constexpr int64_t DEPTH = TC_DEPTH;  // of the part of a panel that stays in the first-level cache
 constexpr int64_t BLOCK_BYTES = 256 << 10, FEWEST_ROWS = 72, MOST_ROWS = 144;
-constexpr int64_t STREAM_AHEAD = 4096;       // bytes by which the prefetch leads when each weight is used by one tile only
-constexpr double WORTH_A_THREAD = 1.5e5;     // multiply-adds
+constexpr int64_t STREAM_AHEAD = 4096;    // bytes by which the prefetch leads when each weight is used by one tile only
+constexpr double WORTH_A_THREAD = 1.5e5;  // multiply-adds
 constexpr int64_t PANEL_COST_IN_ROWS = 12;  // fetching a panel takes about as long as multiplying it by this many rows
 
 // Each worker gets `each` units. The few that are left over are cut into `slices` of rows, one for each worker.
@@ -28,7 +28,9 @@ struct Split {
     each = units / workers;
     slices = units % workers ? smaller(workers / (units % workers), ceil_div(height, TILE_ROWS)) : 0;
   }
-  int64_t cost() const { return each * (height + PANEL_COST_IN_ROWS) + (slices ? height / slices + PANEL_COST_IN_ROWS : 0); }
+  int64_t cost() const {
+    return each * (height + PANEL_COST_IN_ROWS) + (slices ? height / slices + PANEL_COST_IN_ROWS : 0);
+  }
 };
 
 struct Work {
@@ -88,7 +90,8 @@ void work(const void* context, int64_t task, void* scratch) {
   const Split& split = w.split;
   const int64_t tasks_each = split.each + (split.slices > 0), worker = task / tasks_each;
   const bool sliced = task % tasks_each == split.each;
-  const int64_t unit = sliced ? split.each * w.workers + worker / split.slices : worker * split.each + task % tasks_each;
+  const int64_t unit =
+      sliced ? split.each * w.workers + worker / split.slices : worker * split.each + task % tasks_each;
   if (unit >= split.units) return;
   const int64_t block = unit / w.strips, batch = block / split.blocks, row = block % split.blocks * split.height;
   const int64_t rows = smaller(split.height, p.rows - row);
@@ -97,18 +100,21 @@ void work(const void* context, int64_t task, void* scratch) {
 
   const int64_t depth = p.taps * p.depth, stride = p.left ? p.left_stride : round_up(depth + W, 16);
   const int64_t sums_size = split.height * STRIP, room_size = 2 * (larger(DEPTH, w.part) + W) * WIDTH;
-  Scratch memory(w.args.cpu, scratch, (2 * sums_size + room_size + (p.left ? 0 : split.height * stride)) * sizeof(Real));
+  Scratch memory(w.args.cpu, scratch,
+                 (2 * sums_size + room_size + (p.left ? 0 : split.height * stride)) * sizeof(Real));
   if (!memory.data) return;
   Real *sums = (Real*)memory.data, *room = sums + 2 * sums_size, *filled = room + room_size;
   if (!p.left && !memory.holds(block)) {
     for (int64_t tap = 0; tap < p.taps; ++tap)
-      p.fill_left(w.args, {batch, tap, row + slice.first, slice.count, 0, p.depth, filled + slice.first * stride + tap * p.depth, stride});
+      p.fill_left(w.args, {batch, tap, row + slice.first, slice.count, 0, p.depth,
+                           filled + slice.first * stride + tap * p.depth, stride});
     memory.hold(sliced ? -1 : block);
   }
   const Real* left = (p.left ? p.left(w.args, batch) + row * stride : filled) + slice.first * stride;
 
   const int64_t column = unit % w.strips * STRIP, end = smaller(column + STRIP, p.columns);
-  const Block<Real> result{batch, 0, row + slice.first, slice.count, column, end - column, sums, STRIP, sums + sums_size};
+  const Block<Real> result{batch, 0,     row + slice.first, slice.count, column, end - column,
+                           sums,  STRIP, sums + sums_size};
   if (depth == 0) {
     __builtin_memset(sums, 0, 2 * sums_size * sizeof(Real));
     return p.finish(w.args, result);
@@ -117,9 +123,16 @@ void work(const void* context, int64_t task, void* scratch) {
   const bool abreast = slice.count == 1 && WIDTH < STRIP && end - column == STRIP && p.right[0].packed;
   for (int64_t at = column, width = abreast ? STRIP : WIDTH; at < end; at += width) {
     for (int which = 0; which < p.products; ++which) {
-      Panel<Real> tile{left, stride, nullptr, sums + which * sums_size + (at - column), STRIP, slice.count, smaller(width, end - at)};
+      Panel<Real> tile{left,
+                       stride,
+                       nullptr,
+                       sums + which * sums_size + (at - column),
+                       STRIP,
+                       slice.count,
+                       smaller(width, end - at)};
       tile.b_stride = abreast ? depth * WIDTH : 0;
-      if (at + width >= end && which + 1 == p.products) tile.finish = p.finish, tile.args = &w.args, tile.block = &result;
+      if (at + width >= end && which + 1 == p.products)
+        tile.finish = p.finish, tile.args = &w.args, tile.block = &result;
       (p.right[which].packed ? packed_panel : filled_panel)(w, p.right[which], batch, at, tile, room);
     }
   }
@@ -135,7 +148,8 @@ int64_t block_height(const Product<Real>& p, int64_t row_bytes) {
 }  // namespace product
 }  // namespace
 
-template <class T> void multiply(const Args& args, const Product<T>& p) {
+template <class T>
+void multiply(const Args& args, const Product<T>& p) {
   using namespace product;
   const int64_t depth = larger(p.taps * p.depth, 1), strips = ceil_div(p.columns, STRIP);
   const double worthwhile = double(p.batches) * larger(p.rows, 4) * p.columns * depth * p.products / WORTH_A_THREAD;

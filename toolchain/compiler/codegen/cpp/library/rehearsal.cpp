@@ -1,7 +1,7 @@
 // For --tune: runs and times a list of launches. Each rehearsal links a library of its own.
-#include "cpu_pool.cpp"
-#include "host_memory.cpp"
-#include "checksum.cpp"
+#include "common/checksum.cpp"
+#include "common/host_memory.cpp"
+#include "cpu/pool.cpp"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 

@@ -25,7 +25,8 @@ void rank_keys(const uint64_t* keys, int64_t count, int64_t wanted, int64_t* ord
   for (int64_t run = RUN; run < count; run *= 2) {
     for (int64_t start = 0; start < count; start += 2 * run) {
       int64_t middle = smaller(start + run, count), end = smaller(start + 2 * run, count), i = start, j = middle;
-      for (int64_t k = start; k < end; ++k) to[k] = j == end || (i < middle && keys[from[i]] <= keys[from[j]]) ? from[i++] : from[j++];
+      for (int64_t k = start; k < end; ++k)
+        to[k] = j == end || (i < middle && keys[from[i]] <= keys[from[j]]) ? from[i++] : from[j++];
     }
     int64_t* merged = to;
     to = from;

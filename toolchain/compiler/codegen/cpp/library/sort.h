@@ -4,7 +4,8 @@
 
 namespace tc::kernels {
 
-template <class V> TC_INLINE vu64 sort_key(V x, bool descending) {
+template <class V>
+TC_INLINE vu64 sort_key(V x, bool descending) {
   constexpr uint64_t top = uint64_t(1) << 63;
   vu64 key;
   if constexpr (lane<V>(0.5) != 0) {

@@ -5,9 +5,14 @@
 namespace tc::kernels {
 namespace {
 
-template <class T> struct register_of { typedef T type __attribute__((vector_size(W * 4), aligned(sizeof(T)), may_alias)); };
-template <class T> using Register = typename register_of<T>::type;
-template <class T> constexpr int LANES = W * 4 / sizeof(T);
+template <class T>
+struct register_of {
+  typedef T type __attribute__((vector_size(W * 4), aligned(sizeof(T)), may_alias));
+};
+template <class T>
+using Register = typename register_of<T>::type;
+template <class T>
+constexpr int LANES = W * 4 / sizeof(T);
 constexpr int VECTORS = TC_PANEL / W;
 constexpr int UNROLL = 4;
 
@@ -17,7 +22,8 @@ TC_INLINE vf32 widened(const bfloat16* p) { return from_bfloat16(load(&p->bits))
 TC_INLINE vf32 widened(const float16* p) { return from_float16(load(&p->bits)); }
 TC_INLINE vf32 widened(const int8_t* p) { return convert<vf32>(widen(load(p))); }
 
-template <class V> TC_INLINE void multiply_add(V& sum, V a, V b) {
+template <class V>
+TC_INLINE void multiply_add(V& sum, V a, V b) {
 #if defined(__FMA__) && !defined(__clang__)
   if constexpr (sizeof(lane<V>) == 4) {
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -31,7 +37,8 @@ template <class V> TC_INLINE void multiply_add(V& sum, V a, V b) {
 template <class Stored, int Rows>
 constexpr int PREFETCH_LINES = (UNROLL * TC_PANEL * sizeof(Stored) / (Rows > LOW_ROWS ? 2 : 1) + 63) / 64;
 
-template <class T> struct Tile {
+template <class T>
+struct Tile {
   const T* a;
   int64_t a_stride;
   const void* b;
@@ -43,7 +50,8 @@ template <class T> struct Tile {
   int64_t b_stride;
 };
 
-template <class T, class Stored, int Rows, int Vectors> void tile(const Tile<T>& t) {
+template <class T, class Stored, int Rows, int Vectors>
+void tile(const Tile<T>& t) {
   Register<T> sum[Rows][Vectors];
   TC_UNROLLED(r, Rows) TC_UNROLLED(v, Vectors) sum[r][v] = Register<T>{};
   const char *upper = (const char*)t.a, *lower = (const char*)(t.a + (Rows > 3 ? 3 * t.a_stride : 0));
@@ -73,24 +81,30 @@ template <class T, class Stored, int Rows, int Vectors> void tile(const Tile<T>&
   for (; left; --left, advance(1)) step(0);
   T* c = t.c;
   const int64_t c_stride = t.c_stride;
-  auto at = [&](int r, int v) __attribute__((always_inline)) { return (Register<T>*)(c + r * c_stride + v * LANES<T>); };
+  auto at = [&](int r, int v)
+                __attribute__((always_inline)) { return (Register<T>*)(c + r * c_stride + v * LANES<T>); };
   if (t.accumulate) TC_UNROLLED(r, Rows) TC_UNROLLED(v, Vectors) sum[r][v] += *at(r, v);
-  TC_UNROLLED(r, Rows) TC_UNROLLED(v, Vectors) *at(r, v) = sum[r][v];
+  TC_UNROLLED(r, Rows) TC_UNROLLED(v, Vectors) { *at(r, v) = sum[r][v]; }
 }
 
-template <class T> using TileFunction = void (*)(const Tile<T>&);
+template <class T>
+using TileFunction = void (*)(const Tile<T>&);
 template <class T, class Stored, int Vectors>
-constexpr TileFunction<T> TILES[TILE_ROWS] = {tile<T, Stored, 1, Vectors>, tile<T, Stored, 2, Vectors>, tile<T, Stored, 3, Vectors>,
-                                              tile<T, Stored, 4, Vectors>, tile<T, Stored, 5, Vectors>, tile<T, Stored, 6, Vectors>};
+constexpr TileFunction<T> TILES[TILE_ROWS] = {tile<T, Stored, 1, Vectors>, tile<T, Stored, 2, Vectors>,
+                                              tile<T, Stored, 3, Vectors>, tile<T, Stored, 4, Vectors>,
+                                              tile<T, Stored, 5, Vectors>, tile<T, Stored, 6, Vectors>};
 
-template <class T, class Stored> constexpr TileFunction<T> STRIP_TILE[] = {tile<T, Stored, 1, STRIP / LANES<T>>};
+template <class T, class Stored>
+constexpr TileFunction<T> STRIP_TILE[] = {tile<T, Stored, 1, STRIP / LANES<T>>};
 
 // Tiles are of nearly equal height, since a low one cannot hide the latency of its additions. They share the prefetch.
-template <class T> TC_INLINE void run_tiles(const Panel<T>& p, const TileFunction<T>* by_height) {
+template <class T>
+TC_INLINE void run_tiles(const Panel<T>& p, const TileFunction<T>* by_height) {
   const uint32_t count = uint32_t(p.rows + TILE_ROWS - 1) / TILE_ROWS, rounds = p.depth / UNROLL;
   const uint32_t height = uint32_t(p.rows) / count, taller = uint32_t(p.rows) % count;
   const int64_t step = p.upcoming_bytes && rounds ? (uint32_t(p.upcoming_bytes) - 1) / (count * rounds) + 1 : 0;
-  Tile<T> t{p.a, p.a_stride, p.b, p.c, p.c_stride, p.depth, p.accumulate, (const char*)(step ? p.upcoming : p.b), step, p.b_stride};
+  Tile<T> t{p.a,  p.a_stride, p.b, p.c, p.c_stride, p.depth, p.accumulate, (const char*)(step ? p.upcoming : p.b),
+            step, p.b_stride};
   Block<T> done;
   if (p.finish) done = *p.block;
   for (uint32_t i = 0; i < count; ++i) {

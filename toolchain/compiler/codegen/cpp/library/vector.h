@@ -2,7 +2,7 @@
 // No intrinsics header is included: parsing one would take longer than compiling a kernel.
 // A bool is an int32 lane of all ones or all zeros, and a 16-bit float is its bits.
 #pragma once
-#include "cpu_kernel.h"
+#include "cpu/kernel.h"
 
 #define TC_INLINE static inline __attribute__((always_inline))
 #define TC_EACH_LANE _Pragma("GCC unroll 16") for (int l = 0; l < W; ++l)
@@ -12,10 +12,18 @@ namespace tc::kernels {
 
 constexpr int W = TC_LANES;
 
-template <class T, int N = W> struct vector_of { typedef T type __attribute__((vector_size(N * sizeof(T)))); };
-template <class T> using vec = typename vector_of<T>::type;
-template <class V> auto first_lane(V v) { return v[0]; }
-template <class V> using lane = decltype(first_lane(V{}));
+template <class T, int N = W>
+struct vector_of {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T>
+using vec = typename vector_of<T>::type;
+template <class V>
+auto first_lane(V v) {
+  return v[0];
+}
+template <class V>
+using lane = decltype(first_lane(V{}));
 
 typedef vec<uint8_t> vu8;
 typedef vec<uint16_t> vu16;
@@ -51,21 +59,31 @@ TC_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 TC_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // Cuts `units` of work, `cost` each, into tasks that are worth a wake-up, and runs them.
-TC_INLINE void run_units(tc_cpu* cpu, void* const* buffers, const int64_t* sizes, int64_t units, double cost, tc_task* task) {
+TC_INLINE void run_units(tc_cpu* cpu, void* const* buffers, const int64_t* sizes, int64_t units, double cost,
+                         tc_task* task) {
   double worthwhile = double(units) * cost / 24000;
-  int64_t tasks = cpu->threads == 1 || worthwhile < 2 ? 1 : smaller(units, worthwhile < 4 * cpu->threads ? int64_t(worthwhile) : 4 * cpu->threads);
+  int64_t tasks = cpu->threads == 1 || worthwhile < 2
+                      ? 1
+                      : smaller(units, worthwhile < 4 * cpu->threads ? int64_t(worthwhile) : 4 * cpu->threads);
   Args args{cpu, buffers, sizes, units, tasks};
   cpu->parallel(cpu, tasks, task, &args);
 }
 
-template <class To, class From> TC_INLINE To bits(From v) {
+template <class To, class From>
+TC_INLINE To bits(From v) {
   static_assert(sizeof(To) == sizeof(From));
   To r;
   __builtin_memcpy(&r, &v, sizeof r);
   return r;
 }
-template <class To, class From> TC_INLINE To convert(From v) { return __builtin_convertvector(v, To); }
-template <class V> TC_INLINE V splat(lane<V> x) { return x - V{}; }  // x - 0 keeps the sign of a zero
+template <class To, class From>
+TC_INLINE To convert(From v) {
+  return __builtin_convertvector(v, To);
+}
+template <class V>
+TC_INLINE V splat(lane<V> x) {
+  return x - V{};  // x - 0 keeps the sign of a zero
+}
 
 TC_INLINE vi32 lane_numbers() {
   vi32 r = {};
@@ -73,25 +91,35 @@ TC_INLINE vi32 lane_numbers() {
   return r;
 }
 TC_INLINE vbool first_lanes(int n) { return lane_numbers() < n; }
-template <class M> TC_INLINE vbool as_bool(M comparison) { return convert<vbool>(comparison); }
-template <class V> TC_INLINE V where(vbool c, V a, V b) {
+template <class M>
+TC_INLINE vbool as_bool(M comparison) {
+  return convert<vbool>(comparison);
+}
+template <class V>
+TC_INLINE V where(vbool c, V a, V b) {
   typedef decltype(a < b) M;
   if constexpr (sizeof(V) == sizeof(vbool)) return c < 0 ? a : b;
   M m = convert<M>(c);
   return bits<V>((bits<M>(a) & m) | (bits<M>(b) & ~m));
 }
 
-template <class T> TC_INLINE vec<T> load(const T* p) {
+template <class T>
+TC_INLINE vec<T> load(const T* p) {
   vec<T> v;
   __builtin_memcpy(&v, p, sizeof v);
   return v;
 }
-template <class T> TC_INLINE void store(T* p, vec<T> v) { __builtin_memcpy(p, &v, sizeof v); }
+template <class T>
+TC_INLINE void store(T* p, vec<T> v) {
+  __builtin_memcpy(p, &v, sizeof v);
+}
 
 // The first n lanes. Memory beyond them is not touched, and the other lanes load as zero.
-template <class T> TC_INLINE vec<T> load(const T* p, int n) {
+template <class T>
+TC_INLINE vec<T> load(const T* p, int n) {
 #if TC_LANES == 16 && defined(__AVX512F__)
-  if constexpr (sizeof(T) == 4) return bits<vec<T>>(__builtin_ia32_loadups512_mask((const float*)p, vf32{}, (1u << n) - 1));
+  if constexpr (sizeof(T) == 4)
+    return bits<vec<T>>(__builtin_ia32_loadups512_mask((const float*)p, vf32{}, (1u << n) - 1));
 #elif TC_LANES == 8 && defined(__AVX2__)
   if constexpr (sizeof(T) == 4) return bits<vec<T>>(__builtin_ia32_maskloadps256((const vf32*)p, first_lanes(n)));
 #endif
@@ -99,7 +127,8 @@ template <class T> TC_INLINE vec<T> load(const T* p, int n) {
   for (int l = 0; l < n; ++l) lanes[l] = p[l];
   return load(lanes);
 }
-template <class T> TC_INLINE void store(T* p, vec<T> v, int n) {
+template <class T>
+TC_INLINE void store(T* p, vec<T> v, int n) {
 #if TC_LANES == 16 && defined(__AVX512F__)
   if constexpr (sizeof(T) == 4) return __builtin_ia32_storeups512_mask((float*)p, bits<vf32>(v), (1u << n) - 1);
 #endif
@@ -107,15 +136,34 @@ template <class T> TC_INLINE void store(T* p, vec<T> v, int n) {
 }
 
 // These five also take single elements, for scans and scatters.
-template <class V> TC_INLINE V add(V a, V b) { return a + b; }
-template <class V> TC_INLINE V mul(V a, V b) { return a * b; }
-template <class V> TC_INLINE V maximum(V a, V b) { return (a < b) | (b != b) ? b : a; }
-template <class V> TC_INLINE V minimum(V a, V b) { return (b < a) | (b != b) ? b : a; }
-template <class V> TC_INLINE V either(V a, V b) { return a | b; }
-template <class V> TC_INLINE V both(V a, V b) { return a & b; }
+template <class V>
+TC_INLINE V add(V a, V b) {
+  return a + b;
+}
+template <class V>
+TC_INLINE V mul(V a, V b) {
+  return a * b;
+}
+template <class V>
+TC_INLINE V maximum(V a, V b) {
+  return (a < b) | (b != b) ? b : a;
+}
+template <class V>
+TC_INLINE V minimum(V a, V b) {
+  return (b < a) | (b != b) ? b : a;
+}
+template <class V>
+TC_INLINE V either(V a, V b) {
+  return a | b;
+}
+template <class V>
+TC_INLINE V both(V a, V b) {
+  return a & b;
+}
 
 // Combines all lanes pairwise. Every lane of the result holds the answer.
-template <class V, class F> TC_INLINE V across_lanes(V v, F combine) {
+template <class V, class F>
+TC_INLINE V across_lanes(V v, F combine) {
   _Pragma("GCC unroll 4") for (int distance = W / 2; distance; distance /= 2) {
 #ifdef __clang__
     V other = {};
@@ -139,10 +187,12 @@ TC_INLINE bool any_lane(vbool c) {
 }
 
 // Whether `x` displaces `best` in an argmax or argmin: NaN beats every number, and the earlier of equals stays.
-template <bool Largest, class V> TC_INLINE auto beats(V x, V best) {
+template <bool Largest, class V>
+TC_INLINE auto beats(V x, V best) {
   return (Largest ? x > best : x < best) | ((x != x) & (best == best));
 }
-template <bool Largest, class V> TC_INLINE vi64 best_position(V best, vi64 position) {
+template <bool Largest, class V>
+TC_INLINE vi64 best_position(V best, vi64 position) {
   int winner = 0;
   for (int l = 1; l < W; ++l) {
     bool tie = !beats<Largest>(best[winner], best[l]);
@@ -198,27 +248,33 @@ TC_INLINE vf16 to_float16(vf32 x) {
   return convert<vu16>(result | ((u >> 16) & 0x8000u));
 }
 
-template <class V> TC_INLINE V magnitude(V a) {
+template <class V>
+TC_INLINE V magnitude(V a) {
   typedef decltype(a < a) M;
   if constexpr (lane<V>(0.5) != 0) return bits<V>(bits<M>(a) & ~bits<M>(-V{}));
   return a < 0 ? -a : a;
 }
-template <class V> TC_INLINE V with_sign_of(V a, V b) {
+template <class V>
+TC_INLINE V with_sign_of(V a, V b) {
   typedef decltype(a < a) M;
   return bits<V>(bits<M>(magnitude(a)) | (bits<M>(b) & bits<M>(-V{})));
 }
 
 // Integer operators that C++ leaves undefined, or lets trap, for some operands.
-template <class T> constexpr bool is_signed = T(-1) < T(0);
-template <class V> TC_INLINE V quotient(V a, V b) {
+template <class T>
+constexpr bool is_signed = T(-1) < T(0);
+template <class V>
+TC_INLINE V quotient(V a, V b) {
   for (int l = 0; l < W; ++l) a[l] = b[l] == 0 ? 0 : is_signed<lane<V>> && b[l] == lane<V>(-1) ? -a[l] : a[l] / b[l];
   return a;
 }
-template <class V> TC_INLINE V remainder(V a, V b) {
+template <class V>
+TC_INLINE V remainder(V a, V b) {
   for (int l = 0; l < W; ++l) a[l] = b[l] == 0 || (is_signed<lane<V>> && b[l] == lane<V>(-1)) ? 0 : a[l] % b[l];
   return a;
 }
-template <class V> TC_INLINE V power(V base, V exponent) {
+template <class V>
+TC_INLINE V power(V base, V exponent) {
   for (int l = 0; l < W; ++l) {
     uint64_t result = 1, factor = uint64_t(base[l]);
     if (exponent[l] < 0) result = base[l] == 1 ? 1 : base[l] == lane<V>(-1) ? (exponent[l] & 1 ? -1 : 1) : 0;
@@ -227,11 +283,13 @@ template <class V> TC_INLINE V power(V base, V exponent) {
   }
   return base;
 }
-template <class V> TC_INLINE V shift_left(V a, V n) {
+template <class V>
+TC_INLINE V shift_left(V a, V n) {
   constexpr lane<V> last = 8 * sizeof(lane<V>) - 1;
   return (n < 0) | (n > last) ? V{} : a << (n & last);
 }
-template <class V> TC_INLINE V shift_right(V a, V n) {
+template <class V>
+TC_INLINE V shift_right(V a, V n) {
   constexpr lane<V> last = 8 * sizeof(lane<V>) - 1;
   return (n < 0) | (n > last) ? (is_signed<lane<V>> ? a >> last : V{}) : a >> (n & last);
 }

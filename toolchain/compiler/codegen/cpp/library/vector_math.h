@@ -28,23 +28,55 @@ TC_INLINE vf32 fma(vf32 a, vf32 b, vf32 c) {
 
 // Coefficients from the constant term up.
 TC_INLINE vf32 polynomial(vf32, float c) { return splat<vf32>(c); }
-template <class... Rest> TC_INLINE vf32 polynomial(vf32 x, float c, Rest... rest) {
+template <class... Rest>
+TC_INLINE vf32 polynomial(vf32 x, float c, Rest... rest) {
   return fma(polynomial(x, rest...), x, splat<vf32>(c));
 }
 
-#define TC_BY_LANE(name, T, call) \
-  static inline vec<T> name(vec<T> x) { for (int l = 0; l < W; ++l) x[l] = call(x[l]); return x; }
-#define TC_BY_LANE_2(name, T, call) \
-  static inline vec<T> name(vec<T> x, vec<T> y) { for (int l = 0; l < W; ++l) x[l] = call(x[l], y[l]); return x; }
+#define TC_BY_LANE(name, T, call)                  \
+  static inline vec<T> name(vec<T> x) {            \
+    for (int l = 0; l < W; ++l) x[l] = call(x[l]); \
+    return x;                                      \
+  }
+#define TC_BY_LANE_2(name, T, call)                      \
+  static inline vec<T> name(vec<T> x, vec<T> y) {        \
+    for (int l = 0; l < W; ++l) x[l] = call(x[l], y[l]); \
+    return x;                                            \
+  }
 #define TC_DOUBLE(name) TC_BY_LANE(name, double, __builtin_##name)
-#define TC_UNARY(name) TC_DOUBLE(name) TC_BY_LANE(name, float, __builtin_##name##f)
+#define TC_UNARY(name) \
+  TC_DOUBLE(name)      \
+  TC_BY_LANE(name, float, __builtin_##name##f)
 #define TC_BINARY(name) TC_BY_LANE_2(name, double, __builtin_##name) TC_BY_LANE_2(name, float, __builtin_##name##f)
 
-TC_DOUBLE(exp) TC_DOUBLE(log) TC_DOUBLE(erf) TC_DOUBLE(tanh) TC_DOUBLE(sqrt)
-TC_UNARY(exp2) TC_UNARY(expm1) TC_UNARY(log2) TC_UNARY(log10) TC_UNARY(log1p) TC_UNARY(erfc) TC_UNARY(lgamma)
-TC_UNARY(sin) TC_UNARY(cos) TC_UNARY(tan) TC_UNARY(asin) TC_UNARY(acos) TC_UNARY(atan)
-TC_UNARY(sinh) TC_UNARY(cosh) TC_UNARY(asinh) TC_UNARY(acosh) TC_UNARY(atanh)
-TC_BINARY(fmod) TC_BINARY(pow) TC_BINARY(atan2) TC_BINARY(hypot) TC_BINARY(nextafter)
+TC_DOUBLE(exp)
+TC_DOUBLE(log)
+TC_DOUBLE(erf)
+TC_DOUBLE(tanh)
+TC_DOUBLE(sqrt)
+TC_UNARY(exp2)
+TC_UNARY(expm1)
+TC_UNARY(log2)
+TC_UNARY(log10)
+TC_UNARY(log1p)
+TC_UNARY(erfc)
+TC_UNARY(lgamma)
+TC_UNARY(sin)
+TC_UNARY(cos)
+TC_UNARY(tan)
+TC_UNARY(asin)
+TC_UNARY(acos)
+TC_UNARY(atan)
+TC_UNARY(sinh)
+TC_UNARY(cosh)
+TC_UNARY(asinh)
+TC_UNARY(acosh)
+TC_UNARY(atanh)
+TC_BINARY(fmod)
+TC_BINARY(pow)
+TC_BINARY(atan2)
+TC_BINARY(hypot)
+TC_BINARY(nextafter)
 
 TC_INLINE vf32 sqrt(vf32 x) {
 #if __has_builtin(__builtin_elementwise_sqrt)
@@ -58,20 +90,31 @@ TC_INLINE vf32 sqrt(vf32 x) {
   return x;
 #endif
 }
-template <class V> TC_INLINE V rsqrt(V x) { return 1 / sqrt(x); }
+template <class V>
+TC_INLINE V rsqrt(V x) {
+  return 1 / sqrt(x);
+}
 
 // Adding the first number too large to have a fraction rounds half to even.
-template <class V> TC_INLINE V round(V x) {
+template <class V>
+TC_INLINE V round(V x) {
   constexpr lane<V> whole = sizeof(lane<V>) == 4 ? 0x1p23 : 0x1p52;
   V size = magnitude(x);
   return size < whole ? with_sign_of((size + whole) - whole, x) : x;
 }
-template <class V> TC_INLINE V floor(V x) {
+template <class V>
+TC_INLINE V floor(V x) {
   V nearest = round(x);
   return nearest > x ? nearest - 1 : nearest;
 }
-template <class V> TC_INLINE V ceil(V x) { return -floor(-x); }
-template <class V> TC_INLINE V trunc(V x) { return with_sign_of(floor(magnitude(x)), x); }
+template <class V>
+TC_INLINE V ceil(V x) {
+  return -floor(-x);
+}
+template <class V>
+TC_INLINE V trunc(V x) {
+  return with_sign_of(floor(magnitude(x)), x);
+}
 
 // Adding this rounds a number under 2^22 to a whole one, and leaves that in the low bits.
 constexpr float SHIFTER = 0x1.8p23f;
@@ -93,7 +136,8 @@ TC_INLINE vf32 exp(vf32 x) {
   vf32 shifted = fma(x, splat<vf32>(LOG2_E), splat<vf32>(SHIFTER)), whole = shifted - SHIFTER;
   vf32 r = fma(whole, splat<vf32>(-0x1.7f7d1cp-20f), fma(whole, splat<vf32>(-0x1.62e4p-1f), x));
   vf32 mantissa = polynomial(r, 1.0f, 1.0f, 0.5f, 0.166665182f, 0.041666206f, 0.00836888794f, 0.00139504881f);
-  vi32 n = bits<vi32>(shifted) - bits<int32_t>(SHIFTER), half = n >> 1;  // two factors reach the subnormals and infinity
+  vi32 n = bits<vi32>(shifted) - bits<int32_t>(SHIFTER),
+       half = n >> 1;  // two factors reach the subnormals and infinity
   return mantissa * bits<vf32>((half + 127) << 23) * bits<vf32>((n - half + 127) << 23);
 }
 #endif
@@ -117,7 +161,10 @@ TC_INLINE vf32 exp_of_nonpositive(vf32 x) {
 }
 TC_INLINE vf64 exp_of_nonpositive(vf64 x) { return exp(x); }
 
-template <class V> TC_INLINE V sigmoid(V x) { return 1 / (1 + exp(-x)); }
+template <class V>
+TC_INLINE V sigmoid(V x) {
+  return 1 / (1 + exp(-x));
+}
 
 TC_INLINE vf32 log(vf32 x) {
   vbool subnormal = x < 0x1p-126f;

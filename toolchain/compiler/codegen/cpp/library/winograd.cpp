@@ -3,9 +3,9 @@
 // direct sum. Weights are transformed as they stream past, so they are stored once and in the usual panels.
 //
 // Its rounding error follows the largest values in a tile's 6x6 inputs, while the direct sum's follows an output's own
-// window. So a guard estimates each tile's error scale, and proves of each output that the magnitudes of the products in
-// its window add up to a fair part of that scale. A tile for which it cannot, or that holds an infinity or NaN, is summed
-// directly. `--math fast` keeps only the test for infinities and NaN.
+// window. So a guard estimates each tile's error scale, and proves of each output that the magnitudes of the products
+// in its window add up to a fair part of that scale. A tile for which it cannot, or that holds an infinity or NaN, is
+// summed directly. `--math fast` keeps only the test for infinities and NaN.
 #include "matrix.h"
 
 namespace tc::kernels {
@@ -17,7 +17,7 @@ constexpr int64_t CHANNELS = 32;  // transformed at a time
 constexpr int64_t MOST_TILES = 30;
 constexpr int64_t PAD = 16;  // keeps the 36 planes out of each other's cache sets
 constexpr float A = 0.625f, B = 1.5f, AA = A * A, BB = B * B;
-constexpr int PLANES = 37;       // the last holds squared magnitudes, whose product gives the error scale
+constexpr int PLANES = 37;  // the last holds squared magnitudes, whose product gives the error scale
 constexpr float FAIR_PART = 1.0f / 32;
 constexpr int VECTORS = WIDTH / W;
 
@@ -82,8 +82,10 @@ void read_line(const Work& w, int64_t batch, int64_t image, int64_t y, int64_t x
   if (plain) w.p.fill_left(w.args, {batch, (y - h) * 3, row + x, plain, 0, depth, line, depth});
   for (int64_t i = plain; i < count; ++i) {
     int64_t beyond = x + i - (w.width - 1);
-    if (y - h > 2 || beyond > 2) __builtin_memset(line + i * depth, 0, depth * sizeof(float));
-    else w.p.fill_left(w.args, {batch, (y - h) * 3 + beyond, row + w.width - 1, 1, 0, depth, line + i * depth, depth});
+    if (y - h > 2 || beyond > 2)
+      __builtin_memset(line + i * depth, 0, depth * sizeof(float));
+    else
+      w.p.fill_left(w.args, {batch, (y - h) * 3 + beyond, row + w.width - 1, 1, 0, depth, line + i * depth, depth});
   }
 }
 
@@ -112,17 +114,21 @@ void transform_input(const float* patch, int64_t line, int64_t depth, float* to,
 constexpr int64_t WEIGHT_PLANE = CHANNELS * WIDTH + PAD;
 
 // One row of the 6x6 at a time, so that the six planes are still in the first-level cache when they are multiplied.
-template <int Row> void transform_weights(const float* from, int64_t tap, int64_t count, float* to) {
+template <int Row>
+void transform_weights(const float* from, int64_t tap, int64_t count, float* to) {
   const int64_t plane = WEIGHT_PLANE;
   for (int64_t k = 0; k < count; k += W) {
     vf32 g[3];
-    TC_UNROLLED(j, 3) g[j] = spread_weights(load(from + j * tap + k), load(from + (3 + j) * tap + k), load(from + (6 + j) * tap + k)).at[Row];
+    TC_UNROLLED(j, 3)
+    g[j] = spread_weights(load(from + j * tap + k), load(from + (3 + j) * tap + k), load(from + (6 + j) * tap + k))
+               .at[Row];
     Six u = spread_weights(g[0], g[1], g[2]);
     TC_UNROLLED(j, 6) store(to + j * plane + k, u.at[j]);
   }
 }
-constexpr decltype(&transform_weights<0>) WEIGHT_ROWS[] = {transform_weights<0>, transform_weights<1>, transform_weights<2>,
-                                                           transform_weights<3>, transform_weights<4>, transform_weights<5>};
+constexpr decltype(&transform_weights<0>) WEIGHT_ROWS[] = {transform_weights<0>, transform_weights<1>,
+                                                           transform_weights<2>, transform_weights<3>,
+                                                           transform_weights<4>, transform_weights<5>};
 
 void square_weights(const float* from, int64_t tap, int64_t count, float* to) {
   for (int64_t k = 0; k < count; k += W) {
@@ -172,7 +178,8 @@ bool window_reaches(const Work& w, const Outputs& o, int64_t row, const vf32* wa
       float x[STEPS];
       w.p.fill_left(w.args, {o.batch, tap, row, 1, k, STEPS, x, STEPS});
       const float* weights = o.panel + (tap * depth + k) * WIDTH;
-      TC_UNROLLED(i, STEPS) TC_UNROLLED(v, VECTORS) sums[i % 2][v] += magnitude(x[i] * load(weights + i * WIDTH + v * W));
+      TC_UNROLLED(i, STEPS)
+      TC_UNROLLED(v, VECTORS) sums[i % 2][v] += magnitude(x[i] * load(weights + i * WIDTH + v * W));
       vbool lacking = {};
       TC_UNROLLED(v, VECTORS) lacking |= sums[0][v] + sums[1][v] < wanted[v];
       if (!any_lane(lacking)) return true;
@@ -218,7 +225,8 @@ void sum_directly(const Work& w, const Outputs& o, float* room) {
   for (int tap = 0; tap < 9; ++tap) {
     for (int i = 0; i < o.down; ++i) {
       w.p.fill_left(w.args, {o.batch, tap, o.row + i * w.width, o.across, 0, depth, room, depth});
-      multiply_panel<float>({room, depth, o.panel + tap * depth * WIDTH, o.data + i * o.line, WIDTH, o.across, o.columns, depth, tap > 0});
+      multiply_panel<float>({room, depth, o.panel + tap * depth * WIDTH, o.data + i * o.line, WIDTH, o.across,
+                             o.columns, depth, tap > 0});
     }
   }
 }
@@ -230,9 +238,11 @@ void work(const void* context, int64_t task, void* scratch) {
   const int64_t depth = p.depth, columns = smaller(WIDTH, p.columns - column), most = ceil_div(w.tiles, w.blocks);
   const Share tiles(w.tiles, w.blocks, block % w.blocks);
   const int64_t first = tiles.first, end = first + tiles.count;
-  const int64_t input_plane = most * CHANNELS + PAD, sum_plane = most * WIDTH + PAD, input_size = ceil_div(depth, CHANNELS) * PLANES * input_plane;
+  const int64_t input_plane = most * CHANNELS + PAD, sum_plane = most * WIDTH + PAD,
+                input_size = ceil_div(depth, CHANNELS) * PLANES * input_plane;
   const int64_t line = (4 * smaller(most, w.across) + 2) * larger(depth, WIDTH) + PAD;
-  Scratch memory(w.args.cpu, scratch, (input_size + PLANES * sum_plane + 6 * (WEIGHT_PLANE + line) + 4 * depth) * sizeof(float));
+  Scratch memory(w.args.cpu, scratch,
+                 (input_size + PLANES * sum_plane + 6 * (WEIGHT_PLANE + line) + 4 * depth) * sizeof(float));
   if (!memory.data) return;
   float *inputs = (float*)memory.data, *sums = inputs + input_size;
   float *weights = sums + PLANES * sum_plane, *lines = weights + 6 * WEIGHT_PLANE, *room = lines + 6 * line;
@@ -252,12 +262,14 @@ void work(const void* context, int64_t task, void* scratch) {
     const float* upcoming = k + count < depth ? panel + (k + count) * WIDTH : next_panel;
     for (int at = 0; at < 36; ++at) {  // each product prefetches a quarter of one tap's next weights
       if (at % 6 == 0) WEIGHT_ROWS[at / 6](panel + k * WIDTH, depth * WIDTH, count * WIDTH, weights);
-      multiply_panel<float>({inputs + at * input_plane, CHANNELS, weights + at % 6 * WEIGHT_PLANE, sums + at * sum_plane, WIDTH,
-                             tiles.count, columns, count, k > 0, upcoming + at / 4 * depth * WIDTH + at % 4 * quarter, 4 * quarter});
+      multiply_panel<float>({inputs + at * input_plane, CHANNELS, weights + at % 6 * WEIGHT_PLANE,
+                             sums + at * sum_plane, WIDTH, tiles.count, columns, count, k > 0,
+                             upcoming + at / 4 * depth * WIDTH + at % 4 * quarter, 4 * quarter});
     }
     if (!w.guarded) continue;
     square_weights(panel + k * WIDTH, depth * WIDTH, count * WIDTH, weights);
-    multiply_panel<float>({inputs + 36 * input_plane, CHANNELS, weights, sums + 36 * sum_plane, WIDTH, tiles.count, columns, count, k > 0});
+    multiply_panel<float>({inputs + 36 * input_plane, CHANNELS, weights, sums + 36 * sum_plane, WIDTH, tiles.count,
+                           columns, count, k > 0});
   }
 
   for (int64_t tile = first; tile < end;) {
@@ -265,13 +277,15 @@ void work(const void* context, int64_t task, void* scratch) {
     const int64_t row = (run.image * w.height + run.y) * w.width + run.x, down = smaller(4, w.height - run.y);
     for (int64_t t = 0; t < run.count; ++t, ++tile) {
       const float* planes = sums + (tile - first) * WIDTH;
-      const Outputs outputs{batch, row + 4 * t, down, smaller(4, w.width - run.x - 4 * t), columns, panel, lines + 4 * t * WIDTH, line};
+      const Outputs outputs{batch, row + 4 * t,           down, smaller(4, w.width - run.x - 4 * t), columns,
+                            panel, lines + 4 * t * WIDTH, line};
       vf32 largest[VECTORS];
       transform_output(planes, sum_plane, columns, outputs.data, line, largest);
       if (!is_accurate(w, outputs, planes + 36 * sum_plane, largest)) sum_directly(w, outputs, room);
     }
     for (int64_t i = 0; i < down; ++i) {
-      p.finish(w.args, {batch, 0, row + i * w.width, smaller(4 * run.count, w.width - run.x), column, columns, lines + i * line, WIDTH});
+      p.finish(w.args, {batch, 0, row + i * w.width, smaller(4 * run.count, w.width - run.x), column, columns,
+                        lines + i * line, WIDTH});
     }
   }
 }
@@ -281,12 +295,14 @@ void work(const void* context, int64_t task, void* scratch) {
 
 void convolve_3x3(const Args& args, const Product<float>& p, int64_t height, int64_t width, bool guarded) {
   using namespace winograd;
-  const int64_t down = ceil_div(height, 4), across = ceil_div(width, 4), tiles = p.rows / (height * width) * down * across;
+  const int64_t down = ceil_div(height, 4), across = ceil_div(width, 4),
+                tiles = p.rows / (height * width) * down * across;
   // Transforming the weights costs about as much as three more tiles, and the other transforms add a quarter.
   if (45 * (tiles + 3) >= 9 * p.rows) return multiply(args, p);
   const int64_t panels = ceil_div(p.columns, WIDTH), threads = args.cpu->threads;
   int64_t blocks = ceil_div(tiles, p.blocking.rows ? p.blocking.rows : MOST_TILES);
-  while (p.batches * blocks * panels % threads && p.batches * blocks * panels < 8 * threads && tiles / blocks > 12) ++blocks;
+  while (p.batches * blocks * panels % threads && p.batches * blocks * panels < 8 * threads && tiles / blocks > 12)
+    ++blocks;
   const winograd::Work w{args, p, height, width, down, across, tiles, blocks, panels, guarded};
   args.cpu->parallel(args.cpu, p.batches * blocks * panels, winograd::work, &w);
 }

@@ -1,4 +1,4 @@
-"""C++ that holds every cubin, and defines each kernel's name as cuda_device.h describes."""
+"""C++ that holds every cubin, and defines each kernel's name as cuda/device.h describes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ from toolchain.compiler.codegen.triton.scheduling.heuristics import varying_rows
 
 
 def embed_cubins(kernels: Mapping[str, Sequence[Variant]], gpu: Gpu) -> str:
-    lines = ['#include "cuda_device.h"']
+    lines = ['#include "cuda/device.h"']
     slot = 0
     for name, variants in kernels.items():
         records = []

@@ -13,7 +13,7 @@ _FARTHEST = 5  # launches; with more between two products, the cache may not kee
 
 
 class Start(IntEnum):
-    """`tc::Start` in cuda_device.h, which explains them."""
+    """`tc::Start` in cuda/launch_rules.h, which explains them."""
 
     AFTER = 0
     EARLY = 1

@@ -9,7 +9,7 @@ _NO_BIAS = (-1, 0, 0)
 
 
 def library_product(kernel: Kernel) -> tuple[int, ...] | None:
-    """The fields of `LibraryProduct` in cuda_blas.h, up to the rank."""
+    """The fields of `LibraryProduct` in cuda/blas.h, up to the rank."""
     if kernel.kind is not Kind.CONTRACTION or kernel.sizes or len(kernel.effects) != 1:
         return None
     (store,) = kernel.effects

@@ -1,117 +1,119 @@
 """Launches compiled kernels on this machine's GPU from Python, and times them as a CUDA graph."""
 
 import ctypes
-import tempfile
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import c_int, c_int64, c_void_p
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from toolchain.compiler.codegen.build import native
 from toolchain.compiler.codegen.triton.compile.cubins import Cubin
 from toolchain.compiler.codegen.triton.emit.dependent_launch import Start
-from toolchain.errors import BuildError
+from toolchain.errors import BuildError, RunError
+from toolchain.runtime.abi import load_image
+from toolchain.runtime.cuda_driver import DeviceAttribute, Driver
 
 Queue = Callable[[], None]  # puts some work on PyTorch's current stream
 
-_DYNAMIC_SHARED, _CARVE_OUT, _OVERLAP = 8, 9, 6  # the driver's numbers for these attributes
-_LIBRARY_WORKSPACE_BYTES = 4 << 20
-_LIBRARY_SOURCE = """#include "cuda_blas.cpp"
-#define EXPORTED extern "C" __attribute__((visibility("default")))
-EXPORTED void* tc_model_prepare(const tc::LibraryProduct* product) { return tc::prepare_product(*product); }
-EXPORTED int tc_model_multiply(tc::PreparedProduct* p, const uint64_t* buffers, void* workspace, void* stream) {
-  return tc::run_product(p, buffers, workspace, stream);
-}
-EXPORTED void tc_model_release(tc::PreparedProduct* p) { tc::release_product(p); }
-"""
+_RUNTIME_CALLS = Path(__file__).with_name("runtime_calls.cpp")
 
 
-class _Config(ctypes.Structure):  # CUlaunchConfig
-    _fields_ = (
-        ("shape", ctypes.c_uint * 7),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
-        ("attribute_count", ctypes.c_uint),
-    )
+def load_runtime_calls() -> ctypes.CDLL:
+    """The library of runtime_calls.cpp, with its functions declared."""
+    compiled = native.compile_object(_RUNTIME_CALLS.read_text(encoding="utf-8"))
+    library = load_image(native.link_library([compiled]))
+    signatures = {
+        "tc_model_shared_bytes": (c_int, [c_void_p, c_int, c_int, c_int64]),
+        "tc_model_configure": (c_int, [c_void_p, c_void_p, c_void_p, c_int, c_int]),
+        "tc_model_workspace_bytes": (c_int64, []),
+        "tc_model_prepare": (c_void_p, [c_void_p]),
+        "tc_model_multiply": (c_int, [c_void_p] * 4),
+        "tc_model_release": (None, [c_void_p]),
+    }
+    for name, (result, arguments) in signatures.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
 
 
-def _numbers(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
-    return (ctypes.c_int64 * len(values))(*values)
+def _int64_array(values: Sequence[int]) -> "ctypes.Array[c_int64]":
+    return (c_int64 * len(values))(*values)
 
 
-def _stream() -> ctypes.c_void_p:
-    return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+def _current_stream() -> int:
+    return torch.cuda.current_stream().cuda_stream
 
 
-class Card:
+@contextmanager
+def _as_build_errors() -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        raise BuildError(f"timing kernels on the GPU failed: {error}") from error
+
+
+class Launcher:
+    """Holds the cubins and the cuBLASLt products that it has loaded on PyTorch's current GPU, until it is closed."""
+
     def __init__(self) -> None:
-        self._driver = ctypes.CDLL("libcuda.so.1")
-        self._workspace = torch.zeros(_LIBRARY_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")  # sets the context
-        self._modules: dict[Path, ctypes.c_void_p] = {}
-        self._products: dict[tuple[int, ...], ctypes.c_void_p] = {}
-        self._side = torch.cuda.Stream()
+        self._runtime = load_runtime_calls()
+        # This first allocation also makes the GPU's context current.
+        self._workspace = torch.zeros(self._runtime.tc_model_workspace_bytes(), dtype=torch.uint8, device="cuda")
+        self._capture_stream = torch.cuda.Stream()
+        self._modules: dict[Path, int] = {}
+        self._products: dict[tuple[int, ...], int | None] = {}
+        with _as_build_errors():
+            self._driver = Driver()
+            gpu = self._driver.get("cuDeviceGet", torch.cuda.current_device())
+            self._multiprocessors = (c_int * 2)(  # a tc::Multiprocessors
+                self._driver.attribute(gpu, DeviceAttribute.MULTIPROCESSORS),
+                self._driver.attribute(gpu, DeviceAttribute.SHARED_BYTES_PER_MULTIPROCESSOR),
+            )
 
+    @_as_build_errors()
     def close(self) -> None:
         torch.cuda.synchronize()
         while self._modules:
-            self._call("cuModuleUnload", self._modules.popitem()[1])
+            self._driver.call("cuModuleUnload", self._modules.popitem()[1])
         while self._products:
-            self._library.tc_model_release(self._products.popitem()[1])
+            self._runtime.tc_model_release(self._products.popitem()[1])
 
-    def _call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._driver, name)(*arguments):
-            raise BuildError(f"timing kernels on the GPU failed: {name} gave CUDA error {status}")
-
+    @_as_build_errors()
     def kernel(self, cubin: Cubin, entry: str, grid: int, arguments: Sequence[int], start: Start) -> Queue:
-        """`arguments` end with the address of the scratch memory."""
+        """A launch of the cubin, as the runtime would make it. `arguments` end with the scratch memory's address."""
+        driver, runtime, gpu = self._driver, self._runtime, self._multiprocessors
         if cubin.path not in self._modules:
-            module = ctypes.c_void_p()
-            self._call("cuModuleLoadData", ctypes.byref(module), cubin.path.read_bytes())
-            self._modules[cubin.path] = module
-        function = ctypes.c_void_p()
-        self._call("cuModuleGetFunction", ctypes.byref(function), self._modules[cubin.path], entry.encode())
-        card = torch.cuda.get_device_properties()
-        padded = max(cubin.shared_bytes, card.shared_memory_per_multiprocessor // 2)
-        shared = padded if start is Start.EARLY_SPREAD and grid <= card.multi_processor_count else cubin.shared_bytes
-        self._call("cuFuncSetAttribute", function, _DYNAMIC_SHARED, padded)
-        if start >= Start.EARLY_BESIDE:
-            self._call("cuFuncSetAttribute", function, _CARVE_OUT, 100)
-        values, attribute = _numbers([*arguments, 0]), _numbers([_OVERLAP, 1, *[0] * 7])
+            self._modules[cubin.path] = driver.get("cuModuleLoadData", cubin.path.read_bytes())
+        function = driver.get("cuModuleGetFunction", self._modules[cubin.path], entry.encode())
+        set_attribute = driver.address("cuFuncSetAttribute")
+        status = runtime.tc_model_configure(set_attribute, function, gpu, start, cubin.shared_bytes)
+        driver.check("cuFuncSetAttribute", status)
+        shared_bytes = runtime.tc_model_shared_bytes(gpu, start, cubin.shared_bytes, grid)
+        values = [*arguments, 0]  # Triton's last argument is memory for its profiler, which is never used
 
+        @_as_build_errors()
         def queue() -> None:
-            pointers = _numbers([ctypes.addressof(values) + 8 * k for k in range(len(values))])
-            shape = (grid, 1, 1, cubin.threads, 1, 1, shared)
-            config = _Config(shape, _stream(), ctypes.addressof(attribute), start is not Start.AFTER)
-            self._call("cuLaunchKernelEx", ctypes.byref(config), function, pointers, None)
+            driver.launch(function, grid, cubin.threads, values, shared_bytes, _current_stream(), start != Start.AFTER)
 
         return queue
 
-    @cached_property
-    def _library(self) -> ctypes.CDLL:
-        """The runtime's own calls of cuBLASLt."""
-        with tempfile.NamedTemporaryFile(prefix="tc-blas-", suffix=".so") as file:
-            Path(file.name).write_bytes(native.link_library([native.compile_object(_LIBRARY_SOURCE)]))
-            library = ctypes.CDLL(file.name)
-        library.tc_model_prepare.restype = ctypes.c_void_p
-        return library
-
     def product(self, fields: tuple[int, ...], buffers: Sequence[int]) -> Queue | None:
-        """A `LibraryProduct`, or None if cuBLASLt is missing or does not take it."""
+        """A call of cuBLASLt for the `LibraryProduct` with those fields, or None if cuBLASLt is missing or declines."""
         if fields not in self._products:
-            self._products[fields] = ctypes.c_void_p(self._library.tc_model_prepare(_numbers(fields)))
-        prepared, workspace = self._products[fields], ctypes.c_void_p(self._workspace.data_ptr())
+            self._products[fields] = self._runtime.tc_model_prepare(_int64_array(fields))
+        prepared, workspace = self._products[fields], self._workspace.data_ptr()
 
         def queue() -> None:
-            if status := self._library.tc_model_multiply(prepared, _numbers(buffers), workspace, _stream()):
+            if status := self._runtime.tc_model_multiply(prepared, _int64_array(buffers), workspace, _current_stream()):
                 raise BuildError(f"timing kernels on the GPU failed: cuBLASLt gave status {status}")
 
         return queue if prepared else None
 
     def record(self, work: Sequence[Queue]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._side):
+        with torch.cuda.stream(self._capture_stream):
             graph.capture_begin(capture_error_mode="relaxed")
             for queue in work:
                 queue()
@@ -120,7 +122,7 @@ class Card:
 
     @staticmethod
     def microseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
-        """The mean time of a replay. One more goes first, so that the GPU never waits for the host."""
+        """The mean time of a replay. An untimed one goes first, so that the GPU never waits for the host."""
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()
         start.record()

@@ -14,7 +14,7 @@ from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu, find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
 from toolchain.compiler.codegen.triton.tune.candidates import candidates, is_valid
-from toolchain.compiler.codegen.triton.tune.launcher import Card, Queue
+from toolchain.compiler.codegen.triton.tune.launcher import Launcher, Queue
 from toolchain.compiler.codegen.triton.tune.tuning_run import Rehearsal
 from toolchain.compiler.codegen.tuning.tuning_file import Winner, only_timer, unsuitable
 from toolchain.compiler.ir.loops import Kernel
@@ -69,8 +69,8 @@ def tune_plan(
 ) -> Iterator[dict[str, Winner]]:
     """The winner for each kernel that `known` lacks, as soon as it is found."""
     with contextlib.ExitStack() as stack:
-        card = stack.enter_context(contextlib.closing(Card()))
-        stage = Rehearsal(card, plan, sizes, known.gpu)
+        launcher = stack.enter_context(contextlib.closing(Launcher()))
+        stage = Rehearsal(launcher, plan, sizes, known.gpu)
         contest = Contest(stage, [stage.selected(launch, variants[launch.name]) for launch in stage.launches])
         untimed = {
             variant: launch
@@ -124,12 +124,12 @@ class Contest:
 
     def decide(self, current: Variant, rivals: Sequence[Variant]) -> tuple[Variant, float, float]:
         """Puts the fastest in `current`'s place. Returns it, with the microseconds of a run with it and before."""
-        card, entrants = self.stage.card, [current, *self.agreeing(current, rivals)]
-        graphs = [card.record(self.work_with(current, entrant)) for entrant in entrants]
-        replays = max(1, round(_MEASUREMENT_MICROSECONDS / card.microseconds(graphs[0], 1)))
-        heats = [min(card.microseconds(graph, replays) for _ in range(2)) for graph in graphs]
+        launcher, entrants = self.stage.launcher, [current, *self.agreeing(current, rivals)]
+        graphs = [launcher.record(self.work_with(current, entrant)) for entrant in entrants]
+        replays = max(1, round(_MEASUREMENT_MICROSECONDS / launcher.microseconds(graphs[0], 1)))
+        heats = [min(launcher.microseconds(graph, replays) for _ in range(2)) for graph in graphs]
         finalists = [0, *sorted(range(1, len(graphs)), key=lambda k: heats[k])[:_FINALISTS]]
-        rounds = [[card.microseconds(graphs[k], replays) for k in finalists] for _ in range(_FINAL_ROUNDS)]
+        rounds = [[launcher.microseconds(graphs[k], replays) for k in finalists] for _ in range(_FINAL_ROUNDS)]
         times = dict(zip(finalists, map(statistics.median, zip(*rounds))))
         best = min(times, key=lambda k: times[k] * (1 + _LEAST_GAIN * bool(k)))
         self.work = self.work_with(current, entrants[best])

@@ -9,7 +9,7 @@ from toolchain.compiler.codegen.triton.compile.variants import Variant
 from toolchain.compiler.codegen.triton.emit.dependent_launch import weights_ahead
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import varying_rows
-from toolchain.compiler.codegen.triton.tune.launcher import Card, Queue
+from toolchain.compiler.codegen.triton.tune.launcher import Launcher, Queue
 from toolchain.compiler.codegen.tuning.staging import staged_launches, staged_memory
 from toolchain.compiler.ir import plan as p
 from toolchain.compiler.ir import sym
@@ -21,8 +21,8 @@ _SCRATCH_TURNS = 64  # launches that overlap must not share scratch memory
 
 
 class Rehearsal:
-    def __init__(self, card: Card, plan: Plan, sizes: Sizes, gpu: Gpu) -> None:
-        self.card, self._example, self._gpu = card, sizes.example, gpu
+    def __init__(self, launcher: Launcher, plan: Plan, sizes: Sizes, gpu: Gpu) -> None:
+        self.launcher, self._example, self._gpu = launcher, sizes.example, gpu
         self.launches = staged_launches(plan, sizes)
         self._memory, self._ahead = staged_memory(plan, sizes, "cuda"), weights_ahead(plan)
         self._workspace, self._scratch, self._failure = (
@@ -43,7 +43,7 @@ class Rehearsal:
         """None if the variant cannot run here."""
         buffers = [self._memory[buffer].data_ptr() for buffer in launch.buffers]
         if variant.library:
-            return self.card.product(variant.library, buffers)
+            return self.launcher.product(variant.library, buffers)
         if variant.workspace_bytes > _WORKSPACE_BYTES or variant.scratch_bytes > _SCRATCH_BYTES:
             return None
         failure = self._failure.data_ptr()
@@ -55,7 +55,7 @@ class Rehearsal:
         rest = [named[name] for name, _ in variant.source.signature[len(buffers) :]]
         scratch = self._scratch.data_ptr() + launch.handle % _SCRATCH_TURNS * _SCRATCH_BYTES
         grid = self._number(launch, variant.source.grid)
-        return self.card.kernel(
+        return self.launcher.kernel(
             variant.cubin, variant.entry, grid, [*buffers, *rest, scratch], variant.start(self._gpu)
         )
 

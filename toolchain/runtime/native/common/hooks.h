@@ -1,0 +1,40 @@
+// Tells the caller's hooks about each launch. With no hooks set, this costs a launch two null checks.
+#pragma once
+#include "common/program.h"
+
+namespace tc {
+
+struct Hooks {
+  tc_launch_begin* begin;  // either may be null
+  tc_launch_end* end;
+  void* user;
+  tc_tensor* operands;  // room for `program.most_operands`
+};
+
+// Calls `begin` in its constructor and `end` in its destructor, so the two pair up even if the launch fails.
+class HookScope {
+ public:
+  // Around a kernel. `blocks` is its grid, or 0 on the CPU.
+  HookScope(const Run& run, int handle, Buffers buffers, int64_t blocks) : hooks_(run.hooks) {
+    if (hooks_) begin_kernel(run, handle, buffers, blocks);
+  }
+
+  // Around a fallback.
+  HookScope(const Run& run, int handle, const tc_fallback_call& call);
+
+  ~HookScope() {
+    if (hooks_ && hooks_->end) hooks_->end(hooks_->user, &launch_, context_);
+  }
+
+  HookScope(const HookScope&) = delete;
+
+ private:
+  void begin_kernel(const Run& run, int handle, Buffers buffers, int64_t blocks);
+  void begin(const Run& run, int handle);
+
+  const Hooks* hooks_;
+  tc_launch launch_;
+  void* context_;
+};
+
+}  // namespace tc
