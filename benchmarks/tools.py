@@ -19,7 +19,7 @@ import toolchain
 from benchmarks.models import make
 from toolchain.compiler import driver
 from toolchain.compiler.export.origins import OriginFinder
-from toolchain.compiler.frontend import stacks
+from toolchain.compiler.frontend import interpreter
 from toolchain.compiler.passes.history import History
 from toolchain.trace.record.folder import Trace
 from toolchain.trace.record.record import Provenance
@@ -28,7 +28,7 @@ from toolchain.trace.record.record import Provenance
 PROVENANCE_WORK = (
     (OriginFinder, "stack"),
     (OriginFinder, "module_in_body"),
-    (stacks, "describe"),
+    (interpreter, "pre_grad_node"),
     (History, "begin"),
     (History, "after"),
     (driver, "record_provenance"),

@@ -25,10 +25,10 @@ from tests.support import ROOT, Function
 from toolchain.compiler.export import patches
 from toolchain.compiler.export.export import export_program
 from toolchain.compiler.export.origins import OriginFinder
-from toolchain.compiler.frontend import guards
-from toolchain.compiler.frontend.export_notes import ASSIGNMENT_NAME
 from toolchain.compiler.frontend.importer import import_program
-from toolchain.compiler.frontend.module_paths import recorded_module
+from toolchain.compiler.pytorch.export_notes import ASSIGNMENT_NAME
+from toolchain.compiler.pytorch.module_paths import recorded_module
+from toolchain.compiler.pytorch.size_ranges import shape_env_of
 from toolchain.errors import BuildError
 
 X = torch.ones(4)
@@ -317,7 +317,7 @@ def test_a_renamed_attribute_of_a_program_is_an_error():
 @pytest.mark.parametrize("name", ["guards", "deferred_runtime_asserts", "var_to_sources", "source_name_to_debug_name"])
 def test_a_renamed_attribute_of_a_shape_environment_is_an_error(name):
     program = export(lambda x: x + 1, X, dim=0)
-    delattr(guards._shape_env(program), name)
+    delattr(shape_env_of(program), name)
     with pytest.raises((BuildError, AttributeError), match=name):
         import_program(program)
 

@@ -11,7 +11,7 @@ import toolchain
 from tests.frontend.reference import exported
 from tests.support import assert_same, check, compiled
 from toolchain.compiler.export.export import export_program
-from toolchain.compiler.frontend.export_notes import notes_of
+from toolchain.compiler.pytorch.export_notes import notes_of
 from toolchain.errors import InputError, RunError
 
 

@@ -14,7 +14,7 @@ from torch.export import Dim
 
 from tests.frontend.reference import Evaluated, exported
 from tests.support import assert_same, compiled
-from toolchain.compiler.export.module_snapshot import Snapshot
+from toolchain.compiler.export.state.module_snapshot import Snapshot
 from toolchain.errors import BuildError, RunError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*assigned during export")

@@ -9,7 +9,7 @@ import torch
 from tests.operators import judge, sweep
 from tests.operators.samples import Sample, names_for, operators
 from tests.operators.trial import try_operator
-from toolchain.compiler.frontend.core import registry
+from toolchain.compiler.frontend import operator_table
 
 # One operator for each family of lowerings, so that the slice can hold no refusal.
 FAMILIES = """
@@ -83,16 +83,20 @@ def test_the_core_operators_are_covered():
     packets = {name for name, _, _ in names if "::" not in name and "backward" not in name}
     found = [getattr(torch.ops.aten, name) for name in sorted(packets) if hasattr(torch.ops.aten, name)]
     overloads = [getattr(packet, overload) for packet in found for overload in packet.overloads()]
-    core = [op for op in overloads if torch.Tag.core in op.tags and not registry.is_random(op)]
+    core = [op for op in overloads if torch.Tag.core in op.tags and not operator_table.is_random(op)]
     assert len(core) > 150
 
     def has_a_way(op):
-        return registry.lowerings(op) or registry.lowerings(op, is_complex=True) or registry.decompositions(op)
+        return (
+            operator_table.lowerings(op)
+            or operator_table.lowerings(op, is_complex=True)
+            or operator_table.decompositions(op)
+        )
 
-    assert not [op for op in core if not (has_a_way(op) or has_a_way(registry.functional_form(op) or op))]
+    assert not [op for op in core if not (has_a_way(op) or has_a_way(operator_table.functional_form(op) or op))]
 
 
 def test_the_list_of_operators_leaves_out_what_is_refused():
-    listed = {name.removeprefix("aten.") for name in registry.supported_operators()}
+    listed = {name.removeprefix("aten.") for name in operator_table.supported_operators()}
     assert {"lstm", "einsum", "grid_sampler_2d", "linalg_inv", "add_", "fft_rfft"} <= listed
     assert not listed & {"linalg_svd", "linalg_eigh", "linalg_eigvals", "to_sparse", "rand", "histogram", "ctc_loss"}

@@ -17,7 +17,7 @@ _HEADINGS = {"lowered": "Compiled directly", "decomposed": "Compiled through PyT
 @json_option
 def command(text: str, as_json: bool) -> None:
     """List the supported operators, or those whose name holds TEXT."""
-    from toolchain.compiler.frontend.core.registry import supported_operators
+    from toolchain.compiler.frontend.operator_table import supported_operators
 
     supported = supported_operators()
     # An operator is often pasted from a graph or an error: torch.ops.aten.add.Tensor, or aten::add.

@@ -21,9 +21,9 @@ from toolchain.compiler.codegen.build import cache
 from toolchain.compiler.dynamo.capture import capture
 from toolchain.compiler.dynamo.partition import Part, partition
 from toolchain.compiler.frontend.core.functionalize import stored_data
-from toolchain.compiler.frontend.stacks import parse_stack
-from toolchain.compiler.frontend.torch_internals import private
 from toolchain.compiler.options import as_path
+from toolchain.compiler.pytorch.internals import private
+from toolchain.compiler.pytorch.stacks import parse_stack
 from toolchain.errors import BuildError, InputError, RunError, UnsupportedError
 from toolchain.runtime.model import Model
 

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.export import Dim, ExportedProgram
 
-from toolchain.compiler.dynamo.partition import Input, Part
+from toolchain.compiler.dynamo.partition import Part, PartInput
 from toolchain.compiler.export.export import export_program
 
 _ORIGIN = "tc_origin"  # a key of a node's "custom" meta, which export hands on to the operators that it traces
@@ -48,7 +48,7 @@ class _Traced(torch.nn.Module):
         self.forward = forward
 
 
-def _dynamic_shape(x: Input, sizes: bool, numbers: bool) -> Any:
+def _dynamic_shape(x: PartInput, sizes: bool, numbers: bool) -> Any:
     if isinstance(x.dynamic, bool):
         return Dim.AUTO if x.dynamic and numbers else None
     return dict.fromkeys(x.dynamic, Dim.AUTO(min=1)) if x.dynamic and sizes else None  # Dynamo compiles 0 apart

@@ -17,14 +17,14 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-from toolchain.compiler.frontend.torch_internals import UntestedTorchError
+from toolchain.compiler.pytorch.internals import UntestedTorchError
 from toolchain.errors import UnsupportedError
 
 _STATIC_MARK = "_dynamo_static_input_type"
 
 
 @dataclass(frozen=True)
-class Input:
+class PartInput:
     name: str
     dynamic: tuple[int, ...] | bool  # a tensor's dimensions that vary, or whether a number does
     is_weight: bool  # a parameter or a buffer whose changes PyTorch counts
@@ -33,7 +33,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Output:
+class PartOutput:
     device: torch.device | None  # None for a number
     needs_gradient: bool
 
@@ -43,8 +43,8 @@ class Part:
     """What tc compiles. It takes flat inputs, and gives flat outputs that share no memory."""
 
     module: fx.GraphModule
-    inputs: tuple[Input, ...]
-    outputs: tuple[Output, ...]
+    inputs: tuple[PartInput, ...]
+    outputs: tuple[PartOutput, ...]
 
 
 def _value(node: fx.Node) -> Any:
@@ -97,15 +97,15 @@ def _is_marked_static(node: fx.Node) -> bool:
     return _STATIC_MARK in node.meta.get("tensor_dict", {})  # tensors that are not arguments have no such entry
 
 
-def _describe(node: fx.Node, name: str, example: Any) -> Input:
+def _describe(node: fx.Node, name: str, example: Any) -> PartInput:
     fake = _value(node)
     if not isinstance(fake, torch.Tensor):
-        return Input(name, isinstance(fake, torch.SymInt) and not fake.node.expr.is_number, False, False, False)
+        return PartInput(name, isinstance(fake, torch.SymInt) and not fake.node.expr.is_number, False, False, False)
     dims = tuple(d for d, n in enumerate(fake.shape) if isinstance(n, torch.SymInt) and not n.node.expr.is_number)
     is_parameter = isinstance(example, torch.nn.Parameter)
     held = is_parameter or _is_marked_static(node)
     counted = isinstance(example, torch.Tensor) and not example.is_inference()
-    return Input(name, dims, held and counted and not dims, is_parameter, fake.requires_grad)
+    return PartInput(name, dims, held and counted and not dims, is_parameter, fake.requires_grad)
 
 
 def _part(
@@ -129,7 +129,7 @@ def _part(
     }
     needed = {*used, *(tensor for tensor, _ in sizes.values())} - sizes.keys()
     sources = [node for node in given if node in needed]
-    graph, inputs = fx.Graph(), list[Input]()
+    graph, inputs = fx.Graph(), list[PartInput]()
     for node in sources:
         inputs.append(_describe(node, _name(node, [other.name for other in inputs]), examples.get(node)))
     copies = {node: graph.placeholder(node.name) for node in sources}
@@ -140,7 +140,7 @@ def _part(
         if not _is_given(node) and node.op != "output":
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in results))
-    outputs = (Output(getattr(x, "device", None), getattr(x, "requires_grad", False)) for x in map(_value, results))
+    outputs = (PartOutput(getattr(x, "device", None), getattr(x, "requires_grad", False)) for x in map(_value, results))
     return Part(fx.GraphModule(module, graph), tuple(inputs), tuple(outputs)), sources
 
 

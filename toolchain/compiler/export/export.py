@@ -13,15 +13,15 @@ from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from toolchain.compiler.export import examples, patches
-from toolchain.compiler.export.buffer_assignments import Effects, LostState
 from toolchain.compiler.export.containers import dataclass_results
 from toolchain.compiler.export.examples import Arguments, DynamicShapes
 from toolchain.compiler.export.origins import OriginFinder, is_model_code
 from toolchain.compiler.export.small_sizes import BranchLog, find_refused_sizes
-from toolchain.compiler.frontend.eager_strides import may_lack_copies
-from toolchain.compiler.frontend.export_notes import ExportNotes
-from toolchain.compiler.frontend.stacks import is_pytorchs
-from toolchain.compiler.frontend.torch_internals import TRACING_LOCK, UntestedTorchError, set_private
+from toolchain.compiler.export.state.buffer_assignments import Effects, LostState
+from toolchain.compiler.pytorch.eager_strides import may_lack_copies
+from toolchain.compiler.pytorch.export_notes import ExportNotes
+from toolchain.compiler.pytorch.internals import TRACING_LOCK, UntestedTorchError, set_private
+from toolchain.compiler.pytorch.stacks import is_pytorchs
 from toolchain.errors import BuildError
 
 _ADVICE_FOR_PYTORCH_DEVELOPERS = r"\n\s*(?:For more information|For more details|Set TORCH|The error above)"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from toolchain.compiler.frontend.core.op_builder import per_dim
+from toolchain.compiler.pytorch.arguments import per_dim
 
 
 def recurrent_layer(

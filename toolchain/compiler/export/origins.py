@@ -14,8 +14,8 @@ from types import CodeType, FrameType
 import torch
 from torch import fx
 
-from toolchain.compiler.frontend.module_paths import has_slice
-from toolchain.compiler.frontend.stacks import is_pytorchs, parse_stack
+from toolchain.compiler.pytorch.module_paths import has_slice
+from toolchain.compiler.pytorch.stacks import is_pytorchs, parse_stack
 
 _COMPILER_FOLDER = str(Path(__file__).parents[1])
 _LAYERS_FOLDER = str(Path(torch.nn.modules.__file__).parent)

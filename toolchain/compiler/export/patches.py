@@ -28,8 +28,8 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from toolchain.compiler.export import meta_overrides
 from toolchain.compiler.export.origins import OriginFinder
-from toolchain.compiler.frontend.stacks import is_pytorchs
-from toolchain.compiler.frontend.torch_internals import TRACING_LOCK, UntestedTorchError, private
+from toolchain.compiler.pytorch.internals import TRACING_LOCK, UntestedTorchError, private
+from toolchain.compiler.pytorch.stacks import is_pytorchs
 
 Patch = contextlib.AbstractContextManager[None]
 aten = torch.ops.aten

@@ -21,9 +21,9 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 
 from toolchain.compiler.export.examples import Arguments, resized, same_result
-from toolchain.compiler.export.module_snapshot import Snapshot, TensorCopier, storages
-from toolchain.compiler.frontend.export_notes import RefusedSize
-from toolchain.compiler.frontend.guards import size_range
+from toolchain.compiler.export.state.module_snapshot import Snapshot, TensorCopier, storages
+from toolchain.compiler.pytorch.export_notes import RefusedSize
+from toolchain.compiler.pytorch.size_ranges import size_range
 
 SymbolValues = Mapping[sympy.Symbol, int]
 

@@ -19,15 +19,18 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, constrain_range
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from toolchain.compiler.frontend.core import registry
+from toolchain.compiler.frontend import operator_table
 from toolchain.compiler.frontend.core.functionalize import Ref, stored, stored_data
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.scalars import as_operand, check, rules_out_one
-from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Sizes, Symbolic
-from toolchain.compiler.frontend.core.values import Number, Refusal, leaves, mapped
+from toolchain.compiler.frontend.core.symbols import SizeEnv, Symbolic
+from toolchain.compiler.frontend.core.values import Number, Refusal
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.sym import Sym
+from toolchain.compiler.pytorch.arguments import leaves, mapped
+from toolchain.compiler.pytorch.fakes import SYMBOLIC
 from toolchain.errors import ToolchainError
 
 
@@ -36,11 +39,11 @@ class _Bug(BaseException):
 
 
 class Decomposer(TorchDispatchMode):
-    def __init__(self, outer: Sizes, call_op: Callable[..., Any], active: tuple[Any, ...]) -> None:
+    def __init__(self, outer: SizeEnv, call_op: Callable[..., Any], active: tuple[Any, ...]) -> None:
         super().__init__()
         self.env = ShapeEnv(duck_shape=False)
         self.fake_mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self.sizes = Sizes(outer.builder, outer.symbols, self.env.var_to_range)
+        self.sizes = SizeEnv(outer.builder, outer.symbols, self.env.var_to_range)
         self.call_op, self.active = call_op, active
         self.refs: dict[int, tuple[torch.Tensor, Ref]] = {}
         self.variables: dict[str, Any] = {}
@@ -110,7 +113,7 @@ class Decomposer(TorchDispatchMode):
             self.refs[id(fake)] = (fake, x)
             return fake
         if isinstance(x, Symbolic):
-            c = Call(x.sizes)
+            c = OpCall(x.sizes)
             operand = as_operand(c, x)
             if not isinstance(operand, Number):
                 return self._symint(operand)
@@ -139,7 +142,7 @@ class Decomposer(TorchDispatchMode):
         for name, value in self.variables.items():
             if name not in self.sizes.symbols.from_data and value.node.expr.is_number:
                 raise Refusal(f"PyTorch's decomposition of it works for one value only of the dynamic size {name}")
-        c = Call(self.sizes)
+        c = OpCall(self.sizes)
         asserted: list[Any] = [*self.env.guards, *chain.from_iterable(self.env.deferred_runtime_asserts.values())]
         for expr in (item.expr for item in asserted):
             if (
@@ -152,8 +155,12 @@ class Decomposer(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        known = registry.lowerings(op) or registry.lowerings(op, is_complex=True) or registry.functional_form(op)
-        if not known and op.namespace != "prim" and registry.decompositions(op) == [op.decompose]:
+        known = (
+            operator_table.lowerings(op)
+            or operator_table.lowerings(op, is_complex=True)
+            or operator_table.functional_form(op)
+        )
+        if not known and op.namespace != "prim" and operator_table.decompositions(op) == [op.decompose]:
             with self:
                 return op.decompose(*args, **kwargs)
         operands = None if op.namespace == "prim" else mapped(self._lowered, [args, kwargs])

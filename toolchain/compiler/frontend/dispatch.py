@@ -7,20 +7,24 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
+from toolchain.compiler.frontend import operator_table
 from toolchain.compiler.frontend.core import registry
 from toolchain.compiler.frontend.core.functionalize import Ref, join_pairs, replay, steps_between, stored
-from toolchain.compiler.frontend.core.op_builder import Call
-from toolchain.compiler.frontend.core.registry import Entry, Kind
+from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.op_builder import OpCall
+from toolchain.compiler.frontend.core.registry import Lowering, LoweringKind
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, as_operand, scalar_node
-from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, NoFormula, Sizes, Symbolic
-from toolchain.compiler.frontend.core.values import Complex, Number, Refusal, Value, each_part, leaves, mapped
+from toolchain.compiler.frontend.core.symbols import NoFormula, SizeEnv, Symbolic
+from toolchain.compiler.frontend.core.values import Complex, Number, Refusal, Value, each_part
 from toolchain.compiler.frontend.decompose import Decomposer
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.pytorch.arguments import leaves, mapped
+from toolchain.compiler.pytorch.fakes import SYMBOLIC
 
 _MAX_RECURSION = 4  # PyTorch's decompositions and its primitives are defined in terms of each other
 
 
-class Missing(Refusal):
+class NoLowering(Refusal):
     """An operator with neither a lowering nor a decomposition."""
 
     def __init__(self, op: Any, detail: str = "") -> None:
@@ -41,7 +45,7 @@ def _parameters(op: OpOverload) -> tuple[_Parameter, ...]:
     )
 
 
-def bind_scalar(c: Call, node: Node, fake: Any) -> Any:
+def bind_scalar(c: OpCall, node: Node, fake: Any) -> Any:
     """Gives a number that comes out of a tensor the meaning that export's symbol for it has."""
     if not isinstance(fake, SYMBOLIC):
         return fake
@@ -69,7 +73,7 @@ def bind_scalar(c: Call, node: Node, fake: Any) -> Any:
     return result
 
 
-def conformed(c: Call, value: Value, meta: Meta) -> Value:
+def conformed(c: OpCall, value: Value, meta: Meta) -> Value:
     """`value` in the dtype and the shape of `meta`. Sizes that export could not know take their meaning from it."""
     for raw, extent in zip(meta.raw_shape, value.shape):
         if isinstance(raw, torch.SymInt) and c.sizes.is_new(raw.node.expr):
@@ -81,7 +85,7 @@ def conformed(c: Call, value: Value, meta: Meta) -> Value:
     return each_part(lambda part: c.fit(c.cast(part, meta.dtype), meta.shape), value)
 
 
-def results_of(c: Call, result: Any, fake: Any) -> Any:
+def results_of(c: OpCall, result: Any, fake: Any) -> Any:
     """What a lowering returned, as the interpreter holds it."""
     if isinstance(fake, list | tuple):
         return [results_of(c, item, part) for item, part in zip(result, fake, strict=True)]
@@ -98,7 +102,7 @@ def results_of(c: Call, result: Any, fake: Any) -> Any:
     return result.viewed(steps_between(before, after), meta, fitted)
 
 
-def as_node(c: Call, value: Any) -> Node:
+def as_node(c: OpCall, value: Any) -> Node:
     """A tensor or a number as it crosses the boundary of a graph."""
     if isinstance(value, Ref):
         return join_pairs(c, value.read(c))
@@ -107,46 +111,46 @@ def as_node(c: Call, value: Any) -> Node:
     return scalar_node(c, value)
 
 
-def from_node(c: Call, node: Node, fake: Any) -> Any:
+def from_node(c: OpCall, node: Node, fake: Any) -> Any:
     """The other way: what `results_of` takes for a result that crossed a boundary."""
     return stored(node, Meta(fake, c.sizes)).read(c) if isinstance(fake, torch.Tensor) else Number(node)
 
 
 def call_op(
-    sizes: Sizes, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], fake: Any, active: tuple[Any, ...] = ()
+    sizes: SizeEnv, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], fake: Any, active: tuple[Any, ...] = ()
 ) -> Any:
     """Tensors are `Ref`s and symbolic numbers are `Symbolic`s. `fake` is the result as export's tracing has it."""
-    c = Call(sizes, [Meta(x, sizes) for x in leaves(fake) if isinstance(x, torch.Tensor)])
+    c = OpCall(sizes, [Meta(x, sizes) for x in leaves(fake) if isinstance(x, torch.Tensor)])
     is_complex = any(meta.is_complex for meta in c.metas) or any(
         x.meta.is_complex if isinstance(x, Ref) else isinstance(x, complex) for x in leaves([args, kwargs])
     )
-    for entry in registry.lowerings(op, is_complex):
+    for entry in operator_table.lowerings(op, is_complex):
         result = _lower(c, entry, op, args, kwargs, is_complex)
         if result is not NotImplemented:
             return results_of(c, result, fake)
-    if registry.is_random(op):
+    if operator_table.is_random(op):
         raise Refusal(registry.RANDOM)
-    if fake is not None and (functional := registry.functional_form(op)):
+    if fake is not None and (functional := operator_table.functional_form(op)):
         return _call_variant(c, op, functional, args, kwargs, fake, active)
     if active.count(op) < _MAX_RECURSION:
-        for decomposition in registry.decompositions(op):
+        for decomposition in operator_table.decompositions(op):
             result = Decomposer(sizes, call_op, (*active, op)).run(decomposition, args, kwargs)
             if result is not NotImplemented:
                 return results_of(c, mapped(lambda x: _decomposed(c, op, x), result), fake)
     if op in active:
         op = next(other for other in active[active.index(op) :] if other.namespace != "prims" or other is active[-1])
-    raise Missing(op, " for complex tensors" if is_complex else "")
+    raise NoLowering(op, " for complex tensors" if is_complex else "")
 
 
-def _decomposed(c: Call, op: OpOverload, x: Any) -> Any:
+def _decomposed(c: OpCall, op: OpOverload, x: Any) -> Any:
     if isinstance(x, Symbolic):
         return Number(scalar_node(c, x))
-    aliases = registry.is_composite(op) or any(r.alias_info for r in op._schema.returns)
+    aliases = operator_table.is_composite(op) or any(r.alias_info for r in op._schema.returns)
     return x.read(c) if isinstance(x, Ref) and not aliases else x
 
 
 def _call_variant(
-    c: Call,
+    c: OpCall,
     op: OpOverload,
     functional: OpOverload,
     args: Sequence[Any],
@@ -170,10 +174,12 @@ def _call_variant(
     return written if isinstance(fake, list | tuple) else written[0]
 
 
-def _lower(c: Call, entry: Entry, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], is_complex: bool) -> Any:
+def _lower(
+    c: OpCall, entry: Lowering, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], is_complex: bool
+) -> Any:
     def converted(x: Any, is_size: bool) -> Any:
         if isinstance(x, Ref):
-            return x if entry.kind is Kind.ALIAS else x.read(c)
+            return x if entry.kind is LoweringKind.ALIAS else x.read(c)
         if isinstance(x, Symbolic):
             return x.sizes.convert(x.expr) if is_size else as_operand(c, x)
         return [converted(item, is_size) for item in x] if isinstance(x, list | tuple) else x
@@ -185,14 +191,14 @@ def _lower(c: Call, entry: Entry, op: OpOverload, args: Sequence[Any], kwargs: d
             positional.append(converted(given, parameter.is_size))
         elif parameter.name not in registry.IMPLIED:
             named[parameter.name] = converted(given, parameter.is_size)
-    if entry.kind is Kind.VIEW:
+    if entry.kind is LoweringKind.VIEW:
         return _lower_view(c, entry, args[0], positional, named)
-    if entry.kind is Kind.PARTS and is_complex:
+    if entry.kind is LoweringKind.PARTS and is_complex:
         return _lower_parts(c, entry, positional, named)
     return entry.function(c, *positional, **named)
 
 
-def _lower_view(c: Call, entry: Entry, parent: Ref, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _lower_view(c: OpCall, entry: Lowering, parent: Ref, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     value = args[0]
     probe = value.re if isinstance(value, Complex) else value
 
@@ -204,7 +210,7 @@ def _lower_view(c: Call, entry: Entry, parent: Ref, args: Sequence[Any], kwargs:
     return result if result is NotImplemented else mapped(alias, result)
 
 
-def _lower_parts(c: Call, entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _lower_parts(c: OpCall, entry: Lowering, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def imaginary(x: Any) -> Any:
         return x.im if isinstance(x, Complex) else x
 

@@ -8,16 +8,19 @@ import torch
 from torch._ops import OpOverload
 
 from toolchain.compiler.frontend.core.functionalize import Ref, stored
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES
-from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, NoFormula, Sizes, Symbolic
-from toolchain.compiler.frontend.core.values import Refusal, leaves, mapped
+from toolchain.compiler.frontend.core.symbols import NoFormula, SizeEnv, Symbolic
+from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.dispatch import as_node, from_node, results_of
 from toolchain.compiler.ir import graph as g
+from toolchain.compiler.pytorch.arguments import leaves, mapped
+from toolchain.compiler.pytorch.fakes import SYMBOLIC
 from toolchain.runtime.fallback import SizeRef, TensorRef, encode_call
 
 
-def _stored_type(x: Any, sizes: Sizes) -> g.TensorType:
+def _stored_type(x: Any, sizes: SizeEnv) -> g.TensorType:
     if not isinstance(x, torch.Tensor):
         return g.TensorType(NUMBER_TYPES[x.node.pytype if isinstance(x, SYMBOLIC) else type(x)], ())
     meta = Meta(x, sizes)
@@ -27,13 +30,13 @@ def _stored_type(x: Any, sizes: Sizes) -> g.TensorType:
         raise Refusal("it has no lowering, and cannot run through PyTorch as its size depends on the data") from None
 
 
-def call_back(sizes: Sizes, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], fake: Any) -> Any:
+def call_back(sizes: SizeEnv, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], fake: Any) -> Any:
     """The operator works on copies. Those that it writes to come back as further results."""
     given = dict(zip((a.name for a in op._schema.arguments), args)) | kwargs
     writes = {a.name: a.alias_info.is_write for a in op._schema.arguments if a.alias_info}
     if not all(writes.values()):
         raise Refusal("it has no lowering, and cannot run through PyTorch as its result is a view of its argument")
-    c = Call(sizes)
+    c = OpCall(sizes)
     operands: dict[Any, g.Node] = {}
 
     def encoded(x: Any) -> Any:

@@ -1,45 +1,44 @@
 """Higher-order operators: branches and loops become subgraphs, and regions are inlined."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch import fx
 
 from toolchain.compiler.frontend.core.functionalize import Ref, stored
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, scalar_node
-from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Symbolic
-from toolchain.compiler.frontend.core.values import Number, Refusal, leaves, mapped
-from toolchain.compiler.frontend.dispatch import Missing, as_node, call_op, from_node, results_of
+from toolchain.compiler.frontend.core.symbols import Symbolic
+from toolchain.compiler.frontend.core.values import Number, Refusal
+from toolchain.compiler.frontend.dispatch import NoLowering, as_node, call_op, from_node, results_of
 from toolchain.compiler.frontend.fallback import call_back
-from toolchain.compiler.frontend.journal import place
 from toolchain.compiler.frontend.ops.support.looping import repeated
 from toolchain.compiler.frontend.ops.support.terms import Term
+from toolchain.compiler.frontend.pre_grad import place
+from toolchain.compiler.frontend.scope import Scope
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.pytorch.arguments import leaves, mapped
+from toolchain.compiler.pytorch.fakes import SYMBOLIC
 from toolchain.trace.record.origins import PreGradNode
-
-if TYPE_CHECKING:
-    from toolchain.compiler.frontend.interpreter import Interpreter
 
 
 def is_effect(node: Node) -> bool:
     return isinstance(node.op, g.Assert | g.Check)
 
 
-def _inline(outer: Interpreter, call: PreGradNode, body: fx.GraphModule, operands: Sequence[Any], **mode: Any) -> Any:
+def _inline(outer: Scope, call: PreGradNode, body: fx.GraphModule, operands: Sequence[Any], **mode: Any) -> Any:
     return replace(outer, prefix=f"{call.name}.", parent=call, **mode).run(body, operands)
 
 
-def _region(outer: Interpreter, call: PreGradNode, body: fx.GraphModule, operands: Sequence[Any], fake: Any) -> Any:
+def _region(outer: Scope, call: PreGradNode, body: fx.GraphModule, operands: Sequence[Any], fake: Any) -> Any:
     """A region that is called more than once has new sizes of its own in each call."""
     sizes = outer.sizes.nested(outer.sizes.builder)
     for placeholder, operand in zip(body.graph.find_nodes(op="placeholder"), operands):
@@ -49,12 +48,12 @@ def _region(outer: Interpreter, call: PreGradNode, body: fx.GraphModule, operand
                 if isinstance(raw, torch.SymInt) and sizes.is_new(raw.node.expr):
                     sizes.known[raw.node.expr] = extent
     results = _inline(replace(outer, sizes=sizes), call, body, operands)
-    c = Call(outer.sizes)
+    c = OpCall(outer.sizes)
     return results_of(c, mapped(lambda x: Number(scalar_node(c, x)) if isinstance(x, Symbolic) else x, results), fake)
 
 
 def _require_unchanged(operands: Sequence[Any]) -> None:
-    if any(isinstance(x, Ref) and x.cell.writer for x in operands):
+    if any(isinstance(x, Ref) and x.storage.writer for x in operands):
         raise Refusal("its body changes an operand in place; change a clone and return that")
 
 
@@ -74,14 +73,14 @@ class _Body(NamedTuple):
 class _Operands:
     """The tensors that a subgraph takes: its tensor operands, the numbers that it carries, and pending `item()`s."""
 
-    def __init__(self, c: Call, operands: Sequence[Any], carried: int = 0) -> None:
+    def __init__(self, c: OpCall, operands: Sequence[Any], carried: int = 0) -> None:
         self.operands, self.carried = operands, carried
         self.passed = [k for k, x in enumerate(operands) if k < carried or isinstance(x, Ref)]
         used = {s for x in operands[carried:] if isinstance(x, Symbolic) for s in x.expr.free_symbols}
         self.scalars = [s for s in c.sizes.scalars if s in used and s not in c.sizes.known]
         self.nodes = [as_node(c, operands[k]) for k in self.passed] + [c.sizes.scalars[s][0] for s in self.scalars]
 
-    def graph(self, outer: Interpreter, call: PreGradNode, label: str, body: fx.GraphModule) -> _Body:
+    def graph(self, outer: Scope, call: PreGradNode, label: str, body: fx.GraphModule) -> _Body:
         builder = Builder()
         sizes = outer.sizes.nested(builder)
         inputs = [builder.input(f"operand{k}", x.dtype, x.shape) for k, x in enumerate(self.nodes)]
@@ -98,23 +97,23 @@ class _Operands:
                 operands[k] = Symbolic.of(fake, sizes)
         builder.origins = (call.name,)
         results = replace(outer, sizes=sizes, prefix=f"{call.name}.{label}.", parent=call).run(body, operands)
-        outputs = [g.Output(as_node(Call(sizes), x)) for x in leaves(results) if x is not None]
-        cells = {k: operands[at].cell for k, at in enumerate(self.passed) if isinstance(operands[at], Ref)}
-        changed = {k: cell for k, cell in cells.items() if cell.writer}
+        outputs = [g.Output(as_node(OpCall(sizes), x)) for x in leaves(results) if x is not None]
+        storages = {k: operands[at].storage for k, at in enumerate(self.passed) if isinstance(operands[at], Ref)}
+        changed = {k: storage for k, storage in storages.items() if storage.writer}
         return _Body(
             builder.finish(inputs, outputs),
-            {k: cell.value for k, cell in changed.items()},
-            {k: cell.writer for k, cell in changed.items()},
+            {k: storage.value for k, storage in changed.items()},
+            {k: storage.writer for k, storage in changed.items()},
         )
 
-    def write_back(self, c: Call, position: int, node: Node) -> None:
+    def write_back(self, c: OpCall, position: int, node: Node) -> None:
         target = self.operands[self.passed[position]]
-        if sum(isinstance(x, Ref) and x.cell is target.cell for x in self.operands) > 1:
+        if sum(isinstance(x, Ref) and x.storage is target.storage for x in self.operands) > 1:
             raise Refusal("its body changes an operand in place that shares its memory with another operand")
         target.write(c, stored(node, target.meta).read(c))
 
 
-def _picked(c: Call, nodes: Sequence[Node], fake: Any, passed: _Operands, written: Sequence[int]) -> Any:
+def _picked(c: OpCall, nodes: Sequence[Node], fake: Any, passed: _Operands, written: Sequence[int]) -> Any:
     """`nodes` are the operator's own results, and then the new values of the `written` operands."""
     results = iter(nodes)
     own = results_of(c, mapped(lambda x: None if x is None else from_node(c, next(results), x), fake), fake)
@@ -123,11 +122,11 @@ def _picked(c: Call, nodes: Sequence[Node], fake: Any, passed: _Operands, writte
     return own
 
 
-def _cond(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
+def _cond(outer: Scope, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
     test, then, otherwise, operands = args
     if not isinstance(test, Ref | Symbolic):
         return _region(outer, call, then if test else otherwise, operands, fake)
-    c = Call(outer.sizes)
+    c = OpCall(outer.sizes)
     flag = c.cast(c.reshape(as_node(c, test), ()), DType.BOOL)
     passed = _Operands(c, operands)
     outside = set(c.sizes.symbols.examples)
@@ -153,24 +152,24 @@ def _cond(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any)
     return _picked(c, c.results(op, flag, *passed.nodes), fake, passed, written)
 
 
-def _with_outputs(graph: Graph, outer: Interpreter, types: Sequence[g.TensorType]) -> Graph:
+def _with_outputs(graph: Graph, outer: Scope, types: Sequence[g.TensorType]) -> Graph:
     builder = Builder()
     builder.nodes, builder.origins = list(graph.nodes), outer.sizes.builder.origins
-    c = Call(outer.sizes.nested(builder))
+    c = OpCall(outer.sizes.nested(builder))
     nodes = [c.cast(output.node, t.dtype) for output, t in zip(graph.outputs, types, strict=True)]
     outputs = [c.fit(x, t.shape) if t.shape else c.reshape(x, ()) for x, t in zip(nodes, types)]
     return builder.finish(graph.inputs, list(map(g.Output, outputs)))
 
 
-def _first_write(outer: Interpreter, body: _Body) -> str:
+def _first_write(outer: Scope, body: _Body) -> str:
     """Says where a subgraph changes the first of the operands that it changes."""
     writers = body.writers[min(body.writers)]
-    return next((f", at {place(node)}" for node in outer.journal.nodes if node.name in writers), "")
+    return next((f", at {place(node)}" for node in outer.log.nodes if node.name in writers), "")
 
 
-def _while(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
+def _while(outer: Scope, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
     test, body, carried, fixed = args
-    c = Call(outer.sizes)
+    c = OpCall(outer.sizes)
     passed = _Operands(c, [*carried, *fixed], len(carried))
     test, body = passed.graph(outer, call, "test", test), passed.graph(outer, call, "body", body)
     written = sorted(body.written)
@@ -194,10 +193,10 @@ def _while(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any
     return _picked(c, results, fake, passed, written)
 
 
-def _over_rows(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
+def _over_rows(outer: Scope, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
     """`scan`, and `map` as a scan that carries nothing: a loop that fills its results row by row."""
     body, initial, sequences, fixed = args
-    c = Call(outer.sizes)
+    c = OpCall(outer.sizes)
     rows, fakes = [as_node(c, x) for x in sequences], list(leaves(fake))
     metas = [Meta(x.meta["val"], c.sizes) for x in body.graph.find_nodes(op="placeholder")[: len(initial) + len(rows)]]
     stacked = [Meta(x, c.sizes) for x in fakes[len(initial) :]]
@@ -224,9 +223,9 @@ def _over_rows(outer: Interpreter, call: PreGradNode, args: Sequence[Any], fake:
     return results_of(c, mapped(lambda x: from_node(c, next(final).node, x), fake), fake)
 
 
-def _functionalized(outer: Interpreter, op: Any, kwargs: dict[str, Any], fake: Any, by_base: bool) -> Any:
+def _functionalized(outer: Scope, op: Any, kwargs: dict[str, Any], fake: Any, by_base: bool) -> Any:
     """A mutating operator that an earlier functionalisation wrapped: it runs on copies, which are further results."""
-    c = Call(outer.sizes)
+    c = OpCall(outer.sizes)
     written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
     if by_base:
         bases = kwargs.pop("_all_bases")
@@ -243,15 +242,15 @@ def _functionalized(outer: Interpreter, op: Any, kwargs: dict[str, Any], fake: A
     own = own[0] if len(own) == 1 else own
     try:
         result = call_op(outer.sizes, op, (), kwargs, own)
-    except Missing:
-        if not outer.journal.allow_fallback:
+    except NoLowering:
+        if not outer.log.allow_fallback:
             raise
         result = call_back(outer.sizes, op, (), kwargs, own)
     return [*(result if len(op._schema.returns) > 1 else [result]), *copies]
 
 
 def call_higher_order(
-    outer: Interpreter, call: PreGradNode, name: str, args: Sequence[Any], kwargs: dict[str, Any], fake: Any
+    outer: Scope, call: PreGradNode, name: str, args: Sequence[Any], kwargs: dict[str, Any], fake: Any
 ) -> Any:
     match name:
         case "cond":

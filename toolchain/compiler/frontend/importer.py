@@ -12,27 +12,34 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from toolchain.compiler.export.lost_state_scan import refuse_lost_state
-from toolchain.compiler.frontend import guards, signature
+from toolchain.compiler.export.state.source_check import refuse_lost_state
+from toolchain.compiler.frontend import signature
 from toolchain.compiler.frontend.core.functionalize import Ref, Reindex, stored, stored_data
-from toolchain.compiler.frontend.core.op_builder import Call
-from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES
-from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Sizes, Symbolic, Symbols, dense_order
+from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.op_builder import OpCall
+from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, expression_node
+from toolchain.compiler.frontend.core.symbols import SizeEnv, Symbolic, SymbolTable
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conformed
-from toolchain.compiler.frontend.eager_strides import corrected_values
-from toolchain.compiler.frontend.export_notes import notes_of
-from toolchain.compiler.frontend.interpreter import Interpreter, is_read
-from toolchain.compiler.frontend.journal import Journal, place
-from toolchain.compiler.frontend.module_paths import ModulePaths
-from toolchain.compiler.frontend.size_bounds import find_ceilings
-from toolchain.compiler.frontend.torch_internals import TRACING_LOCK, private, set_private
+from toolchain.compiler.frontend.import_log import ImportLog
+from toolchain.compiler.frontend.interpreter import interpret, is_read
+from toolchain.compiler.frontend.pre_grad import place
+from toolchain.compiler.frontend.scope import Scope
+from toolchain.compiler.frontend.sizes.guards import check_guards
+from toolchain.compiler.frontend.sizes.incidental_guards import incidental
+from toolchain.compiler.frontend.sizes.input_symbols import bind_symbols
+from toolchain.compiler.frontend.sizes.upper_bounds import find_upper_bounds
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.program import Port, Program, Signature
 from toolchain.compiler.ir.sym import Shape
+from toolchain.compiler.pytorch.eager_strides import corrected_values
+from toolchain.compiler.pytorch.export_notes import notes_of
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, dense_order
+from toolchain.compiler.pytorch.internals import TRACING_LOCK, private, set_private
+from toolchain.compiler.pytorch.module_paths import ModulePaths
 from toolchain.errors import BuildError, UnsupportedError
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -46,7 +53,7 @@ def _stored_strides(meta: Meta, strides: Shape) -> Shape:
     return (*(2 * stride for stride in strides), 1) if meta.is_complex else strides
 
 
-def _require_plain(name: str, fake: torch.Tensor, sizes: Sizes) -> None:
+def _require_plain(name: str, fake: torch.Tensor, sizes: SizeEnv) -> None:
     try:
         Meta(fake, sizes)
     except Refusal as refusal:
@@ -58,9 +65,9 @@ class _Importer:
         """The weights in each of the `pooled` storages become views of one tensor, and so see each other change."""
         self.exported, self.pooled = exported, pooled
         self.builder = Builder()
-        self.sizes = Sizes(self.builder, Symbols(), exported.range_constraints)
-        self.sizes.symbols.ceilings = find_ceilings(exported.graph_module, exported.range_constraints)
-        self.journal = Journal(allow_fallback, ModulePaths(exported), corrected=corrected_values(exported.graph_module))
+        self.sizes = SizeEnv(self.builder, SymbolTable(expression_node), exported.range_constraints)
+        self.sizes.symbols.upper_bounds = find_upper_bounds(exported.graph_module, exported.range_constraints)
+        self.log = ImportLog(allow_fallback, ModulePaths(exported), corrected=corrected_values(exported.graph_module))
         self.placeholders = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
         self.operands: dict[str, Any] = {}
         self.inputs: list[tuple[Node, Port, Any]] = []
@@ -92,7 +99,7 @@ class _Importer:
         fake = placeholder.meta["val"]
         if isinstance(fake, SYMBOLIC):
             node = self.builder.input(name, NUMBER_TYPES[fake.node.pytype], (), ())
-            c = Call(self.sizes)
+            c = OpCall(self.sizes)
             c.origins = tuple(user.name for user in placeholder.users if user.op == "call_function")[:1]
             if not c.origins and self.sizes.is_new(fake.node.expr):  # at most returned, so any value will do
                 self.sizes.scalars[fake.node.expr] = (node, ())
@@ -107,7 +114,7 @@ class _Importer:
         return self.inputs[-1][2]
 
     def read_inputs(self, arguments: Sequence[signature.Argument]) -> None:
-        guards.bind_symbols(self.exported, self.sizes, arguments)
+        bind_symbols(self.exported, self.sizes, arguments)
         names = {argument.placeholder: argument.name for argument in arguments}
         for spec in self.exported.graph_signature.input_specs:
             key = spec.arg.name
@@ -124,21 +131,21 @@ class _Importer:
             else:
                 variable = isinstance(fake, (torch.Tensor, *SYMBOLIC))
                 self.operands[key] = self._input(names[key], self.placeholders[key]) if variable else fake
-        self.journal.incidental = guards.incidental(self.exported)
-        guards.check_guards(self.exported, Call(self.sizes), arguments, self.journal.incidental)
+        self.log.incidental = incidental(self.exported)
+        check_guards(self.exported, OpCall(self.sizes), arguments, self.log.incidental)
 
     def apply_mutations(self, results: Sequence[Any]) -> list[Any]:
         """A program that is already functional returns its writes. Gives the results that are the user's."""
         specs = self.exported.graph_signature
         targets = {s.target or s.arg.name: self.operands[s.arg.name] for s in specs.input_specs}
-        outputs, writes = [], self.journal.assignments
+        outputs, writes = [], self.log.assignments
         for spec, result in zip(specs.output_specs, results, strict=True):
             self.builder.origins = (spec.arg.name,)
-            c = Call(self.sizes)
+            c = OpCall(self.sizes)
             if spec.kind is OutputKind.USER_OUTPUT:
                 if isinstance(result, Ref):  # its value now, before the writes below
                     whole = spec.arg.name in self.placeholders and not result.reindexing
-                    result = Ref.fresh(result.cell.value if whole else result.read(c), result.meta)
+                    result = Ref.fresh(result.storage.value if whole else result.read(c), result.meta)
                 outputs.append(result)
             elif spec.kind.name.endswith("_MUTATION"):
                 writes.append((c, targets[str(spec.target)], result.read(c)))
@@ -163,7 +170,7 @@ class _Importer:
             if isinstance(result, Ref | Symbolic):
                 origins = () if spec.arg.name in self.placeholders else (spec.arg.name,)
                 self.builder.origins = origins
-                node = self._copied(as_node(Call(self.sizes), result), origins)
+                node = self._copied(as_node(OpCall(self.sizes), result), origins)
                 if isinstance(result, Ref):
                     meta = result.meta
                     found.append((g.Output(node, _stored_strides(meta, meta.strides)), _port(name, meta, meta.strides)))
@@ -176,7 +183,7 @@ class _Importer:
         holders: dict[int, list[tuple[str, bool]]] = defaultdict(list)
         for node, ref, tensor in self.weights.values():
             assert isinstance(node.op, g.Constant)
-            holders[tensor.untyped_storage().data_ptr()].append((node.op.data.name, ref.cell.value is not node))
+            holders[tensor.untyped_storage().data_ptr()].append((node.op.data.name, ref.storage.value is not node))
         found = {}
         for storage, weights in holders.items():
             written = next((name for name, is_written in weights if is_written), None)
@@ -188,12 +195,18 @@ class _Importer:
         """The buffers and the tensor attributes that the program reads and never writes."""
         specs = (s for s in self.exported.graph_signature.input_specs if s.kind in _WEIGHTS[1:])
         read = (s for s in specs if is_read(self.placeholders[s.arg.name]))
-        return [str(s.target) for s in read if not self.operands[s.arg.name].cell.writer]
+        return [str(s.target) for s in read if not self.operands[s.arg.name].storage.writer]
 
     def updates(self) -> list[tuple[Node, Node]]:
         owners = [(node, ref) for node, _, ref in self.inputs] + [(n, ref) for n, ref, _ in self.weights.values()]
-        changed = [(node, ref.cell) for node, ref in owners if isinstance(ref, Ref) and ref.cell.value is not node]
-        return [(node, self._copied(cell.value, cell.writer)) for node, cell in changed if isinstance(cell.value, Node)]
+        changed = [
+            (node, ref.storage) for node, ref in owners if isinstance(ref, Ref) and ref.storage.value is not node
+        ]
+        return [
+            (node, self._copied(storage.value, storage.writer))
+            for node, storage in changed
+            if isinstance(storage.value, Node)
+        ]
 
 
 def _with_state(graph: Graph) -> Graph:
@@ -256,13 +269,13 @@ def import_program(exported: ExportedProgram, allow_fallback: bool = False) -> P
 
 def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[int]) -> Program:
     importer = _Importer(exported, allow_fallback, pooled)
-    journal = importer.journal
+    log = importer.log
     try:
         arguments = signature.arguments(exported)
         importer.read_inputs(arguments)
         operands = [importer.operands[name] for name in importer.placeholders]
-        results = Interpreter(journal, importer.sizes).run(exported.graph_module, operands)
-        journal.raise_certain_refusals()
+        results = Scope(interpret, log, importer.sizes).run(exported.graph_module, operands)
+        log.raise_certain_refusals()
         results = importer.apply_mutations(results)
         if shared := importer.changed_shared_storages():
             if not pooled:
@@ -272,7 +285,7 @@ def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[
                 f"it writes to {written}, whose memory {other} reads in another way: as another dtype, as complex "
                 f"numbers or negated. Keep only {written}, and take the other view of it in forward"
             )
-        refuse_lost_state(journal.nodes, importer.unchanged_state())
+        refuse_lost_state(log.nodes, importer.unchanged_state())
         outputs = importer.outputs(results, signature.output_names(exported))
         updates = importer.updates()
         positional, keywords = signature.call_trees(exported, [importer.operands[a.placeholder] for a in arguments])
@@ -281,7 +294,7 @@ def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[
         raise UnsupportedError(f"tc cannot compile this model: {refusal}") from None
     inputs = [node for node, _, _ in importer.inputs]
     graph = importer.builder.finish(inputs, [output for output, _ in outputs], updates)
-    graph = _with_state(journal.without_dead_refusals(graph))
+    graph = _with_state(log.without_dead_refusals(graph))
     updated = {node for node, _ in updates}
     ports = tuple(replace(port, mutated=node in updated) for node, port, _ in importer.inputs)
     computed = {origin for node in graph.walk() for origin in node.origins}
@@ -290,8 +303,8 @@ def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[
         signature.with_optional_ports(
             Signature(ports, tuple(port for _, port in outputs), positional, keywords, result_tree), exported
         ),
-        tuple(journal.nodes),
-        {name: fate for name, fate in journal.fates.items() if name not in computed},
+        tuple(log.nodes),
+        {name: fate for name, fate in log.fates.items() if name not in computed},
         signature.examples(arguments),
         _device(exported),
     )

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,33 +10,36 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import is_fake
 
-from toolchain.compiler.frontend import guards, higher_order, stacks
-from toolchain.compiler.frontend.core import registry
+from toolchain.compiler.frontend import higher_order, operator_table
 from toolchain.compiler.frontend.core.functionalize import Ref, stored, stored_data
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.scalars import check
-from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Meta, Sizes, Symbolic
-from toolchain.compiler.frontend.core.values import Refusal, each_part, leaves, mapped
-from toolchain.compiler.frontend.dispatch import Missing, call_op, results_of
-from toolchain.compiler.frontend.export_notes import ASSIGNMENT_NAME
+from toolchain.compiler.frontend.core.symbols import Symbolic
+from toolchain.compiler.frontend.core.values import Refusal, each_part
+from toolchain.compiler.frontend.dispatch import NoLowering, call_op, results_of
 from toolchain.compiler.frontend.fallback import call_back
-from toolchain.compiler.frontend.journal import Journal, place
-from toolchain.compiler.frontend.module_paths import has_slice
-from toolchain.compiler.frontend.size_conditions import unsimplified
+from toolchain.compiler.frontend.pre_grad import place, pre_grad_node
+from toolchain.compiler.frontend.scope import Scope
+from toolchain.compiler.frontend.sizes.conditions import unsimplified
+from toolchain.compiler.frontend.sizes.incidental_guards import is_among
 from toolchain.compiler.ir.graph import Node, Pointwise
+from toolchain.compiler.pytorch.arguments import leaves, mapped
+from toolchain.compiler.pytorch.export_notes import ASSIGNMENT_NAME
+from toolchain.compiler.pytorch.fakes import SYMBOLIC
+from toolchain.compiler.pytorch.module_paths import has_slice
 from toolchain.errors import InternalError, UnsupportedError
 from toolchain.trace.record.origins import Fate, PreGradNode
 
 
-@dataclass(frozen=True)
-class Interpreter:
-    """Lowers one FX graph into the graph that `sizes.builder` is building."""
+def interpret(scope: Scope, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
+    """Lowers one FX graph into the graph that the scope's builder is building, and returns its outputs."""
+    return _Interpreter(scope).run(module, operands)
 
-    journal: Journal
-    sizes: Sizes
-    prefix: str = ""
-    parent: PreGradNode | None = None
-    autocast: bool = False
+
+class _Interpreter:
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.log, self.sizes = scope, scope.log, scope.sizes
 
     def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
         builder = self.sizes.builder
@@ -47,10 +50,10 @@ class Interpreter:
             if node.op == "get_attr":
                 values[node] = self._attribute(node.name, operator.attrgetter(node.target)(module))
             elif node.op == "call_function":
-                record = stacks.describe(node, self.prefix + node.name, self.parent)
+                record = pre_grad_node(node, self.scope.prefix + node.name, self.scope.parent)
                 if has_slice(record.module):
-                    record = replace(record, module=self.journal.module_paths.resolve(record.module))
-                self.journal.nodes.append(record)
+                    record = replace(record, module=self.log.module_paths.resolve(record.module))
+                self.log.nodes.append(record)
                 builder.origins = (record.name,)
                 values[node] = self._attempt(node, record, args, dict(kwargs))
             elif node.op == "output":
@@ -74,15 +77,17 @@ class Interpreter:
         return stored(builder.constant(stored_data(value), name), meta)
 
     def _attempt(self, node: fx.Node, record: PreGradNode, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        fake, sizes = self.journal.value(node), self.sizes
+        fake, sizes = self.log.value(node), self.sizes
         if node.target is operator.getitem and not isinstance(args[0], _Lost):
             # This comes first because the rest looks at every argument, which is quadratic for the results of `unbind`.
-            self.journal.fates[record.name] = Fate.VIEW
+            self.log.fates[record.name] = Fate.VIEW
             return args[0][args[1]]
         if any(isinstance(x, _Lost) for x in leaves([args, kwargs])):
             return _Lost()
         start, known = len(sizes.builder.nodes), len(sizes.known)
-        cells = {x.cell: (x.cell.value, x.cell.writer) for x in leaves([args, kwargs]) if isinstance(x, Ref)}
+        storages = {
+            x.storage: (x.storage.value, x.storage.writer) for x in leaves([args, kwargs]) if isinstance(x, Ref)
+        }
         try:
             return self._call(node, record, args, kwargs)
         except Refusal as error:
@@ -92,16 +97,16 @@ class Interpreter:
         except Exception as error:
             raise InternalError(f"lowering {record.op} failed at {place(record)}: {error!r}") from error
         # Effects of the failed attempt must not stay. Its other nodes are dead, and may be cached as reads.
-        for cell, (value, writer) in cells.items():
-            cell.value, cell.writer = value, writer
+        for storage, (value, writer) in storages.items():
+            storage.value, storage.writer = value, writer
         if len(sizes.known) == known:
             sizes.builder.nodes[start:] = [n for n in sizes.builder.nodes[start:] if not higher_order.is_effect(n)]
-        if self.journal.allow_fallback and isinstance(node.target, OpOverload):
+        if self.log.allow_fallback and isinstance(node.target, OpOverload):
             try:
                 return call_back(sizes, node.target, args, kwargs, fake)
             except Refusal as error:
                 refusal = error
-        self.journal.refusals.append((record, refusal))
+        self.log.refusals.append((record, refusal))
         try:
             return self._stand_in(node, record, args)
         except Refusal:
@@ -109,7 +114,7 @@ class Interpreter:
 
     def _stand_in(self, node: fx.Node, record: PreGradNode, args: Sequence[Any]) -> Any:
         """Opaque results for a refused call, so that the import can go on and find the other refusals."""
-        c, fake, op = Call(self.sizes), self.journal.value(node), node.target
+        c, fake, op = OpCall(self.sizes), self.log.value(node), node.target
         made, known = [], len(c.sizes.symbols.examples)
 
         def opaque(x: Any) -> Any:
@@ -131,37 +136,37 @@ class Interpreter:
         if in_place and isinstance(result, Ref) and args:
             args[0].write(c, result.read(c))
             result = args[0]
-        elif aliased or registry.is_composite(op) or len(made) < len(list(leaves(fake))):
+        elif aliased or operator_table.is_composite(op) or len(made) < len(list(leaves(fake))):
             return result  # it may alias an argument or give numbers, so the graph cannot show whether it matters
-        self.journal.stand_ins[record.name] = made
+        self.log.stand_ins[record.name] = made
         return result
 
     def _call(self, node: fx.Node, record: PreGradNode, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        target, fake, fates = node.target, self.journal.value(node), self.journal.fates
+        target, fake, fates = node.target, self.log.value(node), self.log.fates
         if isinstance(target, HigherOrderOperator):
             fates[record.name] = Fate.VIEW  # holds if its subgraph is inlined
-            return higher_order.call_higher_order(self, record, target.name(), args, kwargs, fake)
+            return higher_order.call_higher_order(self.scope, record, target.name(), args, kwargs, fake)
         if target is torch.ops.aten._assert_scalar.default:
             fates[record.name] = Fate.CHECK
             return self._assert_scalar(*args)
         offset = target is torch.ops.aten.sym_storage_offset.default  # of a view that may start where the data say
         if offset and isinstance(fake, torch.SymInt) and self.sizes.is_new(fake.node.expr):
-            owner = args[0].cell.meta
+            owner = args[0].storage.meta
             self.sizes.known[fake.node.expr] = owner.sizes.size(owner.raw_offset) + args[0].offset()
         if isinstance(fake, (*SYMBOLIC, int, float)) and not _reads_data(target, args):
             fates[record.name] = Fate.SIZE
             return unsimplified(node, args, self.sizes) or Symbolic.of(fake, self.sizes)
         if not isinstance(target, OpOverload):
-            raise Missing(record.op)
-        if self.parent is None and _is_assignment(node):
+            raise NoLowering(record.op)
+        if self.scope.parent is None and _is_assignment(node):
             fates[record.name] = Fate.VIEW
             if is_read(node.all_input_nodes[0]):
                 self._assign(*args)
             return args[1]
         reshapes = torch.Tag.inplace_view in target.tags and target is not torch.ops.aten.detach_.default
-        if reshapes and self.parent is None and node.all_input_nodes[0].op == "placeholder":
+        if reshapes and self.scope.parent is None and node.all_input_nodes[0].op == "placeholder":
             raise Refusal("it changes the shape or the strides of an input or a buffer; use the form without the _")
-        if self.autocast:
+        if self.scope.autocast:
             args = self._autocast(target, args, fake)
         result = call_op(self.sizes, target, args, kwargs, fake)
         tensors = any(isinstance(x, Ref) for x in leaves(result))
@@ -169,20 +174,20 @@ class Interpreter:
         return result
 
     def _assign(self, buffer: Ref, new: Ref) -> None:
-        c, before, after = Call(self.sizes), buffer.meta, new.meta
+        c, before, after = OpCall(self.sizes), buffer.meta, new.meta
         value = new.read(c)
         converted = isinstance(value, Node) and value.op == Pointwise("cast") and value.args[0] is buffer.read(c)
         if before.example[0] != after.example[0] or (before.torch_dtype is not after.torch_dtype and not converted):
             old, now = (f"{meta.torch_dtype}{list(meta.shape)}" for meta in (before, after))
             raise Refusal(f"a buffer must keep its type and its shape, but one of {old} is assigned {now}")
-        self.journal.assignments.append((c, buffer, value))
+        self.log.assignments.append((c, buffer, value))
 
     def _assert_scalar(self, condition: Any, message: str) -> None:
         if isinstance(condition, Symbolic):
-            if guards.is_among(condition.expr, self.journal.incidental, self.sizes):
+            if is_among(condition.expr, self.log.incidental, self.sizes):
                 return
             generated = message.startswith("Runtime assertion failed")
-            check(Call(self.sizes), condition, "the model requires {}" if generated else message)
+            check(OpCall(self.sizes), condition, "the model requires {}" if generated else message)
         elif not condition:
             raise Refusal(f"it always fails: {message}")
 
@@ -192,7 +197,7 @@ class Interpreter:
         casts = any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{d}") for d in ("CPU", "CUDA"))
         if not (casts and isinstance(result, torch.Tensor) and result.is_floating_point()):
             return args
-        c = Call(self.sizes)
+        c = OpCall(self.sizes)
 
         def cast(x: Any) -> Any:
             if not isinstance(x, Ref) or x.meta.torch_dtype not in (torch.float16, torch.bfloat16, torch.float32):

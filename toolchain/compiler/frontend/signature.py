@@ -12,9 +12,10 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from toolchain.compiler.frontend.core.functionalize import Ref
-from toolchain.compiler.frontend.core.symbols import SYMBOLIC, Symbolic
+from toolchain.compiler.frontend.core.symbols import Symbolic
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.ir.program import Port, Signature, Tree
+from toolchain.compiler.pytorch.fakes import SYMBOLIC
 
 Named = tuple[tuple[str, Tree], ...]
 

@@ -20,7 +20,7 @@ from toolchain.compiler.export import patches
 from toolchain.compiler.export.examples import split_call
 from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend import signature
-from toolchain.compiler.frontend.torch_internals import TRACING_LOCK
+from toolchain.compiler.pytorch.internals import TRACING_LOCK
 from toolchain.compiler.sources.huggingface.examples import tied
 from toolchain.compiler.sources.huggingface.load import load_pretrained
 from toolchain.compiler.sources.huggingface.wrapper import Pretrained

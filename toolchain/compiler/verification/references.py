@@ -16,7 +16,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from toolchain.artifact.manifest import Manifest
-from toolchain.compiler.frontend import stacks
+from toolchain.compiler.frontend.pre_grad import pre_grad_node, target_name
 from toolchain.compiler.sources.input_specs import Example
 from toolchain.compiler.sources.load import export_example
 from toolchain.compiler.verification.eager import Eager, exact_inference
@@ -69,7 +69,7 @@ def _subgraphs(module: fx.GraphModule, node: fx.Node) -> Iterator[tuple[fx.Node,
 def _nodes(module: fx.GraphModule, path: _Path, parent: PreGradNode | None) -> Iterator[tuple[_Path, PreGradNode]]:
     for node in module.graph.nodes:
         if node.op == "call_function":
-            described = stacks.describe(node, node.name, parent)
+            described = pre_grad_node(node, node.name, parent)
             yield (*path, node), described
             for operand, body in _subgraphs(module, node):
                 yield from _nodes(body, (*path, node, operand), described)
@@ -111,7 +111,7 @@ class _Stepper(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         if node.op == "call_module":
             return None  # export's checks of the inputs
-        control = _CONTROL.get(stacks.target_name(node.target)) if node.op == "call_function" else None
+        control = _CONTROL.get(target_name(node.target)) if node.op == "call_function" else None
         if control is None:
             value = super().run_node(node)
         else:

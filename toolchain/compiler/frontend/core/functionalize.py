@@ -1,7 +1,7 @@
-"""Functionalisation. A PyTorch tensor is a storage cell seen through a chain of view steps.
+"""Functionalisation: turns views and in-place writes into a graph without mutation.
 
-Reading replays the steps on the cell's current value. Writing runs them backwards and gives the cell a new value, so
-every alias sees the change and the graph stays functional.
+A PyTorch tensor is a `Storage` seen through a chain of view steps. Reading it applies the steps to the storage's
+current value. Writing runs the steps backwards and gives the storage a new value, so that every alias sees the change.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +10,8 @@ from itertools import takewhile
 
 import torch
 
-from toolchain.compiler.frontend.core.op_builder import Call
-from toolchain.compiler.frontend.core.symbols import Meta
+from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.values import Complex, Value, each_part
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
@@ -28,7 +28,7 @@ class Reindex:
     index: Shape
     origins: tuple[str, ...]
 
-    def read(self, c: Call, parent: Value) -> Value:
+    def read(self, c: OpCall, parent: Value) -> Value:
         return each_part(lambda part: c.view(part, self.shape, self.index), parent)
 
     def inverse(self, parent: Shape) -> Shape | None:
@@ -48,8 +48,8 @@ class Reindex:
 class Recast:
     """A step that changes what the elements mean: another dtype, a part of a complex number, its conjugate."""
 
-    read: Callable[[Call, Value], Value]
-    write: Callable[[Call, Value, Value], Value]  # (call, the parent, the view's new value) -> the parent's new value
+    read: Callable[[OpCall, Value], Value]
+    write: Callable[[OpCall, Value, Value], Value]  # (call, the parent, the view's new value) -> the parent's new value
     origins: tuple[str, ...]
 
 
@@ -67,7 +67,7 @@ def steps_between(parent: Node, view: Node) -> tuple[Step, ...]:
     return tuple(reversed(steps))
 
 
-def replay(c: Call, value: Value, steps: Sequence[Step]) -> Value:
+def replay(c: OpCall, value: Value, steps: Sequence[Step]) -> Value:
     outer = c.origins
     for step in steps:
         c.origins = step.origins or outer
@@ -84,7 +84,7 @@ def composed(steps: Sequence[Reindex]) -> Shape:
     return index
 
 
-def _put(c: Call, parent: Node, steps: Sequence[Reindex], value: Node) -> Node:
+def _put(c: OpCall, parent: Node, steps: Sequence[Reindex], value: Node) -> Node:
     parents = [parent.shape, *(step.shape for step in steps[:-1])]
     inverses = [step.inverse(shape) for step, shape in zip(steps, parents)]
     if None in inverses:
@@ -94,7 +94,7 @@ def _put(c: Call, parent: Node, steps: Sequence[Reindex], value: Node) -> Node:
     return value
 
 
-def _written(c: Call, parent: Value, steps: Sequence[Step], value: Value) -> Value:
+def _written(c: OpCall, parent: Value, steps: Sequence[Step], value: Value) -> Value:
     if not steps:
         return value
     run = [step for step in takewhile(lambda step: isinstance(step, Reindex), steps) if isinstance(step, Reindex)]
@@ -107,7 +107,7 @@ def _written(c: Call, parent: Value, steps: Sequence[Step], value: Value) -> Val
 
 
 @dataclass(eq=False)
-class Cell:
+class Storage:
     """One storage. `value` holds its elements in the shape of the tensor that made it, which `meta` describes."""
 
     value: Value
@@ -118,16 +118,16 @@ class Cell:
 class Ref:
     """A tensor of the exported program."""
 
-    def __init__(self, cell: Cell, steps: tuple[Step, ...], meta: Meta, value: Value | None = None) -> None:
-        self.cell, self.steps, self.meta = cell, steps, meta
-        self._seen = None if value is None else (cell.value, value)
+    def __init__(self, storage: Storage, steps: tuple[Step, ...], meta: Meta, value: Value | None = None) -> None:
+        self.storage, self.steps, self.meta = storage, steps, meta
+        self._seen = None if value is None else (storage.value, value)
 
     @staticmethod
     def fresh(value: Value, meta: Meta) -> "Ref":
-        return Ref(Cell(value, meta), (), meta, value)
+        return Ref(Storage(value, meta), (), meta, value)
 
     def viewed(self, steps: Sequence[Step], meta: Meta, value: Value | None = None) -> "Ref":
-        return Ref(self.cell, (*self.steps, *steps), meta, value)
+        return Ref(self.storage, (*self.steps, *steps), meta, value)
 
     @property
     def reindexing(self) -> list[Reindex] | None:
@@ -135,24 +135,24 @@ class Ref:
         steps = [step for step in self.steps if isinstance(step, Reindex)]
         return steps if len(steps) == len(self.steps) else None
 
-    def read(self, c: Call) -> Value:
-        if self._seen is None or self._seen[0] is not self.cell.value:
-            self._seen = (self.cell.value, replay(c, self.cell.value, self.steps))
+    def read(self, c: OpCall) -> Value:
+        if self._seen is None or self._seen[0] is not self.storage.value:
+            self._seen = (self.storage.value, replay(c, self.storage.value, self.steps))
         return self._seen[1]
 
-    def write(self, c: Call, value: Value) -> None:
-        root, steps = self.cell.value, self.reindexing
-        self.cell.writer = c.origins
+    def write(self, c: OpCall, value: Value) -> None:
+        root, steps = self.storage.value, self.reindexing
+        self.storage.writer = c.origins
         scatters = isinstance(value, Node) and isinstance(value.op, g.Scatter)
         if steps and scatters and isinstance(root, Node) and isinstance(value, Node) and value.args[0] is self.read(c):
             # A scatter into a view is a scatter into the storage, so a cache update touches only its own rows.
             assert isinstance(value.op, g.Scatter)
             index = tuple(sym.substitute(i, shapes.bind(value.op.index)) for i in composed(steps))
             op = g.Scatter(index, value.op.mask, value.op.combine)
-            self.cell.value = c.add(op, (root, *value.args[1:]), root.dtype, root.shape)
+            self.storage.value = c.add(op, (root, *value.args[1:]), root.dtype, root.shape)
         else:
-            self.cell.value = _written(c, root, self.steps, value)
-            self._seen = (self.cell.value, value)
+            self.storage.value = _written(c, root, self.steps, value)
+            self._seen = (self.storage.value, value)
 
     def offset(self) -> sym.Sym:
         """How many elements after the storage's first this tensor begins."""
@@ -160,17 +160,17 @@ class Ref:
         if not steps:
             return 0
         start = shapes.bind([0] * len(steps[-1].shape))
-        return shapes.flatten([sym.substitute(i, start) for i in composed(steps)], self.cell.meta.strides)
+        return shapes.flatten([sym.substitute(i, start) for i in composed(steps)], self.storage.meta.strides)
 
 
-def split_pairs(c: Call, pairs: Value) -> Value:
+def split_pairs(c: OpCall, pairs: Value) -> Value:
     """A real tensor whose last dimension holds (re, im), as a complex one."""
     assert isinstance(pairs, Node)
     last = len(pairs.shape) - 1
     return Complex(c.select(pairs, last, 0), c.select(pairs, last, 1))
 
 
-def join_pairs(c: Call, value: Value) -> Node:
+def join_pairs(c: OpCall, value: Value) -> Node:
     """A value as it is stored: complex numbers gain a last dimension of 2."""
     return value if isinstance(value, Node) else c.stack([value.re, value.im], len(value.shape))
 
@@ -184,4 +184,4 @@ def stored_data(tensor: torch.Tensor) -> torch.Tensor:
 def stored(node: Node, meta: Meta) -> Ref:
     """The tensor that an input, a weight or the result of a subgraph holds."""
     steps = (Recast(split_pairs, lambda c, _, value: join_pairs(c, value), ()),) if meta.is_complex else ()
-    return Ref(Cell(node, meta), steps, meta)
+    return Ref(Storage(node, meta), steps, meta)

@@ -1,9 +1,10 @@
-"""`Call`: the builder that an operator's lowering works with."""
+"""`OpCall`: the builder that an operator's lowering works with."""
 
 from collections.abc import Sequence
 from typing import Any, cast
 
-from toolchain.compiler.frontend.core.symbols import Meta, Sizes
+from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.symbols import SizeEnv
 from toolchain.compiler.frontend.core.values import Number, Operand, Refusal, promoted
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
@@ -23,12 +24,6 @@ def wrap_dim(dim: int, rank: int) -> int:
     return dim % max(rank, 1)
 
 
-def per_dim(values: Any, count: int) -> tuple[Any, ...]:
-    """An argument such as `stride`, which may give one number for all dimensions."""
-    values = tuple(values) if isinstance(values, list | tuple) else (values,)
-    return values * count if len(values) == 1 else values
-
-
 def static(*values: Any) -> tuple[Any, ...]:
     """Arguments that must be plain numbers."""
     if any(isinstance(value, Expr | Number) for value in values):
@@ -36,14 +31,14 @@ def static(*values: Any) -> tuple[Any, ...]:
     return values
 
 
-class Call(Builder):
+class OpCall(Builder):
     """One operator call being lowered. It adds nodes to the current graph, with the call's origin.
 
     `dtype` and `shape` describe the first result as eager gives it. Whatever a lowering returns is cast to that dtype,
     so it may stay in the compute type.
     """
 
-    def __init__(self, sizes: Sizes, results: Sequence[Meta] = ()) -> None:
+    def __init__(self, sizes: SizeEnv, results: Sequence[Meta] = ()) -> None:
         self.nodes, self.origins = sizes.builder.nodes, sizes.builder.origins
         self.sizes, self.metas = sizes, results
 

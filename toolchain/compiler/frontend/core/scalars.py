@@ -6,8 +6,8 @@ from typing import Any
 
 import sympy
 
-from toolchain.compiler.frontend.core.op_builder import Call
-from toolchain.compiler.frontend.core.symbols import NoFormula, Sizes, Symbolic, is_exponential
+from toolchain.compiler.frontend.core.op_builder import OpCall
+from toolchain.compiler.frontend.core.symbols import NoFormula, SizeEnv, Symbolic, is_exponential
 from toolchain.compiler.frontend.core.values import Number, Refusal
 from toolchain.compiler.ir import scalars
 from toolchain.compiler.ir.dtypes import DType
@@ -31,7 +31,7 @@ _ROUNDED = MappingProxyType(
 )
 
 
-def _node(c: Call, expr: Any, sizes: Sizes) -> Node:
+def _node(c: OpCall, expr: Any, sizes: SizeEnv) -> Node:
     kind = type(expr).__name__
     if expr in sizes.scalars:
         return sizes.scalars[expr][0]
@@ -71,18 +71,18 @@ def _node(c: Call, expr: Any, sizes: Sizes) -> Node:
     return c.pointwise(name, *args)
 
 
-def rounded_node(sizes: Sizes, expr: Any) -> Node:
-    return _node(Call(sizes), expr, sizes)
+def expression_node(sizes: SizeEnv, expr: Any) -> Node:
+    return _node(OpCall(sizes), expr, sizes)
 
 
-def scalar_node(c: Call, value: Symbolic | int | float) -> Node:
+def scalar_node(c: OpCall, value: Symbolic | int | float) -> Node:
     """The number as a 0-d bool, int64 or float64 tensor."""
     if not isinstance(value, Symbolic):
         return c.full(value, NUMBER_TYPES[type(value)])
     return c.cast(_node(c, value.expr, value.sizes), NUMBER_TYPES[value.kind])
 
 
-def as_operand(c: Call, value: Symbolic) -> Sym | Number:
+def as_operand(c: OpCall, value: Symbolic) -> Sym | Number:
     """A formula of sizes where there is one. Anything else stays on the device, so that nothing waits for it."""
     if value.kind is int and not value.sizes.needs_data(value.expr):
         try:
@@ -92,7 +92,7 @@ def as_operand(c: Call, value: Symbolic) -> Sym | Number:
     return Number(scalar_node(c, value))
 
 
-def readable(expr: Any, sizes: Sizes) -> str:
+def readable(expr: Any, sizes: SizeEnv) -> str:
     """A condition on export's symbols, in the names that the user gave them."""
     if isinstance(expr, sympy.Rel):
         return f"{readable(expr.lhs, sizes)} {expr.rel_op} {readable(expr.rhs, sizes)}"
@@ -111,7 +111,7 @@ def rules_out_one(condition: Any) -> bool:
     return isinstance(condition, sympy.StrictLessThan | sympy.StrictGreaterThan) and condition.lts == 1
 
 
-def check(c: Call, condition: Symbolic, message: str) -> None:
+def check(c: OpCall, condition: Symbolic, message: str) -> None:
     """A run-time check of a symbolic condition. `{}` in the message stands for the condition."""
     expr, sizes = condition.expr, condition.sizes
     try:

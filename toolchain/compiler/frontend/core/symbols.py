@@ -3,34 +3,32 @@
 import keyword
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, cast
 
 import sympy
-import torch
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import bound_sympy
 
-from toolchain.compiler.frontend.core.values import Refusal, part_dtype
+from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Expr, Shape, Sym
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, TYPICAL_SIZE
+from toolchain.compiler.pytorch.size_ranges import limits
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _TAKEN_IN_C = (
     "auto|bool|case|char|const|default|delete|do|double|enum|extern|float|goto|inline|int|long|max|min|new|operator|"
     "private|public|register|short|signed|sizeof|static|struct|switch|template|this|typedef|union|unsigned|using|void|"
     "volatile"
 )
-TYPICAL_SIZE = 3  # stands for a size that depends on the data, wherever layouts are compared by example
 
 
 class NoFormula(Refusal):
@@ -47,14 +45,16 @@ class _MessagePrinter(PythonPrinter):
         return name if name.isidentifier() else f"({name})"
 
 
-class Symbols:
+class SymbolTable:
     """The program's size symbols, with the value that each had in the example."""
 
-    def __init__(self) -> None:
+    def __init__(self, compute_in_graph: Callable[["SizeEnv", sympy.Expr], Node]) -> None:
+        """`compute_in_graph` builds the nodes that compute a size for which the integer algebra has no formula."""
+        self.compute_in_graph = compute_in_graph
         self.examples: dict[str, int] = {}
         self.from_data: set[str] = set()
         self.chosen: set[str] = set()  # those that a branch sets, and that so are bounded as its results are
-        self.ceilings: dict[
+        self.upper_bounds: dict[
             Any, list[Any]
         ] = {}  # for export's symbols, the formulas that the model checks them against
 
@@ -91,25 +91,19 @@ def _grows_with(extent: Sym, atom: sym.Atom) -> bool:
     return math.isinf(sym.bounds(sym.substitute(extent, others))[1])
 
 
-def limits(value_range: Any) -> tuple[float, float]:
-    lo, hi = value_range.lower, value_range.upper
-    finite = [isinstance(x, sympy.Integer) and abs(x) < 2**62 for x in (lo, hi)]
-    return int(lo) if finite[0] else -math.inf, int(hi) if finite[1] else math.inf
-
-
 @dataclass
-class Sizes:
+class SizeEnv:
     """What the symbols of one shape environment mean in one graph."""
 
     builder: Builder
-    symbols: Symbols
+    symbols: SymbolTable
     ranges: Mapping[Any, Any]
     known: dict[Any, Sym] = field(default_factory=dict)
     scalars: dict[Any, tuple[Node, tuple[str, ...]]] = field(default_factory=dict)  # item() results, with origins
 
-    def nested(self, builder: Builder) -> "Sizes":
+    def nested(self, builder: Builder) -> "SizeEnv":
         """The meanings inside a subgraph, whose own symbols do not leak out."""
-        return Sizes(builder, self.symbols, self.ranges, dict(self.known), dict(self.scalars))
+        return SizeEnv(builder, self.symbols, self.ranges, dict(self.known), dict(self.scalars))
 
     def is_new(self, expr: Any) -> bool:
         return isinstance(expr, sympy.Symbol) and expr not in self.known and expr not in self.scalars
@@ -129,9 +123,9 @@ class Sizes:
     def range(self, symbol: Any) -> tuple[float, float]:
         return limits(self.ranges[symbol]) if symbol in self.ranges else (-math.inf, math.inf)
 
-    def ceiling(self, symbol: Any) -> Sym | None:
+    def upper_bound(self, symbol: Any) -> Sym | None:
         """What the model's checks say that `symbol` does not exceed, in sizes that are known by now."""
-        for top in self.symbols.ceilings.get(symbol, ()):
+        for top in self.symbols.upper_bounds.get(symbol, ()):
             with suppress(NoFormula):
                 if top.free_symbols <= self.known.keys():
                     return self.convert(top)
@@ -164,7 +158,7 @@ class Sizes:
         node, origins = self.scalars[symbol]
         if node.dtype.is_float:
             raise NoFormula("a size is computed from a floating-point value in a tensor")
-        most = self.ceiling(symbol)
+        most = self.upper_bound(symbol)
         outer, self.builder.origins = self.builder.origins, origins or self.builder.origins
         size = self._size_from(self.builder.cast(node, DType.I64), "count", *self.range(symbol), most)
         self.builder.origins = outer
@@ -182,9 +176,7 @@ class Sizes:
 
     def _computed(self, expr: Any) -> Sym:
         """A size that is rounded from floating point, such as `int(0.7 * n)`: a kernel computes it as Python would."""
-        from toolchain.compiler.frontend.core.scalars import rounded_node  # that module builds on this one
-
-        node = rounded_node(self, expr)
+        node = self.symbols.compute_in_graph(self, expr)
         lo, hi = limits(bound_sympy(expr, {s: self.ranges[s] for s in expr.free_symbols if s in self.ranges}))
         most = None
         with suppress(NoFormula):  # near fractions give a bound that follows the inputs' actual sizes
@@ -300,66 +292,11 @@ class Symbolic:
 
     expr: Any
     kind: type
-    sizes: Sizes
+    sizes: SizeEnv
 
     @staticmethod
-    def of(value: Any, sizes: Sizes) -> "Symbolic | int | float":
+    def of(value: Any, sizes: SizeEnv) -> "Symbolic | int | float":
         if not isinstance(value, SYMBOLIC):
             return value
         expr, kind = value.node.expr, value.node.pytype
         return Symbolic(expr, kind, sizes) if expr.free_symbols else kind(expr)
-
-
-def dense_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
-    """The dimensions from outermost to innermost, if the layout has neither gaps nor overlaps."""
-    order = sorted(range(len(shape)), key=lambda d: (-strides[d], shape[d] == 1))
-    dense = shapes.dense_strides(shape, order)
-    return order if all(n == 1 or a == b for n, a, b in zip(shape, strides, dense)) else None
-
-
-class Meta:
-    """A tensor's type and layout as eager PyTorch has them. Sizes are converted when they are first asked for."""
-
-    def __init__(self, fake: torch.Tensor, sizes: Sizes) -> None:
-        if fake.layout is not torch.strided or fake.is_nested:
-            raise Refusal("sparse and nested tensors are not supported")
-        self.torch_dtype, self.dtype, self.sizes = fake.dtype, part_dtype(fake.dtype), sizes
-        self.device, self.is_lazy = fake.device.type, fake.is_conj() or fake.is_neg()
-        self.raw_shape, self.raw_strides, self.raw_offset = tuple(fake.shape), fake.stride(), fake.storage_offset()
-
-    @property
-    def is_complex(self) -> bool:
-        return self.torch_dtype.is_complex
-
-    @cached_property
-    def shape(self) -> Shape:
-        shape = tuple(map(self.sizes.size, self.raw_shape))
-        self.sizes.symbols.require_bounded(shape)
-        return shape
-
-    @property
-    def stored_shape(self) -> Shape:
-        """Across the boundary of a graph, a complex tensor is a real one with a last dimension of 2."""
-        return (*self.shape, 2) if self.is_complex else self.shape
-
-    @cached_property
-    def example(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The shape and the strides in the example."""
-        return tuple(map(self.sizes.example, self.raw_shape)), tuple(map(self.sizes.example, self.raw_strides))
-
-    @cached_property
-    def strides(self) -> Shape:
-        if not any(isinstance(x, SYMBOLIC) for x in (*self.raw_shape, *self.raw_strides)):
-            return self.raw_strides
-        order = dense_order(*self.example)
-        if order is None:
-            try:
-                return tuple(map(self.sizes.size, self.raw_strides))
-            except NoFormula:  # a view of an input whose own strides are symbols
-                order = sorted(range(len(self.shape)), key=lambda d: -self.example[1][d])
-        return shapes.dense_strides(self.shape, order)
-
-    def with_dtype(self, dtype: torch.dtype) -> "Meta":
-        other = copy(self)
-        other.torch_dtype, other.dtype = dtype, part_dtype(dtype)
-        return other

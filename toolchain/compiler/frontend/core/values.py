@@ -1,8 +1,8 @@
 """What flows between operator lowerings, and PyTorch's rules for its types."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -27,7 +27,8 @@ class Complex:
         return self.re.shape
 
 
-class Number(NamedTuple):
+@dataclass(frozen=True)
+class Number:
     """A Python number that is known only at run time, held in a 0-d node. It promotes as a number, not as a tensor."""
 
     node: Node
@@ -42,23 +43,6 @@ def each_part(function: Callable[..., Node], *values: Any) -> Value:
     if isinstance(values[0], Complex):
         return Complex(function(*(v.re for v in values)), function(*(v.im for v in values)))
     return function(*values)
-
-
-def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`function` over the leaves of an operator's arguments or results."""
-    if isinstance(tree, list | tuple) and not isinstance(tree, Number):
-        return [mapped(function, item) for item in tree]
-    if isinstance(tree, dict):
-        return {key: mapped(function, item) for key, item in tree.items()}
-    return function(tree)
-
-
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, list | tuple | dict) and not isinstance(tree, Number):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(item)
-    else:
-        yield tree
 
 
 def part_dtype(dtype: torch.dtype) -> DType:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Number, Operand
 from toolchain.compiler.ir.dtypes import DType
@@ -12,25 +12,25 @@ ops = Table()
 
 
 @ops.lower("_assert_async")
-def assert_async(c: Call, x: Node, message: str = "an assertion failed") -> None:
+def assert_async(c: OpCall, x: Node, message: str = "an assertion failed") -> None:
     c.ensure(c.cast(x, DType.BOOL), message)
 
 
 @ops.lower("_assert_scalar")
-def assert_scalar(c: Call, x: Operand, message: str) -> None:
+def assert_scalar(c: OpCall, x: Operand, message: str) -> None:
     c.ensure(c.tensor(x, DType.BOOL), message)
 
 
 @ops.alias("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size")
-def settled_by_export(c: Call, *_: Any, **__: Any) -> None:
+def settled_by_export(c: OpCall, *_: Any, **__: Any) -> None:
     """Types cannot change after export, and a number's range is checked where the number is made."""
 
 
 @ops.lower("item _local_scalar_dense")
-def item(c: Call, x: Node) -> Number:
+def item(c: OpCall, x: Node) -> Number:
     return Number(c.reshape(x, ()))
 
 
 @ops.lower("is_nonzero")
-def is_nonzero(c: Call, x: Node) -> Number:
+def is_nonzero(c: OpCall, x: Node) -> Number:
     return item(c, c.cast(x, DType.BOOL))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Complex
 from toolchain.compiler.frontend.ops import complex_numbers as arithmetic
@@ -17,7 +17,7 @@ Parts = tuple[Term, Term]
 Function = Callable[[Term, Term], Parts]  # of the real and the imaginary part
 
 
-def _parts(c: Call, z: Any) -> Parts:
+def _parts(c: OpCall, z: Any) -> Parts:
     z = arithmetic.pair(c, z, c.dtype)
     return Term(c, z.re), Term(c, z.im)
 
@@ -159,7 +159,7 @@ ops.decompose("cumprod")(_in_polar_form(torch.cumprod, torch.cumsum))
 
 
 @ops.complex("pow")
-def power(c: Call, base: Any, exponent: Any) -> Complex:
+def power(c: OpCall, base: Any, exponent: Any) -> Complex:
     z, w = _parts(c, base), _parts(c, exponent)
     if isinstance(exponent, int | float) and exponent in (1, 2, 3):
         result = z if exponent == 1 else _times(z, z) if exponent == 2 else _times(_times(z, z), z)

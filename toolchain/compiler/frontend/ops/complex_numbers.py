@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from toolchain.compiler.frontend.core.functionalize import Recast, Ref, join_pairs, split_pairs
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Complex, Value, each_part, promoted
 from toolchain.compiler.frontend.ops import creation, elementwise, indexing, products, reductions
@@ -15,20 +15,20 @@ from toolchain.compiler.ir.graph import Node
 ops = Table()
 
 
-def _recast(c: Call, x: Ref, read: Callable[..., Value], write: Callable[..., Value]) -> Ref:
+def _recast(c: OpCall, x: Ref, read: Callable[..., Value], write: Callable[..., Value]) -> Ref:
     return x.viewed([Recast(read, write, c.origins)], c.metas[0])
 
 
-def _negated(c: Call, x: Node) -> Node:
+def _negated(c: OpCall, x: Node) -> Node:
     return c.cast(c.pointwise("neg", c.widen(x, x.dtype)), x.dtype)
 
 
-def _conjugate(c: Call, z: Any) -> Value:
+def _conjugate(c: OpCall, z: Any) -> Value:
     return Complex(z.re, _negated(c, z.im)) if isinstance(z, Complex) else z
 
 
 @ops.alias("real")
-def real(c: Call, x: Ref) -> Ref:
+def real(c: OpCall, x: Ref) -> Ref:
     return _recast(c, x, lambda c, z: z.re, lambda c, z, re: Complex(re, z.im)) if x.meta.is_complex else x
 
 
@@ -40,28 +40,28 @@ ops.alias("conj_physical _conj_physical")(lambda c, x: _conjugate(c, x.read(c)))
 
 
 @ops.alias("_neg_view")
-def negative_view(c: Call, x: Ref) -> Ref:
-    def negate(c: Call, *values: Value) -> Value:
+def negative_view(c: OpCall, x: Ref) -> Ref:
+    def negate(c: OpCall, *values: Value) -> Value:
         return each_part(lambda part: _negated(c, part), values[-1])
 
     return _recast(c, x, negate, negate)
 
 
-def pair(c: Call, x: Any, dtype: DType) -> Complex:
+def pair(c: OpCall, x: Any, dtype: DType) -> Complex:
     """A tensor or a number, real or complex, as two nodes in the compute type of `dtype`."""
     re, im = (x.re, x.im) if isinstance(x, Complex) else (x.real, x.imag) if isinstance(x, complex) else (x, 0)
     return Complex(c.widen(re, dtype), c.widen(im, dtype))
 
 
-def _pairs(c: Call, *operands: Any) -> list[Complex]:
+def _pairs(c: OpCall, *operands: Any) -> list[Complex]:
     return [pair(c, x, promoted(*operands)) for x in operands]
 
 
-def _whole(c: Call, re: Node, im: Node) -> Complex:
+def _whole(c: OpCall, re: Node, im: Node) -> Complex:
     return Complex(c.expand(re, c.shape), c.expand(im, c.shape))
 
 
-def product(c: Call, a: Complex, b: Complex, times: Callable[[Node, Node], Node]) -> Complex:
+def product(c: OpCall, a: Complex, b: Complex, times: Callable[[Node, Node], Node]) -> Complex:
     return Complex(c.minus(times(a.re, b.re), times(a.im, b.im)), c.plus(times(a.re, b.im), times(a.im, b.re)))
 
 
@@ -69,12 +69,12 @@ ops.complex("complex")(_whole)
 
 
 @ops.complex("polar")
-def polar(c: Call, length: Any, angle: Node) -> Complex:
+def polar(c: OpCall, length: Any, angle: Node) -> Complex:
     return Complex(*(c.times(c.widen(length), c.pointwise(name, c.widen(angle))) for name in ("cos", "sin")))
 
 
 def _additive(name: str, swapped: bool = False) -> Callable[..., Complex]:
-    def lower(c: Call, a: Any, b: Any, alpha: Any = 1) -> Complex:
+    def lower(c: OpCall, a: Any, b: Any, alpha: Any = 1) -> Complex:
         x, y = _pairs(c, b, a) if swapped else _pairs(c, a, b)
         y = y if alpha == 1 else product(c, y, pair(c, alpha, y.re.dtype), c.times)
         return _whole(c, c.pointwise(name, x.re, y.re), c.pointwise(name, x.im, y.im))
@@ -88,13 +88,13 @@ ops.complex("rsub")(_additive("sub", swapped=True))
 
 
 @ops.complex("mul")
-def multiply(c: Call, a: Any, b: Any) -> Complex:
+def multiply(c: OpCall, a: Any, b: Any) -> Complex:
     x, y = _pairs(c, a, b)
     return product(c, x, y, c.times)
 
 
 @ops.complex("div.Tensor div.Scalar true_divide")
-def divide(c: Call, a: Any, b: Any) -> Complex:
+def divide(c: OpCall, a: Any, b: Any) -> Complex:
     """Both sides are scaled by the divisor's larger part, so that squaring it cannot overflow."""
     x, y = _pairs(c, a, b)
     scale = c.pointwise("maximum", c.pointwise("abs", y.re), c.pointwise("abs", y.im))
@@ -108,27 +108,27 @@ ops.complex("reciprocal")(lambda c, z: divide(c, 1, z))
 
 
 @ops.complex("abs")
-def absolute(c: Call, z: Complex) -> Node:
+def absolute(c: OpCall, z: Complex) -> Node:
     return c.pointwise("hypot", c.widen(z.re), c.widen(z.im))
 
 
 @ops.complex("angle")
-def angle(c: Call, z: Complex) -> Node:
+def angle(c: OpCall, z: Complex) -> Node:
     return c.pointwise("atan2", c.widen(z.im), c.widen(z.re))
 
 
 @ops.lower("angle")
-def real_angle(c: Call, x: Node) -> Node:
+def real_angle(c: OpCall, x: Node) -> Node:
     x = c.widen(x)
     return c.where(c.compare("ne", x, x), x, c.where(c.compare("lt", x, 0), c.full(math.pi, x.dtype), 0))
 
 
-def _nonzero(c: Call, x: Value) -> Node:
+def _nonzero(c: OpCall, x: Value) -> Node:
     return x if isinstance(x, Node) else c.pointwise("or", c.cast(x.re, DType.BOOL), c.cast(x.im, DType.BOOL))
 
 
 def _equality(name: str, join: str) -> Callable[..., Node]:
-    def lower(c: Call, a: Any, b: Any) -> Node:
+    def lower(c: OpCall, a: Any, b: Any) -> Node:
         x, y = _pairs(c, a, b)
         return c.pointwise(join, c.compare(name, x.re, y.re), c.compare(name, x.im, y.im))
 
@@ -141,7 +141,7 @@ ops.complex("isnan")(lambda c, z: _equality("ne", "or")(c, z, z))
 
 
 @ops.complex("where.self where.ScalarSelf where.ScalarOther where.Scalar")
-def where(c: Call, test: Node, a: Any, b: Any) -> Complex:
+def where(c: OpCall, test: Node, a: Any, b: Any) -> Complex:
     x, y = _pairs(c, a, b)
     return _whole(c, c.where(test, x.re, y.re), c.where(test, x.im, y.im))
 
@@ -150,12 +150,12 @@ ops.complex("masked_fill")(lambda c, x, mask, value: where(c, mask, value, x))
 
 
 @ops.complex("matmul mm bmm mv dot")
-def matmul(c: Call, a: Complex, b: Complex) -> Complex:
+def matmul(c: OpCall, a: Complex, b: Complex) -> Complex:
     return product(c, a, b, lambda x, y: products.matmul(c, x, y))
 
 
 @ops.complex("constant_pad_nd")
-def constant_pad(c: Call, z: Complex, amounts: Any, value: Any) -> Complex:
+def constant_pad(c: OpCall, z: Complex, amounts: Any, value: Any) -> Complex:
     parts = ((z.re, complex(value).real), (z.im, complex(value).imag))
     return Complex(*(creation.constant_pad(c, part, amounts, fill) for part, fill in parts))
 
@@ -172,7 +172,7 @@ ops.complex("linalg_vector_norm")(lambda c, z, *rest: reductions.vector_norm(c, 
 
 
 def _moments(root: bool, with_mean: bool) -> Callable[..., Any]:
-    def lower(c: Call, z: Complex, dims: Any, **options: Any) -> Any:
+    def lower(c: OpCall, z: Complex, dims: Any, **options: Any) -> Any:
         (a, re), (b, im) = (reductions.moments(False, True)(c, part, dims, **options) for part in (z.re, z.im))
         spread = c.pointwise("sqrt", c.plus(a, b)) if root else c.plus(a, b)
         return (spread, Complex(re, im)) if with_mean else spread
@@ -187,7 +187,7 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 def _partwise(real: Callable[..., Node]) -> Callable[..., Complex]:
     """For an operator that puts its last argument, a tensor or a number, into places of its first."""
 
-    def lower(c: Call, z: Complex, dim: int, index: Node, source: Any) -> Complex:
+    def lower(c: OpCall, z: Complex, dim: int, index: Node, source: Any) -> Complex:
         new = pair(c, source, c.dtype)
         return Complex(real(c, z.re, dim, index, new.re), real(c, z.im, dim, index, new.im))
 
@@ -198,19 +198,19 @@ ops.complex("scatter.src scatter.value")(_partwise(indexing.scatter))
 ops.complex("index_fill")(_partwise(indexing.index_fill))
 
 
-def _with_bias(c: Call, z: Complex, bias: Any, place: Callable[[Node], Node] = lambda part: part) -> Complex:
+def _with_bias(c: OpCall, z: Complex, bias: Any, place: Callable[[Node], Node] = lambda part: part) -> Complex:
     if bias is None:
         return z
     return Complex(c.plus(z.re, place(c.widen(bias.re))), c.plus(z.im, place(c.widen(bias.im))))
 
 
 @ops.complex("linear")
-def linear(c: Call, x: Complex, weight: Complex, bias: Any) -> Complex:
+def linear(c: OpCall, x: Complex, weight: Complex, bias: Any) -> Complex:
     return _with_bias(c, product(c, x, weight, lambda a, b: products.linear(c, a, b, None)), bias)
 
 
 def _convolving(real: Callable[..., Node]) -> Callable[..., Complex]:
-    def lower(c: Call, x: Complex, weight: Complex, bias: Any, *rest: Any) -> Complex:
+    def lower(c: OpCall, x: Complex, weight: Complex, bias: Any, *rest: Any) -> Complex:
         result = product(c, x, weight, lambda a, b: real(c, a, b, None, *rest))
         return _with_bias(c, result, bias, lambda part: c.along(part, 0, len(weight.shape) - 1))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from toolchain.compiler.frontend.core.functionalize import Ref
-from toolchain.compiler.frontend.core.op_builder import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Complex, Number, Operand, Value, each_part
 from toolchain.compiler.frontend.ops import views
@@ -18,7 +18,7 @@ from toolchain.compiler.ir.sym import Expr, Sym
 ops = Table()
 
 
-def filled(c: Call, value: Any) -> Value:
+def filled(c: OpCall, value: Any) -> Value:
     """The result's shape, filled with a number or with a tensor's broadcast elements."""
     if isinstance(value, Ref):
         return each_part(lambda part: c.expand(c.cast(part, c.dtype), c.shape), views.converted(c, value.read(c)))
@@ -40,7 +40,7 @@ ops.alias("full full_like new_full fill scalar_tensor prims::fill")(lambda c, *a
 ops.alias("copy")(lambda c, x, source, non_blocking: filled(c, source))
 
 
-def _arange(c: Call, start: Operand, step: Operand) -> Node:
+def _arange(c: OpCall, start: Operand, step: Operand) -> Node:
     (position,) = shapes.axes(c.shape)
     if isinstance(start, int | Expr) and isinstance(step, int | Expr):
         return c.iota(start + step * position, c.shape)
@@ -53,7 +53,7 @@ ops.lower("arange.start arange.start_step")(lambda c, start, end, step=1: _arang
 ops.lower("prims::iota")(lambda c, length, *, start, step, requires_grad: _arange(c, start, step))
 
 
-def _evenly_spaced(c: Call, start: Operand, end: Operand, steps: Sym, dtype: DType) -> Node:
+def _evenly_spaced(c: OpCall, start: Operand, end: Operand, steps: Sym, dtype: DType) -> Node:
     """As in eager, the ends round to the result's type, and each half counts from its own end."""
     first, last = (c.cast(c.tensor(x, c.dtype), dtype) for x in (start, end))
     step = c.over(c.minus(last, first), sym.maximum(steps - 1, 1))
@@ -64,22 +64,22 @@ def _evenly_spaced(c: Call, start: Operand, end: Operand, steps: Sym, dtype: DTy
 
 
 @ops.lower("linspace")
-def linspace(c: Call, start: Operand, end: Operand, steps: Sym) -> Node:
+def linspace(c: OpCall, start: Operand, end: Operand, steps: Sym) -> Node:
     return _evenly_spaced(c, start, end, steps, c.dtype.compute if c.dtype.is_float else DType.F64)
 
 
 @ops.lower("logspace")
-def logspace(c: Call, start: Operand, end: Operand, steps: Sym, base: Operand) -> Node:
+def logspace(c: OpCall, start: Operand, end: Operand, steps: Sym, base: Operand) -> Node:
     return c.pointwise("pow", base, _evenly_spaced(c, start, end, steps, DType.F64))
 
 
 @ops.lower("eye")
-def eye(c: Call, *_: Sym) -> Node:
+def eye(c: OpCall, *_: Sym) -> Node:
     return c.iota(sym.eq(*shapes.axes(c.shape)), c.shape)
 
 
 def _triangle(keep: Callable[[Sym, Sym], Sym]) -> Callable[..., Node]:
-    def lower(c: Call, x: Node, diagonal: Sym) -> Node:
+    def lower(c: OpCall, x: Node, diagonal: Sym) -> Node:
         point = shapes.axes(x.shape)
         return c.view(x, x.shape, point, keep(point[-1] - point[-2], diagonal))
 
@@ -91,24 +91,24 @@ ops.linear("triu")(_triangle(lambda offset, diagonal: sym.le(diagonal, offset)))
 
 
 @ops.linear("cat concat concatenate prims::cat")
-def cat(c: Call, parts: Sequence[Node], dim: int) -> Node:
+def cat(c: OpCall, parts: Sequence[Node], dim: int) -> Node:
     kept = [c.cast(part, c.dtype) for part in parts if len(part.shape) == len(c.shape)]  # the rest are of shape [0]
     return c.concat(kept, wrap_dim(dim, len(c.shape)))
 
 
 @ops.linear("stack")
-def stack(c: Call, parts: Sequence[Node], dim: int) -> Node:
+def stack(c: OpCall, parts: Sequence[Node], dim: int) -> Node:
     return c.stack([c.cast(part, c.dtype) for part in parts], wrap_dim(dim, len(c.shape)))
 
 
 @ops.linear("flip prims::rev")
-def flip(c: Call, x: Node, dims: Sequence[int]) -> Node:
+def flip(c: OpCall, x: Node, dims: Sequence[int]) -> Node:
     flipped = {wrap_dim(d, len(x.shape)) for d in dims}
     return c.view(x, x.shape, [x.shape[d] - 1 - i if d in flipped else i for d, i in enumerate(shapes.axes(x.shape))])
 
 
 @ops.linear("roll")
-def roll(c: Call, x: Node, shifts: Sequence[Sym], dims: Sequence[int]) -> Node:
+def roll(c: OpCall, x: Node, shifts: Sequence[Sym], dims: Sequence[int]) -> Node:
     if 0 in x.shape or not x.shape:
         return x
     if not dims:
@@ -120,13 +120,13 @@ def roll(c: Call, x: Node, shifts: Sequence[Sym], dims: Sequence[int]) -> Node:
 
 
 @ops.linear("repeat")
-def repeat(c: Call, x: Node, _: Sequence[Sym]) -> Node:
+def repeat(c: OpCall, x: Node, _: Sequence[Sym]) -> Node:
     point = shapes.axes(c.shape)[len(c.shape) - len(x.shape) :]
     return c.view(x, c.shape, [0 if extent == 0 else i % extent for i, extent in zip(point, x.shape)])
 
 
 @ops.linear("repeat_interleave.self_int")
-def repeat_interleave(c: Call, x: Node, repeats: Sym, dim: int | None, *, output_size: Sym | None) -> Node:
+def repeat_interleave(c: OpCall, x: Node, repeats: Sym, dim: int | None, *, output_size: Sym | None) -> Node:
     if dim is None or not x.shape:
         x, dim = c.reshape(x, [sym.product(x.shape)]), 0
     dim, point = wrap_dim(dim, len(x.shape)), shapes.axes(c.shape)
@@ -139,7 +139,7 @@ def _leading(x: Node, amounts: Sequence[Sym]) -> list[Sym]:
 
 
 @ops.lower("constant_pad_nd")
-def constant_pad(c: Call, x: Node, amounts: Sequence[Sym], value: Operand) -> Node:
+def constant_pad(c: OpCall, x: Node, amounts: Sequence[Sym], value: Operand) -> Node:
     before = _leading(x, amounts)
     if isinstance(value, int | float):
         return c.pad(x, before, c.shape, value)
@@ -147,7 +147,7 @@ def constant_pad(c: Call, x: Node, amounts: Sequence[Sym], value: Operand) -> No
     return c.where(inside, c.pad(x, before, c.shape), value)
 
 
-def _edge_pad(c: Call, x: Node, amounts: Sequence[Sym], mode: str) -> Node:
+def _edge_pad(c: OpCall, x: Node, amounts: Sequence[Sym], mode: str) -> Node:
     index = []
     for i, before, extent, total in zip(shapes.axes(c.shape), _leading(x, amounts), x.shape, c.shape):
         position, last, after = i - before, extent - 1, total - extent - before
@@ -169,7 +169,7 @@ ops.linear("replication_pad1d replication_pad2d replication_pad3d")(lambda c, x,
 
 
 @ops.lower("pad")
-def pad(c: Call, x: Node, amounts: Sequence[Sym], mode: str, value: float | Number | None) -> Any:
+def pad(c: OpCall, x: Node, amounts: Sequence[Sym], mode: str, value: float | Number | None) -> Any:
     if mode == "constant":
         return constant_pad(c, x, amounts, 0 if value is None else value)
     crops = mode == "circular" and not all(map(sym.proves_nonneg, amounts))

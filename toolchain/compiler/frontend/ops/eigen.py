@@ -5,7 +5,7 @@ Singular and eigenvectors are refused: their signs are arbitrary, so they could 
 
 import torch
 
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand
 from toolchain.compiler.frontend.ops.factorizations import identity, precise
@@ -50,7 +50,7 @@ def _orthogonalized(a: Term, *companions: Term) -> list[Term]:
     return while_any(c, lambda done, moved, *_: moved & (done < _MOST_SWEEPS), sweep, *start, a, *companions)[2:]
 
 
-def _finite(c: Call, a: Term) -> Term:
+def _finite(c: OpCall, a: Term) -> Term:
     c.ensure((a - a).equals(0).node, "the matrix must not contain infinities or NaNs")
     return a
 
@@ -61,7 +61,7 @@ def _singular_values(a: Term, descending: bool) -> Term:
     return norms.take(-1, Term(a.c, a.c.argsort(norms.node, len(norms.shape) - 1, descending)))
 
 
-def _symmetric(c: Call, x: Node, triangle: str) -> Term:
+def _symmetric(c: OpCall, x: Node, triangle: str) -> Term:
     a = precise(c, x if triangle.upper() == "L" else c.transpose(x))
     return (a.positions(-2) >= a.positions(-1)).where(a, a.transposed())
 
@@ -71,7 +71,7 @@ def _is_wide(x: Node) -> bool:
 
 
 @ops.lower("linalg_svdvals")
-def singular_values(c: Call, x: Node, *, driver: str | None) -> Node:
+def singular_values(c: OpCall, x: Node, *, driver: str | None) -> Node:
     if 0 in x.shape:
         return c.full(0, c.dtype, c.shape)
     values = _singular_values(_finite(c, precise(c, c.transpose(x) if _is_wide(x) else x)), descending=True)
@@ -79,7 +79,7 @@ def singular_values(c: Call, x: Node, *, driver: str | None) -> Node:
 
 
 @ops.lower("linalg_eigvalsh")
-def eigenvalues(c: Call, x: Node, triangle: str) -> Node:
+def eigenvalues(c: OpCall, x: Node, triangle: str) -> Node:
     """Once a matrix is shifted to have no negative eigenvalue, its eigenvalues are its singular values."""
     if 0 in x.shape:
         return c.full(0, c.dtype, c.shape)
@@ -90,7 +90,7 @@ def eigenvalues(c: Call, x: Node, triangle: str) -> Node:
 
 
 @ops.lower("linalg_pinv.atol_rtol_tensor")
-def pseudo_inverse(c: Call, x: Node, *, atol: Node | None, rtol: Node | None, hermitian: bool) -> Node:
+def pseudo_inverse(c: OpCall, x: Node, *, atol: Node | None, rtol: Node | None, hermitian: bool) -> Node:
     if 0 in x.shape:
         return c.full(0, c.dtype, c.shape)
 
@@ -111,7 +111,7 @@ def pseudo_inverse(c: Call, x: Node, *, atol: Node | None, rtol: Node | None, he
 
 
 @ops.lower("linalg_matrix_exp")
-def matrix_exp(c: Call, x: Node) -> Node:
+def matrix_exp(c: OpCall, x: Node) -> Node:
     """Halves the matrix until a Taylor series converges quickly, and squares the sum as often."""
     if 0 in x.shape:
         return x

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand, promoted
 from toolchain.compiler.frontend.ops.support.looping import while_any
@@ -29,7 +29,7 @@ def _rounding(name: str) -> Callable[..., Node]:
 
 
 def _comparison(name: str) -> Callable[..., Node]:
-    def lower(c: Call, a: Operand, b: Operand) -> Node:
+    def lower(c: OpCall, a: Operand, b: Operand) -> Node:
         dtype = promoted(a, b)  # here a number rounds to the tensor's type too
         return c.compare(name, *(c.widen(c.tensor(x, dtype), dtype) for x in (a, b)))
 
@@ -60,7 +60,7 @@ ops.linear("neg")(_promoting("neg"))
 
 
 def _ignoring_nan(name: str) -> Callable[..., Node]:
-    def lower(c: Call, a: Node, b: Node) -> Node:
+    def lower(c: OpCall, a: Node, b: Node) -> Node:
         x, y = (Term(c, operand) for operand in c.promote(a, b))
         return x.is_nan().where(y, y.is_nan().where(x, x.apply(name, y))).node
 
@@ -72,7 +72,7 @@ ops.lower("fmin")(_ignoring_nan("minimum"))
 
 
 @ops.lower("frexp")
-def frexp(c: Call, given: Node) -> list[Node]:
+def frexp(c: OpCall, given: Node) -> list[Node]:
     x = Term(c, c.cast(given, DType.F64))
     subnormal = abs(x) < 2.0**-1022
     bits = Term(c, c.bitcast(subnormal.where(x * 2.0**64, x).node, DType.I64))
@@ -83,7 +83,7 @@ def frexp(c: Call, given: Node) -> list[Node]:
 
 
 @ops.lower("gcd")
-def gcd(c: Call, a: Node, b: Node) -> Node:
+def gcd(c: OpCall, a: Node, b: Node) -> Node:
     def step(x: Term, y: Term) -> list[Term]:
         return [y.equals(0).where(x, y), x.apply("fmod", y)]
 
@@ -92,7 +92,7 @@ def gcd(c: Call, a: Node, b: Node) -> Node:
 
 
 @ops.lower("nextafter")
-def nextafter(c: Call, a: Node, b: Node) -> Node:
+def nextafter(c: OpCall, a: Node, b: Node) -> Node:
     x, y = c.promote(a, b)
     if not c.dtype.is_half:
         return c.pointwise("nextafter", x, y)
@@ -105,7 +105,7 @@ def nextafter(c: Call, a: Node, b: Node) -> Node:
 
 
 @ops.lower("round.decimals")
-def round_decimals(c: Call, x: Node, *, decimals: int) -> Node:
+def round_decimals(c: OpCall, x: Node, *, decimals: int) -> Node:
     if not x.dtype.is_float:
         return x
     up, down = (c.times, c.over) if decimals >= 0 else (c.over, c.times)
@@ -113,12 +113,12 @@ def round_decimals(c: Call, x: Node, *, decimals: int) -> Node:
 
 
 @ops.lower("abs")
-def absolute(c: Call, x: Node) -> Node:
+def absolute(c: OpCall, x: Node) -> Node:
     return x if x.dtype is DType.BOOL else c.pointwise("abs", c.widen(x))
 
 
 @ops.lower("sign sgn")
-def sign(c: Call, x: Node) -> Node:
+def sign(c: OpCall, x: Node) -> Node:
     if x.dtype is DType.BOOL:
         return x
     x = c.widen(x)
@@ -126,29 +126,29 @@ def sign(c: Call, x: Node) -> Node:
 
 
 @ops.lower("signbit")
-def signbit(c: Call, x: Node) -> Node:
+def signbit(c: OpCall, x: Node) -> Node:
     x = c.widen(x, x.dtype)
     return c.compare("lt", c.pointwise("copysign", 1, x) if x.dtype.is_float else x, 0)
 
 
 @ops.lower("isnan")
-def isnan(c: Call, x: Node) -> Node:
+def isnan(c: OpCall, x: Node) -> Node:
     return c.compare("ne", *[c.widen(x, x.dtype)] * 2)
 
 
 @ops.lower("isinf")
-def isinf(c: Call, x: Node) -> Node:
+def isinf(c: OpCall, x: Node) -> Node:
     if not x.dtype.is_float:
         return c.full(False, DType.BOOL, x.shape)
     return c.compare("eq", c.pointwise("abs", c.widen(x, x.dtype)), math.inf)
 
 
 @ops.lower("reciprocal")
-def reciprocal(c: Call, x: Node) -> Node:
+def reciprocal(c: OpCall, x: Node) -> Node:
     return c.over(1, c.widen(x))
 
 
-def _narrowed(c: Call, *operands: Operand, on_cuda: bool = False) -> list[Operand]:
+def _narrowed(c: OpCall, *operands: Operand, on_cuda: bool = False) -> list[Operand]:
     """Some of eager's kernels round a number to the result's 16 bits before they use it. Its CUDA kernels seldom do."""
     rounds = c.dtype.is_half and (on_cuda or c.metas[0].device == "cpu")
 
@@ -159,7 +159,7 @@ def _narrowed(c: Call, *operands: Operand, on_cuda: bool = False) -> list[Operan
 
 
 @ops.lower("add")
-def add(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Node:
+def add(c: OpCall, a: Operand, b: Operand, alpha: Operand = 1) -> Node:
     x, y = c.promote(*_narrowed(c, a, b))
     if x.dtype is DType.BOOL:
         return c.pointwise("or", x, y if alpha == 1 else c.pointwise("and", y, alpha))
@@ -167,23 +167,23 @@ def add(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Node:
 
 
 @ops.lower("sub")
-def subtract(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Node:
+def subtract(c: OpCall, a: Operand, b: Operand, alpha: Operand = 1) -> Node:
     x, y = c.promote(*_narrowed(c, a, b))
     return c.minus(x, c.scaled(y, alpha))
 
 
 @ops.lower("rsub")
-def subtract_from(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Node:
+def subtract_from(c: OpCall, a: Operand, b: Operand, alpha: Operand = 1) -> Node:
     return subtract(c, b, a, alpha)
 
 
 @ops.lower("mul")
-def multiply(c: Call, a: Operand, b: Operand) -> Node:
+def multiply(c: OpCall, a: Operand, b: Operand) -> Node:
     x, y = c.promote(a, b)
     return c.pointwise("and" if x.dtype is DType.BOOL else "mul", x, y)
 
 
-def _quotient_operands(c: Call, a: Operand, b: Operand) -> list[Node]:
+def _quotient_operands(c: OpCall, a: Operand, b: Operand) -> list[Node]:
     x, y = c.promote(a, b)
     if y.dtype.is_int and not (isinstance(y.op, g.Full) and y.op.value):
         c.ensure(c.compare("ne", y, 0), "ZeroDivisionError: integer division or remainder by zero")
@@ -191,7 +191,7 @@ def _quotient_operands(c: Call, a: Operand, b: Operand) -> list[Node]:
 
 
 @ops.lower("div true_divide")
-def divide(c: Call, a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Node:
+def divide(c: OpCall, a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
         return c.over(*c.promote(a, b, to_float=True))
     x, y = _quotient_operands(c, a, b)
@@ -201,21 +201,21 @@ def divide(c: Call, a: Operand, b: Operand, *, rounding_mode: str | None = None)
 
 
 @ops.lower("floor_divide")
-def floor_divide(c: Call, a: Operand, b: Operand) -> Node:
+def floor_divide(c: OpCall, a: Operand, b: Operand) -> Node:
     return divide(c, a, b, rounding_mode="floor")
 
 
 @ops.lower("remainder")
-def remainder(c: Call, a: Operand, b: Operand) -> Node:
+def remainder(c: OpCall, a: Operand, b: Operand) -> Node:
     return c.remainder(*_quotient_operands(c, *_narrowed(c, a, b, on_cuda=True)))
 
 
 @ops.lower("fmod")
-def fmod(c: Call, a: Operand, b: Operand) -> Node:
+def fmod(c: OpCall, a: Operand, b: Operand) -> Node:
     return c.pointwise("fmod", *_quotient_operands(c, *_narrowed(c, a, b, on_cuda=True)))
 
 
-def power(c: Call, x: Node, exponent: Any) -> Node:
+def power(c: OpCall, x: Node, exponent: Any) -> Node:
     """`x` is in its compute type. Small constant powers are multiplications, as in eager."""
     if isinstance(exponent, int | float):
         if exponent in (0, 1):
@@ -231,7 +231,7 @@ def power(c: Call, x: Node, exponent: Any) -> Node:
 
 
 @ops.lower("pow")
-def pow_(c: Call, a: Operand, b: Operand) -> Node:
+def pow_(c: OpCall, a: Operand, b: Operand) -> Node:
     a, b = _narrowed(c, a, b)
     x, y = c.promote(a, b)
     if x.dtype is DType.BOOL:
@@ -240,7 +240,7 @@ def pow_(c: Call, a: Operand, b: Operand) -> Node:
 
 
 @ops.lower("clamp clip")
-def clamp(c: Call, x: Node, low: Operand | None, high: Operand | None = None) -> Node:
+def clamp(c: OpCall, x: Node, low: Operand | None, high: Operand | None = None) -> Node:
     dtype = promoted(x, *(bound for bound in (low, high) if bound is not None))
     return c.clamp(c.widen(x, dtype), *(None if bound is None else c.widen(bound, dtype) for bound in (low, high)))
 
@@ -250,32 +250,32 @@ ops.lower("clamp_max")(lambda c, x, high: clamp(c, x, None, high))
 
 
 @ops.lower("masked_fill")
-def masked_fill(c: Call, x: Node, mask: Node, value: Operand) -> Node:
+def masked_fill(c: OpCall, x: Node, mask: Node, value: Operand) -> Node:
     return c.where(mask, c.tensor(value, x.dtype), x)
 
 
 @ops.lower("where.self where.ScalarSelf where.ScalarOther where.Scalar")
-def where(c: Call, test: Node, a: Operand, b: Operand) -> Node:
+def where(c: OpCall, test: Node, a: Operand, b: Operand) -> Node:
     return c.where(c.cast(test, DType.BOOL), c.tensor(a, c.dtype), c.tensor(b, c.dtype))
 
 
 @ops.lower("relu")
-def relu(c: Call, x: Node) -> Node:
+def relu(c: OpCall, x: Node) -> Node:
     return c.clamp(c.widen(x), 0, None)
 
 
 @ops.lower("leaky_relu")
-def leaky_relu(c: Call, x: Node, slope: Operand) -> Node:
+def leaky_relu(c: OpCall, x: Node, slope: Operand) -> Node:
     x = c.widen(x)
     return c.where(c.compare("gt", x, 0), x, c.times(x, slope))
 
 
 @ops.lower("rrelu")
-def rrelu(c: Call, x: Node, lower: float, upper: float, training: bool, generator: Any) -> Any:
+def rrelu(c: OpCall, x: Node, lower: float, upper: float, training: bool, generator: Any) -> Any:
     return NotImplemented if training else leaky_relu(c, x, (lower + upper) / 2)
 
 
-def _fake_quantized(c: Call, x: Node, scale: Node, zero: Node, lowest: int, highest: int) -> Node:
+def _fake_quantized(c: OpCall, x: Node, scale: Node, zero: Node, lowest: int, highest: int) -> Node:
     """The value that `x` has after a round trip through an integer grid."""
     step, origin = Term(c, c.cast(scale, c.dtype.compute)), c.cast(zero, c.dtype.compute)
     level = ((1 / step) * c.widen(x)).apply("round") + origin
@@ -283,13 +283,13 @@ def _fake_quantized(c: Call, x: Node, scale: Node, zero: Node, lowest: int, high
 
 
 @ops.lower("fake_quantize_per_tensor_affine")
-def fake_quantize(c: Call, x: Node, scale: Operand, zero: Operand, lowest: int, highest: int) -> Node:
+def fake_quantize(c: OpCall, x: Node, scale: Operand, zero: Operand, lowest: int, highest: int) -> Node:
     step, origin = (c.reshape(c.tensor(number, DType.F32), ()) for number in (scale, zero))
     return _fake_quantized(c, x, step, origin, lowest, highest)
 
 
 @ops.lower("fake_quantize_per_channel_affine")
-def fake_quantize_channels(c: Call, x: Node, scale: Node, zero: Node, dim: int, lowest: int, highest: int) -> Any:
+def fake_quantize_channels(c: OpCall, x: Node, scale: Node, zero: Node, dim: int, lowest: int, highest: int) -> Any:
     if zero.dtype.is_float:
         return NotImplemented
     step, origin = (c.along(numbers, dim % len(x.shape), len(x.shape)) for numbers in (scale, zero))
@@ -297,13 +297,13 @@ def fake_quantize_channels(c: Call, x: Node, scale: Node, zero: Node, dim: int, 
 
 
 @ops.lower("silu")
-def silu(c: Call, x: Node) -> Node:
+def silu(c: OpCall, x: Node) -> Node:
     x = c.widen(x)
     return c.times(x, c.pointwise("sigmoid", x))
 
 
 @ops.lower("gelu")
-def gelu(c: Call, x: Node, *, approximate: str) -> Node:
+def gelu(c: OpCall, x: Node, *, approximate: str) -> Node:
     x = c.widen(x)
     if approximate == "tanh":
         scale = math.sqrt(2 / math.pi)
@@ -314,10 +314,10 @@ def gelu(c: Call, x: Node, *, approximate: str) -> Node:
 
 
 @ops.lower("hardsigmoid")
-def hardsigmoid(c: Call, x: Node) -> Node:
+def hardsigmoid(c: OpCall, x: Node) -> Node:
     return c.over(c.clamp(c.plus(c.widen(x), 3), 0, 6), 6)
 
 
 @ops.lower("hardswish")
-def hardswish(c: Call, x: Node) -> Node:
+def hardswish(c: OpCall, x: Node) -> Node:
     return c.times(c.widen(x), hardsigmoid(c, x))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand
 from toolchain.compiler.frontend.ops.ordering import bisect
@@ -16,7 +16,7 @@ from toolchain.compiler.ir.sym import Sym
 ops = Table()
 
 
-def _row_bounds(c: Call, offsets: Node) -> tuple[Term, Term]:
+def _row_bounds(c: OpCall, offsets: Node) -> tuple[Term, Term]:
     """Returns where each row starts and ends, after a check that the offsets never fall."""
     c.require(sym.le(1, offsets.shape[0]), "the offsets of a jagged tensor must not be empty")
     offsets, rows = c.cast(offsets, DType.I64), offsets.shape[0] - 1
@@ -28,7 +28,7 @@ def _row_bounds(c: Call, offsets: Node) -> tuple[Term, Term]:
 
 @ops.lower("_jagged_to_padded_dense_forward")
 def jagged_to_padded(
-    c: Call, values: Node, offsets: Sequence[Node], max_lengths: Sequence[Sym], padding: Operand
+    c: OpCall, values: Node, offsets: Sequence[Node], max_lengths: Sequence[Sym], padding: Operand
 ) -> Node:
     """A row that is longer than the maximum is cut short. Export accepts only one jagged dimension."""
     rows, length, *features = c.shape
@@ -44,7 +44,7 @@ def jagged_to_padded(
 
 
 @ops.lower("_padded_dense_to_jagged_forward")
-def padded_to_jagged(c: Call, padded: Node, offsets: Sequence[Node], total: Sym | None) -> Node:
+def padded_to_jagged(c: OpCall, padded: Node, offsets: Sequence[Node], total: Sym | None) -> Node:
     """Values before the first offset are uninitialised in eager, and 0 here."""
     rows, length, *features = padded.shape
     starts, ends = _row_bounds(c, offsets[0])

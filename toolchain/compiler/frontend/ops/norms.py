@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from toolchain.compiler.frontend.core.op_builder import Call, static, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, static, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.graph import Node
@@ -15,7 +15,7 @@ ops = Table()
 
 
 def _softmax(log: bool) -> Callable[..., Node]:
-    def lower(c: Call, x: Node, dim: int, *_: Any) -> Node:
+    def lower(c: OpCall, x: Node, dim: int, *_: Any) -> Node:
         rows = c.reshape(c.widen(x), x.shape or (1,))
         return x if 0 in x.shape else c.reshape(c.softmax(rows, wrap_dim(dim, len(x.shape)), log), x.shape)
 
@@ -26,12 +26,12 @@ ops.lower("softmax _softmax")(_softmax(log=False))
 ops.lower("log_softmax _log_softmax")(_softmax(log=True))
 
 
-def _float(c: Call, x: Node) -> Node:
+def _float(c: OpCall, x: Node) -> Node:
     """Parameters may be wider than a 16-bit result, and are not rounded to it."""
     return c.cast(x, c.dtype.compute)
 
 
-def _affine(c: Call, x: Node, weight: Node | None, bias: Node | None, channel: int | None = None) -> Node:
+def _affine(c: OpCall, x: Node, weight: Node | None, bias: Node | None, channel: int | None = None) -> Node:
     for parameter, apply in ((weight, c.times), (bias, c.plus)):
         if parameter is not None:
             parameter = _float(c, parameter)
@@ -39,13 +39,13 @@ def _affine(c: Call, x: Node, weight: Node | None, bias: Node | None, channel: i
     return x
 
 
-def _normalized(c: Call, x: Node, count: int, eps: float, centered: bool = True) -> Node:
+def _normalized(c: OpCall, x: Node, count: int, eps: float, centered: bool = True) -> Node:
     """Over the last `count` dimensions."""
     dims = range(len(x.shape) - count, len(x.shape))
     return _float(c, x) if 0 in x.shape else c.norm(_float(c, x), dims, static(eps)[0], centered)
 
 
-def _statistics(c: Call, x: Node, count: int, eps: float) -> list[Node]:
+def _statistics(c: OpCall, x: Node, count: int, eps: float) -> list[Node]:
     """The mean and the reciprocal deviation, which the `native_` variants return too."""
     x, dims = _float(c, x), range(len(x.shape) - count, len(x.shape))
     center = c.mean(x, dims)
@@ -56,37 +56,39 @@ def _statistics(c: Call, x: Node, count: int, eps: float) -> list[Node]:
 
 
 @ops.lower("layer_norm")
-def layer_norm(c: Call, x: Node, shape: Sequence[Sym], weight: Any, bias: Any, eps: float, *_: Any) -> Node:
+def layer_norm(c: OpCall, x: Node, shape: Sequence[Sym], weight: Any, bias: Any, eps: float, *_: Any) -> Node:
     return _affine(c, _normalized(c, x, len(shape), eps), weight, bias)
 
 
 @ops.lower("native_layer_norm")
-def native_layer_norm(c: Call, x: Node, shape: Sequence[Sym], weight: Any, bias: Any, eps: float) -> list[Node]:
+def native_layer_norm(c: OpCall, x: Node, shape: Sequence[Sym], weight: Any, bias: Any, eps: float) -> list[Node]:
     return [layer_norm(c, x, shape, weight, bias, eps), *_statistics(c, x, len(shape), eps)]
 
 
 @ops.lower("rms_norm")
-def rms_norm(c: Call, x: Node, shape: Sequence[Sym], weight: Node | None, eps: float | None) -> Node:
+def rms_norm(c: OpCall, x: Node, shape: Sequence[Sym], weight: Node | None, eps: float | None) -> Node:
     eps = torch.finfo(x.dtype.compute.torch).eps if eps is None else eps
     return _affine(c, _normalized(c, x, len(shape), eps, centered=False), weight, None)
 
 
-def _grouped(c: Call, x: Node, groups: Sym) -> Node:
+def _grouped(c: OpCall, x: Node, groups: Sym) -> Node:
     return c.reshape(x, (x.shape[0], groups, x.shape[1] // groups, sym.product(x.shape[2:])))
 
 
 @ops.lower("group_norm")
-def group_norm(c: Call, x: Node, groups: Sym, weight: Any, bias: Any, eps: float, *_: Any) -> Node:
+def group_norm(c: OpCall, x: Node, groups: Sym, weight: Any, bias: Any, eps: float, *_: Any) -> Node:
     return _affine(c, c.reshape(_normalized(c, _grouped(c, x, groups), 2, eps), x.shape), weight, bias, channel=1)
 
 
 @ops.lower("native_group_norm")
-def native_group_norm(c: Call, x: Node, weight: Any, bias: Any, *sizes_and_eps: Any) -> list[Node]:
+def native_group_norm(c: OpCall, x: Node, weight: Any, bias: Any, *sizes_and_eps: Any) -> list[Node]:
     *_, groups, eps = sizes_and_eps
     return [group_norm(c, x, groups, weight, bias, eps), *_statistics(c, _grouped(c, x, groups), 2, eps)]
 
 
-def _with_running_statistics(c: Call, x: Node, weight: Any, bias: Any, mean: Node, variance: Node, eps: float) -> Node:
+def _with_running_statistics(
+    c: OpCall, x: Node, weight: Any, bias: Any, mean: Node, variance: Node, eps: float
+) -> Node:
     """One scale and one shift per channel. They are constants, which later fold into a convolution."""
     scale = _affine(c, c.over(1, c.pointwise("sqrt", c.plus(_float(c, variance), eps))), weight, None)
     shift = _affine(c, c.pointwise("neg", c.times(_float(c, mean), scale)), None, bias)
@@ -94,7 +96,7 @@ def _with_running_statistics(c: Call, x: Node, weight: Any, bias: Any, mean: Nod
 
 
 @ops.lower("batch_norm")
-def batch_norm(c: Call, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Any:
+def batch_norm(c: OpCall, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Any:
     if training and mean is not None:
         return NotImplemented
     if training:
@@ -104,13 +106,13 @@ def batch_norm(c: Call, x: Node, weight: Any, bias: Any, mean: Any, variance: An
 
 
 @ops.lower("_native_batch_norm_legit_no_training")
-def batch_norm_no_training(c: Call, x: Node, weight: Any, bias: Any, mean: Node, variance: Node, *rest: Any) -> Any:
+def batch_norm_no_training(c: OpCall, x: Node, weight: Any, bias: Any, mean: Node, variance: Node, *rest: Any) -> Any:
     saved = [c.full(0, meta.dtype, meta.shape) for meta in c.metas[1:]]  # for the backward pass
     return [_with_running_statistics(c, x, weight, bias, mean, variance, rest[1]), *saved]
 
 
 @ops.lower("instance_norm")
-def instance_norm(c: Call, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, *rest: Any) -> Any:
+def instance_norm(c: OpCall, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, *rest: Any) -> Any:
     if not own:
         return _with_running_statistics(c, x, weight, bias, mean, variance, rest[1])
     if mean is not None:

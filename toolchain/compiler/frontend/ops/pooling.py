@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import Call, per_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Shape, Sym
+from toolchain.compiler.pytorch.arguments import per_dim
 
 ops = Table()
 
@@ -17,7 +18,7 @@ ops = Table()
 class _Windows:
     """Every window of a pooling operator, as a view of shape [*leading, *outputs, *taps]."""
 
-    def __init__(self, c: Call, x: Node, taps: Sequence[Sym]) -> None:
+    def __init__(self, c: OpCall, x: Node, taps: Sequence[Sym]) -> None:
         self.c, self.x, self.rank = c, x, len(taps)
         self.shape = (*c.shape, *taps)
         point, rank = shapes.axes(self.shape), self.rank
@@ -56,7 +57,7 @@ class _Windows:
         return c.pointwise("div" if total.dtype.is_float else "truncdiv", total, divisor)
 
 
-def _sliding(c: Call, x: Node, size: Shape, stride: Shape, padding: Shape, dilation: Shape) -> _Windows:
+def _sliding(c: OpCall, x: Node, size: Shape, stride: Shape, padding: Shape, dilation: Shape) -> _Windows:
     w = _Windows(c, x, size)
     w.positions = tuple(o * s + t * d - p for o, s, t, d, p in zip(w.outputs, stride, w.taps, dilation, padding))
     w.mask = sym.product(map(sym.within, w.positions, w.space))
@@ -64,7 +65,7 @@ def _sliding(c: Call, x: Node, size: Shape, stride: Shape, padding: Shape, dilat
 
 
 def _max_pool(rank: int) -> Callable[..., Any]:
-    def lower(c: Call, x: Node, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
+    def lower(c: OpCall, x: Node, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
         return _sliding(c, x, *(per_dim(v, rank) for v in (size, stride or size, padding, dilation))).largest()
 
     return lower
@@ -72,7 +73,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
 
 def _avg_pool(rank: int) -> Callable[..., Node]:
     def lower(
-        c: Call, x: Node, size: Any, stride: Any, padding: Any, _: bool, with_pad: bool, divisor: Any = None
+        c: OpCall, x: Node, size: Any, stride: Any, padding: Any, _: bool, with_pad: bool, divisor: Any = None
     ) -> Node:
         size, stride, padding = (per_dim(v, rank) for v in (size, stride or size, padding))
 
@@ -89,7 +90,7 @@ def _avg_pool(rank: int) -> Callable[..., Node]:
 
 
 def _adaptive(rank: int, average: bool) -> Callable[..., Any]:
-    def lower(c: Call, x: Node, _: Any) -> Any:
+    def lower(c: OpCall, x: Node, _: Any) -> Any:
         if 0 in c.shape:
             return c.full(0, c.dtype, c.shape) if average else [c.full(0, m.dtype, m.shape) for m in c.metas]
         pairs = list(zip(x.shape[-rank:], c.shape[-rank:]))
@@ -113,7 +114,7 @@ for _rank in (1, 2, 3):
 
 
 @ops.lower("max_unpool2d max_unpool3d")
-def max_unpool(c: Call, x: Node, places: Node, size: Sequence[Sym], *_: Any) -> Node:
+def max_unpool(c: OpCall, x: Node, places: Node, size: Sequence[Sym], *_: Any) -> Node:
     leading, area = x.shape[: -len(size)], sym.product(size)
     index = (*shapes.axes(x.shape)[: len(leading)], g.looked_up(0))
     planes = c.scatter(c.full(0, x.dtype, (*leading, area)), x, index, [c.checked(c.fit(places, x.shape), area)])

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import torch
 
-from toolchain.compiler.frontend.core.op_builder import Call, static
+from toolchain.compiler.frontend.core.op_builder import OpCall, static
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand
 from toolchain.compiler.frontend.ops.support.looping import repeated, while_any
@@ -28,7 +28,7 @@ def _even_bernoulli_numbers() -> list[float]:
     return [float(b) for b in numbers[2::2]]
 
 
-def _precise(c: Call, x: Operand) -> Term:
+def _precise(c: OpCall, x: Operand) -> Term:
     return Term(c, c.widen(x)).to(DType.F64)
 
 
@@ -79,7 +79,7 @@ ops.lower("special_zeta")(lambda c, s, q: _zeta(_precise(c, s), _precise(c, q)).
 
 
 @ops.lower("polygamma")
-def polygamma(c: Call, order: int, given: Node) -> Node:
+def polygamma(c: OpCall, order: int, given: Node) -> Node:
     x = _precise(c, given)
     if static(order) == (0,):
         return _digamma(x).node
@@ -93,7 +93,7 @@ def polygamma(c: Call, order: int, given: Node) -> Node:
 def _incomplete_gamma(upper: bool) -> Callable[..., Node]:
     """A series gives the lower part where x < a + 1, and a continued fraction the upper part elsewhere."""
 
-    def lower(c: Call, shape: Node, point: Node) -> Node:
+    def lower(c: OpCall, shape: Node, point: Node) -> Node:
         a, x = (_precise(c, t).expand(c.shape) for t in (shape, point))
         regular = (a > 0) & (x > 0) & (a < math.inf) & (x < math.inf)
         rising = x < a + 1
@@ -144,13 +144,13 @@ def _inverse_erf(x: Term, w: Term) -> Term:
 
 
 @ops.lower("erfinv")
-def erfinv(c: Call, given: Node) -> Node:
+def erfinv(c: OpCall, given: Node) -> Node:
     x = Term(c, c.widen(given))
     return _inverse_erf(x, -((1 - x) * (1 + x)).apply("log")).node
 
 
 @ops.lower("special_ndtri")
-def ndtri(c: Call, given: Node) -> Node:
+def ndtri(c: OpCall, given: Node) -> Node:
     p = Term(c, c.widen(given))
     return (math.sqrt(2) * _inverse_erf(2 * p - 1, -(4 * p * (1 - p)).apply("log"))).node
 
@@ -160,7 +160,7 @@ def _compressed_erfcx(t: torch.Tensor) -> torch.Tensor:
 
 
 @ops.lower("special_erfcx")
-def erfcx(c: Call, given: Node) -> Node:
+def erfcx(c: OpCall, given: Node) -> Node:
     x = Term(c, c.widen(given))
     t = 4 / (4 + abs(x))
     value = t * fitted(_compressed_erfcx, 0, 1, t)
@@ -170,7 +170,7 @@ def erfcx(c: Call, given: Node) -> Node:
 def _polynomial(first: Callable[[Term], Term], following: Callable[..., Term], shifted: bool) -> Callable[..., Node]:
     """`following(x, k, p[k], p[k - 1])` is p[k + 1], p[0] is 1 and p[1] is `first(x)`. Negative degrees give 0."""
 
-    def lower(c: Call, point: Operand, degree: Operand) -> Node:
+    def lower(c: OpCall, point: Operand, degree: Operand) -> Node:
         x = _precise(c, point).expand(c.shape)
         x, degrees = 2 * x - 1 if shifted else x, Term(c, c.widen(degree)).to(DType.I64)
 

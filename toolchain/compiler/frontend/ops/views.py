@@ -8,24 +8,25 @@ from typing import Any
 import torch
 
 from toolchain.compiler.frontend.core.functionalize import Recast, Ref, Reindex, steps_between
-from toolchain.compiler.frontend.core.op_builder import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
-from toolchain.compiler.frontend.core.symbols import Meta, dense_order
 from toolchain.compiler.frontend.core.values import Complex, Refusal, Value, each_part
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Shape, Sym
+from toolchain.compiler.pytorch.fakes import dense_order
 
 ops = Table()
 
 
 @ops.view("alias detach lift_fresh positive resolve_conj resolve_neg prims::view_of")
-def same(c: Call, x: Node) -> Node:
+def same(c: OpCall, x: Node) -> Node:
     return x
 
 
-def _reshaped(c: Call, x: Node, requested: Sequence[Sym] = ()) -> Node:
+def _reshaped(c: OpCall, x: Node, requested: Sequence[Sym] = ()) -> Node:
     for raw, extent in zip(c.metas[0].raw_shape, requested):
         if isinstance(raw, torch.SymInt) and not raw.node.expr.is_Atom and sym.proves_nonneg(extent):
             c.sizes.known.setdefault(raw.node.expr, extent)  # export may know the size by a clumsier formula
@@ -41,7 +42,7 @@ ops.view("unsqueeze unflatten view_as _reshape_alias prims::split_dim prims::col
 
 
 @ops.view("squeeze prims::squeeze")
-def squeeze(c: Call, x: Node, dims: Any = None) -> Node:
+def squeeze(c: OpCall, x: Node, dims: Any = None) -> Node:
     for dim in range(len(x.shape)) if dims is None or not x.shape else dims if isinstance(dims, list) else [dims]:
         if not isinstance(x.shape[dim], int):
             message = f"squeeze was exported as keeping a dimension of size {x.shape[dim]}, so that must not be 1"
@@ -61,11 +62,11 @@ def _runs(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]
     return runs
 
 
-def _same_addresses(c: Call, x: Ref) -> bool:
+def _same_addresses(c: OpCall, x: Ref) -> bool:
     return _runs(*x.meta.example) == _runs(*c.metas[0].example)
 
 
-def _view_or_copy(c: Call, x: Ref, requested: Sequence[Sym] = ()) -> Ref | Value:
+def _view_or_copy(c: OpCall, x: Ref, requested: Sequence[Sym] = ()) -> Ref | Value:
     before = x.read(c)
     after = each_part(lambda part: _reshaped(c, part, requested), before)
     if not _same_addresses(c, x):
@@ -78,14 +79,14 @@ ops.alias("reshape")(_view_or_copy)
 ops.alias("flatten reshape_as contiguous")(lambda c, x, *_: _view_or_copy(c, x))
 
 
-def converted(c: Call, value: Value) -> Value:
+def converted(c: OpCall, value: Value) -> Value:
     """`value`, ready for the cast to the result's type: a complex number is true if either part is."""
     if isinstance(value, Complex) and c.dtype is DType.BOOL:
         return c.pointwise("or", c.cast(value.re, DType.BOOL), c.cast(value.im, DType.BOOL))
     return value
 
 
-def _to(c: Call, x: Ref, copy: bool) -> Ref | Value:
+def _to(c: OpCall, x: Ref, copy: bool) -> Ref | Value:
     copy = copy or x.meta.device != c.metas[0].device
     kept = not copy and x.meta.torch_dtype is c.metas[0].torch_dtype and _same_addresses(c, x)
     return x if kept else converted(c, x.read(c))
@@ -101,17 +102,17 @@ ops.alias("_to_copy clone lift_fresh_copy prims::clone prims::convert_element_ty
 
 
 @ops.alias("dropout feature_dropout alpha_dropout feature_alpha_dropout")
-def dropout(c: Call, x: Ref, p: float, train: bool) -> Any:
+def dropout(c: OpCall, x: Ref, p: float, train: bool) -> Any:
     return NotImplemented if train and p else x
 
 
 @ops.lower("native_dropout")
-def native_dropout(c: Call, x: Node, p: float, train: bool | None) -> Any:
+def native_dropout(c: OpCall, x: Node, p: float, train: bool | None) -> Any:
     return NotImplemented if train is not False and p else (x, c.full(True, DType.BOOL, x.shape))
 
 
 @ops.view("permute prims::transpose")
-def permute(c: Call, x: Node, order: Sequence[int]) -> Node:
+def permute(c: OpCall, x: Node, order: Sequence[int]) -> Node:
     return c.permute(x, [wrap_dim(d, len(order)) for d in order])
 
 
@@ -119,17 +120,17 @@ ops.view("numpy_T")(lambda c, x: c.permute(x, range(len(x.shape))[::-1]))
 
 
 @ops.view("transpose t")
-def transpose(c: Call, x: Node, a: int = 0, b: int = -1) -> Node:
+def transpose(c: OpCall, x: Node, a: int = 0, b: int = -1) -> Node:
     return c.transpose(x, a, b) if x.shape else x
 
 
 @ops.view("expand expand_as broadcast_to")
-def expand(c: Call, x: Node, *_: Any, implicit: bool = False) -> Node:
+def expand(c: OpCall, x: Node, *_: Any, implicit: bool = False) -> Node:
     return c.expand(x, c.shape)
 
 
 @ops.view("prims::broadcast_in_dim")
-def broadcast_in_dim(c: Call, x: Node, shape: Sequence[Sym], dims: Sequence[int]) -> Node:
+def broadcast_in_dim(c: OpCall, x: Node, shape: Sequence[Sym], dims: Sequence[int]) -> Node:
     return c.expand(c.reshape(x, [x.shape[dims.index(d)] if d in dims else 1 for d in range(len(shape))]), c.shape)
 
 
@@ -144,7 +145,7 @@ def _clamped(position: Sym, extent: Sym) -> Sym:
 
 
 @ops.view("slice")
-def slice_(c: Call, x: Node, dim: int, start: Sym | None, stop: Sym | None, step: Sym) -> Node:
+def slice_(c: OpCall, x: Node, dim: int, start: Sym | None, stop: Sym | None, step: Sym) -> Node:
     dim = wrap_dim(dim, len(x.shape))
     extent = x.shape[dim]
     first, end = _clamped(0 if start is None else start, extent), extent if stop is None else _clamped(stop, extent)
@@ -162,7 +163,7 @@ def slice_(c: Call, x: Node, dim: int, start: Sym | None, stop: Sym | None, step
 
 
 @ops.view("narrow.default")
-def narrow(c: Call, x: Node, dim: int, start: Sym, length: Sym) -> Node:
+def narrow(c: OpCall, x: Node, dim: int, start: Sym, length: Sym) -> Node:
     dim = wrap_dim(dim, len(x.shape))
     first, extent = _from_end(start, x.shape[dim]), x.shape[dim]
     fits = sym.nonneg(first) * sym.nonneg(length) * sym.le(first + length, extent)
@@ -171,14 +172,14 @@ def narrow(c: Call, x: Node, dim: int, start: Sym, length: Sym) -> Node:
 
 
 @ops.view("select")
-def select(c: Call, x: Node, dim: int, index: Sym) -> Node:
+def select(c: OpCall, x: Node, dim: int, index: Sym) -> Node:
     dim = wrap_dim(dim, len(x.shape))
     extent = x.shape[dim]
     c.require(sym.within(index + extent, 2 * extent), f"index {index} is out of range for a dimension of size {extent}")
     return c.select(x, dim, _from_end(index, extent))
 
 
-def _pieces(c: Call, x: Node, dim: int) -> list[Node]:
+def _pieces(c: OpCall, x: Node, dim: int) -> list[Node]:
     dim = wrap_dim(dim, len(x.shape))
     lengths = [meta.shape[dim] for meta in c.metas]
     fits = sym.eq(sym.total(lengths), x.shape[dim]) * sym.product(map(sym.nonneg, lengths))
@@ -193,12 +194,12 @@ ops.view("split split_with_sizes chunk unsafe_split unsafe_split_with_sizes unsa
 
 
 @ops.view("unbind")
-def unbind(c: Call, x: Node, dim: int) -> list[Node]:
+def unbind(c: OpCall, x: Node, dim: int) -> list[Node]:
     return [c.select(x, wrap_dim(dim, len(x.shape)), k) for k in range(len(c.metas))]
 
 
 @ops.view("diagonal")
-def diagonal(c: Call, x: Node, offset: Sym, first: int, second: int) -> Node:
+def diagonal(c: OpCall, x: Node, offset: Sym, first: int, second: int) -> Node:
     first, second = wrap_dim(first, len(x.shape)), wrap_dim(second, len(x.shape))
     *others, along = shapes.axes(c.shape)
     placed = {first: along + sym.maximum(-offset, 0), second: along + sym.maximum(offset, 0)}
@@ -206,7 +207,7 @@ def diagonal(c: Call, x: Node, offset: Sym, first: int, second: int) -> Node:
 
 
 @ops.view("unfold")
-def unfold(c: Call, x: Node, dim: int, size: Sym, step: Sym) -> Node:
+def unfold(c: OpCall, x: Node, dim: int, size: Sym, step: Sym) -> Node:
     if not x.shape:
         return c.view(x, c.shape, ())
     dim = wrap_dim(dim, len(x.shape))
@@ -235,9 +236,9 @@ def _between_gaps(owner: Meta, start: Sym, shape: Shape, strides: Sequence[Sym])
     return tuple(index)
 
 
-def _strided_as_other_type(c: Call, x: Ref, strides: Sequence[Sym], offset: Sym | None) -> Ref:
+def _strided_as_other_type(c: OpCall, x: Ref, strides: Sequence[Sym], offset: Sym | None) -> Ref:
     """A strided view of the whole storage, lined up and read as elements of the type of `x`."""
-    owner, new, root = x.cell.meta, x.meta, x.cell.value
+    owner, new, root = x.storage.meta, x.meta, x.storage.value
     order = dense_order(*owner.example)
     if order is None or owner.is_lazy or new.is_lazy or new.sizes.ranges is not owner.sizes.ranges:
         raise Refusal("as_strided of a reinterpreted tensor needs a storage with no gaps and no pending conjugation")
@@ -255,13 +256,13 @@ def _strided_as_other_type(c: Call, x: Ref, strides: Sequence[Sym], offset: Sym 
         _recast(c, owner, (count,), new, (length,)),
         Reindex(c.shape, (start + shapes.flatten(shapes.axes(c.shape), strides),), c.origins),
     )
-    return Ref(x.cell, steps, c.metas[0])
+    return Ref(x.storage, steps, c.metas[0])
 
 
 @ops.alias("as_strided prims::as_strided")
-def as_strided(c: Call, x: Ref, shape: Sequence[Sym], strides: Sequence[Sym], offset: Sym | None) -> Ref:
+def as_strided(c: OpCall, x: Ref, shape: Sequence[Sym], strides: Sequence[Sym], offset: Sym | None) -> Ref:
     """Addresses are counted in the storage, so the view is taken of the tensor that owns it."""
-    owner = x.cell.meta
+    owner = x.storage.meta
     order = dense_order(*owner.example)
     if x.reindexing is None or x.meta.torch_dtype is not owner.torch_dtype:
         return _strided_as_other_type(c, x, strides, offset)
@@ -269,18 +270,18 @@ def as_strided(c: Call, x: Ref, shape: Sequence[Sym], strides: Sequence[Sym], of
     start = x.offset() if offset is None else offset - (owner.sizes.size(owner.raw_offset) if own else 0)
     if order is None:
         index = _between_gaps(owner, start, c.shape, strides)
-        return Ref(x.cell, (Reindex(c.shape, index, c.origins),), c.metas[0])
+        return Ref(x.storage, (Reindex(c.shape, index, c.origins),), c.metas[0])
     fits = sym.nonneg(start) * sym.le(start + shapes.span(c.shape, strides), sym.product(owner.shape))
     c.require(1 if 0 in c.shape else fits, "as_strided reaches outside the tensor that it was given")
     digits = shapes.unflatten(start + shapes.flatten(shapes.axes(c.shape), strides), [owner.shape[d] for d in order])
     index = tuple(digits[order.index(d)] for d in range(len(order)))
-    return Ref(x.cell, (Reindex(c.shape, index, c.origins),), c.metas[0])
+    return Ref(x.storage, (Reindex(c.shape, index, c.origins),), c.metas[0])
 
 
 @ops.alias("resize_.default resize_as_.default")
-def resize(c: Call, x: Ref, *_: Any) -> Ref | Value:
+def resize(c: OpCall, x: Ref, *_: Any) -> Ref | Value:
     """The storage from the tensor's first element on. What lies past its end is uninitialised in eager, and 0 here."""
-    owner, start = x.cell.meta, x.offset()
+    owner, start = x.storage.meta, x.offset()
     if x.meta.shape == c.shape:
         return x.viewed((), c.metas[0])
     stored = sym.product(owner.shape)
@@ -302,7 +303,7 @@ def _bits(size: int) -> DType:
     return {1: DType.U8, 2: DType.I16, 4: DType.I32, 8: DType.I64}[size]
 
 
-def reinterpreted(c: Call, x: Node, dtype: DType) -> Node:
+def reinterpreted(c: OpCall, x: Node, dtype: DType) -> Node:
     """The same little-endian bytes as elements of `dtype`. A change of width changes the last dimension."""
     if x.dtype is dtype:
         return x
@@ -330,7 +331,7 @@ def reinterpreted(c: Call, x: Node, dtype: DType) -> Node:
     return c.bitcast(whole, dtype)
 
 
-def _as_dtype(c: Call, value: Value, dtype: DType, is_complex: bool, rank: int) -> Value:
+def _as_dtype(c: OpCall, value: Value, dtype: DType, is_complex: bool, rank: int) -> Value:
     if isinstance(value, Complex):
         pairs = c.stack([value.re, value.im], len(value.shape))
         value = c.reshape(pairs, (*value.shape[:-1], 2 * sym.product(value.shape[-1:])))
@@ -341,8 +342,8 @@ def _as_dtype(c: Call, value: Value, dtype: DType, is_complex: bool, rank: int) 
     return each_part(lambda part: part if rank else c.reshape(part, ()), value)
 
 
-def _recast(c: Call, old: Meta, old_shape: Shape, new: Meta, new_shape: Shape) -> Recast:
-    def seen_as(c: Call, value: Value, meta: Meta, shape: Shape) -> Value:
+def _recast(c: OpCall, old: Meta, old_shape: Shape, new: Meta, new_shape: Shape) -> Recast:
+    def seen_as(c: OpCall, value: Value, meta: Meta, shape: Shape) -> Value:
         return each_part(lambda part: c.fit(part, shape), _as_dtype(c, value, meta.dtype, meta.is_complex, len(shape)))
 
     return Recast(
@@ -353,7 +354,7 @@ def _recast(c: Call, old: Meta, old_shape: Shape, new: Meta, new_shape: Shape) -
 
 
 @ops.alias("view.dtype prims::view_of_dtype")
-def view_dtype(c: Call, x: Ref, _: torch.dtype) -> Ref:
+def view_dtype(c: OpCall, x: Ref, _: torch.dtype) -> Ref:
     old, new = x.meta, c.metas[0]
     if new.torch_dtype.itemsize > old.torch_dtype.itemsize:
         ratio = new.torch_dtype.itemsize // old.torch_dtype.itemsize

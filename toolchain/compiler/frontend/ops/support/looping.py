@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.dtypes import DType
@@ -37,7 +37,7 @@ class _Traced(NamedTuple):
         return Graph(tuple(new.values()), inputs, tuple(g.Output(new[x]) for x in self.results))
 
 
-def _trace(c: Call, function: Body, carried: Sequence[Term]) -> _Traced:
+def _trace(c: OpCall, function: Body, carried: Sequence[Term]) -> _Traced:
     outer, c.nodes = c.nodes, []
     try:
         inputs = [_input(k, x.node) for k, x in enumerate(carried)]
@@ -47,7 +47,7 @@ def _trace(c: Call, function: Body, carried: Sequence[Term]) -> _Traced:
         c.nodes = outer
 
 
-def while_any(c: Call, unfinished: Callable[..., Term], body: Body, *carried: Term) -> list[Term]:
+def while_any(c: OpCall, unfinished: Callable[..., Term], body: Body, *carried: Term) -> list[Term]:
     """Replaces `carried` by `body(*carried)` while any element of `unfinished(*carried)` is true.
 
     Both functions may read terms from outside the loop.
@@ -59,7 +59,7 @@ def while_any(c: Call, unfinished: Callable[..., Term], body: Body, *carried: Te
     return [Term(c, x) for x in c.results(op, *(x.node for x in carried), *fixed)]
 
 
-def repeated(c: Call, count: Sym | Term, body: Body, *carried: Term, unroll: int = 1) -> list[Term]:
+def repeated(c: OpCall, count: Sym | Term, body: Body, *carried: Term, unroll: int = 1) -> list[Term]:
     """`count` trips of `body(step, *carried)`, where `step` is a 0-d int64. Up to `unroll` trips need no loop."""
     if isinstance(count, int) and count <= unroll:
         for step in range(count):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from toolchain.compiler.frontend.core.op_builder import Call, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, wrap_dim
 from toolchain.compiler.frontend.core.values import Operand
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.dtypes import DType
@@ -24,7 +24,7 @@ def _plain(x: Other) -> Operand:
 class Term:
     """A node, and the call that it is being built for. Numbers and sizes take the type of the term beside them."""
 
-    c: Call
+    c: OpCall
     node: Node
 
     @property
@@ -132,6 +132,6 @@ class Term:
         return self.apply("not")
 
 
-def counting(c: Call, count: Sym, dtype: DType = DType.I64) -> Term:
+def counting(c: OpCall, count: Sym, dtype: DType = DType.I64) -> Term:
     """0, 1, ..., `count` - 1."""
     return Term(c, c.iota(shapes.axes([count])[0], [count])).to(dtype)

@@ -1,38 +1,14 @@
-"""The record of each pre-grad node: its text, its module and its source stack."""
+"""Makes the provenance record of each node of the exported graph: its text, its module and its source stack."""
 
-import linecache
-import os
-import re
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils._dtype_abbrs import dtype_abbrs
 
-from toolchain.compiler.frontend.module_paths import recorded_module
+from toolchain.compiler.pytorch.module_paths import recorded_module
+from toolchain.compiler.pytorch.stacks import is_pytorchs, parse_stack
 from toolchain.trace.record.origins import Frame, PreGradNode
-
-_FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<function>[^\n]*)(?:\n {4}(?P<text>[^\n]*))?')
-
-
-def is_pytorchs(file: str) -> bool:
-    return file.startswith(os.path.dirname(torch.__file__) + os.sep)
-
-
-@lru_cache(maxsize=4096)
-def parse_stack(text: str) -> tuple[Frame, ...]:
-    """The frames of a formatted traceback, without those of generated code."""
-    return tuple(
-        Frame(
-            m["file"],
-            int(m["line"]),
-            m["function"],
-            (m["text"] or linecache.getline(m["file"], int(m["line"]))).strip(),
-        )
-        for m in _FRAME.finditer(text)
-        if "<eval_with_key>" not in m["file"]
-    )
 
 
 def _stack(node: fx.Node) -> tuple[Frame, ...]:
@@ -53,7 +29,7 @@ def target_name(target: Any) -> str:
     return f"{(getattr(target, '__module__', '') or '').lstrip('_')}.{getattr(target, '__name__', target)}"
 
 
-def describe(node: fx.Node, name: str, parent: PreGradNode | None) -> PreGradNode:
+def pre_grad_node(node: fx.Node, name: str, parent: PreGradNode | None) -> PreGradNode:
     """`parent` is the call whose subgraph holds `node`. It stands in where export recorded nothing."""
     neighbours = (node, *node.all_input_nodes, *node.users)
     stack = _stack(node) or (parent.stack if parent else next(filter(None, map(_stack, neighbours)), ()))
@@ -64,3 +40,10 @@ def describe(node: fx.Node, name: str, parent: PreGradNode | None) -> PreGradNod
         path = kind = ""
     arguments = ", ".join([*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())])
     return PreGradNode(name, target_name(node.target), arguments, _type(node.meta.get("val")), stack, path, kind)
+
+
+def place(node: PreGradNode) -> str:
+    outside: list[Frame] = [frame for frame in node.stack if not is_pytorchs(frame.file)] or list(node.stack)
+    if not outside:
+        return f"a call of {node.op} for which export recorded no line"
+    return f"{outside[-1].file}:{outside[-1].line} in {outside[-1].function}: {outside[-1].text}"

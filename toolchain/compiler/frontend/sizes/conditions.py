@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import fx
 
-from toolchain.compiler.frontend.core.symbols import NoFormula, Sizes, Symbolic
+from toolchain.compiler.frontend.core.symbols import NoFormula, SizeEnv, Symbolic
 
 _COMPARISONS: Mapping[object, type[sympy.Rel]] = MappingProxyType(
     {
@@ -38,7 +38,7 @@ def _recorded(argument: object) -> sympy.Basic:
     return value.node.expr if isinstance(value, torch.SymBool | torch.SymInt) else sympy.sympify(value)
 
 
-def _comparison(node: fx.Node, operands: Sequence[sympy.Basic], sizes: Sizes) -> Symbolic | None:
+def _comparison(node: fx.Node, operands: Sequence[sympy.Basic], sizes: SizeEnv) -> Symbolic | None:
     symbols = set().union(*(operand.free_symbols for operand in operands))
     if _recorded(node).free_symbols or not all(operand.is_integer for operand in operands):
         return None
@@ -52,7 +52,7 @@ def _comparison(node: fx.Node, operands: Sequence[sympy.Basic], sizes: Sizes) ->
     return None if is_constant else Symbolic(condition, bool, sizes)
 
 
-def unsimplified(node: fx.Node, args: Sequence[object], sizes: Sizes) -> Symbolic | None:
+def unsimplified(node: fx.Node, args: Sequence[object], sizes: SizeEnv) -> Symbolic | None:
     """Returns the true value of a node that computes a condition, or None if the recorded value will do."""
     if node.target in _COMPARISONS:
         return _comparison(node, list(map(_expression, args)), sizes)

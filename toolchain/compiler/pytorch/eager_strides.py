@@ -17,8 +17,8 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
-from toolchain.compiler.frontend.core.symbols import SYMBOLIC, TYPICAL_SIZE, dense_order
-from toolchain.compiler.frontend.core.values import leaves, mapped
+from toolchain.compiler.pytorch.arguments import leaves, mapped
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, TYPICAL_SIZE, dense_order
 
 _MOST_ELEMENTS = 2**26  # of a tensor that is made for a trial
 # These would take long to try, and their shape rules are those that PyTorch's own compilers rely on.

@@ -10,8 +10,8 @@ import linecache
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from toolchain.compiler.frontend.core.values import Refusal
-from toolchain.compiler.frontend.stacks import is_pytorchs
+from toolchain.compiler.pytorch.stacks import is_pytorchs
+from toolchain.errors import UnsupportedError
 from toolchain.trace.record.origins import Frame, PreGradNode
 
 _CONVERSIONS = ("to", "type", "type_as", "detach", "contiguous", "clone", "float", "double", "half", "bfloat16", "cuda")
@@ -77,8 +77,9 @@ def refuse_lost_state(nodes: Sequence[PreGradNode], unchanged: Collection[str]) 
             continue
         for name, line in _assigned(file, found):
             if name in names:
-                raise Refusal(
-                    f"it assigns to self.{name} at {file}:{line} ({linecache.getline(file, line).strip()}), but export "
-                    "has left that out, so each call would start from the same value. Make the tensor a buffer with "
-                    f"register_buffer, and write to it in place: self.{name}.copy_(...)"
+                raise UnsupportedError(
+                    f"tc cannot compile this model: it assigns to self.{name} at {file}:{line} "
+                    f"({linecache.getline(file, line).strip()}), but export has left that out, so each call would "
+                    "start from the same value. Make the tensor a buffer with register_buffer, and write to it in "
+                    f"place: self.{name}.copy_(...)"
                 )

@@ -18,10 +18,10 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from toolchain.compiler.export import patches
-from toolchain.compiler.export.lost_state_check import BufferName, Trials
-from toolchain.compiler.export.module_snapshot import Change, Snapshot
-from toolchain.compiler.frontend.core.symbols import SYMBOLIC
-from toolchain.compiler.frontend.export_notes import ASSIGNMENT_NAME
+from toolchain.compiler.export.state.eager_check import BufferName, Trials
+from toolchain.compiler.export.state.module_snapshot import Change, Snapshot
+from toolchain.compiler.pytorch.export_notes import ASSIGNMENT_NAME
+from toolchain.compiler.pytorch.fakes import SYMBOLIC
 from toolchain.errors import UnsupportedError
 
 _CALLS, _LONGEST_QUEUE = 3, 16  # a value may have to pass through a queue before it shows

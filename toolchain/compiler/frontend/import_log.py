@@ -4,23 +4,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from toolchain.compiler.frontend import stacks
 from toolchain.compiler.frontend.core.functionalize import Ref
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import RANDOM
 from toolchain.compiler.frontend.core.values import Refusal, Value
-from toolchain.compiler.frontend.dispatch import Missing
-from toolchain.compiler.frontend.module_paths import ModulePaths
+from toolchain.compiler.frontend.dispatch import NoLowering
+from toolchain.compiler.frontend.pre_grad import place
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.pytorch.module_paths import ModulePaths
 from toolchain.errors import UnsupportedError
-from toolchain.trace.record.origins import Fate, Frame, PreGradNode
+from toolchain.trace.record.origins import Fate, PreGradNode
 
 _PLACES_SHOWN = 5
 
 
 @dataclass
-class Journal:
+class ImportLog:
     """What one import has seen, across all subgraphs."""
 
     allow_fallback: bool
@@ -29,7 +29,7 @@ class Journal:
     corrected: Mapping[Any, Any] = field(default_factory=dict)  # see `layouts.corrected_values`
     nodes: list[PreGradNode] = field(default_factory=list)
     fates: dict[str, Fate] = field(default_factory=dict)  # what a node is if its lowering added nothing to the graph
-    assignments: list[tuple[Call, Ref, Value]] = field(default_factory=list)  # writes that wait for the outputs
+    assignments: list[tuple[OpCall, Ref, Value]] = field(default_factory=list)  # writes that wait for the outputs
     refusals: list[tuple[PreGradNode, Refusal]] = field(default_factory=list)
     stand_ins: dict[str, list[Node]] = field(default_factory=dict)  # the results of refused calls that may be dead
 
@@ -64,13 +64,6 @@ class Journal:
             lines += [f"  {op}: {reason}", *(f"    at {place}" for place in list(found)[:_PLACES_SHOWN])]
             if len(found) > _PLACES_SHOWN:
                 lines.append(f"    and at {len(found) - _PLACES_SHOWN} more lines")
-        if not self.allow_fallback and any(isinstance(r, Missing) or str(r) == RANDOM for _, r in self.refusals):
+        if not self.allow_fallback and any(isinstance(r, NoLowering) or str(r) == RANDOM for _, r in self.refusals):
             lines.append("With --allow-fallback, operators that have no lowering run through PyTorch.")
         raise UnsupportedError("\n".join(lines))
-
-
-def place(node: PreGradNode) -> str:
-    outside: list[Frame] = [frame for frame in node.stack if not stacks.is_pytorchs(frame.file)] or list(node.stack)
-    if not outside:
-        return f"a call of {node.op} for which export recorded no line"
-    return f"{outside[-1].file}:{outside[-1].line} in {outside[-1].function}: {outside[-1].text}"

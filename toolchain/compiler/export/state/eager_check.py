@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from toolchain.compiler.export.examples import same_result
-from toolchain.compiler.export.module_snapshot import Snapshot, TensorCopier, storages
-from toolchain.compiler.frontend.torch_internals import private
+from toolchain.compiler.export.state.module_snapshot import Snapshot, TensorCopier, storages
+from toolchain.compiler.pytorch.internals import private
 
 BufferName = tuple[torch.nn.Module, str]
 

@@ -44,7 +44,7 @@ def _shrinking(room: Any) -> dict[Any, Any]:
     return {s: a for s, a in slopes.items() if a.is_Integer and a > 0 and not (room + a * s).has(s)}
 
 
-def find_ceilings(module: fx.GraphModule, ranges: Mapping[Any, Any]) -> dict[Any, list[Any]]:
+def find_upper_bounds(module: fx.GraphModule, ranges: Mapping[Any, Any]) -> dict[Any, list[Any]]:
     """For each symbol, the formulas that it may not exceed; those that read the least data come first."""
     found: dict[Any, list[Any]] = {}
     for part in (m for m in module.modules() if isinstance(m, fx.GraphModule)):

@@ -1,0 +1,1 @@
+"""What a call changes in its module: assignments that tc keeps, and checks for those that export loses."""

@@ -1,0 +1,61 @@
+"""Finds the guards that only PyTorch's own shape functions asked for. They need no check at run time."""
+
+import re
+from collections.abc import Sequence
+from traceback import FrameSummary
+from typing import Any
+
+import sympy
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import uninteresting_files
+
+from toolchain.compiler.frontend.core.scalars import rules_out_one
+from toolchain.compiler.frontend.core.symbols import SizeEnv
+from toolchain.compiler.frontend.core.values import Refusal
+from toolchain.compiler.pytorch.internals import private
+from toolchain.compiler.pytorch.size_ranges import shape_env_of
+from toolchain.compiler.pytorch.stacks import is_pytorchs
+
+
+def _is_incidental(condition: Any, frame: Any) -> bool:
+    """Shape rules have short cuts for empty, broadcast and contiguous tensors. The general way suits those too."""
+    if not isinstance(frame, FrameSummary) or not is_pytorchs(frame.filename):
+        return False
+    about_layout = "_prims_common" in frame.filename and re.search("contiguous|dense|stride|perm", frame.name)
+    return isinstance(condition, sympy.Ne) or rules_out_one(condition) or bool(about_layout)
+
+
+def _asker(stack: Sequence[Any]) -> Any:
+    """The frame that asked for a condition. If that is inside an operator, the last of PyTorch's own stands for it."""
+    skipped = uninteresting_files()
+    last = max((k for k, frame in enumerate(stack) if frame.filename not in skipped), default=None)
+    if last is None:
+        return None
+    in_operator = [frame for frame in stack[last + 1 :] if frame.name in ("__torch_function__", "__torch_dispatch__")]
+    return in_operator[-1] if in_operator else stack[last]
+
+
+def incidental(exported: ExportedProgram) -> frozenset[Any]:
+    """Conditions that only PyTorch's own shape rules asked for, and that need no check. A saved program cannot tell."""
+    env = shape_env_of(exported)
+    if env is None:
+        return frozenset()
+    asked: list[tuple[Any, Any]] = [(guard.expr, guard.sloc.framework_loc) for guard in private(env, "guards")]
+    for item in (item for items in private(env, "deferred_runtime_asserts").values() for item in items):
+        asked.append((item.expr, _asker(item.stack.summary())))
+    verdicts = [(expr.xreplace(env.replacements), _is_incidental(expr, frame)) for expr, frame in asked]
+    return frozenset({expr for expr, spare in verdicts if spare} - {expr for expr, spare in verdicts if not spare})
+
+
+def is_among(condition: Any, conditions: frozenset[Any], sizes: SizeEnv) -> bool:
+    """Compared in the integer algebra, as export spells one condition in several ways."""
+    if not conditions:
+        return False
+    if condition in conditions:
+        return True
+    plain = [e for e in (condition, *conditions) if not e.has(sympy.Float)]
+    known = [e for e in plain if all(symbol in sizes.known for symbol in e.free_symbols)]
+    try:
+        return known[:1] == [condition] and sizes.convert(condition) in map(sizes.convert, known[1:])
+    except Refusal:
+        return False

@@ -1,0 +1,31 @@
+"""Reads the Python stacks that export records, and tells PyTorch's own frames from the model's."""
+
+import linecache
+import os
+import re
+from functools import lru_cache
+
+import torch
+
+from toolchain.trace.record.origins import Frame
+
+_FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<function>[^\n]*)(?:\n {4}(?P<text>[^\n]*))?')
+
+
+def is_pytorchs(file: str) -> bool:
+    return file.startswith(os.path.dirname(torch.__file__) + os.sep)
+
+
+@lru_cache(maxsize=4096)
+def parse_stack(text: str) -> tuple[Frame, ...]:
+    """The frames of a formatted traceback, without those of generated code."""
+    return tuple(
+        Frame(
+            m["file"],
+            int(m["line"]),
+            m["function"],
+            (m["text"] or linecache.getline(m["file"], int(m["line"]))).strip(),
+        )
+        for m in _FRAME.finditer(text)
+        if "<eval_with_key>" not in m["file"]
+    )
