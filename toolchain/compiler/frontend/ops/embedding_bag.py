@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.op_builder import OpCall as Call
+from toolchain.compiler.frontend.core.op_builder import replaced, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
-from toolchain.compiler.frontend.core.symbols import Meta
 from toolchain.compiler.frontend.ops import indexing
 from toolchain.compiler.frontend.ops.ordering import bisect
 from toolchain.compiler.frontend.ops.support.terms import Term, counting

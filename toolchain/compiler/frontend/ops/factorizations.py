@@ -1,6 +1,6 @@
 """Matrix factorisations and solvers, as loops of whole-matrix updates in float64. They suit small matrices."""
 
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.op_builder import OpCall as Call
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.ops.support.looping import repeated

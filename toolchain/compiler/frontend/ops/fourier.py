@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import Call, replaced
+from toolchain.compiler.frontend.core.op_builder import OpCall as Call
+from toolchain.compiler.frontend.core.op_builder import replaced
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Complex, Value, each_part
 from toolchain.compiler.frontend.ops.complex_numbers import product

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import Call, replaced
+from toolchain.compiler.frontend.core.op_builder import OpCall as Call
+from toolchain.compiler.frontend.core.op_builder import replaced
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.ops.interpolate import Scale, cubic_weights, interpolation_taps, scales
 from toolchain.compiler.frontend.ops.support.terms import Term, counting

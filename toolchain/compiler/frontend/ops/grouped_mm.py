@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.op_builder import OpCall as Call
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall as Call
+from toolchain.compiler.frontend.core.op_builder import replaced, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand, Refusal
 from toolchain.compiler.ir import graph as g

@@ -9,9 +9,10 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from toolchain.compiler.frontend.core.functionalize import Ref
-from toolchain.compiler.frontend.core.op_builder import Call, replaced, static
+from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.op_builder import OpCall as Call
+from toolchain.compiler.frontend.core.op_builder import replaced, static
 from toolchain.compiler.frontend.core.registry import Table
-from toolchain.compiler.frontend.core.symbols import Meta
 from toolchain.compiler.frontend.core.values import each_part
 from toolchain.compiler.frontend.ops.support.terms import counting
 from toolchain.compiler.ir import shapes, sym

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from toolchain.compiler.frontend.core.op_builder import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall as Call
+from toolchain.compiler.frontend.core.op_builder import replaced, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand, Refusal, promoted
 from toolchain.compiler.frontend.ops.indexing import at_least_1d, coordinates
@@ -178,7 +179,7 @@ def _stated_size(c: Call, dim: int, count: Term) -> Sym:
         c.ensure(count.equals(c.shape[dim]).node, message, count.node)
         return c.shape[dim]
     most = c.sizes.range(raw.node.expr)[1]
-    if math.isinf(most) and (stated := c.sizes.ceiling(raw.node.expr)) is not None:
+    if math.isinf(most) and (stated := c.sizes.upper_bound(raw.node.expr)) is not None:
         c.ensure((count <= stated).node, f"the result has size {{value}}, but at most {stated} was stated", count.node)
         return c.new_size(count.node, stated)
     if math.isinf(most):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from toolchain.compiler.frontend.core import registry
-from toolchain.compiler.frontend.core.op_builder import Call, per_dim, static
+from toolchain.compiler.frontend.core.op_builder import OpCall as Call
+from toolchain.compiler.frontend.core.op_builder import static
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand, Refusal
 from toolchain.compiler.ir import graph as g
@@ -13,6 +14,7 @@ from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Sym
+from toolchain.compiler.pytorch.arguments import per_dim
 
 ops = Table()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from toolchain.compiler.frontend.core import registry
-from toolchain.compiler.frontend.core.op_builder import Call
+from toolchain.compiler.frontend.core.op_builder import OpCall as Call
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.ops.products import linear

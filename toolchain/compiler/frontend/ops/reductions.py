@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import Call, replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall as Call
+from toolchain.compiler.frontend.core.op_builder import replaced, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand
 from toolchain.compiler.frontend.ops.elementwise import power
