@@ -50,7 +50,8 @@ def _view(rng, x):
 
 def _dividing_view(rng, x):
     """A view whose index has a quotient or a remainder, which no split of an axis removes once another follows."""
-    d, factor, shift = rng.randrange(x.dim()), rng.choice([2, 3, 3, 5]), rng.choice([1, 1, -1, 2])
+    d = rng.choice([-1, -1, rng.randrange(x.dim())])  # along the last dimension, a thread has several elements
+    factor, shift = rng.choice([2, 3, 3, 5]), rng.choice([1, 1, -1, 2])
     return rng.choice(
         [
             lambda x: x.repeat_interleave(factor, d),

@@ -19,7 +19,7 @@ from toolchain.artifact.writer import ArtifactWriter
 from toolchain.compiler.codegen.backend import Backend, KernelCode
 from toolchain.compiler.codegen.build import native
 from toolchain.compiler.codegen.build.probe import probe_library
-from toolchain.compiler.codegen.host.sizes import Sizes, analyse_sizes
+from toolchain.compiler.codegen.host.sizes import SizeBindings, analyse_sizes
 from toolchain.compiler.codegen.host.wrapper import generate_wrapper, seal_library
 from toolchain.compiler.codegen.triton.compile.versions import needed_driver
 from toolchain.compiler.ir.plan import ALIGNMENT, Callback, Launch, Plan, Space
@@ -175,7 +175,9 @@ def _bound(value: float) -> int | None:
     return int(value) if abs(value) < 2**63 - 1 else None
 
 
-def _launch(site: Launch | Callback, sizes: Sizes, backend: Backend, record: Provenance | None) -> manifest.Launch:
+def _launch(
+    site: Launch | Callback, sizes: SizeBindings, backend: Backend, record: Provenance | None
+) -> manifest.Launch:
     launch = site if isinstance(site, Launch) else None
     return manifest.Launch(
         key=site.key,
@@ -194,7 +196,7 @@ def _launch(site: Launch | Callback, sizes: Sizes, backend: Backend, record: Pro
 def _manifest(
     program: Program,
     plan: Plan,
-    sizes: Sizes,
+    sizes: SizeBindings,
     backend: Backend,
     code: Mapping[str, KernelCode],
     record: Provenance | None,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Progress
@@ -30,7 +30,7 @@ class Backend(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def tune(self, plan: Plan, sizes: Sizes, progress: Progress) -> None:
+    def tune(self, plan: Plan, sizes: SizeBindings, progress: Progress) -> None:
         """Time candidate schedules at the example's sizes, and keep the winners for `compile`."""
 
     def compile(self, plan: Plan, progress: Progress) -> dict[str, KernelCode]:

@@ -20,11 +20,11 @@ class CannotFuse(Exception):
 
 @dataclass(frozen=True)
 class Alignment:
-    variables: Mapping[str, Sym]  # each axis of the newcomer, in the axes of the group
-    inner: bool  # whether the newcomer's points range over the group's reduce axes too
+    variables: Mapping[str, Sym]  # each axis of the newcomer, in the axes of the fused kernel
+    inner: bool  # whether the newcomer's points range over the fused kernel's reduce axes too
 
 
-def _real(axes: Sequence[Axis]) -> list[Axis]:
+def _varying(axes: Sequence[Axis]) -> list[Axis]:
     return [axis for axis in axes if axis.extent != 1]
 
 
@@ -78,7 +78,7 @@ class FusedKernel:
         self.members: list[Launch] = []
 
     def launch(self, unread: frozenset[Buffer] = frozenset()) -> Launch:
-        """The group as one launch, with no store to the `unread` buffers."""
+        """The kernel as one launch, with no store to the `unread` buffers."""
         buffers = tuple(self.body.buffers)
         effects = [e for e in self.effects if not (isinstance(e, loops.Store) and buffers[e.param] in unread)]
         return replace(
@@ -100,7 +100,7 @@ class FusedKernel:
         return [(load, buffer) for load, buffer in loads if buffer in written]
 
     def absorb(self, launch: Launch, alignment: Alignment | None = None) -> None:
-        """Adds the launch's work. Without an alignment it has the group's own axes."""
+        """Adds the launch's work. Without an alignment it has the fused kernel's own axes."""
         variables = alignment.variables if alignment else {}
         own = dict(self.own_loads(launch))
         for load, buffer in own.items():
@@ -131,7 +131,7 @@ class FusedKernel:
         self.consumed.update(set(own.values()))
         self.members.append(launch)
 
-    def anchor(self, launch: Launch) -> tuple[loops.Load, Buffer]:
+    def tightest_load(self, launch: Launch) -> tuple[loops.Load, Buffer]:
         """The load that ties the launch's loops to this kernel's most tightly."""
         loads = [(load, buffer) for load, buffer in self.own_loads(launch) if buffer in self.whole]
         if not loads:
@@ -143,20 +143,20 @@ class FusedKernel:
         kernel = launch.kernel
         if kernel.kind is not Kind.POINTWISE and not (kernel.kind is self.kind is Kind.REDUCTION):
             raise CannotFuse(f"{kernel.kind} work cannot run inside the {self.kind} kernel")
-        load, buffer = self.anchor(launch)
+        load, buffer = self.tightest_load(launch)
         store = self.whole[buffer]
         variables = solve(load.offset, kernel.axes, buffer, store.offset)
-        spread = [axis for axis in _real(kernel.axes) if axis.name not in variables]
-        reduced = _real([axis for axis in self.axes if axis.role is Role.REDUCE])
+        spread = [axis for axis in _varying(kernel.axes) if axis.name not in variables]
+        reduced = _varying([axis for axis in self.axes if axis.role is Role.REDUCE])
         if spread:
             if self.kind is not Kind.REDUCTION or store.inner or _volume(spread) != _volume(reduced):
                 raise CannotFuse(f"it reads each element of {buffer.name} several times")
             digits = shapes.unflatten(_position(reduced), [axis.extent for axis in spread])
             variables.update(zip((axis.name for axis in spread), digits))
         if kernel.kind is Kind.REDUCTION:
-            theirs = _real(kernel.with_role(Role.REDUCE))
+            theirs = _varying(kernel.with_role(Role.REDUCE))
             names = {axis.name for axis in reduced}
-            rows = [variables[axis.name] for axis in _real(kernel.with_role(Role.PARALLEL))]
+            rows = [variables[axis.name] for axis in _varying(kernel.with_role(Role.PARALLEL))]
             along = _position(theirs, variables)
             parallel = {axis.name for axis in self.axes} - names
             ordered = any(isinstance(v, loops.Reduction) and v.kind in scalars.ARG_REDUCTIONS for v in kernel.body)
@@ -172,8 +172,8 @@ class FusedKernel:
 
     def turned_into_rows(self, launch: Launch) -> "FusedKernel":
         """This pointwise kernel and a reduction of its result, as one kernel with the reduction's loops."""
-        load, buffer = self.anchor(launch)
-        if len(solve(load.offset, launch.kernel.axes, buffer, load.offset)) != len(_real(launch.kernel.axes)):
+        load, buffer = self.tightest_load(launch)
+        if len(solve(load.offset, launch.kernel.axes, buffer, load.offset)) != len(_varying(launch.kernel.axes)):
             raise CannotFuse(f"it reads each element of {buffer.name} several times")
         variables = solve(self.whole[buffer].offset, self.axes, buffer, load.offset)
         group = FusedKernel(Kind.REDUCTION, launch.kernel.axes)

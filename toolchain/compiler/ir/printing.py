@@ -82,11 +82,12 @@ def _effect(effect: loops.Effect) -> str:
     if isinstance(effect, loops.Require):
         return f"require v{effect.condition} else fail {effect.site}"
     assign = "=" if effect.combine == "set" else f"{effect.combine}="
-    return f"{'inner ' * effect.inner}p{effect.param}[{effect.offset}] {assign} v{effect.value}{_where(effect.mask)}"
+    store = f"p{effect.param}[{effect.offset}] {assign} v{effect.value}{_where(effect.mask)}"
+    return f"inner {store}" if effect.inner else store
 
 
 def print_kernel(kernel: loops.Kernel) -> str:
-    params = [f"p{k}: {'out ' * p.written}{p.dtype}" for k, p in enumerate(kernel.params)]
+    params = [f"p{k}: out {p.dtype}" if p.written else f"p{k}: {p.dtype}" for k, p in enumerate(kernel.params)]
     axes = ", ".join(f"{axis.role} {axis.name} < {axis.extent}" for axis in kernel.axes)
     lines = [f"{kernel.kind}({', '.join([*params, *map(str, kernel.sizes)])}) over {axes or 'one point'}"]
     lines += [f"    v{k}: {value.dtype} = {_value(value)}" for k, value in enumerate(kernel.body)]

@@ -10,7 +10,7 @@ from toolchain.compiler.ir.loops import Axis, Kind, Role
 from toolchain.compiler.ir.plan import Buffer, Failure, Launch
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.lowering.expand import conv_source
-from toolchain.compiler.lowering.scalar_body import Values
+from toolchain.compiler.lowering.scalar_body import ScalarBody
 
 MEMORY_COST = 2  # of storing one element, in the units of ScalarOp.cost
 
@@ -51,9 +51,9 @@ def _order_of(offset: Sym, axes: Sequence[Axis]) -> list[int]:
     return [next(ranked) if d in read else d for d in range(len(axes))]
 
 
-def _reading_order(values: Values, axes: Sequence[Axis]) -> list[int]:
+def _reading_order(scalar: ScalarBody, axes: Sequence[Axis]) -> list[int]:
     names = {axis.name for axis in axes}
-    offsets = [value.offset for value in values.body.values if isinstance(value, loops.Load)]
+    offsets = [value.offset for value in scalar.body.values if isinstance(value, loops.Load)]
     return _order_of(max(offsets, key=lambda offset: len(sym.names(offset) & names), default=0), axes)
 
 
@@ -62,50 +62,50 @@ def _by_role(axes: Sequence[Axis]) -> list[Axis]:
 
 
 def _launch(
-    values: Values, kind: Kind, axes: Sequence[Axis], effect: loops.Effect, points: Sym, flops: Sym = 0
+    scalar: ScalarBody, kind: Kind, axes: Sequence[Axis], effect: loops.Effect, points: Sym, flops: Sym = 0
 ) -> Launch:
-    """`points` is how often each value of the body is computed."""
+    """The launch of a kernel with one effect. `points` is how often each value of the body is computed."""
     count = shapes.estimate(points)
     return Launch(
-        kernel=values.body.kernel(kind, _by_role(axes), [effect]),
-        buffers=tuple(values.body.buffers),
-        costs=tuple((name, cost * count) for name, cost in values.costs.items()),
-        flops=flops if flops != 0 else points * sum(isinstance(v, loops.Compound) for v in values.body.values),
+        kernel=scalar.body.kernel(kind, _by_role(axes), [effect]),
+        buffers=tuple(scalar.body.buffers),
+        costs=tuple((name, cost * count) for name, cost in scalar.costs.items()),
+        flops=flops if flops != 0 else points * sum(isinstance(v, loops.Compound) for v in scalar.body.values),
     )
 
 
-def _store(values: Values, buffer: Buffer, index: Shape, value: int, inner: bool = False) -> loops.Store:
-    return loops.Store(values.body.param(buffer), shapes.flatten(index, buffer.strides), value, inner=inner)
+def _store(scalar: ScalarBody, buffer: Buffer, index: Shape, value: int, inner: bool = False) -> loops.Store:
+    return loops.Store(scalar.body.param(buffer), shapes.flatten(index, buffer.strides), value, inner=inner)
 
 
-def copy(values: Values, source: Node | Buffer, to: Destination | Allocate, owner: Node) -> Launch:
+def copy(scalar: ScalarBody, source: Node | Buffer, to: Destination | Allocate, owner: Node) -> Launch:
     """Stores a value, as work done for `owner`. A root that is stored for the first time is computed, not read."""
     shape = source.shape
     if isinstance(to, Destination):  # an expanded output holds each element once
         shape = tuple(1 if stride == 0 else extent for extent, stride in zip(shape, to.strides))
     axes = _axes(shape, Role.PARALLEL)
     index = _point(axes)
-    value = values.load(source, index) if isinstance(source, Buffer) else values.read(source, index)
-    values.charge(owner, MEMORY_COST)
+    value = scalar.load(source, index) if isinstance(source, Buffer) else scalar.read(source, index)
+    scalar.charge(owner, MEMORY_COST)
     if not isinstance(to, Destination):
-        buffer = to(_reading_order(values, axes))
+        buffer = to(_reading_order(scalar, axes))
         to = Destination(buffer, buffer.strides)
     offset = to.start + shapes.flatten(index, to.strides)
-    store = loops.Store(values.body.param(to.buffer), offset, value)
-    return _launch(values, Kind.POINTWISE, [axes[d] for d in _order_of(offset, axes)], store, sym.product(shape))
+    store = loops.Store(scalar.body.param(to.buffer), offset, value)
+    return _launch(scalar, Kind.POINTWISE, [axes[d] for d in _order_of(offset, axes)], store, sym.product(shape))
 
 
-def assertion(values: Values, node: Node) -> tuple[Launch, Failure]:
+def assertion(scalar: ScalarBody, node: Node) -> tuple[Launch, Failure]:
     assert isinstance(node.op, g.Assert)
     axes = _axes(node.args[0].shape, Role.PARALLEL)
-    condition, *detail = (values.read(arg, shapes.broadcast_index(arg.shape, _point(axes))) for arg in node.args)
-    values.charge(node, 1)
+    condition, *detail = (scalar.read(arg, shapes.broadcast_index(arg.shape, _point(axes))) for arg in node.args)
+    scalar.charge(node, 1)
     effect = loops.Require(condition, 0, detail[0] if detail else None)
-    launch = _launch(values, Kind.POINTWISE, axes, effect, sym.product(node.args[0].shape))
+    launch = _launch(scalar, Kind.POINTWISE, axes, effect, sym.product(node.args[0].shape))
     return launch, Failure(node.op.message, node.origins[0], node.op.index)
 
 
-def scatter(values: Values, node: Node, buffer: Buffer) -> Launch:
+def scatter(scalar: ScalarBody, node: Node, buffer: Buffer) -> Launch:
     """Writes the source into `buffer`, which already holds the base."""
     op, (_, source, *lookups) = node.op, node.args
     assert isinstance(op, g.Scatter)
@@ -120,66 +120,66 @@ def scatter(values: Values, node: Node, buffer: Buffer) -> Launch:
     distinct = not lookups and op.combine == "set"
     roles = [Role.PARALLEL if distinct or f"i{d}" in apart else Role.REDUCE for d in range(len(source.shape))]
     axes = [Axis(f"x{d}", extent, role) for d, (extent, role) in enumerate(zip(source.shape, roles))]
-    variables = values.variables(lookups, _point(axes))
+    variables = scalar.variables(lookups, _point(axes))
     offset = shapes.flatten([sym.substitute(formula, variables) for formula in op.index], buffer.strides)
-    value = values.read(source, _point(axes))
-    values.charge(node, 2 * MEMORY_COST)
-    store = loops.Store(values.body.param(buffer), offset, value, sym.substitute(op.mask, variables), True, op.combine)
-    return _launch(values, Kind.SCATTER, axes, store, sym.product(source.shape))
+    value = scalar.read(source, _point(axes))
+    scalar.charge(node, 2 * MEMORY_COST)
+    store = loops.Store(scalar.body.param(buffer), offset, value, sym.substitute(op.mask, variables), True, op.combine)
+    return _launch(scalar, Kind.SCATTER, axes, store, sym.product(source.shape))
 
 
-def along_rows(values: Values, node: Node, allocate: Allocate) -> Launch:
+def along_rows(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     """A reduction, a scan or a sort."""
     op, (x,) = node.op, node.args
     assert isinstance(op, g.Reduce | g.Scan | g.ArgSort)
     dims = op.dims if isinstance(op, g.Reduce) else (op.dim,)
     axes = [Axis(f"x{d}", extent, Role.REDUCE if d in dims else Role.PARALLEL) for d, extent in enumerate(x.shape)]
     index = _point(axes)
-    operand = (values.read(x, index),)
-    order = _reading_order(values, axes)
-    buffer, body = allocate(order), values.body
-    values.charge(node, 16 if isinstance(op, g.ArgSort) else MEMORY_COST)
+    operand = (scalar.read(x, index),)
+    order = _reading_order(scalar, axes)
+    buffer, body = allocate(order), scalar.body
+    scalar.charge(node, 16 if isinstance(op, g.ArgSort) else MEMORY_COST)
     ordered = [axes[d] for d in order]
     if isinstance(op, g.Reduce):
         kind, value = Kind.REDUCTION, body.add(loops.Reduction(node.dtype, operand, op.kind))
-        store = _store(values, buffer, shapes.broadcast_index(node.shape, index), value)
+        store = _store(scalar, buffer, shapes.broadcast_index(node.shape, index), value)
         if op.kind in scalars.ARG_REDUCTIONS:
             ordered = [axis for axis in ordered if axis.role is Role.PARALLEL] + [axes[d] for d in dims]
     elif isinstance(op, g.Scan):
         kind, store = (
             Kind.SCAN,
-            _store(values, buffer, index, body.add(loops.Running(node.dtype, operand, op.kind)), True),
+            _store(scalar, buffer, index, body.add(loops.Running(node.dtype, operand, op.kind)), True),
         )
     else:
         kind, value = Kind.SORT, body.add(loops.Ranking(node.dtype, operand, op.descending))
         wanted = sym.lt(index[op.dim], node.shape[op.dim])
         store = loops.Store(body.param(buffer), shapes.flatten(index, buffer.strides), value, wanted, True)
-    return _launch(values, kind, ordered, store, sym.product(x.shape))
+    return _launch(scalar, kind, ordered, store, sym.product(x.shape))
 
 
 def _matrix_launch(
-    values: Values, node: Node, kind: Kind, axes: Sequence[Axis], store: loops.Store, depth: Sym
+    scalar: ScalarBody, node: Node, kind: Kind, axes: Sequence[Axis], store: loops.Store, depth: Sym
 ) -> Launch:
-    """`depth` is the number of multiply-adds per element of the result."""
-    values.charge(node, max(shapes.estimate(depth), 1))
+    """The launch of a matrix kernel. `depth` is the number of multiply-adds per element of the result."""
+    scalar.charge(node, max(shapes.estimate(depth), 1))
     points = sym.product(node.shape)
-    return _launch(values, kind, axes, store, points, 2 * points * depth)
+    return _launch(scalar, kind, axes, store, points, 2 * points * depth)
 
 
-def matmul(values: Values, node: Node, allocate: Allocate) -> Launch:
+def matmul(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     op, (a, b) = node.op, node.args
     assert isinstance(op, g.Matmul)
     split = len(b.shape) - 2
     batch, rows = _axes(a.shape[:split], Role.PARALLEL), _axes(a.shape[split:-1], Role.ROW, "m")
     column, depth = Axis("c0", node.shape[-1], Role.COLUMN), Axis("r0", a.shape[-1], Role.REDUCE)
-    operands = values.read(a, _point([*batch, *rows, depth])), values.read(b, _point([*batch, depth, column]))
-    value = values.body.add(loops.Dot(node.dtype, operands, op.panel))
-    store = _store(values, allocate(range(len(node.shape))), _point([*batch, *rows, column]), value)
+    operands = scalar.read(a, _point([*batch, *rows, depth])), scalar.read(b, _point([*batch, depth, column]))
+    value = scalar.body.add(loops.Dot(node.dtype, operands, op.panel))
+    store = _store(scalar, allocate(range(len(node.shape))), _point([*batch, *rows, column]), value)
     axes = [*batch, *(rows or _axes((1,), Role.ROW, "m")), column, depth]
-    return _matrix_launch(values, node, Kind.CONTRACTION, axes, store, depth.extent)
+    return _matrix_launch(scalar, node, Kind.CONTRACTION, axes, store, depth.extent)
 
 
-def conv(values: Values, node: Node, allocate: Allocate) -> Launch:
+def conv(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     op, (x, w) = node.op, node.args
     assert isinstance(op, g.Conv)
     group, column = Axis("x0", op.groups, Role.PARALLEL), Axis("c0", node.shape[1] // op.groups, Role.COLUMN)
@@ -188,23 +188,23 @@ def conv(values: Values, node: Node, allocate: Allocate) -> Launch:
     (batch, *positions), (*window, channel) = _point(rows), _point(depth)
     index, inside = conv_source(op, x.shape, tuple(positions), tuple(window))
     out = group.var * column.extent + column.var
-    a = values.padded(x, (batch, group.var * w.shape[1] + channel, *index), inside, g.Full(0))
-    value = values.body.add(loops.Dot(node.dtype, (a, values.read(w, (out, channel, *window))), op.panel))
-    store = _store(values, allocate((0, *range(2, len(node.shape)), 1)), (batch, out, *positions), value)
+    a = scalar.padded(x, (batch, group.var * w.shape[1] + channel, *index), inside, g.Full(0))
+    value = scalar.body.add(loops.Dot(node.dtype, (a, scalar.read(w, (out, channel, *window))), op.panel))
+    store = _store(scalar, allocate((0, *range(2, len(node.shape)), 1)), (batch, out, *positions), value)
     return _matrix_launch(
-        values, node, Kind.CONTRACTION, [group, *rows, column, *depth], store, sym.product(w.shape[1:])
+        scalar, node, Kind.CONTRACTION, [group, *rows, column, *depth], store, sym.product(w.shape[1:])
     )
 
 
-def attention(values: Values, node: Node, allocate: Allocate) -> Launch:
+def attention(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     op, (q, k, v, *bias) = node.op, node.args
     assert isinstance(op, g.Attention)
     batch = _axes(node.shape[:-2], Role.PARALLEL)
     row, column = Axis("m0", node.shape[-2], Role.ROW), Axis("c0", node.shape[-1], Role.COLUMN)
     key, depth = Axis("r0", k.shape[-2], Role.REDUCE), Axis("d0", q.shape[-1], Role.DEPTH)
     reads = zip((q, k, v, *bias), ((row, depth), (key, depth), (key, column), (row, key)))
-    operands = tuple(values.read(x, shapes.broadcast_index(x.shape, _point([*batch, *last]))) for x, last in reads)
-    value = values.body.add(loops.Attend(node.dtype, operands, op.scale, op.causal))
-    store = _store(values, allocate(range(len(node.shape))), _point([*batch, row, column]), value)
+    operands = tuple(scalar.read(x, shapes.broadcast_index(x.shape, _point([*batch, *last]))) for x, last in reads)
+    value = scalar.body.add(loops.Attend(node.dtype, operands, op.scale, op.causal))
+    store = _store(scalar, allocate(range(len(node.shape))), _point([*batch, row, column]), value)
     per_element = key.extent * sym.ceildiv(depth.extent + column.extent, column.extent)
-    return _matrix_launch(values, node, Kind.ATTENTION, [*batch, row, column, key, depth], store, per_element)
+    return _matrix_launch(scalar, node, Kind.ATTENTION, [*batch, row, column, key, depth], store, per_element)

@@ -16,13 +16,13 @@ from toolchain.compiler.lowering.expand import ChannelsLast
 GATHER_COST = 4
 
 
-class Values:
+class ScalarBody:
     """The body of one kernel in the making, and what each post-grad node costs per point of it."""
 
-    def __init__(self, homes: Mapping[Node, Buffer], skipped: set[Node]) -> None:
+    def __init__(self, buffer_of: Mapping[Node, Buffer], skipped: set[Node]) -> None:
         self.body = Body()
         self.costs: Counter[str] = Counter()
-        self._homes, self._skipped = homes, skipped
+        self._buffer_of, self._skipped = buffer_of, skipped
         self._done: dict[tuple[Node, Shape, Sym], int] = {}
 
     def read(self, node: Node, index: Shape, mask: Sym = 1) -> int:
@@ -32,7 +32,7 @@ class Values:
             if mask == 0:
                 self._skipped.add(node)
                 self._done[key] = self.body.const(0, node.dtype)
-            elif buffer := self._homes.get(node):
+            elif buffer := self._buffer_of.get(node):
                 self._done[key] = self.load(buffer, index, mask)
             else:
                 self._done[key] = self.compute(node, index, mask)

@@ -14,7 +14,7 @@ from toolchain.compiler.lowering import kernels
 from toolchain.compiler.lowering.expand import ChannelsLast
 from toolchain.compiler.lowering.kernels import Destination
 from toolchain.compiler.lowering.roots import MASKED_PARTS, choose_roots
-from toolchain.compiler.lowering.scalar_body import Values
+from toolchain.compiler.lowering.scalar_body import ScalarBody
 from toolchain.compiler.passes.weights import is_plain_view
 
 
@@ -60,7 +60,7 @@ class _Region:
         self.lowered, self.control = lowered, control
         self.graph = graph
         self.roots, self.users = choose_roots(self.graph), self.graph.users()
-        self.homes: dict[Node, Buffer] = dict(zip(self.graph.inputs, inputs, strict=True))
+        self.buffer_of: dict[Node, Buffer] = dict(zip(self.graph.inputs, inputs, strict=True))
         self.outputs = [(output.node, to) for output, to in zip(self.graph.outputs, outputs, strict=True)]
         self.steps: list[Step] = []
         self.skipped: set[Node] = set()
@@ -73,17 +73,17 @@ class _Region:
             if _is_dense(to.buffer) and to.buffer.space is Space.OUTPUT
         }
 
-    def values(self) -> Values:
-        return Values(self.homes, self.skipped)
+    def scalar_body(self) -> ScalarBody:
+        return ScalarBody(self.buffer_of, self.skipped)
 
     def copy(self, source: Node | Buffer, to: Destination, owner: Node) -> None:
         if self.control is not None and isinstance(owner.op, g.Input | g.Constant):
             owner = self.control  # a body only hands this value on, so no operator in it accounts for the copy
         if 0 not in source.shape:
-            self.steps.append(kernels.copy(self.values(), source, to, owner))
+            self.steps.append(kernels.copy(self.scalar_body(), source, to, owner))
 
     def contiguous(self, node: Node, owner: Node, fresh: bool = False) -> Buffer:
-        buffer = self.homes[node]
+        buffer = self.buffer_of[node]
         if fresh or buffer.strides != shapes.dense_strides(buffer.shape):
             buffer = self.lowered.temporary(node.type)
             self.copy(node, _whole(buffer), owner)
@@ -91,47 +91,47 @@ class _Region:
 
     def run(self) -> tuple[Step, ...]:
         for node in self.graph.nodes:
-            if node in self.roots.reasons and node not in self.homes:
+            if node in self.roots.reasons and node not in self.buffer_of:
                 self.lower(node)
         for node, to in self.outputs:
-            if self.homes.get(node) is not to.buffer:
+            if self.buffer_of.get(node) is not to.buffer:
                 self.copy(node, to, node)
         self.write_updates()
         for node in reversed(self.graph.nodes):
-            if node in self.skipped and node not in self.homes:
+            if node in self.skipped and node not in self.buffer_of:
                 self.lowered.elided.update(node.origins)
                 self.skipped.update(node.args)
         return tuple(self.steps)
 
     def write_updates(self) -> None:
-        """Every new value is complete before any old one is overwritten."""
-        staged, targets = [], {self.homes[target] for target, _ in self.graph.updates}
+        """Writes the new values of inputs and states. Each is complete before any old one is overwritten."""
+        staged, targets = [], {self.buffer_of[target] for target, _ in self.graph.updates}
         for target, value in self.graph.updates:
-            buffer = self.homes.get(value)
-            if buffer is not self.homes[target]:
+            buffer = self.buffer_of.get(value)
+            if buffer is not self.buffer_of[target]:
                 if buffer is None or buffer.space is not Space.ARENA or buffer in targets:
                     buffer = self.lowered.temporary(value.type)
                     self.copy(value, _whole(buffer), value)
-                staged.append((buffer, _whole(self.homes[target]), value))
+                staged.append((buffer, _whole(self.buffer_of[target]), value))
         for buffer, to, value in staged:
             self.copy(buffer, to, value)
 
     def lower(self, node: Node) -> None:
         op = node.op
         if isinstance(op, g.Constant | g.State):
-            self.homes[node] = self.stored(node, op.data if isinstance(op, g.Constant) else op.initial)
+            self.buffer_of[node] = self.stored(node, op.data if isinstance(op, g.Constant) else op.initial)
         elif isinstance(op, g.Check):
             self.steps.append(plan.CheckSizes(op.condition, op.message, node.origins[0]))
         elif isinstance(op, g.ReadSize):
-            self.steps.append(plan.ReadSize(op.symbol, self.homes[node.args[0]], node.origins[0]))
+            self.steps.append(plan.ReadSize(op.symbol, self.buffer_of[node.args[0]], node.origins[0]))
         elif isinstance(op, g.Assert):
-            launch, failure = kernels.assertion(self.values(), node)
+            launch, failure = kernels.assertion(self.scalar_body(), node)
             self.steps.append(replace(launch, failures=(failure,)))
         elif isinstance(op, g.MultiResult):
             results = self.lower_multi_result(node, op)
-            self.homes.update({n: results[n.op.position] for n in self.users[node] if isinstance(n.op, g.Result)})
+            self.buffer_of.update({n: results[n.op.position] for n in self.users[node] if isinstance(n.op, g.Result)})
         else:
-            self.homes[node] = self.lower_tensor(node)
+            self.buffer_of[node] = self.lower_tensor(node)
 
     def stored(self, node: Node, data: g.Data) -> Buffer:
         known = self.lowered.weights
@@ -168,27 +168,27 @@ class _Region:
                 self.copy(part, Destination(buffer, buffer.strides, start * buffer.strides[op.dim]), node)
                 start += part.shape[op.dim]
         elif isinstance(op, g.Scatter):
-            self.steps.append(kernels.copy(self.values(), node.args[0], allocate, node))
-            self.steps.append(kernels.scatter(self.values(), node, made[0]))
+            self.steps.append(kernels.copy(self.scalar_body(), node.args[0], allocate, node))
+            self.steps.append(kernels.scatter(self.scalar_body(), node, made[0]))
         elif isinstance(op, g.Reduce | g.Scan | g.ArgSort):
-            self.steps.append(kernels.along_rows(self.values(), node, allocate))
+            self.steps.append(kernels.along_rows(self.scalar_body(), node, allocate))
         elif isinstance(op, g.Matmul | g.Conv | g.Attention):
             build = {g.Matmul: kernels.matmul, g.Conv: kernels.conv, g.Attention: kernels.attention}[type(op)]
-            self.steps.append(build(self.values(), node, allocate))
+            self.steps.append(build(self.scalar_body(), node, allocate))
         else:
-            self.steps.append(kernels.copy(self.values(), node, allocate, node))
+            self.steps.append(kernels.copy(self.scalar_body(), node, allocate, node))
         return made[0]
 
     def nested(
         self, control: Node, graph: Graph, inputs: Sequence[Buffer], results: Sequence[Buffer]
     ) -> tuple[Step, ...]:
-        """Results are contiguous in the shape that this region gives them."""
+        """The steps of a branch's or loop's region. Results are contiguous in the shape that it gives them."""
         outputs = [Destination(b, shapes.dense_strides(output.node.shape)) for b, output in zip(results, graph.outputs)]
         return _Region(self.lowered, graph, inputs, outputs, control).run()
 
     def lower_multi_result(self, node: Node, op: g.MultiResult) -> list[Buffer]:
         temporary = self.lowered.temporary
-        operands = [self.homes[arg] for arg in node.args]
+        operands = [self.buffer_of[arg] for arg in node.args]
         if isinstance(op, g.While):
             carried = [self.contiguous(arg, node, fresh=True) for arg in node.args[: len(op.results)]]
             inputs = carried + operands[len(carried) :]
@@ -219,7 +219,7 @@ def _port(space: Space, position: int, node: Node, strides: sym.Shape | None) ->
 
 
 def lower(graph: Graph) -> Lowered:
-    """`graph` must have been through `expand`."""
+    """The graph as steps. It must have been through `expand`."""
     lowered = Lowered()
     lowered.inputs = tuple(
         _port(Space.INPUT, k, node, node.op.strides)

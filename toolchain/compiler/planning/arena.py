@@ -8,14 +8,14 @@ from itertools import chain
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.plan import ALIGNMENT, Buffer, Space
 from toolchain.compiler.ir.sym import Expr, Sym
-from toolchain.compiler.planning.order import Lifetime, Succession
+from toolchain.compiler.planning.order import Lifetime, LifetimeChain
 from toolchain.errors import UnsupportedError
 
 MOST_SEARCHED = 256  # places in one search for room, so that the time to plan is linear in the number of buffers
 _BANKS_SEARCHED = 3
 
 
-class Bounds:
+class SizeBounds:
     """Upper bounds, in terms of the input shapes, on sizes that are known only part of the way through a run."""
 
     def __init__(self, late: Mapping[Expr, list[Sym]]) -> None:
@@ -79,7 +79,7 @@ class _Bank:
 
     def __init__(self, start: int) -> None:
         self.start = self.end = start
-        self._users: dict[tuple[int, int], Succession] = {}  # by extent
+        self._users: dict[tuple[int, int], LifetimeChain] = {}  # by extent
 
     def place(self, size: int, life: Lifetime, may_grow: bool) -> int | None:
         """Puts a buffer into the lowest gap and returns its offset, or None if the bank has no place for it."""
@@ -92,7 +92,7 @@ class _Bank:
         if extent not in self._users:
             if len(self._users) == MOST_SEARCHED or (extent[1] > self.end and not may_grow):
                 return None
-            self._users[extent] = Succession()
+            self._users[extent] = LifetimeChain()
         self._users[extent].add(life)
         self.end = max(self.end, extent[1])
         return start
@@ -125,7 +125,7 @@ class _Slot:
 
     size: Sym
     buffers: list[Buffer] = field(default_factory=list)
-    users: Succession = field(default_factory=Succession)
+    users: LifetimeChain = field(default_factory=LifetimeChain)
 
 
 def _share_slots(sizes: Mapping[Buffer, Sym], lives: Mapping[Buffer, Lifetime]) -> list[_Slot]:
@@ -146,7 +146,7 @@ def _share_slots(sizes: Mapping[Buffer, Sym], lives: Mapping[Buffer, Lifetime]) 
     return slots
 
 
-def place_in_arena(lives: Mapping[Buffer, Lifetime], bounds: Bounds) -> tuple[dict[Buffer, Sym], Sym]:
+def place_in_arena(lives: Mapping[Buffer, Lifetime], bounds: SizeBounds) -> tuple[dict[Buffer, Sym], Sym]:
     """The buffers' offsets and the arena's size. Buffers of known size come first."""
     sizes = {buffer: bounds.bytes_of(buffer) for buffer in lives}
     fixed = {buffer: _padded(size) for buffer, size in sizes.items() if isinstance(size, int)}

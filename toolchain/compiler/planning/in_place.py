@@ -62,7 +62,7 @@ def _scatters_into(step: Step, buffer: Buffer) -> bool:
 
 
 def _region_in_place(region: Sequence[Step], top_level: bool, elided: set[str]) -> tuple[Step, ...]:
-    """One walk from the last step to the first."""
+    """One region without its needless copies, found in one walk from the last step to the first."""
     steps = [plan.map_regions(step, lambda inner: _region_in_place(inner, False, elided)) for step in region]
     first_write = {b: k for k in reversed(range(len(steps))) for b, written in plan.accesses(steps[k]) if written}
     later_users: dict[Buffer, list[int]] = defaultdict(list)  # positions, the nearest last

@@ -53,7 +53,7 @@ class Lifetime:
         return self.uses & ~other.before == 0 or other.uses & ~self.before == 0
 
 
-class Succession:
+class LifetimeChain:
     """The lifetimes that share one place in memory. Each ends before the next, so a new one meets only two of them."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from toolchain.compiler.ir.printing import op_label
 from toolchain.compiler.ir.sym import Expr, Sym
 from toolchain.compiler.lowering.steps import Lowered
 from toolchain.compiler.passes.weights import is_plain_view
-from toolchain.compiler.planning.arena import Bounds, place_in_arena, place_in_sequence
+from toolchain.compiler.planning.arena import SizeBounds, place_in_arena, place_in_sequence
 from toolchain.compiler.planning.naming import name_kernels, operator_word
 from toolchain.compiler.planning.order import lifetimes, with_handles
 from toolchain.compiler.target import Target
@@ -36,7 +36,7 @@ def _costs_in_graph_order(step: Step, positions: Mapping[str, int]) -> Step:
 def make_plan(
     steps: Sequence[Step], lowered: Lowered, names: Mapping[Node, str], pre_grad: Sequence[PreGradNode], target: Target
 ) -> Plan:
-    """`names` has every post-grad node, in order."""
+    """The plan that runs `steps`. `names` has every post-grad node, in order."""
     positions = {name: k for k, name in enumerate(names.values())}
     steps = plan.map_steps(steps, partial(_costs_in_graph_order, positions=positions))
     called = {node.name: operator_word(node.op) for node in pre_grad}
@@ -44,7 +44,7 @@ def make_plan(
     words = dict.fromkeys(names.values(), "") | {names[n]: called.get(n.origins[0], op_label(n)) for n in working}
     steps, kernels = name_kernels(with_handles(steps), words, target.device)
 
-    lives, bounds = lifetimes(steps), Bounds(_late_sizes(steps))
+    lives, bounds = lifetimes(steps), SizeBounds(_late_sizes(steps))
     weights, weight_bytes = place_in_sequence(b for b in lives if b.space is Space.WEIGHT)
     states, state_bytes = place_in_sequence(b for b in lives if b.space is Space.STATE)
     arena, arena_bytes = place_in_arena({b: life for b, life in lives.items() if b.space is Space.ARENA}, bounds)

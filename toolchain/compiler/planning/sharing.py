@@ -120,7 +120,7 @@ class _Family:
 
 
 def share_kernels(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """The kernels must be in canonical form."""
+    """The steps with one kernel for each family. The kernels must be in canonical form."""
     by_pattern: dict[Hashable, dict[Kernel, list[int]]] = defaultdict(dict)
     for kernel in dict.fromkeys(step.kernel for step in plan.walk(steps) if isinstance(step, Launch)):
         pattern, offsets = _kernel_pattern(kernel)

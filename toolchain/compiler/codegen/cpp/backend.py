@@ -4,8 +4,8 @@ from toolchain.compiler.codegen.backend import KernelCode
 from toolchain.compiler.codegen.build.native import compile_objects, find_compiler
 from toolchain.compiler.codegen.cpp import tuner
 from toolchain.compiler.codegen.cpp.machines import find_machine
-from toolchain.compiler.codegen.cpp.source import LIBRARY, Source, kernel_flags, kernel_source, library_jobs
-from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.cpp.source import LIBRARY, CppSource, kernel_flags, kernel_source, library_jobs
+from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Launch, Plan
@@ -32,13 +32,13 @@ class CppBackend:
             int8_weights=options.quantize == "int8",
         )
 
-    def tune(self, plan: Plan, sizes: Sizes, progress: Progress) -> None:
+    def tune(self, plan: Plan, sizes: SizeBindings, progress: Progress) -> None:
         found = tuner.tune_plan(plan, sizes, self.machine, self._options.math == "fast", self._winners, progress)
         self._winners |= found
         if self._options.tuning:
             add_winners(self._options.tuning, found)
 
-    def _source(self, kernel: Kernel) -> Source:
+    def _source(self, kernel: Kernel) -> CppSource:
         blocking = tuner.stored_blocking(kernel, self.machine, self._winners)
         return kernel_source(kernel, self.machine, self._options.math == "fast", str(blocking))
 

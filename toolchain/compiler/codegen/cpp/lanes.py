@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from toolchain.compiler.codegen.cpp import syntax
-from toolchain.compiler.codegen.cpp.syntax import Writer, memory_type, vector_type
+from toolchain.compiler.codegen.cpp.syntax import CppWriter, memory_type, vector_type
 from toolchain.compiler.ir import loops, scalars, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Axis, Kernel
@@ -18,17 +18,17 @@ from toolchain.compiler.ir.sym import Sym
 
 
 @dataclass(frozen=True)
-class Lanes:
+class VectorLoop:
     axis: Axis
     position: Sym  # of lane l along the axis
     count: str | None  # how many lanes are in use; None is all
 
 
 class Emitter:
-    def __init__(self, kernel: Kernel, width: int, out: Writer) -> None:
+    def __init__(self, kernel: Kernel, width: int, out: CppWriter) -> None:
         self.kernel, self.width, self.out = kernel, width, out
         self.known: ChainMap[int, None] = ChainMap()  # the values that have a variable in scope
-        self.lanes: Lanes | None = None
+        self.lanes: VectorLoop | None = None
 
     @contextmanager
     def scope(self, head: str) -> Iterator[None]:
@@ -85,11 +85,11 @@ class Emitter:
         position = sym.axis("q", sym.ceildiv(axis.extent, width)) * width + sym.axis("l", int(min(most, width)))
         outer = self.lanes
         if most >= width:
-            self.lanes = Lanes(axis, position, None)
+            self.lanes = VectorLoop(axis, position, None)
             with self.scope(f"for (int64_t q = {first}; q < {stop} / W; ++q)"):
                 body()
         if ragged or axis.extent % width != 0:
-            self.lanes = Lanes(axis, position, "n")
+            self.lanes = VectorLoop(axis, position, "n")
             with self.scope(f"if ({stop} % W)"):
                 self.out.line(f"const int64_t q = {stop} / W;")
                 self.out.line(f"const int n = {int(most) % width if least == most and not ragged else f'{stop} % W'};")

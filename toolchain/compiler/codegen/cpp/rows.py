@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from toolchain.compiler.codegen.cpp import syntax
 from toolchain.compiler.codegen.cpp.lanes import Emitter
-from toolchain.compiler.codegen.cpp.schedule import Schedule, value_cost
-from toolchain.compiler.codegen.cpp.syntax import Writer, vector_type
+from toolchain.compiler.codegen.cpp.schedule import LoopSchedule, value_cost
+from toolchain.compiler.codegen.cpp.syntax import CppWriter, vector_type
 from toolchain.compiler.ir import loops, scalars, shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Axis, Kernel, Kind, Role
@@ -20,7 +20,7 @@ MOST_KEPT = 8
 
 
 class _Rows:
-    def __init__(self, kernel: Kernel, plan: Schedule, width: int, out: Writer) -> None:
+    def __init__(self, kernel: Kernel, plan: LoopSchedule, width: int, out: CppWriter) -> None:
         self.kernel, self.out = kernel, out
         self.emit = Emitter(kernel, width, out)
         self.inner = kernel.with_role(Role.REDUCE)
@@ -211,7 +211,7 @@ def _largest(reduction: loops.Reduction) -> str:
     return "true" if reduction.kind == "argmax" else "false"
 
 
-def emit_rows(kernel: Kernel, plan: Schedule, width: int, out: Writer) -> Callable[[], None]:
+def emit_rows(kernel: Kernel, plan: LoopSchedule, width: int, out: CppWriter) -> Callable[[], None]:
     """Writes the task function, and returns what writes the body of the kernel's entry."""
     rows = _Rows(kernel, plan, width, out)
     emit = rows.emit

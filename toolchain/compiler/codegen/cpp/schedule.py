@@ -7,10 +7,11 @@ from toolchain.compiler.ir.loops import Axis, Kernel, Kind, Role
 from toolchain.compiler.ir.scalars import SCALAR_OPS
 
 UNIT_COST = 16000  # about how much work a thread takes at a time, in the units of ScalarOp.cost
+SORT_COST = 64  # for each element
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LoopSchedule:
     vector: Axis | None  # the axis that lanes run along: a parallel axis, or the last reduce axis
     block: int  # elements of a parallel vector axis in one unit of work
     cost: int  # of one point
@@ -38,10 +39,10 @@ def _cost_along(kernel: Kernel, axis: Axis, width: int) -> float:
     return cost * -(-extent // width) / extent
 
 
-def schedule(kernel: Kernel, width: int) -> Schedule:
+def schedule(kernel: Kernel, width: int) -> LoopSchedule:
     inner = kernel.with_role(Role.REDUCE)
     choices = [*inner[-1:], *(() if kernel.kind is Kind.SORT else reversed(kernel.with_role(Role.PARALLEL)))]
     vector = min(choices, key=lambda axis: _cost_along(kernel, axis, width), default=None)
-    cost = sum(map(value_cost, kernel.body)) + 2 * len(kernel.effects) + 64 * (kernel.kind is Kind.SORT)
+    cost = sum(map(value_cost, kernel.body)) + 2 * len(kernel.effects) + (SORT_COST if kernel.kind is Kind.SORT else 0)
     per_element = cost * max(shapes.estimate(sym.product(axis.extent for axis in inner)), 1)
-    return Schedule(vector, max(UNIT_COST // per_element // 16, 1) * 16, cost)
+    return LoopSchedule(vector, max(UNIT_COST // per_element // 16, 1) * 16, cost)

@@ -8,7 +8,7 @@ from toolchain.compiler.codegen.build.native import Job
 from toolchain.compiler.codegen.cpp.machines import Machine
 from toolchain.compiler.codegen.cpp.rows import emit_rows
 from toolchain.compiler.codegen.cpp.schedule import schedule
-from toolchain.compiler.codegen.cpp.syntax import Writer, memory_type
+from toolchain.compiler.codegen.cpp.syntax import CppWriter, memory_type
 from toolchain.compiler.codegen.cpp.tiles import NARROW_TYPES, emit_tiles, is_convolution_3x3
 from toolchain.compiler.ir import loops
 from toolchain.compiler.ir.loops import Kernel, Kind
@@ -25,8 +25,8 @@ def kernel_flags(machine: Machine) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Source:
-    """It holds no name, so equal kernels of any model compile once."""
+class CppSource:
+    """A kernel's C++ without its name, so that equal kernels of any model compile once."""
 
     machine: Machine
     preamble: str
@@ -54,20 +54,21 @@ class Source:
         return f"{self.preamble}{code}constexpr Inlined<{space}::entry> {name};"
 
 
-def kernel_source(kernel: Kernel, machine: Machine, fast_math: bool = False, blocking: str = "{}") -> Source:
+def kernel_source(kernel: Kernel, machine: Machine, fast_math: bool = False, blocking: str = "{}") -> CppSource:
     """`blocking` is C++ for the `Blocking` of library/matrix.h."""
-    out = Writer()
+    out = CppWriter()
     if kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION):
         headers, entry = ["matrix.h"], emit_tiles(kernel, machine.lanes, blocking, out)
     else:
-        headers = ["vector_math.h", *["sort.h"] * (kernel.kind is Kind.SORT)]
+        headers = ["vector_math.h", "sort.h"] if kernel.kind is Kind.SORT else ["vector_math.h"]
         entry = emit_rows(kernel, schedule(kernel, machine.lanes), machine.lanes, out)
         out.line("")
     functions = out.text()
     with out.block(""):
         entry()
-    preamble = "#define TC_FAST_MATH\n" * fast_math + "".join(f'#include "{header}"\n' for header in headers)
-    return Source(machine, preamble, functions, out.text().removeprefix(functions))
+    preamble = "#define TC_FAST_MATH\n" if fast_math else ""
+    preamble += "".join(f'#include "{header}"\n' for header in headers)
+    return CppSource(machine, preamble, functions, out.text().removeprefix(functions))
 
 
 def library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:

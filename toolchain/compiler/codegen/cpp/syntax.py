@@ -10,7 +10,7 @@ import torch
 from toolchain.compiler.ir.dtypes import DType
 
 
-class Writer:
+class CppWriter:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._depth = 0
@@ -46,7 +46,7 @@ def vector_type(dtype: DType) -> str:
 
 
 def literal(value: int | float, dtype: DType) -> str:
-    """One lane's worth."""
+    """The C++ literal for one lane of a vector of `dtype`."""
     if dtype is DType.BOOL:
         return "-1" if value else "0"
     if dtype.is_half:
@@ -56,7 +56,9 @@ def literal(value: int | float, dtype: DType) -> str:
     suffix = "f" if dtype is DType.F32 else ""
     if math.isfinite(value):
         return f"{float(value)!r}{suffix}"
-    return f'__builtin_nan{suffix}("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf{suffix}()"
+    if math.isnan(value):
+        return f'__builtin_nan{suffix}("")'
+    return f"-__builtin_inf{suffix}()" if value < 0 else f"__builtin_inf{suffix}()"
 
 
 def constant(value: int | float, dtype: DType) -> str:

@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 from toolchain.compiler.codegen.cpp import syntax
 from toolchain.compiler.codegen.cpp.lanes import Emitter
-from toolchain.compiler.codegen.cpp.syntax import Writer, memory_type
+from toolchain.compiler.codegen.cpp.syntax import CppWriter, memory_type
 from toolchain.compiler.ir import loops, shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Axis, Kernel, Role
@@ -35,7 +35,7 @@ def is_convolution_3x3(kernel: Kernel) -> bool:
 
 
 class _Tiles:
-    def __init__(self, kernel: Kernel, width: int, out: Writer) -> None:
+    def __init__(self, kernel: Kernel, width: int, out: CppWriter) -> None:
         self.kernel, self.out = kernel, out
         self.emit = Emitter(kernel, width, out)
         self.cores = {k: value for k, value in enumerate(kernel.body) if isinstance(value, loops.Aggregate)}
@@ -171,7 +171,7 @@ class _Tiles:
         return f"attend<{self.real}>(args, {{{', '.join(fields)}}});"
 
 
-def emit_tiles(kernel: Kernel, width: int, blocking: str, out: Writer) -> Callable[[], None]:
+def emit_tiles(kernel: Kernel, width: int, blocking: str, out: CppWriter) -> Callable[[], None]:
     """Writes the block functions, and returns what writes the body of the kernel's entry.
 
     `blocking` is C++ for a product's `Blocking`.

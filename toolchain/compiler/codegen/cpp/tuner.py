@@ -15,7 +15,7 @@ from toolchain.compiler.codegen.build import cache
 from toolchain.compiler.codegen.cpp.machines import Machine, find_machine
 from toolchain.compiler.codegen.cpp.tiles import is_convolution_3x3
 from toolchain.compiler.codegen.cpp.tuning_run import Rehearsal
-from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.codegen.tuning.tuning_file import Winner, only_timer, unsuitable
 from toolchain.compiler.ir.loops import Kernel, Kind
 from toolchain.compiler.ir.plan import Plan
@@ -84,7 +84,7 @@ def _race(
 
 
 def tune_plan(
-    plan: Plan, sizes: Sizes, machine: Machine, fast_math: bool, known: Mapping[str, Winner], progress: Progress
+    plan: Plan, sizes: SizeBindings, machine: Machine, fast_math: bool, known: Mapping[str, Winner], progress: Progress
 ) -> dict[str, Winner]:
     """The winner for each product that `known` lacks."""
     keys = {name: _key(kernel, machine) for name, kernel in plan.kernels.items() if kernel.kind is Kind.CONTRACTION}

@@ -11,7 +11,7 @@ import numpy as np
 from toolchain.compiler.codegen.build import native
 from toolchain.compiler.codegen.cpp.machines import Machine
 from toolchain.compiler.codegen.cpp.source import LIBRARY, kernel_source, library_jobs
-from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.codegen.tuning.staging import staged_launches, staged_memory
 from toolchain.compiler.ir.plan import Plan
 from toolchain.compiler.options import Progress
@@ -37,7 +37,7 @@ def _load(plan: Plan, machine: Machine, fast_math: bool, progress: Progress) -> 
 
 
 class Rehearsal:
-    def __init__(self, plan: Plan, sizes: Sizes, machine: Machine, fast_math: bool, progress: Progress) -> None:
+    def __init__(self, plan: Plan, sizes: SizeBindings, machine: Machine, fast_math: bool, progress: Progress) -> None:
         self._library = _load(plan, machine, fast_math, progress)
         self._memory, self._launches = staged_memory(plan, sizes, "cpu"), staged_launches(plan, sizes)
         self._buffers = [np.array([self._memory[b].data_ptr() for b in at.buffers], np.int64) for at in self._launches]

@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 
 from toolchain.compiler.codegen.host.c_syntax import c_dtype
-from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.plan import Buffer, Launch, Plan, ReadSize, SetSize, accesses, walk
 from toolchain.compiler.ir.sym import Shape, Sym
@@ -22,7 +22,7 @@ class Operands:
     formulas: tuple[Sym, ...]
 
 
-def describe_operands(plan: Plan, sizes: Sizes) -> Operands:
+def describe_operands(plan: Plan, sizes: SizeBindings) -> Operands:
     known = {binding.symbol.name for binding in sizes.bindings}
     formulas: dict[Sym, int] = {}
     rows: dict[Row, int] = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.ir import plan, sym
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Plan
@@ -11,7 +11,7 @@ from toolchain.compiler.ir.sym import Monomial, Sym
 LIMIT = 2**62  # half of int64's range, which leaves room for constant terms and for rounding sizes up
 
 
-def risky_terms(whole: Plan, sizes: Sizes) -> dict[Monomial, int]:
+def risky_terms(whole: Plan, sizes: SizeBindings) -> dict[Monomial, int]:
     """Each product of sizes, with its largest coefficient in any formula of the wrapper or the kernels.
 
     No formula overflows if the sum of these terms' magnitudes is under `LIMIT`. The result is empty if the sizes'

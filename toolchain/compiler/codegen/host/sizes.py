@@ -22,7 +22,7 @@ class Binding:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SizeBindings:
     bindings: tuple[Binding, ...]
     from_data: tuple[Atom, ...]  # set during a run
     examples: dict[str, int]
@@ -40,11 +40,13 @@ class Sizes:
         return shapes.estimate(sym.substitute(e, self.examples))
 
 
-def analyse_sizes(program: Program, plan: Plan) -> Sizes:
+def analyse_sizes(program: Program, plan: Plan) -> SizeBindings:
     bindings = _solve(program)
     set_by_steps = (step.symbol for step in walk(plan.steps) if isinstance(step, ReadSize | SetSize))
     from_data = _variables(set_by_steps)
-    sizes = Sizes(tuple(bindings), tuple(from_data.values()), _example_values(program, bindings, from_data.values()))
+    sizes = SizeBindings(
+        tuple(bindings), tuple(from_data.values()), _example_values(program, bindings, from_data.values())
+    )
     early = [plan.arena_bytes, *plan.capacities, *plan.offsets.values()]
     early += [stride for port in program.signature.inputs for stride in port.strides]
     if late := [e for e in early if not sizes.is_bound(e)]:

@@ -22,7 +22,7 @@ from toolchain.compiler.codegen.host.c_syntax import (
 from toolchain.compiler.codegen.host.launch_sequence import LaunchSequence, check_rank, size_check
 from toolchain.compiler.codegen.host.operands import Operands, describe_operands
 from toolchain.compiler.codegen.host.overflow import LIMIT, risky_terms
-from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.plan import (
     Callback,
@@ -40,7 +40,7 @@ _UNSEALED = -0x5EA1ED7C3C0FFEE5
 
 
 def generate_wrapper(
-    program: Program, plan: Plan, sizes: Sizes, backend: Backend, code: Mapping[str, KernelCode]
+    program: Program, plan: Plan, sizes: SizeBindings, backend: Backend, code: Mapping[str, KernelCode]
 ) -> str:
     inputs, outputs = program.signature.inputs, program.signature.outputs
     # A check that the input shapes decide runs before any kernel, so a refused call changes no state.
@@ -106,7 +106,7 @@ def _port(port: Port) -> str:
     return c_list([c_string(port.name), c_dtype(port.dtype), len(port.shape), int(port.mutated), 0, shape, strides])
 
 
-def _tables(program: Program, plan: Plan, sizes: Sizes, operands: Operands) -> list[str]:
+def _tables(program: Program, plan: Plan, sizes: SizeBindings, operands: Operands) -> list[str]:
     lines = [f"const int64_t operands_{k}[] = {c_list(row or (0,))};" for k, row in enumerate(operands.rows)]
     sites: list[str] = []
     for site in plan.sites():
@@ -132,7 +132,7 @@ def _tables(program: Program, plan: Plan, sizes: Sizes, operands: Operands) -> l
     ]
 
 
-def _bind(ports: Sequence[Port], plan: Plan, sizes: Sizes, checks: Sequence[CheckSizes]) -> list[str]:
+def _bind(ports: Sequence[Port], plan: Plan, sizes: SizeBindings, checks: Sequence[CheckSizes]) -> list[str]:
     lines = []
     for b in sizes.bindings:
         if ports[b.input].optional:
@@ -152,7 +152,7 @@ def _bind(ports: Sequence[Port], plan: Plan, sizes: Sizes, checks: Sequence[Chec
     return [*lines, *(size_check(check, "error", "TC_ERROR_INPUT") for check in checks), "return true;"]
 
 
-def _overflow_check(plan: Plan, sizes: Sizes) -> list[str]:
+def _overflow_check(plan: Plan, sizes: SizeBindings) -> list[str]:
     """Sums in floating point, which does not wrap. A factor that has wrapped has its own terms in the sum."""
     terms = risky_terms(plan, sizes)
     if not terms:
@@ -167,7 +167,7 @@ def _overflow_check(plan: Plan, sizes: Sizes) -> list[str]:
     return [*lines, f"if (largest >= {LIMIT}.0) return fail_check({report});"]
 
 
-def _lay_out(position: int, port: Port, capacity: Sym, sizes: Sizes) -> str:
+def _lay_out(position: int, port: Port, capacity: Sym, sizes: SizeBindings) -> str:
     def known(e: Sym) -> str:
         return c_expr(e) if sizes.is_bound(e) else f"finished ? {c_expr(e)} : TC_DYNAMIC"
 
@@ -175,7 +175,7 @@ def _lay_out(position: int, port: Port, capacity: Sym, sizes: Sizes) -> str:
     return f"lay_out(tensors[{position}], {shape}, {strides}, {c_expr(capacity)});"
 
 
-def _program(program: Program, plan: Plan, sizes: Sizes, backend: Backend) -> list[str]:
+def _program(program: Program, plan: Plan, sizes: SizeBindings, backend: Backend) -> list[str]:
     steps = list(walk(plan.steps))
     info = [
         "sizeof(tc_model_info)",

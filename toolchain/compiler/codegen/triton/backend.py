@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from toolchain.compiler.codegen.backend import KernelCode
 from toolchain.compiler.codegen.build.native import compile_object
-from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.embedding import embed_cubins
 from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_to_fit
 from toolchain.compiler.codegen.triton.compile.versions import triton_version
@@ -53,7 +53,7 @@ class TritonBackend:
             machine=gpu.host_machine,
         )
 
-    def tune(self, plan: Plan, sizes: Sizes, progress: Progress) -> None:
+    def tune(self, plan: Plan, sizes: SizeBindings, progress: Progress) -> None:
         for found in tune_plan(plan, sizes, self._compile(plan.kernels, progress), self._winners, progress):
             self._winners = self._winners.including(found)
             if self._options.tuning:

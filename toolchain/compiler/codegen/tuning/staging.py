@@ -6,16 +6,16 @@ depends on data is masked, so whatever the buffers hold, nothing is touched out 
 
 import torch
 
-from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.plan import Buffer, Launch, Plan, Space, walk
 
 
-def staged_launches(plan: Plan, sizes: Sizes) -> list[Launch]:
+def staged_launches(plan: Plan, sizes: SizeBindings) -> list[Launch]:
     return [step for step in walk(plan.steps) if isinstance(step, Launch) and sizes.example(step.guard)]
 
 
-def staged_memory(plan: Plan, sizes: Sizes, device: str) -> dict[Buffer, torch.Tensor]:
+def staged_memory(plan: Plan, sizes: SizeBindings, device: str) -> dict[Buffer, torch.Tensor]:
     """Buffers overlap and adjoin as they do in a real run."""
     used = dict.fromkeys(b for step in walk(plan.steps) if isinstance(step, Launch) for b in step.buffers)
     spans = {b: max(sizes.example(shapes.span(b.shape, b.strides)), 1) * b.dtype.size for b in used}

@@ -97,7 +97,8 @@ class _Flash:
         if visible != 1:
             writer.line(f'{scores} = tl.where({writer.condition(visible)}, {scores}, float("-inf"))')
         factor = repr(_LOG2_E * attend.scale if fused else _LOG2_E)
-        top = writer.let("top", f"tl.maximum(peak, tl.max({scores}, 1){f' * {factor}' * fused})")
+        row_max = f"tl.max({scores}, 1) * {factor}" if fused else f"tl.max({scores}, 1)"
+        top = writer.let("top", f"tl.maximum(peak, {row_max})")
         shift = writer.let("shift", f'tl.where({top} == float("-inf"), 0.0, {top})')
         if fused:
             shares = writer.let("shares", f"flushed_exp2(tl.fma({scores}, {factor}, 0.0 - {shift}[:, None]))")

@@ -39,7 +39,7 @@ def emit_contraction(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
 
 
 class _Product:
-    """A tile of one row has no use for the matrix units. It is multiplied out, and summed after the last step."""
+    """Emits one product. A tile of one row skips the matrix units: it is multiplied out, and summed at the end."""
 
     def __init__(self, writer: Writer, kernel: Kernel, schedule: Schedule) -> None:
         self.writer, self.kernel, self.schedule = writer, kernel, schedule

@@ -1,4 +1,4 @@
-"""How one launch hands over to the next, on GPUs that let it start early."""
+"""Programmatic dependent launch: a kernel starts before the one ahead has ended, and prefetches weights."""
 
 import itertools
 from enum import IntEnum
@@ -21,7 +21,7 @@ class Start(IntEnum):
     EARLY_SPREAD = 3
 
 
-def anchor(kernel: Kernel) -> int | None:
+def first_weight(kernel: Kernel) -> int | None:
     """The parameter from which a product finds the next product's weights, if it has weights of its own."""
     weights = (k for k, param in enumerate(kernel.params) if param.constant)
     return next(weights, None) if kernel.kind is Kind.CONTRACTION else None
@@ -29,13 +29,13 @@ def anchor(kernel: Kernel) -> int | None:
 
 def fetches_ahead(kernel: Kernel, schedule: Schedule) -> bool:
     """Whether the kernel takes `ahead` and `ahead_bytes`, and brings that memory into the L2 cache."""
-    return schedule.overlap and anchor(kernel) is not None
+    return schedule.overlap and first_weight(kernel) is not None
 
 
 def weights_ahead(plan: Plan) -> dict[int, tuple[int, int]]:
-    """By handle: how many bytes after the launch's anchor the next product's weights start, and how many to fetch."""
+    """By handle: the bytes from the launch's first weight to the next product's weights, and how many to fetch."""
     launches = [step for step in p.walk(plan.steps) if isinstance(step, Launch)]
-    products = [(launch, launch.buffers[k]) for launch in launches if (k := anchor(launch.kernel)) is not None]
+    products = [(launch, launch.buffers[k]) for launch in launches if (k := first_weight(launch.kernel)) is not None]
     found = {launch.handle: (0, 0) for launch, _ in products}
     for (launch, own), (following, _) in itertools.pairwise(products):
         sizes = {b: b.data.nbytes for b in following.buffers if b.space is own.space and b.data is not None}

@@ -10,7 +10,7 @@ from types import MappingProxyType
 
 from toolchain.compiler.codegen.triton.emit.attention import emit_attention
 from toolchain.compiler.codegen.triton.emit.contraction import emit_contraction
-from toolchain.compiler.codegen.triton.emit.dependent_launch import anchor, fetches_ahead
+from toolchain.compiler.codegen.triton.emit.dependent_launch import fetches_ahead, first_weight
 from toolchain.compiler.codegen.triton.emit.operators import stored_as
 from toolchain.compiler.codegen.triton.emit.pointwise import emit_pointwise
 from toolchain.compiler.codegen.triton.emit.reduction import emit_reduction, emit_scan
@@ -62,7 +62,7 @@ def emit(kernel: Kernel, schedule: Schedule) -> Source:
         writer = Writer(wide)
         sizes = [writer.declare(f"n{i}") for i in range(len(kernel.sizes))]
         if fetches_ahead(kernel, schedule):
-            writer.line(f"fetch_ahead({pointer_name(kernel, anchor(kernel) or 0)}, ahead, ahead_bytes)")
+            writer.line(f"fetch_ahead({pointer_name(kernel, first_weight(kernel) or 0)}, ahead, ahead_bytes)")
         grid = _EMITTERS[kernel.kind](writer, kernel, schedule)
         if not writer.overflows and all(sym.bounds(size)[1] < 2**30 for size in kernel.sizes):
             break

@@ -23,7 +23,7 @@ from toolchain.compiler.ir.sym import Sym
 _UNROLL = 9  # steps of a loop that takes one point at a time: all of a 3 x 3 window
 
 
-class Rows:
+class RowBlock:
     """One program's block of rows, and the steps that it takes along the reduce axes."""
 
     def __init__(self, writer: Writer, kernel: Kernel, schedule: Schedule) -> None:
@@ -40,7 +40,7 @@ class Rows:
 
     @contextmanager
     def sweep(self, roots: list[int]) -> Iterator[Scope]:
-        """The scope of each step in turn. Rows that are held whole keep their values from one sweep to the next."""
+        """The scope of each step in turn. RowBlock that are held whole keep their values from one sweep to the next."""
         self.outer.hoist(roots)
         if self.steps == 1:
             self.first.known.update(self.outer.known)
@@ -63,7 +63,7 @@ class Rows:
 
 
 def emit_reduction(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
-    rows = Rows(writer, kernel, schedule)
+    rows = RowBlock(writer, kernel, schedule)
     rows.begin(schedule)
     for stage in stages_of(kernel):
         _reduce(rows, stage)
@@ -80,7 +80,8 @@ def stages_of(kernel: Kernel) -> list[dict[int, Reduction]]:
     level: dict[int, int] = {}
     for k, reduction in values_of(kernel, Reduction).items():
         level[k] = max((level[j] + 1 for j in kernel.needed_for(list(reduction.args)) if j in level), default=0)
-        stages += [{}] * (level[k] == len(stages))
+        if level[k] == len(stages):
+            stages.append({})
         stages[level[k]][k] = reduction
     return stages
 
@@ -106,7 +107,7 @@ def _terms(scope: Scope, value: Reduction | Running) -> list[str]:
     return terms
 
 
-def _reduce(rows: Rows, stage: dict[int, Reduction]) -> None:
+def _reduce(rows: RowBlock, stage: dict[int, Reduction]) -> None:
     writer, kernel = rows.writer, rows.kernel
     partial: dict[int, list[str]] = {}
     if rows.steps != 1:
@@ -134,7 +135,7 @@ def _reduce(rows: Rows, stage: dict[int, Reduction]) -> None:
 
 
 def emit_scan(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
-    rows = Rows(writer, kernel, schedule)
+    rows = RowBlock(writer, kernel, schedule)
     rows.begin(schedule)
     ((k, value),) = values_of(kernel, Running).items()
     dtype, combine = working_type(kernel, value), f"combine_{value.kind}"

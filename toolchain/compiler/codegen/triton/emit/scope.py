@@ -65,7 +65,7 @@ def span(axes: tuple[Axis, ...], block: int, number: Sym, lane: Sym, whole: bool
 def program_ids(writer: Writer, **counts: Sym) -> tuple[Sym, list[Sym]]:
     """The size of the one-dimensional grid, and this program's number along each count. The last varies fastest."""
     grid = sym.product(counts.values())
-    program = writer.counter("program", "tl.program_id(0)" + ".to(tl.int64)" * writer.wide, grid)
+    program = writer.counter("program", writer.as_index("tl.program_id(0)"), grid)
     return grid, named_digits(writer, program, counts)
 
 

@@ -7,7 +7,7 @@ quadratic work, so lowering/sorting.py leaves it only the rows for which one lau
 from dataclasses import replace
 
 from toolchain.compiler.codegen.triton.emit import operators
-from toolchain.compiler.codegen.triton.emit.reduction import Rows
+from toolchain.compiler.codegen.triton.emit.reduction import RowBlock
 from toolchain.compiler.codegen.triton.emit.scope import Scope, block_count, program_ids, span, values_of
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
@@ -40,7 +40,7 @@ def _keys(scope: Scope, ranking: Ranking) -> str:
 
 def _sort_in_registers(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     ((k, ranking),) = values_of(kernel, Ranking).items()
-    rows = Rows(writer, kernel, schedule)
+    rows = RowBlock(writer, kernel, schedule)
     rows.begin(schedule)
     scope = rows.first
     # With the position in the low half, no two keys are equal, and so the sort is stable.

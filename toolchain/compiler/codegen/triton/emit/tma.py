@@ -1,4 +1,4 @@
-"""Moves a product's tiles with the tensor copy engine, which fills what hangs over an edge with zeros."""
+"""Moves a product's tiles with the tensor memory accelerator (TMA), which fills what hangs over an edge with zeros."""
 
 from toolchain.compiler.codegen.triton.emit.scope import pointer_name
 from toolchain.compiler.codegen.triton.emit.tiles import Tile
@@ -10,7 +10,7 @@ from toolchain.compiler.ir.loops import Effect, Kernel
 from toolchain.compiler.ir.sym import Sym
 
 
-def can_load_in_bulk(kernel: Kernel, schedule: Schedule) -> bool:
+def can_load_with_tma(kernel: Kernel, schedule: Schedule) -> bool:
     """With a skew, that many rows of the left operand are described as one, so they must all exist and fill blocks."""
     operands = plain_operands(kernel)
     if operands is None or schedule.skew == 1:
@@ -19,7 +19,7 @@ def can_load_in_bulk(kernel: Kernel, schedule: Schedule) -> bool:
 
 
 class Descriptors:
-    """Made once by each program. That reads no tensor, so it need not wait for the launch ahead."""
+    """The TMA descriptors of a product. Making them reads no tensor, so it need not wait for the launch ahead."""
 
     def __init__(self, writer: Writer, kernel: Kernel, schedule: Schedule) -> None:
         self.writer, self.kernel, self.schedule = writer, kernel, schedule

@@ -25,7 +25,7 @@ class Variable:
 
 
 class Writer:
-    """`overflows` turns true once a formula is written that might not fit in 32 bits."""
+    """Collects a kernel's lines. `overflows` turns true once a formula is written that might not fit in 32 bits."""
 
     def __init__(self, wide: bool) -> None:
         self.wide = wide
@@ -44,6 +44,10 @@ class Writer:
     @property
     def depth(self) -> int:
         return len(self._shared) - 1
+
+    def as_index(self, int32: str) -> str:
+        """An int32 expression, converted to the kernel's index type."""
+        return f"{int32}.to(tl.int64)" if self.wide else int32
 
     def line(self, text: str) -> None:
         self.lines.append("    " * (self.depth + 1) + text)
@@ -74,7 +78,7 @@ class Writer:
         self._variables[name] = Variable(frozenset({name}), self.depth)
         self._lanes[name] = (dimension if self.rank == 2 else 0, size)
         spread = "" if self.rank == 1 else "[None, :]" if dimension else "[:, None]"
-        self.line(f"{name} = tl.arange(0, {size}){'.to(tl.int64)' * self.wide}{spread}")
+        self.line(f"{name} = {self.as_index(f'tl.arange(0, {size})')}{spread}")
         return sym.axis(name, size)
 
     def counter(self, stem: str, text: str, count: Sym) -> Sym:
@@ -123,7 +127,7 @@ class Writer:
             if abs(coefficient) != 1 or not factors:
                 factors.insert(0, str(abs(coefficient)))
             text += (" - " if coefficient < 0 else " + ") + " * ".join(factors)
-        return "0" if not text else text[3:] if text[1] == "+" else "0" + text
+        return text.removeprefix(" + ") if text.startswith(" + ") else "0" + text
 
     def condition(self, e: Sym) -> str:
         if isinstance(e, int):

@@ -36,8 +36,8 @@ class Gpu:
         return self.capability >= 90
 
     @property
-    def has_copy_engine(self) -> bool:
-        """Whether one instruction can move a tile between global and shared memory (the tensor memory accelerator)."""
+    def has_tma(self) -> bool:
+        """Whether it has the tensor memory accelerator, which moves a tile between global and shared memory."""
         return self.capability >= 90
 
 

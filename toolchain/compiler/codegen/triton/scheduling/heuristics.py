@@ -1,4 +1,4 @@
-"""Chooses schedules from the kernel and the GPU alone, so that a build needs no card and always gives the same code."""
+"""Chooses schedules from the kernel and the GPU alone, so that a build needs no GPU and always gives the same code."""
 
 import math
 from collections import Counter
@@ -10,7 +10,7 @@ from toolchain.compiler.codegen.triton.emit.scope import effect_roots, values_of
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
 from toolchain.compiler.codegen.triton.scheduling.matrices import misaligned_result, plain_operands
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent, power_of_two
-from toolchain.compiler.codegen.triton.scheduling.tiling import Product, tile_attention, tile_product
+from toolchain.compiler.codegen.triton.scheduling.tiling import ProductShape, tile_attention, tile_product
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Apply, Attend, Axis, Dot, Kernel, Kind, Load, Ranking, Reduction, Role, Store
 from toolchain.compiler.ir.scalars import SCALAR_OPS
@@ -160,15 +160,15 @@ def _precision(tf32: bool, work: int) -> str:
     return "tf32" if tf32 else "tf32x3" if work > 1 << 18 else "ieee"
 
 
-def describe_product(kernel: Kernel, limit: float, rows: int | None) -> Product:
+def describe_product(kernel: Kernel, limit: float, rows: int | None) -> ProductShape:
     """The product as launches of up to `limit` rows see it. With no `rows`, a typical count is taken."""
     dots = list(values_of(kernel, Dot).values())
     batch, columns, length = (typical_count(kernel, role) for role in (Role.PARALLEL, Role.COLUMN, Role.REDUCE))
     fewest, most = sym.bounds(varying_rows(kernel))
     usual = int(limit) if fewest == most else int(max(fewest, min(limit, 4 * _ROW_CLASSES[-1]) / 2, 1))
-    after = kernel.needed_for(effect_roots(kernel, inner=False))
+    epilogue = kernel.needed_for(effect_roots(kernel, inner=False))
     misaligned = misaligned_result(kernel)
-    return Product(
+    return ProductShape(
         batch=batch,
         rows=rows or usual,
         columns=columns,
@@ -176,7 +176,7 @@ def describe_product(kernel: Kernel, limit: float, rows: int | None) -> Product:
         run=typical(kernel, kernel.with_role(Role.REDUCE)[-1].extent),
         dots=len(dots),
         dtype=kernel.body[dots[0].args[0]].dtype,
-        epilogue=sum(SCALAR_OPS[value.name].cost for k, value in values_of(kernel, Apply).items() if k in after),
+        epilogue=sum(SCALAR_OPS[value.name].cost for k, value in values_of(kernel, Apply).items() if k in epilogue),
         may_split=isinstance(extent(kernel.with_role(Role.PARALLEL, Role.COLUMN, Role.REDUCE)), int)
         and limit <= 2 * usual + 1,
         may_hold=isinstance(extent(kernel.with_role(Role.REDUCE)), int),

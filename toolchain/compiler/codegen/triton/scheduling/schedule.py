@@ -25,8 +25,8 @@ class Schedule:
     held: bool = False  # a product of one row has no loop: it loads all its weights before it waits for its inputs
     programs: int = 0  # at most this many programs take a product's tiles in turn; 0 gives each tile its own
     flatten: bool = False  # such a program loads its next tile during the epilogue of this one
-    bulk_loads: bool = False  # the tensor copy engine fetches a product's operands
-    bulk_stores: bool = False  # and writes its results
+    bulk_loads: bool = False  # TMA fetches a product's operands
+    bulk_stores: bool = False  # TMA writes a product's results
     skew: int = 1  # a tile's rows lie this far apart, so that they share one misalignment, which its columns undo
     library: int = -1  # cuBLASLt does the work, with the algorithm that it ranks in this place
     by_counting: bool = False  # a sort ranks each element by counting those ahead of it

@@ -27,7 +27,7 @@ _HEAVIEST_EPILOGUE = 32  # from here on, the epilogue wants more warps than the 
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductShape:
     batch: int
     rows: int
     columns: int
@@ -53,19 +53,19 @@ class Product:
         return (rows + columns * self.dots) * reduce * self.dtype.size
 
 
-def tile_product(p: Product, gpu: Gpu) -> Schedule:
+def tile_product(p: ProductShape, gpu: Gpu) -> Schedule:
     if p.rows == 1:
         return _one_row(p, gpu)[0]
     if p.dtype.is_half and p.dots == 1 and p.columns >= 128 and p.programs(Schedule(128, 128)) >= 4 * gpu.processors:
         large = _large(p, 128)
         if p.skew > 1 and -p.rows % (128 * p.skew) <= p.rows // 8:
-            return _large(p, 256) if gpu.has_copy_engine else large
-        if p.plain and gpu.has_copy_engine and p.skew == 1 and p.epilogue < min(p.length // 8, _HEAVIEST_EPILOGUE):
+            return _large(p, 256) if gpu.has_tma else large
+        if p.plain and gpu.has_tma and p.skew == 1 and p.epilogue < min(p.length // 8, _HEAVIEST_EPILOGUE):
             return _persistent(large, gpu)
     return _looped(p, gpu)[0]
 
 
-def contenders(p: Product, gpu: Gpu) -> list[Schedule]:
+def alternatives(p: ProductShape, gpu: Gpu) -> list[Schedule]:
     """Schedules that might beat `tile_product`'s."""
     if p.rows == 1:
         return _one_row(p, gpu)[:8]
@@ -79,7 +79,7 @@ def contenders(p: Product, gpu: Gpu) -> list[Schedule]:
     return found
 
 
-def _large(p: Product, columns: int) -> Schedule:
+def _large(p: ProductShape, columns: int) -> Schedule:
     return Schedule(128, columns, 64, warps=columns // 32, stages=3, rows_first=p.rows < p.columns, skew=p.skew)
 
 
@@ -89,7 +89,7 @@ def _persistent(schedule: Schedule, gpu: Gpu) -> Schedule:
     return replace(schedule, programs=programs, bulk_loads=True, flatten=schedule.skew == 1)
 
 
-def _one_row(p: Product, gpu: Gpu) -> list[Schedule]:
+def _one_row(p: ProductShape, gpu: Gpu) -> list[Schedule]:
     """Each warp takes 16 bytes a thread of every column, so that the sums need little more than shuffles."""
     costs = {}
     for warps, columns in itertools.product((1, 2, 4, 8), (2, 4, 8)):
@@ -100,15 +100,15 @@ def _one_row(p: Product, gpu: Gpu) -> list[Schedule]:
         if columns == 2 or (registers <= _REGISTERS and columns < 2 * p.columns):
             s = Schedule(1, columns, reduce, warps=warps, held=held, early_epilogue=True)
             crowding = abs(math.log(p.programs(s) / (3 * gpu.processors))) / 2
-            costs[s] = crowding + steps * reduce / p.length + registers / 400 + warps / 20 + 2 * (not held)
+            costs[s] = crowding + steps * reduce / p.length + registers / 400 + warps / 20 + (0 if held else 2)
     return sorted(costs, key=lambda s: costs[s])
 
 
-def _looped(p: Product, gpu: Gpu) -> list[Schedule]:
+def _looped(p: ProductShape, gpu: Gpu) -> list[Schedule]:
     return sorted(_candidates(p, gpu), key=lambda schedule: _microseconds(p, schedule, gpu))
 
 
-def _candidates(p: Product, gpu: Gpu) -> Iterator[Schedule]:
+def _candidates(p: ProductShape, gpu: Gpu) -> Iterator[Schedule]:
     brief = p.epilogue >= _HEAVY_EPILOGUE or p.length <= 256 or p.dots > 1
     room = min(32768 // p.dtype.size, 8192 if brief else 16384)  # accumulators
     for rows, columns in (*_TILES, *_TILES_FOR_MANY):
@@ -123,7 +123,7 @@ def _candidates(p: Product, gpu: Gpu) -> Iterator[Schedule]:
                     yield schedule
 
 
-def _pipelined(p: Product, rows: int, columns: int, split: int, waves: int, gpu: Gpu) -> Schedule:
+def _pipelined(p: ProductShape, rows: int, columns: int, split: int, waves: int, gpu: Gpu) -> Schedule:
     """A program that has a multiprocessor to itself hides latency with a deep pipeline; several hide each other's."""
     reduce, area = 128 // p.dtype.size, rows * columns * p.dots
     length = p.length // split
@@ -149,7 +149,7 @@ def _pipelined(p: Product, rows: int, columns: int, split: int, waves: int, gpu:
     )
 
 
-def _microseconds(p: Product, s: Schedule, gpu: Gpu) -> float:
+def _microseconds(p: ProductShape, s: Schedule, gpu: Gpu) -> float:
     waves = math.ceil(p.programs(s) / gpu.processors)
     helpful = 3 if s.rows * s.columns * p.dots >= 8192 else 2
     resident = min(waves, helpful, max(1, gpu.shared_bytes // (p.step_bytes(s.rows, s.columns, s.reduce) * s.stages)))
@@ -159,7 +159,7 @@ def _microseconds(p: Product, s: Schedule, gpu: Gpu) -> float:
     loading = p.step_bytes(s.rows, s.columns, math.ceil(p.length / s.split)) / speed
     finishing = s.rows * s.columns * (p.epilogue + 4) * _EPILOGUE_MICROSECONDS
     joining = _SPLIT_MICROSECONDS + s.split * s.rows * s.columns * p.dots * _PARTIAL_SUM_MICROSECONDS
-    return waves * (_WAVE_MICROSECONDS + loading + finishing) + joining * (s.split > 1)
+    return waves * (_WAVE_MICROSECONDS + loading + finishing) + (joining if s.split > 1 else 0)
 
 
 def tile_attention(

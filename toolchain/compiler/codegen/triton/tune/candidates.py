@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import astuple, replace
 
 from toolchain.compiler.codegen.triton.emit.contraction import SPLIT_TILES
-from toolchain.compiler.codegen.triton.emit.tma import can_load_in_bulk
+from toolchain.compiler.codegen.triton.emit.tma import can_load_with_tma
 from toolchain.compiler.codegen.triton.scheduling import tiling
 from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
@@ -26,7 +26,7 @@ def candidates(kernel: Kernel, choice: Choice, rows: int, gpu: Gpu) -> list[Sche
     """`rows` is the number of `varying_rows` at which they will be timed."""
     own = choice.schedule
     if kernel.kind is Kind.CONTRACTION:
-        tilings = tiling.contenders(describe_product(kernel, choice.most_rows, rows), gpu)
+        tilings = tiling.alternatives(describe_product(kernel, choice.most_rows, rows), gpu)
         found = [replace(other, precision=own.precision, overlap=own.overlap) for other in tilings]
         found += [replace(own, library=rank) for rank in range(_LIBRARY_RANKS)]
     elif kernel.kind is Kind.ATTENTION:
@@ -78,8 +78,8 @@ def is_valid(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -> bool:
             s.skew == 1 or (s.skew == p.skew and s.split == 1 and s.rows > 1 and not s.held and not s.bulk_stores),
             s.programs == 0 or persistent,
             s.skew == 1 or not s.flatten,
-            not (s.bulk_loads or s.bulk_stores) or (persistent and gpu.has_copy_engine and 1 < s.rows <= 256),
-            not s.bulk_loads or can_load_in_bulk(kernel, s),
+            not (s.bulk_loads or s.bulk_stores) or (persistent and gpu.has_tma and 1 < s.rows <= 256),
+            not s.bulk_loads or can_load_with_tma(kernel, s),
             s.library == -1 or (0 <= s.library < 8 and library_product(kernel) is not None),
         )
     )

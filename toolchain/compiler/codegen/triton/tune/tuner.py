@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 from toolchain.compiler.codegen.build import cache
-from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_variants
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu, find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice
@@ -65,7 +65,7 @@ def check_card(gpu: Gpu) -> None:
 
 
 def tune_plan(
-    plan: Plan, sizes: Sizes, variants: Mapping[str, Sequence[Variant]], known: Winners, progress: Progress
+    plan: Plan, sizes: SizeBindings, variants: Mapping[str, Sequence[Variant]], known: Winners, progress: Progress
 ) -> Iterator[dict[str, Winner]]:
     """The winner for each kernel that `known` lacks, as soon as it is found."""
     with contextlib.ExitStack() as stack:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from toolchain.compiler.codegen.host.sizes import Sizes
+from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.variants import Variant
 from toolchain.compiler.codegen.triton.emit.dependent_launch import weights_ahead
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
@@ -21,7 +21,7 @@ _SCRATCH_TURNS = 64  # launches that overlap must not share scratch memory
 
 
 class Rehearsal:
-    def __init__(self, launcher: Launcher, plan: Plan, sizes: Sizes, gpu: Gpu) -> None:
+    def __init__(self, launcher: Launcher, plan: Plan, sizes: SizeBindings, gpu: Gpu) -> None:
         self.launcher, self._example, self._gpu = launcher, sizes.example, gpu
         self.launches = staged_launches(plan, sizes)
         self._memory, self._ahead = staged_memory(plan, sizes, "cuda"), weights_ahead(plan)
