@@ -48,7 +48,7 @@ jobs:
       - uses: actions/setup-python@v7
         with: { python-version: "3.12" }
       - name: Install
-        run: pip install --no-deps "$TC" && pip install click rich msgspec orjson numpy
+        run: pip install --no-deps "$TC" && pip install click rich msgspec orjson numpy zlib-ng
       - name: Show what changed
         run: tc diff built/base.tc built/head.tc --markdown >> "$GITHUB_STEP_SUMMARY"
       - name: Enforce the budgets

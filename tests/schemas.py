@@ -39,7 +39,7 @@ def _undescribed(value, schemas, path):
         return
     parts = [part for schema in schemas for part in _parts(*schema)]
     if isinstance(value, list):
-        if inner := [(schema["items"], resolver) for schema, resolver in parts if "items" in schema]:
+        if inner := [(schema["items"], resolver) for schema, resolver in parts if schema.get("items")]:
             for item in value:
                 yield from _undescribed(item, inner, path)
         return

@@ -11,10 +11,10 @@ import pytest
 from tests.support import ROOT
 
 # Each may import itself and those before it.
-LAYERS = ("version", "errors", "trace", "artifact", "runtime", "compiler", "cli")
+LAYERS = ("version", "errors", "trace", "artifact", "runtime", "compiler", "tools", "cli")
 # The same within compiler/. The modules that put the stages together come after them all.
 STAGES = (
-    ("options", "target", "dump"),
+    ("options", "target", "dump", "closeness"),
     ("ir",),
     ("sources", "export", "frontend", "passes"),
     ("lowering",),
@@ -25,6 +25,8 @@ STAGES = (
 HEAVY = {"torch", "triton", "transformers", "sympy"}
 # Used where they are installed, so never at the top of a file. The last three come with the `hf` extra.
 OPTIONAL = {"ml_dtypes", "huggingface_hub", "packaging", "safetensors"}
+# `toolchain.verify` imports these only when it is called.
+NEED_TORCH = {f"tools/verify/{name}.py" for name in ("blame", "eager", "expected", "node_values", "replay", "trials")}
 
 
 def imports(source):
@@ -54,7 +56,7 @@ def faults(path, source):
     """`path` is relative to toolchain/."""
     layer, part, *_ = [*path.removesuffix(".py").split("/"), ""]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = {re.match(r"\w+", need)[0] for need in project["dependencies"]}
+    declared = {re.match(r"[\w-]+", need)[0].replace("-", "_") for need in project["dependencies"]}
     if any(isinstance(node, ast.Attribute) and node.attr == "_inductor" for node in ast.walk(ast.parse(source))):
         yield "uses torch._inductor"
     for module, at_once in imports(source):
@@ -62,7 +64,7 @@ def faults(path, source):
         if "_inductor" in module.split("."):
             yield f"imports {module}: Inductor is the peer"
         elif top in HEAVY:
-            if layer == "trace" or (at_once and layer != "compiler"):
+            if layer == "trace" or (at_once and layer != "compiler" and path not in NEED_TORCH):
                 yield f"imports {top}, which the light install lacks"
         elif top != "toolchain":
             if top not in declared and top not in sys.stdlib_module_names and (at_once or top not in OPTIONAL):

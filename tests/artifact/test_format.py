@@ -17,6 +17,7 @@ from toolchain.artifact.reader import Artifact
 from toolchain.artifact.writer import ArtifactWriter
 from toolchain.errors import ArtifactError, BuildError
 from toolchain.runtime.model import load
+from toolchain.trace.record.json_io import encode
 
 ONES = np.ones(3, np.float32)
 
@@ -42,7 +43,7 @@ def test_it_is_a_plain_zip_with_aligned_weights(built):
         assert artifact.kernel_source("add_floats") == "// add_floats"
         assert [launch.modules for launch in artifact.manifest.launches] == [("hidden",)] * 3
         assert artifact.provenance().launch(2).key == "add_floats:2"
-        assert artifact.manifest.to_json() == files["manifest.json"]
+        assert encode(artifact.manifest) == files["manifest.json"]
 
 
 def test_equal_builds_give_equal_bytes(built, tmp_path):

@@ -20,13 +20,17 @@ DEEP = "[" * 100_000 + "]" * 100_000
         "x = " + "{a = " * 5000 + "1" + "}" * 5000,
         "a" + ".a" * 200_000 + " = 1",
         "[a" + '."b"' * 100_000 + "]",
-        "[tool.tc]\nmax-size = " + ("{a" + ".a" * 30 + " = ") * 200 + "1" + "}" * 200,
     ],
-    ids=["arrays", "tables", "key", "header", "budget"],
+    ids=["arrays", "tables", "key", "header"],
 )
 def test_deeply_nested_toml(tc, tmp_path, text):
     (tmp_path / "deep.toml").write_text(text)
     assert "nested too deeply" in tc("check", ARTIFACT, "--config", tmp_path / "deep.toml", status=2).stderr
+
+
+def test_a_deeply_nested_budget(tc, tmp_path):
+    (tmp_path / "deep.toml").write_text("[tool.tc]\nmax-size = " + ("{a" + ".a" * 30 + " = ") * 100 + "1" + "}" * 100)
+    assert "is not a size" in tc("check", ARTIFACT, "--config", tmp_path / "deep.toml", status=2).stderr
 
 
 def test_deeply_nested_json(tc, tmp_path):

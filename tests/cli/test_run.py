@@ -41,7 +41,7 @@ def test_outputs_are_those_of_the_first_call(tc, source, tmp_path):
     [
         ({"y": np.zeros((3, 8), "f")}, ["x", "y"]),
         ({"x": np.zeros((3, 9), "f")}, ["8", "9"]),
-        ({"x": np.zeros((3, 8), "i")}, ["int32"]),
+        ({"x": np.full((3, 8), 1j)}, ["does not fit float32"]),
     ],
 )
 def test_wrong_inputs(tc, net, tmp_path, arrays, words):

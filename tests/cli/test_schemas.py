@@ -9,6 +9,12 @@ from jsonschema import Draft202012Validator, ValidationError
 from tests.schemas import registry, validate
 from tests.support import ROOT
 from toolchain.cli.main import COMMANDS, main
+from toolchain.schemas.generate import schema_files
+
+
+def test_the_schemas_are_those_of_the_types():
+    stored = {file.name: file.read_bytes() for file in (ROOT / "toolchain" / "schemas").glob("*.json")}
+    assert stored == schema_files(), "run `python -m toolchain.schemas`"
 
 
 def test_every_json_option_has_a_schema():

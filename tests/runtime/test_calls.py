@@ -2,11 +2,12 @@
 
 import sys
 from collections import namedtuple
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tests.runtime.handmade import Handmade, echo, shifter, tensor_tree
 from toolchain.artifact.reader import Artifact

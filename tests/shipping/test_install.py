@@ -100,7 +100,7 @@ def test_an_install_from_git_builds_the_same_bytes(clone, built, tmp_path):
 
 
 def test_the_light_install_of_the_readme_serves_and_inspects(wheel, built, tmp_path):
-    light = re.search(r"pip install --no-deps .*\npip install ([\w ]+)", (ROOT / "README.md").read_text())[1].split()
+    light = re.search(r"pip install --no-deps .*\npip install ([\w -]+)", (ROOT / "README.md").read_text())[1].split()
     lend(environment_with(wheel, tmp_path / "env"), light)
     shutil.copy(built / "model.tc", tmp_path)
 

@@ -3,11 +3,12 @@
 import orjson
 import pytest
 
-from toolchain.errors import ArtifactError
+from toolchain.errors import ArtifactError, QueryError
 from toolchain.trace.profile.times import by_kernel, by_origin, launch_times
-from toolchain.trace.query.queries import QueryError, answer, suggestions
+from toolchain.trace.query.queries import answer, suggestions
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance, format_stack, headline_frame
+from toolchain.trace.record.stored import decode_record, encode_record
 
 TOP = Frame("/src/net/model.py", 10, "forward", "x = block(x)")
 DENSE = Frame("/src/net/model.py", 20, "forward", "x = self.dense(x)")
@@ -43,19 +44,24 @@ RECORD = Provenance(
 
 
 def test_json_round_trip_stores_each_frame_once():
-    data = orjson.loads(orjson.dumps(RECORD.to_json()))
-    assert Provenance.from_json(data) == RECORD
+    data = orjson.loads(encode_record(RECORD))
+    assert decode_record(orjson.dumps(data)) == RECORD
     assert len(data["frames"]) == 4
-    assert Provenance.from_json({**data, "from_a_later_release": 1}) == RECORD
+    assert decode_record(orjson.dumps({**data, "from_a_later_release": 1})) == RECORD
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "upgrade tc"), ({"frames": []}, "damaged"), ({"post_grad_nodes": []}, "unknown node max0")],
+    [
+        ({"version": 2}, "upgrade tc"),
+        ({"frames": []}, "damaged"),
+        ({"stacks": [["0"]]}, r"Expected `int`, got `str` - at `\$.stacks"),
+        ({"post_grad_nodes": []}, "unknown node max0"),
+    ],
 )
 def test_unreadable_records_are_refused(change, message):
     with pytest.raises(ArtifactError, match=message):
-        Provenance.from_json(RECORD.to_json() | change)
+        decode_record(orjson.dumps(orjson.loads(encode_record(RECORD)) | change))
 
 
 def test_the_headline_is_the_costliest_node_outside_pytorch():
@@ -120,7 +126,7 @@ def test_groups_split_fused_launches_and_keep_the_total():
     times = {"cpp_fused_mm_0:1": 100.0, "cpp_fused_mm_0:2": 200.0, "cpp_copy_1:3": 7.0}
 
     def totals(groups):
-        return [(group.label, round(group.time_us, 6)) for group in groups]
+        return [(group.name, round(group.time_us, 6)) for group in groups]
 
     assert totals(by_kernel(times)) == [("cpp_fused_mm_0", 300), ("cpp_copy_1", 7)]
     lines = [("/src/net/model.py:20", 240), ("/src/net/helpers.py:5", 60), ("(copies)", 7)]

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,15 +10,15 @@ from typing import BinaryIO
 
 
 class _Draft:
-    """Has no name until it is complete, where the file system allows, so that even SIGKILL leaves nothing behind."""
+    """A file being written. Where the file system allows, it has no name yet, so even SIGKILL leaves nothing behind."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._name = path, path.with_name(f".tc-{uuid.uuid4().hex}.part")
+        self.path, self._name = path, path.with_name(f".tc-{os.urandom(16).hex()}.part")
         self._nameless = _open_nameless(path.parent)
         self.file = self._name.open("wb") if self._nameless is None else os.fdopen(self._nameless, "wb")
 
     def finish(self) -> None:
-        """All that can fail for lack of space."""
+        """Gives the file a temporary name. This is the last step that can fail for lack of space."""
         self.file.flush()
         if self._nameless is not None:  # src_dir_fd only makes Python call linkat, which follows the link in /proc
             os.link(f"/proc/self/fd/{self._nameless}", self._name, src_dir_fd=self._nameless)
@@ -52,7 +51,7 @@ class Drafts:
         self._cleanup = ExitStack()
 
     def open(self, path: Path) -> BinaryIO:
-        """A new file for `path`. Missing folders are made, and removed again if nothing comes to lie in them."""
+        """Returns a new file for `path`. Missing folders are made, and removed again if they stay empty."""
         path = Path(os.path.realpath(path))
         if path.exists() and not path.is_file():
             raise FileExistsError(0, "it is a folder" if path.is_dir() else "it is not a regular file", str(path))
@@ -79,9 +78,9 @@ class Drafts:
                 self._publish()
 
     def _publish(self) -> None:
-        if len(self._drafts) > 1:  # two writers of the same files take turns, or each might win some of them
+        if len(self._drafts) > 1:  # two writers of the same files take turns, or the result could mix their files
             self._cleanup.enter_context(locked(self._drafts[-1].path.parent, fcntl.LOCK_EX))
-        # The first file is the largest. Dropping its predecessor takes a while, and nothing must wait behind that.
+        # The first file is the largest. It goes last, because deleting the file that it replaces takes a while.
         drafts = self._drafts[::-1]
         for draft in drafts:
             draft.finish()
@@ -101,7 +100,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` if the block succeeds."""
+    """Yields a new file that takes the place of `path` if the block succeeds."""
     with Drafts() as drafts:
         yield drafts.open(path)
 

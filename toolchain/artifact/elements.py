@@ -1,4 +1,4 @@
-"""The element types of inputs and outputs. Apart from `dtypes`, so that reading a manifest needs no NumPy."""
+"""The element types of inputs and outputs. They are kept out of `dtypes`, so that reading a manifest needs no NumPy."""
 
 ITEM_BYTES = {
     "bool": 1,

@@ -1,33 +1,51 @@
 """manifest.json: what an artifact holds and how to call it. Later releases only add fields, or raise the version."""
 
-from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
-import orjson
+import msgspec
 
 from toolchain.errors import ArtifactError
+from toolchain.trace.record.formulas import Size
+from toolchain.trace.record.json_io import Count, MissingFieldError, NewerVersionError, decode_versioned
+from toolchain.trace.record.launch import Launch
 
 FORMAT_VERSION = 1
 
-Size = int | str  # a string is a formula of the symbols, in Python's syntax
-Tree = dict[str, Any]  # the structure of an argument or a result; docs/artifact.md lists the kinds
+TREE_KINDS = ("tensor", "scalar", "constant", "tuple", "list", "dict", "namedtuple", "object")
+
+PlainValue = None | bool | int | float | str
+# Any string decodes, so that `validation` can advise an upgrade for a kind that a later release added.
+_TreeKind = Annotated[str, msgspec.Meta(extra_json_schema={"enum": list(TREE_KINDS)})]
+_Device = Annotated[str, msgspec.Meta(extra_json_schema={"enum": ["cpu", "cuda"]})]
+_Language = Annotated[str, msgspec.Meta(extra_json_schema={"enum": ["cpp", "triton"]})]
 
 
-@dataclass(frozen=True)
-class Port:
+class Tree(TypedDict):
+    """The structure of an argument or a result. Its kind decides which other fields it has."""
+
+    kind: _TreeKind
+    index: NotRequired[Count]  # of a tensor or a scalar: which input or output it is
+    value: NotRequired[PlainValue]  # of a constant
+    float: NotRequired[Literal["inf", "-inf", "nan"]]  # of a constant for which JSON has no number
+    type: NotRequired[str]  # of a named tuple or an object: "module:Name"
+    keys: NotRequired[list[PlainValue | list[Any]]]  # one for each item; a key that is a tuple is stored as a list
+    items: NotRequired[list["Tree"]]
+
+
+class Port(msgspec.Struct, frozen=True):
+    """An input or an output of the model."""
+
     name: str
     dtype: str  # PyTorch's name: "float32"
-    shape: tuple[Size, ...]
-    strides: tuple[Size, ...]
+    shape: tuple[Size, ...]  # a string is a formula of the dynamic sizes
+    strides: tuple[Size, ...]  # in elements
     mutated: bool
     optional: bool = False  # a call may leave it out; such inputs and outputs come last
     default: int = 0  # the value of every element of an optional input that is left out
 
 
-@dataclass(frozen=True)
-class Symbol:
-    """A size that varies from call to call."""
+class Symbol(msgspec.Struct, frozen=True):
+    """A dynamic size: one that varies from call to call."""
 
     name: str
     min: int | None
@@ -36,90 +54,61 @@ class Symbol:
     from_data: bool  # the input shapes do not decide it
 
 
-@dataclass(frozen=True)
-class Launch:
-    key: str
+class Kernel(msgspec.Struct, frozen=True):
+    """Generated code, which one or more launches run."""
+
     name: str
-    handle: int
-    kind: str  # the kernel's kind, or "fallback"
-    modules: tuple[str, ...]  # empty at provenance level 0
-    flops: int  # at the symbols' example values, like `bytes` and `grid`
-    bytes: int
-    grid: tuple[int, ...]  # empty on the CPU
-    after: tuple[int, ...]  # the handles that it must wait for
-    refusals: tuple[str, ...]  # why its work did not join an earlier launch
+    language: _Language
+    source: str | None  # the member that holds it; null at provenance level 0
+    details: dict[str, int | str]  # on CUDA: block, registers, shared memory and so on
 
 
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    language: str  # "cpp" or "triton"
-    source: str | None  # the member that holds it; None at provenance level 0
-    details: Mapping[str, int | str]  # on CUDA: block, registers, shared memory and so on
+class Manifest(msgspec.Struct, frozen=True):
+    """What an artifact holds, and how to call it. A field with a default is missing from older artifacts."""
 
-
-@dataclass(frozen=True)
-class Manifest:
-    format_version: int
-    abi_version: int
-    producer: Mapping[str, str]  # the versions of toolchain and torch, and for CUDA of triton and ptxas
-    device: str
+    format_version: Annotated[int, msgspec.Meta(ge=1)]
+    abi_version: Count
+    producer: dict[str, str]  # the versions of toolchain and torch, and for CUDA of triton and ptxas
+    device: _Device
     arch: str
-    machine: str  # the host that the library is for: "x86_64", "aarch64"
+    machine: str  # the host that the library is for, as `uname -m` gives it
     tf32: bool
-    provenance: int
+    provenance: Annotated[int, msgspec.Meta(ge=0, le=2)]  # the provenance level
     needs_pytorch: bool
     fallback_ops: tuple[str, ...]
     symbols: tuple[Symbol, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    positional: tuple[tuple[str, Tree], ...]
+    positional: tuple[tuple[str, Tree], ...]  # the name and the structure of each positional argument
     keywords: tuple[tuple[str, Tree], ...]
     result: Tree
-    arena_bytes: int  # at the symbols' example values
+    arena_bytes: Count  # at the example sizes
     arena_formula: Size
-    weight_bytes: int
-    state_bytes: int
-    launches: tuple[Launch, ...]  # by handle
+    weight_bytes: Count
+    state_bytes: Count
+    launches: tuple[Launch, ...]  # in handle order
     kernels: tuple[Kernel, ...]
     build_id: str | None = None  # shared with the trace folder and the profiles of this build
     math: str = "precise"  # or "fast"
-    quantize: str | None = None  # or "int8"
+    quantize: str | None = None  # "int8", if weights are stored so
     cuda_driver: str | None = None  # the oldest CUDA release whose driver runs it, such as "13.0"
 
     def kernel(self, name: str) -> Kernel | None:
-        """The kernel of that name. A fallback has none."""
+        """Returns the kernel of that name, or None for the name of a fallback."""
         return next((kernel for kernel in self.kernels if kernel.name == name), None)
 
-    def to_json(self) -> bytes:
-        return orjson.dumps(self)
-
-    @staticmethod
-    def from_json(text: bytes) -> "Manifest":
-        try:
-            data = orjson.loads(text)
-            version = data["format_version"]
-            if version > FORMAT_VERSION:
-                raise ArtifactError(
-                    f"it has format version {version}, and this tc reads up to {FORMAT_VERSION}: upgrade tc"
-                )
-            tables = {"symbols": Symbol, "inputs": Port, "outputs": Port, "launches": Launch, "kernels": Kernel}
-            for name, kind in tables.items():
-                data[name] = [_record(kind, item) for item in data[name]]
-            for name in ("positional", "keywords"):
-                data[name] = [tuple(pair) for pair in data[name]]
-            return _record(Manifest, data)
-        except KeyError as error:
-            raise ArtifactError(f"its manifest lacks the field {error}") from error
-        except (ValueError, TypeError) as error:
-            raise ArtifactError(f"its manifest is malformed: {error}") from error
+    def example_sizes(self) -> dict[str, int]:
+        """Returns the value that each dynamic size has in the example inputs."""
+        return {symbol.name: symbol.example for symbol in self.symbols}
 
 
-_Record = TypeVar("_Record")
-
-
-def _record(kind: type[_Record], data: Mapping[str, Any]) -> _Record:
-    """Fields that this release does not know are passed over, and those that an earlier one lacked get defaults."""
-    known = fields(kind)  # type: ignore[arg-type]
-    values = {field.name: data[field.name] for field in known if field.name in data or field.default is MISSING}
-    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+def decode_manifest(text: bytes) -> Manifest:
+    """Parses manifest.json and checks its types. `validation` checks that its fields agree with one another."""
+    try:
+        return decode_versioned(text, Manifest, "format_version", FORMAT_VERSION)
+    except NewerVersionError as error:
+        raise ArtifactError(f"it {error}") from None
+    except MissingFieldError as error:
+        raise ArtifactError(f"its manifest lacks the field {error.field}") from error
+    except ValueError as error:
+        raise ArtifactError(f"its manifest is malformed: {error}") from error

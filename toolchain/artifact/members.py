@@ -1,5 +1,7 @@
 """The names of the files inside an artifact."""
 
+import msgspec
+
 MANIFEST = "manifest.json"
 LIBRARY = "model.so"
 HEADER = "tc_model.h"
@@ -11,3 +13,10 @@ PROBE = "probe.so"
 SOURCES = "sources"
 WRAPPER = f"{SOURCES}/wrapper.cpp"
 CHECKSUMS = "checksums.json"
+
+
+class Checksum(msgspec.Struct, frozen=True):
+    """What checksums.json holds for each other member."""
+
+    bytes: int
+    crc32: int

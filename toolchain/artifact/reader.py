@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 import weakref
 import zlib
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from toolchain.artifact import limits, members
-from toolchain.artifact.crc import checksum_at, slices
-from toolchain.artifact.manifest import Manifest
+from toolchain.artifact.manifest import Manifest, decode_manifest
 from toolchain.artifact.validation import validate
 from toolchain.artifact.zip_index import ArtifactFile, Member, list_members
 from toolchain.errors import ArtifactError
-from toolchain.trace.record.decoding import decode
+from toolchain.trace.record.json_io import decode
 
 if TYPE_CHECKING:  # a load needs none of these, and they are slow to import
     import numpy as np
@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # a load needs none of these, and they are slow to import
     from toolchain.trace.record.folder import Trace
     from toolchain.trace.record.record import Provenance
 
+_CHUNK_BYTES = 1 << 18  # small enough to be still in the cache when its checksum is taken
 _LIMITS = {members.MANIFEST: limits.MANIFEST_BYTES, members.CHECKSUMS: limits.MANIFEST_BYTES}
 
 
@@ -33,6 +34,7 @@ class Artifact:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._file = ArtifactFile(self.path)
+        self.file_bytes = self._file.bytes
         self._close = weakref.finalize(self, self._file.close)
         self._provenance: Provenance | None = None
         try:
@@ -58,67 +60,74 @@ class Artifact:
         return self._file.fileno()
 
     def read(self, name: str) -> bytes:
-        """A member's contents, checked against its checksum."""
+        """Returns a member's contents, checked against its checksum."""
         member, limit = self._member(name), _LIMITS.get(name, limits.MEMBER_BYTES)
         if name not in (members.WEIGHTS, members.EXAMPLES) and member.bytes > limit:
             raise self._file.oversized(name, member.bytes, limit)
-        data = b"".join(slices(self._file.read_at, member.offset, member.bytes))
+        data = b"".join(self._chunks(member))
         self._expect(name, zlib.crc32(data))
         return data
 
     def verify(self, *names: str) -> None:
         """Checks the contents of the named members, or of all."""
+        from zlib_ng.zlib_ng import crc32  # several times as fast as zlib's, which matters only for the weights
+
         for name in names or self.members:
-            member = self._member(name)
-            self._expect(name, checksum_at(self._file.read_at, member.offset, member.bytes))
+            checksum = 0
+            for chunk in self._chunks(self._member(name)):
+                checksum = crc32(chunk, checksum)
+            self._expect(name, checksum)
 
     def provenance(self) -> Provenance:
-        """At provenance level 0 it comes from the build's trace folder, like the sources."""
-        from toolchain.trace.record.record import Provenance
+        """Returns the provenance record. At provenance level 0 it comes from the build's trace folder."""
+        from toolchain.trace.record.stored import decode_record
 
-        if members.PROVENANCE not in self.members:
-            if not isinstance(self._trace, str):
-                return self._trace.record
-            raise ArtifactError(
-                f"{self.path} was built at provenance level 0, so it holds only keys, and {self._trace}"
-            )
         if self._provenance is None:
-            record = Provenance.from_json(self._json(members.PROVENANCE))
+            if members.PROVENANCE in self.members:
+                record = decode_record(self.read(members.PROVENANCE))
+            elif isinstance(self._trace, ArtifactError):
+                raise ArtifactError(
+                    f"{self.path} was built at provenance level 0, so it holds only keys, and {self._trace}"
+                )
+            else:
+                record = self._trace.record
             if [launch.key for launch in record.launches] != [launch.key for launch in self.manifest.launches]:
                 raise self._file.damaged("its provenance record and its manifest list different launches")
             self._provenance = record
         return self._provenance
 
     def buffer_table(self) -> BufferTable | None:
-        """None if the artifact is older than the table."""
-        from toolchain.trace.record.buffers import BufferTable
+        """Returns None if the artifact is older than the table."""
+        from toolchain.trace.record.buffers import decode_table
 
-        return BufferTable.from_json(self._json(members.BUFFERS)) if members.BUFFERS in self.members else None
+        if members.BUFFERS not in self.members:
+            return None
+        return decode_table(self.read(members.BUFFERS), len(self.manifest.launches))
 
     def wrapper_source(self) -> str | None:
         if members.WRAPPER in self.members:
             return self._text(members.WRAPPER)
-        return None if isinstance(self._trace, str) else self._trace.wrapper
+        return None if isinstance(self._trace, ArtifactError) else self._trace.wrapper
 
     def kernel_source(self, name: str) -> str | None:
-        """None for a fallback, and at provenance level 0 without the trace folder."""
+        """Returns None for a fallback, and at provenance level 0 without the trace folder."""
         kernel = self.manifest.kernel(name)
         if kernel and kernel.source:
             return self._text(kernel.source)
-        return self._trace.kernels.get(name) if kernel and not isinstance(self._trace, str) else None
+        return self._trace.kernels.get(name) if kernel and not isinstance(self._trace, ArtifactError) else None
 
     @cached_property
-    def _trace(self) -> Trace | str:
+    def _trace(self) -> Trace | ArtifactError:
         """What the trace folder holds, or why it cannot be used."""
         from toolchain.trace.record.folder import Trace, trace_folder
 
         try:
             return Trace.read(trace_folder(self.path), self.manifest.build_id)
         except ArtifactError as error:
-            return str(error)
+            return error
 
     def example_inputs(self) -> dict[str, np.ndarray] | None:
-        """The inputs that the model was exported with, by name. None if the exported program had none."""
+        """Returns the inputs that the model was exported with, by name, or None if the exported program had none."""
         from toolchain.artifact.tensor_files.formats import decode_safetensors
 
         if members.EXAMPLES not in self.members:
@@ -130,18 +139,13 @@ class Artifact:
             raise self._file.damaged(f"it lacks {name}")
         return self.members[name]
 
+    def _chunks(self, member: Member) -> Iterator[bytes]:
+        for start in range(0, member.bytes, _CHUNK_BYTES):
+            yield self._file.read_at(member.offset + start, min(_CHUNK_BYTES, member.bytes - start))
+
     def _expect(self, name: str, checksum: int) -> None:
         if checksum != self.members[name].crc32:
             raise self._file.damaged(f"{name} does not match its checksum")
-
-    def _json(self, name: str) -> dict:
-        try:
-            data = decode(self.read(name), object)
-        except ValueError as error:
-            raise self._file.damaged(f"{name} is not valid JSON ({error})") from error
-        if not isinstance(data, dict):
-            raise self._file.damaged(f"{name} is not a JSON object")
-        return data
 
     def _text(self, name: str) -> str:
         return self.read(name).decode(errors="replace")
@@ -149,18 +153,19 @@ class Artifact:
     def _read_manifest(self) -> Manifest:
         text = self.read(members.MANIFEST)
         try:
-            manifest = Manifest.from_json(text)
+            manifest = decode_manifest(text)
             validate(manifest)
         except ArtifactError as error:
             raise ArtifactError(f"cannot read {self.path}: {error}") from error
         return manifest
 
     def _compare_checksums(self) -> None:
-        """The zip's own checksums follow a member that is swapped; the list made at build time does not."""
-        listed = self._json(members.CHECKSUMS)
+        """Finds a member that was swapped. A zip tool updates the zip's own checksums, but not tc's list of them."""
+        try:
+            listed = decode(self.read(members.CHECKSUMS), dict[str, members.Checksum])
+        except ValueError as error:
+            raise self._file.damaged(f"{members.CHECKSUMS} is malformed ({error})") from error
         for name in dict.fromkeys([members.MANIFEST, members.LIBRARY, members.WEIGHTS, *listed]):
-            if (member := self.members.get(name)) is None:
-                raise self._file.damaged(f"it lacks {name}")
-            entry = listed.get(name)
-            if not isinstance(entry, dict) or (entry.get("bytes"), entry.get("crc32")) != (member.bytes, member.crc32):
+            member = self._member(name)
+            if listed.get(name) != members.Checksum(member.bytes, member.crc32):
                 raise self._file.damaged(f"{name} is not the one that it was built with")

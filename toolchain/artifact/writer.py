@@ -5,12 +5,11 @@ import zipfile
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
-
-import orjson
+from types import TracebackType
 
 from toolchain.artifact import members
 from toolchain.artifact.atomic import Drafts
+from toolchain.trace.record.json_io import encode_indented
 
 PAGE = 4096
 
@@ -18,7 +17,7 @@ _LOCAL_HEADER_BYTES = 30
 _ZIP64_FIELD_BYTES = 20
 _ALIGNMENT_FIELD = struct.Struct("<HHH")  # id, length, alignment: the extra field that Android's tools use for padding
 _ALIGNMENT_FIELD_ID = 0xD935
-_SLICE_BYTES = 4 << 20  # written while the checksum has left it in the cache
+_SLICE_BYTES = 4 << 20  # small enough to be still in the cache when it is written, after its checksum
 
 
 class ArtifactWriter:
@@ -34,16 +33,18 @@ class ArtifactWriter:
     def __enter__(self) -> "ArtifactWriter":
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        if error[0] is not None:
-            self._stack.__exit__(*error)
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if kind is not None:
+            self._stack.__exit__(kind, error, traceback)
             return
         with self._stack:
-            sums = {info.filename: {"bytes": info.file_size, "crc32": info.CRC} for info in self._zip.infolist()}
-            self.add(members.CHECKSUMS, orjson.dumps(sums, option=orjson.OPT_INDENT_2))
+            sums = {info.filename: members.Checksum(info.file_size, info.CRC) for info in self._zip.infolist()}
+            self.add(members.CHECKSUMS, encode_indented(sums))
 
     def add_beside(self, path: Path, data: bytes) -> None:
-        """A file outside the artifact that belongs to this build."""
+        """Writes a file outside the artifact that belongs to this build."""
         self._drafts.open(path).write(data)
 
     def add(self, name: str, data: bytes, executable: bool = False) -> None:

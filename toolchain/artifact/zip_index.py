@@ -75,7 +75,7 @@ class ArtifactFile(io.FileIO):
 
 
 def list_members(file: ArtifactFile) -> dict[str, Member]:
-    """The members by name. They do not overlap, and unzipping them writes nothing outside the folder."""
+    """Returns the members by name. They do not overlap, and unzipping them writes nothing outside the folder."""
     try:
         with zipfile.ZipFile(file) as archive:
             entries = archive.infolist()

@@ -1,15 +1,29 @@
 """Arguments and options that several commands share."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from toolchain.artifact.reader import Artifact
-from toolchain.errors import ArtifactError
-from toolchain.trace.record.folder import trace_folder
-from toolchain.trace.record.record import Provenance
+from toolchain.errors import ArtifactError, OptionError
+from toolchain.tools.quantities import parse_count, parse_percent, parse_size
 
+
+class _Parsed(click.ParamType):
+    """An option's type whose text is parsed as the Python API parses it."""
+
+    def __init__(self, name: str, parse: Callable[[object], float]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            return self._parse(value)
+        except OptionError as error:
+            self.fail(str(error), param, ctx)
+
+
+SIZE, COUNT, PERCENT = _Parsed("size", parse_size), _Parsed("N", parse_count), _Parsed("percent", parse_percent)
 FILE = click.Path(dir_okay=False, path_type=Path)
 FLOAT_DTYPES = click.Choice(["float32", "bfloat16", "float16", "float64"])
 
@@ -21,6 +35,9 @@ def _remember_verbose(ctx: click.Context, param: click.Parameter, value: bool) -
 artifact_argument = click.argument("path", metavar="[ARTIFACT]", required=False, type=click.Path(path_type=Path))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 markdown_option = click.option("--markdown", "as_markdown", is_flag=True, help="Print Markdown, for a pull request.")
+graph_option = click.option(
+    "--graph", type=click.IntRange(1), metavar="N", help="Which graph of a log or package that has several."
+)
 threads_option = click.option(
     "--threads", type=click.IntRange(1, 1024), metavar="N", help="CPU threads.  [default: every processor]"
 )
@@ -35,12 +52,13 @@ verbose_option = click.option(
 )
 
 
-def one_format(as_json: bool, as_markdown: bool) -> None:
+def check_one_format(as_json: bool, as_markdown: bool) -> None:
     if as_json and as_markdown:
         raise click.UsageError("--json and --markdown exclude each other")
 
 
 def find_artifact(path: Path | None) -> Path:
+    """Returns the given path, or else $TC_ARTIFACT, or else the only *.tc file in the current folder."""
     if path is not None:
         return path
     if named := os.environ.get("TC_ARTIFACT"):
@@ -54,25 +72,3 @@ def find_artifact(path: Path | None) -> Path:
         raise click.UsageError("this folder has no *.tc file. Name an artifact, set TC_ARTIFACT, or run `tc build`.")
     listed = "".join(f"\n  {file}" for file in candidates)
     raise click.UsageError(f"this folder has several artifacts. Name one, or set TC_ARTIFACT:{listed}")
-
-
-def source_roots(artifact: Path, given: Path | None) -> list[Path]:
-    """Where relative source paths may start: the given folder, else at or above this folder or the artifact's."""
-    starts = (Path.cwd(), artifact.absolute().parent)
-    return [given] if given else list(dict.fromkeys(root for start in starts for root in (start, *start.parents)))
-
-
-def optional_record(artifact: Artifact) -> Provenance | None:
-    """None at level 0 without the build's trace folder. Another build's folder draws a warning."""
-    try:
-        return artifact.provenance()
-    except ArtifactError as error:
-        if artifact.manifest.provenance:
-            raise
-        if trace_folder(artifact.path).exists():
-            click.echo(f"warning: {error}, so launches have no modules or lines", err=True)
-        return None
-
-
-def required_record(artifact: Artifact) -> Provenance:
-    return artifact.provenance()

@@ -1,19 +1,19 @@
 """The `tc` program. Commands are imported when used, so that those which need no PyTorch start fast."""
 
 import atexit
-import difflib
 import gc
 import importlib
 import os
 import sys
-import traceback
 import warnings
 from typing import Any
 
 import click
 
 from toolchain.cli.arguments import verbose_option
-from toolchain.errors import InternalError, ToolchainError
+from toolchain.cli.render.output import without_controls
+from toolchain.errors import InternalError, OptionError, ToolchainError
+from toolchain.tools.arguments import describe_os_error
 from toolchain.version import VERSION
 
 COMMANDS = (
@@ -23,8 +23,8 @@ COMMANDS = (
 
 
 class _Program(click.Group):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """As a process of its own. Commands make many objects and little garbage, so collecting often only costs."""
+    def __call__(self, *args: Any, **kwargs: Any) -> object:
+        """Runs tc as a process of its own. Commands make many objects and little garbage, so it seldom collects."""
         gc.set_threshold(100_000)
         atexit.register(_skip_last_collection)
         return super().__call__(*args, **kwargs)
@@ -36,39 +36,47 @@ class _Program(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command = importlib.import_module(f"toolchain.cli.commands.{cmd_name}").command
-        return command if any(param.name == "verbose" for param in command.params) else verbose_option(command)
+        has_verbose = any(param.name == "verbose" for param in command.params)
+        return command if has_verbose else verbose_option(command)
 
-    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            import difflib
+
             for near in difflib.get_close_matches(args[0], COMMANDS, 1):
                 ctx.fail(f"No such command {args[0]!r}. Did you mean {near!r}?")
         return super().resolve_command(ctx, args)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         if os.environ.get("NO_COLOR"):
             ctx.color = False
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *place, **more: _tell("warning", "yellow", str(message), ctx)
+                warnings.showwarning = lambda message, *place, **more: _print_message(
+                    "warning", "yellow", str(message), ctx
+                )
                 return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise  # click ends the program in the usual way for each
         except Exception as error:
             if os.environ.get("TC_TRACEBACK") or ctx.params["verbose"] or ctx.meta.get("verbose"):
+                import traceback
+
                 traceback.print_exc()
-            _tell("error", "red", _explain(error), ctx)
-            sys.exit(1)
+            _print_message("error", "red", _explain(error), ctx)
+            sys.exit(2 if isinstance(error, OptionError) else 1)
 
 
 def _skip_last_collection() -> None:
+    """Spares the interpreter a walk over every object as it exits."""
     if "torch" not in sys.modules:  # native modules that come with it would report their objects as leaked
         gc.freeze()
 
 
-def _tell(label: str, colour: str, text: str, ctx: click.Context) -> None:
-    from toolchain.cli.render.output import harmless
-
-    click.echo(f"{click.style(f'{label}:', fg=colour, bold=True)} {harmless(text)}", err=True, color=ctx.color)
+def _print_message(label: str, colour: str, text: str, ctx: click.Context) -> None:
+    click.echo(f"{click.style(f'{label}:', fg=colour, bold=True)} {without_controls(text)}", err=True, color=ctx.color)
 
 
 def _explain(error: Exception) -> str:
@@ -77,7 +85,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "triton"):
         return f"this command needs {error.name}, which is not installed: pip install {error.name}"
     if isinstance(error, OSError):
-        return f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+        return describe_os_error(error)
     if isinstance(error, MemoryError):
         return "out of memory"
     return f"{type(error).__name__}: {error}\nThis is a bug in tc. Add --verbose to see where it happened."

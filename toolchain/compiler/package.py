@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import orjson
 import torch
+from msgspec.structs import replace
 
 from toolchain.artifact import limits, manifest, members
 from toolchain.artifact.atomic import Drafts
@@ -32,6 +33,9 @@ from toolchain.errors import BuildError, InternalError, UnsupportedError
 from toolchain.runtime.abi import ABI_VERSION
 from toolchain.runtime.cuda_driver import OLDEST_DRIVER
 from toolchain.trace.record.folder import Trace, trace_folder
+from toolchain.trace.record.formulas import Size
+from toolchain.trace.record.json_io import encode
+from toolchain.trace.record.launch import Launch as ManifestLaunch
 from toolchain.trace.record.record import Provenance
 from toolchain.version import VERSION
 
@@ -61,9 +65,9 @@ def package(
     with _writing(output), ThreadPoolExecutor(1) as pool, ArtifactWriter(output) as writer:
         library = pool.submit(_build_library, wrapper, [code[name] for name in plan.kernels], backend.target)
         weights_crc32 = writer.add_aligned(members.WEIGHTS, _weight_chunks(plan))
-        writer.add(members.MANIFEST, described.to_json())
+        writer.add(members.MANIFEST, encode(described))
         writer.add(members.HEADER, (native.RUNTIME_FOLDER / members.HEADER).read_bytes())
-        writer.add(members.BUFFERS, orjson.dumps(buffer_table(plan)))
+        writer.add(members.BUFFERS, encode(buffer_table(plan)))
         if described.device == "cpu":
             writer.add(members.PROBE, probe_library(backend.target.machine))
         if program.examples is not None:
@@ -138,7 +142,7 @@ def _examples(ports: Sequence[Port], tensors: Sequence[torch.Tensor]) -> bytes:
     return b"".join(encode_safetensors({p.name: RawTensor(p.dtype, tuple(t.shape), _raw(t)) for p, t in pairs}))
 
 
-def _size(e: Sym) -> manifest.Size:
+def _size(e: Sym) -> Size:
     return e if isinstance(e, int) else str(e)
 
 
@@ -155,20 +159,27 @@ def _survives_json(value: object) -> bool:
     return value is None or isinstance(value, str) or (isinstance(value, int) and -(2**63) <= value < 2**64)
 
 
-def _portable(tree: Tree, depth: int = 0) -> Tree:
-    """JSON would turn an infinity or NaN into null without a word, and has no place for other objects."""
+def _stored_tree(tree: Tree, depth: int = 0) -> manifest.Tree:
+    """Returns the structure of an argument or a result in a form that JSON can hold, or raises an UnsupportedError."""
     if depth > limits.NESTING:
         raise UnsupportedError(f"the model's arguments or results are nested deeper than {limits.NESTING} levels")
     value = tree.get("value")
     if isinstance(value, float):
-        return {"kind": "constant", **({"value": float(value)} if math.isfinite(value) else {"float": str(value)})}
+        if math.isfinite(value):
+            return {"kind": "constant", "value": float(value)}
+        if math.isnan(value):  # JSON would store this, and an infinity, as null
+            return {"kind": "constant", "float": "nan"}
+        return {"kind": "constant", "float": "inf" if value > 0 else "-inf"}
     for item in (value, *tree.get("keys", ())):
         if not _survives_json(item):
             raise UnsupportedError(
                 f"the model's arguments or results hold the constant or key {item!r}, which an artifact cannot store: "
                 "use strings and numbers of at most 64 bits"
             )
-    return {**tree, "items": [_portable(item, depth + 1) for item in tree["items"]]} if "items" in tree else tree
+    stored = cast(manifest.Tree, dict(tree))
+    if "items" in tree:
+        stored["items"] = [_stored_tree(item, depth + 1) for item in tree["items"]]
+    return stored
 
 
 def _bound(value: float) -> int | None:
@@ -177,9 +188,9 @@ def _bound(value: float) -> int | None:
 
 def _launch(
     site: Launch | Callback, sizes: SizeBindings, backend: Backend, record: Provenance | None
-) -> manifest.Launch:
+) -> ManifestLaunch:
     launch = site if isinstance(site, Launch) else None
-    return manifest.Launch(
+    return ManifestLaunch(
         key=site.key,
         name=site.name,
         handle=site.handle,
@@ -227,9 +238,9 @@ def _manifest(
         ),
         inputs=tuple(map(_port, signature.inputs)),
         outputs=tuple(map(_port, signature.outputs)),
-        positional=tuple((name, _portable(tree)) for name, tree in signature.positional),
-        keywords=tuple((name, _portable(tree)) for name, tree in signature.keywords),
-        result=_portable(signature.result),
+        positional=tuple((name, _stored_tree(tree)) for name, tree in signature.positional),
+        keywords=tuple((name, _stored_tree(tree)) for name, tree in signature.keywords),
+        result=_stored_tree(signature.result),
         arena_bytes=sizes.example(plan.arena_bytes),
         arena_formula=_size(plan.arena_bytes),
         weight_bytes=plan.weight_bytes,

@@ -9,17 +9,16 @@ from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
+from msgspec.structs import asdict
 
-import toolchain
 from toolchain.artifact.reader import Artifact
 from toolchain.cli.arguments import FILE, FLOAT_DTYPES, json_option
-from toolchain.cli.commands.inspect import overview
-from toolchain.cli.documents import describe_artifact
+from toolchain.cli.render.inspection import overview
 from toolchain.cli.render.output import Printer, print_json
 from toolchain.cli.render.progress import show_progress
-from toolchain.compiler.collector import young_collections_only
 from toolchain.compiler.options import CHOICES
-from toolchain.errors import ArtifactError, BuildError
+from toolchain.tools.build import BuildResult, build
+from toolchain.tools.builds import inspect_artifact
 from toolchain.trace.record.folder import trace_folder
 
 
@@ -53,15 +52,13 @@ def _architectures(ctx: click.Context, param: click.Parameter, typed: str) -> li
 @click.option(
     "--math", type=click.Choice(CHOICES["math"]), default="precise", help="fast picks cheaper exp, tanh and erf."
 )
-@click.option("--inline-kernels", is_flag=True, help="On the CPU, compile the kernels as part of the wrapper.")
 @click.option(
     "--quantize", type=click.Choice(CHOICES["quantize"]), help="Store the weights of matrix products in 8 bits."
 )
-@click.option("--tune", is_flag=True, help="Time candidate schedules here, and add the winners to the tuning file.")
+@click.option("--tune", is_flag=True, help="On CUDA, time candidate schedules and add the fastest to the tuning file.")
 @click.option("--tuning", type=FILE, help="The tuning file to use.  [default with --tune: OUTPUT.tuning.json]")
 @click.option(
     "--provenance-level",
-    "--provenance",
     "provenance",
     type=click.IntRange(0, 2),
     metavar="LEVEL",
@@ -76,17 +73,10 @@ def _architectures(ctx: click.Context, param: click.Parameter, typed: str) -> li
 @click.option("--dump", type=click.Path(file_okay=False, path_type=Path), help="Write the IR after every pass here.")
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing but errors.")
 @json_option
-@young_collections_only()
-def command(
-    source: str,
-    output: Path,
-    dtype: str | None,
-    inputs: tuple[str, ...],
-    dynamic: tuple[str, ...],
-    quiet: bool,
-    as_json: bool,
-    **options: Any,
-) -> None:
+# These two gain nothing, and stay for the scripts that use them.
+@click.option("--inline-kernels", is_flag=True, hidden=True)
+@click.option("--provenance", "provenance_level", type=click.IntRange(0, 2), hidden=True)
+def command(source: str, output: Path, quiet: bool, as_json: bool, **options: Any) -> None:
     """Compile a model into an artifact.
 
     \b
@@ -98,60 +88,28 @@ def command(
 
     --input and --dynamic may be repeated. Dimensions that are given the same SIZE name are tied together.
     """
-    if output.exists() and any(
-        Path(name).exists() and output.samefile(name) for name in (source, source.rpartition(":")[0])
-    ):
-        raise click.BadParameter(f"{output} is the source, which would be lost", param_hint="--output")
-    if not _replaceable(output):
-        raise click.BadParameter(f"{output} exists and is not an artifact, so it would be lost", param_hint="--output")
-
     start = time.perf_counter()
-    with redirect_stdout(sys.stderr), show_progress(quiet) as progress:  # the model's own prints are not our output
-        progress("Starting PyTorch", 0, 0)
-        from toolchain.compiler.package import check_writable
-        from toolchain.compiler.sources.load import load_source
-
-        _check_syntax(inputs, dynamic)
-        check_writable(output)  # before a download and an export
-        progress("Loading and exporting the model", 0, 0)
-        program = load_source(source, inputs, dynamic, dtype)
-        path = toolchain.build(program, output, progress=progress, **options)
+    with redirect_stdout(sys.stderr), show_progress(quiet) as progress:  # the model's own prints are not tc's output
+        path = build(source, output, progress=progress, **options)
     seconds = time.perf_counter() - start
 
     with Artifact(path) as artifact:
-        document = describe_artifact(artifact, artifact.provenance() if as_json and options["provenance"] else None)
+        record = artifact.provenance() if as_json and artifact.manifest.provenance else None
+        inspection = inspect_artifact(artifact, record)
+    result = BuildResult(**asdict(inspection), trace_folder=str(trace_folder(path)), build_seconds=seconds)
     if as_json:
-        print_json({**document, "trace_folder": str(trace_folder(path)), "build_seconds": seconds})
+        print_json(result)
     elif not quiet:
-        out = Printer()
-        out.line((f"Built {path} in {seconds:.1f} s", "bold green"))
-        shown = [(label, text) for label, text in overview(document) if label != "built by"]
-        next_step = f"tc run {shlex.quote(str(path))} --profile"
-        out.fields(
-            [*shown, ("trace", str(trace_folder(path))), ("IR dumps", str(options["dump"] or "")), ("next", next_step)],
-            "  ",
-        )
+        _print_summary(result, options["dump"])
 
 
-def _replaceable(output: Path) -> bool:
-    """A slip such as `-o model.pt2` must not destroy a file. A damaged `.tc` file is what a rebuild repairs."""
-    if output.suffix == ".tc" or not output.is_file() or not output.stat().st_size:
-        return True
-    try:
-        with Artifact(output):
-            return True
-    except ArtifactError:
-        return False
-
-
-def _check_syntax(inputs: tuple[str, ...], dynamic: tuple[str, ...]) -> None:
-    """A malformed option is wrong usage, unlike one that does not fit the model."""
-    from toolchain.compiler.sources.input_specs import DynamicSpec, InputSpec
-
-    try:
-        for text in inputs:
-            InputSpec.parse(text)
-        for text in dynamic:
-            DynamicSpec.parse(text)
-    except BuildError as error:
-        raise click.UsageError(str(error)) from error
+def _print_summary(result: BuildResult, dump: Path | None) -> None:
+    out = Printer()
+    out.line((f"Built {result.artifact} in {result.build_seconds:.1f} s", "bold green"))
+    fields = [(label, text) for label, text in overview(result) if label != "built by"]
+    fields += [
+        ("trace", result.trace_folder),
+        ("IR dumps", str(dump) if dump else ""),
+        ("next", f"tc run {shlex.quote(result.artifact)} --profile"),
+    ]
+    out.fields(fields, "  ")

@@ -1,17 +1,11 @@
 """`tc cache`: shows the build cache, or clears it."""
 
-import math
-import time
-from collections.abc import Sequence
-
 import click
 
 from toolchain.cli.arguments import json_option
-from toolchain.cli.render import units
 from toolchain.cli.render.output import Column, Printer, print_json
-from toolchain.compiler.codegen.build import cache
-
-_DAY_SECONDS = 24 * 60 * 60
+from toolchain.tools.cache import Amount, cache_contents, clear_cache
+from toolchain.trace import units
 
 
 @click.command("cache")
@@ -32,32 +26,25 @@ def command(action: str, clear: bool, older_than: int | None, as_json: bool) -> 
     clear = clear or action == "clear"
     if older_than is not None and not clear:
         raise click.UsageError("--older-than goes with `tc cache clear`")
-    removed = []
-    if clear:
-        limit = math.inf if older_than is None else time.time() - older_than * _DAY_SECONDS
-        removed = cache.clear(
-            limit, lambda: click.echo("Waiting for the builds that use the cache to end...", err=True)
-        )
-    kept = cache.entries()
-    kinds = {kind: _totals([e for e in kept if e.kind == kind]) for kind in sorted({entry.kind for entry in kept})}
+    contents = clear_cache(older_than, _say_waiting) if clear else cache_contents()
     if as_json:
-        listed = [{"name": kind, **totals} for kind, totals in kinds.items()]
-        print_json({"folder": str(cache.cache_folder()), **_totals(kept), "kinds": listed, "removed": _totals(removed)})
+        print_json(contents)
         return
     out = Printer()
     if clear:
-        out.line(f"Removed {_amount(removed)}.")
-    out.line(f"{cache.cache_folder()} " + (f"holds {_amount(kept)}." if kept else "is empty."))
+        out.line(f"Removed {_describe(contents.removed)}.")
+    out.line(f"{contents.folder} holds {_describe(contents)}." if contents.entries else f"{contents.folder} is empty.")
     out.table(
         [Column("kind"), Column("entries", right=True), Column("size", right=True)],
-        [(kind, str(totals["entries"]), units.size(totals["bytes"])) for kind, totals in kinds.items()],
+        [(kind.name, str(kind.entries), units.size(kind.bytes)) for kind in contents.kinds],
         "  ",
     )
 
 
-def _totals(entries: Sequence[cache.Entry]) -> dict[str, int]:
-    return {"entries": len(entries), "bytes": sum(entry.bytes for entry in entries)}
+def _say_waiting() -> None:
+    click.echo("Waiting for the builds that use the cache to end...", err=True)
 
 
-def _amount(entries: Sequence[cache.Entry]) -> str:
-    return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {units.size(_totals(entries)['bytes'])}"
+def _describe(amount: Amount) -> str:
+    noun = "entry" if amount.entries == 1 else "entries"
+    return f"{amount.entries} {noun}, {units.size(amount.bytes)}"

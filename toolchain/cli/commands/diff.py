@@ -4,18 +4,10 @@ from pathlib import Path
 
 import click
 
-from toolchain.artifact import members
-from toolchain.cli.arguments import FILE, json_option, markdown_option, one_format
-from toolchain.cli.budgets import PERCENT
-from toolchain.cli.builds import graph_option, open_build
-from toolchain.cli.render import units
-from toolchain.cli.render.changes import markdown_changes, notes, print_changes
+from toolchain.cli.arguments import FILE, PERCENT, check_one_format, graph_option, json_option, markdown_option
+from toolchain.cli.render.diff import print_diff, print_diff_markdown
 from toolchain.cli.render.output import print_json
-from toolchain.trace.profile.saved import load_profile
-from toolchain.trace.query.build_view import Build, Document
-from toolchain.trace.query.diff import Timings, compare
-
-_OPTIONS = ("format", "device", "arch", "tf32", "math", "quantize", "provenance", "needs_pytorch")
+from toolchain.tools.diff import diff
 
 
 @click.command("diff")
@@ -43,38 +35,12 @@ def command(
 
     Each is an artifact, its trace folder, an AOTInductor .pt2 or a TORCH_TRACE log.
     """
-    one_format(as_json, as_markdown)
-    with open_build(old_path, graph) as old, open_build(new_path, graph) as new:
-        timings = profiles and Timings(
-            load_profile(profiles[0], old.launches), load_profile(profiles[1], new.launches), threshold / 100
-        )
-        document = compare(old, new, timings)
-    document["settings"] = _changed_settings(old, new)
-    document["weights_differ"] = members.WEIGHTS in document["changed_members"]
-    for change in document["launches"]:
-        change["notes"] = notes(change)
-    by = by or ("module" if document["modules"] else "line")
+    check_one_format(as_json, as_markdown)
+    result = diff(old_path, new_path, profiles=profiles, threshold=threshold, graph=graph)
+    by = by or ("module" if result.modules else "line")
     if as_json:
-        print_json(document)
+        print_json(result)
     elif as_markdown:
-        click.echo("\n".join(markdown_changes(document, by, everything)))
+        print_diff_markdown(result, by, everything)
     else:
-        print_changes(document, by, everything)
-
-
-def _changed_settings(old: Build, new: Build) -> list[Document]:
-    """An option that only one of the builds states has not changed, and compilers name inputs differently."""
-    are_artifacts = old.document["format"] == new.document["format"] == "tc"
-    before, after = _settings(old.document), _settings(new.document)
-    return [
-        {"name": name, "old": before.get(name), "new": after.get(name)}
-        for name in before | after
-        if before.get(name) != after.get(name) and (are_artifacts or None not in (before.get(name), after.get(name)))
-    ]
-
-
-def _settings(document: Document) -> Document:
-    settings = {name: document.get(name) for name in _OPTIONS}
-    for role in ("input", "output"):
-        settings |= {f"{role} {port['name']}": units.tensor(port) for port in document[f"{role}s"]}
-    return settings | {f"size {symbol['name']}": units.span(symbol) for symbol in document["symbols"]}
+        print_diff(result, by, everything)

@@ -1,12 +1,11 @@
 """`tc doctor`: what this machine can build and run, and what to install for the rest."""
 
-import sys
-
 import click
 
 from toolchain.cli.arguments import json_option
 from toolchain.cli.render.output import Printer, print_json
-from toolchain.compiler.diagnosis import Status, diagnose
+from toolchain.compiler.diagnosis import Status
+from toolchain.tools.doctor import doctor
 
 _STYLES = {Status.OK: "green", Status.ABSENT: "dim", Status.WARNING: "yellow", Status.PROBLEM: "bold red"}
 
@@ -16,17 +15,16 @@ _STYLES = {Status.OK: "green", Status.ABSENT: "dim", Status.WARNING: "yellow", S
 def command(as_json: bool) -> None:
     """Check the compiler, the processor, the GPU and the libraries.
 
-    The exit status is 1 if there is a problem. What is optional and absent, such as a GPU, is none.
+    The exit status is 1 if there is a problem. What is optional and absent, such as a GPU, is no problem.
     """
-    findings = diagnose()
-    passed = all(finding.status is not Status.PROBLEM for finding in findings)
+    result = doctor()
     if as_json:
-        print_json({"passed": passed, "checks": [finding._asdict() for finding in findings]})
+        print_json(result)
     else:
         out = Printer()
-        for name, status, detail, advice in findings:
-            out.line((f"{status:9}", _STYLES[status]), (f"{name:14}", "bold"), detail)
-            for line in advice.splitlines():
+        for check in result.checks:
+            out.line((f"{check.status:9}", _STYLES[check.status]), (f"{check.name:14}", "bold"), check.detail)
+            for line in check.advice.splitlines():
                 out.paragraph(line, " " * 23, "dim")
-    if not passed:
-        sys.exit(1)
+    if not result.passed:
+        raise click.exceptions.Exit(1)

@@ -15,7 +15,7 @@ def text(content: str) -> str:
 
 
 def code(content: str, in_table: bool = True) -> str:
-    """A code span, in which GitHub sees no links or mentions either. A bar would still end a table's cell."""
+    """Returns a code span, in which GitHub sees no links or mentions. In a table, a bar must still be escaped."""
     if not content.strip():
         return ""
     content = _visible(content).replace("|", "\\|" if in_table else "|")
@@ -24,7 +24,7 @@ def code(content: str, in_table: bool = True) -> str:
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]], right: Iterable[int] = ()) -> list[str]:
-    """The cells are Markdown already. A table with no rows is left out."""
+    """Returns the lines of a table whose cells are Markdown already. A table with no rows is left out."""
     numbers = set(right)
     rule = ["--:" if k in numbers else "---" for k in range(len(titles))]
     lines = [f"| {' | '.join(row)} |" for row in (titles, rule, *rows)]

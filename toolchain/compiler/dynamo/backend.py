@@ -28,7 +28,8 @@ from toolchain.errors import BuildError, InputError, RunError, UnsupportedError
 from toolchain.runtime.model import Model
 
 _LOG = logging.getLogger("toolchain")
-_NOT_OPTIONS = ("program", "device", "dynamic_shapes")  # of `toolchain.build`; Dynamo settles these
+# Arguments of `toolchain.build` that Dynamo settles.
+_NOT_OPTIONS = ("program", "device", "inputs", "dynamic", "dtype", "dynamic_shapes")
 
 
 @dataclass(frozen=True)

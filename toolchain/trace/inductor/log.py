@@ -11,8 +11,8 @@ import msgspec
 
 from toolchain.errors import ArtifactError
 from toolchain.trace.inductor.parts import LARGEST_TEXT, NameLists, Parts
-from toolchain.trace.record.decoding import decode
-from toolchain.trace.record.folder import MAPPINGS, STACK_TRACES, WRAPPER_RECORD
+from toolchain.trace.record.json_io import decode
+from toolchain.trace.record.tlparse import MAPPINGS, STACK_TRACES, WRAPPER_RECORD
 
 HEADER = re.compile(rb"[VIWEC][0-9]{4} [0-9:.]+ +[0-9]+ [^\]\n]+\] (?=\{)")
 
@@ -62,7 +62,7 @@ class _Version(msgspec.Struct):
 
 
 def read_log(path: Path) -> list[Parts]:
-    """One entry for each graph that was compiled with provenance. A damaged record is left out, with a warning."""
+    """Returns one entry for each graph that has provenance. A damaged record is left out, with a warning."""
     version = None
     graphs: list[tuple[str, dict[str, str]]] = []
     latest: dict[str, dict[str, str]] = {}
@@ -99,20 +99,19 @@ def _parts(label: str, texts: dict[str, str], version: str | None) -> Parts:
 
 
 def _checked_payload(record: _Record, path: Path) -> str:
-    """The record's text, or "" if it does not match its checksum."""
+    """Returns the record's text, or "" if it does not match its checksum."""
     as_written = record.payload.removesuffix(b"\n")
     text = as_written.replace(b"\r", b"")  # a copy may have gained Windows line ends
-    if record.envelope.has_payload in (
-        hashlib.md5(data, usedforsecurity=False).hexdigest() for data in (as_written, text)
-    ):
-        return text.decode(errors="replace")
+    for data in (as_written, text):
+        if hashlib.md5(data, usedforsecurity=False).hexdigest() == record.envelope.has_payload:
+            return text.decode(errors="replace")
     message = f"{path}: the record on line {record.line_number} is damaged (cut off or changed), and was left out"
     warnings.warn(message, stacklevel=2)
     return ""
 
 
 def _records(file: BinaryIO) -> Iterator[_Record]:
-    """The records that have a role. Lines of other loggers, and the payloads of other records, are passed over."""
+    """Yields the records that have a role. Other records and the lines of other loggers are passed over."""
     record = None
     for number, line in enumerate(iter(lambda: file.readline(LARGEST_TEXT + 1), b""), 1):
         if len(line) + (len(record.payload) if record else 0) > LARGEST_TEXT:
@@ -130,7 +129,7 @@ def _records(file: BinaryIO) -> Iterator[_Record]:
 
 
 def _start_record(line: bytes, number: int) -> _Record | None:
-    """The record that a line starts, with no payload yet. None unless it has a role."""
+    """Returns the record that a line starts, with no payload yet, or None unless it has a role."""
     header = HEADER.match(line)
     if header is None:
         return None

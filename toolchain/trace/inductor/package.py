@@ -7,8 +7,8 @@ import msgspec
 
 from toolchain.errors import ArtifactError
 from toolchain.trace.inductor.parts import LARGEST_TEXT, Parts
-from toolchain.trace.record.decoding import decode
-from toolchain.trace.record.folder import KERNEL_INFORMATION
+from toolchain.trace.record.json_io import decode
+from toolchain.trace.record.tlparse import KERNEL_INFORMATION
 
 _MODEL_FILE = re.compile(r"(?:[^/]+/)?data/aotinductor/([^/]+)/([^/]+)")
 
@@ -20,7 +20,7 @@ class _KernelInformation(msgspec.Struct):
 
 
 def compiled_models(archive: zipfile.ZipFile) -> dict[str, dict[str, zipfile.ZipInfo]]:
-    """The files of each compiled model. Any other zip has none."""
+    """Returns the files of each compiled model. Any other zip has none."""
     models: dict[str, dict[str, zipfile.ZipInfo]] = {}
     for entry in archive.infolist():
         if found := _MODEL_FILE.fullmatch(entry.filename):
@@ -29,7 +29,7 @@ def compiled_models(archive: zipfile.ZipFile) -> dict[str, dict[str, zipfile.Zip
 
 
 def read_package(archive: zipfile.ZipFile) -> list[Parts]:
-    """One for each model that was compiled with provenance."""
+    """Returns one entry for each model that was compiled with provenance."""
     models = compiled_models(archive)
     return [_parts(archive, name, files) for name, files in models.items() if KERNEL_INFORMATION in files]
 
@@ -45,7 +45,9 @@ def _parts(archive: zipfile.ZipFile, model: str, files: dict[str, zipfile.ZipInf
     post = {key: entry.post_grad_nodes for key, entry in information.items()}
     pre = {key: entry.pre_grad_nodes for key, entry in information.items()}
     stacks = {key: entry.stack_traces for key, entry in information.items()}
-    metadata = {key: str(value) for text in read("metadata.json") for key, value in decode(text, dict).items()}
+    metadata = {
+        key: str(value) for text in read("metadata.json") for key, value in decode(text, dict[str, object]).items()
+    }
     device, capability = metadata.get("AOTI_DEVICE_KEY"), metadata.get("AOTI_COMPUTE_CAPABILITY")
     arch = f"sm_{capability}" if device == "cuda" and capability else metadata.get("AOTI_CPU_ISA")
     return Parts(model, post, stacks, kernel_to_pre=pre, code="\n".join(read(".cpp")), device=device, arch=arch)

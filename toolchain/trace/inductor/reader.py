@@ -1,11 +1,13 @@
-"""Recognises a build that is no tc artifact, and presents it as far as it goes."""
+"""Recognises and reads a build that is no tc artifact: an AOTInductor package, a TORCH_TRACE log or a trace folder."""
 
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
 
 from toolchain.errors import ArtifactError
 from toolchain.trace.inductor import text
@@ -13,10 +15,12 @@ from toolchain.trace.inductor.launches import launch_sites
 from toolchain.trace.inductor.log import HEADER, read_log
 from toolchain.trace.inductor.package import compiled_models, read_package
 from toolchain.trace.inductor.parts import Parts
+from toolchain.trace.inductor.summary import ForeignInspection, ForeignKernel
 from toolchain.trace.inductor.to_record import to_record
-from toolchain.trace.query.build_view import Build, Document
+from toolchain.trace.query.build_view import Build
 from toolchain.trace.record.folder import Trace, stamped_build
-from toolchain.trace.record.record import Provenance
+from toolchain.trace.record.launch import LaunchSummary
+from toolchain.trace.record.record import LaunchRecord, Provenance
 
 _FIGURES = ("FLOPs and bytes moved", "the size of the arena")
 _INDUCTOR_LACKS = (
@@ -26,14 +30,16 @@ _INDUCTOR_LACKS = (
     "reasons why launches were not fused",
     "what became of nodes with no launch",
 )
-_MALFORMED = (ValueError, TypeError, AttributeError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+_MALFORMED = (ValueError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+
+ForeignBuild = tuple[Build, ForeignInspection]
 
 
-def read_foreign(path: Path, graph: int | None = None) -> Build | None:
-    """None if the path is none of these kinds. `graph` picks one of several, counting from 1."""
+def read_foreign(path: Path, graph: int | None = None) -> ForeignBuild | None:
+    """Returns None if the path is of none of these kinds. `graph` picks one of several, counting from 1."""
     if path.is_dir():
         if build_id := stamped_build(path):
-            return _of_trace_folder(path, build_id)
+            return _from_trace_folder(path, build_id)
         logs = sorted(path.glob("*.log"))
         if len(logs) > 1:
             raise ArtifactError(f"{path} holds several logs. Name one:" + "".join(f"\n  {log}" for log in logs))
@@ -44,15 +50,14 @@ def read_foreign(path: Path, graph: int | None = None) -> Build | None:
         start = file.read(1024)
     try:
         if HEADER.match(start):
-            checksums = {"log": _checksum(path)}
-            return _of_inductor(path, "torch_trace", read_log(path), graph, checksums)
+            return _from_inductor(path, "torch_trace", read_log(path), graph or 1, {"log": _checksum(path)})
         if (archive := _open_zip(path)) is None:
             return None
         with archive:
             if not (models := compiled_models(archive)):
                 return None
             checksums = {f"{model}/{name}": entry.CRC for model in models for name, entry in models[model].items()}
-            return _of_inductor(path, "aotinductor", read_package(archive), graph, checksums)
+            return _from_inductor(path, "aotinductor", read_package(archive), graph or 1, checksums)
     except _MALFORMED as error:
         raise ArtifactError(f"{path} is damaged, or of a form that tc does not know ({error})") from error
 
@@ -72,85 +77,104 @@ def _open_zip(path: Path) -> zipfile.ZipFile | None:
         return None
 
 
-def _of_inductor(path: Path, kind: str, found: Sequence[Parts], graph: int | None, checksums: dict[str, int]) -> Build:
-    is_damaged = any(parts.maps_damaged for parts in found)
-    found = [p for p in found if p.kernel_to_post or p.stack_traces or p.post_to_pre or p.maps_damaged]
-    counts = [len(launch_sites(parts)) for parts in found]
-    if is_damaged and not any(counts):
-        raise ArtifactError(f"{path} is damaged: no record that lists its launches is whole")
-    if not found:
+def _from_inductor(
+    path: Path,
+    kind: Literal["aotinductor", "torch_trace"],
+    graphs: Sequence[Parts],
+    number: int,
+    checksums: dict[str, int],
+) -> ForeignBuild:
+    graphs = [one for one in graphs if one.kernel_to_post or one.stack_traces or one.post_to_pre or one.maps_damaged]
+    if not graphs:
         what = "an AOTInductor package" if kind == "aotinductor" else "a TORCH_TRACE log"
         raise ArtifactError(
             f"{path} is {what} with no provenance. Compile the model again with INDUCTOR_PROVENANCE=1, and with "
             "TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 so that nothing comes from Inductor's cache."
         )
-    graphs = [f"{parts.label}, {count} launches" for parts, count in zip(found, counts)]
-    if (graph or 1) > len(found):
-        listed = "".join(f"\n  {number}: {label}" for number, label in enumerate(graphs, 1))
-        raise ArtifactError(f"{path} has no graph {graph}. It has:{listed}")
-    parts = found[(graph or 1) - 1]
+    counts = [len(launch_sites(one)) for one in graphs]
+    if not any(counts) and any(one.maps_damaged for one in graphs):
+        raise ArtifactError(f"{path} is damaged: no record that lists its launches is whole")
+    labels = [f"{one.label}, {count} launches" for one, count in zip(graphs, counts)]
+    if number > len(graphs):
+        listed = "".join(f"\n  {position}: {label}" for position, label in enumerate(labels, 1))
+        raise ArtifactError(f"{path} has no graph {number}. It has:{listed}")
+
+    parts = graphs[number - 1]
     record = to_record(parts)
-    absent = {
-        "the pre-grad graph": parts.pre_grad_text,
-        "the post-grad graph": parts.post_grad_text,
+    has = {
+        "the pre-grad graph": bool(parts.pre_grad_text),
+        "the post-grad graph": bool(parts.post_grad_text),
         "the maps between launches and nodes": not parts.maps_damaged,
-        "stack traces": parts.stack_traces,
-        "generated code": parts.code.strip(),
+        "stack traces": bool(parts.stack_traces),
+        "generated code": bool(parts.code.strip()),
     }
-    document = _document(path, kind, record, [*_INDUCTOR_LACKS, *(name for name in absent if not absent[name])]) | {
-        "producer": {"torch": parts.torch_version} if parts.torch_version else {},
-        "device": parts.device,
-        "arch": parts.arch,
-        "inputs": text.graph_inputs(parts.pre_grad_text) or text.wrapper_inputs(parts.code),
-        "weight_bytes": text.weight_bytes(parts.code),
-        "graph": graph or 1,
-        "graphs": graphs,
-    }
-    return Build(document, record, _totals(document), checksums, partial(text.kernel_source, parts.code))
+    lacks = [*_INDUCTOR_LACKS, *(name for name, is_there in has.items() if not is_there)]
+    launches = {launch.key: _summary(record, launch, ()) for launch in record.launches}
+    inspection = replace(
+        _inspection(path, kind, tuple(launches.values()), lacks),
+        producer={"torch": parts.torch_version} if parts.torch_version else {},
+        device=parts.device,
+        arch=parts.arch,
+        inputs=text.graph_inputs(parts.pre_grad_text) or text.wrapper_inputs(parts.code),
+        weight_bytes=text.weight_bytes(parts.code),
+        graph=number,
+        graphs=labels,
+    )
+    return Build(kind, launches, record, checksums, partial(text.kernel_source, parts.code)), inspection
 
 
-def _of_trace_folder(path: Path, build_id: str) -> Build:
+def _from_trace_folder(path: Path, build_id: str) -> ForeignBuild:
     trace = Trace.read(path, build_id)
     record = trace.record
-    lacks = ["the signature", *_FIGURES, *["pass history"] * (record.history is None)]
-    document: Document = _document(path, "trace_folder", record, lacks) | {"build_id": build_id}
-    for launch, entry in zip(record.launches, document["launches"]):
-        modules = record.modules(launch)
-        entry |= {"modules": modules, "module": next(iter(modules), None), "refusals": launch.refusals}
-    return Build(document, record, _totals(document), {"trace": zlib.crc32(build_id.encode())}, trace.kernels.get)
+    lacks = ["the signature", *_FIGURES]
+    if record.history is None:
+        lacks.append("pass history")
+    launches = {launch.key: _summary(record, launch, tuple(record.modules(launch))) for launch in record.launches}
+    inspection = replace(_inspection(path, "trace_folder", tuple(launches.values()), lacks), build_id=build_id)
+    checksums = {"trace": zlib.crc32(build_id.encode())}
+    return Build("trace_folder", launches, record, checksums, trace.kernels.get), inspection
 
 
-def _document(path: Path, kind: str, record: Provenance, lacks: list[str]) -> Document:
-    def is_generated(name: str) -> bool:
-        return name.startswith(("cpp_", "triton_"))
-
-    launches = [
-        {
-            "key": launch.key,
-            "name": launch.name,
-            "handle": launch.handle,
-            "kind": "generated" if is_generated(launch.name) else "library",
-            "line": asdict(line) if (line := record.line(launch)) else None,
-            **dict.fromkeys(("module", "flops", "bytes")),
-            **dict.fromkeys(("modules", "grid", "after", "refusals"), ()),
-            "details": {},
-        }
-        for launch in record.launches
-    ]
-    names = filter(is_generated, dict.fromkeys(launch.name for launch in record.launches))
-    return {
-        "artifact": str(path),
-        "format": kind,
-        "file_bytes": path.stat().st_size if kind == "aotinductor" else None,
-        "producer": {},
-        **dict.fromkeys(("format_version", "device", "arch", "arena_bytes", "weight_bytes")),
-        **dict.fromkeys(("symbols", "inputs", "outputs"), ()),
-        "launches": launches,
-        "kernels": [{"name": name, "language": "cpp" if name.startswith("cpp_") else "triton"} for name in names],
-        "lacks": lacks,
-    }
+def _summary(record: Provenance, launch: LaunchRecord, modules: tuple[str, ...]) -> LaunchSummary:
+    return LaunchSummary(
+        key=launch.key,
+        name=launch.name,
+        handle=launch.handle,
+        kind="generated" if launch.name.startswith(("cpp_", "triton_")) else "library",
+        modules=modules,
+        flops=None,
+        bytes=None,
+        grid=(),
+        after=(),
+        refusals=launch.refusals,
+        module=modules[0] if modules else None,
+        line=record.line(launch),
+        details={},
+    )
 
 
-def _totals(document: Document) -> dict[str, int]:
-    sizes = {name: document[name] for name in ("weight_bytes", "file_bytes") if document[name] is not None}
-    return {"launches": len(document["launches"]), "kernels": len(document["kernels"]), **sizes}
+def _inspection(
+    path: Path,
+    kind: Literal["trace_folder", "aotinductor", "torch_trace"],
+    launches: tuple[LaunchSummary, ...],
+    lacks: list[str],
+) -> ForeignInspection:
+    """Returns what follows from the launches alone."""
+    names = dict.fromkeys(launch.name for launch in launches if launch.kind == "generated")
+    return ForeignInspection(
+        artifact=str(path),
+        format=kind,
+        file_bytes=path.stat().st_size if kind == "aotinductor" else None,
+        producer={},
+        format_version=None,
+        device=None,
+        arch=None,
+        arena_bytes=None,
+        weight_bytes=None,
+        symbols=(),
+        inputs=(),
+        outputs=(),
+        launches=launches,
+        kernels=tuple(ForeignKernel(name, "cpp" if name.startswith("cpp_") else "triton") for name in names),
+        lacks=lacks,
+    )

@@ -23,10 +23,10 @@ def to_record(parts: Parts) -> Provenance:
     record = Provenance({}, {}, post_grad, parts.pre_grad_text, parts.post_grad_text, launches)
     for launch in launches:
         for name in launch.pre_grad or (origin for node in launch.nodes for origin in post_grad[node].origins):
-            nodes[name] = _with_stack(nodes.get(name) or _bare(name), launch)
+            nodes[name] = _with_stack(nodes.get(name) or _node_from_name(name), launch)
     computed = {name for launch in launches for name in launch.pre_grad}
     computed |= {origin for name in record.post_to_keys for origin in post_grad[name].origins}
-    nodes |= {name: _bare(name) for name in record.pre_to_post if name not in nodes}
+    nodes |= {name: _node_from_name(name) for name in record.pre_to_post if name not in nodes}
     return replace(
         record, pre_grad=nodes, fates={name: Fate.COMPUTED if name in computed else Fate.UNKNOWN for name in nodes}
     )
@@ -35,7 +35,7 @@ def to_record(parts: Parts) -> Provenance:
 def _post_grad(parts: Parts) -> dict[str, PostGradNode]:
     launched = (name for names in parts.kernel_to_post.values() for name in names)
     names = dict.fromkeys([*parse_graph(parts.post_grad_text), *parts.post_to_pre, *launched])
-    return {name: PostGradNode(name, _stem(name), tuple(parts.post_to_pre.get(name, ()))) for name in names}
+    return {name: PostGradNode(name, _unnumbered(name), tuple(parts.post_to_pre.get(name, ()))) for name in names}
 
 
 def _launch(parts: Parts, site: LaunchSite, is_shared: bool, graph: Mapping[str, PreGradNode]) -> LaunchRecord:
@@ -50,16 +50,16 @@ def _launch(parts: Parts, site: LaunchSite, is_shared: bool, graph: Mapping[str,
     return LaunchRecord(site.name, site.handle, costs, (), tuple(dict.fromkeys(stacks)), pre_grad)
 
 
-def _stem(name: str) -> str:
+def _unnumbered(name: str) -> str:
     return re.sub(r"_[0-9]+$", "", name)
 
 
-def _bare(name: str) -> PreGradNode:
-    return PreGradNode(name, _stem(name), "", "", (), "", "")
+def _node_from_name(name: str) -> PreGradNode:
+    return PreGradNode(name, _unnumbered(name), "", "", (), "", "")
 
 
 def _with_stack(node: PreGradNode, launch: LaunchRecord) -> PreGradNode:
-    """Stacks are listed for a launch as a whole, and the graph shows a node's innermost frame at most."""
+    """Gives a node its whole stack, if just one of its launch's stacks ends in the frame that the graph shows."""
     own = [(frame.file, frame.line) for frame in node.stack[-1:]]
     fitting = [stack for stack in launch.stacks if own in ([], [(stack[-1].file, stack[-1].line)])]
     return replace(node, stack=fitting[0]) if len(fitting) == 1 and len(node.stack) < 2 else node

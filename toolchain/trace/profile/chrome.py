@@ -1,55 +1,85 @@
 """A profile in the Trace Event Format, which Perfetto and chrome://tracing open."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
-from typing import Any
 
+import msgspec
+
+from toolchain.trace import units
+from toolchain.trace.profile.document import Profile, ProfiledLaunch
 from toolchain.trace.profile.times import module_paths
 
 # Times are whole ticks, which are exact both as doubles and in nanoseconds. So rounding makes no two slices overlap.
 _TICKS_PER_US = 8
-_TRACKS = ("launches", "modules", "source lines")
-_ARGUMENTS = ("module", "calls", "time_us", "median_us", "spread_us", "flops", "bytes", "bound", "ceiling_share")
+_LAUNCHES, _MODULES, _LINES = "launches", "modules", "source lines"
+_THREAD_IDS = {_LAUNCHES: 2, _MODULES: 3, _LINES: 4}  # each track is shown as a thread
+_SHOWN_FIELDS = ("module", "calls", "time_us", "median_us", "spread_us", "flops", "bytes", "bound", "ceiling_share")
 
-Event = dict[str, Any]
+
+class Event(msgspec.Struct, omit_defaults=True):
+    phase: str = msgspec.field(name="ph")  # "X" is a slice, "M" metadata and "C" a counter
+    name: str
+    pid: int
+    tid: int
+    start_us: float = msgspec.field(name="ts")
+    args: dict[str, object]
+    category: str | None = msgspec.field(name="cat", default=None)
+    duration_us: float | None = msgspec.field(name="dur", default=None)
 
 
-def chrome_trace(profile: Mapping[str, Any]) -> dict[str, Any]:
-    """One typical run: the launches that ran, end to end in the order of their handles, each for its profiled time."""
-    launches = [launch for launch in profile["launches"] if launch["calls"]]
-    edges = [0]
-    for end in accumulate(launch["time_us"] for launch in launches):
-        edges.append(max(round(end * _TICKS_PER_US), edges[-1] + 1))
+class ChromeTrace(msgspec.Struct, rename="camel"):
+    trace_events: list[Event]
+    display_time_unit: str
+    other_data: dict[str, str]
 
-    def slices(track: str, names: Sequence[str | None]) -> Iterator[Event]:
-        """One for each stretch of launches that have the same name."""
-        for name, stretch in groupby(range(len(names)), names.__getitem__):
-            positions = list(stretch)
-            start, end = (edges[k] / _TICKS_PER_US for k in (positions[0], positions[-1] + 1))
-            if name is not None:
-                yield _event("X", name, track) | {"cat": track, "ts": start, "dur": end - start}
 
-    events = [_event("M", "process_name", _TRACKS[0], name=os.path.basename(profile["artifact"]))]
-    events += [_event("M", "thread_name", track, name=track) for track in _TRACKS]
-    for event, launch in zip(slices("launches", [launch["key"] for launch in launches]), launches):
-        arguments = {name: launch[name] for name in _ARGUMENTS} | launch["details"]
-        if line := launch["line"]:
-            arguments |= {"line": f"{line['file']}:{line['line']}", "source": line["text"]}
-        arguments["grid"] = "x".join(map(str, launch["grid"])) or None
-        events.append(event | {"args": {name: value for name, value in arguments.items() if value is not None}})
-    paths = [module_paths(launch["module"] or "") for launch in launches]
+def chrome_trace(profile: Profile) -> ChromeTrace:
+    """Returns one typical run: the launches that ran, end to end in handle order, each for its profiled time."""
+    launches = [launch for launch in profile.launches if launch.calls]
+    ticks = [0]
+    for end in accumulate(launch.time_us for launch in launches):
+        ticks.append(max(round(end * _TICKS_PER_US), ticks[-1] + 1))
+    starts_us = [tick / _TICKS_PER_US for tick in ticks]  # of each launch, and then the end of the last
+
+    events = [_event("M", "process_name", _LAUNCHES, 0, {"name": os.path.basename(profile.artifact)})]
+    events += [_event("M", "thread_name", track, 0, {"name": track}) for track in _THREAD_IDS]
+    for event, launch in zip(_slices(_LAUNCHES, [launch.key for launch in launches], starts_us), launches):
+        event.args = _arguments(launch)
+        events.append(event)
+    paths = [module_paths(launch.module or "") for launch in launches]
     for depth in range(1, max(map(len, paths), default=0)):
-        events += slices("modules", [path[depth] if depth < len(path) else None for path in paths])
-    lines = [launch["line"] for launch in launches]
-    events += slices("source lines", [line and f"{os.path.basename(line['file'])}:{line['line']}" for line in lines])
-    if memory := profile.get("memory"):
-        live = [*(memory["timeline"][launch["handle"] - 1] for launch in launches), 0]
-        for edge, count in zip(edges, live):
-            events.append(_event("C", "live intermediates", _TRACKS[0], bytes=count) | {"ts": edge / _TICKS_PER_US})
-    about = {name: profile[name] for name in ("artifact", "device", "timing_method")}
-    return {"traceEvents": sorted(events, key=lambda event: event["ts"]), "displayTimeUnit": "ns", "otherData": about}
+        events += _slices(_MODULES, [path[depth] if depth < len(path) else "" for path in paths], starts_us)
+    events += _slices(_LINES, [units.location(launch.line) for launch in launches], starts_us)
+    if profile.memory:
+        live_bytes = [profile.memory.timeline[launch.handle - 1] for launch in launches]
+        for start, count in zip(starts_us, [*live_bytes, 0]):
+            events.append(_event("C", "live intermediates", _LAUNCHES, start, {"bytes": count}))
+    events.sort(key=lambda event: event.start_us)
+    about = {"artifact": profile.artifact, "device": profile.device, "timing_method": profile.timing_method}
+    return ChromeTrace(events, "ns", about)
 
 
-def _event(phase: str, title: str, track: str, /, **arguments: Any) -> Event:
-    return {"ph": phase, "name": title, "pid": 1, "tid": 2 + _TRACKS.index(track), "ts": 0, "args": arguments}
+def _slices(track: str, names: Sequence[str], starts_us: Sequence[float]) -> Iterator[Event]:
+    """Yields one slice for each stretch of launches that have the same name. An empty name leaves a gap."""
+    for name, stretch in groupby(range(len(names)), names.__getitem__):
+        positions = list(stretch)
+        start, end = starts_us[positions[0]], starts_us[positions[-1] + 1]
+        if name:
+            event = _event("X", name, track, start, {})
+            event.category, event.duration_us = track, end - start
+            yield event
+
+
+def _arguments(launch: ProfiledLaunch) -> dict[str, object]:
+    arguments: dict[str, object] = {name: getattr(launch, name) for name in _SHOWN_FIELDS}
+    arguments.update(launch.details)
+    if launch.line:
+        arguments.update(line=f"{launch.line.file}:{launch.line.line}", source=launch.line.text)
+    if launch.grid:
+        arguments["grid"] = "x".join(map(str, launch.grid))
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _event(phase: str, name: str, track: str, start_us: float, args: dict[str, object]) -> Event:
+    return Event(phase, name, 1, _THREAD_IDS[track], start_us, args)

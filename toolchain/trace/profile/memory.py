@@ -1,89 +1,114 @@
 """Where a run's memory goes: what is live at each launch, and which source lines hold the peak."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
+
+import msgspec
 
 from toolchain.trace.profile.times import line_label
-from toolchain.trace.record.buffers import BufferTable
+from toolchain.trace.record.buffers import BufferRecord, BufferTable
 from toolchain.trace.record.formulas import evaluate
+from toolchain.trace.record.json_io import Count, Handle, Key
 from toolchain.trace.record.origins import Frame
 from toolchain.trace.record.record import Provenance
 
 
-@dataclass(frozen=True)
-class Block:
-    """A buffer at the sizes of one call."""
-
-    space: str
-    dtype: str
-    shape: list[int]
-    bytes: int
-    place: int
-    first: int
-    last: int
-    line: Frame | None
-
-
-@dataclass
-class Holder:
+class LineMemory(msgspec.Struct):
     """What one source line holds at the peak."""
 
     name: str
-    line: Frame | None = None
-    bytes: int = 0  # the sum of the others
-    live_bytes: int = 0  # intermediate results
-    weight_bytes: int = 0  # with the state
-    port_bytes: int = 0  # inputs and outputs, which are the caller's
+    line: Frame | None
+    bytes: Count  # the sum of the next three
+    live_bytes: Count  # intermediate results
+    weight_bytes: Count  # weights and state
+    port_bytes: Count  # inputs and outputs, which are the caller's
 
 
-@dataclass(frozen=True)
-class Memory:
-    peak_bytes: int  # the arena, the weights, the state, the inputs and the outputs
-    arena_bytes: int
-    live_bytes: int  # the most intermediate results that are needed at once
-    peak_handle: int | None  # the launch at which they are
-    timeline: list[int]  # live bytes, by handle
-    lines: list[Holder]  # largest first; they sum to `peak_bytes`
+class Memory(msgspec.Struct, frozen=True):
+    peak_bytes: Count  # the arena, the weights, the state, the inputs and the outputs
+    arena_bytes: Count
+    live_bytes: Count  # the most bytes of intermediate results that are live at once
+    peak_handle: Handle | None  # the launch during which they are
+    peak_key: Key | None
+    timeline: list[Count]  # live bytes during each launch, in handle order
+    lines: list[LineMemory]  # largest first; they sum to `peak_bytes`
 
 
-def blocks(table: BufferTable, sizes: Mapping[str, int], record: Provenance | None) -> Iterator[Block]:
-    """A buffer belongs to the line that computes it, and weights to the first line that reads them."""
-    for buffer in table.buffers:
-        line = record.node_line(buffer.node) if record and buffer.node in record.post_grad else None
-        if record and record.launches and not line:
-            line = record.line(record.launch(buffer.first))
-        count, place, *shape = (evaluate(size, sizes) for size in (buffer.bytes, buffer.place, *buffer.shape))
-        yield Block(buffer.space, buffer.dtype, shape, count, place, buffer.first, buffer.last, line)
+class SizedBuffer(NamedTuple):
+    """A buffer at the sizes of one call."""
+
+    record: BufferRecord
+    bytes: int
+    place: int
+    line: Frame | None
 
 
-def memory_use(held: list[Block], launches: int, arena_bytes: int, stored_bytes: int) -> Memory:
-    """`stored_bytes` is the size of the weights and the state, with their padding."""
-    changes = [0] * (launches + 2)
-    for block in held:
-        if block.space == "arena":
-            changes[block.first - 1] += block.bytes
-            changes[block.last] -= block.bytes
-    timeline = list(accumulate(changes[:launches]))
-    live = max(timeline, default=0)
-    peak = timeline.index(live) + 1 if live else None
+def sized_buffers(table: BufferTable, sizes: Mapping[str, int], record: Provenance | None) -> list[SizedBuffer]:
+    return [
+        SizedBuffer(buffer, evaluate(buffer.bytes, sizes), evaluate(buffer.place, sizes), _line(buffer, record))
+        for buffer in table.buffers
+    ]
 
-    holders: dict[str, Holder] = {}
+
+def _line(buffer: BufferRecord, record: Provenance | None) -> Frame | None:
+    """A buffer belongs to the line that computes it, and a weight to the first line that reads it."""
+    if record is None:
+        return None
+    line = record.node_line(buffer.node) if buffer.node in record.post_grad else None
+    if line is None and record.launches:
+        return record.line(record.launch(buffer.first))
+    return line
+
+
+def memory_use(buffers: Sequence[SizedBuffer], keys: Sequence[str], arena_bytes: int, stored_bytes: int) -> Memory:
+    """`keys` are the launches in order. `stored_bytes` is the size of the weights and the state, with their padding."""
+    changes = [0] * (len(keys) + 2)
+    for buffer in buffers:
+        if buffer.record.space == "arena":
+            changes[buffer.record.first - 1] += buffer.bytes
+            changes[buffer.record.last] -= buffer.bytes
+    timeline = list(accumulate(changes[: len(keys)]))
+    live_bytes = max(timeline, default=0)
+    peak = timeline.index(live_bytes) + 1 if live_bytes else None
+
+    lines = _by_line(_held_during(peak, buffers))
+    arena_gaps = max(arena_bytes - live_bytes, 0)
+    padding = max(stored_bytes - sum(line.weight_bytes for line in lines), 0)
+    if arena_gaps or padding:
+        lines.append(LineMemory("(gaps and padding)", None, arena_gaps + padding, arena_gaps, padding, 0))
+    lines.sort(key=lambda line: -line.bytes)
+    peak_key = keys[peak - 1] if peak else None
+    return Memory(sum(line.bytes for line in lines), arena_bytes, live_bytes, peak, peak_key, timeline, lines)
+
+
+def _held_during(handle: int | None, buffers: Iterable[SizedBuffer]) -> list[SizedBuffer]:
+    """Returns the buffers that take memory while a launch runs. Tied weights are stored once, and count once."""
+    held = []
     seen = set()
-    for block in held:
-        memory = (block.space, block.place, block.bytes)  # tied weights are stored once
-        if block.space == "arena" and not (peak and block.first <= peak <= block.last):
-            continue
-        if block.bytes and (block.space == "arena" or memory not in seen):
-            seen.add(memory)
-            name, line = ("(inputs)", None) if block.space == "input" else (line_label(block.line), block.line)
-            holder = holders.setdefault(name, Holder(name, line))
-            holder.bytes += block.bytes
-            holder.live_bytes += block.bytes * (block.space == "arena")
-            holder.weight_bytes += block.bytes * (block.space in ("weight", "state"))
-            holder.port_bytes += block.bytes * (block.space in ("input", "output"))
-    lines = list(holders.values())
-    gaps = max(arena_bytes - live, 0), max(stored_bytes - sum(holder.weight_bytes for holder in lines), 0)
-    lines += [Holder("(gaps and padding)", None, sum(gaps), *gaps)] if any(gaps) else []
-    lines.sort(key=lambda holder: -holder.bytes)
-    return Memory(sum(holder.bytes for holder in lines), arena_bytes, live, peak, timeline, lines)
+    for buffer in buffers:
+        if buffer.record.space == "arena":
+            is_held = handle is not None and buffer.record.first <= handle <= buffer.record.last
+        else:
+            storage = (buffer.record.space, buffer.place, buffer.bytes)
+            is_held = storage not in seen
+            seen.add(storage)
+        if is_held and buffer.bytes:
+            held.append(buffer)
+    return held
+
+
+def _by_line(buffers: Iterable[SizedBuffer]) -> list[LineMemory]:
+    lines: dict[str, LineMemory] = {}
+    for buffer in buffers:
+        space = buffer.record.space
+        name, frame = ("(inputs)", None) if space == "input" else (line_label(buffer.line), buffer.line)
+        line = lines.setdefault(name, LineMemory(name, frame, 0, 0, 0, 0))
+        line.bytes += buffer.bytes
+        if space == "arena":
+            line.live_bytes += buffer.bytes
+        elif space in ("weight", "state"):
+            line.weight_bytes += buffer.bytes
+        else:
+            line.port_bytes += buffer.bytes
+    return list(lines.values())

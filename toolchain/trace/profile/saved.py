@@ -1,75 +1,73 @@
-"""Reads a profile that `tc run` saved, for the commands that join its times to a build."""
+"""Reads a profile that `tc run` saved, for the tools that join its times to a build."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from toolchain.errors import ToolchainError
-from toolchain.trace.record.decoding import decode, read_limited
-from toolchain.trace.record.typecheck import misfit
+from toolchain.trace.profile.document import PROFILE_VERSION, Profile
+from toolchain.trace.record.json_io import (
+    MissingFieldError,
+    NewerVersionError,
+    Quantity,
+    decode,
+    decode_versioned,
+    read_limited,
+)
 
-PROFILE_VERSION = 1
 _LARGEST_PROFILE = 256 << 20
 
 
 @dataclass(frozen=True)
-class Profile:
+class LaunchTimes:
     times: Mapping[str, float]  # by key, in microseconds per run of the model
     latency_us: float  # the median of the unprofiled runs
-    document: Mapping[str, Any]
+    profile: Profile | None  # None if the file holds only times
 
 
-@dataclass(frozen=True)
-class _Read:
-    """The other fields that commands compute with. The rest only pass through."""
-
-    processor: str
-    threads: int | None
-    sizes: Mapping[str, int]
-    flops: list[int]
-    bytes: list[int]
-    calls: list[float]
-    floor_us: list[float | None]
+class _TimedLaunch(msgspec.Struct):
+    key: str
+    time_us: Quantity
 
 
-def load_profile(path: Path, keys: Iterable[str] | None = None) -> Profile:
-    """`keys` are the launches of the build that the profile must belong to."""
+class _Median(msgspec.Struct):
+    median: Quantity
+
+
+class _TimesOnly(msgspec.Struct):
+    """The least that serves as a profile, so that a script can supply times from elsewhere."""
+
+    launches: list[_TimedLaunch]
+    latency_ms: _Median | None = None
+
+
+def load_times(source: Path | Profile, keys: Iterable[str]) -> LaunchTimes:
+    """Returns the times in a profile, which must be of the build whose launches have these keys."""
+    found = _read(source) if isinstance(source, Path) else source
+    times = {launch.key: launch.time_us for launch in found.launches}
+    if times.keys() != set(keys):
+        name = source if isinstance(source, Path) else f"the profile of {source.artifact}"
+        raise ToolchainError(f"{name} is the profile of another build: its launches are not this artifact's")
+    latency_us = found.latency_ms.median * 1e3 if found.latency_ms else sum(times.values())
+    return LaunchTimes(times, latency_us, found if isinstance(found, Profile) else None)
+
+
+def _read(path: Path) -> Profile | _TimesOnly:
     data = read_limited(path, _LARGEST_PROFILE)
+    is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")  # PowerShell's `>` writes it
     try:
-        # PowerShell's `>` writes UTF-16.
-        document = decode(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"), dict)
-        if "traceEvents" in document:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        if "traceEvents" in decode(text, dict[str, msgspec.Raw]):
             raise ToolchainError(f"{path} is a Chrome trace, not a profile: save one with `tc run --save FILE`")
-        if (version := document.get("profile_version", 1)) > PROFILE_VERSION:
-            raise ToolchainError(
-                f"{path} has profile version {version}, and this tc reads up to {PROFILE_VERSION}: upgrade tc"
-            )
-        profile = read_profile(document)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        try:
+            return decode_versioned(text, Profile, "profile_version", PROFILE_VERSION)
+        except MissingFieldError:
+            return decode(text, _TimesOnly)
+    except NewerVersionError as error:
+        raise ToolchainError(f"{path} {error}") from None
+    except ValueError as error:
         raise ToolchainError(
-            f"{path} is not the output of `tc run --profile --json` or of `tc run --save FILE`"
+            f"{path} is not the output of `tc run --profile --json` or of `tc run --save FILE` ({error})"
         ) from error
-    if keys is not None and profile.times.keys() != set(keys):
-        raise ToolchainError(f"{path} is the profile of another build: its launches are not this artifact's")
-    return profile
-
-
-def read_profile(document: Mapping[str, Any]) -> Profile:
-    times = {launch["key"]: _time(launch["time_us"]) for launch in document["launches"]}
-    latency = _time(document["latency_ms"]["median"]) * 1e3 if "latency_ms" in document else sum(times.values())
-    figures = {
-        name: [launch[name] for launch in document["launches"] if name in launch]
-        for name in ("flops", "bytes", "calls", "floor_us")
-    }
-    processor = (document.get("ceilings") or {}).get("processor", "")
-    if place := misfit(_Read(processor, document.get("threads"), document.get("sizes") or {}, **figures)):
-        raise TypeError(place)
-    return Profile(times, latency, document)
-
-
-def _time(value: Any) -> float:
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{value} is no time")
-    return float(value)

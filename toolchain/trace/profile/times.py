@@ -2,50 +2,58 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import Literal, NamedTuple
 
+import msgspec
+
+from toolchain.trace.record.json_io import Count, Key, Quantity
 from toolchain.trace.record.origins import Frame
 from toolchain.trace.record.record import Provenance, headline_frame
 
 ROOT = "(root)"
 
 
-@dataclass
-class Group:
+class TimeGroup(msgspec.Struct):
     """The time that falls to one kernel, source line or module."""
 
-    label: str
-    frame: Frame | None = None
-    time_us: float = 0.0
-    keys: list[str] = field(default_factory=list)
-
-    def add(self, key: str, time_us: float) -> None:
-        self.time_us += time_us
-        if key not in self.keys[-1:]:
-            self.keys.append(key)
+    name: str
+    time_us: Quantity
+    share: Quantity  # of the time in all launches
+    line: Frame | None
+    keys: list[Key]
 
 
-@dataclass
-class Branch:
-    """A module with all that lies under it. Its `time_us` is its own and its children's."""
+class ModuleTime(msgspec.Struct):
+    """A module with all that lies under it."""
 
     name: str  # the module's path
-    type: str = ""
-    time_us: float = 0.0
-    own_us: float = 0.0
-    launches: int = 0
-    children: list["Branch"] = field(default_factory=list)
+    type: str
+    time_us: Quantity  # its own and its children's
+    own_us: Quantity
+    launches: Count
+    children: list["ModuleTime"]
+
+
+class _Portion(NamedTuple):
+    """The part of a launch's time that falls to one group."""
+
+    group: str
+    line: Frame | None
+    key: str
+    time_us: float
 
 
 def quartiles(values: Sequence[float]) -> tuple[float, float, float]:
-    low, median, high = statistics.quantiles(values, method="inclusive") if len(values) > 1 else [values[0]] * 3
+    if len(values) == 1:
+        return values[0], values[0], values[0]
+    low, median, high = statistics.quantiles(values, method="inclusive")
     return low, median, high
 
 
 def launch_times(runs: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Each launch's part of the median profiled run.
+    """Returns each launch's part of the median profiled run.
 
     An interruption lands on one launch of one run, so means blame launches at random. Medians do not, but they sum to
     less than any run took. So the launches' medians give the proportions, and the runs' median gives the total.
@@ -57,64 +65,80 @@ def launch_times(runs: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {key: median * scale for key, median in medians.items()}
 
 
-def by_kernel(times: Mapping[str, float]) -> list[Group]:
-    groups: dict[str, Group] = {}
-    for key, time in times.items():
-        name = key.rpartition(":")[0]
-        groups.setdefault(name, Group(name)).add(key, time)
-    return _slowest_first(groups)
+def by_kernel(times: Mapping[str, float]) -> list[TimeGroup]:
+    portions = (_Portion(key.rpartition(":")[0], None, key, time) for key, time in times.items())
+    return _grouped(portions, sum(times.values()))
 
 
-def by_origin(record: Provenance, times: Mapping[str, float], by: str) -> list[Group]:
-    """By "line" or "module". A fused launch is split by estimated cost, so the groups sum to the launches' total."""
-    groups: dict[str, Group] = {}
-    for launch in record.launches:
-        if launch.key not in times:
-            continue
-        time, shares = times[launch.key], record.shares(launch)
-        if not shares:
-            groups.setdefault("(copies)", Group("(copies)")).add(launch.key, time)
-        for node, share in shares:
-            frame = headline_frame(node.stack) if by == "line" else None
-            label = line_label(frame) if by == "line" else node.module or ROOT
-            groups.setdefault(label, Group(label, frame)).add(launch.key, time * share)
-    return _slowest_first(groups)
+def by_origin(record: Provenance, times: Mapping[str, float], by: Literal["line", "module"]) -> list[TimeGroup]:
+    """A fused launch is split among its nodes by estimated cost, so the groups sum to the launches' total."""
+
+    def portions() -> Iterator[_Portion]:
+        for launch in record.launches:
+            if launch.key not in times:
+                continue
+            time, shares = times[launch.key], record.shares(launch)
+            if not shares:
+                yield _Portion("(copies)", None, launch.key, time)
+            for node, share in shares:
+                if by == "line":
+                    frame = headline_frame(node.stack)
+                    yield _Portion(line_label(frame), frame, launch.key, time * share)
+                else:
+                    yield _Portion(node.module or ROOT, None, launch.key, time * share)
+
+    return _grouped(portions(), sum(times.values()))
 
 
-def module_tree(record: Provenance, times: Mapping[str, float]) -> Branch:
-    """Children are in the order in which they first run. A container with one child and no work is left out."""
+def _grouped(portions: Iterable[_Portion], total_us: float) -> list[TimeGroup]:
+    """Adds the portions up, and returns the slowest group first. Those of one launch must come together."""
+    groups: dict[str, TimeGroup] = {}
+    for portion in portions:
+        group = groups.setdefault(portion.group, TimeGroup(portion.group, 0.0, 0.0, portion.line, []))
+        group.time_us += portion.time_us
+        group.share = group.time_us / total_us if total_us else 0.0
+        if group.keys[-1:] != [portion.key]:
+            group.keys.append(portion.key)
+    return sorted(groups.values(), key=lambda group: -group.time_us)
+
+
+def module_tree(record: Provenance, times: Mapping[str, float]) -> ModuleTime:
+    """Returns the root module. Children are in the order in which they first run."""
     types = {node.module: node.module_type.rpartition(".")[2] for node in record.pre_grad.values()}
-    branches, keys = {"": Branch(ROOT, types.get("", ""))}, defaultdict[str, set[str]](set)
     handles = {launch.key: launch.handle for launch in record.launches}
+
+    def empty(path: str) -> ModuleTime:
+        return ModuleTime(path or ROOT, types.get(path, ""), 0.0, 0.0, 0, [])
+
+    modules = {"": empty("")}
+    keys: dict[str, set[str]] = defaultdict(set)
     for group in sorted(by_origin(record, times, "module"), key=lambda group: handles[group.keys[0]]):
-        paths = module_paths("" if group.label == ROOT else group.label)
+        paths = module_paths("" if group.name == ROOT else group.name)
         for parent, path in pairwise(paths):
-            if path not in branches:
-                branches[path] = Branch(path, types.get(path, ""))
-                branches[parent].children.append(branches[path])
-        branches[paths[-1]].own_us = group.time_us
+            if path not in modules:
+                modules[path] = empty(path)
+                modules[parent].children.append(modules[path])
+        modules[paths[-1]].own_us = group.time_us
         for path in paths:
             keys[path].update(group.keys)
-            branches[path].time_us += group.time_us
-            branches[path].launches = len(keys[path])
+            modules[path].time_us += group.time_us
+            modules[path].launches = len(keys[path])
+    root = modules[""]
+    root.children = [_without_wrappers(child) for child in root.children]
+    return root
 
-    def shortened(branch: Branch) -> Branch:
-        branch.children = list(map(shortened, branch.children))
-        passes_through = len(branch.children) == 1 and not branch.own_us and branch is not branches[""]
-        return branch.children[0] if passes_through else branch
 
-    return shortened(branches[""])
+def _without_wrappers(module: ModuleTime) -> ModuleTime:
+    """Replaces each module that has one child, and no work of its own, by that child."""
+    module.children = [_without_wrappers(child) for child in module.children]
+    return module.children[0] if len(module.children) == 1 and not module.own_us else module
 
 
 def module_paths(module: str) -> list[str]:
-    """The root's path, those of the modules on the way down, and the module's own."""
+    """Returns the root's path, those of the modules on the way down, and the module's own."""
     parts = module.split(".") if module else []
     return [".".join(parts[:end]) for end in range(len(parts) + 1)]
 
 
 def line_label(frame: Frame | None) -> str:
     return f"{frame.file}:{frame.line}" if frame else "(no source line)"
-
-
-def _slowest_first(groups: Mapping[str, Group]) -> list[Group]:
-    return sorted(groups.values(), key=lambda group: -group.time_us)

@@ -16,20 +16,20 @@ class Work:
 
 
 def launch_work(table: BufferTable, sizes: Mapping[str, int], device: str, tf32: bool) -> list[Work]:
-    """By handle, for one call of each launch."""
+    """Returns the work of one call of each launch, in handle order."""
     found = []
     for launch in table.launches:
         operands = [table.buffers[k] for k in launch.operands]
         moved = evaluate(launch.bytes, sizes)
-        others = sum(evaluate(buffer.bytes, sizes) for buffer in operands if buffer.space != "weight")
-        plain = "float64" if any(buffer.dtype == "float64" for buffer in operands) else "float32"
+        other_bytes = sum(evaluate(buffer.bytes, sizes) for buffer in operands if buffer.space != "weight")
+        elementwise = "float64" if any(buffer.dtype == "float64" for buffer in operands) else "float32"
         matrix = launch.matrix if launch.matrix in ("bfloat16", "float16", "float32", "float64") else None
         if matrix == "float32" and device == "cuda":
             matrix = "tf32" if tf32 else "tf32x3"
-        found.append(Work(evaluate(launch.flops, sizes), moved, max(moved - others, 0), matrix or plain))
+        found.append(Work(evaluate(launch.flops, sizes), moved, max(moved - other_bytes, 0), matrix or elementwise))
     return found
 
 
 def footprint(work: Sequence[Work], weight_bytes: int, other_bytes: int) -> int:
-    """The memory that one run touches. Of a table that is only looked up in, that is a few rows."""
+    """Returns the bytes that one run touches. An embedding table counts only with the rows that are read."""
     return min(sum(launch.weight_bytes for launch in work), weight_bytes) + other_bytes

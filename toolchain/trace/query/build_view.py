@@ -1,29 +1,24 @@
-"""A build as the reading commands see it, whichever compiler made it."""
+"""A build as the queries see it, whichever compiler made it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Literal
 
+from toolchain.trace.record.launch import LaunchSummary
 from toolchain.trace.record.record import Provenance
 
-Document = dict[str, Any]
+BuildFormat = Literal["tc", "trace_folder", "aotinductor", "torch_trace"]
 
 
 @dataclass(frozen=True)
 class Build:
-    document: Document  # what `tc inspect --json` prints. A figure that the build does not state is None
+    format: BuildFormat
+    launches: Mapping[str, LaunchSummary]  # by key, in run order
     record: Provenance | None
-    totals: Mapping[str, int]  # those that it states
     checksums: Mapping[str, int]  # of its parts, by name
-    code: Callable[[str], str | None]  # the source of the kernel of that name
+    kernel_source: Callable[[str], str | None]  # takes a kernel's name
 
     @property
-    def is_foreign(self) -> bool:
+    def is_inductor(self) -> bool:
         """Inductor's records have no module paths and no costs."""
-        return self.document["format"] in ("aotinductor", "torch_trace")
-
-    @cached_property
-    def launches(self) -> dict[str, Document]:
-        """By key, in the order of their handles."""
-        return {launch["key"]: launch for launch in self.document["launches"]}
+        return self.format in ("aotinductor", "torch_trace")

@@ -1,172 +1,263 @@
-"""What changed between two builds, as the document that `tc diff --json` prints, less its words."""
+"""What changed between two builds: launch by launch, in fusions, and summed by module and by line."""
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import Literal, TypedDict, TypeVar, cast
 
-from toolchain.trace.profile.saved import Profile
-from toolchain.trace.query.build_view import Build, Document
-from toolchain.trace.query.match_builds import Side, align, operator_word
-from toolchain.trace.record.origins import PreGradNode
+import msgspec
+
+from toolchain.trace import units
+from toolchain.trace.profile.saved import LaunchTimes
+from toolchain.trace.query.build_view import Build
+from toolchain.trace.query.match_builds import ComparedBuild, match_builds, operator_name
+from toolchain.trace.record.json_io import Key
+from toolchain.trace.record.launch import LaunchSummary
+from toolchain.trace.record.origins import Frame, PreGradNode
 from toolchain.trace.record.record import headline_frame
 
-_NEGLIGIBLE = 0.001  # of a model's time
+FIGURE_LABELS = MappingProxyType({"launches": "launches", "flops": "work", "bytes": "moved", "time_us": "time"})
+
+_NEGLIGIBLE_SHARE = 0.001  # of a model's time
+
+_Figure = Literal["flops", "bytes", "time_us"]
+_Difference = Literal["operators", "flops", "bytes", "time_us", "code"]
+_Label = TypeVar("_Label")
+
+
+class Pair(msgspec.Struct, frozen=True):
+    """A figure in each of the two builds."""
+
+    old: float
+    new: float
+
+
+class LaunchPair(msgspec.Struct, frozen=True):
+    """A launch's figure in each of the two builds. It is null in a build that lacks the launch."""
+
+    old: float | None
+    new: float | None
+
+
+class LaunchChange(msgspec.Struct, frozen=True, omit_defaults=True):
+    change: Literal["added", "removed", "changed"]
+    old: Key | None
+    new: Key | None
+    module: str | None
+    line: Frame | None
+    differences: list[_Difference]
+    gained: list[str]  # operators
+    lost: list[str]
+    notes: list[str]  # the differences, in words
+    flops: LaunchPair | None = None  # if both builds are artifacts
+    bytes: LaunchPair | None = None
+    time_us: LaunchPair | None = None  # with profiles
+
+
+class FusionChange(msgspec.Struct, frozen=True):
+    """Old and new launches that divide the same nodes differently."""
+
+    change: Literal["fused", "split", "regrouped"]
+    old: list[Key]
+    new: list[Key]
+    module: str | None
+    line: Frame | None
+    reasons: list[str]  # why the new launches are not fused
+
+
+class FigureChanges(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    launches: Pair  # a launch counts where its costliest node is
+    flops: Pair | None = None  # this and the next two are split among a launch's nodes by estimated cost
+    bytes: Pair | None = None
+    time_us: Pair | None = None
+
+
+class ModuleChange(FigureChanges, frozen=True):
+    module: str | None  # null for launches that only copy
+
+
+class LineChange(FigureChanges, frozen=True):
+    line: Frame | None  # null for launches that only copy
+
+
+class _Figures(TypedDict, total=False):
+    launches: Pair
+    flops: Pair
+    bytes: Pair
+    time_us: Pair
 
 
 @dataclass(frozen=True)
 class Timings:
-    old: Profile
-    new: Profile
+    old: LaunchTimes
+    new: LaunchTimes
     threshold: float  # the fraction by which a time must move to count as changed
 
+    @cached_property
+    def totals(self) -> Pair:
+        return Pair(sum(self.old.times.values()), sum(self.new.times.values()))
+
     def differ(self, old: float, new: float) -> bool:
-        floor = _NEGLIGIBLE * min(self.totals)
-        return abs(new - old) > max(self.threshold * old, floor)
-
-    @property
-    def totals(self) -> tuple[float, float]:
-        return sum(self.old.times.values()), sum(self.new.times.values())
+        negligible = _NEGLIGIBLE_SHARE * min(self.totals.old, self.totals.new)
+        return abs(new - old) > max(self.threshold * old, negligible)
 
 
-def compare(old: Build, new: Build, timings: Timings | None = None) -> Document:
-    comparison = _Comparison(Side(old, new), Side(new, old), timings)
-    launches = list(comparison.launches())
-    parts = dict.fromkeys([*old.checksums, *new.checksums])
-    changed = [name for name in parts if old.checksums.get(name) != new.checksums.get(name)]
-    return {
-        "old": old.document["artifact"],
-        "new": new.document["artifact"],
-        "identical": not changed,
-        "changed_members": changed if old.document["format"] == new.document["format"] else [],
-        "totals": {name: _pair(value, new.totals[name]) for name, value in old.totals.items() if name in new.totals},
-        "time": timings
-        and {
-            "latency_us": _pair(timings.old.latency_us, timings.new.latency_us),
-            "launches_us": _pair(*timings.totals),
-        },
-        "launches": launches,
-        "unchanged_launches": len(new.launches) - sum(change["new"] is not None for change in launches),
-        "fusions": list(comparison.fusions()),
-        "modules": comparison.rows("module") if comparison.new.has_modules else [],
-        "lines": comparison.rows("line") if comparison.new.record else [],
-        "lacks": _pair(old.document["lacks"], new.document["lacks"]),
-    }
+def movement(figure: str, old: float, new: float) -> str:
+    """Writes `2 KiB -> 3 KiB`, or one value if the figure has not moved."""
+    if old == new:
+        return units.figure(figure, new)
+    return f"{units.figure(figure, old)} -> {units.figure(figure, new)}"
 
 
-def _pair(old: object, new: object) -> Document:
-    return {"old": old, "new": new}
-
-
-class _Comparison:
-    def __init__(self, old: Side, new: Side, timings: Timings | None) -> None:
-        self.old, self.new, self.timings = old, new, timings
-        self.alignment = align(old, new)
-        self.figures = [name for name in ("flops", "bytes") if all("flops" in s.build.totals for s in (old, new))]
-        self.figures += ["time_us"] if timings else []
+class BuildComparison:
+    def __init__(self, old: Build, new: Build, timings: Timings | None = None) -> None:
+        self._old, self._new, self._timings = ComparedBuild(old, new), ComparedBuild(new, old), timings
+        self._matching = match_builds(self._old, self._new)
+        self._figures: list[_Figure] = ["flops", "bytes"] if old.format == new.format == "tc" else []
+        if timings:
+            self._figures.append("time_us")
         self._code_changes: dict[tuple[str, str], bool] = {}
 
-    def launches(self) -> Iterator[Document]:
-        partners = self.alignment.launches
-        kept = set(partners.values())
-        yield from (self._launch("removed", key, None) for key in self.old.build.launches if key not in kept)
-        for key in self.new.build.launches:
-            entry = self._launch("changed" if key in partners else "added", partners.get(key), key)
-            if key not in partners or entry["differences"]:
-                yield entry
+    def launches(self) -> Iterator[LaunchChange]:
+        """Yields the removed launches, and then the added and changed ones in run order."""
+        old_launches, old_keys = self._old.build.launches, self._matching.old_keys
+        kept = set(old_keys.values())
+        for key, launch in old_launches.items():
+            if key not in kept:
+                yield self._launch_change("removed", launch, key, None)
+        for key, launch in self._new.build.launches.items():
+            if key not in old_keys:
+                yield self._launch_change("added", launch, None, key)
+            elif (change := self._launch_change("changed", launch, old_keys[key], key)).differences:
+                yield change
 
-    def fusions(self) -> Iterator[Document]:
-        for old, new in self.alignment.regrouped:
-            launches = [self.new.build.launches[key] for key in new]
-            yield {
-                "change": "fused" if len(new) == 1 else "split" if len(old) == 1 else "regrouped",
-                **_pair(old, new),
-                "module": launches[0]["module"],
-                "line": launches[0]["line"],
-                "reasons": [reason for launch in launches[1:] for reason in launch["refusals"]],
-            }
+    def fusions(self) -> Iterator[FusionChange]:
+        for old_keys, new_keys in self._matching.regrouped:
+            first, *others = (self._new.build.launches[key] for key in new_keys)
+            change: Literal["fused", "split", "regrouped"] = "regrouped"
+            if len(new_keys) == 1:
+                change = "fused"
+            elif len(old_keys) == 1:
+                change = "split"
+            reasons = [reason for launch in others for reason in launch.refusals]
+            yield FusionChange(change, old_keys, new_keys, first.module, first.line, reasons)
 
-    def rows(self, by: str) -> list[Document]:
-        """The modules or lines whose figures changed, the greatest change first."""
-        labels: dict[Hashable, object] = {}
-        old, new = (self._sums(side, by, labels) for side in (self.old, self.new))
-        rows = []
-        for place, label in labels.items():
-            figures = {
-                name: _pair(
-                    *(sums[place][name] if name == "time_us" else round(sums[place][name]) for sums in (old, new))
-                )
-                for name in ("launches", *self.figures)
-            }
-            if any(self._differs(name, pair) for name, pair in figures.items()):
-                rows.append({by: label, **figures})
-        ranking = [name for name in ("time_us", "flops", "bytes", "launches") if name in (*self.figures, "launches")]
-        return sorted(rows, key=lambda row: [-abs(row[name]["new"] - row[name]["old"]) for name in ranking])
+    def modules(self) -> list[ModuleChange]:
+        """Returns the modules whose figures changed, the greatest change first."""
+        if not self._new.has_modules:
+            return []
+        return [ModuleChange(module, **figures) for module, figures in self._changed_groups(_module_group)]
 
-    def _launch(self, change: str, old: str | None, new: str | None) -> Document:
-        launch = self.new.build.launches[new] if new else self.old.build.launches[old or ""]
-        before, after = self._operators(self.old, old), self._operators(self.new, new)
-        figures = {n: _pair(self._figure(self.old, old, n), self._figure(self.new, new, n)) for n in self.figures}
-        differences = []
-        if old and new:
-            differences = ["operators"] * (before != after) + [n for n in figures if self._differs(n, figures[n])]
-            differences += ["code"] * self._code_changed(self.old.build.launches[old]["name"], launch["name"])
-        return {
-            "change": change,
-            **_pair(old, new),
-            "module": launch["module"],
-            "line": launch["line"],
-            "differences": differences,
-            "gained": list(after - before),
-            "lost": list(before - after),
-            **figures,
+    def lines(self) -> list[LineChange]:
+        """Returns the source lines whose figures changed, the greatest change first."""
+        return [LineChange(line, **figures) for line, figures in self._changed_groups(_line_group)]
+
+    def _launch_change(
+        self, change: Literal["added", "removed", "changed"], launch: LaunchSummary, old: str | None, new: str | None
+    ) -> LaunchChange:
+        before, after = self._operators(self._old, old), self._operators(self._new, new)
+        gained, lost = list(after - before), list(before - after)
+        figures: dict[str, LaunchPair] = {
+            name: LaunchPair(
+                None if old is None else self._figure(self._old, old, name),
+                None if new is None else self._figure(self._new, new, name),
+            )
+            for name in self._figures
         }
+        differences: list[_Difference] = []
+        notes = []
+        if old and new:
+            if before != after:
+                differences.append("operators")
+                notes += [f"now computes {op}" for op in gained] + [f"no longer computes {op}" for op in lost]
+            for name in self._figures:
+                pair = Pair(self._figure(self._old, old, name), self._figure(self._new, new, name))
+                if self._has_moved(name, pair):
+                    differences.append(name)
+                    notes.append(f"{FIGURE_LABELS[name]} {movement(name, pair.old, pair.new)}")
+            if self._code_changed(self._old.build.launches[old].name, launch.name):
+                if set(differences) <= {"time_us"}:  # any other difference explains it already
+                    notes.insert(0, "its code changed")
+                differences.append("code")
+        return LaunchChange(change, old, new, launch.module, launch.line, differences, gained, lost, notes, **figures)
 
-    def _operators(self, side: Side, key: str | None) -> Counter[str]:
-        is_exact = not (self.old.build.is_foreign or self.new.build.is_foreign)
-        return Counter(node.op if is_exact else operator_word(node.op) for node in side.nodes.get(key or "", ()))
+    def _operators(self, side: ComparedBuild, key: str | None) -> Counter[str]:
+        nodes = side.nodes.get(key, []) if key else []
+        if self._old.build.is_inductor or self._new.build.is_inductor:  # the two may spell an operator differently
+            return Counter(operator_name(node.op) for node in nodes)
+        return Counter(node.op for node in nodes)
 
-    def _figure(self, side: Side, key: str | None, name: str) -> float | None:
-        if key is None:
-            return None
-        if self.timings and name == "time_us":
-            return (self.timings.old if side is self.old else self.timings.new).times[key]
-        return side.build.launches[key][name]
+    def _figure(self, side: ComparedBuild, key: str, name: _Figure) -> float:
+        if self._timings and name == "time_us":
+            profile = self._timings.old if side is self._old else self._timings.new
+            return profile.times[key]
+        return getattr(side.build.launches[key], name)
 
-    def _differs(self, name: str, pair: Mapping[str, float]) -> bool:
-        if self.timings and name == "time_us":
-            return self.timings.differ(pair["old"], pair["new"])
-        return pair["old"] != pair["new"]
+    def _has_moved(self, name: str, pair: Pair) -> bool:
+        if self._timings and name == "time_us":
+            return self._timings.differ(pair.old, pair.new)
+        return pair.old != pair.new
 
-    def _code_changed(self, old: str, new: str) -> bool:
-        """Only code in the same dialect can be compared."""
-        if (old, new) not in self._code_changes:
-            before, after = self.old.build.code(old), self.new.build.code(new)
-            kinds = [side.build.document["format"] if side.build.is_foreign else "tc" for side in (self.old, self.new)]
-            comparable = before is not None and after is not None and kinds[0] == kinds[1]
-            self._code_changes[old, new] = comparable and (before or "").replace(old, new) != after
-        return self._code_changes[old, new]
+    def _code_changed(self, old_name: str, new_name: str) -> bool:
+        old, new = self._old.build, self._new.build
+        if (old.is_inductor or new.is_inductor) and old.format != new.format:
+            return False  # their code is in different dialects
+        if (old_name, new_name) not in self._code_changes:
+            before, after = old.kernel_source(old_name), new.kernel_source(new_name)
+            changed = before is not None and after is not None and before.replace(old_name, new_name) != after
+            self._code_changes[old_name, new_name] = changed
+        return self._code_changes[old_name, new_name]
 
-    def _sums(self, side: Side, by: str, labels: dict[Hashable, object]) -> dict[Hashable, dict[str, float]]:
-        """A launch counts where its costliest node is. Its other figures are split by estimated cost."""
+    def _changed_groups(
+        self, group_of: Callable[[PreGradNode | None, LaunchSummary], tuple[Hashable, _Label]]
+    ) -> list[tuple[_Label, _Figures]]:
+        """Sums the figures by group. `group_of` gives what identifies a node's group in both builds, and its label."""
+        labels: dict[Hashable, _Label] = {}
 
-        def place(node: PreGradNode | None, launch: Document) -> Hashable:
-            if by == "module":
-                labels.setdefault(node and node.module, node and node.module)
-                return node and node.module
-            frame = node and headline_frame(node.stack)
-            line = dict(vars(frame)) if frame else launch["line"]
-            mark = (os.path.basename(line["file"]), line["text"] or line["line"]) if line else None
-            labels[mark] = line  # the new build's line number, where it has the line
-            return mark
+        def sums(side: ComparedBuild) -> dict[Hashable, dict[str, float]]:
+            totals: dict[Hashable, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+            if side.record is None:
+                return totals
+            for launch in side.record.launches:
+                values = {name: self._figure(side, launch.key, name) for name in self._figures}
+                shares: list[tuple[PreGradNode | None, float]] = [*side.record.shares(launch)] or [(None, 1.0)]
+                for position, (node, share) in enumerate(shares):
+                    group, labels[group] = group_of(node, side.build.launches[launch.key])
+                    if position == 0:
+                        totals[group]["launches"] += 1
+                    for name, value in values.items():
+                        totals[group][name] += value * share
+            return totals
 
-        assert side.record
-        sums: dict[Hashable, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        for launch in side.record.launches:
-            shares: list[tuple[PreGradNode | None, float]] = [*side.record.shares(launch)] or [(None, 1.0)]
-            for position, (node, share) in enumerate(shares):
-                row = sums[place(node, side.build.launches[launch.key])]
-                row["launches"] += position == 0
-                for name in self.figures:
-                    row[name] += (self._figure(side, launch.key, name) or 0) * share
-        return sums
+        old, new = sums(self._old), sums(self._new)  # in this order, so that the new build's labels win
+        changed = []
+        for group, label in labels.items():
+            pairs = {}
+            for name in ("launches", *self._figures):
+                before, after = old[group][name], new[group][name]
+                pairs[name] = Pair(before, after) if name == "time_us" else Pair(round(before), round(after))
+            if any(self._has_moved(name, pair) for name, pair in pairs.items()):
+                changed.append((label, pairs))
+        changed.sort(key=lambda entry: _greatest_change_first(entry[1]))
+        return [(label, cast(_Figures, pairs)) for label, pairs in changed]
+
+
+def _module_group(node: PreGradNode | None, launch: LaunchSummary) -> tuple[Hashable, str | None]:
+    module = node.module if node else None
+    return module, module
+
+
+def _line_group(node: PreGradNode | None, launch: LaunchSummary) -> tuple[Hashable, Frame | None]:
+    """A line is identified by its text, because its number shifts with every edit above it."""
+    line = (headline_frame(node.stack) if node else None) or launch.line
+    if line is None:
+        return None, None
+    return (os.path.basename(line.file), line.text or line.line), line
+
+
+def _greatest_change_first(pairs: Mapping[str, Pair]) -> list[float]:
+    ranked = [pairs[name] for name in ("time_us", "flops", "bytes", "launches") if name in pairs]
+    return [-abs(pair.new - pair.old) for pair in ranked]

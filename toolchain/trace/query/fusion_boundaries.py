@@ -1,23 +1,30 @@
 """Why two neighbouring launches are not one."""
 
-from toolchain.trace.query.build_view import Build, Document
+import msgspec
+
+from toolchain.trace.query.build_view import Build
+from toolchain.trace.record.json_io import Key
 
 _FALLBACK = "it calls back into PyTorch"
 _NOTHING_TO_JOIN = "it starts from inputs and weights, or from results behind a branch, loop, check or fallback"
 
 
-def boundaries(build: Build) -> list[Document]:
-    """For each launch: the `earlier` one that it would have joined, if any, and the `reason` why not.
+class FusionBoundary(msgspec.Struct, frozen=True):
+    """Why a launch was not fused into an earlier one."""
 
-    Fusion offers work only to the latest launch that it depends on.
-    """
-    keys: dict[int, str] = {}
+    earlier: Key | None  # null if there was none that it could have joined
+    later: Key
+    reason: str
+
+
+def fusion_boundaries(build: Build) -> list[FusionBoundary]:
+    """Fusion tries to join work only to the latest launch that it depends on, so that is the `earlier` one."""
+    keys = {launch.handle: launch.key for launch in build.launches.values()}
     found = []
     for launch in build.launches.values():
-        keys[launch["handle"]] = launch["key"]
-        earlier = keys.get(max(launch["after"], default=0)) if launch["refusals"] else None
-        reasons = launch["refusals"]
-        if not reasons and build.document["format"] == "tc":
-            reasons = [_FALLBACK if launch["kind"] == "fallback" else _NOTHING_TO_JOIN]
-        found += [{"earlier": earlier, "later": launch["key"], "reason": reason} for reason in reasons]
+        if launch.refusals:
+            earlier = keys.get(max(launch.after, default=0))
+            found += [FusionBoundary(earlier, launch.key, reason) for reason in launch.refusals]
+        elif build.format == "tc":
+            found.append(FusionBoundary(None, launch.key, _FALLBACK if launch.kind == "fallback" else _NOTHING_TO_JOIN))
     return found

@@ -1,4 +1,4 @@
-"""Lines two builds up.
+"""Pairs the launches of two builds.
 
 Handles, node names, kernel numbers and line numbers all shift after the smallest edit. So pre-grad nodes are paired by
 module, operator and source text, and launches by the nodes that they compute.
@@ -6,35 +6,36 @@ module, operator and source text, and launches by the nodes that they compute.
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from toolchain.trace.query.build_view import Build
 from toolchain.trace.record.origins import Fate, PreGradNode
-from toolchain.trace.record.record import headline_frame
+from toolchain.trace.record.record import Provenance, headline_frame
 
-_WORKING = (Fate.COMPUTED, Fate.MERGED, Fate.CHECK, Fate.UNKNOWN)
+_WORKING_FATES = (Fate.COMPUTED, Fate.MERGED, Fate.CHECK, Fate.UNKNOWN)
 
-# The marks by which an item may be recognised in the other build, for each rank. The first rank is the surest.
-_Marks = Sequence[Iterable[Hashable]]
+# The features by which an item may be recognised in the other build: a list for each round of matching, surest first.
+_Features = Sequence[Sequence[Hashable]]
 
 
-def operator_word(op: str) -> str:
-    """`linear`, from `aten.linear.default` as from `torch.nn.functional.linear`."""
+def operator_name(op: str) -> str:
+    """Returns `linear` for `aten.linear.default`, and also for `torch.nn.functional.linear`."""
     parts = op.split(".")
-    return parts[1 if len(parts) == 3 and parts[0] != "torch" else -1].strip("_")
+    has_overload = len(parts) == 3 and parts[0] != "torch"
+    return (parts[1] if has_overload else parts[-1]).strip("_")
 
 
-class Side:
-    """One of the two builds. Unless both have provenance, neither's is used."""
+class ComparedBuild:
+    """One of two builds, reduced to what both can tell. Unless both have provenance, neither's is used."""
 
     def __init__(self, build: Build, other: Build) -> None:
         self.build = build
         self.record = build.record if other.record else None
-        self.has_modules = bool(self.record) and not (build.is_foreign or other.is_foreign)
-        # Inductor lists the views that a kernel reads through among its nodes.
-        self._idle = _idle_words(other) if build.is_foreign else set()
+        self.has_modules = self.record is not None and not (build.is_inductor or other.is_inductor)
+        # Inductor lists the views that a kernel reads through among its nodes. The other build tells which those are.
+        self._ignored_operators = _idle_operators(other.record) if build.is_inductor and other.record else set()
 
     @cached_property
     def nodes(self) -> dict[str, list[PreGradNode]]:
@@ -42,111 +43,133 @@ class Side:
         record = self.record
         if record is None:
             return {key: [] for key in self.build.launches}
+        working = {
+            name
+            for name, node in record.pre_grad.items()
+            if record.fates[name] in _WORKING_FATES and operator_name(node.op) not in self._ignored_operators
+        }
         found = {}
         for launch in record.launches:
             nodes = {node.name: node for node, _ in record.shares(launch)}
             nodes |= {node.name: node for node in record.origins(launch)}
-            found[launch.key] = [node for node in nodes.values() if self._works(node)]
+            found[launch.key] = [node for name, node in nodes.items() if name in working]
         return found
 
     @cached_property
-    def homes(self) -> dict[str, list[str]]:
-        """The launches of each node that has any, in program order."""
-        homes = defaultdict(list)
+    def launches_of(self) -> dict[str, list[str]]:
+        """The keys of the launches that compute each node, for the nodes that have any, in program order."""
+        if self.record is None:
+            return {}
+        keys = defaultdict(list)
         for key, nodes in self.nodes.items():
             for node in nodes:
-                homes[node.name].append(key)
-        return {name: homes[name] for name in (self.record.pre_grad if self.record else ()) if name in homes}
-
-    def _works(self, node: PreGradNode) -> bool:
-        assert self.record
-        return self.record.fates[node.name] in _WORKING and operator_word(node.op) not in self._idle
+                keys[node.name].append(key)
+        return {name: keys[name] for name in self.record.pre_grad if name in keys}
 
 
-def _idle_words(build: Build) -> set[str]:
-    words: dict[bool, set[str]] = {True: set(), False: set()}
-    for name, node in build.record.pre_grad.items() if build.record else ():
-        words[bool(build.record and build.record.fates[name] in _WORKING)].add(operator_word(node.op))
-    return words[False] - words[True]
+def _idle_operators(record: Provenance) -> set[str]:
+    """Returns the operators that do no work anywhere in a build."""
+    operators = {name: operator_name(node.op) for name, node in record.pre_grad.items()}
+    working = {operator for name, operator in operators.items() if record.fates[name] in _WORKING_FATES}
+    return set(operators.values()) - working
 
 
 @dataclass(frozen=True)
-class Alignment:
-    launches: Mapping[str, str]  # the old key of each new one that has one
+class Matching:
+    old_keys: Mapping[str, str]  # of each new launch that has a counterpart
     regrouped: Sequence[tuple[list[str], list[str]]]  # old and new launches that divide the same nodes differently
 
 
-def align(old: Side, new: Side) -> Alignment:
-    nodes = _pair(_node_marks(old), _node_marks(new))
-    launches = _pair(_launch_marks(old, lambda name: name), _launch_marks(new, lambda name: nodes.get(name, (name,))))
-    return Alignment(launches, _regrouped(old, new, nodes))
+def match_builds(old: ComparedBuild, new: ComparedBuild) -> Matching:
+    old_names = _pair(_node_features(old), _node_features(new))
+    # Launches are compared by the old names of their nodes. A node that is new gets a name that no old one has.
+    old_features = _launch_features(old, {name: name for name in old.launches_of})
+    new_features = _launch_features(new, {name: old_names.get(name, ("new", name)) for name in new.launches_of})
+    return Matching(_pair(old_features, new_features), _regrouped(old, new, old_names))
 
 
-def _pair(old: Mapping[str, _Marks], new: Mapping[str, _Marks]) -> dict[str, str]:
-    """The old name of each new one. Those with the same mark pair up in order."""
-    partners: dict[str, str] = {}
+def _pair(old: Mapping[str, _Features], new: Mapping[str, _Features]) -> dict[str, str]:
+    """Returns the old name of each new item that has a counterpart. Items with the same feature pair up in order."""
+    old_names: dict[str, str] = {}
     taken: set[str] = set()
-    for rank in range(max(map(len, old.values()), default=0)):
+    for round_number in range(max(map(len, old.values()), default=0)):
         waiting: dict[Hashable, deque[str]] = defaultdict(deque)
-        for name, marks in old.items():
-            for mark in marks[rank] if name not in taken else ():
-                waiting[mark].append(name)
-        for name, marks in new.items():
-            for queue in (waiting[mark] for mark in marks[rank]):
-                while queue and name not in partners:
-                    if (candidate := queue.popleft()) not in taken:
-                        partners[name] = candidate
-                        taken.add(candidate)
-    return partners
+        for name, features in old.items():
+            if name not in taken:
+                for feature in features[round_number]:
+                    waiting[feature].append(name)
+        for name, features in new.items():
+            if name in old_names:
+                continue
+            for feature in features[round_number]:
+                candidates = waiting[feature]
+                while candidates and candidates[0] in taken:
+                    candidates.popleft()
+                if candidates:
+                    old_names[name] = candidates.popleft()
+                    taken.add(old_names[name])
+                    break
+    return old_names
 
 
-def _node_marks(side: Side) -> dict[str, _Marks]:
-    marks: dict[str, _Marks] = {}
-    for node in (side.record.pre_grad[name] for name in side.homes) if side.record else ():
-        line, word = headline_frame(node.stack), operator_word(node.op)
-        text = line and line.text
+def _node_features(side: ComparedBuild) -> dict[str, _Features]:
+    if side.record is None:
+        return {}
+    features: dict[str, _Features] = {}
+    for name in side.launches_of:
+        node = side.record.pre_grad[name]
+        line, operator = headline_frame(node.stack), operator_name(node.op)
+        text = line.text if line else None
         if side.has_modules:  # the line may have been edited, or the module renamed
-            marks[node.name] = [[(node.module, word, text)], [(node.module, word)], [(word, text)]]
+            features[name] = [[(node.module, operator, text)], [(node.module, operator)], [(operator, text)]]
         else:  # a package has no line for some nodes, and torch.compile and export differ in names and lines
-            marks[node.name] = [[(node.name, word, text)], [(word, text)], [(node.name, word)], [word]]
-    return marks
+            features[name] = [[(name, operator, text)], [(operator, text)], [(name, operator)], [operator]]
+    return features
 
 
-def _launch_marks(side: Side, common_name: Callable[[str], Hashable]) -> dict[str, _Marks]:
-    marks: dict[str, _Marks] = {}
+def _launch_features(side: ComparedBuild, common_names: Mapping[str, Hashable]) -> dict[str, _Features]:
+    features: dict[str, _Features] = {}
     for key, launch in side.build.launches.items():
-        names = [common_name(node.name) for node in side.nodes[key]]
-        own = [name for name, node in zip(names, side.nodes[key]) if len(side.homes[node.name]) == 1]
-        module = launch["module"] if side.has_modules else None
-        line = launch["line"] if side.record else None
-        stem = re.sub(r"_\d+$", "", launch["name"])
-        marks[key] = [
-            [frozenset(names)] if names else [],
-            names[:1],
-            own,
-            [(module, line["text"])] if line else [],
-            [(module, launch["kind"])] if module is not None else [],
-            [] if names else [(stem, launch["flops"], launch["bytes"])],
-            [] if names else [stem],
+        nodes = [common_names[node.name] for node in side.nodes[key]]
+        exclusive = [common_names[node.name] for node in side.nodes[key] if len(side.launches_of[node.name]) == 1]
+        module = launch.module if side.has_modules else None
+        line = launch.line if side.record else None
+        unnumbered_name = re.sub(r"_\d+$", "", launch.name)
+        features[key] = [
+            [frozenset(nodes)] if nodes else [],
+            nodes[:1],  # the costliest
+            exclusive,
+            [(module, line.text)] if line else [],
+            [(module, launch.kind)] if module is not None else [],
+            [] if nodes else [(unnumbered_name, launch.flops, launch.bytes)],
+            [] if nodes else [unnumbered_name],
         ]
-    return marks
+    return features
 
 
-def _regrouped(old: Side, new: Side, nodes: Mapping[str, str]) -> list[tuple[list[str], list[str]]]:
-    """A node that several launches compute shows nothing about how they group."""
-    links: dict[tuple[bool, str], list[tuple[bool, str]]] = defaultdict(list)
-    for name, partner in nodes.items():
-        if len(new.homes[name]) == len(old.homes[partner]) == 1:
-            before, after = (False, old.homes[partner][0]), (True, new.homes[name][0])
-            links[before].append(after)
-            links[after].append(before)
+def _regrouped(
+    old: ComparedBuild, new: ComparedBuild, old_names: Mapping[str, str]
+) -> list[tuple[list[str], list[str]]]:
+    """Links each old launch to the new ones that share a node with it, and returns the components of three or more.
+
+    A node that several launches compute is left out, since it shows nothing about how they are grouped.
+    """
+    links: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
+    for new_name, old_name in old_names.items():
+        old_keys, new_keys = old.launches_of[old_name], new.launches_of[new_name]
+        if len(old_keys) == len(new_keys) == 1:
+            links["old", old_keys[0]].append(("new", new_keys[0]))
+            links["new", new_keys[0]].append(("old", old_keys[0]))
     groups = []
-    for key in new.build.launches:
-        members, waiting = set(), [(True, key)]
+    for start in new.build.launches:
+        component = set()
+        waiting = [("new", start)]
         while waiting:
-            members.add(member := waiting.pop())
+            member = waiting.pop()
+            component.add(member)
             waiting += links.pop(member, ())
-        if len(members) > 2:
-            earlier = [key for key in old.build.launches if (False, key) in members]
-            groups.append((earlier, [key for key in new.build.launches if (True, key) in members]))
+        if len(component) > 2:
+            old_keys = [key for key in old.build.launches if ("old", key) in component]
+            new_keys = [key for key in new.build.launches if ("new", key) in component]
+            groups.append((old_keys, new_keys))
     return groups

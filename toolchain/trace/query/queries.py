@@ -6,31 +6,20 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
-from toolchain.errors import ToolchainError
-from toolchain.trace.record.origins import Fate, Frame, PreGradNode
+from toolchain.errors import QueryError
+from toolchain.trace.record.origins import Frame, PreGradNode
 from toolchain.trace.record.record import LaunchRecord, Provenance
 
-FATE_MEANINGS = {
-    Fate.COMPUTED: "control flow, which the wrapper runs between launches",
-    Fate.FOLDED: "folded into a constant at build time",
-    Fate.MERGED: "merged into an equal node",
-    Fate.VIEW: "a view or an identity, which moves no data",
-    Fate.SIZE: "a size, which the wrapper works out",
-    Fate.CHECK: "a check, made at build time or by the wrapper",
-    Fate.DEAD: "dead: no output depends on it",
-    Fate.UNKNOWN: "the build does not say what became of it",
-}
-
-
-class QueryError(ToolchainError):
-    """Nothing in the model answers to a query."""
+QueryKind = Literal["key", "kernel", "pre", "post", "module", "line"]
 
 
 @dataclass(frozen=True)
 class Answer:
-    kinds: tuple[str, ...]  # each way in which the query matched: "relu" may be a node and a module
-    launches: tuple[LaunchRecord, ...]  # by handle
+    kinds: tuple[QueryKind, ...]  # each way in which the query matched: "relu" may be a node and a module
+    launches: tuple[LaunchRecord, ...]  # in run order
     nodes: tuple[PreGradNode, ...]  # the pre-grad nodes asked about, whether or not they have a launch
     post_grad: tuple[str, ...]  # the post-grad nodes asked about by name
 
@@ -43,13 +32,12 @@ class _Match:
 
 
 def answer(record: Provenance, query: str) -> Answer:
-    """Every reading of the query counts, unless it starts with a kind, as in `module:relu`."""
+    """Returns all that the query can mean, unless it starts with a kind, as in `module:relu`."""
     text = query.strip()
-    kind, colon, rest = text.partition(":")
-    readers = _READERS
-    if colon and kind in _READERS:
-        text, readers = rest, {kind: _READERS[kind]}
-    matches = {kind: match for kind, reader in readers.items() if (match := reader(record, text))}
+    kinds = [kind for kind in _MATCHERS if text.startswith(f"{kind}:")]
+    if kinds:
+        text = text.partition(":")[2]
+    matches = {kind: match for kind in kinds or _MATCHERS if (match := _MATCHERS[kind](record, text))}
     if "key" in matches and not any(f"{node.module}.".startswith(f"{text}.") for node in record.pre_grad.values()):
         matches = {"key": matches["key"]}  # 5 is a handle, not the end of `layers.5`
     if not matches:
@@ -58,46 +46,53 @@ def answer(record: Provenance, query: str) -> Answer:
         raise QueryError(f"no launch, kernel, node, module or source line matches {query!r}. {hint}")
     keys = set().union(*(match.keys for match in matches.values()))
     nodes = set().union(*(match.nodes for match in matches.values()))
+    post_grad = matches["post"].post_grad if "post" in matches else frozenset()
     return Answer(
         tuple(matches),
         tuple(launch for launch in record.launches if launch.key in keys),
         tuple(node for node in record.pre_grad.values() if node.name in nodes),
-        tuple(name for name in record.post_grad if "post" in matches and name in matches["post"].post_grad),
+        tuple(name for name in record.post_grad if name in post_grad),
     )
 
 
 def keys_of(record: Provenance, pre_grad_node: str) -> list[str]:
-    """The launches that compute a node, or read through it if it is a view."""
+    """Returns the launches that compute a node, or read through it if it is a view."""
     return record.pre_to_keys.get(pre_grad_node, [])
 
 
-class Readers:
+class ConsumerIndex:
     """Finds the launches that use a value which no launch computes, such as a folded constant."""
 
     def __init__(self, record: Provenance) -> None:
         self._record = record
-        self._users: dict[str, list[str]] = {}
-        lines = record.post_grad_text.split("\n")
-        for name, number in record.post_grad_lines.items():
+
+    @cached_property
+    def _users(self) -> dict[str, list[str]]:
+        """The post-grad nodes that take each node as an operand, from the printed graph."""
+        users: dict[str, list[str]] = {}
+        lines = self._record.post_grad_text.split("\n")
+        for name, number in self._record.post_grad_lines.items():
             call = lines[number].partition(" = ")[2].partition("  # ")[0].partition(";  ")[0]
             for operand in re.findall(r"(?:\(|, |\[)(\w+)(?=[,)\]])", call):
-                self._users.setdefault(operand, []).append(name)
+                users.setdefault(operand, []).append(name)
+        return users
 
-    def of(self, post_grad_nodes: Iterable[str]) -> list[str]:
-        """By handle."""
+    def launches_reading(self, post_grad_nodes: Iterable[str]) -> list[str]:
+        """Returns their keys in run order. The search goes on through nodes that have no launch, such as views."""
         seen, keys = set(post_grad_nodes), set[str]()
         waiting = list(seen)
         while waiting:
             name = waiting.pop()
             keys.update(self._record.post_to_keys.get(name, ()))
             if name not in self._record.post_to_keys:
-                waiting += (fresh := [user for user in self._users.get(name, ()) if user not in seen])
-                seen.update(fresh)
+                unseen = [user for user in self._users.get(name, ()) if user not in seen]
+                seen.update(unseen)
+                waiting += unseen
         return [launch.key for launch in self._record.launches if launch.key in keys]
 
 
 def _matching(pattern: str, names: Iterable[str]) -> set[str]:
-    """`*` and `?` are the only wildcards, since a module's name may hold brackets."""
+    """Returns the names that match a glob. Only `*` and `?` are wildcards, since names may hold brackets."""
     glob = re.compile(fnmatch.translate(pattern.replace("[", "[[]")))
     return set(filter(glob.match, names))
 
@@ -133,11 +128,13 @@ def _by_post_grad(record: Provenance, text: str) -> _Match | None:
 
 def _by_module(record: Provenance, text: str) -> _Match | None:
     """A module holds its submodules. A path that names nothing from the root may start further down."""
+    # With a dot after each path, the glob `a.*` matches `a` and all below it, but not `ab`.
     known = {f"{node.module}.": node.module for node in record.pre_grad.values() if node.module or node.module_type}
-    as_in_code = re.sub(r"\[([0-9]+|\*)\]", r".\1", text.removeprefix("self."))
+    dotted = re.sub(r"\[([0-9]+|\*)\]", r".\1", text.removeprefix("self."))  # from `self.layers[0]`
     paths = {""} if text in ("", "(root)") else set()
-    for pattern in (f"{text}.*", f"{as_in_code}.*", f"*.{text}.*", f"*.{as_in_code}.*"):
-        paths = paths or {known[path] for path in _matching(pattern, known)}
+    for pattern in (f"{text}.*", f"{dotted}.*", f"*.{text}.*", f"*.{dotted}.*"):
+        if not paths:
+            paths = {known[path] for path in _matching(pattern, known)}
     nodes = {node.name for node in record.pre_grad.values() if node.module in paths}
     if not (nodes and known):
         return None
@@ -162,7 +159,7 @@ def _by_line(record: Provenance, text: str) -> _Match | None:
     return _Match(keys, nodes) if keys or nodes else None
 
 
-_READERS: dict[str, Callable[[Provenance, str], _Match | None]] = {
+_MATCHERS: dict[QueryKind, Callable[[Provenance, str], _Match | None]] = {
     "key": _by_key,
     "kernel": _by_kernel,
     "pre": _by_pre_grad,
@@ -178,7 +175,7 @@ def _split_line(text: str) -> tuple[str, int | None]:
 
 
 def files_named(record: Provenance, name: str) -> set[str]:
-    """The recorded files that `name` is the path of, or the end of the path of."""
+    """Returns the recorded files whose path is `name`, or ends with it."""
     if "\0" in name:
         return set()
     known = {frame.file for frame in record.frames}
@@ -189,7 +186,7 @@ def files_named(record: Provenance, name: str) -> set[str]:
 
 
 def suggestions(record: Provenance, text: str, count: int = 5) -> list[str]:
-    """Queries that would match, nearest to `text` first."""
+    """Returns queries that would match, nearest to `text` first."""
     import difflib
 
     name, number = _split_line(text)
@@ -203,8 +200,9 @@ def suggestions(record: Provenance, text: str, count: int = 5) -> list[str]:
         for path in {node.module for node in record.pre_grad.values()}:
             parts = path.split(".")
             candidates.update(".".join(parts[: end + 1]) for end in range(len(parts)))
+        similar = difflib.get_close_matches(text, sorted(candidates), count)
         containing = sorted((one for one in candidates if text and text in one), key=lambda one: (len(one), one))
-        return list(dict.fromkeys(difflib.get_close_matches(text, sorted(candidates), count) + containing))[:count]
+        return list(dict.fromkeys(similar + containing))[:count]
     if name.endswith(".py"):
         known = sorted({os.path.basename(frame.file) for frame in record.frames})
         return difflib.get_close_matches(os.path.basename(name), known, count, cutoff=0)

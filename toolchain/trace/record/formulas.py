@@ -23,6 +23,7 @@ _OPERATORS = MappingProxyType(
 
 
 def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
+    """Returns the value of a size. Only the integer operators that the compiler writes are accepted."""
     if isinstance(size, int):
         return size
 
@@ -42,18 +43,19 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
 
     try:
         return value(ast.parse(size, mode="eval").body)
-    except (SyntaxError, ValueError, KeyError, TypeError, RecursionError):
+    except (SyntaxError, ValueError, KeyError, TypeError, RecursionError, MemoryError):
         raise ArtifactError(f"the artifact is damaged: {size!r} is not a formula of its sizes") from None
 
 
 def solve(dimensions: Iterable[tuple[Size, int]], defaults: Mapping[str, int]) -> dict[str, int]:
-    """The symbols' values, from formulas and what they came to. One that none of them decides keeps its default."""
+    """Returns the symbols' values, given formulas and their results. A symbol that none decides keeps its default."""
     solved: dict[str, int] = {}
     pending = [(size, actual) for size, actual in dimensions if isinstance(size, str)]
-    for size, actual in pending * len(defaults):
+    for size, actual in pending * len(defaults):  # each pass over the formulas may solve one more symbol
         unknown = set(re.findall(r"\w+", size)) & (defaults.keys() - solved.keys())
         if len(unknown) == 1 and not re.search(r"//|%|max\(|>=", size):
             (name,) = unknown
+            # Three values show whether the formula is linear in the symbol, and give its slope.
             start, second, third = (evaluate(size, {**solved, name: value}) for value in range(3))
             if second - start == third - second != 0:
                 solved[name] = (actual - start) // (second - start)

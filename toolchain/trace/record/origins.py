@@ -17,8 +17,23 @@ class Fate(StrEnum):
     UNKNOWN = "unknown"  # only in the build of another compiler
 
 
+# What each fate means for a node that has no launch.
+FATE_MEANINGS = {
+    Fate.COMPUTED: "control flow, which the wrapper runs between launches",
+    Fate.FOLDED: "folded into a constant at build time",
+    Fate.MERGED: "merged into an equal node",
+    Fate.VIEW: "a view or an identity, which moves no data",
+    Fate.SIZE: "a size, which the wrapper works out",
+    Fate.CHECK: "a check, made at build time or by the wrapper",
+    Fate.DEAD: "dead: no output depends on it",
+    Fate.UNKNOWN: "the build does not say what became of it",
+}
+
+
 @dataclass(frozen=True)
 class Frame:
+    """One frame of a Python stack."""
+
     file: str
     line: int
     function: str

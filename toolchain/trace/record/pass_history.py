@@ -1,6 +1,6 @@
 """The pass history of a pre-grad node, and what each pass does in a user's words."""
 
-from dataclasses import dataclass
+import msgspec
 
 DECOMPOSE = "decompose"
 
@@ -23,8 +23,7 @@ PASS_MEANINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Rewrite:
+class Rewrite(msgspec.Struct, frozen=True, array_like=True):
     """What one pass did to the graph nodes of one pre-grad node."""
 
     name: str  # the pass, as `tc build --dump` names it

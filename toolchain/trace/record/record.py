@@ -4,21 +4,14 @@ The compiler makes and verifies one record per build. It travels in the artifact
 a model (queries, profiles, reports, the tlparse files) is derived from it.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from toolchain.errors import ArtifactError
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record.pass_history import Rewrite
-from toolchain.trace.record.typecheck import misfit
-
-RECORD_VERSION = 1
 
 _PYTORCH_FILE = re.compile(r"-packages/torch/|(^|/)torch/(_\w+|nn|fx|export|utils|amp|ao|autograd|functional)[/.]|^<")
 _HEAVY_POST_GRAD = ("matmul", "conv", "attention")
@@ -37,7 +30,7 @@ class LaunchRecord:
     name: str
     handle: int
     costs: tuple[tuple[str, int], ...]  # each post-grad node, with an estimate of its share of the work
-    refusals: tuple[str, ...] = ()  # why this work did not join an earlier launch
+    refusals: tuple[str, ...] = ()  # why it was not fused into an earlier launch
     # Another compiler may give these for the launch as a whole. tc's own follow from the post-grad nodes.
     stacks: tuple[tuple[Frame, ...], ...] = ()
     pre_grad: tuple[str, ...] = ()
@@ -56,18 +49,18 @@ def is_pytorch_file(file: str) -> bool:
 
 
 def headline_frame(stack: Sequence[Frame]) -> Frame | None:
-    """The innermost frame outside PyTorch; the innermost of all for a model made of stock modules only."""
+    """Returns the innermost frame outside PyTorch, or the innermost of all for a model made of stock modules."""
     outside = (frame for frame in reversed(stack) if not is_pytorch_file(frame.file))
     return next(outside, stack[-1] if stack else None)
 
 
 def format_stack(stack: Sequence[Frame]) -> str:
-    """A stack as PyTorch writes it, outermost frame first."""
+    """Writes a stack as PyTorch does, outermost frame first."""
     return "\n  ".join(f'File "{f.file}", line {f.line}, in {f.function}\n    {f.text}' for f in stack)
 
 
 def node_lines(graph_text: str) -> dict[str, int]:
-    """The line of each node in a printed graph, counted from 0: it starts with the name, then `:` or `=`."""
+    """Returns the line of each node in a printed graph, from 0. Such a line starts with a name, then `:` or `=`."""
     starts = (re.match(r"\s*([^#\s:=]+)\s*[:=]", line) for line in graph_text.split("\n"))
     return {start[1]: number for number, start in enumerate(starts) if start}
 
@@ -79,19 +72,19 @@ class Provenance:
     post_grad: Mapping[str, PostGradNode]  # by name, in execution order
     pre_grad_text: str
     post_grad_text: str
-    launches: tuple[LaunchRecord, ...]  # in handle order
+    launches: tuple[LaunchRecord, ...]  # in run order, which in a tc build is handle order
     history: Mapping[str, tuple[Rewrite, ...]] | None = None  # by pre-grad node; None below provenance level 2
 
     def launch(self, handle: int) -> LaunchRecord:
         return self.launches[handle - 1]
 
     def origins(self, launch: LaunchRecord) -> list[PreGradNode]:
-        """The launch's pre-grad nodes, in program order."""
+        """Returns the launch's pre-grad nodes, in program order."""
         names = {origin for node in launch.nodes for origin in self.post_grad[node].origins}.union(launch.pre_grad)
         return [self.pre_grad[name] for name in sorted(names, key=self._positions.__getitem__)]
 
     def shares(self, launch: LaunchRecord) -> list[tuple[PreGradNode, float]]:
-        """The launch's work split among its pre-grad nodes by estimated cost, costliest first.
+        """Splits the launch's work among its pre-grad nodes by estimated cost, costliest first.
 
         The shares sum to 1. The list is empty for a launch that only copies an input or a weight.
         """
@@ -102,9 +95,9 @@ class Provenance:
     def _split(self, launch: LaunchRecord) -> list[tuple[PreGradNode, float]]:
         work: dict[str, float] = defaultdict(float, dict.fromkeys(launch.pre_grad, 1.0))
         for node, cost in launch.costs:
-            payers = self._payers(self.post_grad[node])
-            for name in payers:
-                work[name] += cost / len(payers)
+            bearers = self._cost_bearers(self.post_grad[node])
+            for name in bearers:
+                work[name] += cost / len(bearers)
         if not any(work.values()):
             work = dict.fromkeys(work, 1.0)
         total = sum(work.values())
@@ -112,29 +105,31 @@ class Provenance:
         return [(self.pre_grad[name], work[name] / total) for name in ranked if work[name]]
 
     def headline(self, launch: LaunchRecord) -> PreGradNode | None:
-        """The launch's costliest pre-grad node, whose module and line stand for the launch."""
+        """Returns the launch's costliest pre-grad node, whose module and line stand for the launch."""
         return next((node for node, _ in self.shares(launch)), None)
 
     def line(self, launch: LaunchRecord) -> Frame | None:
+        """Returns the source line of the launch's costliest node that has one."""
         return _first_line([*(node.stack for node, _ in self.shares(launch)), *launch.stacks])
 
     def modules(self, launch: LaunchRecord) -> list[str]:
-        """The paths of the modules whose work the launch does, costliest first. The root's path is ""."""
+        """Returns the paths of the modules whose work the launch does, costliest first. The root's path is ""."""
         nodes = [node for node, _ in self.shares(launch)]
         nodes += [node for node in self.origins(launch) if self.fates[node.name] is not Fate.VIEW]
         return list(dict.fromkeys(node.module for node in nodes))
 
     def stack_traces(self, launch: LaunchRecord) -> list[str]:
-        """The launch's distinct stacks, that of its costliest node first."""
+        """Returns the launch's distinct stacks, that of its costliest node first."""
         nodes = [node for node, _ in self.shares(launch)] + self.origins(launch)
-        return [format_stack(stack) for stack in launch.stacks or dict.fromkeys(node.stack for node in nodes) if stack]
+        stacks = launch.stacks or dict.fromkeys(node.stack for node in nodes)
+        return [format_stack(stack) for stack in stacks if stack]
 
     def node_headline(self, post_grad_node: str) -> PreGradNode | None:
-        """The pre-grad node that stands for a post-grad node, for example in the message of a failed check."""
-        return next((self.pre_grad[name] for name in self._payers(self.post_grad[post_grad_node])), None)
+        """Returns the pre-grad node that stands for a post-grad node, for example in the message of a failed check."""
+        return next((self.pre_grad[name] for name in self._cost_bearers(self.post_grad[post_grad_node])), None)
 
     def node_line(self, post_grad_node: str) -> Frame | None:
-        return _first_line(self.pre_grad[name].stack for name in self._payers(self.post_grad[post_grad_node]))
+        return _first_line(self.pre_grad[name].stack for name in self._cost_bearers(self.post_grad[post_grad_node]))
 
     @cached_property
     def post_grad_lines(self) -> dict[str, int]:
@@ -169,105 +164,12 @@ class Provenance:
     def _positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.pre_grad)}
 
-    def _payers(self, node: PostGradNode) -> list[str]:
-        """The origins that bear a node's cost. A batch norm folded into a convolution bears none of it."""
-        payers = [name for name in node.origins if self.fates[name] in (Fate.COMPUTED, Fate.CHECK)]
+    def _cost_bearers(self, node: PostGradNode) -> list[str]:
+        """Returns the origins that bear a node's cost. A batch norm folded into a convolution bears none of it."""
+        bearers = [name for name in node.origins if self.fates[name] in (Fate.COMPUTED, Fate.CHECK)]
         if node.op in _HEAVY_POST_GRAD:
-            payers = [name for name in payers if _HEAVY_PRE_GRAD.search(self.pre_grad[name].op)] or payers
-        return payers or list(node.origins)
-
-    def to_json(self) -> dict[str, Any]:
-        """Plain data for `orjson.dumps`. Frames and stacks are stored once and referred to by position."""
-        frames: dict[Frame, int] = {}
-        stacks: dict[tuple[Frame, ...], int] = {}
-        nodes = [
-            {
-                "name": node.name,
-                "op": node.op,
-                "arguments": node.arguments,
-                "result": node.result,
-                "stack": stacks.setdefault(node.stack, len(stacks)),
-                "module": node.module,
-                "module_type": node.module_type,
-                "fate": self.fates[node.name].value,
-            }
-            for node in self.pre_grad.values()
-        ]
-        numbered = [[frames.setdefault(frame, len(frames)) for frame in stack] for stack in stacks]
-        data = {
-            "version": RECORD_VERSION,
-            "frames": [{"file": f.file, "line": f.line, "function": f.function, "text": f.text} for f in frames],
-            "stacks": numbered,
-            "pre_grad_nodes": nodes,
-            "post_grad_nodes": [
-                {"name": node.name, "op": node.op, "origins": list(node.origins)} for node in self.post_grad.values()
-            ],
-            "pre_grad_graph": self.pre_grad_text,
-            "post_grad_graph": self.post_grad_text,
-            "launches": [
-                {"name": one.name, "handle": one.handle, "costs": dict(one.costs), "refusals": list(one.refusals)}
-                for one in self.launches
-            ],
-        }
-        if self.history is not None:
-            data["history"] = {
-                name: [[step.name, step.removed, step.added, step.partners] for step in steps]
-                for name, steps in self.history.items()
-            }
-        return data
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Provenance:
-        try:
-            if data["version"] > RECORD_VERSION:
-                raise ArtifactError(
-                    f"the provenance record has version {data['version']}, and this tc reads versions up to "
-                    f"{RECORD_VERSION}: upgrade tc"
-                )
-            frames = [Frame(f["file"], f["line"], f["function"], f["text"]) for f in data["frames"]]
-            stacks = [tuple(frames[k] for k in stack) for stack in data["stacks"]]
-            record = cls(
-                pre_grad={
-                    n["name"]: PreGradNode(
-                        n["name"],
-                        n["op"],
-                        n["arguments"],
-                        n["result"],
-                        stacks[n["stack"]],
-                        n["module"],
-                        n["module_type"],
-                    )
-                    for n in data["pre_grad_nodes"]
-                },
-                fates={n["name"]: Fate(n["fate"]) for n in data["pre_grad_nodes"]},
-                post_grad={
-                    n["name"]: PostGradNode(n["name"], n["op"], tuple(n["origins"])) for n in data["post_grad_nodes"]
-                },
-                pre_grad_text=data["pre_grad_graph"],
-                post_grad_text=data["post_grad_graph"],
-                launches=tuple(
-                    LaunchRecord(one["name"], one["handle"], tuple(one["costs"].items()), tuple(one["refusals"]))
-                    for one in data["launches"]
-                ),
-                history=_read_history(data["history"]) if "history" in data else None,
-            )
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-            raise ArtifactError(f"the provenance record is damaged ({type(error).__name__}: {error})") from error
-        if place := misfit(record):
-            raise ArtifactError(f"the provenance record is damaged ({place} has the wrong type)")
-        unknown = (record.pre_to_post.keys() - record.pre_grad.keys()) | (
-            record.post_to_keys.keys() - record.post_grad.keys()
-        )
-        if unknown:
-            raise ArtifactError(f"the provenance record is damaged (it refers to the unknown node {min(unknown)})")
-        return record
-
-
-def _read_history(data: Mapping[str, Any]) -> dict[str, tuple[Rewrite, ...]]:
-    return {
-        node: tuple(Rewrite(name, tuple(old), tuple(new), tuple(partners)) for name, old, new, partners, *_ in steps)
-        for node, steps in data.items()
-    }
+            bearers = [name for name in bearers if _HEAVY_PRE_GRAD.search(self.pre_grad[name].op)] or bearers
+        return bearers or list(node.origins)
 
 
 def _first_line(stacks: Iterable[Sequence[Frame]]) -> Frame | None:

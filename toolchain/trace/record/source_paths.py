@@ -26,9 +26,11 @@ def relative_path(file: str, root: Path) -> str:
 
 
 def read_source(record: Provenance, file: str, roots: Sequence[Path] = ()) -> list[str] | None:
-    """The lines of a recorded file, or None if no file here has the lines that the record quotes from it."""
+    """Returns the lines of a recorded file, or None if no file here has the lines that the record quotes from it."""
     quoted = {frame.line: frame.text for frame in record.frames if frame.file == file and frame.text}
-    for path in _candidates(file, roots) if quoted else ():
+    if not quoted:
+        return None
+    for path in _candidates(file, roots):
         lines = _read_lines(path)
         if all(0 < number <= len(lines) and lines[number - 1].strip() == text for number, text in quoted.items()):
             return lines
@@ -42,7 +44,7 @@ def _candidates(file: str, roots: Sequence[Path]) -> Iterator[Path]:
         yield path
     if installed := _INSTALLED.fullmatch(file):
         yield from (Path(folder, installed[1]) for folder in sys.path)
-    for start in range(path.is_absolute(), len(path.parts)):
+    for start in range(1 if path.is_absolute() else 0, len(path.parts)):
         yield from (root.joinpath(*path.parts[start:]) for root in roots)
 
 

@@ -1,0 +1,28 @@
+"""The text and the Markdown that `tc check` prints."""
+
+import click
+
+from toolchain.cli.render import markdown
+from toolchain.cli.render.output import Column, Printer
+from toolchain.tools.check import CheckResult
+from toolchain.trace import units
+
+
+def print_check(result: CheckResult) -> None:
+    out = Printer()
+    rows = [["ok" if check.passed else "FAILED", units.label(check.name), check.detail] for check in result.checks]
+    out.table([Column("", style="bold"), Column(""), Column("", wraps=True)], rows)
+    if result.config:
+        out.line((f"Budgets from {result.config}", "dim"))
+    verdict, style = ("passes", "green") if result.passed else ("fails", "red")
+    out.line((f"{result.artifact} {verdict}.", style))
+
+
+def print_check_markdown(result: CheckResult) -> None:
+    verdict = "passes" if result.passed else "fails"
+    rows = [
+        ["ok" if check.passed else "**FAILED**", units.label(check.name), markdown.text(check.detail)]
+        for check in result.checks
+    ]
+    title = f"### tc check: {markdown.code(result.artifact, in_table=False)} {verdict}"
+    click.echo("\n".join([title, "", *markdown.table(["", "check", "detail"], rows)]))

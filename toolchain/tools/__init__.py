@@ -1,0 +1,1 @@
+"""The tools as functions that return typed results. The `tc` commands only parse arguments and print these."""

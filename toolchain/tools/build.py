@@ -1,0 +1,168 @@
+"""`toolchain.build`: from a model to an artifact and its trace folder."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias, Union
+
+from toolchain.artifact.reader import Artifact
+from toolchain.compiler.collector import young_collections_only
+from toolchain.compiler.options import Options, Progress, as_path, no_progress
+from toolchain.errors import ArtifactError, BuildError, BuildOptionError
+from toolchain.tools.arguments import PathArgument
+from toolchain.tools.builds import Inspection
+from toolchain.trace.record.json_io import Quantity
+
+if TYPE_CHECKING:
+    import torch
+
+Source: TypeAlias = Union[
+    PathArgument,
+    "torch.export.ExportedProgram",
+    tuple["torch.nn.Module", Sequence[object]],
+    tuple["torch.nn.Module", Sequence[object], Mapping[str, object]],
+]
+
+
+class BuildResult(Inspection, frozen=True, kw_only=True):
+    """The inspection of a new artifact."""
+
+    trace_folder: str
+    build_seconds: Quantity
+
+
+def build(
+    program: Source,
+    output: PathArgument = "model.tc",
+    *,
+    device: "str | torch.device | None" = None,
+    arch: str | None = None,
+    inputs: str | Sequence[str] = (),
+    dynamic: str | Sequence[str] = (),
+    dtype: "str | torch.dtype | None" = None,
+    dynamic_shapes: Mapping[str, object] | Sequence[object] | None = None,
+    tf32: bool = False,
+    allow_fallback: bool = False,
+    math: str = "precise",
+    quantize: str | None = None,
+    tune: bool = False,
+    tuning: PathArgument | None = None,
+    provenance: int = 2,
+    source_root: PathArgument | None = None,
+    dump: PathArgument | None = None,
+    progress: Progress = no_progress,
+    inline_kernels: bool = False,
+    provenance_level: int | None = None,
+) -> Path:
+    """Compiles a model, and returns the artifact's path.
+
+    program: an `ExportedProgram`, `(module, args)`, `(module, args, kwargs)`, or a SOURCE of `tc build`:
+        "model.pt2", "file.py[:name]" or "hf:ORG/NAME".
+    device: a name or a `torch.device`; by default that of the inputs.
+    arch: the processor or GPU to build for, such as "avx2" or "sm_90"; by default this machine's.
+    inputs, dynamic, dtype: for a SOURCE, what `--input`, `--dynamic` and `--dtype` take.
+    dynamic_shapes: for `(module, args)`, what `torch.export.export` takes.
+    tf32, math, quantize: trade accuracy for speed.
+    allow_fallback: runs unsupported operators in PyTorch, which the artifact then needs.
+    tune: on CUDA, times candidate schedules and adds the fastest to the `tuning` file.
+    tuning: a file of measured schedules to use.
+    provenance: 2 keeps everything, 1 drops the pass history, and 0 leaves only keys in the artifact.
+    source_root: source paths under this folder are stored relative to it.
+    dump: a folder that gets the compiler's IR after every pass.
+    progress: is called with `(stage, done, total)`.
+    """
+    path = as_path("output", output)
+    if not callable(progress):
+        raise BuildError(f"progress is a function of (stage, done, total), not {progress!r}")
+    if tune and tuning is None:
+        tuning = path.parent / f"{path.stem}.tuning.json"
+    options = Options(
+        device=None if device is None else str(device).partition(":")[0],  # the GPU is chosen when the model is loaded
+        arch=arch,
+        tf32=tf32,
+        allow_fallback=allow_fallback,
+        math=math,
+        inline_kernels=inline_kernels,
+        quantize=quantize,
+        tune=tune,
+        tuning=None if tuning is None else as_path("tuning", tuning),
+        provenance=provenance if provenance_level is None else provenance_level,
+        source_root=None if source_root is None else as_path("source_root", source_root).absolute(),
+        dump=None if dump is None else as_path("dump", dump),
+    )
+    if isinstance(program, str | os.PathLike):
+        if dynamic_shapes is not None:
+            raise BuildError("dynamic_shapes goes with (module, args). For a SOURCE, give dynamic=['NAME:DIM=SIZE']")
+        program = _export_source(os.fspath(program), path, inputs, dynamic, dtype, progress)
+    elif inputs or dynamic or dtype is not None:
+        raise BuildError(
+            "inputs, dynamic and dtype go with a SOURCE such as 'model.py' or 'hf:ORG/NAME'. "
+            "For (module, args), convert the module and its arguments yourself, and give dynamic_shapes"
+        )
+    with needing_torch("building"):
+        from toolchain.compiler import driver
+
+    driver.build(program, path, options, dynamic_shapes, progress)
+    return path
+
+
+@contextmanager
+def needing_torch(task: str) -> Iterator[None]:
+    """Surrounds imports that the light install cannot make."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise BuildError(f"{task} needs PyTorch, which is not installed: pip install torch") from error
+
+
+@young_collections_only()
+def _export_source(
+    source: str,
+    output: Path,
+    inputs: str | Sequence[str],
+    dynamic: str | Sequence[str],
+    dtype: "str | torch.dtype | None",
+    progress: Progress,
+) -> "torch.export.ExportedProgram":
+    input_texts, dynamic_texts = _texts("inputs", inputs), _texts("dynamic", dynamic)
+    _check_output(source, output)
+    progress("Starting PyTorch", 0, 0)
+    with needing_torch("building"):
+        from toolchain.compiler.package import check_writable
+        from toolchain.compiler.sources.input_specs import DynamicSpec, InputSpec
+        from toolchain.compiler.sources.load import load_source
+
+    try:  # a malformed option is wrong usage, unlike one that does not fit the model
+        for text in input_texts:
+            InputSpec.parse(text)
+        for text in dynamic_texts:
+            DynamicSpec.parse(text)
+    except BuildError as error:
+        raise BuildOptionError(str(error)) from error
+    check_writable(output)  # before a download and an export
+    progress("Loading and exporting the model", 0, 0)
+    return load_source(source, input_texts, dynamic_texts, None if dtype is None else str(dtype).removeprefix("torch."))
+
+
+def _texts(name: str, value: object) -> list[str]:
+    if isinstance(value, str):
+        return [value]
+    if not (isinstance(value, tuple | list) and all(isinstance(text, str) for text in value)):
+        raise BuildOptionError(f"{name} is a string or a list of strings, as `tc build` takes them, not {value!r}")
+    return list(value)
+
+
+def _check_output(source: str, output: Path) -> None:
+    """A slip such as `-o model.pt2` must not destroy a file. A damaged `.tc` file is what a rebuild repairs."""
+    if not output.is_file():
+        return
+    if any(os.path.exists(file) and output.samefile(file) for file in (source, source.rpartition(":")[0])):
+        raise BuildOptionError(f"the output {output} is the source, which would be lost")
+    if output.suffix != ".tc" and output.stat().st_size:
+        try:
+            Artifact(output).close()
+        except ArtifactError:
+            raise BuildOptionError(f"the output {output} exists and is not an artifact, so it would be lost") from None

@@ -1,0 +1,34 @@
+"""Refuses, before any work is done, to write a file that would destroy another."""
+
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from toolchain.errors import OptionError
+
+
+def check_destinations(written: Mapping[str, Path | None], read: Mapping[str, Path | None]) -> None:
+    """Both maps are keyed by what each file is, in words: "the artifact"."""
+    taken = {role: path for role, path in read.items() if path}
+    for role, path in written.items():
+        if path is None:
+            continue
+        for other_role, other in taken.items():
+            if _is_same_file(path, other):
+                raise OptionError(f"cannot write {role} to {path}: that is {other_role}, which would be lost")
+        if _holds_a_model(path):
+            raise OptionError(f"cannot write {role} to {path}: that is a model or an artifact, which would be lost")
+        taken[f"also the file for {role}"] = path
+
+
+def _is_same_file(path: Path, other: Path) -> bool:
+    if path.exists() and other.exists():
+        return path.samefile(other)
+    return os.path.realpath(path) == os.path.realpath(other)
+
+
+def _holds_a_model(path: Path) -> bool:
+    if path.suffix == ".py":
+        return path.exists()
+    return path.suffix != ".npz" and path.is_file() and zipfile.is_zipfile(path)

@@ -1,0 +1,153 @@
+"""`toolchain.diff`: what changed between two builds."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from toolchain.artifact import members
+from toolchain.errors import OptionError
+from toolchain.tools.arguments import PathArgument, as_path, reporting_os_errors
+from toolchain.tools.builds import Inspection, artifact_totals, open_build
+from toolchain.tools.profile_argument import ProfileArgument, times_of
+from toolchain.tools.quantities import parse_percent
+from toolchain.trace import units
+from toolchain.trace.inductor.summary import ForeignInspection
+from toolchain.trace.query.diff import (
+    BuildComparison,
+    FusionChange,
+    LaunchChange,
+    LineChange,
+    ModuleChange,
+    Pair,
+    Timings,
+)
+from toolchain.trace.record.json_io import Count
+
+_Setting = str | bool | int | None
+
+_BUILD_OPTIONS = ("tf32", "math", "quantize", "provenance", "needs_pytorch")
+
+
+class SettingChange(msgspec.Struct, frozen=True):
+    """An option, input, output or dynamic size that differs. It is null in a build that lacks it."""
+
+    name: str
+    old: _Setting
+    new: _Setting
+
+
+class TimeChange(msgspec.Struct, frozen=True):
+    latency_us: Pair
+    launches_us: Pair  # the sum over all launches
+
+
+class Lacks(msgspec.Struct, frozen=True):
+    """What each build cannot tell, in words."""
+
+    old: list[str]
+    new: list[str]
+
+
+class DiffResult(msgspec.Struct, frozen=True, kw_only=True):
+    old: str
+    new: str
+    identical: bool
+    changed_members: list[str]  # empty for builds of different formats
+    weights_differ: bool
+    settings: list[SettingChange]
+    totals: dict[str, Pair]  # those that both builds state
+    time: TimeChange | None  # with profiles
+    launches: list[LaunchChange]  # those that changed
+    unchanged_launches: Count
+    fusions: list[FusionChange]
+    modules: list[ModuleChange]  # the greatest change first
+    lines: list[LineChange]  # the greatest change first
+    lacks: Lacks
+
+
+@reporting_os_errors()
+def diff(
+    old: PathArgument,
+    new: PathArgument,
+    *,
+    profiles: Sequence[ProfileArgument] | None = None,
+    threshold: float | str = 10,
+    graph: int | None = None,
+) -> DiffResult:
+    """Compares two builds: signature, memory, fusions, launches and time. None of their code is loaded.
+
+    old, new: each is an artifact, a trace folder, an AOTInductor `.pt2` or a TORCH_TRACE log.
+    profiles: one for each build, saved or from `toolchain.profile`. With them, times are compared too.
+    threshold: a change of time by a smaller percentage is taken for noise.
+    graph: which graph of a log or a package that has several, from 1.
+    """
+    fraction = parse_percent(threshold) / 100
+    if profiles is not None and not (isinstance(profiles, tuple | list) and len(profiles) == 2):
+        raise OptionError("profiles is a pair: the old build's profile and the new one's")
+    with (
+        open_build(as_path("old", old), graph) as (old_build, before),
+        open_build(as_path("new", new), graph) as (new_build, after),
+    ):
+        timings = time = None
+        if profiles:
+            old_times, new_times = times_of(profiles[0], old_build.launches), times_of(profiles[1], new_build.launches)
+            timings = Timings(old_times, new_times, fraction)
+            time = TimeChange(Pair(old_times.latency_us, new_times.latency_us), timings.totals)
+        comparison = BuildComparison(old_build, new_build, timings)
+        launches = list(comparison.launches())
+
+    old_sums, new_sums = old_build.checksums, new_build.checksums
+    changed = [name for name in {**old_sums, **new_sums} if old_sums.get(name) != new_sums.get(name)]
+    changed_members = changed if before.format == after.format else []
+    old_totals, new_totals = _totals(before), _totals(after)
+    return DiffResult(
+        old=before.artifact,
+        new=after.artifact,
+        identical=not changed,
+        changed_members=changed_members,
+        weights_differ=members.WEIGHTS in changed_members,
+        settings=_changed_settings(before, after),
+        totals={name: Pair(value, new_totals[name]) for name, value in old_totals.items() if name in new_totals},
+        time=time,
+        launches=launches,
+        unchanged_launches=len(after.launches) - sum(change.new is not None for change in launches),
+        fusions=list(comparison.fusions()),
+        modules=comparison.modules(),
+        lines=comparison.lines(),
+        lacks=Lacks(before.lacks, after.lacks),
+    )
+
+
+def _totals(build: Inspection | ForeignInspection) -> dict[str, int]:
+    if isinstance(build, Inspection):
+        return artifact_totals(build, build.file_bytes)
+    totals = {
+        "launches": len(build.launches),
+        "kernels": len(build.kernels),
+        "weight_bytes": build.weight_bytes,
+        "file_bytes": build.file_bytes,
+    }
+    return {name: value for name, value in totals.items() if value is not None}
+
+
+def _changed_settings(old: Inspection | ForeignInspection, new: Inspection | ForeignInspection) -> list[SettingChange]:
+    before, after = _settings(old), _settings(new)
+    changes = [
+        SettingChange(name, before.get(name), after.get(name))
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
+    if old.format == new.format == "tc":
+        return changes
+    # Other builds state fewer options and name their inputs differently, so what only one states has not changed.
+    return [change for change in changes if change.old is not None and change.new is not None]
+
+
+def _settings(build: Inspection | ForeignInspection) -> dict[str, _Setting]:
+    settings: dict[str, _Setting] = {"format": build.format, "device": build.device, "arch": build.arch}
+    if isinstance(build, Inspection):
+        settings |= {name: getattr(build, name) for name in _BUILD_OPTIONS}
+    settings |= {f"input {port.name}": units.tensor(port.dtype, port.shape) for port in build.inputs}
+    settings |= {f"output {port.name}": units.tensor(port.dtype, port.shape) for port in build.outputs}
+    settings |= {f"size {symbol.name}": units.size_range(symbol.min, symbol.max) for symbol in build.symbols}
+    return settings

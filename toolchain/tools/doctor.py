@@ -1,0 +1,22 @@
+"""What this machine can build and run, and what to install for the rest."""
+
+import msgspec
+
+from toolchain.compiler.diagnosis import Status, diagnose
+
+
+class MachineCheck(msgspec.Struct, frozen=True):
+    name: str
+    status: Status
+    detail: str
+    advice: str
+
+
+class DoctorResult(msgspec.Struct, frozen=True):
+    passed: bool  # what is optional and absent, such as a GPU, is no problem
+    checks: list[MachineCheck]
+
+
+def doctor() -> DoctorResult:
+    checks = [MachineCheck(one.name, one.status, one.detail, one.advice) for one in diagnose()]
+    return DoctorResult(all(one.status is not Status.PROBLEM for one in checks), checks)

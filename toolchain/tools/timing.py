@@ -1,0 +1,79 @@
+"""Takes timing samples, so that a profile can be compared with the latency even on a noisy machine."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from toolchain.runtime.bench import Bench
+
+_WARM_UP_SECONDS = 0.2
+_ROUND_SECONDS = 1.0
+_MIN_RUNS, _MAX_RUNS = 10, 5000
+_TARGET_UNCERTAINTY = 0.04  # another round is sampled while a median is less certain than this
+_MAX_ROUNDS = 4
+
+
+@dataclass
+class Samples:
+    latencies_us: list[float] = field(default_factory=list)  # of unprofiled runs
+    profiles_us: list[dict[str, float]] = field(default_factory=list)  # for each profiled run, by key
+    calls: dict[str, int] = field(default_factory=dict)  # how often each launch runs in one run of the model
+    timing_method: str = ""  # of the profiled runs
+
+
+def sample(bench: Bench, device: str, profile: bool, runs: int | None) -> Samples:
+    """`runs` is the number of timed runs, or None for enough to give a steady median."""
+    samples = Samples()
+    totals: list[float] = []  # of each profiled run
+
+    def plain() -> None:
+        samples.latencies_us.append(bench.time() * 1e6)
+
+    def profiled() -> None:
+        launches = bench.profile()
+        samples.profiles_us.append({key: launch.microseconds for key, launch in launches.items()})
+        samples.calls = {key: launch.count for key, launch in launches.items()}
+        totals.append(sum(samples.profiles_us[-1].values()))
+
+    def both() -> None:
+        for step in (plain, profiled) if len(totals) % 2 else (profiled, plain):
+            step()
+
+    deadline = time.perf_counter() + _WARM_UP_SECONDS
+    bench.time()
+    while time.perf_counter() < deadline:
+        bench.time()
+    if profile and device == "cpu":
+        _repeat(both, runs, [samples.latencies_us, totals])  # in turns, so that both meet the same noise
+    else:
+        _repeat(plain, runs, [samples.latencies_us])
+        if profile:  # afterwards, because a GPU profiler slows every launch once it is attached
+            bench.profile()
+            _repeat(profiled, runs, [totals])
+    if profile:
+        samples.timing_method = bench.timing_method
+    return samples
+
+
+def _repeat(step: Callable[[], None], runs: int | None, series: Sequence[list[float]]) -> None:
+    """Calls `step`, which appends to each of `series`, `runs` times or until their medians are steady."""
+    if runs is not None:
+        for _ in range(runs):
+            step()
+        return
+    for _ in range(_MAX_ROUNDS):
+        deadline, count = time.perf_counter() + _ROUND_SECONDS, 0
+        while count < _MIN_RUNS or (count < _MAX_RUNS and time.perf_counter() < deadline):
+            step()
+            count += 1
+        if all(_uncertainty(values) < _TARGET_UNCERTAINTY for values in series):
+            return
+
+
+def _uncertainty(values: Sequence[float]) -> float:
+    """Returns half the width of the median's 95% confidence interval, relative to the median."""
+    ordered = sorted(values)
+    rank = max(0, round(len(ordered) / 2 - math.sqrt(len(ordered))))
+    return (ordered[-1 - rank] - ordered[rank]) / 2 / (statistics.median(ordered) or 1.0)

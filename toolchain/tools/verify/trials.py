@@ -1,0 +1,176 @@
+"""Compares a loaded artifact with the eager model, on its example and on new inputs."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from toolchain.artifact.manifest import Manifest, Port, Tree
+from toolchain.compiler.closeness import Comparison, compare
+from toolchain.errors import InputError, RunError
+from toolchain.runtime.call_structure import dict_key
+from toolchain.runtime.model import Model
+from toolchain.tools.inputs import copies
+from toolchain.tools.verify.eager import Eager, exact_inference
+from toolchain.tools.verify.result import Trial, TrialStatus
+from toolchain.trace.record.formulas import evaluate
+
+MUTATED = " (mutated)"  # after the name of an input that is compared
+
+_HALF_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "complex32": 1e-2}
+
+
+@dataclass(frozen=True)
+class TrialRun:
+    """A trial, with what is needed to run it again."""
+
+    trial: Trial
+    inputs: Sequence[torch.Tensor]
+    raised: bool  # the artifact raised an error, and eager did not
+
+
+class _Outcome(NamedTuple):
+    status: TrialStatus
+    note: str = ""
+    outputs: Sequence[Comparison] = ()
+    raised: bool = False
+
+
+def run_trials(
+    model: Model, eager: Eager, example: Mapping[str, np.ndarray], trials: int, seed: int, tolerance: float
+) -> Iterator[TrialRun]:
+    """Yields the example's trial, then `trials` more. Both models keep their state from one to the next."""
+    manifest = model.manifest
+    model.run(copies(example))  # refuses an example that does not fit
+    model.reset()
+    first = [_tensor(example[port.name], port) for port in manifest.inputs]
+    generator = torch.Generator().manual_seed(seed)
+    for number in range(trials + 1):
+        sizes = _sizes(manifest, first, number, random.Random(f"{seed} {number}"))
+        inputs = first
+        if number > 0:
+            shapes = ([evaluate(size, sizes) for size in port.shape] for port in manifest.inputs)
+            inputs = [_similar(tensor, shape, generator) for tensor, shape in zip(first, shapes)]
+        if number > 1:
+            inputs = [_padded(x, generator) if "mask" in port.name else x for x, port in zip(inputs, manifest.inputs)]
+        outcome = _compare_call(model, eager, inputs, tolerance, may_skip=number > 0)
+        name = f"new inputs {number}" if number else "example"
+        yield TrialRun(Trial(name, sizes, outcome.status, outcome.note, list(outcome.outputs)), inputs, outcome.raised)
+
+
+def _tensor(array: np.ndarray, port: Port) -> torch.Tensor:
+    plain = array.astype(np.float32) if port.dtype == "bfloat16" else array.astype(array.dtype.newbyteorder("="))
+    return torch.from_numpy(plain).to(getattr(torch, port.dtype))
+
+
+def _sizes(manifest: Manifest, first: Sequence[torch.Tensor], number: int, chooser: random.Random) -> dict[str, int]:
+    """Returns the example's sizes for trial 0, the smallest for trial 1, and then random ones up to twice as large."""
+    given = {dim: n for port, tensor in zip(manifest.inputs, first) for dim, n in zip(port.shape, tensor.shape)}
+    sizes = {}
+    for symbol in manifest.symbols:
+        if symbol.from_data:
+            continue
+        example = given.get(symbol.name, symbol.example)
+        low = max(symbol.min or 1, 1)
+        high = 2 * example + 1 if symbol.max is None else min(symbol.max, 2 * example + 1)
+        if number == 0:
+            sizes[symbol.name] = example
+        elif number == 1:
+            sizes[symbol.name] = low
+        else:
+            sizes[symbol.name] = chooser.randint(low, max(low, high))
+    return sizes
+
+
+def _similar(example: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
+    """Draws new values that the model is likely to accept: ids stay in range, masks stay masks, and signs are kept."""
+    count, values = math.prod(shape), example.flatten()
+    if not values.numel():
+        return torch.zeros(shape, dtype=example.dtype)
+    order = torch.randperm(max(count, values.numel()), generator=generator)[:count] % values.numel()
+    indexable = values if values.dtype.is_signed else values.long()  # PyTorch cannot index every unsigned dtype
+    drawn = indexable[order].to(example.dtype).reshape(shape)
+    if not (example.is_floating_point() or example.is_complex()):
+        return drawn
+    if not values.any():
+        return torch.randn(shape, generator=generator).to(example.dtype)
+    return (drawn * (1 - torch.rand(shape, generator=generator) / 2)).to(example.dtype)
+
+
+def _padded(mask: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Ends each row of a mask of ones early. Most examples have such a mask, which hides nothing and tests nothing."""
+    if mask.dim() != 2 or mask.shape[1] < 2 or not bool((mask == 1).all()):
+        return mask
+    lengths = torch.randint(1, mask.shape[1], (mask.shape[0], 1), generator=generator)
+    return (torch.arange(mask.shape[1]) < lengths).to(mask.dtype)
+
+
+def _compare_call(
+    model: Model, eager: Eager, inputs: Sequence[torch.Tensor], tolerance: float, may_skip: bool
+) -> _Outcome:
+    """`may_skip` says that the inputs were made up, so that either model may rightly reject them."""
+    manifest = model.manifest
+    our_inputs, eager_inputs = [tensor.clone() for tensor in inputs], eager.copies(inputs)
+    failure = None
+    try:
+        outputs = model.run({port.name: tensor for port, tensor in zip(manifest.inputs, our_inputs)})
+    except RunError as error:
+        if isinstance(error, InputError) and may_skip:
+            return _Outcome("skipped", f"the sizes are outside what was exported: {error}")
+        failure = error
+    try:
+        args, kwargs = eager.arguments(manifest, eager_inputs)
+        with exact_inference():
+            result = eager.module(*args, **kwargs)
+    except Exception as error:
+        first_line = str(error).partition("\n")[0]
+        reason = f"eager rejects these inputs: {type(error).__name__}: {first_line}"
+        return _Outcome("skipped" if may_skip else "failed", reason)
+    if failure:
+        return _Outcome("failed", f"the artifact fails where eager does not: {failure}", raised=True)
+    try:
+        expected = dict(_leaves(manifest.result, result))
+    except (LookupError, AttributeError, TypeError, ValueError):
+        return _Outcome("failed", "eager's result has another structure than the artifact's")
+
+    comparisons = [
+        compare(torch.as_tensor(outputs[port.name]), expected[position], tolerance, port.name)
+        for position, port in enumerate(manifest.outputs)
+        if position in expected
+    ]
+    for port, ours, theirs in zip(manifest.inputs, our_inputs, eager_inputs):
+        if port.mutated:
+            comparisons.append(compare(ours, theirs, tolerance, port.name + MUTATED))
+    return _Outcome("passed" if all(one.passed for one in comparisons) else "failed", outputs=comparisons)
+
+
+def default_tolerance(manifest: Manifest, eager: Eager) -> float:
+    """Returns the tolerance of the build's least accurate dtype or option, since its error reaches every output."""
+    tolerances = [1e-3 if manifest.device == "cuda" else 1e-4]
+    if manifest.math == "fast":
+        tolerances.append(1e-3)
+    if manifest.tf32:
+        tolerances.append(1e-2)
+    if manifest.quantize:
+        tolerances.append(0.1)
+    dtypes = eager.dtypes.union(port.dtype for port in manifest.inputs + manifest.outputs)
+    return max(tolerances + [_HALF_TOLERANCES[dtype] for dtype in dtypes if dtype in _HALF_TOLERANCES])
+
+
+def _leaves(tree: Tree, value: object) -> Iterator[tuple[int, object]]:
+    """Yields each part of eager's result, with the position of the artifact's output that should equal it."""
+    if tree["kind"] in ("tensor", "scalar"):
+        yield tree["index"], value
+    elif tree["kind"] != "constant":
+        if isinstance(value, tuple | list):
+            parts = list(value)
+        elif isinstance(value, Mapping):
+            parts = [value[dict_key(key)] for key in tree["keys"]]
+        else:
+            parts = [getattr(value, str(key)) for key in tree["keys"]]
+        for item, part in zip(tree["items"], parts, strict=True):
+            yield from _leaves(item, part)

@@ -1,0 +1,123 @@
+"""`toolchain.verify`: does the artifact compute what the eager model does?"""
+
+from __future__ import annotations
+
+import numbers
+import os
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from toolchain.errors import OptionError, ToolchainError
+from toolchain.runtime.model import Model, load
+from toolchain.tools.arguments import PathArgument, as_path, reporting_os_errors, thread_count, whole_number
+from toolchain.tools.build import Source, needing_torch
+from toolchain.tools.builds import optional_record, summarize_launches
+from toolchain.tools.inputs import InputsArgument, load_inputs
+from toolchain.tools.verify.result import Culprit, VerifyResult
+from toolchain.trace.record.origins import Frame
+from toolchain.trace.record.record import Provenance, headline_frame
+
+if TYPE_CHECKING:
+    import torch
+
+    from toolchain.tools.verify.eager import Eager
+    from toolchain.tools.verify.trials import TrialRun
+
+
+@reporting_os_errors()
+def verify(
+    source: Source,
+    path: PathArgument,
+    *,
+    inputs: InputsArgument | None = None,
+    trials: int = 3,
+    seed: int = 0,
+    tolerance: float | None = None,
+    dtype: str | torch.dtype | None = None,
+    threads: int | None = None,
+) -> VerifyResult:
+    """Runs an artifact and the eager model on the example, and then on new inputs with similar values.
+
+    A mismatch is reported in the result, with the first launch that goes wrong, and raises nothing.
+
+    source: what the artifact was built from, in any form that `toolchain.build` takes.
+    inputs: a file of inputs, or arrays and tensors by input name, to start from; by default the stored example.
+    trials, seed: how many sets of new inputs, and their seed.
+    tolerance: the relative L2 error allowed; by default it depends on the dtype and on the build's options.
+    dtype: as it was given to the build; by default it is worked out from the artifact.
+    threads: on the CPU; by default every processor that the process may use.
+    """
+    trials, seed = whole_number("trials", trials, 0), whole_number("seed", seed, 0, 2**63 - 1)
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
+        raise OptionError(f"tolerance is a number from 0, not {tolerance!r}")
+    dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
+    with load(as_path("path", path), thread_count(threads)) as model:
+        example = load_inputs(model.artifact, inputs)
+        with needing_torch("verifying"):
+            from toolchain.tools.verify.eager import load_eager
+            from toolchain.tools.verify.trials import default_tolerance, run_trials
+
+        eager = load_eager(source, model.manifest, example, dtype_name)
+        limit = default_tolerance(model.manifest, eager) if tolerance is None else float(tolerance)
+        runs = list(run_trials(model, eager, example, trials, seed, limit))
+        culprit = None
+        if suspect_runs := _up_to_first_fault(runs):
+            if model.manifest.state_bytes:  # the search replays the calls from the initial state
+                eager = load_eager(source, model.manifest, example, dtype_name)
+            culprit = _find_culprit(model, eager, suspect_runs, limit)
+    return VerifyResult(
+        artifact=str(model.artifact.path),
+        source=os.fspath(source)
+        if isinstance(source, str | os.PathLike)
+        else type(eager.program or eager.module).__name__,
+        passed=all(run.trial.status != "failed" for run in runs),
+        trials=[run.trial for run in runs],
+        culprit=culprit,
+    )
+
+
+def _up_to_first_fault(runs: Sequence[TrialRun]) -> Sequence[TrialRun]:
+    """Returns the runs up to the first that failed, or else gave NaN. It is empty if no launch could be to blame."""
+    failed = [k for k, run in enumerate(runs) if run.trial.status == "failed"]
+    with_nan = [k for k, run in enumerate(runs) if any(output.nans for output in run.trial.outputs)]
+    for position in (failed or with_nan)[:1]:
+        if runs[position].trial.outputs or runs[position].raised:
+            return runs[: position + 1]
+    return []
+
+
+def _find_culprit(model: Model, eager: Eager, runs: Sequence[TrialRun], tolerance: float) -> Culprit | None:
+    """A search that fails only draws a warning, since the verdict stands without it."""
+    from toolchain.tools.verify.blame import blame
+
+    record = optional_record(model.artifact)
+    try:
+        found = blame(model, eager, record, runs, tolerance)
+    except ToolchainError as error:
+        warnings.warn(f"the first wrong launch was not found: {error}", stacklevel=2)
+        return None
+    if found is None:
+        return None
+    launches = summarize_launches(model.manifest, record)
+    launch = launches[found.handle - 1]
+    return Culprit(
+        trial=runs[-1].trial.name,
+        key=launch.key,
+        handle=launch.handle,
+        module=launch.module,
+        line=launch.line,
+        lines=_lines(record, found.handle) if record else [],
+        kind=found.kind,
+        detail=found.detail,
+        node=found.node,
+        error=found.error,
+        input_error=found.input_error,
+        unchecked=[launches[handle - 1].key for handle in found.unchecked],
+        notes=found.notes,
+    )
+
+
+def _lines(record: Provenance, handle: int) -> list[Frame]:
+    frames = (headline_frame(node.stack) for node, _ in record.shares(record.launch(handle)))
+    return list(dict.fromkeys(filter(None, frames)))

@@ -1,0 +1,105 @@
+"""provenance.json: the record as an artifact and its trace folder store it."""
+
+import msgspec
+
+from toolchain.errors import ArtifactError
+from toolchain.trace.record.json_io import Count, Handle, NewerVersionError, decode_versioned, encode
+from toolchain.trace.record.origins import Fate, Frame, PreGradNode
+from toolchain.trace.record.pass_history import Rewrite
+from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance
+
+RECORD_VERSION = 1
+
+
+class _StoredNode(msgspec.Struct):
+    """A `PreGradNode` with its fate."""
+
+    name: str
+    op: str
+    arguments: str
+    result: str
+    stack: Count  # a position in `stacks`
+    module: str
+    module_type: str
+    fate: Fate
+
+
+class _StoredLaunch(msgspec.Struct):
+    name: str
+    handle: Handle
+    costs: dict[str, Count]  # by post-grad node
+    refusals: tuple[str, ...]
+
+
+class _StoredRecord(msgspec.Struct, omit_defaults=True):
+    """Each frame and each stack is stored once, and referred to by position."""
+
+    version: int
+    frames: list[Frame]
+    stacks: list[list[Count]]
+    pre_grad_nodes: list[_StoredNode]
+    post_grad_nodes: list[PostGradNode]
+    pre_grad_graph: str
+    post_grad_graph: str
+    launches: list[_StoredLaunch]
+    history: dict[str, tuple[Rewrite, ...]] | None = None
+
+
+def encode_record(record: Provenance) -> bytes:
+    stacks: dict[tuple[Frame, ...], int] = {}
+    nodes = []
+    for node in record.pre_grad.values():
+        stack, fate = stacks.setdefault(node.stack, len(stacks)), record.fates[node.name]
+        nodes.append(
+            _StoredNode(node.name, node.op, node.arguments, node.result, stack, node.module, node.module_type, fate)
+        )
+    frames: dict[Frame, int] = {}
+    numbered_stacks = [[frames.setdefault(frame, len(frames)) for frame in stack] for stack in stacks]
+    stored = _StoredRecord(
+        version=RECORD_VERSION,
+        frames=list(frames),
+        stacks=numbered_stacks,
+        pre_grad_nodes=nodes,
+        post_grad_nodes=list(record.post_grad.values()),
+        pre_grad_graph=record.pre_grad_text,
+        post_grad_graph=record.post_grad_text,
+        launches=[_StoredLaunch(one.name, one.handle, dict(one.costs), one.refusals) for one in record.launches],
+        history=None if record.history is None else dict(record.history),
+    )
+    return encode(stored)
+
+
+def decode_record(text: bytes) -> Provenance:
+    try:
+        record = _expand(decode_versioned(text, _StoredRecord, "version", RECORD_VERSION))
+    except NewerVersionError as error:
+        raise ArtifactError(f"the provenance record {error}") from None
+    except ValueError as error:
+        raise ArtifactError(f"the provenance record is damaged ({error})") from error
+    except IndexError as error:
+        raise ArtifactError("the provenance record is damaged (it refers to an unknown frame or stack)") from error
+    unknown = record.pre_to_post.keys() - record.pre_grad.keys()
+    unknown |= record.post_to_keys.keys() - record.post_grad.keys()
+    if unknown:
+        raise ArtifactError(f"the provenance record is damaged (it refers to the unknown node {min(unknown)})")
+    return record
+
+
+def _expand(stored: _StoredRecord) -> Provenance:
+    stacks = [tuple(stored.frames[position] for position in stack) for stack in stored.stacks]
+    return Provenance(
+        pre_grad={
+            node.name: PreGradNode(
+                node.name, node.op, node.arguments, node.result, stacks[node.stack], node.module, node.module_type
+            )
+            for node in stored.pre_grad_nodes
+        },
+        fates={node.name: node.fate for node in stored.pre_grad_nodes},
+        post_grad={node.name: node for node in stored.post_grad_nodes},
+        pre_grad_text=stored.pre_grad_graph,
+        post_grad_text=stored.post_grad_graph,
+        launches=tuple(
+            LaunchRecord(one.name, one.handle, tuple(one.costs.items()), one.refusals) for one in stored.launches
+        ),
+        history=stored.history,
+    )
