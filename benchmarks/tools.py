@@ -1,7 +1,11 @@
-"""What provenance and hooks cost, and how soon the reading commands answer: `python -m benchmarks.tools [MODEL...]`."""
+"""What provenance and hooks cost, and how soon the reading commands answer: `python -m benchmarks.tools [MODEL...]`.
+
+Given `.tc` files in place of models, it only times the commands.
+"""
 
 import compileall
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -21,7 +25,7 @@ from toolchain.compiler import driver
 from toolchain.compiler.export.origins import OriginFinder
 from toolchain.compiler.frontend import interpreter
 from toolchain.compiler.passes.history import History
-from toolchain.trace.record.folder import Trace
+from toolchain.trace.record import folder
 from toolchain.trace.record.record import Provenance
 
 # Walking and parsing stacks, the pass history, the record with its proof, and the trace folder's contents.
@@ -33,8 +37,8 @@ PROVENANCE_WORK = (
     (History, "after"),
     (driver, "record_provenance"),
     (Provenance, "modules"),
-    (Provenance, "to_json"),
-    (Trace, "files"),
+    (folder, "encode_record"),
+    (folder, "tlparse_files"),
 )
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from toolchain.cli.main import main; main()"
 REPEATS = 7
@@ -62,15 +66,36 @@ def provenance_share(program: Any, output: Path) -> str:
     return f"{sum(spent):.3f} of {whole:.1f} s, {sum(spent) / whole:.1%}"
 
 
-def answer_seconds(*arguments: object) -> float:
-    """The median over new processes that cannot import torch, with bytecode cached as in an installed package."""
+def answer_seconds(*arguments: object) -> tuple[float, float]:
+    """Median wall time and mean processor time of new processes that cannot import torch, with bytecode cached."""
     compileall.compile_dir(Path(toolchain.__file__).parent, quiet=1)
-    times = []
+    times, before = [], resource.getrusage(resource.RUSAGE_CHILDREN)
     for _ in range(REPEATS):
         start = time.perf_counter()
         subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *map(str, arguments)], check=True, capture_output=True)
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return statistics.median(times), (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) / REPEATS
+
+
+def checksum_seconds(path: Path) -> float:
+    """The floor of `tc check`: one read of the weights by the runtime's own checksum, as the time it adds to a load."""
+
+    def load_seconds(verify: bool) -> float:
+        start = time.perf_counter()
+        with toolchain.load(path, threads=1, verify=verify):
+            return time.perf_counter() - start
+
+    return statistics.median(load_seconds(True) - load_seconds(False) for _ in range(REPEATS))
+
+
+def print_answer_times(name: str, path: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        page = Path(scratch, "report.html")
+        for command in (["inspect"], ["provenance", 7], ["diff", path], ["check"], ["report", "-o", page]):
+            wall, processor = answer_seconds(*command, path)
+            floor = f", beside {checksum_seconds(path):.2f} s for the checksum" if command == ["check"] else ""
+            print(f"{name}: tc {command[0]}: {wall:.2f} s ({processor:.2f} s of processor time){floor}", flush=True)
 
 
 def latency(path: Path, runs: int) -> tuple[float, int]:
@@ -89,6 +114,10 @@ class Chain(torch.nn.Module):
 
 
 def main() -> None:
+    if sys.argv[1:] and all(name.endswith(".tc") for name in sys.argv[1:]):
+        for name in sys.argv[1:]:
+            print_answer_times(name, Path(name))
+        return
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "m.tc")
         seconds, launches = latency(toolchain.build((Chain(), (torch.zeros(2, 2),)), path), 2000)
@@ -101,14 +130,7 @@ def main() -> None:
                     print(f"{name}: provenance on the {cache} cache: {provenance_share(program, path)}")
             seconds, launches = latency(path, 30)
             print(f"{name}: hooks off cost less than {launches * empty_launch / seconds:.3%}")
-            for command in (
-                ["inspect"],
-                ["provenance", 7],
-                ["diff", path],
-                ["check"],
-                ["report", "-o", f"{path}.html"],
-            ):
-                print(f"{name}: tc {command[0]}: {answer_seconds(*command, path):.2f} s", flush=True)
+            print_answer_times(name, path)
 
 
 if __name__ == "__main__":
