@@ -13,6 +13,7 @@ from tests.runtime.handmade import Handmade, echo, shifter, tensor_tree
 from toolchain.artifact.reader import Artifact
 from toolchain.compiler.ir import sym
 from toolchain.errors import InputError, UnsupportedError
+from toolchain.runtime import arrays
 from toolchain.runtime.instance import Instance
 from toolchain.runtime.model import Model, load
 
@@ -265,3 +266,25 @@ def test_host_data_of_a_gpu_model_travels_through_device_memory(tmp_path, conver
             assert type(z) is type(data) and z.tolist() == (2 * total).tolist()
             assert data[::2].tolist() == total.tolist() and data[1::2].tolist() == before[1::2].tolist()
         model.close()
+
+
+def test_numpy_addresses_stay_right_if_its_structure_changes():
+    views = [GRID, GRID[1:, 2:], GRID[::-1], np.broadcast_to(GRID[2], (5, 4))]
+    usual, moved = arrays.numpy_address_reader(), arrays.numpy_address_reader(offset=object.__basicsize__ + 8)
+    assert (usual.__name__, moved.__name__) == ("from_structure", "from_attribute")
+    for read in (usual, moved):
+        assert [read(view) for view in views] == [view.ctypes.data for view in views]
+
+
+@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_outputs_are_allocated_alike_with_and_without_the_dispatcher(device, direct, monkeypatch):
+    assert arrays.direct_allocator(torch.device(device).type), "every call has become slower under this PyTorch"
+    if not direct:
+        monkeypatch.setattr(arrays, "direct_allocator", lambda device_type: None)
+    for shape, strides in (((3, 4), (1, 3)), ((), ()), ((0, 2), (2, 1))):
+        allocate = arrays.TorchArrays(device).allocator(arrays.Layout("bfloat16", shape, strides))
+        x = allocate()
+        assert (x.shape, x.stride(), x.dtype, x.device) == (shape, strides, torch.bfloat16, torch.device(device))
+        with torch.inference_mode():
+            assert allocate().is_inference() and not x.is_inference()

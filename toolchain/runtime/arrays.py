@@ -3,13 +3,15 @@
 A caller who passes torch tensors has imported torch already. Only a DLPack tensor that NumPy refuses imports it here.
 """
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import mmap
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,12 +19,15 @@ from toolchain.artifact import dtypes
 from toolchain.artifact.elements import ITEM_BYTES
 from toolchain.errors import InputError, RunError
 
+if TYPE_CHECKING:
+    import torch
+
 Shape = tuple[int, ...]
+Array: TypeAlias = "np.ndarray | torch.Tensor"
+_A = TypeVar("_A")
 
 _HUGE_OUTPUT_BYTES = 4 << 20
-_OBJECT_HEADER_BYTES = object.__basicsize__
 _DLPACK_ERRORS = (AttributeError, BufferError, RuntimeError, TypeError, ValueError)
-_word_at = ctypes.c_size_t.from_address
 
 
 class Layout(NamedTuple):
@@ -32,62 +37,88 @@ class Layout(NamedTuple):
 
     @property
     def span(self) -> int:
-        """Bytes from the first element to the end of the last."""
+        """The bytes from the first element to the end of the last."""
         reach = 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides))
         return 0 if 0 in self.shape else reach * ITEM_BYTES[self.dtype]
 
 
-class Arrays(Protocol):
-    on_host: bool
-    address: Callable[[Any], int]
+class ArrayKind(Protocol[_A]):
+    """The operations on one kind of array: NumPy's, or torch's on one device."""
 
-    def dtype(self, array: Any, wanted: str) -> str:
-        """The dtype that the array counts as, for an input of dtype `wanted`."""
+    on_host: bool
+    address: Callable[[_A], int]  # of the first element
+
+    def dtype(self, array: _A, wanted: str) -> str:
+        """Returns the dtype that the array counts as, for an input of dtype `wanted`."""
 
     def conversion(self, dtype: str) -> str:
-        """The method call with which a user gives an array that dtype."""
+        """Returns the text of the method call with which a user gives an array that dtype."""
 
-    def byte_strides(self, array: Any) -> Shape: ...
+    def byte_strides(self, array: _A) -> Shape: ...
 
-    def holds_plain(self, array: Any, dtype: str) -> bool:
-        """Whether the memory holds the values exactly as the model reads them."""
+    def holds_plain(self, array: _A, dtype: str) -> bool:
+        """Returns whether the memory holds the values exactly as the model reads them."""
 
-    def allocator(self, layout: Layout) -> Callable[[], Any]: ...
+    def allocator(self, layout: Layout) -> Callable[[], _A]:
+        """Returns a function that makes an uninitialised array of that layout."""
 
-    def restride(self, flat: Any, layout: Layout) -> Any: ...
+    def restride(self, flat: _A, layout: Layout) -> _A:
+        """Returns a view of a one-dimensional array that has that layout."""
 
-    def copy_in(self, array: Any, layout: Layout) -> Any:
-        """A copy of an input, laid out for the model."""
+    def copy_in(self, array: _A, layout: Layout) -> _A:
+        """Returns a copy of an input, laid out for the model."""
 
-    def copy_back(self, array: Any, copy: Any, dtype: str) -> None: ...
+    def copy_back(self, array: _A, copy: _A, dtype: str) -> None:
+        """Stores into an input what the model wrote to its copy."""
 
-    def is_writable(self, array: Any) -> bool: ...
+    def is_writable(self, array: _A) -> bool: ...
 
-    def mark_written(self, array: Any) -> None: ...
+    def mark_written(self, array: _A) -> None: ...
 
-    def converter(self, dtype: str) -> Callable[[Any], Any] | None:
-        """What turns an array from `allocator` into the one that the caller gets, if it is not that already."""
+    def converter(self, dtype: str) -> Callable[[_A], _A] | None:
+        """Returns a function that turns an array from `allocator` into the caller's, or None if it needs none."""
+
+
+AnyArrayKind: TypeAlias = ArrayKind[Any]  # one call may mix kinds
 
 
 def numpy_dtype(name: str) -> np.dtype:
-    """NumPy's dtype of that name, or the wider one that stands in for a dtype that NumPy lacks."""
+    """Returns NumPy's dtype of that name, or the wider one that replaces a dtype that NumPy lacks."""
     return np.dtype({"bfloat16": "float32", "complex32": "complex64"}.get(name, name))
 
 
-def _numpy_address(array: np.ndarray) -> int:
-    """What NumPy's C macro PyArray_DATA reads. `array.ctypes.data` takes ten times as long."""
-    return _word_at(id(array) + _OBJECT_HEADER_BYTES).value
+def numpy_address_reader(offset: int = object.__basicsize__) -> Callable[[np.ndarray], int]:
+    """Returns the quickest function that gives the address of an array's data under this NumPy.
+
+    NumPy's C structure keeps that address right after the object's header, where its macro PyArray_DATA reads it.
+    `array.ctypes.data` takes six times as long, so it is used only if sample arrays show that the field has moved.
+    """
+    word_at = ctypes.c_size_t.from_address
+
+    def from_structure(array: np.ndarray) -> int:
+        return word_at(id(array) + offset).value
+
+    def from_attribute(array: np.ndarray) -> int:
+        return array.ctypes.data
+
+    sample = np.empty((3, 5))
+    in_place = all(from_structure(view) == from_attribute(view) for view in (sample, sample[1:, ::-1]))
+    return from_structure if in_place else from_attribute
+
+
+_numpy_address = numpy_address_reader()
 
 
 class NumpyArrays:
     on_host = True
 
     def __init__(self) -> None:
-        self.address: Callable[[Any], int] = _numpy_address
+        self.address: Callable[[np.ndarray], int] = _numpy_address
 
     def dtype(self, array: np.ndarray, wanted: str) -> str:
-        stands_in = (array.dtype.name, wanted) == ("float32", "bfloat16")
-        return wanted if stands_in else array.dtype.name
+        if (array.dtype.name, wanted) == ("float32", "bfloat16"):  # NumPy has no bfloat16, so `copy_in` rounds
+            return wanted
+        return array.dtype.name
 
     def conversion(self, dtype: str) -> str:
         return f".astype({numpy_dtype(dtype).name!r})"
@@ -131,87 +162,114 @@ class NumpyArrays:
 
 
 class TorchArrays:
-    """Tensors on one device."""
+    """Tensors on one device.
 
-    def __init__(self, device: Any) -> None:
-        self._torch = sys.modules["torch"]
-        self.device = self._torch.device(device)
+    Two private functions of PyTorch save microseconds on every call. An artifact outlives the release that built it,
+    so where one is missing, its public equivalent is used.
+    """
+
+    def __init__(self, device: torch.device | str) -> None:
+        import torch
+
+        self.device = torch.device(device)
         self.on_host = self.device.type == "cpu"
-        self.address: Callable[[Any], int] = self._torch.Tensor.data_ptr
+        self.address: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr
+        self._increment_version = torch.autograd.graph.increment_version
 
     def stream_getter(self) -> Callable[[], int]:
-        """Gives the handle of torch's current stream. The public way takes several microseconds, so it comes second."""
-        if raw := getattr(self._torch._C, "_cuda_getCurrentRawStream", None):
-            return functools.partial(raw, self.device.index)
-        return lambda: self._torch.cuda.current_stream(self.device).cuda_stream
+        """Returns a function that gives the handle of torch's current stream on this GPU."""
+        import torch
 
-    def dtype(self, array: Any, wanted: str) -> str:
+        if raw_stream := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+            return functools.partial(raw_stream, self.device.index)
+        return lambda: torch.cuda.current_stream(self.device).cuda_stream
+
+    def dtype(self, array: torch.Tensor, wanted: str) -> str:
         return str(array.dtype).removeprefix("torch.")
 
     def conversion(self, dtype: str) -> str:
         return f".to(torch.{dtype})"
 
-    def byte_strides(self, array: Any) -> Shape:
+    def byte_strides(self, array: torch.Tensor) -> Shape:
         return tuple(stride * array.element_size() for stride in array.stride())
 
-    def holds_plain(self, array: Any, dtype: str) -> bool:
+    def holds_plain(self, array: torch.Tensor, dtype: str) -> bool:
         return not (array.is_conj() or array.is_neg())
 
-    def allocator(self, layout: Layout) -> Callable[[], Any]:
-        dtype = getattr(self._torch, layout.dtype)
-        make = functools.partial(
-            self._torch.empty_strided, layout.shape, layout.strides, dtype=dtype, device=self.device
-        )
-        if not self.on_host or layout.span < _HUGE_OUTPUT_BYTES:
-            return make
-        madvise, length = ctypes.CDLL(None).madvise, ctypes.c_size_t(layout.span - mmap.PAGESIZE)
+    def allocator(self, layout: Layout) -> Callable[[], torch.Tensor]:
+        import torch
 
-        def make_huge() -> Any:
-            """Fresh memory costs a fault per page, so ask for huge pages, as NumPy does for its own arrays."""
-            tensor = make()
-            madvise(ctypes.c_void_p(-(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE), length, mmap.MADV_HUGEPAGE)
-            return tensor
+        dtype = getattr(torch, layout.dtype)
+        public = functools.partial(torch.empty_strided, layout.shape, layout.strides, dtype=dtype, device=self.device)
+        if self.on_host and layout.span >= _HUGE_OUTPUT_BYTES:
+            return _with_huge_pages(public, layout.span)
+        if (direct := direct_allocator(self.device.type)) is None:
+            return public
+        allocate = functools.partial(direct, layout.shape, layout.strides, dtype)
+        if self.on_host:
+            return allocate
+        current_gpu, own_gpu = torch.cuda.current_device, self.device.index
+        return lambda: allocate() if current_gpu() == own_gpu else public()
 
-        return make_huge
-
-    def restride(self, flat: Any, layout: Layout) -> Any:
+    def restride(self, flat: torch.Tensor, layout: Layout) -> torch.Tensor:
         if layout.span > flat.nbytes:
             raise RunError(f"an output of shape {list(layout.shape)} exceeds the bound that the model was built with")
         return flat.as_strided(layout.shape, layout.strides)
 
-    def copy_in(self, array: Any, layout: Layout) -> Any:
+    def copy_in(self, array: torch.Tensor, layout: Layout) -> torch.Tensor:
         return self.allocator(layout)().copy_(array.detach())
 
-    def copy_back(self, array: Any, copy: Any, dtype: str) -> None:
+    def copy_back(self, array: torch.Tensor, copy: torch.Tensor, dtype: str) -> None:
         array.data.copy_(copy)
 
-    def is_writable(self, array: Any) -> bool:
+    def is_writable(self, array: torch.Tensor) -> bool:
         return True
 
-    def mark_written(self, array: Any) -> None:
+    def mark_written(self, array: torch.Tensor) -> None:
         """Lets autograd notice that a tensor it saved has changed."""
         if not array.is_inference():
-            self._torch.autograd.graph.increment_version(array)
+            self._increment_version(array)
 
     def converter(self, dtype: str) -> None:
         return None
 
 
-def as_array(value: Any, name: str) -> Any:
-    """A dense torch tensor or a plain NumPy array, sharing the value's memory."""
+def direct_allocator(device_type: str) -> Callable[[Shape, Shape, torch.dtype], torch.Tensor] | None:
+    """Returns PyTorch's `empty_strided` without the dispatcher, if it has one. It allocates on the current GPU."""
+    import torch
+
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    return getattr(guards, f"_empty_strided_{device_type}", None)
+
+
+def _with_huge_pages(allocate: Callable[[], torch.Tensor], size: int) -> Callable[[], torch.Tensor]:
+    """Fresh memory costs a fault per page, so this asks for huge pages, as NumPy does for its own arrays."""
+    madvise, length = ctypes.CDLL(None).madvise, ctypes.c_size_t(size - mmap.PAGESIZE)
+
+    def allocate_huge() -> torch.Tensor:
+        tensor = allocate()
+        first_whole_page = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+        madvise(ctypes.c_void_p(first_whole_page), length, mmap.MADV_HUGEPAGE)
+        return tensor
+
+    return allocate_huge
+
+
+def as_array(value: object, name: str) -> Array:
+    """Returns a dense torch tensor or a plain NumPy array that shares the value's memory."""
     if isinstance(value, np.ndarray | np.generic):
         if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):  # it is slow to import
             raise InputError(f"input {name!r} is a masked array, and the model would ignore its mask: use .filled()")
         return np.asarray(value)
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
+    loaded_torch = sys.modules.get("torch")
+    if loaded_torch is None or not isinstance(value, loaded_torch.Tensor):
         return _from_dlpack(value, name)
-    if value.layout is not torch.strided or value.is_nested:
+    if value.layout is not loaded_torch.strided or value.is_nested:
         raise InputError(f"input {name!r} is a sparse or nested tensor, but the model takes a dense one")
     return value
 
 
-def _from_dlpack(value: Any, name: str) -> Any:
+def _from_dlpack(value: Any, name: str) -> Array:
     """Host memory goes through NumPy. A GPU's needs torch, as do bfloat16 and a bare capsule, which NumPy refuses."""
     kind = type(value).__name__
     if not hasattr(value, "__dlpack__") and kind != "PyCapsule":
@@ -230,22 +288,22 @@ def _from_dlpack(value: Any, name: str) -> Any:
         raise InputError(f"input {name!r}, a {kind}, cannot be taken by DLPack: {error}") from error
 
 
-def share_memory(a: Any, a_arrays: Arrays, b: Any, b_arrays: Arrays) -> bool:
-    """Whether two arrays have an element in common. Their memory is not touched, so it may be a GPU's."""
+def share_memory(a: Array, a_kind: AnyArrayKind, b: Array, b_kind: AnyArrayKind) -> bool:
+    """Returns whether two arrays have an element in common. Their memory is not touched, so it may be a GPU's."""
 
-    def outline(array: Any, arrays: Arrays) -> np.ndarray:
+    def outline(array: Array, kind: AnyArrayKind) -> np.ndarray:
         interface = {
             "shape": tuple(array.shape),
-            "strides": arrays.byte_strides(array),
+            "strides": kind.byte_strides(array),
             "typestr": f"|V{array.itemsize}",
-            "data": (arrays.address(array), True),
+            "data": (kind.address(array), True),
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
-    if a_arrays.on_host != b_arrays.on_host or 0 in a.shape or 0 in b.shape:
+    if a_kind.on_host != b_kind.on_host or 0 in a.shape or 0 in b.shape:
         return False
     try:
-        return np.shares_memory(outline(a, a_arrays), outline(b, b_arrays), max_work=100_000)  # type: ignore[arg-type,unused-ignore]
+        return np.shares_memory(outline(a, a_kind), outline(b, b_kind), max_work=100_000)  # type: ignore[arg-type,unused-ignore]
     except np.exceptions.TooHardError:
         return True
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from toolchain.errors import RunError
 from toolchain.runtime import abi
-from toolchain.runtime.calls import Call
+from toolchain.runtime.arrays import Array
+from toolchain.runtime.calls import PreparedCall
 from toolchain.runtime.instance import Instance
+
+if TYPE_CHECKING:
+    import torch
 
 
 class LaunchTime(NamedTuple):
@@ -23,16 +27,16 @@ class LaunchTime(NamedTuple):
 class Bench:
     """A context manager. Every run starts from the initial state and the given inputs, and leaving resets the state."""
 
-    def __init__(self, instance: Instance, lock: Callable[[], threading.RLock], leaves: Sequence[Any]) -> None:
+    def __init__(self, instance: Instance, lock: Callable[[], threading.RLock], inputs: Sequence[Array | None]) -> None:
         self._instance, self._lock, self._open = instance, lock, True
-        call = self._call = Call(instance, leaves)
-        leaves = [leaf for leaf in leaves if leaf is not None]
-        self._copies = [kind.copy_in(leaf, layout) for leaf, kind, layout in zip(leaves, call.kinds, call.layouts)]
-        self._copies = [copy if kind.on_host else _to_host(copy) for copy, kind in zip(self._copies, call.kinds)]
-        self._names = [(id(self), k) for k in range(len(call.layouts))]
-        for name, tensor in zip(self._names, call.tensors):
+        call = self._call = PreparedCall(instance, inputs)
+        arrays = [array for array in inputs if array is not None]
+        copies = [kind.copy_in(array, layout) for array, kind, layout in zip(arrays, call.kinds, call.layouts)]
+        self._host_copies = [copy if kind.on_host else _to_host(copy) for copy, kind in zip(copies, call.kinds)]
+        self._block_names = [(id(self), k) for k in range(len(call.layouts))]
+        for name, tensor in zip(self._block_names, call.tensors):
             tensor.data = instance.block(name, tensor.bytes)
-        self._upload(range(len(leaves)))
+        self._upload(range(len(arrays)))
 
     def __enter__(self) -> Bench:
         return self
@@ -40,29 +44,29 @@ class Bench:
     def __exit__(self, *error: object) -> None:
         with self._lock():
             self._open = False
-            for name in self._names:
+            for name in self._block_names:
                 self._instance.release(name)
             if not self._instance.closed:
                 self._instance.call("tc_model_reset")
 
     def time(self) -> float:
-        """The seconds that one run takes, with the wait for the device."""
+        """Returns the seconds that one run takes, with the wait for the device."""
         with self._lock():
-            self._rewind()
+            self._restore_start()
             start = time.perf_counter()
             self._call.run_in_place()
             return time.perf_counter() - start
 
     def profile(self) -> dict[str, LaunchTime]:
-        """The launches of one run, by key, in the order of their handles. Those that did not run are left out."""
+        """Returns the launches that one run made, by key, in the order of their handles."""
         times: dict[str, LaunchTime] = {}
 
-        def note(user: None, handle: int, key: bytes, count: int, microseconds: float) -> None:
+        def record(user: None, handle: int, key: bytes, count: int, microseconds: float) -> None:
             times[key.decode()] = LaunchTime(count, microseconds)
 
         with self._lock():
-            self._rewind()
-            self._call.options.profiler = abi.Profiler(note)
+            self._restore_start()
+            self._call.options.profiler = abi.Profiler(record)
             try:
                 self._call.run_in_place()
             finally:
@@ -80,7 +84,7 @@ class Bench:
         if not self._open or self._instance.closed:
             raise RunError("the bench or its model has been closed")
 
-    def _rewind(self) -> None:
+    def _restore_start(self) -> None:
         self._check_open()
         if self._instance.artifact.manifest.state_bytes:
             self._instance.call("tc_model_reset")
@@ -89,11 +93,10 @@ class Bench:
     def _upload(self, positions: Sequence[int]) -> None:
         for k in positions:
             tensor = self._call.tensors[k]
-            self._instance.call(
-                "tc_model_upload", tensor.data, self._call.kinds[k].address(self._copies[k]), tensor.bytes
-            )
+            source = self._call.kinds[k].address(self._host_copies[k])
+            self._instance.call("tc_model_upload", tensor.data, source, tensor.bytes)
 
 
-def _to_host(tensor: Any) -> Any:
-    """A CUDA tensor on the host, with exactly its strides."""
+def _to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Copies a CUDA tensor to the host, with exactly its strides."""
     return tensor.new_empty_strided(tensor.shape, tensor.stride(), device="cpu").copy_(tensor)

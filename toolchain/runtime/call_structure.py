@@ -7,26 +7,27 @@ import numbers
 import operator
 import sys
 from collections import namedtuple
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from toolchain.artifact.manifest import Manifest, Tree
 from toolchain.errors import InputError
+from toolchain.runtime.arrays import Array
 
-Builder = Callable[[Sequence[Any]], Any]
+ResultBuilder = Callable[[Sequence[Array]], object]
 
 
 class Record(dict):
-    """Stands in for a result class that is not at hand. A field is read by name, as an attribute, or by position."""
+    """Replaces a result class that cannot be imported. A field is read by name, as an attribute, or by position."""
 
     def __getattr__(self, name: str) -> Any:
         if name in self:
             return self[name]
         raise AttributeError(name)
 
-    def __missing__(self, key: Any) -> Any:
+    def __missing__(self, key: Hashable) -> Any:
         if isinstance(key, int | slice):
             return tuple(self.values())[key]
         raise KeyError(key)
@@ -40,6 +41,7 @@ class Arguments:
         self._positional = [name for name, _ in manifest.positional]
         self._trees = dict((*manifest.positional, *manifest.keywords))
         plain = list(self._trees.values()) == [{"kind": "tensor", "index": k} for k in range(len(self._ports))]
+        # Most models take only tensors, in order, and their calls need no walk of the trees.
         self._plain_names = list(self._trees) if plain else None
         self._omissible = {name for name, tree in self._trees.items() if self._may_be_left_out(tree)}
         self.only_numbers = not any(map(_holds_tensor, self._trees.values()))
@@ -49,8 +51,8 @@ class Arguments:
             return self._ports[tree["index"]].optional
         return tree == {"kind": "constant", "value": None}
 
-    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        """One leaf for each input of the model: None for an optional one that the call leaves out."""
+    def flatten(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[object]:
+        """Returns one leaf for each input of the model: None for an optional one that the call leaves out."""
         names = self._plain_names
         if names is not None and len(args) + len(kwargs) == len(names) and len(args) <= len(self._positional):
             if not kwargs:
@@ -58,16 +60,17 @@ class Arguments:
             try:
                 return [*args, *[kwargs[name] for name in names[len(args) :]]]
             except KeyError:
-                pass  # the general way words the error
+                pass  # `_bind` raises the error, with a better message
         given = self._bind(args, kwargs)
-        leaves: list[Any] = [None] * len(self._ports)
+        leaves: list[object] = [None] * len(self._ports)
         for name, tree in self._trees.items():
             self._collect(given.get(name), tree, name, leaves)
         return leaves
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def _bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
         if len(args) > len(self._positional):
-            raise self._wrong_call(f"got {len(args)} positional argument{'s' * (len(args) != 1)}")
+            noun = "argument" if len(args) == 1 else "arguments"
+            raise self._wrong_call(f"got {len(args)} positional {noun}")
         given = dict(zip(self._positional, args))
         for name, value in kwargs.items():
             if name in given or name not in self._trees:
@@ -82,7 +85,7 @@ class Arguments:
         listed = ", ".join([*self._positional, *(["*", *keywords] if keywords else [])])
         return InputError(f"{problem}, but the model takes ({listed})")
 
-    def _collect(self, value: Any, tree: Tree, path: str, leaves: list[Any]) -> None:
+    def _collect(self, value: object, tree: Tree, path: str, leaves: list[object]) -> None:
         kind = tree["kind"]
         if kind == "tensor":
             leaves[tree["index"]] = value
@@ -99,25 +102,26 @@ def _holds_tensor(tree: Tree) -> bool:
     return tree["kind"] == "tensor" or any(map(_holds_tensor, tree.get("items", ())))
 
 
-def _constant(tree: Tree) -> Any:
+def _constant(tree: Tree) -> object:
     """JSON has no infinity or NaN, so those are stored under "float", as text."""
     return float(tree["float"]) if "float" in tree else tree["value"]
 
 
-def dict_key(stored: Any) -> Any:
+def dict_key(stored: object) -> Hashable:
     """JSON turns a tuple that is a dict's key into a list."""
     return tuple(map(dict_key, stored)) if isinstance(stored, list) else stored
 
 
-def check_constant(value: Any, tree: Tree, path: str) -> None:
+def check_constant(value: object, tree: Tree, path: str) -> None:
     if not _equals_constant(value, fixed := _constant(tree)):
         raise InputError(f"{path} was fixed to {fixed!r} when the model was built, but the call has {value!r}")
 
 
-def _equals_constant(value: Any, fixed: Any) -> bool:
+def _equals_constant(value: object, fixed: object) -> bool:
     if fixed is None or not isinstance(value, numbers.Number | str | np.bool_):
         return value is fixed
-    return bool(value == fixed or (value != value and fixed != fixed))
+    both_nan = value != value and fixed != fixed
+    return bool(value == fixed or both_nan)
 
 
 def _scalar(value: Any, dtype: str, path: str) -> np.ndarray:
@@ -132,15 +136,15 @@ def _scalar(value: Any, dtype: str, path: str) -> np.ndarray:
     raise InputError(f"{path} must be a number that fits {dtype}, but the call has {value!r}")
 
 
-def _children(value: Any, tree: Tree, path: str) -> list[tuple[str, Any]]:
-    """The parts of a container in the tree's order, each with the step that leads to it."""
+def _children(value: object, tree: Tree, path: str) -> list[tuple[str, object]]:
+    """Returns the parts of a container in the tree's order, each with the step that leads to it."""
     kind, count = tree["kind"], len(tree["items"])
     if kind in ("tuple", "list") or (kind == "namedtuple" and not isinstance(value, Mapping)):
         if not isinstance(value, tuple | list) or len(value) != count:
             found = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
             raise InputError(f"{path} must be a {kind} of {count} items, but the call has {found}")
         return [(f"[{k}]", item) for k, item in enumerate(value)]
-    keys = [dict_key(key) for key in tree["keys"]]
+    keys: list[Any] = [dict_key(key) for key in tree["keys"]]
     if isinstance(value, Mapping):
         if set(value) != set(keys):
             raise InputError(f"{path} must have the keys {keys}, but the call has {list(value)}")
@@ -150,8 +154,8 @@ def _children(value: Any, tree: Tree, path: str) -> list[tuple[str, Any]]:
     return [(f".{key}", getattr(value, key)) for key in keys]
 
 
-def result_builder(tree: Tree, may_import: bool) -> Builder:
-    """A function from the flat outputs to the model's result.
+def result_builder(tree: Tree, may_import: bool) -> ResultBuilder:
+    """Returns a function from the flat outputs to the model's result.
 
     A result class is imported only if `may_import`: its module usually brings torch with it.
     """
@@ -168,11 +172,11 @@ def result_builder(tree: Tree, may_import: bool) -> Builder:
     return lambda outputs: assemble([part(outputs) for part in parts])
 
 
-def _assembler(tree: Tree, may_import: bool) -> Callable[[list[Any]], Any]:
+def _assembler(tree: Tree, may_import: bool) -> Callable[[list[object]], object]:
     kind = tree["kind"]
     if kind in ("tuple", "list"):
         return tuple if kind == "tuple" else list
-    keys = [dict_key(key) for key in tree["keys"]]
+    keys: list[Any] = [dict_key(key) for key in tree["keys"]]
     if kind == "dict":
         return lambda items: dict(zip(keys, items))
     found = _find_class(tree["type"], may_import)
@@ -185,7 +189,7 @@ def _assembler(tree: Tree, may_import: bool) -> Callable[[list[Any]], Any]:
     if found and plain and set(keys) == {field.name for field in dataclasses.fields(found)}:
         return lambda items: make_dataclass(found, dict(zip(keys, items)))
 
-    def construct(items: list[Any]) -> Any:
+    def construct(items: list[object]) -> object:
         fields = dict(zip(keys, items))
         try:
             return found(**fields) if found else Record(fields)
@@ -195,8 +199,8 @@ def _assembler(tree: Tree, may_import: bool) -> Callable[[list[Any]], Any]:
     return construct
 
 
-def make_dataclass(kind: type, fields: Mapping[str, Any]) -> Any:
-    """Without `__post_init__`, whose work the fields hold already."""
+def make_dataclass(kind: type, fields: Mapping[str, object]) -> Any:
+    """Makes an instance without calling `__post_init__`, because the fields hold its work already."""
     value: Any = object.__new__(kind)
     for name, item in fields.items():
         object.__setattr__(value, name, item)

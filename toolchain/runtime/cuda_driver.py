@@ -19,14 +19,14 @@ class CudaRelease(NamedTuple):
 
     @property
     def number(self) -> int:
-        """As cuDriverGetVersion counts."""
+        """The release as cuDriverGetVersion reports it."""
         return 1000 * self.major + 10 * self.minor
 
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}"
 
     def described(self) -> str:
-        """With the first release of NVIDIA's driver that supports it, if that is known."""
+        """Names the release, with the first release of NVIDIA's driver that supports it if that is known."""
         driver = _DRIVER_RELEASES.get(self)
         return f"CUDA {self} or newer" + (f" (release {driver} or later)" if driver else "")
 
@@ -54,7 +54,7 @@ class _LaunchConfig(ctypes.Structure):  # CUlaunchConfig
 
 
 class Driver:
-    """The same library that a model opens: $TC_CUDA_DRIVER, or else libcuda.so.1. Every failure is a RunError."""
+    """Opens the same library as a model does: $TC_CUDA_DRIVER, or else libcuda.so.1. Every failure is a RunError."""
 
     def __init__(self) -> None:
         try:
@@ -68,7 +68,7 @@ class Driver:
         self.check(name, getattr(self._library, name)(*words))
 
     def address(self, name: str) -> ctypes.c_void_p:
-        """The address of one of the driver's functions, for native code to call."""
+        """Returns the address of one of the driver's functions, for native code to call."""
         return ctypes.cast(getattr(self._library, name), ctypes.c_void_p)
 
     def check(self, name: str, result: int) -> None:
@@ -85,7 +85,7 @@ class Driver:
         return result.value
 
     def release(self) -> CudaRelease:
-        """The newest CUDA release that the driver supports."""
+        """Returns the newest CUDA release that the driver supports."""
         number = self.get("cuDriverGetVersion")
         return CudaRelease(number // 1000, number % 1000 // 10)
 
@@ -98,7 +98,7 @@ class Driver:
         return self.get("cuDeviceGetAttribute", which, gpu)
 
     def capability(self, gpu: int) -> int:
-        """90 for sm_90."""
+        """Returns the compute capability as one number: 90 for sm_90."""
         major = self.attribute(gpu, DeviceAttribute.CAPABILITY_MAJOR)
         return 10 * major + self.attribute(gpu, DeviceAttribute.CAPABILITY_MINOR)
 

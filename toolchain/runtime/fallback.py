@@ -13,17 +13,22 @@ The results are flattened: None is skipped, a number becomes a 0-d tensor, a com
 If the call has "mutated": [i, ...], those operands follow as further results, as the operator left them.
 """
 
+from __future__ import annotations
+
 import ctypes
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
 from toolchain.errors import RunError
 from toolchain.runtime import abi
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,13 @@ class SizeRef:
     index: int
 
 
-def encode_call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    """Raises ValueError for an argument that has no encoding."""
+def encode_call(op: str, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
+    """Returns the call as JSON. Raises ValueError for an argument that has no encoding."""
     call = {"op": op, "args": _encode(list(args)), "kwargs": {name: _encode(value) for name, value in kwargs.items()}}
     return orjson.dumps(call).decode()
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: object) -> object:
     import torch
 
     if isinstance(value, TensorRef):
@@ -65,8 +70,8 @@ def _encode(value: Any) -> Any:
     raise ValueError(f"an argument of type {type(value).__name__} cannot be passed to a fallback")
 
 
-def decode_argument(value: Any, operands: Sequence[Any], device: Any) -> Any:
-    """The inverse of the encoding, given the call's tensors and the model's `torch.device`."""
+def decode_argument(value: object, operands: Sequence[torch.Tensor], device: torch.device) -> Any:
+    """Inverts the encoding, given the call's tensors and the model's device."""
     import torch
 
     if isinstance(value, list):
@@ -91,19 +96,22 @@ class FallbackRunner:
     def __init__(self, device: str, device_index: int) -> None:
         import torch
 
-        self._torch = torch
         self._device = torch.device("cpu") if device == "cpu" else torch.device(device, device_index)
         self.caught: BaseException | None = None
 
-    def __call__(self, user: int | None, pointer: Any, message: int, capacity: int) -> int:
+    def __call__(
+        self, user: int | None, pointer: ctypes._Pointer[abi.FallbackCall], message: int, capacity: int
+    ) -> int:
+        import torch
+
         try:
             request = pointer.contents
-            with self._torch.no_grad(), self._torch.autocast(self._device.type, enabled=False):
+            with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
                 if self._device.type == "cpu":
-                    self._serve(request)
+                    self._run_operator(request)
                 else:
-                    with self._torch.cuda.stream(self._stream(request.stream)):
-                        self._serve(request)
+                    with torch.cuda.stream(self._stream(request.stream)):
+                        self._run_operator(request)
         except BaseException as error:
             self.caught = error
             text = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
@@ -112,11 +120,14 @@ class FallbackRunner:
             return 1
         return 0
 
-    def _stream(self, handle: int | None) -> Any:
-        cuda = self._torch.cuda
-        return cuda.ExternalStream(handle, self._device) if handle else cuda.default_stream(self._device)
+    def _stream(self, handle: int | None) -> torch.cuda.Stream:
+        import torch
 
-    def _serve(self, request: abi.FallbackCall) -> None:
+        return torch.cuda.ExternalStream(handle, self._device) if handle else torch.cuda.default_stream(self._device)
+
+    def _run_operator(self, request: abi.FallbackCall) -> None:
+        import torch
+
         call = orjson.loads(request.call)
         # Copies, because an operator may write to its operands or keep them, and the arena is reused.
         operands = [self._view(request.inputs[k]).clone() for k in range(request.input_count)]
@@ -128,7 +139,7 @@ class FallbackRunner:
             raise RunError(f"{call['op']} gave {len(results)} results, but {request.output_count} when it was exported")
         for k, result in enumerate(results):
             target = self._view(request.outputs[k])
-            if not isinstance(result, self._torch.Tensor):
+            if not isinstance(result, torch.Tensor):
                 target.fill_(result)
             elif (result.dtype, result.shape) == (target.dtype, target.shape):
                 target.copy_(result)
@@ -138,8 +149,10 @@ class FallbackRunner:
                     f"expects {target.dtype}{list(target.shape)}"
                 )
 
-    def _operator(self, name: str) -> Any:
-        found = self._torch.ops
+    def _operator(self, name: str) -> Callable[..., object]:
+        import torch
+
+        found: Any = torch.ops
         try:
             for part in name.split("."):
                 found = getattr(found, part)
@@ -147,18 +160,22 @@ class FallbackRunner:
             raise RunError(f"the operator {name} is not registered: import the module that defines it") from None
         return found
 
-    def _flatten(self, result: Any) -> Iterator[Any]:
+    def _flatten(self, result: object) -> Iterator[Any]:
+        """Yields the tensors and numbers in an operator's result."""
+        import torch
+
         if isinstance(result, list | tuple):
             for item in result:
                 yield from self._flatten(item)
-        elif isinstance(result, self._torch.Tensor) and result.is_complex():
-            yield self._torch.view_as_real(result.resolve_conj())
+        elif isinstance(result, torch.Tensor) and result.is_complex():
+            yield torch.view_as_real(result.resolve_conj())
         elif result is not None:
             yield result
 
-    def _view(self, tensor: abi.Tensor) -> Any:
-        """The runtime's memory as a tensor."""
-        torch = self._torch
+    def _view(self, tensor: abi.Tensor) -> torch.Tensor:
+        """Returns the runtime's memory as a tensor."""
+        import torch
+
         dtype, shape = getattr(torch, abi.DTYPE_NAMES[tensor.dtype]), tensor.shape[: tensor.rank]
         if tensor.bytes == 0:
             return torch.empty(shape, dtype=dtype, device=self._device)

@@ -1,8 +1,9 @@
 """The C interface's launch hooks, as Python functions."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from toolchain.runtime import abi
 
@@ -37,23 +38,27 @@ class Hooks(NamedTuple):
 
 @contextmanager
 def installed(hooks: Sequence[Hooks], options: abi.RunOptions) -> Iterator[None]:
-    """Runs in the block call the hooks, nested in order. An exception cannot cross C, so the first comes afterwards."""
+    """Makes runs in the block call the hooks, nested in order.
+
+    An exception cannot cross C, so the first one that a hook raises is raised when the block ends.
+    """
     caught: list[BaseException] = []
     current: list[LaunchEvent] = []
 
-    def tell(listeners: Sequence[Hook | None]) -> None:
+    def notify(listeners: Sequence[Hook | None]) -> None:
         for listener in filter(None, listeners):
             try:
                 listener(current[0])
             except BaseException as error:
-                caught[:] = caught or [error]
+                if not caught:
+                    caught.append(error)
 
-    def begin(user: None, launch: Any) -> None:
+    def begin(user: None, launch: "ctypes._Pointer[abi.Launch]") -> None:
         current[:] = [_event(launch.contents)]
-        tell([pair.begin for pair in hooks])
+        notify([pair.begin for pair in hooks])
 
-    def end(user: None, launch: Any, context: None) -> None:
-        tell([pair.end for pair in reversed(hooks)])
+    def end(user: None, launch: "ctypes._Pointer[abi.Launch]", context: None) -> None:
+        notify([pair.end for pair in reversed(hooks)])
 
     callbacks = abi.LaunchBegin(begin), abi.LaunchEnd(end)  # kept alive here, whatever a hook does to `options`
     options.launch_begin, options.launch_end = callbacks

@@ -1,7 +1,7 @@
 """Finds a model's inputs in a file: by name or by position, flat or nested as in the original call."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,26 +18,28 @@ _LEAVES = ("tensor", "scalar")
 
 
 def read_inputs(path: str | os.PathLike[str], manifest: Manifest) -> dict[str, np.ndarray]:
-    """The arrays by the manifest's input names. Numbers get the input's dtype, if they fit it.
+    """Returns the arrays by the manifest's input names. Numbers get the input's dtype, if they fit it.
 
     An optional input that the file lacks gets its default. The model checks the shapes when it is called.
     """
     try:
-        return _Finder(manifest).find(read_value(path))
+        return _InputFinder(manifest).find(read_value(path))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-class _Finder:
+class _InputFinder:
     def __init__(self, manifest: Manifest) -> None:
         self._ports = manifest.inputs
         self._arguments = dict((*manifest.positional, *manifest.keywords))
         self._trees = {path: tree for name, root in self._arguments.items() for path, tree in _subtrees(name, root)}
         self._trees |= {port.name: {"kind": "tensor", "index": k} for k, port in enumerate(self._ports)}
+        varying = [name for name, tree in self._arguments.items() if tree["kind"] != "constant"]
+        self._sole = varying[0] if len(varying) == 1 else None  # a file may hold that argument's value with no name
         self._example_sizes = {symbol.name: symbol.example for symbol in manifest.symbols}
         self._found: dict[str, np.ndarray] = {}
 
-    def find(self, value: Any) -> dict[str, np.ndarray]:
+    def find(self, value: object) -> dict[str, np.ndarray]:
         for name, item in self._named(value):
             self._collect(name, item)
         if missing := [port.name for port in self._ports if port.name not in self._found and not port.optional]:
@@ -53,36 +55,47 @@ class _Finder:
         sizes = solve(dimensions, self._example_sizes)
         return np.full([max(evaluate(size, sizes), 0) for size in port.shape], port.default, port.dtype)
 
-    def _named(self, value: Any) -> list[tuple[str, Any]]:
-        """The top of the file as named arguments. A list is JSON's; torch.save's sequences arrive as tuples."""
-        names = list(self._arguments)
-        varying = [name for name, tree in self._arguments.items() if tree["kind"] != "constant"]
-        sole = self._arguments[varying[0]] if len(varying) == 1 else None
+    def _named(self, value: object) -> list[tuple[str, object]]:
+        """Returns the top of the file as named arguments. A list is JSON's; torch.save's sequences arrive as tuples."""
         if isinstance(value, dict):
-            if not value or any(str(key) in self._trees for key in value):
-                return [(str(key), item) for key, item in value.items()]
-            if list(value) != [f"arr_{k}" for k in range(len(value))]:  # numpy.savez's names for positions
-                return [(varying[0], value)] if sole and "keys" in sole else [(str(k), v) for k, v in value.items()]
-            if not sum(not port.optional for port in self._ports) <= len(value) <= len(self._ports):
-                raise self._mismatch(f"the file holds {len(value)} unnamed array{'s' * (len(value) != 1)}")
-            return [(port.name, item) for port, item in zip(self._ports, value.values())]
-        if isinstance(value, tuple):
-            is_call = len(value) == 2 and isinstance(value[0], tuple) and isinstance(value[1], dict)
-            if is_call and not (len(names) > 1 and "keys" in self._arguments[names[1]] and self._fills(value[1])):
-                return [*zip(self._positions(value[0]), value[0]), *((str(k), v) for k, v in value[1].items())]
-            if sole is None or sole["kind"] in _LEAVES or (len(value) == 1 and not isinstance(value[0], np.ndarray)):
-                return list(zip(self._positions(value), value))
-        if sole is not None:
-            return [(varying[0], value)]
-        if not isinstance(value, list):
+            return self._named_from_dict(value)
+        if isinstance(value, tuple) and self._is_args_and_kwargs(value):
+            args, kwargs = value
+            return [*zip(self._positions(args), args), *((str(key), item) for key, item in kwargs.items())]
+        if self._sole is not None and not (isinstance(value, tuple) and self._lists_arguments(value, self._sole)):
+            return [(self._sole, value)]
+        if not isinstance(value, list | tuple):
             raise self._mismatch("the file holds one value with no name")
         return list(zip(self._positions(value), value))
 
-    def _fills(self, value: dict) -> bool:
-        """Whether a dict is the second argument, and not the call's keywords."""
-        return bool(value) and not any(str(key) in self._arguments for key in value)
+    def _named_from_dict(self, value: dict[object, object]) -> list[tuple[str, object]]:
+        by_key = [(str(key), item) for key, item in value.items()]
+        if not value or any(key in self._trees for key, _ in by_key):
+            return by_key
+        if list(value) != [f"arr_{k}" for k in range(len(value))]:  # numpy.savez's names for positions
+            if self._sole is not None and "keys" in self._arguments[self._sole]:
+                return [(self._sole, value)]
+            return by_key
+        if not sum(not port.optional for port in self._ports) <= len(value) <= len(self._ports):
+            noun = "array" if len(value) == 1 else "arrays"
+            raise self._mismatch(f"the file holds {len(value)} unnamed {noun}")
+        return [(port.name, item) for port, item in zip(self._ports, value.values())]
 
-    def _positions(self, values: tuple | list) -> list[str]:
+    def _is_args_and_kwargs(self, value: tuple[object, ...]) -> bool:
+        """Returns whether a tuple is `(args, kwargs)`, and not two arguments of which the second is a dict."""
+        if len(value) != 2 or not isinstance(value[0], tuple) or not isinstance(value[1], dict):
+            return False
+        trees = list(self._arguments.values())
+        second_takes_dict = len(trees) > 1 and "keys" in trees[1]
+        has_only_unknown_keys = bool(value[1]) and not any(str(key) in self._arguments for key in value[1])
+        return not (second_takes_dict and has_only_unknown_keys)
+
+    def _lists_arguments(self, value: tuple[object, ...], sole: str) -> bool:
+        """Returns whether a tuple lists the call's arguments, and is not the value of the model's only one."""
+        wraps_container = len(value) == 1 and not isinstance(value[0], np.ndarray)
+        return self._arguments[sole]["kind"] in _LEAVES or wraps_container
+
+    def _positions(self, values: Sequence[object]) -> list[str]:
         if len(values) > len(self._arguments):
             raise self._mismatch(f"the file holds {len(values)} unnamed values")
         return list(self._arguments)
@@ -112,7 +125,8 @@ class _Finder:
         return InputError(f"{problem}; the model takes {', '.join(port.name for port in self._ports) or 'none'}")
 
 
-def _steps(tree: Tree) -> list[Any]:
+def _steps(tree: Tree) -> list[Hashable]:
+    """Returns the keys or the positions that lead from a container to its items."""
     return list(map(dict_key, tree["keys"]) if "keys" in tree else range(len(tree.get("items", ()))))
 
 
@@ -122,10 +136,10 @@ def _subtrees(path: str, tree: Tree) -> Iterator[tuple[str, Tree]]:
         yield from _subtrees(f"{path}.{step}", item)
 
 
-def _array(value: Any, port: Port) -> np.ndarray:
-    """Nested lists of numbers as an array. Floats are rounded; any other change of value is refused."""
+def _array(value: object, port: Port) -> np.ndarray:
+    """Turns nested lists of numbers into an array. Floats are rounded; any other change of value is refused."""
     shape: list[int] = []
-    level = [value]
+    level: list[Any] = [value]
     while level and isinstance(level[0], list | tuple):
         if len(shape) == len(port.shape):
             raise InputError(f"input {port.name!r} is nested deeper than its shape {list(port.shape)}")
@@ -154,7 +168,7 @@ def _array(value: Any, port: Port) -> np.ndarray:
 
 
 def _converted(array: np.ndarray, port: Port) -> np.ndarray:
-    """An array in the input's dtype, by the same rule: floats are rounded, and any other change of value is refused."""
+    """Gives an array the input's dtype. Floats are rounded; any other change of value is refused."""
     dtype = numpy_dtype(port.dtype)
     if array.dtype.name in (port.dtype, dtype.name):
         return array
@@ -192,6 +206,9 @@ def _bad_element(port: Port, value: object, position: int, shape: Sequence[int],
 
 
 def _rounds_into(number: float, dtype: np.dtype) -> bool:
-    """Infinities and NaN do, and so does the type's largest value when printed with few digits."""
+    """Returns whether a float outside the type's range still fits it.
+
+    Infinities and NaN do, and so does the type's largest value when printed with few digits.
+    """
     with np.errstate(over="ignore"):
         return isinstance(number, float) and bool(np.isfinite(dtype.type(number)) == np.isfinite(number))

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from toolchain.artifact import members
 from toolchain.artifact.reader import Artifact
@@ -20,8 +20,13 @@ if TYPE_CHECKING:
 _EXCEPTIONS: dict[int, type[RunError]] = {abi.Status.INPUT: InputError, abi.Status.INDEX: IndexRangeError}
 
 
+class _Block(NamedTuple):
+    address: int  # in the device's memory
+    bytes: int
+
+
 class Instance:
-    """Not thread-safe: it has one error record. Its users take turns."""
+    """It has one error record, so it is not thread-safe: `Model` holds a lock around every use."""
 
     def __init__(self, artifact: Artifact, threads: int, device_index: int, flags: int) -> None:
         self.artifact = artifact
@@ -34,7 +39,7 @@ class Instance:
         self._callback = abi.Fallback(self._runner) if self._runner else abi.Fallback()
         self.library = self._open_library()
         self.abi_version: int = self.library.tc_abi_version()
-        self._blocks: dict[Hashable, tuple[int, int]] = {}
+        self._blocks: dict[Hashable, _Block] = {}
         self._destroy = weakref.finalize(self, _destroy, self.library, self.handle, self._blocks)
         self._destroy.atexit = False  # another thread may still be inside a run, and the process is ending anyway
         try:
@@ -60,11 +65,11 @@ class Instance:
         if self.library.tc_model_create(ctypes.byref(options), ctypes.byref(self.handle), ctypes.byref(self.error)):
             message = self.error.message.decode(errors="replace")
             if self.error.status == abi.Status.WEIGHTS and not flags & abi.CREATE_NO_CHECKSUM:
-                artifact.verify(members.WEIGHTS)  # words the damage as for any other member
+                artifact.verify(members.WEIGHTS)  # raises the same error as for any other damaged member
             raise ArtifactError(f"cannot load {artifact.path}: {message}")
 
     def _checks_weights(self) -> bool:
-        """Whether the library would compare the weights with the artifact's checksum. It is quicker than zlib."""
+        """Returns whether the library would check the weights against the artifact's checksum, as it does faster."""
         info = self.library.tc_model_describe().contents
         return self.abi_version >= 2 and info.weights_crc32 == self.artifact.members[members.WEIGHTS].crc32
 
@@ -75,7 +80,7 @@ class Instance:
     def close(self) -> None:
         self._destroy()
 
-    def call(self, function: str, *arguments: Any) -> None:
+    def call(self, function: str, *arguments: object) -> None:
         """Calls a function of the C interface that takes the instance first and an error last."""
         if self.closed:
             raise RunError("the model has been closed")
@@ -86,8 +91,10 @@ class Instance:
     def observed(self, options: abi.RunOptions) -> Iterator[None]:
         """Runs in the block are shown to `hooks`, and to `torch.profiler` if it is recording."""
         with self.interrupts.deferred(), ExitStack() as stack:
-            profiler = [stack.enter_context(self._torch_events.run())] if torch_profiler.is_recording() else []
-            stack.enter_context(hooks.installed([*self.hooks, *profiler], options))
+            pairs = list(self.hooks)
+            if torch_profiler.is_recording():
+                pairs.append(stack.enter_context(self._torch_events.run()))
+            stack.enter_context(hooks.installed(pairs, options))
             yield
 
     @cached_property
@@ -95,20 +102,20 @@ class Instance:
         return torch_profiler.TorchEvents(self.artifact.path.name)
 
     def block(self, name: Hashable, count: int) -> int:
-        """The address of at least `count` bytes of device memory, which stay under `name` until they are released."""
-        if name not in self._blocks or self._blocks[name][1] < count:
+        """Returns the address of at least `count` bytes of device memory, kept under `name` until it is released."""
+        if name not in self._blocks or self._blocks[name].bytes < count:
             self.release(name)
             address = ctypes.c_void_p()
             self.call("tc_model_allocate", count, ctypes.byref(address))
-            self._blocks[name] = (address.value or 0, count)
-        return self._blocks[name][0]
+            self._blocks[name] = _Block(address.value or 0, count)
+        return self._blocks[name].address
 
     def release(self, name: Hashable) -> None:
         if name in self._blocks:
-            self.library.tc_model_free(self.handle, self._blocks.pop(name)[0])
+            self.library.tc_model_free(self.handle, self._blocks.pop(name).address)
 
     def failure(self) -> BaseException:
-        """The exception for the call that has just failed, with the model's source line if the artifact has it."""
+        """Returns the exception for the call that has just failed, with the model's source line if that is known."""
         error = self.error
         cause = None
         if self._runner:
@@ -161,9 +168,10 @@ class Instance:
             raise ArtifactError(f"cannot load the library of {path}: {error}{advice}") from error
 
 
-def _destroy(library: ctypes.CDLL, handle: ctypes.c_void_p, blocks: dict[Hashable, tuple[int, int]]) -> None:
+def _destroy(library: ctypes.CDLL, handle: ctypes.c_void_p, blocks: dict[Hashable, _Block]) -> None:
     while blocks:
-        library.tc_model_free(handle, blocks.popitem()[1][0])
+        _, block = blocks.popitem()
+        library.tc_model_free(handle, block.address)
     library.tc_model_destroy(handle)
     handle.value = None
     abi.close_library(library)

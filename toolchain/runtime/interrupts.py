@@ -23,14 +23,14 @@ class Interrupts:
         self.should_stop = abi.ShouldStop(answers.send)
 
     def take(self) -> BaseException | None:
-        """The exception that stopped the last run, if one did."""
+        """Returns and forgets the exception that stopped the last run, if one did."""
         first = self._pending[0] if self._pending else None
         self._pending.clear()
         return first
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """For a run that also calls hooks or fallbacks, on whose entry ctypes would discard a KeyboardInterrupt.
+        """Guards a run that calls hooks or fallbacks, on whose entry ctypes would discard a KeyboardInterrupt.
 
         The first Ctrl-C in the block stops the run instead. A second one raises at once, in case a hook is stuck.
         """

@@ -1,12 +1,14 @@
 """Loads an artifact and calls it like the original model. Imports neither torch nor triton."""
 
+from __future__ import annotations
+
 import numbers
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy import ndarray
 
@@ -14,9 +16,9 @@ from toolchain.artifact.manifest import Port
 from toolchain.artifact.reader import Artifact
 from toolchain.errors import InputError, RunError
 from toolchain.runtime import abi
-from toolchain.runtime.arrays import as_array
-from toolchain.runtime.call_structure import Arguments, Builder, result_builder
-from toolchain.runtime.calls import Call
+from toolchain.runtime.arrays import Array, as_array
+from toolchain.runtime.call_structure import Arguments, ResultBuilder, result_builder
+from toolchain.runtime.calls import PreparedCall
 from toolchain.runtime.hooks import Hook, Hooks
 from toolchain.runtime.instance import Instance
 
@@ -35,7 +37,7 @@ def load(
     verify: bool = True,
     copy_weights: bool = False,
     cuda_graphs: bool = True,
-) -> "Model":
+) -> Model:
     """Loads an artifact. It holds native code, so load only those that you trust.
 
     threads: on the CPU; by default every processor that the process may use.
@@ -48,8 +50,13 @@ def load(
         raise ValueError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
     if device_index is not None and not (isinstance(device_index, numbers.Integral) and 0 <= device_index < 2**31):
         raise ValueError(f"device_index must be a whole number from 0, not {device_index!r}")
-    flags = abi.CREATE_COPY_WEIGHTS * bool(copy_weights) | abi.CREATE_NO_CUDA_GRAPHS * (not cuda_graphs)
-    flags |= abi.CREATE_NO_CHECKSUM * (not verify)
+    flags = 0
+    if copy_weights:
+        flags |= abi.CREATE_COPY_WEIGHTS
+    if not cuda_graphs:
+        flags |= abi.CREATE_NO_CUDA_GRAPHS
+    if not verify:
+        flags |= abi.CREATE_NO_CHECKSUM
     artifact = Artifact(path)
     try:
         index = _current_gpu() if device_index is None else int(device_index)
@@ -76,46 +83,48 @@ class Model:
         self._has_optional = any(port.optional for port in self.manifest.inputs)
         self._arguments = Arguments(self.manifest)
         self._has_structure = self.manifest.result["kind"] not in ("tensor", "scalar")
-        self._calls: dict[tuple, Call] = {}
-        self._builders: dict[bool, Builder] = {}
+        self._calls: dict[Hashable, PreparedCall] = {}  # by `_cache_key`
+        self._builders: dict[bool, ResultBuilder] = {}  # by whether the outputs are torch's
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The original call and result structure: torch in, torch out; NumPy in, NumPy out."""
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        """Takes and returns the original structure. Outputs are torch's if inputs are, and otherwise NumPy's."""
         leaves = self._arguments.flatten(args, kwargs)
         with self._lock():
-            call, leaves = self._prepared(leaves)
-            build = self._builders.get(call.from_torch) or self._builder(call.from_torch)
-            if not (call.on_device and self._has_structure):
-                return build(call(leaves))
-            result = build(call.enqueue(leaves))  # while the GPU works: a result class can take tens of microseconds
+            call, arrays = self._prepare(leaves)
+            build = self._builders.get(call.returns_torch) or self._builder(call.returns_torch)
+            if not (call.stays_on_gpu and self._has_structure):
+                return build(call.run(arrays))
+            # A result class can take tens of microseconds to build, so that is done while the GPU works.
+            result = build(call.enqueue(arrays))
             self._instance.call("tc_model_wait")
             return result
 
-    def enqueue(self, /, *args: Any, **kwargs: Any) -> Any:
+    def enqueue(self, /, *args: object, **kwargs: object) -> Any:
         """Like a call, but CUDA work is only queued on torch's current stream. `wait` reports its failed checks."""
         leaves = self._arguments.flatten(args, kwargs)
         with self._lock():
-            call, leaves = self._prepared(leaves)
-            outputs = call.enqueue(leaves)
-        return self._builder(call.from_torch)(outputs)
+            call, arrays = self._prepare(leaves)
+            outputs = call.enqueue(arrays)
+        return self._builder(call.returns_torch)(outputs)
 
     def wait(self) -> None:
         """Waits for what `enqueue` has queued, and raises the first failure since the last wait."""
         with self._lock():
             self._instance.call("tc_model_wait")
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """A call with flat inputs and outputs, keyed by the names in the manifest."""
+    def run(self, inputs: Mapping[str, object]) -> dict[str, Any]:
+        """Calls the model with flat inputs and outputs, keyed by the names in the manifest."""
         leaves = self._by_name(inputs)
         with self._lock():
             self._check_open()
-            call, leaves = (
-                (Call(self._instance, leaves), leaves) if self._arguments.only_numbers else self._prepared(leaves)
-            )
-            outputs = call(leaves)
+            if self._arguments.only_numbers:  # here they are arrays, which decide the outputs' kind as in no other call
+                outputs = PreparedCall(self._instance, leaves).run(_given(leaves))
+            else:
+                call, arrays = self._prepare(leaves)
+                outputs = call.run(arrays)
         return {port.name: output for port, output in zip(self.manifest.outputs, outputs)}
 
-    def bench(self, inputs: Mapping[str, Any]) -> "Bench":
+    def bench(self, inputs: Mapping[str, object]) -> Bench:
         """Times and profiles runs on flat inputs: `with model.bench(inputs) as bench: bench.time()`."""
         from toolchain.runtime.bench import Bench
 
@@ -152,20 +161,19 @@ class Model:
             self._instance.close()
             self.artifact.close()
 
-    def __enter__(self) -> "Model":
+    def __enter__(self) -> Model:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(f"a loaded model cannot be copied or pickled: load {self.artifact.path} again instead")
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{p.name}: {p.dtype}[{', '.join(map(str, p.shape))}]" for p in self.manifest.inputs)
-        return (
-            f"<Model {self.artifact.path.name}({inputs}) on {self.manifest.device}{', closed' * self._instance.closed}>"
-        )
+        state = ", closed" if self._instance.closed else ""
+        return f"<Model {self.artifact.path.name}({inputs}) on {self.manifest.device}{state}>"
 
     def _lock(self) -> threading.RLock:
         """Each process has a lock of its own. In a forked child, the thread that held the parent's no longer exists."""
@@ -175,40 +183,35 @@ class Model:
             self._locks.setdefault(process, threading.RLock())
         return self._locks[process]
 
-    def _prepared(self, leaves: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
-        """The call for leaves like these, and the arrays to give it."""
+    def _prepare(self, leaves: Sequence[Any]) -> tuple[PreparedCall, Sequence[Array]]:
+        """Returns the prepared call for leaves like these, and the arrays to run it on. A leaf may be any value."""
         try:
-            return self._calls[_signature(leaves)], self._given(leaves) if self._has_optional else leaves
+            return self._calls[_cache_key(leaves)], _given(leaves) if self._has_optional else leaves
         except (KeyError, AttributeError, TypeError, RuntimeError):
-            pass  # new to this model, or not plain arrays
+            pass  # they are new to this model, or not plain arrays
         self._check_open()
-        leaves = [_as_input(leaf, port) for leaf, port in zip(leaves, self.manifest.inputs)]
-        signature = _signature(leaves)
-        if signature not in self._calls:
+        inputs = [_as_input(leaf, port) for leaf, port in zip(leaves, self.manifest.inputs)]
+        key = _cache_key(inputs)
+        if key not in self._calls:
             if len(self._calls) >= _MOST_PREPARED_CALLS:
-                del self._calls[next(iter(self._calls))]
-            self._calls[signature] = Call(self._instance, leaves, self._arguments.only_numbers)
-        return self._calls[signature], self._given(leaves)
+                oldest = next(iter(self._calls))
+                del self._calls[oldest]
+            self._calls[key] = PreparedCall(self._instance, inputs, self._arguments.only_numbers)
+        return self._calls[key], _given(inputs)
 
-    @staticmethod
-    def _given(leaves: Sequence[Any]) -> list[Any]:
-        return [leaf for leaf in leaves if leaf is not None]
+    def _builder(self, for_torch: bool) -> ResultBuilder:
+        if for_torch not in self._builders:
+            self._builders[for_torch] = result_builder(self.manifest.result, may_import=for_torch)
+        return self._builders[for_torch]
 
-    def _builder(self, from_torch: bool) -> Builder:
-        if from_torch not in self._builders:
-            self._builders[from_torch] = result_builder(self.manifest.result, may_import=from_torch)
-        return self._builders[from_torch]
-
-    def _by_name(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def _by_name(self, inputs: Mapping[str, object]) -> list[Array | None]:
         names = [port.name for port in self.manifest.inputs]
-        missing = [port.name for port in self.manifest.inputs if port.name not in inputs and not port.optional]
-        unknown = [key for key in inputs if key not in names]
-        if missing or unknown:
-            problems = [
-                f"{what} {', '.join(map(repr, which))}"
-                for what, which in (("lack", missing), ("hold the unknown", unknown))
-                if which
-            ]
+        problems = []
+        if missing := [port.name for port in self.manifest.inputs if port.name not in inputs and not port.optional]:
+            problems.append(f"lack {', '.join(map(repr, missing))}")
+        if unknown := [key for key in inputs if key not in names]:
+            problems.append(f"hold the unknown {', '.join(map(repr, unknown))}")
+        if problems:
             raise InputError(f"the inputs {' and '.join(problems)}; the model takes {', '.join(names) or 'none'}")
         return [_as_input(inputs.get(port.name), port) for port in self.manifest.inputs]
 
@@ -217,20 +220,26 @@ class Model:
             raise RunError("the model has been closed")
 
 
-def _as_input(value: Any, port: Port) -> Any:
-    """An array, or None for an optional input that is left out."""
+def _as_input(value: object, port: Port) -> Array | None:
+    """Returns an array, or None for an optional input that is left out."""
     return None if value is None and port.optional else as_array(value, port.name)
 
 
-def _signature(leaves: Sequence[Any]) -> tuple:
-    """All that a prepared call depends on, in the attributes that are quickest to read."""
-    return tuple(
-        [
-            (x.dtype, x.shape, x.strides, x.flags.writeable)
-            if type(x) is ndarray
-            else None
-            if x is None
-            else (x.dtype, x.shape, x.stride(), x.device, x.is_conj(), x.is_neg())
-            for x in leaves
-        ]
-    )
+def _given(inputs: Sequence[Array | None]) -> list[Array]:
+    return [array for array in inputs if array is not None]
+
+
+def _cache_key(leaves: Sequence[Any]) -> Hashable:
+    """Returns all that a prepared call depends on, from the attributes that are quickest to read.
+
+    This raises for most values that are neither arrays nor None, which saves testing for them on every call.
+    """
+    key: list[Hashable] = []
+    for x in leaves:
+        if type(x) is ndarray:
+            key += (x.dtype, x.shape, x.strides, x.flags.writeable)
+        elif x is None:
+            key.append(None)
+        else:
+            key += (x.dtype, x.shape, x.stride(), x.device, x.is_conj(), x.is_neg())
+    return tuple(key)

@@ -1,31 +1,37 @@
 """Shows a model's launches to `torch.profiler`. The library knows nothing of it: the events come from its hooks."""
 
+from __future__ import annotations
+
 import functools
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING
 
 from toolchain.runtime.hooks import Hooks, LaunchEvent
+
+if TYPE_CHECKING:
+    import torch
 
 RUN_EVENT = "tc::run"
 
 
 def is_recording() -> bool:
-    """Asked on every call, so it reads the flag that PyTorch keeps for that purpose."""
+    """This is asked on every call, so it reads the flag that PyTorch keeps for that purpose."""
     return getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False)
 
 
 class TorchEvents:
-    """An event for a run, and inside it one for each launch."""
+    """Records an event for a run, and inside it one for each launch."""
 
     def __init__(self, artifact: str) -> None:
-        self._torch = sys.modules["torch"]
+        import torch
+
         self._artifact = artifact
         # Unlike `record_function`, this takes tensors to describe and costs no operator call.
-        self._record = self._torch._C._profiler._RecordFunctionFast
-        self._stand_in = functools.lru_cache(4096)(functools.partial(_stand_in, self._torch))
-        self._open: list[Any] = []
+        self._record = torch._C._profiler._RecordFunctionFast
+        self._meta_tensor = functools.lru_cache(4096)(_meta_tensor)
+        self._open: list[AbstractContextManager[object]] = []
 
     @contextmanager
     def run(self) -> Iterator[Hooks]:
@@ -33,7 +39,7 @@ class TorchEvents:
             yield Hooks(self._begin, self._end)
 
     def _begin(self, launch: LaunchEvent) -> None:
-        inputs = [self._stand_in(*operand[:3]) for operand in launch.inputs]
+        inputs = [self._meta_tensor(operand.dtype, operand.shape, operand.strides) for operand in launch.inputs]
         details: dict[str, int | str] = {"handle": launch.handle}
         details["outputs"] = ", ".join(f"{operand.dtype}{list(operand.shape)}" for operand in launch.outputs)
         if launch.grid:
@@ -47,8 +53,10 @@ class TorchEvents:
             self._open.pop().__exit__(None, None, None)
 
 
-def _stand_in(torch: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-    """A tensor with no data, made out of the profiler's sight."""
+def _meta_tensor(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor | None:
+    """Returns a tensor with no data, without the profiler recording its creation. A size not yet known gives None."""
+    import torch
+
     if min((*shape, *strides), default=0) < 0:
         return None
     torch.autograd._enable_record_function(False)

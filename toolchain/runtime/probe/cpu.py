@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -36,7 +35,7 @@ def measure_cpu(image: bytes, threads: int, arithmetic: Collection[str], footpri
             sizes = working_sets(_SMALLEST_BYTES * threads, footprint, _LARGEST_BYTES)
             memory = np.ones(sizes[-1] + 64, np.uint8)
             start = memory.ctypes.data + -memory.ctypes.data % 64
-            bandwidth = bandwidth_curve({size: probe.stream(start, size) for size in sizes})
+            bandwidth = bandwidth_curve({size: probe.bandwidth(start, size) for size in sizes})
     finally:
         abi.close_library(library)
     if not bandwidth[-1].bytes_per_s or not all(peak.flops_per_s for peak in compute.values()):
@@ -55,20 +54,22 @@ class _Probe:
         peaks = [Peak(*self._best(function, _COMPUTE_WINDOWS, lambda _: [bits]))]
         return max([*peaks, self.peak("float32")] if bits == 16 else peaks, key=lambda peak: peak.flops_per_s)
 
-    def stream(self, start: int, size: int) -> float:
+    def bandwidth(self, start: int, size: int) -> float:
         function, each = self._library.tc_model_probe_memory, size // self._threads
         reading, _ = self._best(function, _MEMORY_WINDOWS, lambda k: [start + k * each, each, False])
         copying, _ = self._best(function, _MEMORY_WINDOWS, lambda k: [start + k * each, each, True])
         return max(reading, copying)
 
-    def _best(self, function: Any, windows: int, arguments: Callable[[int], Sequence[int]]) -> tuple[float, str]:
-        """The rate of all threads together, and the instructions that they used."""
+    def _best(
+        self, function: "ctypes._NamedFuncPointer", windows: int, arguments: Callable[[int], Sequence[int]]
+    ) -> tuple[float, str]:
+        """Returns the best rate of all threads together, and the instructions that they used."""
         function.restype = ctypes.c_char_p
         best = 0.0
-        for patience in (1, 2, 4):
-            done = np.zeros((self._threads, windows * patience))
-            opens = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + _WARM_UP_NS * patience
-            calls = [[opens, _WINDOW_NS, len(row), row.ctypes.data, *arguments(k)] for k, row in enumerate(done)]
+        for scale in (1, 2, 4):
+            done = np.zeros((self._threads, windows * scale))
+            first_window = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + _WARM_UP_NS * scale
+            calls = [[first_window, _WINDOW_NS, len(row), row.ctypes.data, *arguments(k)] for k, row in enumerate(done)]
             instructions, *_ = self._pool.map(self._run, [function] * self._threads, range(self._threads), calls)
             best = max(best, float(done.sum(axis=0).max()))
             # On a busy machine there may have been no window in which all threads ran.
@@ -76,7 +77,7 @@ class _Probe:
                 break
         return best * 1e9 / _WINDOW_NS, (instructions or b"").decode()
 
-    def _run(self, function: Any, thread: int, arguments: Sequence[int]) -> bytes | None:
+    def _run(self, function: "ctypes._NamedFuncPointer", thread: int, arguments: Sequence[int]) -> bytes | None:
         if self._threads == len(self._processors):  # the scheduler takes longer than a window to spread threads out
             with suppress(OSError):
                 os.sched_setaffinity(0, [self._processors[thread]])

@@ -29,7 +29,7 @@ class _Timer:
         self._driver, self._cleanup = driver, cleanup
         self._processors = driver.attribute(gpu, DeviceAttribute.MULTIPROCESSORS)
         self._capability = driver.capability(gpu)
-        self._start, self._stop = (self._own("cuEventDestroy_v2", "cuEventCreate", 0) for _ in range(2))
+        self._start, self._stop = (self._create("cuEventDestroy_v2", "cuEventCreate", 0) for _ in range(2))
         self._functions: dict[str, int] = {}
 
     def peak(self, arithmetic: str) -> Peak:
@@ -42,20 +42,20 @@ class _Timer:
         return max(peaks, key=lambda peak: peak.flops_per_s)
 
     def allocate(self, sizes: list[int]) -> int:
-        """Memory for the largest of the sizes that the GPU has room for. Larger ones are removed from the list."""
+        """Allocates the largest of the sizes that the GPU has room for, and removes larger ones from the list."""
         while True:
             try:
-                return self._own("cuMemFree_v2", "cuMemAlloc_v2", sizes[-1])
+                return self._create("cuMemFree_v2", "cuMemAlloc_v2", sizes[-1])
             except RunError:
                 sizes.pop()
                 if not sizes:
                     raise
 
     def rate(self, probe: ptx.Probe, data: int = 0, size: int = 1) -> float:
-        """The best of a few launches. Each follows a run of itself, so that the host's delays are not timed."""
+        """Returns the best rate of a few launches. Each follows an untimed one, which hides the host's delays."""
         driver, blocks = self._driver, probe.blocks * self._processors
         if probe.text not in self._functions:
-            module = self._own("cuModuleUnload", "cuModuleLoadData", probe.text.encode())
+            module = self._create("cuModuleUnload", "cuModuleLoadData", probe.text.encode())
             self._functions[probe.text] = driver.get("cuModuleGetFunction", module, b"tc_probe")
         times, milliseconds = [], ctypes.c_float()
         for _ in range(_TRIALS):
@@ -67,7 +67,7 @@ class _Timer:
             times.append(milliseconds.value)
         return probe.work * blocks * probe.trips / (min(times) / 1e3)
 
-    def _own(self, destroy: str, create: str, argument: int | bytes) -> int:
+    def _create(self, destroy: str, create: str, argument: int | bytes) -> int:
         handle = self._driver.get(create, argument)
         self._cleanup.callback(self._driver.call, destroy, handle)
         return handle

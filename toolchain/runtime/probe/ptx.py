@@ -17,7 +17,7 @@ class Probe(NamedTuple):
 
 
 def compute_probes(arithmetic: str, capability: int) -> list[Probe]:
-    """Every way in which such a GPU can do this arithmetic."""
+    """Returns a probe for every way in which such a GPU can do this arithmetic."""
     if arithmetic == "float32":
         return [_fma("f32")]
     if arithmetic == "float64":
@@ -69,7 +69,8 @@ def _wgmma(kind: str, depth: int) -> Probe:
         f"or.b64 a, a, {1 << 62 | 64 << 32 | 1 << 16}; add.u64 b, a, 512; setp.eq.u32 yes, 0, 0;",
     ]
     instruction = f"wgmma.mma_async.sync.aligned.m64n256k{depth}.f32.{kind}.{kind}"
-    products = [f"{instruction} {_registers('s', 0, 128)}, a, b, yes, 1, 1{', 0, 0' * (kind != 'tf32')};"] * 16
+    transposes = "" if kind == "tf32" else ", 0, 0"  # only the 16-bit forms have these operands
+    products = [f"{instruction} {_registers('s', 0, 128)}, a, b, yes, 1, 1{transposes};"] * 16
     waits = ["wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0;"]
     text = _kernel("f32", 128, start, ["wgmma.fence.sync.aligned;", *products, *waits], "sm_90a")
     return Probe("wgmma", text, 2 * 64 * 256 * depth * len(products) * THREADS // 128, 1, 512)
