@@ -11,7 +11,7 @@ from torch.export import Dim
 from samples import cnn, transformer
 from tests.compiler.test_cpp_kernels import ARCHES, SPECIAL
 from tests.support import assert_same, check, compiled
-from toolchain.compiler.codegen.cpp import tuner
+from toolchain.compiler.codegen.cpp.tune import tuner
 from toolchain.errors import BuildError
 
 
@@ -126,8 +126,8 @@ def test_tuning_picks_the_blocking_that_the_clock_favours(tmp_path, monkeypatch)
         names = list(blockings) or real_run(self, {})
         return {name: {(96, 0): 70.0, (0, 0): 100.0}.get(blockings.get(name), 130.0) for name in names}
 
-    real_run, file = tuner.Rehearsal.run, tmp_path / "tuning.json"
-    monkeypatch.setattr(tuner.Rehearsal, "run", made_up_times)
+    real_run, file = tuner.TuningRun.run, tmp_path / "tuning.json"
+    monkeypatch.setattr(tuner.TuningRun, "run", made_up_times)
     model = check(nn.Linear(40, 24), torch.randn(200, 40), tune=True, tuning=file)
     (winner,) = json.loads(file.read_text())["winners"].values()
     assert (winner["schedule"], winner["time_us"], winner["default_us"]) == ({"rows": 96, "depth": 0}, 70, 100)

@@ -29,7 +29,7 @@ OUT_OF_MEMORY = 2
 
 
 def sources_as_cubins(requests, progress, lenient=False):
-    """Stands in for `compile_cubins`."""
+    """Replaces `compile_cubins`."""
 
     def image(request):
         text = json.dumps(asdict(request))
@@ -72,6 +72,7 @@ class FakeDriver:
     def reset(self):
         self.capability, self.capturing, self.refusing = 90, False, {}
         self.version, self.calls, self.faults = 13000, [], []
+        self.function_attributes, self.launch_settings = [], []
 
     def _dispatch(self, number, arguments):
         name = _CALLS[number][0]
@@ -188,7 +189,14 @@ class FakeDriver:
         elif values:
             _put(values[0], round(1e3 * self._clock))
 
+    def _set_function_attribute(self, function, which, value):
+        self.function_attributes.append((which & 0xFFFF, ctypes.c_int(value).value))
+
     def _launch(self, config, function, arguments):
+        """Notes the shared memory, the stream and the attributes, each an id with its value."""
+        attributes = [_get(config + 40) + 72 * k for k in range(_get(config + 48, ctypes.c_uint))]
+        listed = [(_get(at, ctypes.c_int), _get(at + 8, ctypes.c_int)) for at in attributes]
+        self.launch_settings.append((_get(config + 24, ctypes.c_uint), _get(config + 32), listed))
         self._run(*self._call(function, config, arguments))
 
     def _create_graph(self, out):

@@ -1,4 +1,4 @@
-"""The tuning file, the hand-over between launches, and on a real GPU the tuner and cuBLASLt."""
+"""The tuning file, prefetching between launches, and on a real GPU the tuner and cuBLASLt."""
 
 import json
 from dataclasses import asdict
@@ -17,11 +17,13 @@ from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_produc
 from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice, choose
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
-from toolchain.compiler.codegen.triton.tune import tuner
+from toolchain.compiler.codegen.triton.tune import launcher, tuner, tuning_run
 from toolchain.compiler.codegen.triton.tune.candidates import candidates, is_valid
+from toolchain.compiler.codegen.tuning.staging import staged_memory
 from toolchain.compiler.codegen.tuning.tuning_file import Winner, add_winners
 from toolchain.compiler.options import Options
 from toolchain.errors import BuildError
+from toolchain.runtime.cuda_driver import Driver
 
 BF16 = torch.bfloat16
 
@@ -41,7 +43,7 @@ def tuning_file(path, module, x, **changes):
     gpu = backend.find_gpu(None if x.is_cuda else "sm_90")
     kernel = plan_of(module, x, gpu.arch).steps[0].kernel
     (choice,) = choose(kernel, gpu, False)
-    winner = Winner(asdict(choice.schedule) | changes, 1.0, 2.0, "first", "a card")
+    winner = Winner(asdict(choice.schedule) | changes, 1.0, 2.0, "first", "a GPU")
     add_winners(path, {tuner.Winners({}, gpu, False).key(kernel, choice): winner})
     return path
 
@@ -64,7 +66,7 @@ def test_the_library_takes_only_products_with_at_most_a_bias():
 
 
 @pytest.mark.parametrize("rows", [1, 40, 70000])
-def test_the_heuristics_choice_keeps_the_rules_and_has_rivals(rows):
+def test_the_heuristics_choice_keeps_the_rules_and_has_alternatives(rows):
     gpu = find_gpu("sm_90")
     for step in plan_of(stack(), torch.empty(rows, 64, dtype=BF16)).steps:
         (choice,) = choose(step.kernel, gpu, False)
@@ -101,7 +103,7 @@ def test_options_for_the_cpu_are_refused(options):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_tuning_needs_the_card(tmp_path):
+def test_tuning_needs_the_gpu(tmp_path):
     with pytest.raises(BuildError, match="pass its file to this build with --tuning"):
         compiled(stack(), random(8, 64, dtype=BF16), arch="sm_90", tune=True, tuning=tmp_path / "t.json")
 
@@ -131,9 +133,69 @@ def test_the_fastest_candidate_that_agrees_wins():
         queue=lambda launch, variant: lambda: variant.name,
         results=lambda launch, queue: [torch.tensor([queue() == "wrong"])],
     )
-    default, *rivals = (SimpleNamespace(name=name, choice=Choice(Schedule(16))) for name in times)
-    winner, time, default_time = tuner.Contest(run, [default]).decide(default, rivals)
+    default, *others = (SimpleNamespace(name=name, choice=Choice(Schedule(16))) for name in times)
+    winner, time, default_time = tuner.Comparison(run, [default]).decide(default, others)
     assert (winner.name, time, default_time) == ("fast", 70, 100)
+
+
+@pytest.fixture
+def simulated_tuner(driver, monkeypatch):
+    """Lets the tuner launch on the fake driver. Its tensors lie on the host, and every candidate takes equally long."""
+
+    def on_device(tensor):
+        storage = tensor.untyped_storage()
+        monkeypatch.setitem(driver.memory, storage.data_ptr(), (storage, -(-storage.nbytes() // 4) * 4))
+        return tensor
+
+    def memory(plan, sizes, device):
+        return {buffer: on_device(x) for buffer, x in staged_memory(plan, sizes, "cpu").items()}
+
+    cuda = SimpleNamespace(
+        Stream=object,
+        current_device=lambda: 0,
+        current_stream=lambda: SimpleNamespace(cuda_stream=0),
+        synchronize=lambda: None,
+    )
+    fake_torch = SimpleNamespace(
+        zeros=lambda size, dtype, device: on_device(torch.zeros(size, dtype=dtype)), uint8=torch.uint8, cuda=cuda
+    )
+    monkeypatch.setattr(launcher, "torch", fake_torch)
+    monkeypatch.setattr(tuning_run, "torch", fake_torch)
+    monkeypatch.setattr(tuning_run, "staged_memory", memory)
+    monkeypatch.setattr(launcher.Launcher, "record", lambda self, work: work)
+    monkeypatch.setattr(launcher.Launcher, "microseconds", lambda self, graph, replays: 10.0)
+    monkeypatch.setattr(backend, "check_gpu", lambda gpu: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Simulated")
+    with Driver().primary_context(0):
+        yield
+
+
+def test_the_tuner_launches_as_the_runtime_does_through_the_same_driver(driver, simulated_tuner, tmp_path, monkeypatch):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).cumsum(0).softmax(1)
+
+    real_agreeing, agreed = tuner.Comparison.agreeing, []
+
+    def agreeing(self, current, others):
+        found = real_agreeing(self, current, others)
+        agreed.append(found == list(others))
+        return found
+
+    monkeypatch.setattr(tuner.Comparison, "agreeing", agreeing)
+    module, x, path = Model(32, 32).requires_grad_(False), random(32, 32), tmp_path / "t.json"
+    objects_before = set(driver.objects)
+    toolchain.build((module, (x,)), tmp_path / "m.tc", arch="sm_90", tune=True, tuning=path)
+    assert agreed and all(agreed) and set(driver.objects) == objects_before
+    assert {winner["hardware"] for winner in json.loads(path.read_text())["winners"].values()} == {"Simulated"}
+
+    tuned_attributes, tuned_launches = driver.function_attributes, driver.launch_settings
+    driver.function_attributes, driver.launch_settings = [], []
+    with toolchain.load(tmp_path / "m.tc", cuda_graphs=False) as model:
+        assert_same(model(x), module(x))
+    assert (1 << 16, 0, [(6, 1)]) in driver.launch_settings  # the product starts early, on half of the shared memory
+    assert tuned_attributes[: len(driver.function_attributes)] == driver.function_attributes
+    assert tuned_launches[: len(driver.launch_settings)] == driver.launch_settings
 
 
 @pytest.mark.gpu
@@ -143,7 +205,7 @@ def test_tuning_stores_winners_that_the_next_build_takes_untimed(tmp_path, monke
         assert_same(model(x), module(x))
     winners = json.loads(path.read_text())["winners"].values()
     assert len(winners) == 3 and all(winner["time_us"] > 0 for winner in winners)
-    monkeypatch.setattr(tuner.Contest, "decide", None)
+    monkeypatch.setattr(tuner.Comparison, "decide", None)
     with compiled(module, x, tune=True, tuning=path) as model:
         assert_same(model(x), module(x))
 

@@ -42,7 +42,7 @@ def cache_folder() -> Path:
 
 
 def content_key(*parts: str | bytes) -> str:
-    """A hash of the parts in which their boundaries count."""
+    """Returns a hash of the parts, which also depends on where each one ends."""
     digest = hashlib.sha256()
     for part in parts:
         data = os.fsencode(part)
@@ -52,12 +52,12 @@ def content_key(*parts: str | bytes) -> str:
 
 
 def entry_path(kind: str, key: str, suffix: str) -> Path:
-    """Where an entry lies, if it has been made."""
+    """Returns the path of an entry, which may not have been made yet."""
     return cache_folder() / kind / key[:2] / f"{key}{suffix}"
 
 
 def is_made(path: Path) -> bool:
-    """Whether the entry is there and undamaged. If so, it counts as used now."""
+    """Returns whether the entry is there and undamaged. If so, it counts as used now."""
     try:
         if _checksum_path(path).read_bytes() != _checksum(path.name, path.read_bytes()):
             return False
@@ -69,7 +69,7 @@ def is_made(path: Path) -> bool:
 
 
 def get_or_make(kind: str, key: str, suffix: str, make: Callable[[Path], object]) -> Path:
-    """The cached file for `key`. If there is none, `make` writes it to the path that it is given."""
+    """Returns the cached file for `key`. If there is none, `make` writes it to the path that it is given."""
     path = entry_path(kind, key, suffix)
     if is_made(path):
         return path
@@ -102,7 +102,7 @@ def _checksum_path(path: Path) -> Path:
 
 @contextmanager
 def in_use() -> Iterator[None]:
-    """Held by a build, so that `clear` does not take away the objects that it is about to link."""
+    """A build holds this, so that `clear` does not take away the objects that it is about to link."""
     with suppress(OSError):  # the first entry that cannot be written says why
         cache_folder().mkdir(parents=True, exist_ok=True)
     with locked(cache_folder(), fcntl.LOCK_SH):

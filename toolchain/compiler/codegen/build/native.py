@@ -62,7 +62,7 @@ class Job(NamedTuple):
 
 
 def find_compiler(machine: str | None = None) -> list[str]:
-    """The command that starts the C++ compiler."""
+    """Returns the command that starts the C++ compiler."""
     foreign = machine if machine != os.uname().machine else None
     variable = f"CXX_{foreign.upper()}" if foreign else "CXX"
     if chosen := _words(variable):
@@ -117,7 +117,7 @@ def _words(variable: str) -> list[str]:
 
 
 def _identity(compiler: Sequence[str]) -> str:
-    """Changes when the compiler is upgraded or is pointed at other files, and costs no process."""
+    """Returns text that changes when the compiler is upgraded or pointed at other files. It starts no process."""
     variables = [(name, os.environ[name]) for name in _COMPILER_VARIABLES if name in os.environ]
     programs = [os.stat(found) for word in compiler if (found := shutil.which(word))]
     stamps = [(program.st_size, program.st_mtime_ns) for program in programs]
@@ -125,7 +125,7 @@ def _identity(compiler: Sequence[str]) -> str:
 
 
 def _headers(source: str, folders: Sequence[Path], found: dict[Path, str]) -> dict[Path, str]:
-    """The text of every header that `source` includes in quotes, directly or not."""
+    """Returns the text of every header that `source` includes in quotes, directly or not."""
     for name in _LOCAL_INCLUDE.findall(source):
         path = next((folder / name for folder in folders if (folder / name).is_file()), None)
         if path is not None and path not in found:
@@ -160,7 +160,7 @@ def _run(command: Sequence[str], output: Path, source: str = "") -> str | None:
 def compile_object(
     source: str, flags: Sequence[str] = (), include_dirs: Sequence[Path] = (), machine: str | None = None
 ) -> Path:
-    """The object file for `source`, cached by the source, its headers, the flags and the compiler."""
+    """Returns the object file for `source`, cached by the source, its headers, the flags and the compiler."""
     compiler = find_compiler(machine)
     folders = [*map(Path, include_dirs), RUNTIME_FOLDER]
     options = [*BASE_FLAGS, *flags, *_words("TC_CXXFLAGS")]
@@ -178,7 +178,7 @@ def compile_object(
 
 
 def compile_objects(jobs: Sequence[Job], progress: Progress = no_progress, stage: str = "Compiling") -> list[Path]:
-    """One object file per job. Jobs start in order, so list the slowest first. Equal jobs compile once."""
+    """Returns one object file per job. Jobs start in order, so list the slowest first. Equal jobs compile once."""
     keys = [job._replace(flags=tuple(job.flags), include_dirs=tuple(job.include_dirs)) for job in jobs]
     pool = ThreadPoolExecutor(available_processors())
     try:
@@ -193,7 +193,7 @@ def compile_objects(jobs: Sequence[Job], progress: Progress = no_progress, stage
 
 
 def runtime_jobs(device: str, machine: str | None = None) -> list[Job]:
-    """The runtime's translation units. They depend on no model, so a build may start them before it has a plan."""
+    """Returns the runtime's translation units. They depend on no model, so a build may start them before its plan."""
 
     def includes(folder: str) -> list[str]:
         return [f'#include "{folder}/{path.name}"\n' for path in sorted((RUNTIME_FOLDER / folder).glob("*.cpp"))]
@@ -203,7 +203,7 @@ def runtime_jobs(device: str, machine: str | None = None) -> list[Job]:
 
 
 def link_library(objects: Sequence[Path], machine: str | None = None) -> bytes:
-    """A shared library that exports only names of the C interface's form, and needs only the C library."""
+    """Links a shared library that exports only names of the C interface's form, and needs only the C library."""
     with tempfile.TemporaryDirectory(prefix="tc-link-") as folder:
         exports, library = Path(folder, "exports.map"), Path(folder, "model.so")
         exports.write_text("{ global: tc_abi_version; tc_model_*; local: *; };\n")

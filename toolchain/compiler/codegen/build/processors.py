@@ -8,12 +8,12 @@ from pathlib import Path, PurePosixPath
 
 
 def available_processors(root: Path = Path("/")) -> int:
-    """Every processor of the affinity mask, or fewer under a control group's quota. /proc and /sys lie in `root`."""
+    """Counts the processors of the affinity mask, up to a control group's quota. /proc and /sys lie in `root`."""
     return min([len(os.sched_getaffinity(0)), *_quotas(root)])
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """The quotas of this process's control groups and of their ancestors, in whole processors."""
+    """Yields the quotas of this process's control groups and of their ancestors, in whole processors."""
     try:
         lines = (root / "proc/self/cgroup").read_text(errors="surrogateescape").splitlines()
     except OSError:

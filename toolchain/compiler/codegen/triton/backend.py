@@ -11,7 +11,7 @@ from toolchain.compiler.codegen.triton.compile.versions import triton_version
 from toolchain.compiler.codegen.triton.emit.dependent_launch import weights_ahead
 from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import LONGEST_NETWORK, choose, varying_rows
-from toolchain.compiler.codegen.triton.tune.tuner import Winners, check_card, tune_plan
+from toolchain.compiler.codegen.triton.tune.tuner import Winners, check_gpu, tune_plan
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Kernel, Kind
@@ -33,7 +33,7 @@ class TritonBackend:
         if flags := [flag for flag, given in asked.items() if given]:
             raise BuildError(f"{flags[0]} applies to CPU builds only, and this one is for CUDA")
         if options.tune:
-            check_card(self._gpu)
+            check_gpu(self._gpu)
         self._winners = Winners(read_winners(options.tuning, options.tune), self._gpu, options.tf32)
         self._variants: dict[Kernel, list[Variant]] = {}
         self._ahead: dict[int, tuple[int, int]] = {}

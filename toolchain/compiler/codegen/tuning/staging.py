@@ -16,7 +16,7 @@ def staged_launches(plan: Plan, sizes: SizeBindings) -> list[Launch]:
 
 
 def staged_memory(plan: Plan, sizes: SizeBindings, device: str) -> dict[Buffer, torch.Tensor]:
-    """Buffers overlap and adjoin as they do in a real run."""
+    """Returns a flat tensor for each buffer. They overlap and adjoin as they do in a real run."""
     used = dict.fromkeys(b for step in walk(plan.steps) if isinstance(step, Launch) for b in step.buffers)
     spans = {b: max(sizes.example(shapes.span(b.shape, b.strides)), 1) * b.dtype.size for b in used}
     starts = {b: sizes.example(plan.offsets[b]) for b in used if b in plan.offsets}

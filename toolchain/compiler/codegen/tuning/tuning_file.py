@@ -41,7 +41,7 @@ def unsuitable(key: str, winner: Winner) -> BuildError:
 def only_timer() -> Iterator[None]:
     """Waits until no other build on this machine is timing candidates, so that neither spoils the other's figures."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # the lock is a courtesy
+        with contextlib.suppress(OSError):  # without the lock, timings are only noisier
             lock = os.open(_LOCK, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o444)
             stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -10,8 +10,8 @@
 #include "common/device.h"
 #include "common/hooks.h"
 #include "common/host_memory.h"
+#include "common/omitted_tensors.h"
 #include "common/processor.h"
-#include "common/stand_ins.h"
 
 using namespace tc;
 
@@ -29,8 +29,8 @@ struct tc_model {
   char* arena;
   int64_t arena_bytes;
   // Room for one run, so that a run allocates nothing. Inputs come first, then outputs.
-  tc_tensor* tensors;  // the caller's, with stand-ins for those that it leaves out
-  StandIn* stand_ins;
+  tc_tensor* tensors;  // the caller's, with memory from `omitted` for those that it leaves out
+  OmittedTensor* omitted;
   tc_tensor* layouts;
   void** addresses;
   int64_t* byte_counts;
@@ -182,7 +182,7 @@ bool set_up(tc_model& model, const tc_create_options* given, tc_error* error) {
     return fail(error, TC_ERROR_CALLBACK, "the model has operators that run in PyTorch: set the `fallback` callback");
   }
   int tensors = info.input_count + info.output_count;
-  bool ok = allocate_zeros(model.tensors, tensors, error) && allocate_zeros(model.stand_ins, tensors, error) &&
+  bool ok = allocate_zeros(model.tensors, tensors, error) && allocate_zeros(model.omitted, tensors, error) &&
             allocate_zeros(model.layouts, tensors, error) && allocate_zeros(model.addresses, tensors, error) &&
             allocate_zeros(model.byte_counts, tensors, error) &&
             allocate_zeros(model.symbols, program.symbol_count, error) &&
@@ -229,9 +229,9 @@ void copy_layouts(const tc_tensor* layouts, int count, tc_tensor* to) {
 // Fills `model.tensors` with the whole call. Its layouts are in `model` already.
 bool complete_call(tc_model& model, const tc_tensor* inputs, int input_count, const tc_tensor* outputs,
                    int output_count, tc_error* error) {
-  auto use_stand_in = [&](int position) {
+  auto use_own_memory = [&](int position) {
     model.tensors[position] = model.layouts[position];
-    model.tensors[position].data = model.stand_ins[position].data;
+    model.tensors[position].data = model.omitted[position].data;
   };
   for (int k = 0; k < program.info.input_count; ++k) {
     if (k < required_inputs() || (is_input_given(inputs, input_count, k) && inputs[k].data)) {
@@ -239,8 +239,8 @@ bool complete_call(tc_model& model, const tc_tensor* inputs, int input_count, co
       continue;
     }
     const int64_t value = program.input_defaults[k - required_inputs()];
-    if (!reserve_input(model.device, model.stand_ins[k], model.layouts[k], value, error)) return false;
-    use_stand_in(k);
+    if (!reserve_input(model.device, model.omitted[k], model.layouts[k], value, error)) return false;
+    use_own_memory(k);
   }
   for (int k = 0; k < program.info.output_count; ++k) {
     const int position = program.info.input_count + k;
@@ -248,8 +248,8 @@ bool complete_call(tc_model& model, const tc_tensor* inputs, int input_count, co
       model.tensors[position] = outputs[k];
       continue;
     }
-    if (!reserve_output(model.device, model.stand_ins[position], model.layouts[position].bytes, error)) return false;
-    use_stand_in(position);
+    if (!reserve_output(model.device, model.omitted[position], model.layouts[position].bytes, error)) return false;
+    use_own_memory(position);
   }
   return true;
 }
@@ -372,7 +372,7 @@ void tc_model_destroy(tc_model* model) {
       wait(model->device, error);
       if (arena_grows() && model->arena) release(model->device, model->arena);
       for (int k = 0; k < program.info.input_count + program.info.output_count; ++k) {
-        release_stand_in(model->device, model->stand_ins[k]);
+        release_omitted(model->device, model->omitted[k]);
       }
       return true;
     });
@@ -381,7 +381,7 @@ void tc_model_destroy(tc_model* model) {
   release_file_bytes(model->weight_file);
   release_file_bytes(model->initial_state);
   pthread_mutex_destroy(&model->mutex);
-  for (void* data : Buffers{model->tensors, model->stand_ins, model->layouts, model->addresses, model->byte_counts,
+  for (void* data : Buffers{model->tensors, model->omitted, model->layouts, model->addresses, model->byte_counts,
                             model->symbols, model->microseconds, model->counts, model->operands, model}) {
     free(data);
   }

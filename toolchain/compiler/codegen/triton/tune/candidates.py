@@ -1,7 +1,6 @@
 """The schedules that `--tune` tries for a kernel, and the rules that any schedule must keep."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 
@@ -14,8 +13,8 @@ from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice, desc
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, power_of_two
 from toolchain.compiler.ir.loops import Kernel, Kind, Role
 
-_LIBRARY_RANKS = 3
-_FREE = {  # the fields that may differ from the heuristic's
+_LIBRARY_ALGORITHMS = 3  # how many of cuBLASLt's best proposals are tried
+_TUNABLE_FIELDS = {  # the fields that may differ from the heuristic's
     Kind.POINTWISE: ("rows", "warps"),
     Kind.REDUCTION: ("rows", "reduce", "warps"),
     Kind.ATTENTION: ("rows", "reduce", "warps", "stages"),
@@ -23,38 +22,38 @@ _FREE = {  # the fields that may differ from the heuristic's
 
 
 def candidates(kernel: Kernel, choice: Choice, rows: int, gpu: Gpu) -> list[Schedule]:
-    """`rows` is the number of `varying_rows` at which they will be timed."""
+    """Returns valid schedules other than the heuristic's. `rows` is the number of `varying_rows` to time them at."""
     own = choice.schedule
     if kernel.kind is Kind.CONTRACTION:
         tilings = tiling.alternatives(describe_product(kernel, choice.most_rows, rows), gpu)
         found = [replace(other, precision=own.precision, overlap=own.overlap) for other in tilings]
-        found += [replace(own, library=rank) for rank in range(_LIBRARY_RANKS)]
+        found += [replace(own, library=algorithm) for algorithm in range(_LIBRARY_ALGORITHMS)]
     elif kernel.kind is Kind.ATTENTION:
-        found = list(_attentions(kernel, own))
+        found = list(_attention_schedules(kernel, own))
     else:
-        found = list(_blocks(kernel, own))
+        found = list(_block_schedules(kernel, own))
     return [s for s in dict.fromkeys(found) if s != own and is_valid(kernel, replace(choice, schedule=s), own, gpu)]
 
 
-def _attentions(kernel: Kernel, own: Schedule) -> Iterator[Schedule]:
+def _attention_schedules(kernel: Kernel, own: Schedule) -> Iterator[Schedule]:
     rows, keys = (max(16, power_of_two(typical_count(kernel, role))) for role in (Role.ROW, Role.REDUCE))
     for block, step, warps in itertools.product((own.rows // 2, own.rows, 2 * own.rows), (32, 64, 128, 256), (4, 8)):
         suits = own.reduce // 2 <= step <= 2 * own.reduce and (warps == 4 or block * step >= 8192 or block == 16)
         if suits and 16 <= block <= min(rows, 128) and step <= keys:
             yield replace(own, rows=block, reduce=step, warps=warps)
-    yield replace(own, stages=5 - own.stages)
+    yield replace(own, stages=5 - own.stages)  # 2 for 3, and 3 for 2
     if own.rows < 64:
         yield replace(own, warps=own.rows // 16)
 
 
-def _blocks(kernel: Kernel, own: Schedule) -> Iterator[Schedule]:
-    if kernel.kind in _FREE and own.rows * own.reduce * own.columns >= 128:
-        for rows, warps in ((1, 2), (1, 0.5), (2, 1), (2, 2), (4, 4), (0.5, 1), (0.5, 0.5)):
-            yield replace(own, rows=int(own.rows * rows), warps=int(own.warps * warps))
+def _block_schedules(kernel: Kernel, own: Schedule) -> Iterator[Schedule]:
+    if kernel.kind in _TUNABLE_FIELDS and own.rows * own.reduce * own.columns >= 128:
+        for row_factor, warp_factor in ((1, 2), (1, 0.5), (2, 1), (2, 2), (4, 4), (0.5, 1), (0.5, 0.5)):
+            yield replace(own, rows=int(own.rows * row_factor), warps=int(own.warps * warp_factor))
 
 
 def is_valid(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -> bool:
-    """Whether the schedule computes the kernel, as the heuristic's `own` does. A tuning file may hold anything."""
+    """Checks that the schedule computes the kernel as the heuristic's `own` does. A tuning file may hold anything."""
     s = choice.schedule
     if list(map(type, astuple(s))) != list(map(type, astuple(own))):
         return False
@@ -62,24 +61,36 @@ def is_valid(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -> bool:
     if any(n != power_of_two(n, 1 << 15) for n in blocks) or s.warps > 32 or not 1 <= s.stages <= 16:
         return False
     if kernel.kind is not Kind.CONTRACTION:
-        free = _FREE.get(kernel.kind, ())
+        free = _TUNABLE_FIELDS.get(kernel.kind, ())
         least = 16 if kernel.kind is Kind.ATTENTION else 1
         return s == replace(own, **{name: getattr(s, name) for name in free}) and min(s.rows, s.reduce) >= least
-    p = describe_product(kernel, choice.most_rows, None)
-    most_tiles = replace(p, rows=int(choice.most_rows)).programs(replace(s, split=1)) if p.may_split else math.inf
+    return _is_valid_product(kernel, choice, own, gpu)
+
+
+def _is_valid_product(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -> bool:
+    s, product = choice.schedule, describe_product(kernel, choice.most_rows, None)
+    if (s.precision, s.overlap, s.depth) != (own.precision, own.overlap, 1):
+        return False
+    uses_tensor_cores, is_one_row = min(s.rows, s.columns, s.reduce) >= 16, s.rows == 1 and s.columns > 1
+    if not (uses_tensor_cores or is_one_row):
+        return False
+    if s.split != 1:
+        unsplit = replace(s, split=1)
+        if s.split < 1 or not product.may_split or product.steps(s) * s.split != product.steps(unsplit):
+            return False
+        if replace(product, rows=int(choice.most_rows)).programs(unsplit) > SPLIT_TILES:
+            return False
+    if s.held and not (product.may_hold and s.rows == s.split == 1):
+        return False
+    if product.prologue and not s.held:
+        return False
+    if s.skew != 1 and (s.skew != product.skew or s.split != 1 or s.rows == 1 or s.held or s.bulk_stores or s.flatten):
+        return False
     persistent = 0 < s.programs <= 8 * gpu.processors and s.split == 1 and not s.held
-    return all(
-        (
-            (s.precision, s.overlap, s.depth) == (own.precision, own.overlap, 1),
-            min(s.rows, s.columns, s.reduce) >= 16 or (s.rows == 1 and s.columns > 1),
-            s.split == 1
-            or (s.split > 1 and most_tiles <= SPLIT_TILES and p.steps(s) * s.split == p.steps(replace(s, split=1))),
-            p.may_hold and s.rows == s.split == 1 if s.held else not p.prologue,
-            s.skew == 1 or (s.skew == p.skew and s.split == 1 and s.rows > 1 and not s.held and not s.bulk_stores),
-            s.programs == 0 or persistent,
-            s.skew == 1 or not s.flatten,
-            not (s.bulk_loads or s.bulk_stores) or (persistent and gpu.has_tma and 1 < s.rows <= 256),
-            not s.bulk_loads or can_load_with_tma(kernel, s),
-            s.library == -1 or (0 <= s.library < 8 and library_product(kernel) is not None),
-        )
-    )
+    if s.programs != 0 and not persistent:
+        return False
+    if (s.bulk_loads or s.bulk_stores) and not (persistent and gpu.has_tma and 1 < s.rows <= 256):
+        return False
+    if s.bulk_loads and not can_load_with_tma(kernel, s):
+        return False
+    return s.library == -1 or (0 <= s.library < 8 and library_product(kernel) is not None)

@@ -21,7 +21,7 @@ _RUNTIME_CALLS = Path(__file__).with_name("runtime_calls.cpp")
 
 
 def load_runtime_calls() -> ctypes.CDLL:
-    """The library of runtime_calls.cpp, with its functions declared."""
+    """Compiles and loads runtime_calls.cpp, and declares its functions."""
     compiled = native.compile_object(_RUNTIME_CALLS.read_text(encoding="utf-8"))
     library = load_image(native.link_library([compiled]))
     signatures = {
@@ -82,7 +82,7 @@ class Launcher:
 
     @_as_build_errors()
     def kernel(self, cubin: Cubin, entry: str, grid: int, arguments: Sequence[int], start: Start) -> Queue:
-        """A launch of the cubin, as the runtime would make it. `arguments` end with the scratch memory's address."""
+        """Returns a launch of the cubin, as the runtime would make it. The last argument is the scratch memory."""
         driver, runtime, gpu = self._driver, self._runtime, self._multiprocessors
         if cubin.path not in self._modules:
             self._modules[cubin.path] = driver.get("cuModuleLoadData", cubin.path.read_bytes())
@@ -100,7 +100,7 @@ class Launcher:
         return queue
 
     def product(self, fields: tuple[int, ...], buffers: Sequence[int]) -> Queue | None:
-        """A call of cuBLASLt for the `LibraryProduct` with those fields, or None if cuBLASLt is missing or declines."""
+        """Returns a call of cuBLASLt for that `LibraryProduct`, or None if cuBLASLt is missing or declines."""
         if fields not in self._products:
             self._products[fields] = self._runtime.tc_model_prepare(_int64_array(fields))
         prepared, workspace = self._products[fields], self._workspace.data_ptr()
@@ -122,7 +122,7 @@ class Launcher:
 
     @staticmethod
     def microseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
-        """The mean time of a replay. An untimed one goes first, so that the GPU never waits for the host."""
+        """Returns the mean time of a replay. An untimed one goes first, so that the GPU never waits for the host."""
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()
         start.record()

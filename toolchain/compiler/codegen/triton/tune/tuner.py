@@ -15,7 +15,7 @@ from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
 from toolchain.compiler.codegen.triton.tune.candidates import candidates, is_valid
 from toolchain.compiler.codegen.triton.tune.launcher import Launcher, Queue
-from toolchain.compiler.codegen.triton.tune.tuning_run import Rehearsal
+from toolchain.compiler.codegen.triton.tune.tuning_run import TuningRun
 from toolchain.compiler.codegen.tuning.tuning_file import Winner, only_timer, unsuitable
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Launch, Plan
@@ -44,6 +44,7 @@ class Winners:
         return replace(self, entries={**self.entries, **found})
 
     def apply(self, kernel: Kernel, choice: Choice) -> Choice:
+        """Returns the choice with its stored winner's schedule, if it has one."""
         key = self.key(kernel, choice) if self.entries else ""
         if key not in self.entries:
             return choice
@@ -54,7 +55,7 @@ class Winners:
         raise unsuitable(key, self.entries[key])
 
 
-def check_card(gpu: Gpu) -> None:
+def check_gpu(gpu: Gpu) -> None:
     if not torch.cuda.is_available():
         raise BuildError(
             "--tune times kernels on the GPU, and PyTorch sees none here. "
@@ -67,20 +68,21 @@ def check_card(gpu: Gpu) -> None:
 def tune_plan(
     plan: Plan, sizes: SizeBindings, variants: Mapping[str, Sequence[Variant]], known: Winners, progress: Progress
 ) -> Iterator[dict[str, Winner]]:
-    """The winner for each kernel that `known` lacks, as soon as it is found."""
+    """Yields the winner for each kernel that `known` lacks, as soon as it is found."""
     with contextlib.ExitStack() as stack:
         launcher = stack.enter_context(contextlib.closing(Launcher()))
-        stage = Rehearsal(launcher, plan, sizes, known.gpu)
-        contest = Contest(stage, [stage.selected(launch, variants[launch.name]) for launch in stage.launches])
+        run = TuningRun(launcher, plan, sizes, known.gpu)
+        comparison = Comparison(run, [run.selected(launch, variants[launch.name]) for launch in run.launches])
+        # Each variant with the first launch that uses it. The last variant is timed first.
         untimed = {
             variant: launch
-            for launch, variant in reversed(list(zip(stage.launches, contest.variants)))
+            for launch, variant in reversed(list(zip(run.launches, comparison.variants)))
             if known.key(variant.kernel, variant.choice) not in known.entries
         }
         wanted = [
             (launch.name, variant.kernel, replace(variant.choice, schedule=schedule))
             for variant, launch in untimed.items()
-            for schedule in candidates(variant.kernel, variant.choice, stage.rows(launch), known.gpu)
+            for schedule in candidates(variant.kernel, variant.choice, run.rows(launch), known.gpu)
         ]
         compiled = compile_variants(wanted, known.gpu, progress, lenient=True)
         fitting = [other for other in compiled if other.cubin.shared_bytes <= known.gpu.shared_bytes]
@@ -88,56 +90,63 @@ def tune_plan(
         for done, (variant, launch) in enumerate(untimed.items()):
             progress("Timing candidates", done, len(untimed))
             same = (variant.kernel, variant.choice.most_rows)
-            if rivals := [other for other in fitting if (other.kernel, other.choice.most_rows) == same]:
-                best, time, default = contest.decide(variant, rivals)
+            if others := [other for other in fitting if (other.kernel, other.choice.most_rows) == same]:
+                best, time, default = comparison.decide(variant, others)
                 winner = Winner(asdict(best.choice.schedule), time, default, launch.name, torch.cuda.get_device_name())
                 yield {known.key(variant.kernel, variant.choice): winner}
 
 
-class Contest:
-    """A run in which each launch has the best variant found so far."""
+class Comparison:
+    """Compares variants of one kernel at a time, in a run in which all others have the best variant found so far."""
 
-    def __init__(self, stage: Rehearsal, variants: Sequence[Variant]) -> None:
-        self.stage, self.variants = stage, list(variants)
-        self.work = [self._queue(launch, variant) for launch, variant in zip(stage.launches, variants)]
+    def __init__(self, run: TuningRun, variants: Sequence[Variant]) -> None:
+        self._run, self.variants = run, list(variants)
+        self.work = [self._queue(launch, variant) for launch, variant in zip(run.launches, variants)]
 
     def _queue(self, launch: Launch, variant: Variant) -> Queue:
+        """Like the runtime, this launches the cubin where cuBLASLt is missing or declines."""
         plain = replace(variant.choice, schedule=replace(variant.choice.schedule, library=-1))
-        queue = self.stage.queue(launch, variant) or self.stage.queue(launch, replace(variant, choice=plain))
+        queue = self._run.queue(launch, variant) or self._run.queue(launch, replace(variant, choice=plain))
         if queue is None:
             raise InternalError(f"{launch.key} needs more working memory than tuning provides")
         return queue
 
     def work_with(self, old: Variant, new: Variant) -> list[Queue]:
-        places = zip(self.stage.launches, self.variants, self.work)
+        places = zip(self._run.launches, self.variants, self.work)
         return [self._queue(launch, new) if variant is old else queue for launch, variant, queue in places]
 
-    def agreeing(self, current: Variant, rivals: Sequence[Variant]) -> list[Variant]:
-        """The rivals that run here and give the current variant's results, up to the order of their sums."""
+    def agreeing(self, current: Variant, others: Sequence[Variant]) -> list[Variant]:
+        """Returns the others that run here and give the current variant's results, up to the order of their sums."""
         first = next(k for k, variant in enumerate(self.variants) if variant is current)
-        launch = self.stage.launches[first]
+        launch = self._run.launches[first]
         for earlier in self.work[:first]:
             earlier()
-        expected = self.stage.results(launch, self.work[first])
-        runnable = [(rival, queue) for rival in rivals if (queue := self.stage.queue(launch, rival))]
-        return [rival for rival, queue in runnable if all(map(_close, self.stage.results(launch, queue), expected))]
+        expected = self._run.results(launch, self.work[first])
+        runnable = [(other, queue) for other in others if (queue := self._run.queue(launch, other))]
+        return [other for other, queue in runnable if all(map(_is_close, self._run.results(launch, queue), expected))]
 
-    def decide(self, current: Variant, rivals: Sequence[Variant]) -> tuple[Variant, float, float]:
-        """Puts the fastest in `current`'s place. Returns it, with the microseconds of a run with it and before."""
-        launcher, entrants = self.stage.launcher, [current, *self.agreeing(current, rivals)]
-        graphs = [launcher.record(self.work_with(current, entrant)) for entrant in entrants]
+    def decide(self, current: Variant, others: Sequence[Variant]) -> tuple[Variant, float, float]:
+        """Puts the fastest in `current`'s place. Returns it, with the microseconds of a run with it and before.
+
+        Every variant is timed briefly. The fastest few and `current` are then timed in turns, so that a drift in the
+        GPU's clock affects them alike.
+        """
+        launcher, compared = self._run.launcher, [current, *self.agreeing(current, others)]
+        graphs = [launcher.record(self.work_with(current, variant)) for variant in compared]
         replays = max(1, round(_MEASUREMENT_MICROSECONDS / launcher.microseconds(graphs[0], 1)))
-        heats = [min(launcher.microseconds(graph, replays) for _ in range(2)) for graph in graphs]
-        finalists = [0, *sorted(range(1, len(graphs)), key=lambda k: heats[k])[:_FINALISTS]]
+        first_times = [min(launcher.microseconds(graph, replays) for _ in range(2)) for graph in graphs]
+        finalists = [0, *sorted(range(1, len(graphs)), key=first_times.__getitem__)[:_FINALISTS]]
         rounds = [[launcher.microseconds(graphs[k], replays) for k in finalists] for _ in range(_FINAL_ROUNDS)]
         times = dict(zip(finalists, map(statistics.median, zip(*rounds))))
-        best = min(times, key=lambda k: times[k] * (1 + _LEAST_GAIN * bool(k)))
-        self.work = self.work_with(current, entrants[best])
-        self.variants = [entrants[best] if variant is current else variant for variant in self.variants]
-        return entrants[best], round(times[best], 1), round(times[0], 1)
+        best = min(times, key=times.__getitem__)
+        if times[best] * (1 + _LEAST_GAIN) >= times[0]:
+            best = 0
+        self.work = self.work_with(current, compared[best])
+        self.variants = [compared[best] if variant is current else variant for variant in self.variants]
+        return compared[best], round(times[best], 1), round(times[0], 1)
 
 
-def _close(result: torch.Tensor, expected: torch.Tensor) -> bool:
+def _is_close(result: torch.Tensor, expected: torch.Tensor) -> bool:
     if not expected.is_floating_point():
         return result.equal(expected)
     ours, theirs = (tensor.nan_to_num(0, 0, 0).float() for tensor in (result, expected))

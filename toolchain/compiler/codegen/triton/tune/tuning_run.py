@@ -1,4 +1,4 @@
-"""A plan laid out on the GPU, so that any launch can be tried another way."""
+"""A plan's buffers on the GPU, on which any launch can be run with any variant of its kernel."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,30 +17,32 @@ from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Sym
 
 _WORKSPACE_BYTES, _SCRATCH_BYTES = 64 << 20, 1 << 18
-_SCRATCH_TURNS = 64  # launches that overlap must not share scratch memory
+_SCRATCH_SLOTS = 64  # launches that overlap must not share scratch memory
 
 
-class Rehearsal:
+class TuningRun:
     def __init__(self, launcher: Launcher, plan: Plan, sizes: SizeBindings, gpu: Gpu) -> None:
         self.launcher, self._example, self._gpu = launcher, sizes.example, gpu
         self.launches = staged_launches(plan, sizes)
         self._memory, self._ahead = staged_memory(plan, sizes, "cuda"), weights_ahead(plan)
         self._workspace, self._scratch, self._failure = (
             torch.zeros(size, dtype=torch.uint8, device="cuda")
-            for size in (_WORKSPACE_BYTES, _SCRATCH_TURNS * _SCRATCH_BYTES, 64)
+            for size in (_WORKSPACE_BYTES, _SCRATCH_SLOTS * _SCRATCH_BYTES, 64)
         )
 
-    def _number(self, launch: Launch, e: Sym) -> int:
-        return self._example(sym.substitute(e, {f"n{i}": size for i, size in enumerate(launch.sizes)}))
+    def _evaluate(self, launch: Launch, formula: Sym) -> int:
+        """Returns the value that a formula of the kernel's sizes has in this launch."""
+        return self._example(sym.substitute(formula, {f"n{i}": size for i, size in enumerate(launch.sizes)}))
 
     def rows(self, launch: Launch) -> int:
-        return self._number(launch, varying_rows(launch.kernel))
+        return self._evaluate(launch, varying_rows(launch.kernel))
 
     def selected(self, launch: Launch, variants: Sequence[Variant]) -> Variant:
+        """Returns the variant that the runtime would pick at the example's sizes."""
         return next((v for v in variants if self.rows(launch) <= v.choice.most_rows), variants[-1])
 
     def queue(self, launch: Launch, variant: Variant) -> Queue | None:
-        """None if the variant cannot run here."""
+        """Returns the launch with that variant, or None if the variant cannot run here."""
         buffers = [self._memory[buffer].data_ptr() for buffer in launch.buffers]
         if variant.library:
             return self.launcher.product(variant.library, buffers)
@@ -53,14 +55,14 @@ class Rehearsal:
             **dict(zip(("ahead", "ahead_bytes"), self._ahead.get(launch.handle, ()))),
         }
         rest = [named[name] for name, _ in variant.source.signature[len(buffers) :]]
-        scratch = self._scratch.data_ptr() + launch.handle % _SCRATCH_TURNS * _SCRATCH_BYTES
-        grid = self._number(launch, variant.source.grid)
+        scratch = self._scratch.data_ptr() + launch.handle % _SCRATCH_SLOTS * _SCRATCH_BYTES
+        grid = self._evaluate(launch, variant.source.grid)
         return self.launcher.kernel(
             variant.cubin, variant.entry, grid, [*buffers, *rest, scratch], variant.start(self._gpu)
         )
 
     def results(self, launch: Launch, queue: Queue) -> list[torch.Tensor]:
-        """What the launch writes, from the buffers as they are now. Elements that it leaves out read as zero."""
+        """Runs the launch on the buffers as they are now, and returns what it writes. Elements it skips are zero."""
         written = [self._memory[buffer] for buffer, is_written in p.accesses(launch) if is_written]
         for tensor in written:
             tensor.zero_()

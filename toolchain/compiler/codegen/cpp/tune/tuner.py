@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from toolchain.compiler.codegen.build import cache
 from toolchain.compiler.codegen.cpp.machines import Machine, find_machine
 from toolchain.compiler.codegen.cpp.tiles import is_convolution_3x3
-from toolchain.compiler.codegen.cpp.tuning_run import Rehearsal
+from toolchain.compiler.codegen.cpp.tune.tuning_run import TuningRun
 from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.codegen.tuning.tuning_file import Winner, only_timer, unsuitable
 from toolchain.compiler.ir.loops import Kernel, Kind
@@ -23,14 +23,14 @@ from toolchain.compiler.ir.printing import print_kernel
 from toolchain.compiler.options import Progress
 from toolchain.errors import BuildError
 
-_HEAT_ROUNDS, _FINALISTS, _FINAL_ROUNDS = 2, 2, 7
-_LEAST_GAIN = 0.01  # less than this is noise, and the driver's choice stays
-_LIMIT = 4096
+_FIRST_ROUNDS, _FINALISTS, _FINAL_ROUNDS = 2, 2, 7
+_LEAST_GAIN = 0.01  # less than this is noise, and the default stays
+_LARGEST_BLOCK = 4096
 
 
 @dataclass(frozen=True)
 class Blocking:
-    """As in library/matrix.h. A zero leaves the choice to the driver."""
+    """Mirrors the structure in library/matrix.h. A zero leaves the choice to the kernel library."""
 
     rows: int = 0
     depth: int = 0
@@ -44,11 +44,12 @@ def _key(kernel: Kernel, machine: Machine) -> str:
 
 
 def stored_blocking(kernel: Kernel, machine: Machine, winners: Mapping[str, Winner]) -> Blocking:
+    """Returns the kernel's blocking from a tuning file, or the default."""
     if not winners or (key := _key(kernel, machine)) not in winners:
         return Blocking()
     fields = winners[key].schedule
     known = isinstance(fields, dict) and fields.keys() <= asdict(Blocking()).keys()
-    if not (known and all(type(value) is int and 0 <= value <= _LIMIT for value in fields.values())):
+    if not (known and all(type(value) is int and 0 <= value <= _LARGEST_BLOCK for value in fields.values())):
         raise unsuitable(key, winners[key])
     return Blocking(**fields)
 
@@ -68,16 +69,16 @@ def _candidates(kernel: Kernel, machine: Machine) -> list[Blocking]:
     return [Blocking(rows, depth) for rows, depth in itertools.product((0, 48, 96, 288), depths)]
 
 
-def _race(
-    stage: Rehearsal, entrants: Mapping[str, Sequence[Blocking]], rounds: int, progress: Progress, title: str
+def _compare(
+    tuning_run: TuningRun, candidates: Mapping[str, Sequence[Blocking]], rounds: int, progress: Progress, title: str
 ) -> dict[str, dict[Blocking, float]]:
-    """For each kernel and entrant, the median microseconds of all the kernel's launches."""
-    times: dict[str, dict[Blocking, list[float]]] = {name: {b: [] for b in own} for name, own in entrants.items()}
-    runs = rounds * max(map(len, entrants.values()))
+    """Returns, for each kernel and candidate, the median microseconds of all the kernel's launches."""
+    times: dict[str, dict[Blocking, list[float]]] = {name: {b: [] for b in own} for name, own in candidates.items()}
+    runs = rounds * max(map(len, candidates.values()))
     for run in range(runs):
         progress(title, run, runs)
-        chosen = {name: own[run % len(own)] for name, own in entrants.items()}
-        spent = stage.run({name: (blocking.rows, blocking.depth) for name, blocking in chosen.items()})
+        chosen = {name: own[run % len(own)] for name, own in candidates.items()}
+        spent = tuning_run.run({name: (blocking.rows, blocking.depth) for name, blocking in chosen.items()})
         for name, blocking in chosen.items():
             times[name][blocking].append(spent[name])
     return {name: {b: statistics.median(seen) for b, seen in own.items()} for name, own in times.items()}
@@ -86,22 +87,24 @@ def _race(
 def tune_plan(
     plan: Plan, sizes: SizeBindings, machine: Machine, fast_math: bool, known: Mapping[str, Winner], progress: Progress
 ) -> dict[str, Winner]:
-    """The winner for each product that `known` lacks."""
+    """Returns the winner for each product that `known` lacks."""
     keys = {name: _key(kernel, machine) for name, kernel in plan.kernels.items() if kernel.kind is Kind.CONTRACTION}
     if set(keys.values()) <= known.keys():
         return {}
-    with closing(Rehearsal(plan, sizes, machine, fast_math, progress)) as stage, only_timer():
-        names = [name for name in stage.run({}) if name in keys and keys[name] not in known]
+    with closing(TuningRun(plan, sizes, machine, fast_math, progress)) as tuning_run, only_timer():
+        names = [name for name in tuning_run.run({}) if name in keys and keys[name] not in known]
         if not names:
             return {}
-        everyone = {name: _candidates(plan.kernels[name], machine) for name in names}
-        heats = _race(stage, everyone, _HEAT_ROUNDS, progress, "Timing candidates")
-        best = {name: sorted(times, key=times.__getitem__)[:_FINALISTS] for name, times in heats.items()}
+        candidates = {name: _candidates(plan.kernels[name], machine) for name in names}
+        first_times = _compare(tuning_run, candidates, _FIRST_ROUNDS, progress, "Timing candidates")
+        best = {name: sorted(times, key=times.__getitem__)[:_FINALISTS] for name, times in first_times.items()}
         finalists = {name: list(dict.fromkeys([Blocking(), *best[name]])) for name in names}
-        finals = _race(stage, finalists, _FINAL_ROUNDS, progress, "Timing finalists")
-    return {keys[name]: _winner(name, times) for name, times in finals.items()}
+        final_times = _compare(tuning_run, finalists, _FINAL_ROUNDS, progress, "Timing finalists")
+    return {keys[name]: _winner(name, times) for name, times in final_times.items()}
 
 
 def _winner(name: str, times: Mapping[Blocking, float]) -> Winner:
-    best = min(times, key=lambda blocking: times[blocking] * (1 + _LEAST_GAIN * (blocking != Blocking())))
+    best = min(times, key=times.__getitem__)
+    if times[best] * (1 + _LEAST_GAIN) >= times[Blocking()]:
+        best = Blocking()
     return Winner(asdict(best), round(times[best], 1), round(times[Blocking()], 1), name, platform.machine())
