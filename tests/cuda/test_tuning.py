@@ -12,7 +12,7 @@ import toolchain
 from tests.cuda.graphs import random
 from tests.support import assert_same, compiled, planned
 from toolchain.compiler.codegen.triton import backend
-from toolchain.compiler.codegen.triton.emit.dependent_launch import anchor, weights_ahead
+from toolchain.compiler.codegen.triton.emit.dependent_launch import first_weight, weights_ahead
 from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
 from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice, choose
@@ -53,7 +53,7 @@ def test_each_product_fetches_the_weights_of_the_next():
     first, second, third = plan.steps
     ahead = weights_ahead(plan)
     (weights,) = (buffer for buffer in second.buffers if buffer.data is not None and buffer.data.numel() == 96 * 128)
-    start = plan.offsets[first.buffers[anchor(first.kernel)]]
+    start = plan.offsets[first.buffers[first_weight(first.kernel)]]
     assert ahead[first.handle] == (plan.offsets[weights] - start, 96 * 128 * 2)
     assert ahead[third.handle] == (0, 0)
 

@@ -71,15 +71,16 @@ def unknown_input(option: str, name: str, known: Iterable[str]) -> BuildError:
     return BuildError(f"{option}: the model has no input named {name}; {hint}")
 
 
-def example_for(spec: InputSpec, old: Any) -> torch.Tensor:
+def example_for(spec: InputSpec, old: object) -> torch.Tensor:
+    """Returns a tensor that fits `spec`. Integers and masks reuse the `old` values, which the model accepts."""
     like = old if isinstance(old, torch.Tensor) else torch.empty(0)
     dtype = spec.dtype or like.dtype
-    exact = not (dtype.is_floating_point or dtype.is_complex)
-    if like.numel() and like.dim() == len(spec.shape) and (exact or "mask" in spec.name):
+    is_mask = "mask" in spec.name
+    if (dtype.is_floating_point or dtype.is_complex) and not is_mask:
+        return torch.randn(spec.shape, generator=torch.Generator().manual_seed(0)).to(like.device, dtype)
+    if like.numel() and like.dim() == len(spec.shape):
         return resized(like, spec.shape).to(dtype)
-    if exact or "mask" in spec.name:
-        return torch.full(spec.shape, int("mask" in spec.name), dtype=dtype, device=like.device)
-    return torch.randn(spec.shape, generator=torch.Generator().manual_seed(0)).to(like.device, dtype)
+    return torch.full(spec.shape, 1 if is_mask else 0, dtype=dtype, device=like.device)
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Example:
     kwargs: dict[str, Any]
 
     def leaves(self) -> dict[str, Any]:
-        """The arguments' leaves, by the names that the artifact gives them."""
+        """Returns the arguments' leaves, by the names that the artifact gives them."""
         names: list[str] = []
         for p in inspect.signature(self.module.forward).parameters.values():
             names += [f"{p.name}_{k}" for k in range(len(self.args))] if p.kind is p.VAR_POSITIONAL else [p.name]
@@ -100,13 +101,13 @@ class Example:
         paths, _ = pytree.tree_flatten_with_path(dict(zip(names, self.args)) | self.kwargs)
         return {".".join(str(key).strip("[]'.") for key in path): leaf for path, leaf in paths}
 
-    def with_leaves(self, changed: Mapping[str, Any]) -> "Example":
+    def with_leaves(self, changed: Mapping[str, object]) -> "Example":
         values = [changed.get(name, leaf) for name, leaf in self.leaves().items()]
         args, kwargs = pytree.tree_unflatten(values, pytree.tree_structure((self.args, self.kwargs)))
         return replace(self, args=args, kwargs=kwargs)
 
     def with_inputs(self, specs: Sequence[InputSpec]) -> "Example":
-        """An input that the example lacks is added, by position where it comes next."""
+        """Applies `--input`. An input that the example lacks is added, by position where it comes next."""
         leaves = self.leaves()
         example = self.with_leaves({s.name: example_for(s, leaves[s.name]) for s in specs if s.name in leaves})
         parameters = inspect.signature(self.module.forward).parameters
@@ -127,9 +128,9 @@ class Example:
         return self.with_leaves({name: x.to(dtype) for name, x in floats.items()})
 
     def with_dynamic(self, specs: Sequence[DynamicSpec]) -> tuple["Example", ShapesCollection]:
-        """Dimensions of one name get one size, inside their range."""
+        """Applies `--dynamic`. Dimensions of one name get one size, inside their range."""
         leaves = {name: x for name, x in self.leaves().items() if isinstance(x, torch.Tensor)}
-        dims: dict[str, tuple[Any, int]] = {}
+        dims: dict[str, tuple[object, int]] = {}
         chosen: dict[str, dict[int, str]] = {}
         for spec in specs:
             if spec.input not in leaves:
@@ -144,7 +145,8 @@ class Example:
                 if len(ranges) > 1:
                     raise BuildError(f"--dynamic: {spec.name} is given different ranges; one is enough")
                 lo, hi = ranges.pop() if ranges else (1, None)
-                dims[spec.name] = Dim(spec.name, min=lo, max=hi), min(max(shape[spec.dim], lo), hi or 2**62)
+                size = max(shape[spec.dim], lo)
+                dims[spec.name] = Dim(spec.name, min=lo, max=hi), size if hi is None else min(size, hi)
         shapes, changed = ShapesCollection(), {}
         for name, named in chosen.items():
             sizes = [dims[named[d]][1] if d in named else extent for d, extent in enumerate(leaves[name].shape)]

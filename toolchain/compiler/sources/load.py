@@ -21,7 +21,7 @@ from toolchain.compiler.export.examples import split_call
 from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend import signature
 from toolchain.compiler.pytorch.internals import TRACING_LOCK
-from toolchain.compiler.sources.huggingface.examples import tied
+from toolchain.compiler.sources.huggingface.examples import with_shared_dimensions
 from toolchain.compiler.sources.huggingface.load import load_pretrained
 from toolchain.compiler.sources.huggingface.wrapper import Pretrained
 from toolchain.compiler.sources.input_specs import (
@@ -71,23 +71,27 @@ def _load_saved(path: Path) -> ExportedProgram:
 
 
 def _raised(path: Path, error: BaseException) -> BuildError:
+    """Returns the error to report for an exception from the user's file, with its last line there."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())]
     place = f"{path}:{frames[-1].lineno} ({frames[-1].line})" if frames else str(path)
     return BuildError(f"{place} raised {type(error).__name__}: {error}")
 
 
 def _package(path: Path) -> list[str]:
-    """The packages around a file, outermost first. Their root goes on the path, for the file's imports of them."""
+    """Returns the packages around a file, outermost first, and puts their root on the path for its imports."""
     folders = list(itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
     if folders and str(folders[-1].parent) not in sys.path:
         sys.path.insert(0, str(folders[-1].parent))
     return [folder.name for folder in reversed(folders)]
 
 
-def _run_file(path: Path, name: str) -> Any:
-    """The file runs as an imported module would, with its own folder on the path as for a script."""
+def _run_file(path: Path, name: str) -> object:
+    """Returns the object of that name in the file, or its result if it is a function.
+
+    The file runs as an imported module would, with its own folder on the path as for a script.
+    """
     module_name = ".".join([*_package(path.resolve()), path.stem])
-    # An earlier source of that name gives way, so that what was built before does not show in the artifact.
+    # An earlier source of that name is replaced, so that what was built before does not show in the artifact.
     if module_name in sys.modules and not hasattr(sys.modules[module_name], "__tc_source__"):
         module_name += "_source"
     spec = importlib.util.spec_from_file_location(module_name, path.resolve())
@@ -114,8 +118,10 @@ def _run_file(path: Path, name: str) -> Any:
         raise _raised(path, error) from error
 
 
-def _load_file(source: str) -> Any:
-    file, _, name = source.rpartition(":") if ".py:" in source and not Path(source).exists() else (source, "", "")
+def _load_file(source: str) -> object:
+    file, name = source, ""
+    if ".py:" in source and not Path(source).exists():
+        file, _, name = source.rpartition(":")
     path = Path(file).expanduser()
     if not path.is_file():
         hub_like = "/" in source and not path.suffix.startswith((".py", ".pt")) and not source.startswith((".", "/"))
@@ -179,7 +185,8 @@ def _load(source: str, inputs: Sequence[str], dtype: str | None) -> Example | Ex
     else:
         if isinstance(found, torch.nn.Module) and not specs:
             raise BuildError(f"{source} gives a module with no example; return (module, args), or add --input")
-        example = Example(*split_call((found, ()) if isinstance(found, torch.nn.Module) else found)).with_inputs(specs)
+        call = (found, ()) if isinstance(found, torch.nn.Module) else found
+        example = Example(*split_call(call)).with_inputs(specs)
         if floats is not None:
             example.module._apply(lambda x: x.to(floats) if x.is_floating_point() else x)
     if floats is None:
@@ -189,14 +196,16 @@ def _load(source: str, inputs: Sequence[str], dtype: str | None) -> Example | Ex
 
 
 def load_model(source: str, inputs: Sequence[str] = (), dtype: str | None = None) -> Any:
-    """`(module, args, kwargs)` before any export, or the `ExportedProgram` if the source is one."""
+    """Returns `(module, args, kwargs)` before any export, or the `ExportedProgram` if the source is one."""
     found = _load(source, inputs, dtype)
     return (found.module, found.args, found.kwargs) if isinstance(found, Example) else found
 
 
 def export_example(example: Example, specs: Sequence[DynamicSpec] = ()) -> ExportedProgram:
     wrapper = example.module if isinstance(example.module, Pretrained) else None
-    example, shapes = example.with_dynamic(specs if wrapper is None else tied(example, specs))
+    if wrapper is not None:
+        specs = with_shared_dimensions(example, specs)
+    example, shapes = example.with_dynamic(specs)
     exported = export_program((example.module, example.args, example.kwargs), shapes if specs else None)
     if wrapper is not None:
         wrapper.finish_export(exported)
@@ -206,7 +215,7 @@ def export_example(example: Example, specs: Sequence[DynamicSpec] = ()) -> Expor
 def load_source(
     source: str, inputs: Sequence[str] = (), dynamic: Sequence[str] = (), dtype: str | None = None
 ) -> ExportedProgram:
-    """The program that SOURCE and the options `--input`, `--dynamic` and `--dtype` describe."""
+    """Returns the program that SOURCE and the options `--input`, `--dynamic` and `--dtype` describe."""
     specs = [DynamicSpec.parse(text) for text in dynamic]
     found = _load(source, inputs, dtype)
     if isinstance(found, Example):

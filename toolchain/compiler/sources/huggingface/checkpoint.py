@@ -25,12 +25,12 @@ class Loaded(NamedTuple):
 
 
 def load_published(repository: Repository, dtype: torch.dtype) -> Loaded:
-    """The class that config.json names. If the checkpoint lacks that class's whole head, the base model."""
+    """Loads the class that config.json names, or its base model if the checkpoint lacks that class's whole head."""
     import transformers
 
     config = _config(repository)
     if config.model_type == "timm_wrapper" and not config.architectures:
-        has_head = config.num_labels > 0
+        has_head = bool(config.num_labels)
         timm_class = transformers.TimmWrapperForImageClassification if has_head else transformers.TimmWrapperModel
         return _load(timm_class, repository, dtype)
     if not config.architectures:
@@ -54,7 +54,7 @@ def load_published(repository: Repository, dtype: torch.dtype) -> Loaded:
 
 
 def load_encoder(repository: Repository, dtype: torch.dtype) -> Loaded:
-    """The model whose hidden states sentence-transformers pools. It keeps a head that it was saved with."""
+    """Loads the model whose hidden states sentence-transformers pools. It keeps a head that it was saved with."""
     import transformers
 
     config = _config(repository)
@@ -71,7 +71,7 @@ def load_encoder(repository: Repository, dtype: torch.dtype) -> Loaded:
 
 
 def listed(names: Collection[str]) -> str:
-    """The first few of some weights' names."""
+    """Lists the first few of some weights' names."""
     first = sorted(names)[:3]
     return ", ".join(first) + (f" and {len(names) - len(first)} more" if len(names) > len(first) else "")
 
@@ -114,7 +114,7 @@ def _was_saved_with_head(repository: Repository, model_class: type[PreTrainedMod
 
 
 def _lacks_head(loaded: Loaded) -> bool:
-    """Whether the model has a head, and the checkpoint has none of its weights under any name."""
+    """Returns whether the model has a head, and the checkpoint has none of its weights under any name."""
     in_base = {id(weight) for weight in loaded.model.base_model.parameters()}
     head = {name for name, weight in loaded.model.named_parameters() if id(weight) not in in_base}
     return bool(head) and head <= loaded.missing
@@ -127,10 +127,11 @@ def _load(model_class: Any, repository: Repository, dtype: torch.dtype) -> Loade
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # or else the error would only refer to a log
-        **dict.fromkeys(_external_kernel_options(repository.settings("config.json"))),
+        **{option: None for option in _external_kernel_options(repository.settings("config.json"))},
         **repository.options,
     )
-    for name, saved, wanted in sorted(report["mismatched_keys"]):
+    if report["mismatched_keys"]:
+        name, saved, wanted = min(report["mismatched_keys"])
         raise BuildError(
             f"{repository} does not agree with its config.json: the weight {name} has shape {list(saved)}, "
             f"but a {type(model).__name__} of that configuration needs {list(wanted)}"
@@ -144,7 +145,7 @@ def _load(model_class: Any, repository: Repository, dtype: torch.dtype) -> Loade
 
 
 def _external_kernel_options(config: Settings) -> Iterator[str]:
-    """The options with which a configuration asks for kernels from another package or from the hub.
+    """Yields the options with which a configuration asks for kernels from another package or from the hub.
 
     Passing None for them selects transformers' own code, which computes the same function.
     """

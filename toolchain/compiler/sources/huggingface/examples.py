@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 _TOKENS, _DECODER_TOKENS, _PIXELS, _SAMPLES, _FRAMES = 128, 16, 224, 16000, 200
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
-_NOTHING: Mapping[str, Any] = MappingProxyType({})
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 
 def _setting(config: PreTrainedConfig, *names: str, default: Any = None) -> Any:
-    """The first of those settings that the configuration has."""
+    """Returns the first of those settings that the configuration has."""
     return next((value for name in names if (value := getattr(config, name, None)) is not None), default)
 
 
@@ -60,7 +60,7 @@ def _spectrogram_shape(config: PreTrainedConfig) -> tuple[int, ...]:
 
 
 def example_inputs(model: PreTrainedModel, preprocessing: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The inputs that the model cannot do without, and its attention mask."""
+    """Returns the inputs that the model cannot do without, and its attention mask."""
     config, accepted = model.config, inspect.signature(model.forward).parameters
     generator = torch.Generator().manual_seed(0)
     main = model.main_input_name if model.main_input_name in accepted else next(iter(accepted))
@@ -85,12 +85,12 @@ def example_inputs(model: PreTrainedModel, preprocessing: Mapping[str, Any]) -> 
 def example_of(
     model: PreTrainedModel,
     specs: Sequence[InputSpec] = (),
-    preprocessing: Mapping[str, Any] = _NOTHING,
-    from_tokenizer: Mapping[str, tuple[int, ...]] = _NOTHING,
+    preprocessing: Mapping[str, Any] = _EMPTY,
+    from_tokenizer: Mapping[str, tuple[int, ...]] = _EMPTY,
     embedding: SentenceEmbedding | None = None,
     missing: Collection[str] = (),
 ) -> Example:
-    """The wrapped model with an example call. The tokenizer's other inputs come last, unless `specs` places them."""
+    """Wraps the model, with an example call. The tokenizer's other inputs come last, unless `specs` places them."""
     usual = example_inputs(model, preprocessing)
     extra = {name: shape for name, shape in from_tokenizer.items() if name not in usual and "input_ids" in usual}
     parameters = inspect.signature(model.forward).parameters
@@ -151,8 +151,8 @@ def _add_tokenizer_inputs(
     return defaults
 
 
-def tied(example: Example, specs: Sequence[DynamicSpec]) -> list[DynamicSpec]:
-    """All inputs share their batch size, and the inputs that go with the token ids share their length."""
+def with_shared_dimensions(example: Example, specs: Sequence[DynamicSpec]) -> list[DynamicSpec]:
+    """Extends `specs`: all inputs share their batch size, and those that go with the token ids their length."""
     assert isinstance(example.module, Pretrained)
     leaves, per_token = example.leaves(), (*_PER_TOKEN, *example.module.inputs.defaults)
     specs = [replace(s, dim=s.dim % leaves[s.input].dim()) if s.input in leaves and s.dim < 0 else s for s in specs]

@@ -6,7 +6,7 @@ from toolchain.compiler.sources.huggingface.repository import Repository, Settin
 
 
 def preprocessing(repository: Repository) -> Settings:
-    """The image processor's settings, from wherever the model's release of transformers or timm keeps them."""
+    """Returns the image processor's settings, from wherever the model's release of transformers or timm keeps them."""
     combined = repository.settings("processor_config.json")
     for settings in (combined.get("image_processor"), combined.get("video_processor")):
         if isinstance(settings, dict):
@@ -20,7 +20,7 @@ def preprocessing(repository: Repository) -> Settings:
 
 
 def image_size(settings: Settings) -> tuple[int, int] | None:
-    """Height and width after the last step that sets them. Where they follow the image's own, that is a square."""
+    """Returns height and width after the last step that sets them. A step that keeps the aspect gives a square."""
     for step, key in (("do_pad", "pad_size"), ("do_center_crop", "crop_size"), ("do_resize", "size")):
         # A step that is not mentioned is on if it has a size. A `pad_size` that is a number is only a multiple.
         if settings.get(step, True) and (key != "pad_size" or isinstance(settings.get(key), Mapping)):

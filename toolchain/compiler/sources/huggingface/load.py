@@ -47,7 +47,7 @@ def _require_transformers() -> None:
 
 @contextmanager
 def _loading(repository: Repository) -> Iterator[None]:
-    """Silences transformers, whose progress bars would tear the build's own, and words its errors as the model's."""
+    """Silences transformers, whose progress bars would tear the build's own, and reports its errors as the model's."""
     from transformers.utils import logging
 
     bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()

@@ -46,11 +46,11 @@ class Repository:
 
     @property
     def options(self) -> Settings:
-        """For a `from_pretrained` of transformers. Code that comes with a model is never run."""
+        """The keywords for transformers' `from_pretrained`. Code that comes with a model is never run."""
         return {"revision": self.revision, "subfolder": self.subfolder, "trust_remote_code": False}
 
     def find(self, file: str) -> Path | None:
-        """The file on this machine, downloaded if need be, or None if the model has no such file."""
+        """Returns the file's path on this machine, downloading it if need be, or None if the model lacks it."""
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError
 
@@ -63,22 +63,23 @@ class Repository:
             return None
 
     def read_json(self, file: str) -> Any:
-        """None if the model has no such file."""
-        path = self.find(file)
+        """Returns what a JSON file holds, or None if the model has no such file."""
+        if (path := self.find(file)) is None:
+            return None
         try:
-            return path and orjson.loads(path.read_text(encoding="utf-8-sig"))
+            return orjson.loads(path.read_text(encoding="utf-8-sig"))
         except ValueError as error:
             raise BuildError(f"{self}: {PurePosixPath(self.subfolder, file)} is not valid JSON: {error}") from error
 
     def settings(self, file: str) -> Settings:
-        """The object in a JSON file. It is empty if the model has no such file."""
+        """Returns the object in a JSON file. It is empty if the model has no such file."""
         found = self.read_json(file)
         if not isinstance(found, dict | None):
             raise BuildError(f"{self}: {PurePosixPath(self.subfolder, file)} does not hold a JSON object")
         return found or {}
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """The tensors of a checkpoint that is a single file."""
+        """Returns the tensors of a checkpoint that is a single file."""
         from safetensors.torch import load_file
 
         if path := self.find("model.safetensors"):
@@ -88,7 +89,7 @@ class Repository:
         raise BuildError(f"{self} has no {PurePosixPath(self.subfolder, 'model.safetensors')}")
 
     def weight_names(self) -> list[str]:
-        """The names in the checkpoint, as they were saved."""
+        """Returns the names in the checkpoint, as they were saved."""
         from safetensors import safe_open
 
         if path := self.find("model.safetensors"):

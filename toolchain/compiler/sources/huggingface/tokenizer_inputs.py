@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
-_TRIAL_TOKENS = 16
+_PROBE_TOKENS = 16
 
 
 def tokenizer_inputs(repository: Repository) -> dict[str, tuple[int, ...]]:
-    """Each input that the tokenizer gives for every token, with the shape of one token's value."""
+    """Returns each input that the tokenizer gives for every token, with the shape of one token's value."""
     import transformers
 
     if not any(map(repository.find, _TOKENIZER_FILES)):  # transformers would make up a tokenizer
@@ -54,14 +54,14 @@ def example_value(model: PreTrainedModel, name: str, shape: tuple[int, ...]) -> 
 def find_default(
     model: PreTrainedModel, required: Mapping[str, torch.Tensor], name: str, example: torch.Tensor
 ) -> int | None:
-    """The value of that input with which the model computes what it does without the input, if there is one.
+    """Returns the value of that input that gives the same outputs as leaving it out, if there is one.
 
     BERT takes missing token types for zeros. GPT-2 adds no embedding for them at all, which is what ABSENT does.
     """
     tokens = required["input_ids"].shape
 
     def shortened(x: torch.Tensor) -> torch.Tensor:
-        return x[:1, -_TRIAL_TOKENS:] if x.shape[:2] == tokens else x[:1]
+        return x[:1, -_PROBE_TOKENS:] if x.shape[:2] == tokens else x[:1]
 
     arguments = {key: shortened(x) for key, x in required.items()}
     for default in (0, ABSENT):

@@ -26,7 +26,7 @@ ABSENT = -1
 @dataclass(frozen=True)
 class Inputs:
     names: Sequence[str]
-    defaults: Mapping[str, int] = field(default_factory=dict)  # the value that stands for leaving an input out
+    defaults: Mapping[str, int] = field(default_factory=dict)  # the value that means that an input is left out
 
 
 class Pretrained(torch.nn.Module):
@@ -55,7 +55,7 @@ class Pretrained(torch.nn.Module):
 
     def _outputs(self, given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         # A tokenizer may give an input that the model has no parameter for. The model would ignore it.
-        arguments: dict[str, Any] = {name: x for name, x in given.items() if name in self.accepted}
+        arguments: dict[str, object] = {name: x for name, x in given.items() if name in self.accepted}
         if "use_cache" in self.accepted:
             arguments["use_cache"] = False
         encoded: list[Any] = []
@@ -119,7 +119,7 @@ def _absent_as_zeros(model: torch.nn.Module, ids: torch.Tensor) -> Iterator[torc
 
 
 def _needed_nodes(graph: torch.fx.Graph) -> set[str]:
-    """The names of the nodes that an output, or a write to a tensor, depends on."""
+    """Returns the names of the nodes that an output, or a write to a tensor, depends on."""
     needed: set[str] = set()
     for node in reversed(graph.nodes):
         writes = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
@@ -129,7 +129,7 @@ def _needed_nodes(graph: torch.fx.Graph) -> set[str]:
 
 
 def _drop_wrapper_from_paths(exported: ExportedProgram) -> None:
-    """Module paths become the model's own, without the wrapper's attribute `model`."""
+    """Makes module paths the model's own, without the wrapper's attribute `model`."""
     for module in exported.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             if stack := node.meta.get("nn_module_stack"):
