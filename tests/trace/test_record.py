@@ -2,11 +2,13 @@
 
 import orjson
 import pytest
+import torch
 
 from toolchain.errors import ArtifactError, QueryError
 from toolchain.trace.profile.times import by_kernel, by_origin, launch_times
 from toolchain.trace.query.queries import answer, suggestions
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
+from toolchain.trace.record.pytorch_files import is_pytorch_file
 from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance, format_stack, headline_frame
 from toolchain.trace.record.stored import decode_record, encode_record
 
@@ -62,6 +64,16 @@ def test_json_round_trip_stores_each_frame_once():
 def test_unreadable_records_are_refused(change, message):
     with pytest.raises(ArtifactError, match=message):
         decode_record(orjson.dumps(orjson.loads(encode_record(RECORD)) | change))
+
+
+def test_pytorchs_files_are_known_here_and_on_other_machines(tmp_path):
+    lookalike = tmp_path / "backend" / "torch" / "nn.py"
+    lookalike.parent.mkdir(parents=True)
+    lookalike.touch()
+    assert is_pytorch_file(torch.distributions.normal.__file__) and not is_pytorch_file(str(lookalike))
+    for elsewhere in ("/absent/site-packages/torch/overrides.py", r"C:\src\torch\nn\modules\linear.py"):
+        assert is_pytorch_file(elsewhere)
+    assert not any(map(is_pytorch_file, ["/absent/site-packages/torchvision/ops.py", "<string>", "model.py"]))
 
 
 def test_the_headline_is_the_costliest_node_outside_pytorch():

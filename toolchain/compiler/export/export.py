@@ -21,8 +21,8 @@ from toolchain.compiler.export.state.buffer_assignments import Effects, LostStat
 from toolchain.compiler.pytorch.eager_strides import may_lack_copies
 from toolchain.compiler.pytorch.export_notes import ExportNotes
 from toolchain.compiler.pytorch.internals import TRACING_LOCK, UntestedTorchError, set_private
-from toolchain.compiler.pytorch.stacks import is_pytorchs
 from toolchain.errors import BuildError
+from toolchain.trace.record.pytorch_files import is_pytorch_file
 
 _ADVICE_FOR_PYTORCH_DEVELOPERS = r"\n\s*(?:For more information|For more details|Set TORCH|The error above)"
 
@@ -50,7 +50,9 @@ def _reason(error: Exception) -> str:
 
 def _failure_message(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if not is_pytorchs(frame.filename) and is_model_code(frame.filename, frame.name)]
+    own = [
+        frame for frame in frames if not is_pytorch_file(frame.filename) and is_model_code(frame.filename, frame.name)
+    ]
     place = f" at {own[-1].filename}:{own[-1].lineno} ({own[-1].line})" if own else ""
     return f"torch.export could not trace the model{place}: {type(error).__name__}: {_reason(error)}"
 

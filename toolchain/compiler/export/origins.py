@@ -15,7 +15,8 @@ import torch
 from torch import fx
 
 from toolchain.compiler.pytorch.module_paths import has_slice
-from toolchain.compiler.pytorch.stacks import is_pytorchs, parse_stack
+from toolchain.compiler.pytorch.stacks import parse_stack
+from toolchain.trace.record.pytorch_files import is_pytorch_file
 
 _COMPILER_FOLDER = str(Path(__file__).parents[1])
 _LAYERS_FOLDER = str(Path(torch.nn.modules.__file__).parent)
@@ -25,7 +26,7 @@ _GENERATED_FILE = "<eval_with_key>"  # the file name of the code that FX generat
 @lru_cache(maxsize=4096)  # asked for every frame of every operator
 def is_model_code(file: str, function: str) -> bool:
     """Whether a frame says something about the model. Of PyTorch's own frames, only its layers' `forward` does."""
-    if is_pytorchs(file):
+    if is_pytorch_file(file):
         return file.startswith(_LAYERS_FOLDER) and function == "forward"
     return not file.startswith((_GENERATED_FILE, "<string>", _COMPILER_FOLDER)) and not file.endswith("contextlib.py")
 

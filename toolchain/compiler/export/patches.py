@@ -29,7 +29,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from toolchain.compiler.export import meta_overrides
 from toolchain.compiler.export.origins import OriginFinder
 from toolchain.compiler.pytorch.internals import TRACING_LOCK, UntestedTorchError, private
-from toolchain.compiler.pytorch.stacks import is_pytorchs
+from toolchain.trace.record.pytorch_files import is_pytorch_file
 
 Patch = contextlib.AbstractContextManager[None]
 aten = torch.ops.aten
@@ -141,7 +141,7 @@ def reported_branches(report: Callable[[torch.SymBool, FrameType], None]) -> Pat
         frame = _caller()
         if frame.f_code is torch.SymInt.__bool__.__code__ and frame.f_back is not None:  # as in `if n - 1`
             frame = frame.f_back
-        if not is_pytorchs(frame.f_code.co_filename):
+        if not is_pytorch_file(frame.f_code.co_filename):
             report(condition, frame)
         return MethodType(decide, condition)
 
@@ -210,10 +210,10 @@ def traced_data_attribute() -> Patch:
     original: Any = torch._C.TensorBase.data
 
     def get_data(x: Tensor) -> Tensor:
-        return original.__get__(x) if is_pytorchs(_caller().f_code.co_filename) else x.detach()
+        return original.__get__(x) if is_pytorch_file(_caller().f_code.co_filename) else x.detach()
 
     def set_data(x: Tensor, value: Tensor) -> None:
-        if is_pytorchs(_caller().f_code.co_filename):
+        if is_pytorch_file(_caller().f_code.co_filename):
             original.__set__(x, value)
         elif _memory(x) != _memory(value):
             raise RuntimeError("export does not record an assignment to .data; write in place, with copy_")

@@ -7,8 +7,9 @@ from torch import fx
 from torch.utils._dtype_abbrs import dtype_abbrs
 
 from toolchain.compiler.pytorch.module_paths import recorded_module
-from toolchain.compiler.pytorch.stacks import is_pytorchs, parse_stack
+from toolchain.compiler.pytorch.stacks import parse_stack
 from toolchain.trace.record.origins import Frame, PreGradNode
+from toolchain.trace.record.pytorch_files import is_pytorch_file
 
 
 def _stack(node: fx.Node) -> tuple[Frame, ...]:
@@ -43,7 +44,7 @@ def pre_grad_node(node: fx.Node, name: str, parent: PreGradNode | None) -> PreGr
 
 
 def place(node: PreGradNode) -> str:
-    outside: list[Frame] = [frame for frame in node.stack if not is_pytorchs(frame.file)] or list(node.stack)
+    outside: list[Frame] = [frame for frame in node.stack if not is_pytorch_file(frame.file)] or list(node.stack)
     if not outside:
         return f"a call of {node.op} for which export recorded no line"
     return f"{outside[-1].file}:{outside[-1].line} in {outside[-1].function}: {outside[-1].text}"

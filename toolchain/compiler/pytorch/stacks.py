@@ -1,19 +1,12 @@
-"""Reads the Python stacks that export records, and tells PyTorch's own frames from the model's."""
+"""Reads the Python stacks that export records."""
 
 import linecache
-import os
 import re
 from functools import lru_cache
-
-import torch
 
 from toolchain.trace.record.origins import Frame
 
 _FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<function>[^\n]*)(?:\n {4}(?P<text>[^\n]*))?')
-
-
-def is_pytorchs(file: str) -> bool:
-    return file.startswith(os.path.dirname(torch.__file__) + os.sep)
 
 
 @lru_cache(maxsize=4096)

@@ -12,8 +12,8 @@ from functools import cached_property
 
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record.pass_history import Rewrite
+from toolchain.trace.record.pytorch_files import is_pytorch_file
 
-_PYTORCH_FILE = re.compile(r"-packages/torch/|(^|/)torch/(_\w+|nn|fx|export|utils|amp|ao|autograd|functional)[/.]|^<")
 _HEAVY_POST_GRAD = ("matmul", "conv", "attention")
 _HEAVY_PRE_GRAD = re.compile(r"linear|mm\b|matmul|mv\b|dot|conv|attention|einsum|lstm|gru|rnn")
 
@@ -44,13 +44,14 @@ class LaunchRecord:
         return [node for node, _ in self.costs]
 
 
-def is_pytorch_file(file: str) -> bool:
-    return bool(_PYTORCH_FILE.search(file.replace("\\", "/")))
+def is_user_file(file: str) -> bool:
+    """Returns False for PyTorch's files, and for generated code such as `<string>`, which has no source to show."""
+    return not (file.startswith("<") or is_pytorch_file(file))
 
 
 def headline_frame(stack: Sequence[Frame]) -> Frame | None:
     """Returns the innermost frame outside PyTorch, or the innermost of all for a model made of stock modules."""
-    outside = (frame for frame in reversed(stack) if not is_pytorch_file(frame.file))
+    outside = (frame for frame in reversed(stack) if is_user_file(frame.file))
     return next(outside, stack[-1] if stack else None)
 
 

@@ -10,9 +10,9 @@ import linecache
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from toolchain.compiler.pytorch.stacks import is_pytorchs
 from toolchain.errors import UnsupportedError
 from toolchain.trace.record.origins import Frame, PreGradNode
+from toolchain.trace.record.pytorch_files import is_pytorch_file
 
 _CONVERSIONS = ("to", "type", "type_as", "detach", "contiguous", "clone", "float", "double", "half", "bfloat16", "cuda")
 
@@ -69,7 +69,7 @@ def refuse_lost_state(nodes: Sequence[PreGradNode], unchanged: Collection[str]) 
         if node.module in owners:  # its `forward` is the last on the stack, and what follows are helpers
             start = max((k for k, frame in enumerate(node.stack) if frame.function == "forward"), default=0)
             for frame in node.stack[start:]:
-                if not is_pytorchs(frame.file):
+                if not is_pytorch_file(frame.file):
                     frames[node.module, frame.file].add(frame)
     for (module, file), found in frames.items():
         names = {path.rpartition(".")[2] for path in unchanged if path.rpartition(".")[0] == module}

@@ -14,12 +14,12 @@ from toolchain.compiler.frontend.core.symbols import SizeEnv
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.pytorch.internals import private
 from toolchain.compiler.pytorch.size_ranges import shape_env_of
-from toolchain.compiler.pytorch.stacks import is_pytorchs
+from toolchain.trace.record.pytorch_files import is_pytorch_file
 
 
 def _is_incidental(condition: Any, frame: Any) -> bool:
     """Shape rules have short cuts for empty, broadcast and contiguous tensors. The general way suits those too."""
-    if not isinstance(frame, FrameSummary) or not is_pytorchs(frame.filename):
+    if not isinstance(frame, FrameSummary) or not is_pytorch_file(frame.filename):
         return False
     about_layout = "_prims_common" in frame.filename and re.search("contiguous|dense|stride|perm", frame.name)
     return isinstance(condition, sympy.Ne) or rules_out_one(condition) or bool(about_layout)
