@@ -10,6 +10,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _DimHint, _tree_map_with_path
 from torch.utils import _pytree as pytree
 
+from toolchain.compiler.closeness import compare
 from toolchain.compiler.export.containers import exportable
 from toolchain.errors import BuildError
 
@@ -105,10 +106,5 @@ def same_result(ours: object, theirs: object) -> bool:
     """Whether two runs of one model gave the same value, up to rounding."""
     if not isinstance(ours, torch.Tensor) or not isinstance(theirs, torch.Tensor):
         return not isinstance(ours, torch.Tensor) and not isinstance(theirs, torch.Tensor) and bool(ours == theirs)
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-        return False
-    if not (theirs.is_floating_point() or theirs.is_complex()) or not theirs.numel():
-        return torch.equal(ours, theirs)
     tolerance = 1e-4 if theirs.element_size() > 2 else 2e-2
-    typical = float(theirs.abs().nan_to_num(0, 0, 0).median())
-    return torch.allclose(ours, theirs, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+    return compare(ours, theirs, tolerance, per_element=True).passed

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
+from toolchain.compiler.closeness import compare
 from toolchain.compiler.codegen.build import cache
 from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_variants
@@ -147,8 +148,6 @@ class Comparison:
 
 
 def _is_close(result: torch.Tensor, expected: torch.Tensor) -> bool:
-    if not expected.is_floating_point():
-        return result.equal(expected)
-    ours, theirs = (tensor.nan_to_num(0, 0, 0).float() for tensor in (result, expected))
-    limit = 2 * max(torch.finfo(expected.dtype).eps, 1e-4)
-    return result.isfinite().equal(expected.isfinite()) and bool((ours - theirs).norm() <= limit * theirs.norm())
+    is_rounded = expected.is_floating_point() and bool(expected.any())  # zeros and integers must be exact
+    tolerance = 2 * max(torch.finfo(expected.dtype).eps, 1e-4) if is_rounded else 0.0
+    return compare(result, expected, tolerance).passed
