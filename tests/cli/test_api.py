@@ -5,6 +5,7 @@ import json
 import runpy
 import subprocess
 import sys
+import zipfile
 
 import click
 import msgspec
@@ -14,6 +15,7 @@ import torch
 import toolchain
 from tests.schemas import validate
 from toolchain.cli.main import main
+from toolchain.compiler.pipeline import STAGES
 
 # Options that only shape the printed text, and those that Python spells another way.
 PRESENTATION = {"json", "markdown", "verbose", "quiet", "top", "memory", "run profile", "diff by", "diff all"}
@@ -40,6 +42,16 @@ def test_results_have_the_fields_of_the_json_documents(tc, net, edited):
     assert as_json(failed) == tc.json("check", net, "--max-launches", 1, "--max-size", "1GiB", status=1)
     assert not failed.passed and toolchain.check(net, max_launches=60).passed
     assert "self.second(" in toolchain.provenance(net, "2").launches[0].line.text
+
+
+def test_pass_descriptions_come_from_the_pipeline_through_the_record(net):
+    described = {stage.name: stage.description for stage in STAGES}
+    rewrites = [one for node in toolchain.provenance(net, "pre:*").nodes for one in node.history]
+    assert "pack_weights" in {one.name for one in rewrites}
+    assert all(one.meaning == described[one.name] for one in rewrites if one.name != "decompose")
+    with zipfile.ZipFile(net) as archive:
+        stored = json.loads(archive.read("provenance.json"))["pass_descriptions"]
+    assert stored["pack_weights"] == described["pack_weights"]
 
 
 def test_a_profile_serves_the_other_tools_without_a_file(net, tmp_path):

@@ -12,9 +12,10 @@ from toolchain.compiler.ir.printing import print_graph
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.passes.history import History
 from toolchain.compiler.passes.weights import is_plain_view
+from toolchain.compiler.pipeline import STAGES
 from toolchain.errors import InternalError
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
-from toolchain.trace.record.pass_history import Rewrite
+from toolchain.trace.record.pass_history import DECOMPOSE, DECOMPOSE_DESCRIPTION, Rewrite
 from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance, headline_frame
 from toolchain.trace.record.source_paths import relative_path
 
@@ -61,12 +62,18 @@ def record_provenance(
         post_grad_text=print_graph(graph, names),
         launches=tuple(_launch_record(site, nodes, post_grad, final) for site in sites),
         history=_rewrites(history, pre_grad) if history else None,
+        pass_descriptions=_pass_descriptions() if history else {},
     )
     return _split_recomputed(record)
 
 
 def _rewrites(history: History, names: Iterable[str]) -> dict[str, tuple[Rewrite, ...]]:
     return {name: tuple(history.rewrites[name]) for name in names if name in history.rewrites}
+
+
+def _pass_descriptions() -> dict[str, str]:
+    """The record carries these, so that reading it needs no compiler and outlives a change to the pipeline."""
+    return {DECOMPOSE: DECOMPOSE_DESCRIPTION} | {stage.name: stage.description for stage in STAGES if stage.description}
 
 
 def _fail_on(problems: Sequence[str]) -> None:

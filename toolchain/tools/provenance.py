@@ -20,7 +20,6 @@ from toolchain.trace.query.queries import Answer, ConsumerIndex, QueryKind, answ
 from toolchain.trace.record.json_io import Key, Quantity
 from toolchain.trace.record.launch import LaunchSummary
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
-from toolchain.trace.record.pass_history import PASS_MEANINGS
 from toolchain.trace.record.record import LaunchRecord, Provenance, format_stack, headline_frame
 
 
@@ -187,10 +186,10 @@ def _node(record: Provenance, consumers: ConsumerIndex, node: PreGradNode) -> Tr
     keys, post_grad = keys_of(record, node.name), record.pre_to_post.get(node.name, [])
     history = None
     if record.history is not None:
-        history = [
-            PassRewrite(one.name, PASS_MEANINGS.get(one.name, "rewritten"), one.removed, one.added, one.partners)
-            for one in record.history.get(node.name, ())
-        ]
+        history = []
+        for rewrite in record.history.get(node.name, ()):
+            meaning = record.pass_descriptions.get(rewrite.name, "rewritten")
+            history.append(PassRewrite(rewrite.name, meaning, rewrite.removed, rewrite.added, rewrite.partners))
     return TracedNode(
         name=node.name,
         op=node.op,

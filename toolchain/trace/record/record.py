@@ -7,7 +7,7 @@ a model (queries, profiles, reports, the tlparse files) is derived from it.
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
@@ -75,6 +75,7 @@ class Provenance:
     post_grad_text: str
     launches: tuple[LaunchRecord, ...]  # in run order, which in a tc build is handle order
     history: Mapping[str, tuple[Rewrite, ...]] | None = None  # by pre-grad node; None below provenance level 2
+    pass_descriptions: Mapping[str, str] = field(default_factory=dict)  # what each pass in `history` does, by name
 
     def launch(self, handle: int) -> LaunchRecord:
         return self.launches[handle - 1]

@@ -1,8 +1,11 @@
 """provenance.json: the record as an artifact and its trace folder store it."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from toolchain.errors import ArtifactError
+from toolchain.trace.record import first_release
 from toolchain.trace.record.json_io import Count, Handle, NewerVersionError, decode_versioned, encode
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record.pass_history import Rewrite
@@ -43,6 +46,7 @@ class _StoredRecord(msgspec.Struct, omit_defaults=True):
     post_grad_graph: str
     launches: list[_StoredLaunch]
     history: dict[str, tuple[Rewrite, ...]] | None = None
+    pass_descriptions: dict[str, str] | None = None
 
 
 def encode_record(record: Provenance) -> bytes:
@@ -65,6 +69,7 @@ def encode_record(record: Provenance) -> bytes:
         post_grad_graph=record.post_grad_text,
         launches=[_StoredLaunch(one.name, one.handle, dict(one.costs), one.refusals) for one in record.launches],
         history=None if record.history is None else dict(record.history),
+        pass_descriptions=dict(record.pass_descriptions) or None,
     )
     return encode(stored)
 
@@ -87,6 +92,9 @@ def decode_record(text: bytes) -> Provenance:
 
 def _expand(stored: _StoredRecord) -> Provenance:
     stacks = [tuple(stored.frames[position] for position in stack) for stack in stored.stacks]
+    descriptions: Mapping[str, str] = stored.pass_descriptions or {}
+    if stored.history and not descriptions:
+        descriptions = first_release.PASS_DESCRIPTIONS
     return Provenance(
         pre_grad={
             node.name: PreGradNode(
@@ -102,4 +110,5 @@ def _expand(stored: _StoredRecord) -> Provenance:
             LaunchRecord(one.name, one.handle, tuple(one.costs.items()), one.refusals) for one in stored.launches
         ),
         history=stored.history,
+        pass_descriptions=descriptions,
     )
