@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import toolchain
+from toolchain.compiler.sources.huggingface import checkpoint
 from toolchain.compiler.sources.huggingface.images import image_size
 from toolchain.compiler.sources.huggingface.repository import Repository
 from toolchain.compiler.sources.load import load_model, load_source
@@ -184,6 +186,15 @@ def test_a_head_is_never_dropped_for_want_of_its_name(tmp_path, kind):
     configure(tmp_path, architectures=["MyOwnModel"])
     with pytest.raises(BuildError, match="is a MyOwnModel, which transformers"):
         eager(tmp_path)
+
+
+@pytest.mark.parametrize(("labels", "kind"), [(1000, "TimmWrapperForImageClassification"), (0, "TimmWrapperModel")])
+def test_a_timm_model_keeps_its_head_though_it_names_no_class(monkeypatch, labels, kind):
+    """The configuration is made up and nothing is loaded, since both would need the timm package."""
+    config = SimpleNamespace(model_type="timm_wrapper", architectures=None, num_labels=labels)
+    monkeypatch.setattr(checkpoint, "_config", lambda repository: config)
+    monkeypatch.setattr(checkpoint, "_load", lambda model_class, repository, dtype: model_class.__name__)
+    assert checkpoint.load_published(Repository("timm/any"), torch.float32) == kind
 
 
 def test_a_base_model_needs_no_name_and_gets_no_kernel_from_elsewhere(tmp_path):

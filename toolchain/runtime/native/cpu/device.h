@@ -1,4 +1,4 @@
-// The CPU's side of the wrapper: see device.h.
+// The CPU's side of the wrapper: see common/device.h.
 #pragma once
 #include "common/program.h"
 #include "cpu/kernel.h"
