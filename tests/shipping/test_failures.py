@@ -120,7 +120,7 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_export(tmp_path)
     (tmp_path / "m.trace").write_text("notes")
     with pytest.raises(toolchain.BuildError, match=r"m\.trace is a file, not a folder"):
         toolchain.build("no model at all", tmp_path / "m.tc")
-    with pytest.raises(toolchain.BuildError, match="expected"):
+    with pytest.raises(toolchain.BuildError, match="does not exist"):
         toolchain.build("no model at all", tmp_path / "new" / "folders" / "m.tc")
     assert os.listdir(tmp_path) == ["m.trace"]
 
