@@ -15,7 +15,7 @@ from tests.runtime.handmade import accumulator, shifter
 from toolchain.artifact import limits
 from toolchain.artifact.reader import Artifact
 from toolchain.artifact.writer import ArtifactWriter
-from toolchain.errors import ArtifactError, BuildError
+from toolchain.errors import ArtifactError, BuildError, ToolchainError
 from toolchain.runtime.model import load
 from toolchain.trace.record.json_io import encode
 
@@ -152,6 +152,17 @@ def test_links_repeats_and_pipes_are_refused(built, tmp_path):
 
 def nested(depth):
     return {"kind": "list", "items": [nested(depth - 1)]} if depth else {"kind": "tensor", "index": 0}
+
+
+def test_keys_may_be_of_a_subclass_but_must_be_utf8(tmp_path):
+    def keyed(key):
+        return shifter(tmp_path / "m.tc", torch.ones(1), result={"kind": "dict", "keys": [key], "items": [nested(0)]})
+
+    for key in (np.str_("a"), type("Id", (int,), {})(3), np.float64(1.5)):
+        with Artifact(keyed(key)) as artifact:
+            assert artifact.manifest.result["keys"] == [key]
+    with pytest.raises(ToolchainError, match="not UTF-8"):
+        keyed("\udcff")
 
 
 def test_the_limits(built, tmp_path):

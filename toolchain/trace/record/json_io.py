@@ -71,8 +71,22 @@ def decode_versioned(text: bytes | str, kind: type[T], version_field: str, newes
 
 
 def encode(document: object) -> bytes:
-    return msgspec.json.encode(document)
+    try:
+        return msgspec.json.encode(document, enc_hook=_as_builtin)
+    except UnicodeEncodeError as error:
+        raise ToolchainError(f"JSON cannot hold the name {error.object!a}, which is not UTF-8: rename it") from error
 
 
 def encode_indented(document: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(document), indent=2)
+    return msgspec.json.format(encode(document), indent=2)
+
+
+def _as_builtin(value: object) -> str | int | float:
+    """Converts an instance of a subclass, which msgspec refuses. A model's keys and names may be `numpy.str_`."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float):
+        return float(value)
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}")
