@@ -9,7 +9,7 @@ from toolchain.trace.profile.times import by_kernel, by_origin, launch_times
 from toolchain.trace.query.queries import answer, suggestions
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record.pytorch_files import is_pytorch_file
-from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance, format_stack, headline_frame
+from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance, format_stack, user_frame
 from toolchain.trace.record.stored import decode_record, encode_record
 
 TOP = Frame("/src/net/model.py", 10, "forward", "x = block(x)")
@@ -76,14 +76,14 @@ def test_pytorchs_files_are_known_here_and_on_other_machines(tmp_path):
     assert not any(map(is_pytorch_file, ["/absent/site-packages/torchvision/ops.py", "<string>", "model.py"]))
 
 
-def test_the_headline_is_the_costliest_node_outside_pytorch():
+def test_a_launchs_line_is_that_of_its_costliest_node_outside_pytorch():
     first, _, copy = RECORD.launches
     assert RECORD.line(first) == DENSE
     assert RECORD.modules(first) == ["blocks.1.dense", "blocks.1"]
     assert (RECORD.line(copy), RECORD.modules(copy)) == (None, [])
-    assert headline_frame((STOCK,)) == STOCK
+    assert user_frame((STOCK,)) == STOCK
     mine = Frame("/home/me/torch/model.py", 1, "forward", "")
-    assert headline_frame((TOP, mine, STOCK)) == mine
+    assert user_frame((TOP, mine, STOCK)) == mine
 
 
 def test_stacks_have_pytorchs_form():

@@ -10,7 +10,7 @@ from torch import nn
 from toolchain.artifact.reader import Artifact
 from toolchain.trace.query.queries import answer, keys_of
 from toolchain.trace.record.origins import Fate
-from toolchain.trace.record.record import headline_frame
+from toolchain.trace.record.record import user_frame
 
 
 def nodes_of(record, op):
@@ -27,7 +27,7 @@ def assert_products_are_named(path, record):
     assert {keys[0] for keys in owners} == contractions
     for launch in record.launches:
         if launch.key in contractions:
-            assert record.headline(launch) in products
+            assert record.costliest_node(launch) in products
 
 
 def test_transformer_products(sample):
@@ -79,7 +79,7 @@ def test_an_operator_in_a_helper_resolves_to_the_helper(sample):
     roots = nodes_of(record, "rsqrt")
     assert len(roots) == 5
     for node in roots:
-        frame = headline_frame(node.stack)
+        frame = user_frame(node.stack)
         assert frame.function == "rms_norm"
         assert "torch.rsqrt" in frame.text
         assert linecache.getline(frame.file, frame.line).strip() == frame.text

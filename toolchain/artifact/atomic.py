@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all. Whoever has an old one open keeps it."""
+"""Files that appear whole or not at all. A process that has the old file open keeps reading that."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""What a reader refuses at once, so that no file can make it slow or run it out of memory."""
+"""The limits beyond which a reader refuses a file, so that none can make it slow or run it out of memory."""
 
 DIRECTORY_BYTES = 8 << 20  # the zip's table of contents
 MANIFEST_BYTES = 32 << 20  # manifest.json and checksums.json, each

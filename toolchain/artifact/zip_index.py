@@ -46,7 +46,7 @@ class ArtifactFile(io.FileIO):
             raise self.foreign("it is not a regular file")
 
     def read(self, size: int | None = -1, /) -> bytes:
-        """Only `zipfile` calls this. It takes the table of contents in one read, before it parses any of it."""
+        """Refuses an oversized table of contents. Only `zipfile` calls this, and it takes the table in one read."""
         if size is not None and size > limits.DIRECTORY_BYTES:
             raise self.oversized("table of contents", size, limits.DIRECTORY_BYTES)
         return super().read(size)
@@ -96,7 +96,7 @@ def list_members(file: ArtifactFile) -> dict[str, Member]:
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether the name stays inside a folder that it is joined to, on any system."""
+    """Returns whether the name stays inside a folder that it is joined to, on any system."""
     return name.isprintable() and not {"\\", ":"} & set(name) and not {"", ".", ".."} & set(name.split("/"))
 
 

@@ -17,8 +17,19 @@ from toolchain.tools.arguments import describe_os_error
 from toolchain.version import VERSION
 
 COMMANDS = (
-    *("build", "run", "provenance", "inspect", "verify", "diff", "check", "report", "trace"),
-    *("ops", "cache", "doctor", "completion"),
+    "build",
+    "run",
+    "provenance",
+    "inspect",
+    "verify",
+    "diff",
+    "check",
+    "report",
+    "trace",
+    "ops",
+    "cache",
+    "doctor",
+    "completion",
 )
 
 
@@ -50,13 +61,14 @@ class _Program(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> object:
+        def show_warning(message: Warning | str, *args: object, **kwargs: object) -> None:
+            _print_message("warning", "yellow", str(message), ctx)
+
         if os.environ.get("NO_COLOR"):
             ctx.color = False
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *place, **more: _print_message(
-                    "warning", "yellow", str(message), ctx
-                )
+                warnings.showwarning = show_warning
                 return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise  # click ends the program in the usual way for each

@@ -14,7 +14,9 @@ from enum import StrEnum
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
 
 from toolchain.compiler.codegen.build import cache, native
 from toolchain.compiler.codegen.build.processors import available_processors
@@ -26,28 +28,30 @@ from toolchain.runtime.cuda_driver import OLDEST_DRIVER, Driver
 from toolchain.version import TESTED_TORCH, TESTED_TRITON, VERSION
 
 _OLDEST_TORCH = min(TESTED_TORCH)
-_LITTLE_SPACE = 256 << 20
+_LEAST_FREE_BYTES = 256 << 20
 
 
 class Status(StrEnum):
     OK = "ok"
-    ABSENT = "absent"  # and optional
+    ABSENT = "absent"  # optional, and not installed
     WARNING = "warning"
     PROBLEM = "problem"
 
 
-class Finding(NamedTuple):
+class MachineCheck(msgspec.Struct, frozen=True):
+    """What was found about one part of the machine, and what to do about it."""
+
     name: str
     status: Status
     detail: str
-    advice: str = ""
+    advice: str  # empty if there is nothing to do
 
 
-def diagnose() -> list[Finding]:
+def diagnose() -> list[MachineCheck]:
     torch = _torch()
     for_builds = [_compiler(), _cache()]
     if torch.status is Status.ABSENT:  # a light installation builds nothing
-        for_builds = [f._replace(status=Status.ABSENT) if f.status is Status.PROBLEM else f for f in for_builds]
+        for_builds = [replace(one, status=Status.ABSENT) if one.status is Status.PROBLEM else one for one in for_builds]
     return [
         _program(),
         torch,
@@ -60,55 +64,57 @@ def diagnose() -> list[Finding]:
     ]
 
 
-def _program() -> Finding:
+def _program() -> MachineCheck:
     detail = f"{VERSION} on Python {platform.python_version()}, in {Path(__file__).parents[1]}"
     first = shutil.which("tc")
     if first and Path(first).parent.name == "sbin":
         advice = f"`tc` on the PATH is {first}, which is iproute2's. Run `{sys.executable} -m toolchain` instead."
-        return Finding("tc", Status.WARNING, detail, advice)
-    return Finding("tc", Status.OK, detail)
+        return MachineCheck("tc", Status.WARNING, detail, advice)
+    return MachineCheck("tc", Status.OK, detail, "")
 
 
-def _torch() -> Finding:
+def _torch() -> MachineCheck:
     if find_spec("torch") is None:
-        return Finding("torch", Status.ABSENT, "not installed: tc runs and inspects", "To build: pip install torch")
+        return MachineCheck(
+            "torch", Status.ABSENT, "not installed: tc runs and inspects", "To build: pip install torch"
+        )
     try:
         version = str(importlib.import_module("torch").__version__)
     except Exception as error:
-        return Finding("torch", Status.PROBLEM, "cannot be imported", f"{type(error).__name__}: {error}")
+        return MachineCheck("torch", Status.PROBLEM, "cannot be imported", f"{type(error).__name__}: {error}")
     if _release(version) < _OLDEST_TORCH:
         advice = "tc needs a newer one: pip install 'torch>={}.{}'".format(*_OLDEST_TORCH)
-        return Finding("torch", Status.PROBLEM, version, advice)
-    return _against_tested("torch", version, TESTED_TORCH)
+        return MachineCheck("torch", Status.PROBLEM, version, advice)
+    return _compare_with_tested("torch", version, TESTED_TORCH)
 
 
-def _compiler() -> Finding:
+def _compiler() -> MachineCheck:
     try:
         native.check_compiler()
     except BuildError as error:
-        return Finding("compiler", Status.PROBLEM, "no working C++ compiler", str(error))
+        return MachineCheck("compiler", Status.PROBLEM, "no working C++ compiler", str(error))
     command = native.find_compiler()
-    said = subprocess.run([*command, "--version"], capture_output=True, encoding="utf-8", errors="replace").stdout
-    return Finding("compiler", Status.OK, f"{shlex.join(command)}: " + said.partition("\n")[0])
+    banner = subprocess.run([*command, "--version"], capture_output=True, encoding="utf-8", errors="replace").stdout
+    return MachineCheck("compiler", Status.OK, f"{shlex.join(command)}: " + banner.partition("\n")[0], "")
 
 
-def _cache() -> Finding:
+def _cache() -> MachineCheck:
     try:
         folder = cache.cache_folder()
     except BuildError as error:
-        return Finding("cache", Status.PROBLEM, "no folder", str(error))
+        return MachineCheck("cache", Status.PROBLEM, "no folder", str(error))
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     advice = "Set TC_CACHE_DIR to another folder."
     try:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
-        return Finding("cache", Status.PROBLEM, f"{folder} cannot be written: {error.strerror}", advice)
-    if (free := shutil.disk_usage(existing).free) < _LITTLE_SPACE:
-        return Finding("cache", Status.WARNING, f"{folder} has only {free >> 20} MiB free", advice)
-    return Finding("cache", Status.OK, str(folder))
+        return MachineCheck("cache", Status.PROBLEM, f"{folder} cannot be written: {error.strerror}", advice)
+    if (free := shutil.disk_usage(existing).free) < _LEAST_FREE_BYTES:
+        return MachineCheck("cache", Status.WARNING, f"{folder} has only {free >> 20} MiB free", advice)
+    return MachineCheck("cache", Status.OK, str(folder), "")
 
 
-def _processor() -> Finding:
+def _processor() -> MachineCheck:
     try:
         model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(errors="replace"), re.MULTILINE)
     except OSError:
@@ -116,72 +122,76 @@ def _processor() -> Finding:
     arch = find_machine(None).name
     detail = f"{model[1] if model else platform.machine()}: --arch {arch}, threads: {available_processors()}"
     if arch == "generic":
-        return Finding("processor", Status.WARNING, detail, "Models run several times slower without AVX2 or NEON.")
-    return Finding("processor", Status.OK, detail)
+        return MachineCheck(
+            "processor", Status.WARNING, detail, "Models run several times slower without AVX2 or NEON."
+        )
+    return MachineCheck("processor", Status.OK, detail, "")
 
 
-def _gpus() -> list[Finding]:
+def _gpus() -> list[MachineCheck]:
     """Asks the driver, as an artifact does. PyTorch may be a CPU build on a machine whose GPU tc can use."""
     try:
         driver = Driver()
     except RunError:
         advice = "`tc build --device cuda --arch sm_90` builds for a GPU without one."
-        return [Finding("gpu", Status.ABSENT, "no NVIDIA driver", advice)]
+        return [MachineCheck("gpu", Status.ABSENT, "no NVIDIA driver", advice)]
     try:
         driver.call("cuInit", 0)
         found = [_gpu(driver, index) for index in range(driver.get("cuDeviceGetCount"))]
     except RunError as error:
-        return [Finding("gpu", Status.ABSENT, f"the NVIDIA driver finds no GPU ({error})")]
-    return found or [Finding("gpu", Status.ABSENT, "the NVIDIA driver finds no GPU")]
+        return [MachineCheck("gpu", Status.ABSENT, f"the NVIDIA driver finds no GPU ({error})", "")]
+    return found or [MachineCheck("gpu", Status.ABSENT, "the NVIDIA driver finds no GPU", "")]
 
 
-def _gpu(driver: Driver, index: int) -> Finding:
+def _gpu(driver: Driver, index: int) -> MachineCheck:
     name, gpu, release = f"gpu {index}", driver.get("cuDeviceGet", index), driver.release()
     capability = driver.capability(gpu)
     try:
         find_gpu(f"sm_{capability}")
     except BuildError as error:
-        return Finding(name, Status.WARNING, f"{driver.name(gpu)}: driver for CUDA {release}", str(error))
+        return MachineCheck(name, Status.WARNING, f"{driver.name(gpu)}: driver for CUDA {release}", str(error))
     detail = f"{driver.name(gpu)}: --arch sm_{capability}, driver for CUDA {release}"
     if release < OLDEST_DRIVER:
-        return Finding(name, Status.WARNING, detail, f"Every artifact needs a driver for {OLDEST_DRIVER.described()}.")
+        return MachineCheck(
+            name, Status.WARNING, detail, f"Every artifact needs a driver for {OLDEST_DRIVER.described()}."
+        )
     if find_spec("triton") is None:
-        return Finding(name, Status.OK, detail)
+        return MachineCheck(name, Status.OK, detail, "")
     try:
         ptxas = ptxas_version(capability)
     except (ImportError, RuntimeError) as error:
-        return Finding(name, Status.WARNING, detail, f"Triton's ptxas does not work: {error}")
+        return MachineCheck(name, Status.WARNING, detail, f"Triton's ptxas does not work: {error}")
     if release < needed_driver(ptxas):
         advice = (
             f"Triton builds for this GPU with ptxas {ptxas}, whose code needs a driver for "
             f"{needed_driver(ptxas).described()}. Upgrade the driver, or install an older Triton."
         )
-        return Finding(name, Status.WARNING, detail, advice)
-    return Finding(name, Status.OK, detail)
+        return MachineCheck(name, Status.WARNING, detail, advice)
+    return MachineCheck(name, Status.OK, detail, "")
 
 
-def _triton() -> Finding:
+def _triton() -> MachineCheck:
     found = _library("triton", "builds for CUDA")
-    return _against_tested("triton", found.detail, TESTED_TRITON) if found.status is Status.OK else found
+    return _compare_with_tested("triton", found.detail, TESTED_TRITON) if found.status is Status.OK else found
 
 
-def _against_tested(name: str, version: str, tested: Sequence[tuple[int, int]]) -> Finding:
+def _compare_with_tested(name: str, version: str, tested: Sequence[tuple[int, int]]) -> MachineCheck:
     if _release(version) <= max(tested):
-        return Finding(name, Status.OK, version)
+        return MachineCheck(name, Status.OK, version, "")
     releases = ", ".join(f"{major}.{minor}" for major, minor in tested)
     advice = f"This is newer than the releases that tc was tested with ({releases}). Check builds with `tc verify`."
-    return Finding(name, Status.WARNING, version, advice)
+    return MachineCheck(name, Status.WARNING, version, advice)
 
 
 def _release(version: str) -> tuple[int, ...]:
-    """The major and minor numbers."""
+    """Returns the major and minor numbers of a version."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _library(name: str, purpose: str) -> Finding:
+def _library(name: str, purpose: str) -> MachineCheck:
     for distribution in (name, f"pytorch-{name}"):
         try:
-            return Finding(name, Status.OK, metadata.version(distribution))
+            return MachineCheck(name, Status.OK, metadata.version(distribution), "")
         except metadata.PackageNotFoundError:
             continue
-    return Finding(name, Status.ABSENT, "not installed", f"For {purpose}: pip install {name}")
+    return MachineCheck(name, Status.ABSENT, "not installed", f"For {purpose}: pip install {name}")

@@ -1,4 +1,4 @@
-"""Joins the exported program, the tensor graph and the plan into a provenance record, and proves that it is exact."""
+"""Joins the exported program, the tensor graph and the plan into a provenance record, and checks that it is exact."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ from toolchain.compiler.pipeline import STAGES
 from toolchain.errors import InternalError
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record.pass_history import DECOMPOSE, DECOMPOSE_DESCRIPTION, Rewrite
-from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance, headline_frame
+from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance, user_frame
 from toolchain.trace.record.source_paths import relative_path
 
 # A pre-grad node may become several post-grad nodes. Its fate is the first of theirs in this order.
@@ -24,14 +24,15 @@ _PRECEDENCE = (Fate.COMPUTED, Fate.SIZE, Fate.CHECK, Fate.VIEW, Fate.FOLDED, Fat
 
 
 def with_relative_paths(program: Program, root: Path | None) -> Program:
+    """Returns the program with the source paths of its stacks made relative to `root`, if there is one."""
     if root is None:
         return program
 
     @cache
-    def moved(frame: Frame) -> Frame:
+    def relative(frame: Frame) -> Frame:
         return replace(frame, file=relative_path(frame.file, root))
 
-    nodes = (replace(node, stack=tuple(map(moved, node.stack))) for node in program.pre_grad)
+    nodes = (replace(node, stack=tuple(map(relative, node.stack))) for node in program.pre_grad)
     return replace(program, pre_grad=tuple(nodes))
 
 
@@ -43,14 +44,17 @@ def record_provenance(
     plan: Plan,
     history: History | None = None,
 ) -> Provenance:
-    """`fates` holds those that the front end and the passes have settled; the rest follow from `graph`."""
+    """Returns the record, or raises an InternalError if a node is unaccounted for.
+
+    `fates` holds those that the front end and the passes decided. The others follow from `graph`.
+    """
     pre_grad = {node.name: node for node in program.pre_grad}
     nodes = {names[node]: node for node in graph.walk()}
     sites = plan.sites()
-    _fail_on(_holes_in_plan(nodes, sites, plan.elided) + _unknown_origins(program.pre_grad, nodes))
+    _fail_on(_plan_problems(nodes, sites, plan.elided) + _unknown_origins(program.pre_grad, nodes))
 
     launched = {name for site in sites for name, _ in site.costs}
-    final = _settle_fates(pre_grad, nodes, launched, {**program.fates, **fates})
+    final = _final_fates(pre_grad, nodes, launched, {**program.fates, **fates})
     _fail_on([f"pre-grad node {name} ({node.op}) has no fate" for name, node in pre_grad.items() if name not in final])
 
     post_grad = {name: PostGradNode(name, _kind(node), _own_origins(node, final)) for name, node in nodes.items()}
@@ -72,7 +76,7 @@ def _rewrites(history: History, names: Iterable[str]) -> dict[str, tuple[Rewrite
 
 
 def _pass_descriptions() -> dict[str, str]:
-    """The record carries these, so that reading it needs no compiler and outlives a change to the pipeline."""
+    """Returns what each pass does. The record stores this, so that reading it needs no compiler."""
     return {DECOMPOSE: DECOMPOSE_DESCRIPTION} | {stage.name: stage.description for stage in STAGES if stage.description}
 
 
@@ -82,7 +86,7 @@ def _fail_on(problems: Sequence[str]) -> None:
         raise InternalError("\n  ".join(["provenance is not exact:", *problems[:10], *more]))
 
 
-def _holes_in_plan(
+def _plan_problems(
     nodes: Mapping[str, ir.Node], sites: Sequence[Launch | Callback], elided: frozenset[str]
 ) -> list[str]:
     problems = []
@@ -133,31 +137,38 @@ def _node_fate(node: ir.Node) -> Fate:
     return Fate.SIZE if isinstance(node.op, ir.ReadSize) else Fate.COMPUTED
 
 
-def _settle_fates(
-    pre_grad: Mapping[str, PreGradNode], nodes: Mapping[str, ir.Node], launched: set[str], settled: Mapping[str, Fate]
+def _final_fates(
+    pre_grad: Mapping[str, PreGradNode], nodes: Mapping[str, ir.Node], launched: set[str], decided: Mapping[str, Fate]
 ) -> dict[str, Fate]:
-    """What survives in the graph outranks what a pass said, since a pass may have removed only a part of a node."""
+    """Returns the fate of each pre-grad node.
+
+    What is left of a node in the graph overrides what a pass decided, since the pass may have removed only a part.
+    """
     parts: dict[str, set[Fate]] = defaultdict(set)
     for name, node in nodes.items():
         fate = _node_fate(node)
         if fate is Fate.COMPUTED and name not in launched and not node.subgraphs:
             fate = Fate.DEAD  # it has no elements, or none that is read
         for position, origin in enumerate(node.origins):
-            earlier = (pre_grad[other].op for other in node.origins[:position])
-            if settled.get(origin) is not Fate.MERGED or pre_grad[origin].op not in earlier:
+            earlier_operators = (pre_grad[other].op for other in node.origins[:position])
+            is_duplicate = decided.get(origin) is Fate.MERGED and pre_grad[origin].op in earlier_operators
+            if not is_duplicate:
                 parts[origin].add(fate)
 
-    fates = dict(settled)
+    fates = dict(decided)
     for name, found in parts.items():
         if Fate.CHECK in found and "assert" in pre_grad[name].op:
-            fates[name] = Fate.CHECK  # and not the cast of its condition
-        elif settled.get(name) is not Fate.MERGED or Fate.COMPUTED in found:
+            fates[name] = Fate.CHECK  # though it may also compute a cast of its condition
+        elif decided.get(name) is not Fate.MERGED or Fate.COMPUTED in found:
             fates[name] = min(found, key=_PRECEDENCE.index)
     return fates
 
 
 def _own_origins(node: ir.Node, fates: Mapping[str, Fate]) -> tuple[str, ...]:
-    """A view stands for views alone where it can: not for the layer that ends in it, nor for its twins elsewhere."""
+    """Returns a node's origins. A view leaves out those that are computed or merged, unless it has no others.
+
+    Otherwise a launch that reads through the view would list the layer that ends in it, and equal views elsewhere.
+    """
     origins = tuple(dict.fromkeys(node.origins))
     if is_plain_view(node):
         return tuple(name for name in origins if fates[name] not in (Fate.COMPUTED, Fate.MERGED)) or origins
@@ -170,21 +181,25 @@ def _launch_record(
     post_grad: Mapping[str, PostGradNode],
     fates: Mapping[str, Fate],
 ) -> LaunchRecord:
-    """Reading or writing through a reshape inside another launch's node is not computing that node."""
+    """Returns a launch's nodes with their costs.
+
+    A view that is part of a pre-grad node which another launch computes is left out, since this launch only reads or
+    writes through it.
+    """
     costs: dict[str, int] = defaultdict(int)
     for name, cost in site.costs:
         costs[name] += cost
-    moves = {name for name in costs if is_plain_view(nodes[name]) and getattr(nodes[name].op, "mask", 1) == 1}
-    if any(cost for name, cost in costs.items() if name not in moves):
-        costs.update(dict.fromkeys(moves, 0))  # the store would have happened in any layout
-    views = {name for name, cost in costs.items() if post_grad[name].op == "view" and not cost}
-    own = {origin for name in costs if name not in views for origin in post_grad[name].origins}
-    foreign = {
+    plain_views = {name for name in costs if is_plain_view(nodes[name]) and getattr(nodes[name].op, "mask", 1) == 1}
+    if any(cost for name, cost in costs.items() if name not in plain_views):
+        costs.update(dict.fromkeys(plain_views, 0))  # the store would have happened in any layout
+    free_views = {name for name, cost in costs.items() if post_grad[name].op == "view" and not cost}
+    own = {origin for name in costs if name not in free_views for origin in post_grad[name].origins}
+    of_other_launches = {
         name
-        for name in views
+        for name in free_views
         if any(fates[origin] is Fate.COMPUTED and origin not in own for origin in post_grad[name].origins)
     }
-    kept = [(name, cost) for name, cost in costs.items() if name not in foreign] or list(costs.items())
+    kept = [(name, cost) for name, cost in costs.items() if name not in of_other_launches] or list(costs.items())
     return LaunchRecord(site.name, site.handle, tuple(kept), site.refusals if isinstance(site, Launch) else ())
 
 
@@ -231,11 +246,11 @@ def _split_recomputed(record: Provenance) -> Provenance:
 
 
 def _print_pre_grad(program: Program) -> str:
-    """One line per node, under a comment with its source line wherever that changes."""
+    """Returns the graph as text: a line for each node, with a comment wherever the source line changes."""
     lines = [_one_line(f"# inputs: {', '.join(port.name for port in program.signature.inputs)}")]
     previous = None
     for node in program.pre_grad:
-        frame = headline_frame(node.stack)
+        frame = user_frame(node.stack)
         if frame and (frame, node.module) != previous:
             module = f" ({node.module})" if node.module else ""
             lines += ["", _one_line(f"# {frame.file}:{frame.line} in {frame.function}{module}: {frame.text}")]

@@ -109,7 +109,7 @@ def build(
 
 @contextmanager
 def needing_torch(task: str) -> Iterator[None]:
-    """Surrounds imports that the light install cannot make."""
+    """Surrounds imports that need PyTorch, and raises a BuildError if it is not installed."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -156,7 +156,7 @@ def _texts(name: str, value: object) -> list[str]:
 
 
 def _check_output(source: str, output: Path) -> None:
-    """A slip such as `-o model.pt2` must not destroy a file. A damaged `.tc` file is what a rebuild repairs."""
+    """Refuses an output such as `model.pt2`, which would destroy a file. Any `.tc` file may be replaced."""
     if not output.is_file():
         return
     if any(os.path.exists(file) and output.samefile(file) for file in (source, source.rpartition(":")[0])):

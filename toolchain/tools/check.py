@@ -138,7 +138,7 @@ def _check_integrity(path: Path) -> tuple[list[Check], dict[str, int]]:
 
 
 def _attempt(name: str, test: Callable[[Artifact], str], artifact: Artifact) -> Check:
-    """`test` returns what it found to be in order, or raises an ArtifactError."""
+    """Runs one check. `test` returns what it found to be in order, or raises an ArtifactError."""
     try:
         return Check(name, True, test(artifact))
     except ArtifactError as error:

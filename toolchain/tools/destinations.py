@@ -9,7 +9,7 @@ from toolchain.errors import OptionError
 
 
 def check_destinations(written: Mapping[str, Path | None], read: Mapping[str, Path | None]) -> None:
-    """Both maps are keyed by what each file is, in words: "the artifact"."""
+    """Raises an OptionError on a clash. Both maps are keyed by what each file is, such as "the artifact"."""
     taken = {role: path for role, path in read.items() if path}
     for role, path in written.items():
         if path is None:

@@ -14,12 +14,12 @@ from toolchain.trace import units
 from toolchain.trace.inductor.summary import ForeignInspection
 from toolchain.trace.query.diff import (
     BuildComparison,
+    ComparedTimes,
     FusionChange,
     LaunchChange,
     LineChange,
     ModuleChange,
     Pair,
-    Timings,
 )
 from toolchain.trace.record.json_io import Count
 
@@ -91,7 +91,7 @@ def diff(
         timings = time = None
         if profiles:
             old_times, new_times = times_of(profiles[0], old_build.launches), times_of(profiles[1], new_build.launches)
-            timings = Timings(old_times, new_times, fraction)
+            timings = ComparedTimes(old_times, new_times, fraction)
             time = TimeChange(Pair(old_times.latency_us, new_times.latency_us), timings.totals)
         comparison = BuildComparison(old_build, new_build, timings)
         launches = list(comparison.launches())

@@ -2,14 +2,7 @@
 
 import msgspec
 
-from toolchain.compiler.diagnosis import Status, diagnose
-
-
-class MachineCheck(msgspec.Struct, frozen=True):
-    name: str
-    status: Status
-    detail: str
-    advice: str
+from toolchain.compiler.diagnosis import MachineCheck, Status, diagnose
 
 
 class DoctorResult(msgspec.Struct, frozen=True):
@@ -18,5 +11,5 @@ class DoctorResult(msgspec.Struct, frozen=True):
 
 
 def doctor() -> DoctorResult:
-    checks = [MachineCheck(one.name, one.status, one.detail, one.advice) for one in diagnose()]
+    checks = diagnose()
     return DoctorResult(all(one.status is not Status.PROBLEM for one in checks), checks)

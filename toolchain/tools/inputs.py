@@ -30,7 +30,7 @@ def load_inputs(artifact: Artifact, inputs: InputsArgument | None) -> dict[str, 
 
 
 def copies(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A model may write to its inputs, so a call that must leave them alone is made on copies."""
+    """Returns copies, for a call that must leave the inputs alone although the model may write to them."""
     return {name: np.array(array) for name, array in inputs.items()}
 
 

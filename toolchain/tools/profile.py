@@ -242,7 +242,7 @@ def _ceilings(model: Model, work: Sequence[Work], touched_bytes: int) -> Profile
 
 
 def _most_to_gain(launches: Sequence[ProfiledLaunch]) -> list[Gain]:
-    """Launches that share code gain together, so a kernel is listed once, under its launch with the most to gain."""
+    """Returns the kernels with the most to gain. Launches that share code gain together, so each is listed once."""
     by_name: dict[str, dict[str, float]] = defaultdict(dict)
     for launch in sorted(launches, key=lambda launch: -(launch.gain_us or 0)):
         if launch.gain_us:

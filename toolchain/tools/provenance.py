@@ -20,7 +20,7 @@ from toolchain.trace.query.queries import Answer, ConsumerIndex, QueryKind, answ
 from toolchain.trace.record.json_io import Key, Quantity
 from toolchain.trace.record.launch import LaunchSummary
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
-from toolchain.trace.record.record import LaunchRecord, Provenance, format_stack, headline_frame
+from toolchain.trace.record.record import LaunchRecord, Provenance, format_stack, user_frame
 
 
 class TracedLaunch(LaunchSummary, frozen=True):
@@ -195,7 +195,7 @@ def _node(record: Provenance, consumers: ConsumerIndex, node: PreGradNode) -> Tr
         op=node.op,
         fate=record.fates[node.name],
         module=node.module,
-        line=headline_frame(node.stack),
+        line=user_frame(node.stack),
         stack_trace=format_stack(node.stack),
         post_grad_nodes=post_grad,
         launches=keys,

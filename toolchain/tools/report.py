@@ -70,10 +70,10 @@ def report(
             kernels={kernel.name: artifact.kernel_source(kernel.name) or "" for kernel in manifest.kernels},
             wrapper=artifact.wrapper_source() or "",
         )
-    weights = timed.times if timed else {launch.key: launch.flops for launch in manifest.launches}
+    costs = timed.times if timed else {launch.key: launch.flops for launch in manifest.launches}
     title = os.fsencode(artifact_path.name).decode(errors="replace")
     with replacing(page) as file:
-        file.write(render_report(title, page_data(overview, record, launches, weights, roots)).encode())
+        file.write(render_report(title, page_data(overview, record, launches, costs, roots)).encode())
     return page
 
 

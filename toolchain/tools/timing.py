@@ -24,7 +24,7 @@ class Samples:
 
 
 def sample(bench: Bench, device: str, profile: bool, runs: int | None) -> Samples:
-    """`runs` is the number of timed runs, or None for enough to give a steady median."""
+    """Warms the model up and times it, `runs` times or, if that is None, until the median is steady."""
     samples = Samples()
     totals: list[float] = []  # of each profiled run
 
@@ -38,8 +38,13 @@ def sample(bench: Bench, device: str, profile: bool, runs: int | None) -> Sample
         totals.append(sum(samples.profiles_us[-1].values()))
 
     def both() -> None:
-        for step in (plain, profiled) if len(totals) % 2 else (profiled, plain):
-            step()
+        """Swaps the order each time, so that neither kind of run always follows the other."""
+        if len(totals) % 2:
+            plain()
+            profiled()
+        else:
+            profiled()
+            plain()
 
     deadline = time.perf_counter() + _WARM_UP_SECONDS
     bench.time()

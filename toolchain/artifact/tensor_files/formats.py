@@ -51,8 +51,9 @@ class RawTensor(NamedTuple):
 def write_tensors(
     path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray], bfloat16: Container[str] = ()
 ) -> None:
-    """The suffix picks the format. An .npz file has no bfloat16, so that is widened to float32, which is exact.
+    """Writes arrays to an .npz or a .safetensors file, as the suffix says.
 
+    An .npz file has no bfloat16, so that is widened to float32, which is exact.
     `bfloat16` names the arrays that are of that type even if float32 stands in for it.
     """
     suffix = Path(path).suffix.lower()
@@ -74,7 +75,7 @@ def write_tensors(
 
 
 def encode_safetensors(tensors: Mapping[str, RawTensor]) -> Iterator[bytes | memoryview]:
-    """The pieces of a file. The widest types come first in the data, so that every tensor is aligned."""
+    """Yields the pieces of a file. The widest types come first in the data, so that every tensor is aligned."""
     order = sorted(tensors, key=lambda name: -ITEM_BYTES[tensors[name].dtype])
     spans, end = {}, 0
     for name in order:
@@ -114,13 +115,13 @@ def decode_safetensors(data: bytearray, origin: str) -> dict[str, np.ndarray]:
 
 
 def decode_npy(data: bytearray, origin: str) -> np.ndarray:
-    with _numpy_damage(origin):
+    with _reporting_damage(origin):
         return _numeric(np.lib.format.read_array(io.BytesIO(data)), "its array", origin)
 
 
 def decode_npz(data: bytearray, origin: str) -> dict[str, np.ndarray]:
     arrays = {}
-    with _numpy_damage(origin), zipfile.ZipFile(io.BytesIO(data)) as archive:
+    with _reporting_damage(origin), zipfile.ZipFile(io.BytesIO(data)) as archive:
         for member in archive.namelist():
             if not member.endswith(".npy"):
                 raise TensorFileError(f"{origin} is a zip but not an .npz file: it holds {member!r}")
@@ -132,7 +133,7 @@ def decode_npz(data: bytearray, origin: str) -> dict[str, np.ndarray]:
 
 
 @contextmanager
-def _numpy_damage(origin: str) -> Iterator[None]:
+def _reporting_damage(origin: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about a garbled header, which NumPy parses as Python
@@ -144,7 +145,9 @@ def _numpy_damage(origin: str) -> Iterator[None]:
 
 def _numeric(array: np.ndarray, member: str, origin: str) -> np.ndarray:
     if array.dtype.name not in ITEM_BYTES:
-        advice = ". NumPy's files cannot hold bfloat16: save float32, or use .safetensors" * (array.dtype.kind == "V")
+        advice = ""
+        if array.dtype.kind == "V":  # what NumPy saves for a type that it does not know
+            advice = ". NumPy's files cannot hold bfloat16: save float32, or use .safetensors"
         raise TensorFileError(f"{origin}: {member} has the dtype {array.dtype}, which tc does not support{advice}")
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 

@@ -8,7 +8,6 @@ import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from toolchain.artifact import dtypes
 from toolchain.artifact.elements import ITEM_BYTES
@@ -18,10 +17,10 @@ from toolchain.errors import TensorFileError
 _OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 
 
-def read_value(path: str | os.PathLike[str]) -> Any:
-    """An array, or dicts, lists and tuples of arrays and plain values. The contents tell the format, not the suffix.
+def read_value(path: str | os.PathLike[str]) -> object:
+    """Returns an array, or dicts, lists and tuples of arrays and plain values.
 
-    Reading runs nothing that the file holds.
+    The contents tell the format, not the suffix. Reading runs nothing that the file holds.
     """
     try:
         data, origin = bytearray(Path(path).read_bytes()), str(path)
@@ -38,10 +37,10 @@ def read_value(path: str | os.PathLike[str]) -> Any:
     return _decode_json(data, origin)
 
 
-def _decode_json(data: bytearray, origin: str) -> Any:
-    """Python's own parser, since it takes the NaN and Infinity that Python writes, and every Unicode encoding."""
+def _decode_json(data: bytearray, origin: str) -> object:
+    """Uses Python's own parser, which takes the NaN and Infinity that Python writes, and every Unicode encoding."""
 
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
         found = {}
         for key, value in pairs:
             if key in found:
@@ -75,7 +74,7 @@ def _is_from_torch(data: bytearray) -> bool:
         return False
 
 
-def _decode_torch(data: bytearray, origin: str) -> Any:
+def _decode_torch(data: bytearray, origin: str) -> object:
     try:
         import torch
     except ImportError:
@@ -90,7 +89,7 @@ def _decode_torch(data: bytearray, origin: str) -> Any:
                     raise zipfile.BadZipFile(f"{bad} does not match its checksum")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _without_torch(torch.load(io.BytesIO(data), "cpu", weights_only=True), torch, origin)
+            return _without_torch(torch.load(io.BytesIO(data), "cpu", weights_only=True), origin)
     except TensorFileError:
         raise
     except Exception as error:  # an unpickler can raise anything
@@ -102,11 +101,14 @@ def _decode_torch(data: bytearray, origin: str) -> Any:
         raise TensorFileError(f"cannot read {origin}: it is damaged, or not a file of tensors ({reason})") from error
 
 
-def _without_torch(value: Any, torch: Any, origin: str) -> Any:
+def _without_torch(value: object, origin: str) -> object:
+    """Returns the value with NumPy arrays in place of its tensors."""
+    import torch
+
     if isinstance(value, Mapping):
-        return {key: _without_torch(item, torch, origin) for key, item in value.items()}
+        return {key: _without_torch(item, origin) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return tuple(_without_torch(item, torch, origin) for item in value)
+        return tuple(_without_torch(item, origin) for item in value)
     if not isinstance(value, torch.Tensor):
         return value
     name = str(value.dtype).removeprefix("torch.")

@@ -236,6 +236,6 @@ def _shortened(items: Sequence[_Item], everything: bool) -> tuple[Sequence[_Item
 
 
 def _lacks(result: DiffResult) -> list[tuple[str, str]]:
-    """A build that lacks only the pass history is not listed, since that plays no part in a comparison."""
+    """Returns what each build lacks, unless that is only the pass history, which a comparison does not use."""
     lacking = {result.old: result.lacks.old, result.new: result.lacks.new}
     return [(path, "; ".join(lacks)) for path, lacks in lacking.items() if set(lacks) - {"pass history"}]

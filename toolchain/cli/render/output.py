@@ -75,7 +75,7 @@ class Printer:
                 self.line(line)
 
     def table(self, columns: Sequence[Column], rows: Sequence[Sequence[str]], indent: str = "") -> None:
-        """Columns with nothing in them are left out."""
+        """Prints a table that fits the terminal. Columns with nothing in them are left out."""
         rows = [[without_controls(text).replace("\n", " ").replace("\t", " ") for text in row] for row in rows]
         widths, wrapped = _fit_columns(columns, rows, self._table_width - len(indent))
         margin = len(indent) + _GAP

@@ -22,7 +22,7 @@ def print_timing(timing: Timing, written: Sequence[str]) -> None:
 
 
 def print_profile(profile: Profile, written: Sequence[str], top: int | None, with_memory: bool) -> None:
-    """`top` limits the rows of each table. The table of memory takes the place of the launches, but not of groups."""
+    """Prints up to `top` rows of each table. The table of memory replaces that of launches, but not of groups."""
     out = Printer()
     with_times = profile.by is not None or not with_memory
     if with_times:
@@ -90,7 +90,7 @@ def _print_slowest_first(
     rows: Sequence[tuple[ProfiledLaunch | TimeGroup, list[str]]],
     top: int | None,
 ) -> None:
-    """Each row is what was timed, with its cells after time and share. Rows beyond `top` are summed into one."""
+    """Prints each entry's time and share, and then its cells. Rows beyond `top` are summed into one."""
 
     def time_cells(entries: Sequence[ProfiledLaunch | TimeGroup]) -> list[str]:
         return [units.duration(sum(one.time_us for one in entries)), f"{sum(one.share for one in entries):.1%}"]

@@ -9,7 +9,7 @@ from toolchain.tools.provenance import Explanation, PassRewrite, ProvenanceResul
 from toolchain.trace import units
 from toolchain.trace.record.origins import FATE_MEANINGS, Fate, Frame, PreGradNode
 from toolchain.trace.record.pass_history import DECOMPOSE
-from toolchain.trace.record.record import LaunchRecord, Provenance, headline_frame
+from toolchain.trace.record.record import LaunchRecord, Provenance, user_frame
 
 _MOST_IN_FULL = 2
 _MOST_UNDER_SOURCE = 24
@@ -77,8 +77,8 @@ def _print_matches(out: Printer, explanation: Explanation, everything: bool) -> 
 
 
 def _print_launch(out: Printer, record: Provenance, recorded: LaunchRecord, launch: TracedLaunch, is_tc: bool) -> None:
-    """Only tc's own builds have module paths and costs."""
-    costliest = record.headline(recorded)
+    """Prints one launch in full. Only tc's own builds have module paths and costs."""
+    costliest = record.costliest_node(recorded)
     same_code = [str(other.handle) for other in record.launches if other.name == launch.name and other is not recorded]
     work = launch.kind
     if launch.flops is not None and launch.bytes is not None:
@@ -115,7 +115,7 @@ def _print_pre_grad(out: Printer, record: Provenance, launch: LaunchRecord, has_
     rows = []
     for node in record.origins(launch):
         share = shares.get(node.name, record.fates[node.name].value) if has_costs else ""
-        rows.append([share, node.name, node.op, units.location(headline_frame(node.stack))])
+        rows.append([share, node.name, node.op, units.location(user_frame(node.stack))])
     out.table([Column("", right=True), *_NODE_COLUMNS], rows, "  ")
     if not rows:
         reason = ": the launch copies a tensor that the model returns or stores unchanged" if has_costs else ""

@@ -40,7 +40,10 @@ class Blame:
 def blame(
     model: Model, eager: Eager, record: Provenance | None, runs: Sequence[TrialRun], tolerance: float
 ) -> Blame | None:
-    """Searches the last of `runs`, which failed or gave NaN. State takes the other runs too, and a fresh `eager`."""
+    """Searches the last of `runs`, which failed or gave NaN.
+
+    For a model with state the earlier runs are replayed too, so `eager` must be in its initial state.
+    """
     manifest, table, run = model.manifest, model.artifact.buffer_table(), runs[-1]
     if table is None:
         raise ArtifactError(f"{model.artifact.path} was built by an earlier tc: build it again")
@@ -57,7 +60,10 @@ def blame(
 
     ports = {port.name: ("output", k) for k, port in enumerate(manifest.outputs)}
     ports |= {port.name + MUTATED: ("input", k) for k, port in enumerate(manifest.inputs)}
-    bad = [output for output in run.trial.outputs if (not output.passed if has_failed else output.nans)]
+    if has_failed:
+        bad = [output for output in run.trial.outputs if not output.passed]
+    else:
+        bad = [output for output in run.trial.outputs if output.nans]
     ends = {write: output for output in bad if (write := replay.last_write(*ports[output.name]))}
     if not has_failed or (not expected and any(output.nans for output in bad)):
         return _first_nan(ends, run)

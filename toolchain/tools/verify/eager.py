@@ -48,14 +48,15 @@ def load_eager(source: Source, manifest: Manifest, example: Mapping[str, np.ndar
         return _from_source(os.fspath(source), manifest, example, dtype)
     if dtype is not None:
         raise OptionError("dtype goes with a SOURCE such as 'model.py'. Convert a module yourself, as for its build")
-    eager = _describe(source if isinstance(source, torch.export.ExportedProgram) else split_call(source), True)
+    model = source if isinstance(source, torch.export.ExportedProgram) else split_call(source)
+    eager = _describe(model, has_own_inputs=True)
     if manifest.state_bytes:  # calls advance the state, and the caller's module must keep its own
         return replace(eager, module=copy.deepcopy(eager.module))
     return eager
 
 
 def _from_source(source: str, manifest: Manifest, example: Mapping[str, np.ndarray], dtype: str | None) -> Eager:
-    """The build's `--input` and `--dtype` are not recorded, so they are worked out from the artifact's signature."""
+    """Loads a SOURCE. The build's `--input` and `--dtype` are not recorded, so the signature stands in for them."""
 
     def load(inputs: Sequence[str], as_dtype: str | None) -> Eager:
         return _describe(load_model(source, inputs, as_dtype), has_own_inputs=not inputs)
@@ -83,7 +84,7 @@ def _from_source(source: str, manifest: Manifest, example: Mapping[str, np.ndarr
 def _describe(
     model: torch.export.ExportedProgram | tuple[torch.nn.Module, object, object], has_own_inputs: bool
 ) -> Eager:
-    """Inputs that were made from the artifact's signature say nothing about the source, and are not looked at."""
+    """Finds a model's device and dtypes. Inputs made from the artifact's signature are no evidence of those."""
     module: torch.nn.Module
     if isinstance(model, torch.export.ExportedProgram):
         program, module, call = model, model.module(), model.example_inputs

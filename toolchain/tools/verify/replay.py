@@ -67,11 +67,8 @@ class Replay:
                 if got is not None:
                     new_nans = got.isnan() & ~earlier_nans[position] if position in earlier_nans else got.isnan()
                     nans = int(new_nans.sum())
-                    comparison = (
-                        compare_buffer(got, expected, eager_values, calls[launch.handle], self._tolerance)
-                        if expected
-                        else None
-                    )
+                    if expected:
+                        comparison = compare_buffer(got, expected, eager_values, calls[launch.handle], self._tolerance)
                 missing = tuple(name for name in expected.finished if name in eager_values.missing) if expected else ()
                 self.writes.append(Write(len(self.writes), launch.handle, sources, comparison, nans, missing))
                 self._latest[position] = self.writes[-1]

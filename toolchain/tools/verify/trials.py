@@ -112,7 +112,7 @@ def _padded(mask: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 def _compare_call(
     model: Model, eager: Eager, inputs: Sequence[torch.Tensor], tolerance: float, may_skip: bool
 ) -> _Outcome:
-    """`may_skip` says that the inputs were made up, so that either model may rightly reject them."""
+    """Calls both models and compares them. With `may_skip` the inputs are made up, and either may reject them."""
     manifest = model.manifest
     our_inputs, eager_inputs = [tensor.clone() for tensor in inputs], eager.copies(inputs)
     failure = None

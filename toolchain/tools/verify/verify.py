@@ -16,7 +16,7 @@ from toolchain.tools.builds import optional_record, summarize_launches
 from toolchain.tools.inputs import InputsArgument, load_inputs
 from toolchain.tools.verify.result import Culprit, VerifyResult
 from toolchain.trace.record.origins import Frame
-from toolchain.trace.record.record import Provenance, headline_frame
+from toolchain.trace.record.record import Provenance, user_frame
 
 if TYPE_CHECKING:
     import torch
@@ -66,11 +66,13 @@ def verify(
             if model.manifest.state_bytes:  # the search replays the calls from the initial state
                 eager = load_eager(source, model.manifest, example, dtype_name)
             culprit = _find_culprit(model, eager, suspect_runs, limit)
+    if isinstance(source, str | os.PathLike):
+        source_name = os.fspath(source)
+    else:
+        source_name = type(eager.module if eager.program is None else eager.program).__name__
     return VerifyResult(
         artifact=str(model.artifact.path),
-        source=os.fspath(source)
-        if isinstance(source, str | os.PathLike)
-        else type(eager.program or eager.module).__name__,
+        source=source_name,
         passed=all(run.trial.status != "failed" for run in runs),
         trials=[run.trial for run in runs],
         culprit=culprit,
@@ -81,14 +83,15 @@ def _up_to_first_fault(runs: Sequence[TrialRun]) -> Sequence[TrialRun]:
     """Returns the runs up to the first that failed, or else gave NaN. It is empty if no launch could be to blame."""
     failed = [k for k, run in enumerate(runs) if run.trial.status == "failed"]
     with_nan = [k for k, run in enumerate(runs) if any(output.nans for output in run.trial.outputs)]
-    for position in (failed or with_nan)[:1]:
-        if runs[position].trial.outputs or runs[position].raised:
-            return runs[: position + 1]
-    return []
+    if not failed and not with_nan:
+        return []
+    first = failed[0] if failed else with_nan[0]
+    has_evidence = runs[first].trial.outputs or runs[first].raised
+    return runs[: first + 1] if has_evidence else []
 
 
 def _find_culprit(model: Model, eager: Eager, runs: Sequence[TrialRun], tolerance: float) -> Culprit | None:
-    """A search that fails only draws a warning, since the verdict stands without it."""
+    """Returns the first wrong launch. If the search fails it only warns, since the verdict stands without it."""
     from toolchain.tools.verify.blame import blame
 
     record = optional_record(model.artifact)
@@ -119,5 +122,5 @@ def _find_culprit(model: Model, eager: Eager, runs: Sequence[TrialRun], toleranc
 
 
 def _lines(record: Provenance, handle: int) -> list[Frame]:
-    frames = (headline_frame(node.stack) for node, _ in record.shares(record.launch(handle)))
+    frames = (user_frame(node.stack) for node, _ in record.shares(record.launch(handle)))
     return list(dict.fromkeys(filter(None, frames)))

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from toolchain.trace.inductor.parts import Parts
+from toolchain.trace.inductor.compiled_graph import CompiledGraph
 from toolchain.trace.inductor.text import parse_graph
 from toolchain.trace.inductor.wrapper import WrapperCall, wrapper_calls
 
@@ -31,19 +31,19 @@ def is_library_call(name: str) -> bool:
     return bool(_LIBRARY_PREFIX.match(name))
 
 
-def launch_sites(parts: Parts) -> list[LaunchSite]:
-    calls = wrapper_calls(parts.code)
-    keys = list({**parts.kernel_to_post, **parts.stack_traces})
+def launch_sites(compiled: CompiledGraph) -> list[LaunchSite]:
+    calls = wrapper_calls(compiled.code)
+    keys = list({**compiled.kernel_to_post, **compiled.stack_traces})
     if any(map(_KEY.fullmatch, keys)) or any(call.handle for call in calls):
         sites = _with_handles(calls, keys)
     else:
-        sites = _without_handles(calls, parts.kernel_to_post if calls else keys)
-    _NodeAssignment(parts).assign(sites)
+        sites = _without_handles(calls, compiled.kernel_to_post if calls else keys)
+    _NodeAssignment(compiled).assign(sites)
     return sites
 
 
 def _with_handles(calls: Sequence[WrapperCall], keys: Sequence[str]) -> list[LaunchSite]:
-    """Inductor numbers launches as it generates them, which need not be the order in which they run."""
+    """Returns the sites in the wrapper's order. Inductor's handles count them in the order of generation instead."""
     mapped = [LaunchSite(key[1], int(key[2]), key[0]) for key in map(_KEY.fullmatch, keys) if key]
     mapped.sort(key=lambda site: site.handle)
     if not any(call.handle for call in calls):
@@ -63,7 +63,7 @@ def _with_handles(calls: Sequence[WrapperCall], keys: Sequence[str]) -> list[Lau
 
 
 def _without_handles(calls: Sequence[WrapperCall], mapped_names: Iterable[str]) -> list[LaunchSite]:
-    """Handles count the calls. A mapped kernel whose call was not recognised comes last."""
+    """Numbers the calls in run order. A kernel of the maps whose call was not recognised comes last."""
     called = {call.name for call in calls}
     calls = [*calls, *(WrapperCall(name, None) for name in mapped_names if name not in called)]
     return [LaunchSite(call.name, handle, call.name, call.source_nodes) for handle, call in enumerate(calls, 1)]
@@ -72,14 +72,14 @@ def _without_handles(calls: Sequence[WrapperCall], mapped_names: Iterable[str]) 
 class _NodeAssignment:
     """Gives each launch site its post-grad nodes."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        graph = parse_graph(parts.post_grad_text)
-        mapped = [node for nodes in parts.kernel_to_post.values() for node in nodes]
+    def __init__(self, compiled: CompiledGraph) -> None:
+        self._compiled = compiled
+        graph = parse_graph(compiled.post_grad_text)
+        mapped = [node for nodes in compiled.kernel_to_post.values() for node in nodes]
         # The operator of each node, in graph order. Without the graph, a node's name tells its operator.
         self._operators = {
             node: _operator(graph[node].op if node in graph else re.sub(r"(_default|_tensor)?(_[0-9]+)?$", "", node))
-            for node in [*graph, *parts.post_to_pre, *mapped]
+            for node in [*graph, *compiled.post_to_pre, *mapped]
         }
         self._positions = {node: position for position, node in enumerate(self._operators)}
 
@@ -89,7 +89,7 @@ class _NodeAssignment:
             sharing[site.map_key].append(site)
         library_calls = []
         for key, group in sharing.items():
-            nodes = list(dict.fromkeys(self._parts.kernel_to_post.get(key, ())))
+            nodes = list(dict.fromkeys(self._compiled.kernel_to_post.get(key, ())))
             if is_library_call(key) and not (nodes and _KEY.fullmatch(key)):
                 library_calls += group
             elif len(group) == 1:
@@ -116,7 +116,7 @@ class _NodeAssignment:
                 call.nodes += same if rest else same[position * count : (position + 1) * count]
 
     def _match_operators(self, calls: Sequence[LaunchSite], unassigned: Mapping[str, list[str]]) -> None:
-        """A library call computes one node of its operator: one that its comment names, or else the first."""
+        """Gives each library call one node of its operator: one that its comment names, or else the first."""
         for call in calls:
             candidates = unassigned.get(_operator(call.name), [])
             if candidates:
@@ -128,10 +128,10 @@ class _NodeAssignment:
             if not call.nodes:
                 unmatched[call.map_key].append(call)
         for key, group in unmatched.items():
-            self._divide(self._parts.kernel_to_post.get(key, ()), group)
+            self._divide(self._compiled.kernel_to_post.get(key, ()), group)
 
     def _complete(self, kernels: Sequence[LaunchSite], unassigned: Mapping[str, list[str]]) -> None:
-        """Old maps keep only the last nodes of a kernel. Its name lists its operators, which finds the others."""
+        """Adds the nodes that old maps leave out of a kernel. They are found from the operators in its name."""
         for operator, nodes in unassigned.items():
             fitting = [kernel for kernel in kernels if f"_{operator}_" in kernel.name.partition("fused")[2]]
             for node in nodes:
@@ -140,7 +140,7 @@ class _NodeAssignment:
                     owners[0].nodes.append(node)
 
     def _unassigned(self, sites: Sequence[LaunchSite]) -> dict[str, list[str]]:
-        """The nodes that no launch has yet, by operator, in graph order."""
+        """Returns the nodes that no launch has yet, by operator, in graph order."""
         assigned = {node for site in sites for node in site.nodes}
         by_operator: dict[str, list[str]] = defaultdict(list)
         for node, operator in self._operators.items():
@@ -149,11 +149,11 @@ class _NodeAssignment:
         return by_operator
 
     def _is_named(self, node: str, call: LaunchSite) -> bool:
-        return any(origin in call.source_nodes for origin in self._parts.post_to_pre.get(node, ()))
+        return any(origin in call.source_nodes for origin in self._compiled.post_to_pre.get(node, ()))
 
 
 def _operator(name: str) -> str:
-    """`mm`, from `aten.mm.default`, `extern_kernels.mm` or `aoti_torch_cuda_mm_out`."""
+    """Returns `mm` for `aten.mm.default`, `extern_kernels.mm` or `aoti_torch_cuda_mm_out`."""
     if prefix := _LIBRARY_PREFIX.match(name):
         name = name[prefix.end() :]
     elif "." in name:  # a graph's operator in another namespace, such as `mkldnn._linear_pointwise.default`

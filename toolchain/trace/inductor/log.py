@@ -10,7 +10,7 @@ from typing import BinaryIO
 import msgspec
 
 from toolchain.errors import ArtifactError
-from toolchain.trace.inductor.parts import LARGEST_TEXT, NameLists, Parts
+from toolchain.trace.inductor.compiled_graph import LARGEST_TEXT, CompiledGraph, NameLists
 from toolchain.trace.record.json_io import decode
 from toolchain.trace.record.tlparse import MAPPINGS, STACK_TRACES, WRAPPER_RECORD
 
@@ -61,7 +61,7 @@ class _Version(msgspec.Struct):
     pytorch_version: str | None = None
 
 
-def read_log(path: Path) -> list[Parts]:
+def read_log(path: Path) -> list[CompiledGraph]:
     """Returns one entry for each graph that has provenance. A damaged record is left out, with a warning."""
     version = None
     graphs: list[tuple[str, dict[str, str]]] = []
@@ -78,13 +78,13 @@ def read_log(path: Path) -> list[Parts]:
                 latest[frame] = {_PRE: earlier[_PRE]} if earlier and _PRE in earlier else {}
                 graphs.append((f"compile id {frame}" if frame else "ahead of time", latest[frame]))
             latest[frame][role] = payload
-    return [_parts(label, texts, version) for label, texts in graphs if MAPPINGS in texts]
+    return [_compiled_graph(label, texts, version) for label, texts in graphs if MAPPINGS in texts]
 
 
-def _parts(label: str, texts: dict[str, str], version: str | None) -> Parts:
+def _compiled_graph(label: str, texts: dict[str, str], version: str | None) -> CompiledGraph:
     maps = decode(texts[MAPPINGS] or "{}", _Maps)
     device = re.search(r'\](cpu|cuda|xpu|mps)[:"]', texts.get(_POST, ""))
-    return Parts(
+    return CompiledGraph(
         label,
         maps.kernel_to_post,
         decode(texts.get(STACK_TRACES) or "{}", NameLists),

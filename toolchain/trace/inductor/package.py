@@ -6,7 +6,7 @@ import zipfile
 import msgspec
 
 from toolchain.errors import ArtifactError
-from toolchain.trace.inductor.parts import LARGEST_TEXT, Parts
+from toolchain.trace.inductor.compiled_graph import LARGEST_TEXT, CompiledGraph
 from toolchain.trace.record.json_io import decode
 from toolchain.trace.record.tlparse import KERNEL_INFORMATION
 
@@ -28,13 +28,13 @@ def compiled_models(archive: zipfile.ZipFile) -> dict[str, dict[str, zipfile.Zip
     return models
 
 
-def read_package(archive: zipfile.ZipFile) -> list[Parts]:
+def read_package(archive: zipfile.ZipFile) -> list[CompiledGraph]:
     """Returns one entry for each model that was compiled with provenance."""
     models = compiled_models(archive)
-    return [_parts(archive, name, files) for name, files in models.items() if KERNEL_INFORMATION in files]
+    return [_compiled_graph(archive, name, files) for name, files in models.items() if KERNEL_INFORMATION in files]
 
 
-def _parts(archive: zipfile.ZipFile, model: str, files: dict[str, zipfile.ZipInfo]) -> Parts:
+def _compiled_graph(archive: zipfile.ZipFile, model: str, files: dict[str, zipfile.ZipInfo]) -> CompiledGraph:
     def read(ending: str) -> list[str]:
         entries = [entry for name, entry in files.items() if name.endswith(ending)]
         if sum(entry.file_size for entry in entries) > LARGEST_TEXT:
@@ -50,4 +50,4 @@ def _parts(archive: zipfile.ZipFile, model: str, files: dict[str, zipfile.ZipInf
     }
     device, capability = metadata.get("AOTI_DEVICE_KEY"), metadata.get("AOTI_COMPUTE_CAPABILITY")
     arch = f"sm_{capability}" if device == "cuda" and capability else metadata.get("AOTI_CPU_ISA")
-    return Parts(model, post, stacks, kernel_to_pre=pre, code="\n".join(read(".cpp")), device=device, arch=arch)
+    return CompiledGraph(model, post, stacks, kernel_to_pre=pre, code="\n".join(read(".cpp")), device=device, arch=arch)

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from toolchain.errors import ArtifactError
 from toolchain.trace.inductor import text
+from toolchain.trace.inductor.compiled_graph import CompiledGraph
 from toolchain.trace.inductor.launches import launch_sites
 from toolchain.trace.inductor.log import HEADER, read_log
 from toolchain.trace.inductor.package import compiled_models, read_package
-from toolchain.trace.inductor.parts import Parts
 from toolchain.trace.inductor.summary import ForeignInspection, ForeignKernel
 from toolchain.trace.inductor.to_record import to_record
 from toolchain.trace.query.build_view import Build
@@ -80,7 +80,7 @@ def _open_zip(path: Path) -> zipfile.ZipFile | None:
 def _from_inductor(
     path: Path,
     kind: Literal["aotinductor", "torch_trace"],
-    graphs: Sequence[Parts],
+    graphs: Sequence[CompiledGraph],
     number: int,
     checksums: dict[str, int],
 ) -> ForeignBuild:
@@ -99,28 +99,28 @@ def _from_inductor(
         listed = "".join(f"\n  {position}: {label}" for position, label in enumerate(labels, 1))
         raise ArtifactError(f"{path} has no graph {number}. It has:{listed}")
 
-    parts = graphs[number - 1]
-    record = to_record(parts)
+    compiled = graphs[number - 1]
+    record = to_record(compiled)
     has = {
-        "the pre-grad graph": bool(parts.pre_grad_text),
-        "the post-grad graph": bool(parts.post_grad_text),
-        "the maps between launches and nodes": not parts.maps_damaged,
-        "stack traces": bool(parts.stack_traces),
-        "generated code": bool(parts.code.strip()),
+        "the pre-grad graph": bool(compiled.pre_grad_text),
+        "the post-grad graph": bool(compiled.post_grad_text),
+        "the maps between launches and nodes": not compiled.maps_damaged,
+        "stack traces": bool(compiled.stack_traces),
+        "generated code": bool(compiled.code.strip()),
     }
     lacks = [*_INDUCTOR_LACKS, *(name for name, is_there in has.items() if not is_there)]
     launches = {launch.key: _summary(record, launch, ()) for launch in record.launches}
     inspection = replace(
         _inspection(path, kind, tuple(launches.values()), lacks),
-        producer={"torch": parts.torch_version} if parts.torch_version else {},
-        device=parts.device,
-        arch=parts.arch,
-        inputs=text.graph_inputs(parts.pre_grad_text) or text.wrapper_inputs(parts.code),
-        weight_bytes=text.weight_bytes(parts.code),
+        producer={"torch": compiled.torch_version} if compiled.torch_version else {},
+        device=compiled.device,
+        arch=compiled.arch,
+        inputs=text.graph_inputs(compiled.pre_grad_text) or text.wrapper_inputs(compiled.code),
+        weight_bytes=text.weight_bytes(compiled.code),
         graph=number,
         graphs=labels,
     )
-    return Build(kind, launches, record, checksums, partial(text.kernel_source, parts.code)), inspection
+    return Build(kind, launches, record, checksums, partial(text.kernel_source, compiled.code)), inspection
 
 
 def _from_trace_folder(path: Path, build_id: str) -> ForeignBuild:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from toolchain.trace.inductor.compiled_graph import CompiledGraph
 from toolchain.trace.inductor.launches import LaunchSite, launch_sites
-from toolchain.trace.inductor.parts import Parts
 from toolchain.trace.inductor.text import parse_graph, parse_stack
 from toolchain.trace.record.origins import Fate, PreGradNode
 from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance
@@ -14,13 +14,13 @@ from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance
 _HEAVY = re.compile(r"mm\b|mm_|matmul|linear|conv(?!ert)|attention")
 
 
-def to_record(parts: Parts) -> Provenance:
-    post_grad = _post_grad(parts)
-    nodes = parse_graph(parts.pre_grad_text)
-    sites = launch_sites(parts)
+def to_record(compiled: CompiledGraph) -> Provenance:
+    post_grad = _post_grad(compiled)
+    nodes = parse_graph(compiled.pre_grad_text)
+    sites = launch_sites(compiled)
     uses = Counter(site.map_key for site in sites)
-    launches = tuple(_launch(parts, site, uses[site.map_key] > 1, nodes) for site in sites)
-    record = Provenance({}, {}, post_grad, parts.pre_grad_text, parts.post_grad_text, launches)
+    launches = tuple(_launch(compiled, site, uses[site.map_key] > 1, nodes) for site in sites)
+    record = Provenance({}, {}, post_grad, compiled.pre_grad_text, compiled.post_grad_text, launches)
     for launch in launches:
         for name in launch.pre_grad or (origin for node in launch.nodes for origin in post_grad[node].origins):
             nodes[name] = _with_stack(nodes.get(name) or _node_from_name(name), launch)
@@ -32,19 +32,21 @@ def to_record(parts: Parts) -> Provenance:
     )
 
 
-def _post_grad(parts: Parts) -> dict[str, PostGradNode]:
-    launched = (name for names in parts.kernel_to_post.values() for name in names)
-    names = dict.fromkeys([*parse_graph(parts.post_grad_text), *parts.post_to_pre, *launched])
-    return {name: PostGradNode(name, _unnumbered(name), tuple(parts.post_to_pre.get(name, ()))) for name in names}
+def _post_grad(compiled: CompiledGraph) -> dict[str, PostGradNode]:
+    launched = (name for names in compiled.kernel_to_post.values() for name in names)
+    names = dict.fromkeys([*parse_graph(compiled.post_grad_text), *compiled.post_to_pre, *launched])
+    return {name: PostGradNode(name, _unnumbered(name), tuple(compiled.post_to_pre.get(name, ()))) for name in names}
 
 
-def _launch(parts: Parts, site: LaunchSite, is_shared: bool, graph: Mapping[str, PreGradNode]) -> LaunchRecord:
+def _launch(
+    compiled: CompiledGraph, site: LaunchSite, is_shared: bool, graph: Mapping[str, PreGradNode]
+) -> LaunchRecord:
     """Inductor records no costs, so a matrix product outweighs all else and the other nodes weigh the same."""
     costs = tuple((node, 1000 if _HEAVY.search(node) else 1) for node in site.nodes)
-    stacks = [stack for text in parts.stack_traces.get(site.map_key, ()) if (stack := parse_stack(text))]
-    pre_grad = tuple(dict.fromkeys(parts.kernel_to_pre.get(site.map_key, ())))
+    stacks = [stack for text in compiled.stack_traces.get(site.map_key, ()) if (stack := parse_stack(text))]
+    pre_grad = tuple(dict.fromkeys(compiled.kernel_to_pre.get(site.map_key, ())))
     if is_shared:  # the entry covers every call of the kernel, so keep what belongs to this call's nodes
-        origins = [graph[name] for node in site.nodes for name in parts.post_to_pre.get(node, ()) if name in graph]
+        origins = [graph[name] for node in site.nodes for name in compiled.post_to_pre.get(node, ()) if name in graph]
         lines = {(frame.file, frame.line) for origin in origins for frame in origin.stack}
         stacks = [stack for stack in stacks if (stack[-1].file, stack[-1].line) in lines] or stacks
     return LaunchRecord(site.name, site.handle, costs, (), tuple(dict.fromkeys(stacks)), pre_grad)

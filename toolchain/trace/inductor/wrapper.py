@@ -30,26 +30,26 @@ class WrapperCall:
 
 
 def wrapper_calls(code: str) -> list[WrapperCall]:
-    """One entry for each launch site. A handle comment stands for the call that follows it."""
+    """Returns one entry for each launch site. A handle comment stands for the call that follows it."""
     calls: list[WrapperCall] = []
     source_nodes: tuple[str, ...] = ()
-    announced = False
+    has_handle_comment = False
     for line in _entry_lines(code):
         if line.startswith(("#", "//")):
             if comment := _SOURCE_COMMENT.search(line):
                 source_nodes = tuple(name.strip() for name in comment[1].split(","))
             elif comment := _HANDLE_COMMENT.search(line):
                 calls.append(WrapperCall(comment[1], int(comment[2]), source_nodes))
-                source_nodes, announced = (), True
+                source_nodes, has_handle_comment = (), True
         elif launch := _LAUNCH.search(line):
-            if not announced:
+            if not has_handle_comment:
                 calls.append(WrapperCall(next(filter(None, launch.groups())), None, source_nodes))
-            source_nodes, announced = (), False
+            source_nodes, has_handle_comment = (), False
     return calls
 
 
 def _entry_lines(code: str) -> Iterator[str]:
-    """The stripped lines of the function that runs the model."""
+    """Returns the stripped lines of the function that runs the model."""
     if entry := _CPP_ENTRY.search(code):
         body = code[entry.end() :].partition("\n}")[0]
         return map(str.strip, body.split("\n"))
@@ -57,7 +57,7 @@ def _entry_lines(code: str) -> Iterator[str]:
 
 
 def _python_functions(code: str) -> dict[str, list[str]]:
-    """The stripped lines of each function, by its name. Kernels are inside strings, and are left out."""
+    """Returns the stripped lines of each function, by its name. Kernels are inside strings, and are left out."""
     functions: dict[str, list[str]] = {}
     body: list[str] = []
     for line in _PYTHON_STRING.sub("", code).split("\n"):
@@ -71,7 +71,7 @@ def _python_functions(code: str) -> dict[str, list[str]]:
 
 
 def _inlined(entry: str, functions: Mapping[str, list[str]]) -> Iterator[str]:
-    """A function's lines, with those of each graph partition or subgraph at the place where it is first called."""
+    """Yields a function's lines, with those of each graph partition or subgraph where it is first called."""
     unvisited = dict(functions)
     stack = [iter(unvisited.pop(entry, ()))]
     while stack:

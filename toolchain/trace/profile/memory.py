@@ -52,7 +52,7 @@ def sized_buffers(table: BufferTable, sizes: Mapping[str, int], record: Provenan
 
 
 def _line(buffer: BufferRecord, record: Provenance | None) -> Frame | None:
-    """A buffer belongs to the line that computes it, and a weight to the first line that reads it."""
+    """Returns the line that computes a buffer, or the first line that reads it if it is a weight."""
     if record is None:
         return None
     line = record.node_line(buffer.node) if buffer.node in record.post_grad else None
@@ -62,7 +62,10 @@ def _line(buffer: BufferRecord, record: Provenance | None) -> Frame | None:
 
 
 def memory_use(buffers: Sequence[SizedBuffer], keys: Sequence[str], arena_bytes: int, stored_bytes: int) -> Memory:
-    """`keys` are the launches in order. `stored_bytes` is the size of the weights and the state, with their padding."""
+    """Returns the timeline of live bytes and what is held at its peak.
+
+    `keys` are the launches in order. `stored_bytes` is the size of the weights and the state, with their padding.
+    """
     changes = [0] * (len(keys) + 2)
     for buffer in buffers:
         if buffer.record.space == "arena":

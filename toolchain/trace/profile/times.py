@@ -10,7 +10,7 @@ import msgspec
 
 from toolchain.trace.record.json_io import Count, Key, Quantity
 from toolchain.trace.record.origins import Frame
-from toolchain.trace.record.record import Provenance, headline_frame
+from toolchain.trace.record.record import Provenance, user_frame
 
 ROOT = "(root)"
 
@@ -71,7 +71,7 @@ def by_kernel(times: Mapping[str, float]) -> list[TimeGroup]:
 
 
 def by_origin(record: Provenance, times: Mapping[str, float], by: Literal["line", "module"]) -> list[TimeGroup]:
-    """A fused launch is split among its nodes by estimated cost, so the groups sum to the launches' total."""
+    """Groups the times by line or by module. A fused launch is split among its nodes by estimated cost."""
 
     def portions() -> Iterator[_Portion]:
         for launch in record.launches:
@@ -82,7 +82,7 @@ def by_origin(record: Provenance, times: Mapping[str, float], by: Literal["line"
                 yield _Portion("(copies)", None, launch.key, time)
             for node, share in shares:
                 if by == "line":
-                    frame = headline_frame(node.stack)
+                    frame = user_frame(node.stack)
                     yield _Portion(line_label(frame), frame, launch.key, time * share)
                 else:
                     yield _Portion(node.module or ROOT, None, launch.key, time * share)

@@ -10,7 +10,7 @@ import msgspec
 
 from toolchain.trace.record.json_io import Key, Quantity
 from toolchain.trace.record.origins import Frame
-from toolchain.trace.record.record import LaunchRecord, Provenance, headline_frame, is_user_file
+from toolchain.trace.record.record import LaunchRecord, Provenance, is_user_file, user_frame
 from toolchain.trace.record.source_paths import read_source
 
 _CONTEXT_LINES = 2
@@ -54,7 +54,7 @@ def annotate_sources(
     for launch in launches:
         launch_us = times.get(launch.key, 0.0) if times else 0.0
         for stack, share in _stack_shares(record, launch):
-            own = headline_frame(stack)
+            own = user_frame(stack)
             for file, number in dict.fromkeys((frame.file, frame.line) for frame in stack):
                 is_own = own is not None and (own.file, own.line) == (file, number)
                 is_shown = file in files if files else is_own or is_user_file(file)

@@ -17,7 +17,7 @@ from toolchain.trace.query.match_builds import ComparedBuild, match_builds, oper
 from toolchain.trace.record.json_io import Key
 from toolchain.trace.record.launch import LaunchSummary
 from toolchain.trace.record.origins import Frame, PreGradNode
-from toolchain.trace.record.record import headline_frame
+from toolchain.trace.record.record import user_frame
 
 FIGURE_LABELS = MappingProxyType({"launches": "launches", "flops": "work", "bytes": "moved", "time_us": "time"})
 
@@ -91,7 +91,7 @@ class _Figures(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Timings:
+class ComparedTimes:
     old: LaunchTimes
     new: LaunchTimes
     threshold: float  # the fraction by which a time must move to count as changed
@@ -113,7 +113,7 @@ def movement(figure: str, old: float, new: float) -> str:
 
 
 class BuildComparison:
-    def __init__(self, old: Build, new: Build, timings: Timings | None = None) -> None:
+    def __init__(self, old: Build, new: Build, timings: ComparedTimes | None = None) -> None:
         self._old, self._new, self._timings = ComparedBuild(old, new), ComparedBuild(new, old), timings
         self._matching = match_builds(self._old, self._new)
         self._figures: list[_Figure] = ["flops", "bytes"] if old.format == new.format == "tc" else []
@@ -252,7 +252,7 @@ def _module_group(node: PreGradNode | None, launch: LaunchSummary) -> tuple[Hash
 
 def _line_group(node: PreGradNode | None, launch: LaunchSummary) -> tuple[Hashable, Frame | None]:
     """A line is identified by its text, because its number shifts with every edit above it."""
-    line = (headline_frame(node.stack) if node else None) or launch.line
+    line = (user_frame(node.stack) if node else None) or launch.line
     if line is None:
         return None, None
     return (os.path.basename(line.file), line.text or line.line), line

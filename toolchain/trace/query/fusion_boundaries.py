@@ -18,7 +18,7 @@ class FusionBoundary(msgspec.Struct, frozen=True):
 
 
 def fusion_boundaries(build: Build) -> list[FusionBoundary]:
-    """Fusion tries to join work only to the latest launch that it depends on, so that is the `earlier` one."""
+    """Returns the boundaries in run order. Fusion tries only the latest launch that a launch depends on."""
     keys = {launch.handle: launch.key for launch in build.launches.values()}
     found = []
     for launch in build.launches.values():

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from toolchain.trace.query.build_view import Build
 from toolchain.trace.record.origins import Fate, PreGradNode
-from toolchain.trace.record.record import Provenance, headline_frame
+from toolchain.trace.record.record import Provenance, user_frame
 
 _WORKING_FATES = (Fate.COMPUTED, Fate.MERGED, Fate.CHECK, Fate.UNKNOWN)
 
@@ -118,7 +118,7 @@ def _node_features(side: ComparedBuild) -> dict[str, _Features]:
     features: dict[str, _Features] = {}
     for name in side.launches_of:
         node = side.record.pre_grad[name]
-        line, operator = headline_frame(node.stack), operator_name(node.op)
+        line, operator = user_frame(node.stack), operator_name(node.op)
         text = line.text if line else None
         if side.has_modules:  # the line may have been edited, or the module renamed
             features[name] = [[(node.module, operator, text)], [(node.module, operator)], [(operator, text)]]

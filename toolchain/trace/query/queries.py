@@ -127,7 +127,7 @@ def _by_post_grad(record: Provenance, text: str) -> _Match | None:
 
 
 def _by_module(record: Provenance, text: str) -> _Match | None:
-    """A module holds its submodules. A path that names nothing from the root may start further down."""
+    """Matches a module with its submodules. A path that names nothing from the root may start further down."""
     # With a dot after each path, the glob `a.*` matches `a` and all below it, but not `ab`.
     known = {f"{node.module}.": node.module for node in record.pre_grad.values() if node.module or node.module_type}
     dotted = re.sub(r"\[([0-9]+|\*)\]", r".\1", text.removeprefix("self."))  # from `self.layers[0]`
@@ -142,7 +142,7 @@ def _by_module(record: Provenance, text: str) -> _Match | None:
 
 
 def _by_line(record: Provenance, text: str) -> _Match | None:
-    """Any frame of a stack counts, so the line that calls a helper finds the helper's work."""
+    """Matches any frame of a stack, so the line that calls a helper finds the helper's work."""
     file, first, last = text, 0, math.inf
     if found := re.fullmatch(r"(.+):([0-9]{1,9})(?:-([0-9]{1,9}))?", text):
         file, first, last = found[1], int(found[2]), int(found[3] or found[2])

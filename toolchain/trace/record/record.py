@@ -1,6 +1,6 @@
 """The provenance record: which source lines, modules and graph nodes each launch computes.
 
-The compiler makes and verifies one record per build. It travels in the artifact as JSON, and everything that explains
+The compiler makes and verifies one record per build. The artifact stores it as JSON, and everything that explains
 a model (queries, profiles, reports, the tlparse files) is derived from it.
 """
 
@@ -49,7 +49,7 @@ def is_user_file(file: str) -> bool:
     return not (file.startswith("<") or is_pytorch_file(file))
 
 
-def headline_frame(stack: Sequence[Frame]) -> Frame | None:
+def user_frame(stack: Sequence[Frame]) -> Frame | None:
     """Returns the innermost frame outside PyTorch, or the innermost of all for a model made of stock modules."""
     outside = (frame for frame in reversed(stack) if is_user_file(frame.file))
     return next(outside, stack[-1] if stack else None)
@@ -97,16 +97,16 @@ class Provenance:
     def _split(self, launch: LaunchRecord) -> list[tuple[PreGradNode, float]]:
         work: dict[str, float] = defaultdict(float, dict.fromkeys(launch.pre_grad, 1.0))
         for node, cost in launch.costs:
-            bearers = self._cost_bearers(self.post_grad[node])
-            for name in bearers:
-                work[name] += cost / len(bearers)
+            charged = self._charged_origins(self.post_grad[node])
+            for name in charged:
+                work[name] += cost / len(charged)
         if not any(work.values()):
             work = dict.fromkeys(work, 1.0)
         total = sum(work.values())
         ranked = sorted(work, key=lambda name: (-work[name], self._positions[name]))
         return [(self.pre_grad[name], work[name] / total) for name in ranked if work[name]]
 
-    def headline(self, launch: LaunchRecord) -> PreGradNode | None:
+    def costliest_node(self, launch: LaunchRecord) -> PreGradNode | None:
         """Returns the launch's costliest pre-grad node, whose module and line stand for the launch."""
         return next((node for node, _ in self.shares(launch)), None)
 
@@ -126,12 +126,9 @@ class Provenance:
         stacks = launch.stacks or dict.fromkeys(node.stack for node in nodes)
         return [format_stack(stack) for stack in stacks if stack]
 
-    def node_headline(self, post_grad_node: str) -> PreGradNode | None:
-        """Returns the pre-grad node that stands for a post-grad node, for example in the message of a failed check."""
-        return next((self.pre_grad[name] for name in self._cost_bearers(self.post_grad[post_grad_node])), None)
-
     def node_line(self, post_grad_node: str) -> Frame | None:
-        return _first_line(self.pre_grad[name].stack for name in self._cost_bearers(self.post_grad[post_grad_node]))
+        """Returns the source line of a post-grad node, for example for the message of a failed check."""
+        return _first_line(self.pre_grad[name].stack for name in self._charged_origins(self.post_grad[post_grad_node]))
 
     @cached_property
     def post_grad_lines(self) -> dict[str, int]:
@@ -166,16 +163,16 @@ class Provenance:
     def _positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.pre_grad)}
 
-    def _cost_bearers(self, node: PostGradNode) -> list[str]:
-        """Returns the origins that bear a node's cost. A batch norm folded into a convolution bears none of it."""
-        bearers = [name for name in node.origins if self.fates[name] in (Fate.COMPUTED, Fate.CHECK)]
+    def _charged_origins(self, node: PostGradNode) -> list[str]:
+        """Returns the origins that a node's cost is charged to. A batch norm folded into a convolution is not one."""
+        charged = [name for name in node.origins if self.fates[name] in (Fate.COMPUTED, Fate.CHECK)]
         if node.op in _HEAVY_POST_GRAD:
-            bearers = [name for name in bearers if _HEAVY_PRE_GRAD.search(self.pre_grad[name].op)] or bearers
-        return bearers or list(node.origins)
+            charged = [name for name in charged if _HEAVY_PRE_GRAD.search(self.pre_grad[name].op)] or charged
+        return charged or list(node.origins)
 
 
 def _first_line(stacks: Iterable[Sequence[Frame]]) -> Frame | None:
-    return next((headline_frame(stack) for stack in stacks if stack), None)
+    return next((user_frame(stack) for stack in stacks if stack), None)
 
 
 def _invert(pairs: Iterable[tuple[str, Iterable[str]]]) -> dict[str, list[str]]:

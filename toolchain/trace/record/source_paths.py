@@ -13,7 +13,10 @@ _LARGEST_SOURCE = 16 << 20
 
 
 def relative_path(file: str, root: Path) -> str:
-    """An installed package's file becomes `site-packages/...`. Any other file outside the root keeps its path."""
+    """Returns a file's path relative to `root`.
+
+    An installed package's file becomes `site-packages/...`. Any other file outside the root keeps its path.
+    """
     if file.startswith("<"):
         return file
     installed = _INSTALLED.fullmatch(file)
@@ -38,7 +41,7 @@ def read_source(record: Provenance, file: str, roots: Sequence[Path] = ()) -> li
 
 
 def _candidates(file: str, roots: Sequence[Path]) -> Iterator[Path]:
-    """A path from another machine is tried under each root with ever more of its leading folders left out."""
+    """Yields the places where a file may be. Under each root, its leading folders are left out one by one."""
     path = Path(file)
     if path.is_absolute():
         yield path

@@ -39,10 +39,10 @@ class _Location(msgspec.Struct):
 
 
 class _Launch(LaunchSummary, frozen=True, omit_defaults=False):
-    weight: float
+    cost: float
     resources: str
     nodes: list[int]  # post-grad nodes, costliest first
-    headline: int | None  # the costliest pre-grad node
+    costliest: int | None  # the costliest pre-grad node
     calls: int = 1
     median_us: float | None = None
     spread_us: float | None = None
@@ -56,7 +56,7 @@ class _Line(msgspec.Struct):
     line: int
     text: str
     launches: int
-    weight: float
+    cost: float
 
 
 class _Source(msgspec.Struct):
@@ -67,7 +67,7 @@ class _Source(msgspec.Struct):
 class Overview(msgspec.Struct):
     """What the page shows that does not come from the provenance record."""
 
-    timed: bool  # whether weights are times, and not FLOPs
+    timed: bool  # whether costs are times, and not FLOPs
     about: str
     figures: list[tuple[str, str]]  # labels and values
     ceilings: ProfileCeilings | None
@@ -93,10 +93,13 @@ def page_data(
     overview: Overview,
     record: Provenance,
     launches: Sequence[LaunchSummary],
-    weights: Mapping[str, float],
+    costs: Mapping[str, float],
     roots: Sequence[Path],
 ) -> PageData:
-    """`weights` has each launch's time or, without a profile, its FLOPs. Sources are looked for under `roots`."""
+    """Returns all that the page needs.
+
+    `costs` has each launch's time or, without a profile, its FLOPs. Sources are looked for under `roots`.
+    """
     pre_positions = {name: position for position, name in enumerate(record.pre_grad)}
     post_positions = {name: position for position, name in enumerate(record.post_grad)}
     frame_positions = {frame: position for position, frame in enumerate(record.frames)}
@@ -111,14 +114,14 @@ def page_data(
 
     def describe(launch: LaunchSummary) -> _Launch:
         recorded = record.launch(launch.handle)
-        costliest = record.headline(recorded)
+        costliest = record.costliest_node(recorded)
         fields = LaunchSummary.__struct_fields__ + (_MEASURED_FIELDS if isinstance(launch, ProfiledLaunch) else ())
         return _Launch(
             **{name: getattr(launch, name) for name in fields},
-            weight=weights[launch.key],
+            cost=costs[launch.key],
             resources=units.resources(launch),
             nodes=[post_positions[name] for name, _ in sorted(recorded.costs, key=lambda pair: -pair[1])],
-            headline=pre_positions[costliest.name] if costliest else None,
+            costliest=pre_positions[costliest.name] if costliest else None,
         )
 
     return PageData(
@@ -133,8 +136,8 @@ def page_data(
         stacks=[[frame_positions[frame] for frame in stack] for stack in stack_positions],
         frames=[_Location(frame.file, frame.line) for frame in frame_positions],
         launches=[describe(launch) for launch in launches],
-        modules=module_tree(record, weights),
-        sources=[_source(listing) for listing in annotate_sources(record, record.launches, weights, roots)],
+        modules=module_tree(record, costs),
+        sources=[_source(listing) for listing in annotate_sources(record, record.launches, costs, roots)],
         fates={**FATE_MEANINGS, Fate.COMPUTED: "computed"},
     )
 

@@ -63,10 +63,10 @@ function logScale(values, from, to, count) {
 // With no profile there are no rates, so the height is a launch's work.
 function drawRoofline(plot) {
   const { left, right, top, bottom } = plot.box;
-  const launches = data.launches.filter((launch) => launch.flops && launch.bytes && launch.weight);
+  const launches = data.launches.filter((launch) => launch.flops && launch.bytes && launch.cost);
   if (!launches.length) return plot.say("No launch does arithmetic.");
   const intensity = (launch) => launch.flops / launch.bytes;
-  const height = (launch) => (data.timed ? (1e6 * launch.flops * launch.calls) / launch.weight : launch.flops);
+  const height = (launch) => (data.timed ? (1e6 * launch.flops * launch.calls) / launch.cost : launch.flops);
   const unit = data.timed ? "FLOP/s" : "FLOP";
   const peaks = Object.entries(data.ceilings?.compute ?? {}).map(([kind, peak]) => [kind, peak.flops_per_s]);
   const peak = largest(peaks.map(([, rate]) => rate));
@@ -95,9 +95,9 @@ function drawRoofline(plot) {
     ...(data.timed ? [] : ["tc report --run adds rates and ceilings"]),
   ];
   legend.reverse().forEach((text, k) => plot.label(right - 3, bottom - 5 - 12 * k, text));
-  const heaviest = largest(launches.map((launch) => launch.weight));
-  for (const launch of launches.sort((a, b) => b.weight - a.weight)) {
-    const at = { cx: x(intensity(launch)), cy: y(height(launch)), r: 2.5 + 3 * Math.sqrt(launch.weight / heaviest) };
+  const costliest = largest(launches.map((launch) => launch.cost));
+  for (const launch of launches.sort((a, b) => b.cost - a.cost)) {
+    const at = { cx: x(intensity(launch)), cy: y(height(launch)), r: 2.5 + 3 * Math.sqrt(launch.cost / costliest) };
     plot.plot(launch, "circle", at, `${metric(height(launch), unit)} ${ofCeiling(launch)}`);
   }
 }
@@ -163,7 +163,7 @@ class ModuleChart {
     const fits = (text) => pixels > 6.5 * text.length + 6;
     const label = [`${name} · ${percent(module.time_us)}`, name].find(fits) ?? (pixels > 34 ? name : "");
     const element = add(this.element, "div", label, "module");
-    element.title = `${module.name} ${module.type}\n${weight(module.time_us)}, ${percent(module.time_us)}`;
+    element.title = `${module.name} ${module.type}\n${costText(module.time_us)}, ${percent(module.time_us)}`;
     Object.assign(element.style, { left: `${100 * left}%`, width: `${100 * width}%`, top: `${21 * (path.length - 1)}px` });
     // The same part of every layer has the same colour. Containers and numbered layers have none.
     const word = name.replace(/[\d.]/g, "");

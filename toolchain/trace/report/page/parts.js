@@ -1,7 +1,7 @@
 // What every panel is made of. Text only ever goes into the page through textContent.
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const totalWeight = data.launches.reduce((sum, launch) => sum + launch.weight, 0) || 1;
+const totalCost = data.launches.reduce((sum, launch) => sum + launch.cost, 0) || 1;
 const KINDS = new Map([["contraction", "matrix"], ["attention", "attention"], ["reduction", "reduce"], ["other", "other"]]);
 
 function add(parent, tag, text = "", className = "") {
@@ -31,8 +31,8 @@ function scaled(value, step, units) {
 const metric = (value, unit) => scaled(value, 1000, ["", "k", "M", "G", "T", "P"].map((prefix) => prefix + unit));
 const duration = (microseconds) => scaled(microseconds, 1000, ["µs", "ms", "s"]);
 const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
-const weight = (value) => (data.timed ? duration(value) : metric(value, "FLOP"));
-const percent = (value) => `${((100 * value) / totalWeight).toFixed(1)}%`;
+const costText = (value) => (data.timed ? duration(value) : metric(value, "FLOP"));
+const percent = (value) => `${((100 * value) / totalCost).toFixed(1)}%`;
 const baseName = (file) => file.split(/[\\/]/).pop();
 const place = (frame) => (frame ? `${baseName(frame.file)}:${frame.line}` : "");
 const moduleName = (path) => (path === "" ? "(root)" : (path ?? ""));

@@ -10,7 +10,7 @@ for (const node of data.post) {
   for (const origin of node.origins) origin.posts.push(node);
 }
 for (const launch of data.launches) {
-  Object.assign(launch, { nodes: launch.nodes.map((k) => data.post[k]), headline: data.pre[launch.headline] });
+  Object.assign(launch, { nodes: launch.nodes.map((k) => data.post[k]), costliest: data.pre[launch.costliest] });
   for (const node of launch.nodes) node.launches.push(launch);
 }
 
@@ -20,7 +20,7 @@ const rowsOf = (nodes) => nodes.map((node) => node.row).filter((row) => row !== 
 
 function chooseLaunches(launches, title, origin) {
   const posts = unique(launches.flatMap((launch) => launch.nodes));
-  show({ title, pres: presOf(posts), posts, launches, lead: launches[0].headline, origin });
+  show({ title, pres: presOf(posts), posts, launches, lead: launches[0].costliest, origin });
 }
 
 function chooseLaunch(launch, origin) {
@@ -53,7 +53,7 @@ function showDetails({ title, pres, launches }) {
   const one = launches.length === 1 ? launches[0] : null;
   const node = pres.length === 1 ? pres[0] : null;
   const spread = one?.median_us ? `, spread ${Math.round((100 * one.spread_us) / one.median_us)}%` : "";
-  const time = sum((launch) => launch.weight);
+  const time = sum((launch) => launch.cost);
   const fields = [
     ["fate", node || !launches.length ? unique(pres.map((pre) => data.fates[pre.fate])).join("; ") : ""],
     ["launches", one?.key === title ? "" : one ? one.key : few(launches.map((launch) => launch.handle)) || "none"],
@@ -116,7 +116,7 @@ function fillSource() {
   for (const { file, lines } of data.sources) {
     rows.push({ text: baseName(file), style: "heading", file });
     const digits = `${lines.at(-1)?.line}`.length;
-    lines.forEach(({ line, text, launches, weight: spent }, k) => {
+    lines.forEach(({ line, text, launches, cost: spent }, k) => {
       if (k && line > lines[k - 1].line + 1) rows.push({ text: "", margin: "…".padStart(6 + digits), file });
       const id = lineId({ file, line });
       const nodes = () => data.pre.filter((node) => node.stack.some((frame) => lineId(frame) === id));
@@ -152,8 +152,8 @@ function fillHeader() {
 }
 
 function followAddress() {
-  const heaviest = data.launches.reduce((a, b) => (b.weight > a.weight ? b : a), data.launches[0]);
-  const launch = byKey.get(location.hash.slice(1)) ?? heaviest;
+  const costliest = data.launches.reduce((a, b) => (b.cost > a.cost ? b : a), data.launches[0]);
+  const launch = byKey.get(location.hash.slice(1)) ?? costliest;
   if (launch) chooseLaunches([launch], launch.key);
   else choosePres(data.pre, "The model has no launch");
 }

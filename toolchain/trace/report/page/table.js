@@ -1,12 +1,12 @@
 // The table of launches: sorted by a click on a heading, filtered by text, and walked with the arrow keys.
 class LaunchTable {
   constructor(choose) {
-    const heaviest = largest(data.launches.map((launch) => launch.weight)) || 1;
+    const costliest = largest(data.launches.map((launch) => launch.cost)) || 1;
     const figure = (title, value, text, fill) => ({ title, value, text, fill, style: "number" });
     this.columns = [
       { title: "Launch", value: (l) => l.handle, text: (l) => l.key, style: "key dot" },
-      data.timed && figure("Time", (l) => l.weight, (l) => (l.calls ? duration(l.weight) : "not run")),
-      figure("Share", (l) => l.weight, (l) => percent(l.weight), (l) => l.weight / heaviest),
+      data.timed && figure("Time", (l) => l.cost, (l) => (l.calls ? duration(l.cost) : "not run")),
+      figure("Share", (l) => l.cost, (l) => percent(l.cost), (l) => l.cost / costliest),
       data.ceilings && figure("Of ceiling", (l) => l.ceiling_share ?? 0, ofCeiling),
       data.ceilings && figure("To gain", (l) => l.gain_us ?? 0, (l) => (l.gain_us ? duration(l.gain_us) : "")),
       figure("Work", (l) => l.flops, (l) => metric(l.flops, "FLOP")),
@@ -63,9 +63,9 @@ class LaunchTable {
     for (const [launch, row] of this.rows) {
       row.hidden = ![launch.key, ...launch.modules, place(launch.line)].join(" ").toLowerCase().includes(text);
       count += !row.hidden;
-      sum += row.hidden ? 0 : launch.weight;
+      sum += row.hidden ? 0 : launch.cost;
     }
-    byId("count").textContent = text ? `${count} of ${this.rows.size}, ${weight(sum)}, ${percent(sum)}` : "";
+    byId("count").textContent = text ? `${count} of ${this.rows.size}, ${costText(sum)}, ${percent(sum)}` : "";
   }
 
   mark(launches) {

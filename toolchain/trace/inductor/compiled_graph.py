@@ -9,8 +9,8 @@ NameLists = dict[str, list[str]]  # the shape of all of Inductor's maps
 
 
 @dataclass(frozen=True)
-class Parts:
-    """A package has no graphs, and maps kernels straight to pre-grad nodes."""
+class CompiledGraph:
+    """The maps and texts of one graph. A package has no printed graphs, and maps kernels straight to pre-grad nodes."""
 
     label: str  # tells the graphs of one file apart
     kernel_to_post: Mapping[str, Sequence[str]]  # by key
