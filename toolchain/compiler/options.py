@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from toolchain.errors import BuildError
 
@@ -57,3 +58,19 @@ def as_path(name: str, value: object) -> Path:
     if not isinstance(text, str) or not text or "\0" in text:
         raise BuildError(f"{name} is a path, not {value!r}")
     return Path(text)
+
+
+def options_from(output: Path, *, provenance_level: int | None = None, **given: Any) -> Options:
+    """Returns the options of a build to `output`, from the keywords of `toolchain.build` or of `torch.compile`."""
+    if given.get("device") is not None:
+        given["device"] = str(given["device"]).partition(":")[0]  # the GPU is chosen when the model is loaded
+    if provenance_level is not None:
+        given["provenance"] = provenance_level
+    if given.get("tune") and given.get("tuning") is None:
+        given["tuning"] = output.parent / f"{output.stem}.tuning.json"
+    for name in ("tuning", "source_root", "dump"):
+        if given.get(name) is not None:
+            given[name] = as_path(name, given[name])
+    if given.get("source_root") is not None:
+        given["source_root"] = given["source_root"].absolute()
+    return Options(**given)

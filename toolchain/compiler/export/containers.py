@@ -1,9 +1,9 @@
-"""Lets an example and a result hold what people put there, where export takes only what it has been told about."""
+"""Lets a model's arguments and results hold NumPy arrays and dataclasses, which export does not take by itself."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,9 +11,11 @@ from torch.utils import _pytree as pytree
 
 from toolchain.runtime.call_structure import make_dataclass
 
+Tree = TypeVar("Tree")
 
-def exportable(example: Any) -> Any:
-    """NumPy arrays become tensors, and dataclasses are looked into."""
+
+def exportable(example: Tree) -> Tree:
+    """Returns the example with its NumPy arrays as tensors, and registers the dataclasses in it with pytree."""
     _register_dataclasses(example)
     if not any(isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves(example)):
         return example
@@ -24,13 +26,13 @@ def exportable(example: Any) -> Any:
 
 @contextlib.contextmanager
 def dataclass_results(module: torch.nn.Module) -> Iterator[None]:
-    """Export meets a result's classes only once the model has run."""
+    """Registers the dataclasses that `module` returns. Their classes are known only once it has run."""
     with module.register_forward_hook(lambda module, args, result: _register_dataclasses(result)):
         yield
 
 
-def _register_dataclasses(value: Any) -> None:
-    """For the rest of the process, since an exported program cannot be read without its containers."""
+def _register_dataclasses(value: object) -> None:
+    """The registration lasts for the rest of the process, since an exported program cannot be read without it."""
     for leaf in pytree.tree_leaves(value):
         if dataclasses.is_dataclass(type(leaf)) and type(leaf) not in pytree.SUPPORTED_NODES:
             _register(type(leaf))

@@ -1,7 +1,7 @@
 """The example call that a model is exported with: checking it, adapting it to export, and comparing results on it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import sympy
@@ -15,14 +15,14 @@ from toolchain.compiler.export.containers import exportable
 from toolchain.errors import BuildError
 
 # The positional and the keyword arguments of one call.
-Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments: TypeAlias = tuple[tuple[object, ...], dict[str, object]]
 # `dynamic_shapes` as `torch.export.export` takes it: containers that mirror the arguments, with `Dim`s inside.
-DynamicShapes: TypeAlias = dict[str, Any] | tuple[Any, ...] | list[Any]
+DynamicShapes: TypeAlias = dict[str, object] | tuple[object, ...] | list[object]
 # The dynamic dimensions of each tensor in the example, by the tensor's id and then by position.
 DynamicDims: TypeAlias = dict[int, dict[int, Dim | _DimHint]]
 
 
-def split_call(program: object) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:
+def split_call(program: object) -> tuple[torch.nn.Module, tuple[object, ...], dict[str, object]]:
     """Checks that `program` is `(module, args)` or `(module, args, kwargs)`, and returns the three parts."""
     if not (isinstance(program, tuple | list) and len(program) in (2, 3) and isinstance(program[0], torch.nn.Module)):
         given = type(program).__name__

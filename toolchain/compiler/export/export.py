@@ -17,7 +17,7 @@ from toolchain.compiler.export.containers import dataclass_results
 from toolchain.compiler.export.examples import Arguments, DynamicShapes
 from toolchain.compiler.export.origins import OriginFinder, is_model_code
 from toolchain.compiler.export.small_sizes import BranchLog, find_refused_sizes
-from toolchain.compiler.export.state.buffer_assignments import Effects, LostState
+from toolchain.compiler.export.state.buffer_assignments import LostStateError, StateWatcher
 from toolchain.compiler.pytorch.eager_strides import may_lack_copies
 from toolchain.compiler.pytorch.export_notes import ExportNotes
 from toolchain.compiler.pytorch.internals import TRACING_LOCK, UntestedTorchError, set_private
@@ -75,19 +75,21 @@ def _patched(origins: OriginFinder, branches: BranchLog) -> Iterator[None]:
         yield
 
 
-def _trace(effects: Effects, example: Arguments, shapes: DynamicShapes | None) -> tuple[ExportedProgram, BranchLog]:
+def _trace(
+    watcher: StateWatcher, example: Arguments, shapes: DynamicShapes | None
+) -> tuple[ExportedProgram, BranchLog]:
     def attempt(defer_guards: bool) -> tuple[ExportedProgram, BranchLog]:
         export = partial(
             torch.export.export,
-            effects.module,
+            watcher.module,
             *example,
             dynamic_shapes=shapes,
             strict=False,
             prefer_deferred_runtime_asserts_over_guards=defer_guards,
         )
         branches = BranchLog()
-        with _patched(OriginFinder(effects.module, sys._getframe()), branches), torch.no_grad():
-            return effects.traced(export), branches
+        with _patched(OriginFinder(watcher.module, sys._getframe()), branches), torch.no_grad():
+            return watcher.traced(export), branches
 
     try:
         return attempt(defer_guards=False)
@@ -101,12 +103,12 @@ def _trace(effects: Effects, example: Arguments, shapes: DynamicShapes | None) -
 def _export(module: torch.nn.Module, example: Arguments, shapes: DynamicShapes | None) -> ExportedProgram:
     dims = examples.dynamic_dims(module, example, shapes)
     traced_example = examples.for_tracing(example, dims)
-    effects = Effects(module)
-    exported, branches = _trace(effects, traced_example, shapes)
+    watcher = StateWatcher(module)
+    exported, branches = _trace(watcher, traced_example, shapes)
     if may_lack_copies(exported.graph_module):
         with patches.recorded_contiguous():
-            exported, branches = _trace(effects, traced_example, shapes)
-    effects.check(traced_example)
+            exported, branches = _trace(watcher, traced_example, shapes)
+    watcher.check(traced_example)
     minima = examples.stated_minima(exported, example, dims)
     ExportNotes(minima).attach_to(exported)  # the search for refused sizes needs the minima
     ExportNotes(minima, find_refused_sizes(module, exported, branches)).attach_to(exported)
@@ -129,7 +131,7 @@ def export_program(
                 # These know their tensors by identity, so they are resolved before any tensor is replaced.
                 return _export(module, (args, kwargs), dynamic_shapes.dynamic_shapes(module, args, kwargs))
             return _export(module, (args, kwargs), dynamic_shapes)
-    except (LostState, UntestedTorchError):
+    except (LostStateError, UntestedTorchError):
         raise
     except Exception as error:
         raise BuildError(_failure_message(error)) from error

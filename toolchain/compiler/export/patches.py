@@ -28,6 +28,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from toolchain.compiler.export import meta_overrides
 from toolchain.compiler.export.origins import OriginFinder
+from toolchain.compiler.pytorch.fakes import storage_id
 from toolchain.compiler.pytorch.internals import TRACING_LOCK, UntestedTorchError, private
 from toolchain.trace.record.pytorch_files import is_pytorch_file
 
@@ -201,8 +202,7 @@ def integer_unique_counts() -> Patch:
 
 def _memory(x: Tensor) -> str:
     """Describes the elements that a tensor refers to. It is text, as comparing dynamic sizes would add guards."""
-    storage = x.untyped_storage()._cdata if x.layout is torch.strided and not torch.nn.parameter.is_lazy(x) else id(x)
-    return repr((x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg(), storage))
+    return repr((x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg(), storage_id(x)))
 
 
 def traced_data_attribute() -> Patch:

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from toolchain.compiler.export.examples import Arguments, resized, same_result
 from toolchain.compiler.export.state.module_snapshot import Snapshot, TensorCopier, storages
+from toolchain.compiler.pytorch.arguments import OpValue, by_name, written_parameters
 from toolchain.compiler.pytorch.export_notes import RefusedSize
 from toolchain.compiler.pytorch.size_ranges import size_range
 
@@ -71,17 +72,17 @@ class _Outcome(NamedTuple):
 class _WithoutSizeChecks(fx.Interpreter):
     """Runs a graph without its checks on sizes. tc makes those that the model itself asks for in any case."""
 
-    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return None if target is torch.ops.aten._assert_scalar.default else target(*args, **kwargs)
+    def call_function(self, target: fx.node.Target, args: tuple[OpValue, ...], kwargs: dict[str, OpValue]) -> object:
+        if target is torch.ops.aten._assert_scalar.default:
+            return None
+        return super().call_function(target, args, kwargs)
 
 
 def _written_values(node: fx.Node) -> Iterator[object]:
     if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
-        parameters = node.target._schema.arguments
-        given = dict(zip((parameter.name for parameter in parameters), node.args)) | node.kwargs
-        for parameter in parameters:
-            if parameter.alias_info and parameter.alias_info.is_write:
-                yield fx.node.map_arg(given.get(parameter.name), lambda source: source.meta["val"])
+        given = by_name(node.target, node.args, node.kwargs)
+        for name in written_parameters(node.target):
+            yield fx.node.map_arg(given.get(name), lambda source: source.meta["val"])
 
 
 def _may_write_parameters(exported: ExportedProgram) -> bool:

@@ -1,14 +1,13 @@
-"""Runs a decomposition on fake tensors and lowers each operator that it calls, on the spot. Nothing is retraced.
+"""Runs a decomposition on fake tensors, and lowers each operator that it calls at once, with no new FX graph.
 
-The fake tensors live on the CPU in a shape environment of their own, so the exported program is left as it was, and
+The fake tensors live on the CPU in a shape environment of their own. So the exported program is left as it was, and
 every assumption that the decomposition makes about sizes can be collected and checked at run time.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
 from itertools import chain
-from typing import Any
+from typing import cast
 
 import sympy
 import torch
@@ -29,77 +28,95 @@ from toolchain.compiler.frontend.core.values import Number, Refusal
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.sym import Sym
-from toolchain.compiler.pytorch.arguments import leaves, mapped
+from toolchain.compiler.pytorch.arguments import OpValue, leaves, mapped
 from toolchain.compiler.pytorch.fakes import SYMBOLIC
 from toolchain.errors import ToolchainError
 
 
-class _Bug(BaseException):
+class _InternalFailure(BaseException):
     """Carries an error of tc's own through PyTorch's code, whose errors mean that the call is unsupported."""
 
 
+def _constrain(value: torch.SymInt, low: float, high: float) -> None:
+    least, most = (int(end) if math.isfinite(end) else None for end in (low, high))
+    constrain_range(value, min=least, max=most)
+
+
 class Decomposer(TorchDispatchMode):
-    def __init__(self, outer: SizeEnv, call_op: Callable[..., Any], active: tuple[Any, ...]) -> None:
+    """Serves one call of one decomposition. `call_op` is `dispatch.call_op`, which lowers the operators in it."""
+
+    def __init__(self, outer: SizeEnv, call_op: Callable[..., object], active: tuple[OpOverload, ...]) -> None:
         super().__init__()
         self.env = ShapeEnv(duck_shape=False)
         self.fake_mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self.sizes = SizeEnv(outer.builder, outer.symbols, self.env.var_to_range)
         self.call_op, self.active = call_op, active
         self.refs: dict[int, tuple[torch.Tensor, Ref]] = {}
-        self.variables: dict[str, Any] = {}
-        self.checked: set[Any] = set()
+        self.variables: dict[str, torch.SymInt] = {}
+        self.checked: set[sympy.Basic] = set()
 
-    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, function: Callable[..., object], args: Sequence[OpValue], kwargs: dict[str, OpValue]) -> OpValue:
         # In inference mode composite operators arrive whole, so those with a lowering keep it.
         with torch.inference_mode():
             with self.fake_mode:
-                args, kwargs = mapped(self._fake, args), mapped(self._fake, kwargs)
+                args, kwargs = mapped(self._to_fake, args), mapped(self._to_fake, kwargs)
             try:
                 with enable_python_dispatcher(), self:
                     result = function(*args, **kwargs)
-            except _Bug as bug:
-                raise bug.args[0] from None
+            except _InternalFailure as failure:
+                raise failure.args[0] from None
             except (Refusal, ToolchainError):
                 raise
             except Exception as error:
                 reason = f"{type(error).__name__}: {error}".splitlines()[0]
                 raise Refusal(f"PyTorch's decomposition of it failed here ({reason})") from error
         self._check_assumptions()
-        return result if result is NotImplemented else mapped(self._lowered, result)
+        return result if result is NotImplemented else mapped(self._from_fake, result)
 
-    def _variable(self, atom: sym.Atom) -> Any:
+    def _variable(self, atom: sym.Atom) -> torch.SymInt:
+        """Returns the SymInt that stands for one of tc's size symbols."""
         symbols = self.sizes.symbols
         if atom.name not in self.variables:
             if atom.name in symbols.from_data:
-                value: Any = self.env.create_unbacked_symint()
+                value = self.env.create_unbacked_symint()
                 lo = atom.lo
             else:  # as in export, a size is taken to be at least 2, so that nothing is specialised on 0 or 1
                 hint = max(symbols.examples[atom.name], 2)
                 symbol = self.env.create_symbol(hint, ConstantSource(atom.name), DimDynamic.DYNAMIC)
-                value = self.env.create_symintnode(symbol, hint=hint)
+                value = cast(torch.SymInt, self.env.create_symintnode(symbol, hint=hint))
                 lo = max(atom.lo, 2)
             symbol = value.node.expr
             self.sizes.known[symbol] = sym.of_atom(atom)
             if lo < atom.hi:
-                ends: Any = [int(x) if math.isfinite(x) else None for x in (lo, atom.hi)]
-                constrain_range(value, min=ends[0], max=ends[1])
+                _constrain(value, lo, atom.hi)
             self.variables[atom.name] = value
         return self.variables[atom.name]
 
-    def _symint(self, e: Sym) -> Any:
-        def factor(atom: sym.Atom) -> Any:
-            if atom.name:
-                return self._variable(atom)
-            a, *rest = map(self._symint, atom.args)
-            if atom.kind == "nonneg":
-                return torch.sym_max(torch.sym_min(a + 1, 1), 0)
-            return (
-                a // rest[0] if atom.kind == "div" else a % rest[0] if atom.kind == "mod" else torch.sym_max(a, *rest)
-            )
+    def _atom_symint(self, atom: sym.Atom) -> OpValue:
+        if atom.name:
+            return self._variable(atom)
+        first, *rest = map(self._symint, atom.args)
+        match atom.kind:
+            case "nonneg":
+                return torch.sym_max(torch.sym_min(first + 1, 1), 0)
+            case "div":
+                return first // rest[0]
+            case "mod":
+                return first % rest[0]
+        return torch.sym_max(first, *rest)
 
-        return sum(reduce(lambda x, atom: x * factor(atom), m, scale) for m, scale in sym.terms(e).items())
+    def _symint(self, formula: Sym) -> OpValue:
+        """Converts a formula back to a SymInt of this shape environment, or to an int if it is constant."""
+        total = 0
+        for atoms, coefficient in sym.terms(formula).items():
+            term = coefficient
+            for atom in atoms:
+                term = term * self._atom_symint(atom)
+            total = total + term
+        return total
 
-    def _fake(self, x: Any) -> Any:
+    def _to_fake(self, x: object) -> OpValue:
+        """Turns one of the interpreter's values into the fake tensor or symbolic number that PyTorch computes with."""
         if isinstance(x, Ref):
             meta, offset = x.meta, x.offset()
             shape, strides = list(map(self._symint, meta.shape)), list(map(self._symint, meta.strides))
@@ -121,12 +138,12 @@ class Decomposer(TorchDispatchMode):
             (symbol,) = value.node.expr.free_symbols
             self.sizes.scalars[symbol] = (c.cast(operand.node, DType.F64 if x.kind is float else DType.I64), ())
             if x.kind is int and isinstance(x.expr, sympy.Symbol):
-                lo, hi = (int(end) if math.isfinite(end) else None for end in x.sizes.range(x.expr))
-                constrain_range(value, min=lo, max=hi)
+                _constrain(value, *x.sizes.range(x.expr))
             return value
         return torch.device("cpu") if isinstance(x, torch.device) else x
 
-    def _lowered(self, x: Any) -> Any:
+    def _from_fake(self, x: object) -> OpValue:
+        """Reverses `_to_fake`. A real tensor that the decomposition made becomes a constant."""
         if isinstance(x, SYMBOLIC):
             return Symbolic.of(x, self.sizes)
         if not isinstance(x, torch.Tensor):
@@ -139,12 +156,14 @@ class Decomposer(TorchDispatchMode):
             return stored(self.sizes.builder.constant(stored_data(x).clone()), Meta(x, self.sizes))
 
     def _check_assumptions(self) -> None:
+        """Adds a run-time check for each new guard that the decomposition has put on the sizes."""
         for name, value in self.variables.items():
             if name not in self.sizes.symbols.from_data and value.node.expr.is_number:
                 raise Refusal(f"PyTorch's decomposition of it works for one value only of the dynamic size {name}")
         c = OpCall(self.sizes)
-        asserted: list[Any] = [*self.env.guards, *chain.from_iterable(self.env.deferred_runtime_asserts.values())]
-        for expr in (item.expr for item in asserted):
+        guards = [guard.expr for guard in self.env.guards]
+        deferred = [item.expr for item in chain.from_iterable(self.env.deferred_runtime_asserts.values())]
+        for expr in (*guards, *deferred):
             if (
                 expr not in self.checked
                 and not rules_out_one(expr)
@@ -153,7 +172,9 @@ class Decomposer(TorchDispatchMode):
                 self.checked.add(expr)
                 check(c, Symbolic(expr, bool, self.sizes), f"{self.active[0]} was compiled for sizes where " + "{}")
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Sequence[OpValue] = (), kwargs: OpValue = None
+    ) -> OpValue:
         kwargs = kwargs or {}
         known = (
             operator_table.lowerings(op)
@@ -163,7 +184,7 @@ class Decomposer(TorchDispatchMode):
         if not known and op.namespace != "prim" and operator_table.decompositions(op) == [op.decompose]:
             with self:
                 return op.decompose(*args, **kwargs)
-        operands = None if op.namespace == "prim" else mapped(self._lowered, [args, kwargs])
+        operands = None if op.namespace == "prim" else mapped(self._from_fake, [args, kwargs])
         with self.fake_mode:
             fake = op(*args, **kwargs)
         if operands is None:
@@ -174,7 +195,7 @@ class Decomposer(TorchDispatchMode):
         except Refusal:
             raise
         except Exception as error:
-            raise _Bug(error) from error
+            raise _InternalFailure(error) from error
         for tensor, ref in zip(leaves(fake), leaves(result)):
             if isinstance(ref, Ref):
                 self.refs[id(tensor)] = (tensor, ref)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch._ops import OpOverload
@@ -18,8 +18,8 @@ from toolchain.compiler.frontend.core.symbols import NoFormula, SizeEnv, Symboli
 from toolchain.compiler.frontend.core.values import Complex, Number, Refusal, Value, each_part
 from toolchain.compiler.frontend.decompose import Decomposer
 from toolchain.compiler.ir.graph import Node
-from toolchain.compiler.pytorch.arguments import leaves, mapped
-from toolchain.compiler.pytorch.fakes import SYMBOLIC
+from toolchain.compiler.pytorch.arguments import OpValue, leaves, mapped
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, Fake
 
 _MAX_RECURSION = 4  # PyTorch's decompositions and its primitives are defined in terms of each other
 
@@ -27,14 +27,14 @@ _MAX_RECURSION = 4  # PyTorch's decompositions and its primitives are defined in
 class NoLowering(Refusal):
     """An operator with neither a lowering nor a decomposition."""
 
-    def __init__(self, op: Any, detail: str = "") -> None:
+    def __init__(self, op: OpOverload | str, detail: str = "") -> None:
         super().__init__(f"{op} has no lowering{detail}")
 
 
 class _Parameter(NamedTuple):
     name: str
-    default: Any
-    by_name: bool
+    default: object
+    keyword_only: bool
     is_size: bool
 
 
@@ -45,8 +45,8 @@ def _parameters(op: OpOverload) -> tuple[_Parameter, ...]:
     )
 
 
-def bind_scalar(c: OpCall, node: Node, fake: Any) -> Any:
-    """Gives a number that comes out of a tensor the meaning that export's symbol for it has."""
+def bind_scalar(c: OpCall, node: Node, fake: Fake) -> OpValue:
+    """Binds export's symbol for a number that comes out of a tensor to `node`, and checks what export assumed."""
     if not isinstance(fake, SYMBOLIC):
         return fake
     sizes, node = c.sizes, c.cast(node, NUMBER_TYPES[fake.node.pytype])
@@ -73,8 +73,8 @@ def bind_scalar(c: OpCall, node: Node, fake: Any) -> Any:
     return result
 
 
-def conformed(c: OpCall, value: Value, meta: Meta) -> Value:
-    """`value` in the dtype and the shape of `meta`. Sizes that export could not know take their meaning from it."""
+def conform(c: OpCall, value: Value, meta: Meta) -> Value:
+    """Returns `value` with the dtype and the shape of `meta`. Sizes that export could not know are bound to its own."""
     for raw, extent in zip(meta.raw_shape, value.shape):
         if isinstance(raw, torch.SymInt) and c.sizes.is_new(raw.node.expr):
             c.sizes.known[raw.node.expr] = extent
@@ -85,25 +85,25 @@ def conformed(c: OpCall, value: Value, meta: Meta) -> Value:
     return each_part(lambda part: c.fit(c.cast(part, meta.dtype), meta.shape), value)
 
 
-def results_of(c: OpCall, result: Any, fake: Any) -> Any:
-    """What a lowering returned, as the interpreter holds it."""
+def wrap_results(c: OpCall, result: OpValue, fake: Fake) -> OpValue:
+    """Turns what a lowering returned into the interpreter's values: `Ref`s, `Symbolic`s, and lists of them."""
     if isinstance(fake, list | tuple):
-        return [results_of(c, item, part) for item, part in zip(result, fake, strict=True)]
+        return [wrap_results(c, item, part) for item, part in zip(result, fake, strict=True)]
     if isinstance(result, Number):
         return bind_scalar(c, result.node, fake)
     if not isinstance(fake, torch.Tensor) or result is None:
         return Symbolic.of(fake, c.sizes)
     meta = Meta(fake, c.sizes)
     value = result.read(c) if isinstance(result, Ref) else result
-    fitted = conformed(c, value, meta)
+    fitted = conform(c, value, meta)
     if not isinstance(result, Ref) or result.meta.torch_dtype is not meta.torch_dtype:
         return Ref.fresh(fitted, meta)
     before, after = (x.re if isinstance(x, Complex) else x for x in (value, fitted))
     return result.viewed(steps_between(before, after), meta, fitted)
 
 
-def as_node(c: OpCall, value: Any) -> Node:
-    """A tensor or a number as it crosses the boundary of a graph."""
+def as_node(c: OpCall, value: object) -> Node:
+    """Returns the node that carries a tensor or a number into or out of a graph."""
     if isinstance(value, Ref):
         return join_pairs(c, value.read(c))
     if not isinstance(value, Symbolic | int | float):
@@ -111,15 +111,24 @@ def as_node(c: OpCall, value: Any) -> Node:
     return scalar_node(c, value)
 
 
-def from_node(c: OpCall, node: Node, fake: Any) -> Any:
-    """The other way: what `results_of` takes for a result that crossed a boundary."""
+def from_node(c: OpCall, node: Node, fake: Fake) -> Value | Number:
+    """Reverses `as_node`: returns the value that such a node carries, in the form that `wrap_results` takes."""
     return stored(node, Meta(fake, c.sizes)).read(c) if isinstance(fake, torch.Tensor) else Number(node)
 
 
 def call_op(
-    sizes: SizeEnv, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], fake: Any, active: tuple[Any, ...] = ()
-) -> Any:
-    """Tensors are `Ref`s and symbolic numbers are `Symbolic`s. `fake` is the result as export's tracing has it."""
+    sizes: SizeEnv,
+    op: OpOverload,
+    args: Sequence[OpValue],
+    kwargs: dict[str, OpValue],
+    fake: Fake,
+    active: tuple[OpOverload, ...] = (),
+) -> OpValue:
+    """Lowers one call, and returns its result.
+
+    Tensors are `Ref`s and symbolic numbers are `Symbolic`s. `fake` is the result that export recorded. `active` holds
+    the operators whose decompositions have led to this call, outermost first.
+    """
     c = OpCall(sizes, [Meta(x, sizes) for x in leaves(fake) if isinstance(x, torch.Tensor)])
     is_complex = any(meta.is_complex for meta in c.metas) or any(
         x.meta.is_complex if isinstance(x, Ref) else isinstance(x, complex) for x in leaves([args, kwargs])
@@ -127,37 +136,40 @@ def call_op(
     for entry in operator_table.lowerings(op, is_complex):
         result = _lower(c, entry, op, args, kwargs, is_complex)
         if result is not NotImplemented:
-            return results_of(c, result, fake)
+            return wrap_results(c, result, fake)
     if operator_table.is_random(op):
         raise Refusal(registry.RANDOM)
     if fake is not None and (functional := operator_table.functional_form(op)):
-        return _call_variant(c, op, functional, args, kwargs, fake, active)
+        return _call_functional_form(c, op, functional, args, kwargs, fake, active)
     if active.count(op) < _MAX_RECURSION:
         for decomposition in operator_table.decompositions(op):
             result = Decomposer(sizes, call_op, (*active, op)).run(decomposition, args, kwargs)
             if result is not NotImplemented:
-                return results_of(c, mapped(lambda x: _decomposed(c, op, x), result), fake)
+                return wrap_results(c, mapped(lambda x: _decomposition_result(c, op, x), result), fake)
     if op in active:
-        op = next(other for other in active[active.index(op) :] if other.namespace != "prims" or other is active[-1])
+        # The decompositions went round in a circle. The message names an ATen operator in it, if there is one.
+        circle = active[active.index(op) :]
+        op = next((other for other in circle if other.namespace != "prims"), circle[-1])
     raise NoLowering(op, " for complex tensors" if is_complex else "")
 
 
-def _decomposed(c: OpCall, op: OpOverload, x: Any) -> Any:
+def _decomposition_result(c: OpCall, op: OpOverload, x: object) -> object:
     if isinstance(x, Symbolic):
         return Number(scalar_node(c, x))
     aliases = operator_table.is_composite(op) or any(r.alias_info for r in op._schema.returns)
     return x.read(c) if isinstance(x, Ref) and not aliases else x
 
 
-def _call_variant(
+def _call_functional_form(
     c: OpCall,
     op: OpOverload,
     functional: OpOverload,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    fake: Any,
-    active: tuple[Any, ...],
-) -> Any:
+    args: Sequence[OpValue],
+    kwargs: dict[str, OpValue],
+    fake: Fake,
+    active: tuple[OpOverload, ...],
+) -> OpValue:
+    """Lowers an in-place, `out=` or `*_copy` variant: it computes the result, and then writes or copies it."""
     outs = [a.name for a in op._schema.arguments if a.is_out]
     targets = [kwargs[name] for name in outs] if outs else args[0]
     result = call_op(c.sizes, functional, args, {k: v for k, v in kwargs.items() if k not in outs}, fake, active)
@@ -169,15 +181,17 @@ def _call_variant(
     for target, ref in zip(leaves(targets), leaves(result), strict=True):
         resized = outs and target.meta.shape != ref.meta.shape
         if not resized:
-            target.write(c, conformed(c, ref.read(c), target.meta))
+            target.write(c, conform(c, ref.read(c), target.meta))
         written.append(ref if resized else target)
     return written if isinstance(fake, list | tuple) else written[0]
 
 
 def _lower(
-    c: OpCall, entry: Lowering, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], is_complex: bool
-) -> Any:
-    def converted(x: Any, is_size: bool) -> Any:
+    c: OpCall, entry: Lowering, op: OpOverload, args: Sequence[OpValue], kwargs: dict[str, OpValue], is_complex: bool
+) -> OpValue:
+    """Calls a registered lowering, with its arguments in the form that `core.registry` describes."""
+
+    def converted(x: object, is_size: bool) -> object:
         if isinstance(x, Ref):
             return x if entry.kind is LoweringKind.ALIAS else x.read(c)
         if isinstance(x, Symbolic):
@@ -187,7 +201,7 @@ def _lower(
     positional, named = [], {}
     for k, parameter in enumerate(_parameters(op)):
         given = args[k] if k < len(args) else kwargs.get(parameter.name, parameter.default)
-        if not parameter.by_name:
+        if not parameter.keyword_only:
             positional.append(converted(given, parameter.is_size))
         elif parameter.name not in registry.IMPLIED:
             named[parameter.name] = converted(given, parameter.is_size)
@@ -198,7 +212,10 @@ def _lower(
     return entry.function(c, *positional, **named)
 
 
-def _lower_view(c: OpCall, entry: Lowering, parent: Ref, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _lower_view(
+    c: OpCall, entry: Lowering, parent: Ref, args: Sequence[OpValue], kwargs: dict[str, OpValue]
+) -> OpValue:
+    """Runs a view's lowering, and turns the View nodes that it built into steps on the argument's storage."""
     value = args[0]
     probe = value.re if isinstance(value, Complex) else value
 
@@ -210,14 +227,17 @@ def _lower_view(c: OpCall, entry: Lowering, parent: Ref, args: Sequence[Any], kw
     return result if result is NotImplemented else mapped(alias, result)
 
 
-def _lower_parts(c: OpCall, entry: Lowering, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    def imaginary(x: Any) -> Any:
+def _lower_parts(c: OpCall, entry: Lowering, args: Sequence[OpValue], kwargs: dict[str, OpValue]) -> OpValue:
+    """Runs a lowering twice, on the real and on the imaginary parts of its complex arguments."""
+
+    def imaginary(x: object) -> object:
         return x.im if isinstance(x, Complex) else x
 
-    def data(x: Any) -> Any:  # the first argument is data whatever its type; later real tensors are indices or masks
+    def as_complex(x: object) -> object:
         return Complex(x, c.full(0, x.dtype, x.shape)) if isinstance(x, Node) else x
 
-    args = [mapped(data, args[0]), *args[1:]]
+    # The first argument is data, whatever its type. Later real tensors are indices or masks, which both parts use.
+    args = [mapped(as_complex, args[0]), *args[1:]]
     re = entry.function(c, *mapped(lambda x: x.re if isinstance(x, Complex) else x, args), **kwargs)
     if re is NotImplemented:
         return re

@@ -1,7 +1,6 @@
-"""Calls that tc cannot compile, run through a callback into PyTorch."""
+"""Lowers a call that tc cannot compile to a node that calls back into PyTorch at run time."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import orjson
 import torch
@@ -13,14 +12,14 @@ from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES
 from toolchain.compiler.frontend.core.symbols import NoFormula, SizeEnv, Symbolic
 from toolchain.compiler.frontend.core.values import Refusal
-from toolchain.compiler.frontend.dispatch import as_node, from_node, results_of
+from toolchain.compiler.frontend.dispatch import as_node, from_node, wrap_results
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.pytorch.arguments import leaves, mapped
-from toolchain.compiler.pytorch.fakes import SYMBOLIC
+from toolchain.compiler.pytorch.arguments import OpValue, by_name, leaves, mapped
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, Fake
 from toolchain.runtime.fallback import SizeRef, TensorRef, encode_call
 
 
-def _stored_type(x: Any, sizes: SizeEnv) -> g.TensorType:
+def _stored_type(x: OpValue, sizes: SizeEnv) -> g.TensorType:
     if not isinstance(x, torch.Tensor):
         return g.TensorType(NUMBER_TYPES[x.node.pytype if isinstance(x, SYMBOLIC) else type(x)], ())
     meta = Meta(x, sizes)
@@ -30,16 +29,18 @@ def _stored_type(x: Any, sizes: SizeEnv) -> g.TensorType:
         raise Refusal("it has no lowering, and cannot run through PyTorch as its size depends on the data") from None
 
 
-def call_back(sizes: SizeEnv, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], fake: Any) -> Any:
-    """The operator works on copies. Those that it writes to come back as further results."""
-    given = dict(zip((a.name for a in op._schema.arguments), args)) | kwargs
+def call_fallback(
+    sizes: SizeEnv, op: OpOverload, args: Sequence[object], kwargs: dict[str, OpValue], fake: Fake
+) -> OpValue:
+    """Adds a Fallback node. The operator works on copies, and those that it writes to come back as further results."""
+    given = by_name(op, args, kwargs)
     writes = {a.name: a.alias_info.is_write for a in op._schema.arguments if a.alias_info}
     if not all(writes.values()):
         raise Refusal("it has no lowering, and cannot run through PyTorch as its result is a view of its argument")
     c = OpCall(sizes)
-    operands: dict[Any, g.Node] = {}
+    operands: dict[Ref | Symbolic, g.Node] = {}
 
-    def encoded(x: Any) -> Any:
+    def encoded(x: object) -> object:
         if not isinstance(x, Ref | Symbolic):
             return x
         if x not in operands:
@@ -60,7 +61,7 @@ def call_back(sizes: SizeEnv, op: OpOverload, args: Sequence[Any], kwargs: dict[
         call = orjson.dumps(orjson.loads(call) | {"mutated": [list(operands).index(x) for x in targets]}).decode()
     types = [_stored_type(x, sizes) for x in leaves(fake) if x is not None] + [operands[x].type for x in targets]
     nodes = iter(c.results(g.Fallback(tuple(types), call), *operands.values()))
-    result = results_of(c, mapped(lambda x: None if x is None else from_node(c, next(nodes), x), fake), fake)
+    result = wrap_results(c, mapped(lambda x: None if x is None else from_node(c, next(nodes), x), fake), fake)
     for target, node in zip(targets, nodes, strict=True):
         target.write(c, stored(node, target.meta).read(c))
     if targets and any(r.alias_info for r in op._schema.returns):

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sympy
 import torch
 from torch import fx
+from torch._ops import OpOverload
 
 from toolchain.compiler.frontend.core.functionalize import Ref, stored
 from toolchain.compiler.frontend.core.meta import Meta
@@ -14,8 +15,8 @@ from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, scalar_node
 from toolchain.compiler.frontend.core.symbols import Symbolic
 from toolchain.compiler.frontend.core.values import Number, Refusal
-from toolchain.compiler.frontend.dispatch import NoLowering, as_node, call_op, from_node, results_of
-from toolchain.compiler.frontend.fallback import call_back
+from toolchain.compiler.frontend.dispatch import NoLowering, as_node, call_op, from_node, wrap_results
+from toolchain.compiler.frontend.fallback import call_fallback
 from toolchain.compiler.frontend.ops.support.looping import repeated
 from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.frontend.pre_grad import place
@@ -25,8 +26,8 @@ from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.pytorch.arguments import leaves, mapped
-from toolchain.compiler.pytorch.fakes import SYMBOLIC
+from toolchain.compiler.pytorch.arguments import OpValue, leaves, mapped, written_parameters
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, Fake
 from toolchain.trace.record.origins import PreGradNode
 
 
@@ -34,12 +35,17 @@ def is_effect(node: Node) -> bool:
     return isinstance(node.op, g.Assert | g.Check)
 
 
-def _inline(outer: Scope, call: PreGradNode, body: fx.GraphModule, operands: Sequence[Any], **mode: Any) -> Any:
+def _inline(
+    outer: Scope, call: PreGradNode, body: fx.GraphModule, operands: Sequence[OpValue], **mode: OpValue
+) -> OpValue:
+    """Lowers a region's body into the graph around it. `mode` holds fields of the scope to change for the body."""
     return replace(outer, prefix=f"{call.name}.", parent=call, **mode).run(body, operands)
 
 
-def _region(outer: Scope, call: PreGradNode, body: fx.GraphModule, operands: Sequence[Any], fake: Any) -> Any:
-    """A region that is called more than once has new sizes of its own in each call."""
+def _inline_with_own_sizes(
+    outer: Scope, call: PreGradNode, body: fx.GraphModule, operands: Sequence[OpValue], fake: Fake
+) -> OpValue:
+    """Inlines a region that may be called more than once. Each call gives the region's size symbols new meanings."""
     sizes = outer.sizes.nested(outer.sizes.builder)
     for placeholder, operand in zip(body.graph.find_nodes(op="placeholder"), operands):
         inner = placeholder.meta.get("val")
@@ -49,43 +55,44 @@ def _region(outer: Scope, call: PreGradNode, body: fx.GraphModule, operands: Seq
                     sizes.known[raw.node.expr] = extent
     results = _inline(replace(outer, sizes=sizes), call, body, operands)
     c = OpCall(outer.sizes)
-    return results_of(c, mapped(lambda x: Number(scalar_node(c, x)) if isinstance(x, Symbolic) else x, results), fake)
+    return wrap_results(c, mapped(lambda x: Number(scalar_node(c, x)) if isinstance(x, Symbolic) else x, results), fake)
 
 
-def _require_unchanged(operands: Sequence[Any]) -> None:
+def _require_unchanged(operands: Sequence[object]) -> None:
     if any(isinstance(x, Ref) and x.storage.writer for x in operands):
         raise Refusal("its body changes an operand in place; change a clone and return that")
 
 
-class _Body(NamedTuple):
-    """A subgraph, with the last values of the operands that it changes in place, by their position."""
+class _Subgraph(NamedTuple):
+    """A lowered subgraph, with the last values of the operands that it changes in place, by their position."""
 
     graph: Graph
     written: dict[int, Node]
     writers: dict[int, tuple[str, ...]]  # the pre-grad nodes that made those writes
 
     def returning(self, positions: Sequence[int]) -> Graph:
-        """The graph with these operands as further outputs."""
+        """Returns the graph with the operands at `positions` as further outputs."""
         extra = (g.Output(self.written.get(k, self.graph.inputs[k])) for k in positions)
         return replace(self.graph, outputs=(*self.graph.outputs, *extra))
 
 
-class _Operands:
-    """The tensors that a subgraph takes: its tensor operands, the numbers that it carries, and pending `item()`s."""
+class _SubgraphOperands:
+    """The nodes that a subgraph takes: its tensors, the numbers that it carries, and the `item()`s that it uses."""
 
-    def __init__(self, c: OpCall, operands: Sequence[Any], carried: int = 0) -> None:
+    def __init__(self, c: OpCall, operands: Sequence[OpValue], carried: int = 0) -> None:
         self.operands, self.carried = operands, carried
         self.passed = [k for k, x in enumerate(operands) if k < carried or isinstance(x, Ref)]
         used = {s for x in operands[carried:] if isinstance(x, Symbolic) for s in x.expr.free_symbols}
         self.scalars = [s for s in c.sizes.scalars if s in used and s not in c.sizes.known]
         self.nodes = [as_node(c, operands[k]) for k in self.passed] + [c.sizes.scalars[s][0] for s in self.scalars]
 
-    def graph(self, outer: Scope, call: PreGradNode, label: str, body: fx.GraphModule) -> _Body:
+    def lower(self, outer: Scope, call: PreGradNode, label: str, body: fx.GraphModule) -> _Subgraph:
+        """Lowers `body` to a graph of its own, whose inputs are these operands."""
         builder = Builder()
         sizes = outer.sizes.nested(builder)
         inputs = [builder.input(f"operand{k}", x.dtype, x.shape) for k, x in enumerate(self.nodes)]
         sizes.scalars = {symbol: (node, ()) for symbol, node in zip(self.scalars, inputs[len(self.passed) :])}
-        operands: list[Any] = [replace(x, sizes=sizes) if isinstance(x, Symbolic) else x for x in self.operands]
+        operands: list[OpValue] = [replace(x, sizes=sizes) if isinstance(x, Symbolic) else x for x in self.operands]
         placeholders = body.graph.find_nodes(op="placeholder")
         for k, node in zip(self.passed, inputs):
             fake = placeholders[k].meta.get("val")
@@ -100,59 +107,64 @@ class _Operands:
         outputs = [g.Output(as_node(OpCall(sizes), x)) for x in leaves(results) if x is not None]
         storages = {k: operands[at].storage for k, at in enumerate(self.passed) if isinstance(operands[at], Ref)}
         changed = {k: storage for k, storage in storages.items() if storage.writer}
-        return _Body(
+        return _Subgraph(
             builder.finish(inputs, outputs),
             {k: storage.value for k, storage in changed.items()},
             {k: storage.writer for k, storage in changed.items()},
         )
 
     def write_back(self, c: OpCall, position: int, node: Node) -> None:
+        """Writes an operand's value after the branch or the loop to the caller's tensor."""
         target = self.operands[self.passed[position]]
         if sum(isinstance(x, Ref) and x.storage is target.storage for x in self.operands) > 1:
             raise Refusal("its body changes an operand in place that shares its memory with another operand")
         target.write(c, stored(node, target.meta).read(c))
 
 
-def _picked(c: OpCall, nodes: Sequence[Node], fake: Any, passed: _Operands, written: Sequence[int]) -> Any:
-    """`nodes` are the operator's own results, and then the new values of the `written` operands."""
+def _unpack_results(
+    c: OpCall, nodes: Sequence[Node], fake: Fake, passed: _SubgraphOperands, written: Sequence[int]
+) -> OpValue:
+    """Returns the operator's own results, which come first in `nodes`. The rest are written to their operands."""
     results = iter(nodes)
-    own = results_of(c, mapped(lambda x: None if x is None else from_node(c, next(results), x), fake), fake)
+    own = wrap_results(c, mapped(lambda x: None if x is None else from_node(c, next(results), x), fake), fake)
     for position, node in zip(written, results, strict=True):
         passed.write_back(c, position, node)
     return own
 
 
-def _cond(outer: Scope, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
+def _cond(outer: Scope, call: PreGradNode, args: Sequence[OpValue], fake: Fake) -> OpValue:
     test, then, otherwise, operands = args
     if not isinstance(test, Ref | Symbolic):
-        return _region(outer, call, then if test else otherwise, operands, fake)
+        return _inline_with_own_sizes(outer, call, then if test else otherwise, operands, fake)
     c = OpCall(outer.sizes)
     flag = c.cast(c.reshape(as_node(c, test), ()), DType.BOOL)
-    passed = _Operands(c, operands)
+    passed = _SubgraphOperands(c, operands)
     outside = set(c.sizes.symbols.examples)
-    yes, no = passed.graph(outer, call, "then", then), passed.graph(outer, call, "else", otherwise)
+    yes = passed.lower(outer, call, "then", then)
+    no = passed.lower(outer, call, "else", otherwise)
     written = sorted({*yes.written, *no.written})
     branches = yes.returning(written), no.returning(written)
     merged: dict[tuple[sym.Sym, sym.Sym], sym.Expr] = {}
 
-    def either(a: sym.Sym, b: sym.Sym) -> sym.Sym:
+    def merged_size(a: sym.Sym, b: sym.Sym) -> sym.Sym:
         if a == b and sym.names(a) <= outside:
             return a
         if (a, b) not in merged:
             lows, highs = zip(sym.bounds(a), sym.bounds(b))
             merged[a, b] = c.sizes.symbols.new("branch_size", max(min(lows), 0), max(highs))
-            c.sizes.symbols.chosen |= sym.names(merged[a, b])
+            c.sizes.symbols.from_branches |= sym.names(merged[a, b])
         return merged[a, b]
 
     types = tuple(
-        g.TensorType(a.node.dtype, tuple(map(either, a.node.shape, b.node.shape)))
+        g.TensorType(a.node.dtype, tuple(map(merged_size, a.node.shape, b.node.shape)))
         for a, b in zip(branches[0].outputs, branches[1].outputs, strict=True)
     )
     op = g.Cond(types, *branches, tuple((symbol, a, b) for (a, b), symbol in merged.items()))
-    return _picked(c, c.results(op, flag, *passed.nodes), fake, passed, written)
+    return _unpack_results(c, c.results(op, flag, *passed.nodes), fake, passed, written)
 
 
 def _with_outputs(graph: Graph, outer: Scope, types: Sequence[g.TensorType]) -> Graph:
+    """Returns the graph with its outputs converted to `types`."""
     builder = Builder()
     builder.nodes, builder.origins = list(graph.nodes), outer.sizes.builder.origins
     c = OpCall(outer.sizes.nested(builder))
@@ -161,17 +173,18 @@ def _with_outputs(graph: Graph, outer: Scope, types: Sequence[g.TensorType]) -> 
     return builder.finish(graph.inputs, list(map(g.Output, outputs)))
 
 
-def _first_write(outer: Scope, body: _Body) -> str:
+def _first_write(outer: Scope, body: _Subgraph) -> str:
     """Says where a subgraph changes the first of the operands that it changes."""
     writers = body.writers[min(body.writers)]
     return next((f", at {place(node)}" for node in outer.log.nodes if node.name in writers), "")
 
 
-def _while(outer: Scope, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
+def _while(outer: Scope, call: PreGradNode, args: Sequence[OpValue], fake: Fake) -> OpValue:
     test, body, carried, fixed = args
     c = OpCall(outer.sizes)
-    passed = _Operands(c, [*carried, *fixed], len(carried))
-    test, body = passed.graph(outer, call, "test", test), passed.graph(outer, call, "body", body)
+    passed = _SubgraphOperands(c, [*carried, *fixed], len(carried))
+    test = passed.lower(outer, call, "test", test)
+    body = passed.lower(outer, call, "body", body)
     written = sorted(body.written)
     if test.written:
         raise Refusal(
@@ -190,11 +203,11 @@ def _while(outer: Scope, call: PreGradNode, args: Sequence[Any], fake: Any) -> A
     body = _with_outputs(body.returning(written), outer, types)
     test, body = (replace(graph, inputs=tuple(graph.inputs[k] for k in order)) for graph in (test, body))
     results = c.results(g.While(types, test, body), *(passed.nodes[k] for k in order))
-    return _picked(c, results, fake, passed, written)
+    return _unpack_results(c, results, fake, passed, written)
 
 
-def _over_rows(outer: Scope, call: PreGradNode, args: Sequence[Any], fake: Any) -> Any:
-    """`scan`, and `map` as a scan that carries nothing: a loop that fills its results row by row."""
+def _scan(outer: Scope, call: PreGradNode, args: Sequence[OpValue], fake: Fake) -> OpValue:
+    """Lowers `scan` to a loop that fills its results row by row. `map` is a scan that carries nothing."""
     body, initial, sequences, fixed = args
     c = OpCall(outer.sizes)
     rows, fakes = [as_node(c, x) for x in sequences], list(leaves(fake))
@@ -203,7 +216,7 @@ def _over_rows(outer: Scope, call: PreGradNode, args: Sequence[Any], fake: Any) 
     empty = [c.full(0, meta.dtype, meta.stored_shape) for meta in stacked]
     shared = [(as_node(c, x), x.meta) if isinstance(x, Ref) else None for x in fixed]
 
-    def trip(step: Term, *state: Term) -> list[Term]:
+    def iteration(step: Term, *state: Term) -> list[Term]:
         builder = Builder()
         builder.nodes, builder.origins = c.nodes, c.origins
         current = [
@@ -219,14 +232,16 @@ def _over_rows(outer: Scope, call: PreGradNode, args: Sequence[Any], fake: Any) 
         return [Term(c, x) for x in new]
 
     state = [Term(c, x) for x in (*(as_node(c, x) for x in initial), *empty)]
-    final = iter(repeated(c, rows[0].shape[0], trip, *state, unroll=-1))
-    return results_of(c, mapped(lambda x: from_node(c, next(final).node, x), fake), fake)
+    final = iter(repeated(c, rows[0].shape[0], iteration, *state, unroll=-1))
+    return wrap_results(c, mapped(lambda x: from_node(c, next(final).node, x), fake), fake)
 
 
-def _functionalized(outer: Scope, op: Any, kwargs: dict[str, Any], fake: Any, by_base: bool) -> Any:
-    """A mutating operator that an earlier functionalisation wrapped: it runs on copies, which are further results."""
+def _auto_functionalized(
+    outer: Scope, op: OpOverload, kwargs: dict[str, OpValue], fake: OpValue, by_base: bool
+) -> OpValue:
+    """Lowers a mutating operator that PyTorch has wrapped. It runs on copies, which become further results."""
     c = OpCall(outer.sizes)
-    written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    written = written_parameters(op)
     if by_base:
         bases = kwargs.pop("_all_bases")
         if any(key.endswith(("_size", "_slice_dim", "_length")) and key.startswith("_") for key in kwargs):
@@ -236,7 +251,9 @@ def _functionalized(outer: Scope, op: Any, kwargs: dict[str, Any], fake: Any, by
         kwargs = {key: value for key, value in kwargs.items() if not key.endswith("_alias")}
         kwargs |= {name: None if k is None else copies[k] for name, k in positions.items()}
     else:
-        copies = [mapped(lambda x: x and Ref.fresh(x.read(c), x.meta), kwargs[name]) for name in written]
+        copies = [
+            mapped(lambda x: None if x is None else Ref.fresh(x.read(c), x.meta), kwargs[name]) for name in written
+        ]
         kwargs |= dict(zip(written, copies))
     own = fake[: len(fake) - len(copies)]
     own = own[0] if len(own) == 1 else own
@@ -245,24 +262,25 @@ def _functionalized(outer: Scope, op: Any, kwargs: dict[str, Any], fake: Any, by
     except NoLowering:
         if not outer.log.allow_fallback:
             raise
-        result = call_back(outer.sizes, op, (), kwargs, own)
+        result = call_fallback(outer.sizes, op, (), kwargs, own)
     return [*(result if len(op._schema.returns) > 1 else [result]), *copies]
 
 
 def call_higher_order(
-    outer: Scope, call: PreGradNode, name: str, args: Sequence[Any], kwargs: dict[str, Any], fake: Any
-) -> Any:
+    outer: Scope, call: PreGradNode, name: str, args: Sequence[OpValue], kwargs: dict[str, OpValue], fake: Fake
+) -> OpValue:
+    """Lowers a call of the higher-order operator `name`, and returns its results."""
     match name:
         case "cond":
             return _cond(outer, call, args, fake)
         case "while_loop":
             return _while(outer, call, args, fake)
         case "scan":
-            return _over_rows(outer, call, args, fake)
+            return _scan(outer, call, args, fake)
         case "map_impl":
-            return _over_rows(outer, call, [args[0], [], *args[1:]], fake)
+            return _scan(outer, call, [args[0], [], *args[1:]], fake)
         case "invoke_subgraph":
-            return _region(outer, call, args[0], args[2:], fake)
+            return _inline_with_own_sizes(outer, call, args[0], args[2:], fake)
         case "wrap_with_set_grad_enabled":
             return _inline(outer, call, args[1], args[2:])
         case "wrap_with_autocast":
@@ -272,5 +290,5 @@ def call_higher_order(
         case "wrap" | "tag_activation_checkpoint":
             return _inline(outer, call, args[0], args[1:])
         case "auto_functionalized" | "auto_functionalized_v2":
-            return _functionalized(outer, args[0], kwargs, fake, by_base=name.endswith("_v2"))
+            return _auto_functionalized(outer, args[0], kwargs, fake, by_base=name.endswith("_v2"))
     raise Refusal("this higher-order operator is not supported")

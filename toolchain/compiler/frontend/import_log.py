@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+
+import sympy
+from torch import fx
 
 from toolchain.compiler.frontend.core.functionalize import Ref
 from toolchain.compiler.frontend.core.op_builder import OpCall
@@ -12,6 +14,8 @@ from toolchain.compiler.frontend.dispatch import NoLowering
 from toolchain.compiler.frontend.pre_grad import place
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.pytorch.arguments import OpValue
+from toolchain.compiler.pytorch.fakes import Fake
 from toolchain.compiler.pytorch.module_paths import ModulePaths
 from toolchain.errors import UnsupportedError
 from toolchain.trace.record.origins import Fate, PreGradNode
@@ -25,27 +29,28 @@ class ImportLog:
 
     allow_fallback: bool
     module_paths: ModulePaths
-    incidental: frozenset[Any] = frozenset()  # see `guards.incidental`
-    corrected: Mapping[Any, Any] = field(default_factory=dict)  # see `layouts.corrected_values`
+    incidental_guards: frozenset[sympy.Basic] = frozenset()  # see `sizes.incidental_guards`
+    corrected: Mapping[fx.Node, Fake] = field(default_factory=dict)  # see `eager_strides`
     nodes: list[PreGradNode] = field(default_factory=list)
     fates: dict[str, Fate] = field(default_factory=dict)  # what a node is if its lowering added nothing to the graph
     assignments: list[tuple[OpCall, Ref, Value]] = field(default_factory=list)  # writes that wait for the outputs
     refusals: list[tuple[PreGradNode, Refusal]] = field(default_factory=list)
-    stand_ins: dict[str, list[Node]] = field(default_factory=dict)  # the results of refused calls that may be dead
+    opaque_results: dict[str, list[Node]] = field(default_factory=dict)  # of refused calls that may be dead
 
-    def value(self, node: Any) -> Any:
-        """The fake result of an exported node, with eager's strides."""
+    def value(self, node: fx.Node) -> OpValue:
+        """Returns the fake result of an exported node, with eager's strides."""
         return self.corrected[node] if node in self.corrected else node.meta.get("val")
 
     def raise_certain_refusals(self) -> None:
-        if len(self.stand_ins) < len(self.refusals):
+        """Reports the refusals now, unless each refused call may yet turn out to be dead code."""
+        if len(self.opaque_results) < len(self.refusals):
             self._raise_refusals()
 
     def without_dead_refusals(self, graph: Graph) -> Graph:
-        """A call that cannot be compiled does no harm if nothing depends on it."""
+        """Removes the refused calls from the graph if nothing depends on them, and otherwise reports them."""
         if not self.refusals:
             return graph
-        tainted = {node for nodes in self.stand_ins.values() for node in nodes}
+        tainted = {node for nodes in self.opaque_results.values() for node in nodes}
         for node in graph.nodes:
             if not tainted.isdisjoint(node.args):
                 tainted.add(node)
@@ -59,7 +64,8 @@ class ImportLog:
         places: dict[tuple[str, str], dict[str, None]] = {}
         for node, refusal in self.refusals:
             places.setdefault((node.op, str(refusal).removeprefix(f"{node.op} ")), {})[place(node)] = None
-        lines = [f"the model uses {len(places)} operator{'s' * (len(places) > 1)} that tc cannot compile:"]
+        count = "1 operator" if len(places) == 1 else f"{len(places)} operators"
+        lines = [f"the model uses {count} that tc cannot compile:"]
         for (op, reason), found in places.items():
             lines += [f"  {op}: {reason}", *(f"    at {place}" for place in list(found)[:_PLACES_SHOWN])]
             if len(found) > _PLACES_SHOWN:

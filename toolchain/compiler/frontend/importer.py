@@ -1,10 +1,9 @@
-"""From an `ExportedProgram` to a `Program`: the inputs, the weights and the state around the interpreted graph."""
+"""Turns an `ExportedProgram` into a `Program`. This module handles the inputs, the weights, state and the outputs."""
 
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch._functorch import predispatch
@@ -20,13 +19,13 @@ from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, expression_node
 from toolchain.compiler.frontend.core.symbols import SizeEnv, Symbolic, SymbolTable
 from toolchain.compiler.frontend.core.values import Refusal
-from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conformed
+from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conform
 from toolchain.compiler.frontend.import_log import ImportLog
 from toolchain.compiler.frontend.interpreter import interpret, is_read
 from toolchain.compiler.frontend.pre_grad import place
 from toolchain.compiler.frontend.scope import Scope
 from toolchain.compiler.frontend.sizes.guards import check_guards
-from toolchain.compiler.frontend.sizes.incidental_guards import incidental
+from toolchain.compiler.frontend.sizes.incidental_guards import incidental_guards
 from toolchain.compiler.frontend.sizes.input_symbols import bind_symbols
 from toolchain.compiler.frontend.sizes.upper_bounds import find_upper_bounds
 from toolchain.compiler.ir import graph as g
@@ -35,6 +34,7 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.program import Port, Program, Signature
 from toolchain.compiler.ir.sym import Shape
+from toolchain.compiler.pytorch.arguments import OpValue, by_name
 from toolchain.compiler.pytorch.eager_strides import corrected_values
 from toolchain.compiler.pytorch.export_notes import notes_of
 from toolchain.compiler.pytorch.fakes import SYMBOLIC, dense_order
@@ -42,7 +42,8 @@ from toolchain.compiler.pytorch.internals import TRACING_LOCK, private, set_priv
 from toolchain.compiler.pytorch.module_paths import ModulePaths
 from toolchain.errors import BuildError, UnsupportedError
 
-_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_STATE = (InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_WEIGHTS = (InputKind.PARAMETER, *_STATE)
 
 
 def _port(name: str, meta: Meta, strides: Shape) -> Port:
@@ -53,7 +54,7 @@ def _stored_strides(meta: Meta, strides: Shape) -> Shape:
     return (*(2 * stride for stride in strides), 1) if meta.is_complex else strides
 
 
-def _require_plain(name: str, fake: torch.Tensor, sizes: SizeEnv) -> None:
+def _require_supported(name: str, fake: torch.Tensor, sizes: SizeEnv) -> None:
     try:
         Meta(fake, sizes)
     except Refusal as refusal:
@@ -69,12 +70,12 @@ class _Importer:
         self.sizes.symbols.upper_bounds = find_upper_bounds(exported.graph_module, exported.range_constraints)
         self.log = ImportLog(allow_fallback, ModulePaths(exported), corrected=corrected_values(exported.graph_module))
         self.placeholders = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
-        self.operands: dict[str, Any] = {}
-        self.inputs: list[tuple[Node, Port, Any]] = []
-        self.weights: dict[Any, tuple[Node, Ref, torch.Tensor]] = {}
+        self.operands: dict[str, OpValue] = {}
+        self.inputs: list[tuple[Node, Port, Ref | Symbolic]] = []
+        self.weights: dict[Hashable, tuple[Node, Ref, torch.Tensor]] = {}
 
     def _weight(self, name: str, fake: torch.Tensor) -> Ref:
-        tables: Sequence[Mapping[str, Any]] = (self.exported.state_dict, self.exported.constants)
+        tables: Sequence[Mapping[str, OpValue]] = (self.exported.state_dict, self.exported.constants)
         tensor = next(table[name] for table in tables if name in table).detach()
         if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
             raise BuildError(f"the weight {name} holds no data: load the model's weights before the export")
@@ -82,12 +83,15 @@ class _Importer:
         if type(tensor) is not torch.Tensor:
             raise Refusal(f"the weight {name} is a {type(tensor).__name__}; tensor subclasses are not supported")
         if tensor.untyped_storage().data_ptr() not in self.pooled or meta.is_complex:
-            return self._owner(name, tensor, meta)
+            return self._unique_weight(name, tensor, meta)
         whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
         address = int(tensor.storage_offset()) + shapes.flatten(shapes.axes(meta.shape), tensor.stride())
-        return self._owner(name, whole, Meta(whole, self.sizes)).viewed([Reindex(meta.shape, (address,), ())], meta)
+        return self._unique_weight(name, whole, Meta(whole, self.sizes)).viewed(
+            [Reindex(meta.shape, (address,), ())], meta
+        )
 
-    def _owner(self, name: str, tensor: torch.Tensor, meta: Meta) -> Ref:
+    def _unique_weight(self, name: str, tensor: torch.Tensor, meta: Meta) -> Ref:
+        """Returns the constant for a tensor. Tied weights get the same one."""
         address = tensor.data_ptr() or name
         key = (address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
         if key not in self.weights:  # tied weights are one tensor
@@ -95,13 +99,13 @@ class _Importer:
             self.weights[key] = (node, stored(node, meta), tensor)
         return self.weights[key][1]
 
-    def _input(self, name: str, placeholder: torch.fx.Node) -> Any:
+    def _input(self, name: str, placeholder: torch.fx.Node) -> Ref | Symbolic:
         fake = placeholder.meta["val"]
         if isinstance(fake, SYMBOLIC):
             node = self.builder.input(name, NUMBER_TYPES[fake.node.pytype], (), ())
             c = OpCall(self.sizes)
             c.origins = tuple(user.name for user in placeholder.users if user.op == "call_function")[:1]
-            if not c.origins and self.sizes.is_new(fake.node.expr):  # at most returned, so any value will do
+            if not c.origins and self.sizes.is_new(fake.node.expr):  # no operator reads it, so it needs no checks
                 self.sizes.scalars[fake.node.expr] = (node, ())
             value = bind_scalar(c, node, fake) if c.origins else Symbolic.of(fake, self.sizes)
             value = value if isinstance(value, Symbolic) else Symbolic(fake.node.expr, fake.node.pytype, self.sizes)
@@ -114,13 +118,14 @@ class _Importer:
         return self.inputs[-1][2]
 
     def read_inputs(self, arguments: Sequence[signature.Argument]) -> None:
+        """Fills `operands` with a value for each placeholder, and adds the checks on the inputs' sizes."""
         bind_symbols(self.exported, self.sizes, arguments)
         names = {argument.placeholder: argument.name for argument in arguments}
         for spec in self.exported.graph_signature.input_specs:
             key = spec.arg.name
             fake = self.placeholders[key].meta.get("val")
             if isinstance(fake, torch.Tensor):
-                _require_plain(str(spec.target or names.get(key)), fake, self.sizes)
+                _require_supported(str(spec.target or names.get(key)), fake, self.sizes)
             if spec.kind in _WEIGHTS:
                 self.operands[key] = self._weight(str(spec.target), fake)
             elif spec.kind is not InputKind.USER_INPUT:
@@ -131,11 +136,11 @@ class _Importer:
             else:
                 variable = isinstance(fake, (torch.Tensor, *SYMBOLIC))
                 self.operands[key] = self._input(names[key], self.placeholders[key]) if variable else fake
-        self.log.incidental = incidental(self.exported)
-        check_guards(self.exported, OpCall(self.sizes), arguments, self.log.incidental)
+        self.log.incidental_guards = incidental_guards(self.exported)
+        check_guards(self.exported, OpCall(self.sizes), arguments, self.log.incidental_guards)
 
-    def apply_mutations(self, results: Sequence[Any]) -> list[Any]:
-        """A program that is already functional returns its writes. Gives the results that are the user's."""
+    def apply_mutations(self, results: Sequence[OpValue]) -> list[object]:
+        """Applies the assignments, and the writes that a functional program returns. Returns the user's results."""
         specs = self.exported.graph_signature
         targets = {s.target or s.arg.name: self.operands[s.arg.name] for s in specs.input_specs}
         outputs, writes = [], self.log.assignments
@@ -152,25 +157,25 @@ class _Importer:
             else:
                 raise Refusal(f"the program gives a {spec.kind.name.lower().replace('_', ' ')}; tc compiles inference")
         for c, target, value in writes:
-            target.write(c, conformed(c, value, target.meta))
+            target.write(c, conform(c, value, target.meta))
         return outputs
 
-    def _copied(self, node: Node, origins: tuple[str, ...]) -> Node:
-        """A result that is a plain copy still costs a launch, which belongs to the operator that asked for it."""
+    def _with_copy(self, node: Node, origins: tuple[str, ...]) -> Node:
+        """Adds the copy that a result needs if it is just an input or a weight, so that it has an origin."""
         if node.args or not isinstance(node.op, g.Input | g.Constant) or not origins:
             return node
         self.builder.origins = origins
         op = g.View(shapes.axes(node.shape), 1, g.Full(node.dtype.convert(0)))
         return self.builder.add(op, (node,), node.dtype, node.shape)
 
-    def outputs(self, results: Sequence[Any], names: Sequence[str]) -> list[tuple[g.Output, Port]]:
+    def outputs(self, results: Sequence[object], names: Sequence[str]) -> list[tuple[g.Output, Port]]:
         specs = [s for s in self.exported.graph_signature.output_specs if s.kind is OutputKind.USER_OUTPUT]
         found = []
         for spec, result, name in zip(specs, results, names, strict=True):
             if isinstance(result, Ref | Symbolic):
                 origins = () if spec.arg.name in self.placeholders else (spec.arg.name,)
                 self.builder.origins = origins
-                node = self._copied(as_node(OpCall(self.sizes), result), origins)
+                node = self._with_copy(as_node(OpCall(self.sizes), result), origins)
                 if isinstance(result, Ref):
                     meta = result.meta
                     found.append((g.Output(node, _stored_strides(meta, meta.strides)), _port(name, meta, meta.strides)))
@@ -192,25 +197,26 @@ class _Importer:
         return found
 
     def unchanged_state(self) -> list[str]:
-        """The buffers and the tensor attributes that the program reads and never writes."""
-        specs = (s for s in self.exported.graph_signature.input_specs if s.kind in _WEIGHTS[1:])
+        """Returns the paths of the buffers and the tensor attributes that the program reads and never writes."""
+        specs = (s for s in self.exported.graph_signature.input_specs if s.kind in _STATE)
         read = (s for s in specs if is_read(self.placeholders[s.arg.name]))
         return [str(s.target) for s in read if not self.operands[s.arg.name].storage.writer]
 
     def updates(self) -> list[tuple[Node, Node]]:
+        """Returns each input or weight that was written, with its last value."""
         owners = [(node, ref) for node, _, ref in self.inputs] + [(n, ref) for n, ref, _ in self.weights.values()]
         changed = [
             (node, ref.storage) for node, ref in owners if isinstance(ref, Ref) and ref.storage.value is not node
         ]
         return [
-            (node, self._copied(storage.value, storage.writer))
+            (node, self._with_copy(storage.value, storage.writer))
             for node, storage in changed
             if isinstance(storage.value, Node)
         ]
 
 
 def _with_state(graph: Graph) -> Graph:
-    """Weights that turned out to be written become state."""
+    """Returns the graph with each weight that it writes turned from a Constant into a State."""
     renewed = {n: replace(n, op=g.State(n.op.data)) for n, _ in graph.updates if isinstance(n.op, g.Constant)}
     if not renewed:
         return graph
@@ -231,7 +237,7 @@ def _device(exported: ExportedProgram) -> str:
 
 
 def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
-    """Export leaves `torch.vmap` as markers around unbatched operators. Only a retrace applies the batching rules."""
+    """Traces the program again if it uses `torch.vmap`, since only that applies the batching rules."""
     if not any(node.target is predispatch._add_batch_dim for node in exported.graph.nodes):
         return exported
     batched = exported.run_decompositions({})
@@ -243,13 +249,12 @@ def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
 
 
 def _warn_if_training(exported: ExportedProgram, program: Program) -> None:
-    """Training mode is compiled faithfully, but is seldom what was meant."""
+    """Warns of training mode. tc compiles it faithfully, but it is seldom what was meant."""
     records = {record.name: record for record in program.pre_grad}
     for node in exported.graph.nodes:
         if not isinstance(node.target, OpOverload):
             continue
-        names = [argument.name for argument in node.target._schema.arguments]
-        given = dict(zip(names, node.args)) | node.kwargs
+        given = by_name(node.target, node.args, node.kwargs)
         learns = given.get("running_mean") is not None and (given.get("training") or given.get("use_input_stats"))
         if learns or (given.get("train") and given.get("p")):
             what = "uses each batch's own statistics" if learns else "drops values at random"
@@ -259,7 +264,10 @@ def _warn_if_training(exported: ExportedProgram, program: Program) -> None:
 
 
 def import_program(exported: ExportedProgram, allow_fallback: bool = False) -> Program:
-    """Raises one `UnsupportedError` that lists everything that cannot be compiled. `exported` is left as it was."""
+    """Lowers an exported program to the tensor graph, and leaves `exported` as it was.
+
+    It raises one `UnsupportedError` that lists all the calls which cannot be compiled.
+    """
     with TRACING_LOCK:
         exported = _without_vmap(exported)
         program = _import(exported, allow_fallback, ())
@@ -278,7 +286,7 @@ def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[
         log.raise_certain_refusals()
         results = importer.apply_mutations(results)
         if shared := importer.changed_shared_storages():
-            if not pooled:
+            if not pooled:  # import again, with the weights in these storages as views of one tensor
                 return _import(exported, allow_fallback, shared)
             written, other = next(iter(shared.values()))
             raise Refusal(

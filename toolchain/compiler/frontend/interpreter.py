@@ -1,9 +1,8 @@
-"""Walks an exported graph node by node, keeping the record of what became of each."""
+"""Walks an exported graph node by node, lowers each call, and records in the log what became of it."""
 
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import fx
@@ -17,22 +16,22 @@ from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.scalars import check
 from toolchain.compiler.frontend.core.symbols import Symbolic
 from toolchain.compiler.frontend.core.values import Refusal, each_part
-from toolchain.compiler.frontend.dispatch import NoLowering, call_op, results_of
-from toolchain.compiler.frontend.fallback import call_back
+from toolchain.compiler.frontend.dispatch import NoLowering, call_op, wrap_results
+from toolchain.compiler.frontend.fallback import call_fallback
 from toolchain.compiler.frontend.pre_grad import place, pre_grad_node
 from toolchain.compiler.frontend.scope import Scope
 from toolchain.compiler.frontend.sizes.conditions import unsimplified
 from toolchain.compiler.frontend.sizes.incidental_guards import is_among
 from toolchain.compiler.ir.graph import Node, Pointwise
-from toolchain.compiler.pytorch.arguments import leaves, mapped
+from toolchain.compiler.pytorch.arguments import OpValue, leaves, mapped
 from toolchain.compiler.pytorch.export_notes import ASSIGNMENT_NAME
-from toolchain.compiler.pytorch.fakes import SYMBOLIC
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, Fake
 from toolchain.compiler.pytorch.module_paths import has_slice
 from toolchain.errors import InternalError, UnsupportedError
 from toolchain.trace.record.origins import Fate, PreGradNode
 
 
-def interpret(scope: Scope, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
+def interpret(scope: Scope, module: fx.GraphModule, operands: Sequence[OpValue]) -> OpValue:
     """Lowers one FX graph into the graph that the scope's builder is building, and returns its outputs."""
     return _Interpreter(scope).run(module, operands)
 
@@ -41,10 +40,10 @@ class _Interpreter:
     def __init__(self, scope: Scope) -> None:
         self.scope, self.log, self.sizes = scope, scope.log, scope.sizes
 
-    def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
+    def run(self, module: fx.GraphModule, operands: Sequence[OpValue]) -> OpValue:
         builder = self.sizes.builder
         outer = builder.origins
-        values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        values: dict[fx.Node, OpValue] = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
         for node in module.graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "get_attr":
@@ -55,7 +54,7 @@ class _Interpreter:
                     record = replace(record, module=self.log.module_paths.resolve(record.module))
                 self.log.nodes.append(record)
                 builder.origins = (record.name,)
-                values[node] = self._attempt(node, record, args, dict(kwargs))
+                values[node] = self._call_or_refuse(node, record, args, dict(kwargs))
             elif node.op == "output":
                 builder.origins = outer
                 return args[0]
@@ -66,8 +65,8 @@ class _Interpreter:
                 )
         raise InternalError("the exported graph has no output")
 
-    def _attribute(self, name: str, value: Any) -> Any:
-        """A subgraph, or a tensor that is written out in one."""
+    def _attribute(self, name: str, value: object) -> object:
+        """Returns the value of a `get_attr` node: a subgraph, or a constant tensor that a subgraph holds."""
         if not isinstance(value, torch.Tensor):
             return value
         if is_fake(value):
@@ -76,14 +75,17 @@ class _Interpreter:
         builder.origins = ()
         return stored(builder.constant(stored_data(value), name), meta)
 
-    def _attempt(self, node: fx.Node, record: PreGradNode, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _call_or_refuse(
+        self, node: fx.Node, record: PreGradNode, args: Sequence[OpValue], kwargs: dict[str, OpValue]
+    ) -> OpValue:
+        """Lowers a call. If that is refused, it tries a fallback, and failing that logs the refusal and goes on."""
         fake, sizes = self.log.value(node), self.sizes
-        if node.target is operator.getitem and not isinstance(args[0], _Lost):
+        if node.target is operator.getitem and not isinstance(args[0], _Unlowered):
             # This comes first because the rest looks at every argument, which is quadratic for the results of `unbind`.
             self.log.fates[record.name] = Fate.VIEW
             return args[0][args[1]]
-        if any(isinstance(x, _Lost) for x in leaves([args, kwargs])):
-            return _Lost()
+        if any(isinstance(x, _Unlowered) for x in leaves([args, kwargs])):
+            return _Unlowered()
         start, known = len(sizes.builder.nodes), len(sizes.known)
         storages = {
             x.storage: (x.storage.value, x.storage.writer) for x in leaves([args, kwargs]) if isinstance(x, Ref)
@@ -96,28 +98,28 @@ class _Interpreter:
             raise
         except Exception as error:
             raise InternalError(f"lowering {record.op} failed at {place(record)}: {error!r}") from error
-        # Effects of the failed attempt must not stay. Its other nodes are dead, and may be cached as reads.
+        # Undo the writes and the checks of the failed attempt. Its other nodes stay, as a `Ref` may have cached them.
         for storage, (value, writer) in storages.items():
             storage.value, storage.writer = value, writer
         if len(sizes.known) == known:
             sizes.builder.nodes[start:] = [n for n in sizes.builder.nodes[start:] if not higher_order.is_effect(n)]
         if self.log.allow_fallback and isinstance(node.target, OpOverload):
             try:
-                return call_back(sizes, node.target, args, kwargs, fake)
+                return call_fallback(sizes, node.target, args, kwargs, fake)
             except Refusal as error:
                 refusal = error
         self.log.refusals.append((record, refusal))
         try:
-            return self._stand_in(node, record, args)
+            return self._opaque_results(node, record, args)
         except Refusal:
-            return _Lost()
+            return _Unlowered()
 
-    def _stand_in(self, node: fx.Node, record: PreGradNode, args: Sequence[Any]) -> Any:
-        """Opaque results for a refused call, so that the import can go on and find the other refusals."""
+    def _opaque_results(self, node: fx.Node, record: PreGradNode, args: Sequence[OpValue]) -> OpValue:
+        """Makes up results for a refused call, so that the import can go on and find the other refusals."""
         c, fake, op = OpCall(self.sizes), self.log.value(node), node.target
         made, known = [], len(c.sizes.symbols.examples)
 
-        def opaque(x: Any) -> Any:
+        def opaque(x: object) -> Node | None:
             for raw in x.shape if isinstance(x, torch.Tensor) else [x]:
                 for symbol in raw.node.expr.free_symbols if isinstance(raw, SYMBOLIC) else ():
                     if c.sizes.is_new(symbol):
@@ -128,7 +130,7 @@ class _Interpreter:
             made.append(c.input(record.name, meta.dtype, meta.shape))
             return made[-1]
 
-        result = results_of(c, mapped(opaque, fake), fake)
+        result = wrap_results(c, mapped(opaque, fake), fake)
         if not isinstance(op, OpOverload) or not made or len(c.sizes.symbols.examples) > known:
             return result
         aliased = [k for k, argument in enumerate(op._schema.arguments) if argument.alias_info]
@@ -138,10 +140,11 @@ class _Interpreter:
             result = args[0]
         elif aliased or operator_table.is_composite(op) or len(made) < len(list(leaves(fake))):
             return result  # it may alias an argument or give numbers, so the graph cannot show whether it matters
-        self.log.stand_ins[record.name] = made
+        self.log.opaque_results[record.name] = made
         return result
 
-    def _call(self, node: fx.Node, record: PreGradNode, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _call(self, node: fx.Node, record: PreGradNode, args: Sequence[OpValue], kwargs: dict[str, OpValue]) -> OpValue:
+        """Lowers a call, and notes the fate that it has if it adds no node to the graph."""
         target, fake, fates = node.target, self.log.value(node), self.log.fates
         if isinstance(target, HigherOrderOperator):
             fates[record.name] = Fate.VIEW  # holds if its subgraph is inlined
@@ -149,8 +152,9 @@ class _Interpreter:
         if target is torch.ops.aten._assert_scalar.default:
             fates[record.name] = Fate.CHECK
             return self._assert_scalar(*args)
-        offset = target is torch.ops.aten.sym_storage_offset.default  # of a view that may start where the data say
-        if offset and isinstance(fake, torch.SymInt) and self.sizes.is_new(fake.node.expr):
+        # For a view whose start depends on the data, export gives the storage offset a symbol of its own.
+        is_offset = target is torch.ops.aten.sym_storage_offset.default
+        if is_offset and isinstance(fake, torch.SymInt) and self.sizes.is_new(fake.node.expr):
             owner = args[0].storage.meta
             self.sizes.known[fake.node.expr] = owner.sizes.size(owner.raw_offset) + args[0].offset()
         if isinstance(fake, (*SYMBOLIC, int, float)) and not _reads_data(target, args):
@@ -169,11 +173,14 @@ class _Interpreter:
         if self.scope.autocast:
             args = self._autocast(target, args, fake)
         result = call_op(self.sizes, target, args, kwargs, fake)
-        tensors = any(isinstance(x, Ref) for x in leaves(result))
-        fates[record.name] = Fate.VIEW if tensors else Fate.CHECK if result is None else Fate.SIZE
+        if any(isinstance(x, Ref) for x in leaves(result)):
+            fates[record.name] = Fate.VIEW
+        else:
+            fates[record.name] = Fate.CHECK if result is None else Fate.SIZE
         return result
 
     def _assign(self, buffer: Ref, new: Ref) -> None:
+        """Logs `self.buffer = new`. The write is made last, after the outputs have been read."""
         c, before, after = OpCall(self.sizes), buffer.meta, new.meta
         value = new.read(c)
         converted = isinstance(value, Node) and value.op == Pointwise("cast") and value.args[0] is buffer.read(c)
@@ -182,24 +189,24 @@ class _Interpreter:
             raise Refusal(f"a buffer must keep its type and its shape, but one of {old} is assigned {now}")
         self.log.assignments.append((c, buffer, value))
 
-    def _assert_scalar(self, condition: Any, message: str) -> None:
+    def _assert_scalar(self, condition: object, message: str) -> None:
         if isinstance(condition, Symbolic):
-            if is_among(condition.expr, self.log.incidental, self.sizes):
+            if is_among(condition.expr, self.log.incidental_guards, self.sizes):
                 return
             generated = message.startswith("Runtime assertion failed")
             check(OpCall(self.sizes), condition, "the model requires {}" if generated else message)
         elif not condition:
             raise Refusal(f"it always fails: {message}")
 
-    def _autocast(self, op: OpOverload, args: Sequence[Any], fake: Any) -> Any:
-        """Export leaves autocast's casts out of the graph, but they show in the result's type."""
+    def _autocast(self, op: OpOverload, args: Sequence[OpValue], fake: Fake) -> OpValue:
+        """Returns the arguments with autocast's casts, which export leaves out. The result's type shows them."""
         result = next(leaves(fake))
         casts = any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{d}") for d in ("CPU", "CUDA"))
         if not (casts and isinstance(result, torch.Tensor) and result.is_floating_point()):
             return args
         c = OpCall(self.sizes)
 
-        def cast(x: Any) -> Any:
+        def cast(x: object) -> object:
             if not isinstance(x, Ref) or x.meta.torch_dtype not in (torch.float16, torch.bfloat16, torch.float32):
                 return x
             meta = x.meta.with_dtype(result.dtype)
@@ -209,7 +216,10 @@ class _Interpreter:
 
 
 def _is_assignment(node: fx.Node) -> bool:
-    """For `self.buffer = new`, export appends a `copy_`. Unlike a real one, it leaves the old aliases alone."""
+    """Whether a node is one of the `copy_`s that export appends for `self.buffer = new`.
+
+    Unlike a real `copy_`, such a node must leave the aliases of the old value alone.
+    """
     while node.target is torch.ops.aten.copy_.default and node.name.startswith(ASSIGNMENT_NAME):
         if node.all_input_nodes[0].op != "placeholder":
             return False
@@ -224,11 +234,11 @@ def is_read(placeholder: fx.Node) -> bool:
     return any(not _is_assignment(user) or user.args[1] is placeholder for user in placeholder.users)
 
 
-class _Lost:
+class _Unlowered:
     """The result of a call that was not lowered, and of whatever depends on it."""
 
 
-def _reads_data(target: Any, args: Sequence[Any]) -> bool:
+def _reads_data(target: object, args: Sequence[object]) -> bool:
     """Whether an operator that gives a Python number needs more than its arguments' shapes."""
     if not isinstance(target, OpOverload) or not any(isinstance(x, Ref) for x in leaves(args)):
         return False

@@ -6,17 +6,18 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from types import MappingProxyType
-from typing import Any
 
 import torch
 import torch._prims
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
+from toolchain.compiler.frontend import ops
 from toolchain.compiler.frontend.core.registry import IMPLIED, Lowering, LoweringKind, Table
 from toolchain.compiler.pytorch.internals import private
 from toolchain.errors import InternalError
 
+# `tc ops` leaves these out. PyTorch decomposes them into operators that tc refuses, or they are not for inference.
 _DEAD_ENDS = re.compile(
     "backward|sparse|quantized|quantize_weight|qparams|obs_fake_quant|fbgemm|cudnn|cufft|nnpack|vulkan|xla|nested|packed|prepack|batch_dim|"
     "^_test_|_dual$|sobol|lanczos|rowwise|histogram|ctc_loss|ldl_|^(linalg_)?(svd|eigh|eigvals)$|^s(spadd)?mm$|coalesce|"
@@ -26,10 +27,10 @@ _DEAD_ENDS = re.compile(
 
 @cache
 def entries() -> Mapping[str, tuple[Lowering, ...]]:
-    package = importlib.import_module("toolchain.compiler.frontend.ops")
+    """Imports every module under `ops/`, and returns their lowerings by the operator's name."""
     found: dict[str, tuple[Lowering, ...]] = {}
-    for module in pkgutil.iter_modules(package.__path__):
-        table = getattr(importlib.import_module(f"{package.__name__}.{module.name}"), "ops", Table())
+    for module in pkgutil.iter_modules(ops.__path__):
+        table = getattr(importlib.import_module(f"{ops.__name__}.{module.name}"), "ops", Table())
         for name, entry in table.entries:
             if any(other.kind is entry.kind for other in found.get(name, ())):
                 raise InternalError(f"{name} has two lowerings of kind {entry.kind.value}")
@@ -39,14 +40,16 @@ def entries() -> Mapping[str, tuple[Lowering, ...]]:
 
 @cache
 def _entries_of(op: OpOverload) -> tuple[Lowering, ...]:
-    """The entries of this overload, then those of all its kin."""
+    """Returns the entries that name this overload, and then those that name the operator as a whole."""
     shared = () if op._schema.is_mutable else entries().get(op._schema.name, ())
     return (*entries().get(f"{op._schema.name}.{op._overloadname}", ()), *shared)
 
 
 def lowerings(op: OpOverload, is_complex: bool = False) -> list[Lowering]:
-    unfit = (LoweringKind.DECOMPOSITION, LoweringKind.REAL if is_complex else LoweringKind.COMPLEX)
-    return sorted((e for e in _entries_of(op) if e.kind not in unfit), key=lambda e: e.kind is not LoweringKind.COMPLEX)
+    """Returns the lowerings to try for a call, in order. Those written for complex tensors come first."""
+    excluded = (LoweringKind.DECOMPOSITION, LoweringKind.REAL if is_complex else LoweringKind.COMPLEX)
+    usable = [entry for entry in _entries_of(op) if entry.kind not in excluded]
+    return sorted(usable, key=lambda entry: entry.kind is not LoweringKind.COMPLEX)
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -59,14 +62,14 @@ def is_random(op: OpOverload) -> bool:
 
 
 @cache
-def _aten_forms_of_prims() -> Mapping[OpOverload, Callable[..., Any]]:
+def _aten_forms_of_prims() -> Mapping[OpOverload, Callable[..., object]]:
     """Returns, for each primitive operator that PyTorch's decompositions use, its definition in ATen operators."""
     prims = (op for op in vars(torch._prims).values() if isinstance(op, OpOverload) and op.namespace == "prims")
     return MappingProxyType({op: private(op, "impl_aten") for op in prims})
 
 
-def decompositions(op: OpOverload) -> list[Callable[..., Any]]:
-    """Ways to write `op` in other operators, best first. Each may return `NotImplemented`."""
+def decompositions(op: OpOverload) -> list[Callable[..., object]]:
+    """Returns the ways to write `op` in other operators, best first. Each may return `NotImplemented`."""
     found = [entry.function for entry in _entries_of(op) if entry.kind is LoweringKind.DECOMPOSITION]
     if is_composite(op):
         found.append(op.decompose)
@@ -88,7 +91,7 @@ def _inputs(op: OpOverload) -> list[str]:
 
 @cache
 def functional_form(op: OpOverload) -> OpOverload | None:
-    """The operator whose result an in-place, `out=` or `*_copy` variant stores."""
+    """For an in-place, `out=` or `*_copy` variant, returns the operator that computes its result."""
     name = op._schema.name.partition("::")[2]
     if not op._schema.is_mutable:
         views = _overloads(op.namespace, name.removesuffix("_copy")) if name.endswith("_copy") else ()
@@ -103,7 +106,7 @@ def functional_form(op: OpOverload) -> OpOverload | None:
 
 
 def supported_operators() -> dict[str, str]:
-    """Each ATen operator that tc has a way to compile: "lowered" directly, or "decomposed" into other operators."""
+    """Returns each ATen operator that tc can compile, marked "lowered" or "decomposed"."""
     names = {name.partition(".")[0] for name in (*torch._C._dispatch_get_all_op_names(), *entries())}
     found = {}
     for name in sorted(name.removeprefix("aten::") for name in names if name.startswith("aten::")):

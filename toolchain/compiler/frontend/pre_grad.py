@@ -1,7 +1,5 @@
 """Makes the provenance record of each node of the exported graph: its text, its module and its source stack."""
 
-from typing import Any
-
 import torch
 from torch import fx
 from torch.utils._dtype_abbrs import dtype_abbrs
@@ -16,7 +14,7 @@ def _stack(node: fx.Node) -> tuple[Frame, ...]:
     return parse_stack(node.stack_trace or "")
 
 
-def _type(value: Any) -> str:
+def _type(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"{dtype_abbrs.get(value.dtype, value.dtype)}[{', '.join(map(str, value.shape))}]"
     if isinstance(value, list | tuple):
@@ -24,16 +22,27 @@ def _type(value: Any) -> str:
     return f"Sym({value})" if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else str(value)
 
 
-def target_name(target: Any) -> str:
+def target_name(target: object) -> str:
+    """Names what a node calls, as in `aten.add.Tensor`, `higher_order.cond` or `operator.getitem`."""
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target)
     if isinstance(target, torch._ops.OperatorBase):
-        return str(target) if isinstance(target, torch._ops.OpOverload) else f"higher_order.{target.name()}"
-    return f"{(getattr(target, '__module__', '') or '').lstrip('_')}.{getattr(target, '__name__', target)}"
+        return f"higher_order.{target.name()}"
+    module = getattr(target, "__module__", "") or ""
+    return f"{module.lstrip('_')}.{getattr(target, '__name__', target)}"
 
 
 def pre_grad_node(node: fx.Node, name: str, parent: PreGradNode | None) -> PreGradNode:
-    """`parent` is the call whose subgraph holds `node`. It stands in where export recorded nothing."""
-    neighbours = (node, *node.all_input_nodes, *node.users)
-    stack = _stack(node) or (parent.stack if parent else next(filter(None, map(_stack, neighbours)), ()))
+    """Returns the record of a node, under `name`.
+
+    `parent` is the call whose subgraph holds the node. It lends its stack and its module where export recorded none.
+    """
+    stack = _stack(node)
+    if not stack and parent:
+        stack = parent.stack
+    elif not stack:
+        neighbours = (*node.all_input_nodes, *node.users)
+        stack = next(filter(None, map(_stack, neighbours)), ())
     path, kind = recorded_module(node)
     if parent and (not path or "GraphModule" in kind):
         path, kind = parent.module, parent.module_type
@@ -44,6 +53,7 @@ def pre_grad_node(node: fx.Node, name: str, parent: PreGradNode | None) -> PreGr
 
 
 def place(node: PreGradNode) -> str:
+    """Says, for a message, which line of the model made a call. Lines inside PyTorch are the last resort."""
     outside: list[Frame] = [frame for frame in node.stack if not is_pytorch_file(frame.file)] or list(node.stack)
     if not outside:
         return f"a call of {node.op} for which export recorded no line"

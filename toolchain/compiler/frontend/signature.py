@@ -15,9 +15,11 @@ from toolchain.compiler.frontend.core.functionalize import Ref
 from toolchain.compiler.frontend.core.symbols import Symbolic
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.ir.program import Port, Signature, Tree
+from toolchain.compiler.pytorch.arguments import OpValue
 from toolchain.compiler.pytorch.fakes import SYMBOLIC
 
-Named = tuple[tuple[str, Tree], ...]
+_NamedSpecs = list[tuple[str, pytree.TreeSpec]]
+NamedTrees = tuple[tuple[str, Tree], ...]
 
 _OPTIONAL = "tc_optional"  # the key in the exported module's `meta`
 
@@ -28,8 +30,8 @@ class Argument:
 
     name: str  # as the user knows it: "input_ids", or "batch.mask" inside a container
     placeholder: str
-    fake: Any
-    example: Any
+    fake: OpValue
+    example: object  # None if the program has lost its example
 
 
 def _children(spec: pytree.TreeSpec) -> list[pytree.TreeSpec]:
@@ -37,7 +39,7 @@ def _children(spec: pytree.TreeSpec) -> list[pytree.TreeSpec]:
 
 
 def _keys(spec: pytree.TreeSpec) -> list[Any] | None:
-    """The names of a container's items, if they have any."""
+    """Returns the names of a container's items, or None if they have only positions."""
     kind, context = spec.type, spec.context
     if kind in (dict, OrderedDict):
         return list(context)
@@ -66,8 +68,8 @@ def _unique(names: Sequence[str]) -> list[str]:
     return [f"{name}_{k}" if name in names[:k] else name for k, name in enumerate(names)]
 
 
-def _parameters(exported: ExportedProgram) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
-    """The positional and the keyword arguments, each with its structure."""
+def _parameters(exported: ExportedProgram) -> tuple[_NamedSpecs, _NamedSpecs]:
+    """Returns the positional and the keyword arguments, each with its name and its structure."""
     args, kwargs = _children(exported.call_spec.in_spec)
     recorded = exported.module_call_graph[0].signature
     names = list(recorded.forward_arg_names or []) if recorded else []
@@ -80,7 +82,7 @@ def arguments(exported: ExportedProgram) -> list[Argument]:
     names = _unique([path for name, spec in (*positional, *keywords) for path in _paths(spec, name)])
     placeholders = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
     used = [spec.arg.name for spec in exported.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
-    values: list[Any] = []
+    values: list[object] = []
     if exported.example_inputs is not None:
         args, kwargs = exported.example_inputs
         values = pytree.tree_leaves([args, [kwargs.get(name) for name, _ in keywords]])
@@ -90,7 +92,7 @@ def arguments(exported: ExportedProgram) -> list[Argument]:
 
 
 def examples(given: Sequence[Argument]) -> tuple[torch.Tensor, ...] | None:
-    """The example of each input, if the program still has them all."""
+    """Returns the example of each input, or None if the program no longer has them all."""
     found = []
     for argument in given:
         example = argument.example
@@ -109,10 +111,12 @@ def examples(given: Sequence[Argument]) -> tuple[torch.Tensor, ...] | None:
 
 def output_names(exported: ExportedProgram) -> list[str]:
     paths = _paths(exported.call_spec.out_spec, "")
-    return _unique([f"output_{path}" if path[:1].isdigit() else path or "output" for path in paths])
+    names = [f"output_{path}" if path[:1].isdigit() else path for path in paths]
+    return _unique([name or "output" for name in names])
 
 
-def _leaf_trees(values: Sequence[Any]) -> Iterator[Tree]:
+def _leaf_trees(values: Sequence[object]) -> Iterator[Tree]:
+    """Describes each leaf: as a constant, or by its position among the artifact's inputs or outputs."""
     index = 0
     for value in values:
         if isinstance(value, Ref | Symbolic):
@@ -140,13 +144,13 @@ def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
     return {"kind": family, "type": f"{kind.__module__}:{kind.__qualname__}", "keys": keys, "items": items}
 
 
-def call_trees(exported: ExportedProgram, values: Sequence[Any]) -> tuple[Named, Named]:
+def call_trees(exported: ExportedProgram, values: Sequence[object]) -> tuple[NamedTrees, NamedTrees]:
     leaves = _leaf_trees(values)
     positional, keywords = (tuple((name, _tree(spec, leaves)) for name, spec in part) for part in _parameters(exported))
     return positional, keywords
 
 
-def result_tree(exported: ExportedProgram, values: Sequence[Any]) -> Tree:
+def result_tree(exported: ExportedProgram, values: Sequence[object]) -> Tree:
     return _tree(exported.call_spec.out_spec, _leaf_trees(values))
 
 

@@ -1,10 +1,16 @@
 """The fake tensors and symbolic numbers that export records for each node, in `meta["val"]`."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
+import sympy
 import torch
 
 from toolchain.compiler.ir import shapes
+
+SymNumber: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
+# What export records as the result of a node.
+Fake: TypeAlias = "torch.Tensor | SymNumber | int | float | Sequence[Fake] | None"
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -13,7 +19,18 @@ TYPICAL_SIZE = 3  # stands for a size that depends on the data, wherever layouts
 
 
 def dense_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
-    """The dimensions from outermost to innermost, if the layout has neither gaps nor overlaps."""
+    """Returns the dimensions from outermost to innermost, or None if the layout has gaps or overlaps."""
     order = sorted(range(len(shape)), key=lambda d: (-strides[d], shape[d] == 1))
     dense = shapes.dense_strides(shape, order)
     return order if all(n == 1 or a == b for n, a, b in zip(shape, strides, dense)) else None
+
+
+def expression_of(value: SymNumber | int | float) -> sympy.Basic:
+    """Returns a symbolic or a plain number as a SymPy expression."""
+    return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
+
+
+def storage_id(x: torch.Tensor) -> int:
+    """Returns a number that is equal for two live tensors exactly if they share their memory."""
+    has_storage = x.layout is torch.strided and not torch.nn.parameter.is_lazy(x)
+    return x.untyped_storage()._cdata if has_storage else id(x)

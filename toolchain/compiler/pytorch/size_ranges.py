@@ -1,28 +1,35 @@
 """The names and the true ranges of an exported program's dynamic sizes."""
 
 import math
-from typing import Any
 
 import sympy
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from toolchain.compiler.pytorch.export_notes import notes_of
 from toolchain.compiler.pytorch.internals import private
 
 
-def limits(value_range: Any) -> tuple[float, float]:
-    lo, hi = value_range.lower, value_range.upper
-    finite = [isinstance(x, sympy.Integer) and abs(x) < 2**62 for x in (lo, hi)]
-    return int(lo) if finite[0] else -math.inf, int(hi) if finite[1] else math.inf
+def limits(value_range: ValueRanges) -> tuple[float, float]:
+    """Returns the ends of one of export's ranges, as integers or infinities."""
+
+    def is_finite(end: sympy.Basic) -> bool:
+        return isinstance(end, sympy.Integer) and abs(end) < 2**62
+
+    low = int(value_range.lower) if is_finite(value_range.lower) else -math.inf
+    high = int(value_range.upper) if is_finite(value_range.upper) else math.inf
+    return low, high
 
 
-def linear_form(expr: Any, symbol: Any) -> tuple[int, int] | None:
-    """`(a, b)` where `expr` is `a*symbol + b` with a positive `a`."""
-    start, step = expr.subs(symbol, 0), expr.coeff(symbol)
-    return (int(step), int(start)) if step.is_Integer and step > 0 and expr == step * symbol + start else None
+def linear_form(expr: sympy.Expr, symbol: sympy.Symbol) -> tuple[int, int] | None:
+    """Returns `(a, b)` if `expr` is `a*symbol + b` with a positive integer `a`, and otherwise None."""
+    offset, slope = expr.subs(symbol, 0), expr.coeff(symbol)
+    if slope.is_Integer and slope > 0 and expr == slope * symbol + offset:
+        return int(slope), int(offset)
+    return None
 
 
 def shape_env_of(exported: ExportedProgram) -> ShapeEnv | None:

@@ -1,4 +1,4 @@
-"""Reads the Python stacks that export records."""
+"""Parses the Python stacks that export records."""
 
 import linecache
 import re
@@ -11,7 +11,7 @@ _FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<functi
 
 @lru_cache(maxsize=4096)
 def parse_stack(text: str) -> tuple[Frame, ...]:
-    """The frames of a formatted traceback, without those of generated code."""
+    """Returns the frames of a formatted traceback, without those of the code that FX generates."""
     return tuple(
         Frame(
             m["file"],

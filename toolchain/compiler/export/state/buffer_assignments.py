@@ -1,8 +1,8 @@
-"""What a call leaves behind in its module, when tc does the export.
+"""Keeps a model's assignments to its buffers, when tc does the export.
 
 Export keeps an assignment only if it is to a buffer of the root module. tc keeps one to any buffer, if the type and the
 shape stay. Whatever else a call changes in Python is lost. Much of that is a cache or a record that no result depends
-on, so the module is refused only if `trials` find that one does.
+on, so the module is refused only if `eager_check` finds that a result does.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import inspect
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import fx
@@ -18,25 +18,23 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from toolchain.compiler.export import patches
-from toolchain.compiler.export.state.eager_check import BufferName, Trials
+from toolchain.compiler.export.examples import Arguments
+from toolchain.compiler.export.state.eager_check import BufferName, EagerCheck
 from toolchain.compiler.export.state.module_snapshot import Change, Snapshot
 from toolchain.compiler.pytorch.export_notes import ASSIGNMENT_NAME
-from toolchain.compiler.pytorch.fakes import SYMBOLIC
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, storage_id
 from toolchain.errors import UnsupportedError
 
-_CALLS, _LONGEST_QUEUE = 3, 16  # a value may have to pass through a queue before it shows
+_CALLS = 3
+_LONGEST_QUEUE = 16  # a value may have to pass through a queue before it shows, which takes up to this many more calls
 
 
-class LostState(UnsupportedError):
+class LostStateError(UnsupportedError):
     """The module's later calls depend on something that its artifact would not keep."""
 
 
-def _storage(x: torch.Tensor) -> Any:
-    return x.untyped_storage()._cdata if x.layout is torch.strided and not torch.nn.parameter.is_lazy(x) else id(x)
-
-
-class Effects:
-    """Made before the export. `traced` goes around it, and `check` follows."""
+class StateWatcher:
+    """Watches what an export changes in a module. Run the export through `traced`, and then call `check`."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module, self.before = module, Snapshot(module)
@@ -47,34 +45,42 @@ class Effects:
         return list(filter(_can_be_kept, self.changes))
 
     def traced(self, export: Callable[[], ExportedProgram]) -> ExportedProgram:
-        """An assignment is kept as a write, so a buffer that shares its memory needs a trace with a copy of its own."""
+        """Calls `export`, and adds the assignments to buffers to its graph.
+
+        An assignment becomes a write in place. If the buffer shares its memory with another tensor, the write would
+        change that too, so the module is exported again with a copy of the buffer.
+        """
         with self._watching():
             exported = export()
         if not self.kept:
             return exported
-        holders = Counter(map(_storage, self.before.tensors))
-        shared = [c for c in self.kept if holders[_storage(c.container[c.attribute])] > 1]
+        holders = Counter(map(storage_id, self.before.tensors))
+        buffers = [(change.owner, change.attribute) for change in self.kept]
+        shared = [(owner, name) for owner, name in buffers if holders[storage_id(owner.get_buffer(name))] > 1]
         if not shared:
             return exported
         with self._watching():
-            for c in shared:
-                c.container[c.attribute] = c.container[c.attribute].detach().clone()
+            for owner, name in shared:
+                owner._buffers[name] = owner.get_buffer(name).detach().clone()
             return export()
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
+        """Records the changes that the module's outermost call makes, and undoes them afterwards."""
         modules = set(self.module.modules())
         started: list[Snapshot] = []
         places: dict[BufferName, fx.Node] = {}
 
-        def assigning(owner: torch.nn.Module, name: str, value: Any) -> None:
-            if started and owner in modules and value is not None:  # an unused node learns the line and the module
+        def assigning(owner: torch.nn.Module, name: str, value: torch.Tensor | None) -> None:
+            if started and owner in modules and value is not None:
+                # This node is never used. Export gives it the line and the module of the assignment.
                 places[owner, name] = _node(torch.ops.aten.alias.default(value))
 
-        def finish(*_: Any) -> None:
+        def finish(*_: object) -> None:
             start = started.pop()
             if not started:
-                self.changes = [c for c in start.changes() if not str(c.attribute).startswith("_flat_weight")]
+                # A recurrent layer refreshes its `_flat_weights`, a cache of its parameters, in every call.
+                self.changes = [change for change in start.changes() if not change.attribute.startswith("_flat_weight")]
                 _append_assignments(self.kept, places)
 
         with contextlib.ExitStack() as stack:
@@ -88,49 +94,68 @@ class Effects:
                 stack.enter_context(context)
             yield
 
-    def check(self, example: Any) -> None:
+    def check(self, example: Arguments) -> None:
+        """Raises `LostStateError` if later calls depend on a change that the artifact would not keep."""
         if not self.changes:
             return
-        queues = [len(c.container) for c in self.changes if isinstance(c.container, list | deque) and not c.grew]
-        calls = _CALLS + min(max(queues, default=0), _LONGEST_QUEUE)
-        trials = Trials(self.module, self.before, [(c.owner, c.attribute) for c in self.kept], example, calls)
-        lost = [c for c in self.changes if not _can_be_kept(c)]
-        if trials.results_differ() or (lost and trials.data_flows()):
-            raise LostState(_explained(lost or self.changes))
+        queue_lengths = [
+            len(change.container)
+            for change in self.changes
+            if isinstance(change.container, list | deque) and not change.grew
+        ]
+        calls = _CALLS + min(max(queue_lengths, default=0), _LONGEST_QUEUE)
+        kept = [(change.owner, change.attribute) for change in self.kept]
+        eager = EagerCheck(self.module, self.before, kept, example, calls)
+        lost = [change for change in self.changes if not _can_be_kept(change)]
+        if eager.results_differ() or (lost and eager.data_flows()):
+            raise LostStateError(_lost_state_message(lost or self.changes))
 
 
-def _can_be_kept(c: Change) -> bool:
-    """A dynamic size that is right in the example is checked in every run."""
-    if c.container is not c.owner._buffers or not all(isinstance(x, torch.Tensor) for x in (c.old, c.new)):
+def _example_type(x: torch.Tensor) -> tuple[torch.dtype, torch.device, list[int]]:
+    return x.dtype, x.device, [n.node.hint if isinstance(n, SYMBOLIC) else n for n in x.shape]
+
+
+def _can_be_kept(change: Change) -> bool:
+    """Whether a change assigns to a buffer, and keeps its type and its shape in the example.
+
+    If a size is dynamic, every run checks it again.
+    """
+    old, new = change.old, change.new
+    if change.container is not change.owner._buffers:
         return False
-    sizes = [[n.node.hint if isinstance(n, SYMBOLIC) else n for n in x.shape] for x in (c.old, c.new)]
-    return (c.old.dtype, c.old.device, sizes[0]) == (c.new.dtype, c.new.device, sizes[1])
+    return isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and _example_type(old) == _example_type(new)
 
 
 def _node(x: torch.Tensor) -> fx.Node:
-    mode: Any = get_proxy_mode()
+    """Returns the node that stands for a tensor in the graph that is being traced."""
+    mode = get_proxy_mode()
+    assert mode is not None
     return get_proxy_slot(x, mode.tracer).proxy.node
 
 
 def _append_assignments(changes: Sequence[Change], places: Mapping[BufferName, fx.Node]) -> None:
-    """The nodes are made by hand, since a traced copy would redirect the outputs that are old values."""
-    values = [_node(torch.ops.aten.clone.default(c.new)) for c in changes]
-    for c, value in zip(changes, values):
-        graph, place = value.graph, places.get((c.owner, c.attribute), value).meta
-        names = [node for node in graph.find_nodes(op="placeholder") if _is_alias(node.meta.get("val"), c.old)]
-        target = max(names, key=lambda node: len(node.users))  # a module may be registered under several names
+    """Appends a `copy_` into each assigned buffer to the graph that is being traced.
+
+    The nodes are made by hand. A traced `copy_` would redirect any output that is a buffer's old value.
+    """
+    values = [_node(torch.ops.aten.clone.default(change.new)) for change in changes]
+    for change, value in zip(changes, values):
+        graph, place = value.graph, places.get((change.owner, change.attribute), value).meta
+        old = cast(torch.Tensor, change.old)
+        placeholders = [node for node in graph.find_nodes(op="placeholder") if _is_alias(node.meta.get("val"), old)]
+        target = max(placeholders, key=lambda node: len(node.users))  # a module may be registered under several names
         value.meta |= {key: place[key] for key in ("stack_trace", "nn_module_stack") if key in place}
         node = graph.create_node("call_function", torch.ops.aten.copy_.default, (target, value), name=ASSIGNMENT_NAME)
         node.meta = dict(value.meta)
 
 
-def _is_alias(x: Any, other: torch.Tensor) -> bool:
-    return isinstance(x, torch.Tensor) and _storage(x) == _storage(other)
+def _is_alias(x: object, other: torch.Tensor) -> bool:
+    return isinstance(x, torch.Tensor) and storage_id(x) == storage_id(other)
 
 
-def _place(change: Change) -> str:
-    """The first line of the owner's class that seems to make the change."""
-    name = re.escape(str(change.attribute))
+def _source_line(change: Change) -> str:
+    """Returns " at FILE:LINE (TEXT)" for the first line of the owner's class that seems to make the change, or ""."""
+    name = re.escape(change.attribute)
     writes = re.compile(rf"self\.{name}\b([^=]*(?<![=!<>])=[^=]|\.(append|extend|insert|update))")
     methods = [change.owner.forward, *(f for name, f in vars(type(change.owner)).items() if name != "__init__")]
     for method in filter(inspect.isroutine, methods):
@@ -142,8 +167,8 @@ def _place(change: Change) -> str:
     return ""
 
 
-def _explained(changes: Sequence[Change]) -> str:
-    places = dict.fromkeys(f"  {change.path}{_place(change)}" for change in changes)
+def _lost_state_message(changes: Sequence[Change]) -> str:
+    places = dict.fromkeys(f"  {change.path}{_source_line(change)}" for change in changes)
     return "\n".join(
         [
             "tc cannot compile this model: its later calls depend on changes that an artifact cannot keep:",

@@ -1,24 +1,25 @@
 """Runs a module several times in eager, to learn whether its results depend on what an artifact would forget."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from toolchain.compiler.export.examples import same_result
+from toolchain.compiler.export.examples import Arguments, same_result
 from toolchain.compiler.export.state.module_snapshot import Snapshot, TensorCopier, storages
+from toolchain.compiler.pytorch.arguments import OpValue
 from toolchain.compiler.pytorch.internals import private
 
 BufferName = tuple[torch.nn.Module, str]
 
 
-class _Flow(TorchDispatchMode):
-    """Follows the data of this call's inputs, and of earlier calls', through every operator."""
+class _TaintTracker(TorchDispatchMode):
+    """Tracks which storages hold data derived from this call's inputs, and which from earlier calls' inputs."""
 
     supports_higher_order_operators = True
 
@@ -28,20 +29,25 @@ class _Flow(TorchDispatchMode):
         self.current: set[StorageWeakRef] = set()
         self.earlier: set[StorageWeakRef] = set()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), func.__name__.partition(".")[0]
-        if not (name.startswith("new_") or name.endswith("_like")):
-            read, written = storages([args, kwargs]), storages(result)
-            for marked in (self.current, self.earlier):
-                if name in ("zero_", "fill_", "copy_") and marked.isdisjoint(storages(args[1:])):
-                    marked -= written
-                elif not marked.isdisjoint(read):
-                    marked |= written
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Sequence[OpValue] = (), kwargs: dict[str, OpValue] | None = None
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
+        name = func.__name__.partition(".")[0]
+        if name.startswith("new_") or name.endswith("_like"):  # these read only their argument's shape and type
+            return result
+        read, written = storages([args, kwargs]), storages(result)
+        overwrites = name in ("zero_", "fill_", "copy_")
+        for tainted in (self.current, self.earlier):
+            if overwrites and tainted.isdisjoint(storages(args[1:])):
+                tainted -= written
+            elif not tainted.isdisjoint(read):
+                tainted |= written
         return result
 
 
 def _varied(call: int, x: torch.Tensor) -> torch.Tensor:
-    """A zero would hide a factor that changes."""
+    """Returns an input that differs from call to call and avoids zeros, which would hide a factor that changes."""
     if not call or x.dtype is torch.bool:
         return x.clone()
     return x + call / 8 if x.is_floating_point() or x.is_complex() else x.where(x != 0, 1)
@@ -51,17 +57,20 @@ def _unvaried(call: int, x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
 
-class Trials:
-    """`kept` are the buffers whose assignments the artifact keeps. The module is left as `before` found it."""
+class EagerCheck:
+    """Calls a module `calls` times on its example, and leaves it as `before` found it.
+
+    `kept` names the buffers whose assignments the artifact keeps. Any other change to the module is lost state.
+    """
 
     def __init__(
-        self, module: torch.nn.Module, before: Snapshot, kept: Collection[BufferName], example: Any, calls: int
+        self, module: torch.nn.Module, before: Snapshot, kept: Collection[BufferName], example: Arguments, calls: int
     ) -> None:
         self.module, self.before, self.kept, self.example, self.calls = module, before, kept, example, calls
 
     @contextlib.contextmanager
-    def _attempt(self) -> Iterator[None]:
-        """A trial ends where eager does not take its data."""
+    def _on_copies(self) -> Iterator[None]:
+        """Gives the module copies of its tensors for the time. If the model raises, the block ends quietly."""
         try:
             with torch.no_grad(), torch.random.fork_rng(devices=[]), contextlib.suppress(Exception):
                 self.before.copy_tensors(TensorCopier())
@@ -69,15 +78,16 @@ class Trials:
         finally:
             self.before.restore()
 
-    def _inputs(self, vary: Callable[[int, torch.Tensor], torch.Tensor]) -> Iterator[Any]:
+    def _inputs(self, vary: Callable[[int, torch.Tensor], torch.Tensor]) -> Iterator[Arguments]:
         return (pytree.tree_map_only(torch.Tensor, partial(vary, k), self.example) for k in range(self.calls))
 
-    def _results(self, vary: Callable[[int, torch.Tensor], torch.Tensor], forgetful: bool) -> list[list[Any]]:
+    def _results(self, vary: Callable[[int, torch.Tensor], torch.Tensor], forget_state: bool) -> list[list[object]]:
+        """Returns the results and the inputs that each call leaves, up to the first call that raises."""
         found = []
-        with self._attempt():
+        with self._on_copies():
             start = Snapshot(self.module)
             for args, kwargs in self._inputs(vary):
-                if forgetful:
+                if forget_state:
                     values = [owner.get_buffer(name).clone() for owner, name in self.kept]
                     start.restore()
                     for (owner, name), value in zip(self.kept, values):
@@ -87,17 +97,19 @@ class Trials:
         return found
 
     def results_differ(self) -> bool:
+        """Whether a sequence of calls gives other results if the module forgets its lost state before each."""
         vary = _varied
-        if len(expected := self._results(vary, False)) < self.calls:
+        expected = self._results(vary, forget_state=False)
+        if len(expected) < self.calls:  # the model rejected the varied inputs
             vary = _unvaried
-            expected = self._results(vary, False)
-        pairs = zip(self._results(vary, True), expected)
+            expected = self._results(vary, forget_state=False)
+        pairs = zip(self._results(vary, forget_state=True), expected)
         return any(len(ours) != len(theirs) or not all(map(same_result, ours, theirs)) for ours, theirs in pairs)
 
     def data_flows(self) -> bool:
         """Whether an input reaches a later call's results by way of something that is not kept."""
-        flow, reached = _Flow(), False
-        with self._attempt():
+        flow, reached = _TaintTracker(), False
+        with self._on_copies():
             lasting = storages(Snapshot(self.module).tensors)  # writes to these are kept
             for args, kwargs in self._inputs(_unvaried):
                 flow.current = storages([args, kwargs])

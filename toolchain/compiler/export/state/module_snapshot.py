@@ -1,48 +1,51 @@
-"""What a module holds in Python: its attributes, and the containers and plain objects that they lead to."""
+"""Records what a module holds in Python, so that a call's changes to it can be listed and undone."""
 
 import copy
 import operator
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import MemberDescriptorType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-_PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
-_COLLECTIONS = (OrderedDict, dict, list, deque, set)
+_IMMUTABLE = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 _OWN_TABLES = ("_buffers", "_parameters", "_modules")  # their entries read as attributes of the module
-_LARGEST_ENTERED = 10_000  # a larger collection is a table of data, and its items are not looked into
+_MAX_ENTRIES = 10_000  # a larger collection is a table of data, and its items are not looked into
+
+Entries = dict[Hashable, object]  # what a container holds, by key, position or slot name
 
 
 class Change(NamedTuple):
+    """One entry that a call added, removed or replaced somewhere in a module."""
+
     owner: torch.nn.Module
     attribute: str  # of the owner; what changed may lie inside it
     path: str  # from the root module
-    container: Any
-    old: Any
-    new: Any
+    container: object  # the dict, list or other object that holds what changed
+    old: object
+    new: object
     grew: bool  # the container has more entries than before
 
 
-class _Held(NamedTuple):
-    container: Any  # a collection, an array, or an object with slots
-    entries: dict[Any, Any]
+class _Container(NamedTuple):
+    container: object  # a collection, an array, or an object with slots
+    entries: Entries
     owner: torch.nn.Module
     attribute: str | None  # None for the tables of the owner itself
     path: str
 
 
-def _slots(x: Any) -> list[str]:
+def _slots(x: object) -> list[str]:
     members = (item for kind in type(x).__mro__ if "__slots__" in vars(kind) for item in vars(kind).items())
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
-def _entries(container: Any) -> dict[Any, Any]:
+def _entries(container: object) -> Entries:
     if isinstance(container, dict):
         return dict(container.items())
     if isinstance(container, list | deque | tuple):
@@ -54,40 +57,52 @@ def _entries(container: Any) -> dict[Any, Any]:
     return {name: getattr(container, name) for name in _slots(container) if hasattr(container, name)}
 
 
-def _refill(container: Any, entries: dict[Any, Any]) -> None:
-    """Through the methods of the base class, since a subclass may forbid or redefine them."""
-    base: Any = next((kind for kind in _COLLECTIONS if isinstance(container, kind)), None)
+def _refill(container: object, entries: Entries) -> None:
+    """Makes `entries` the contents of a container. It uses the base class's methods, as a subclass may forbid them."""
     if isinstance(container, np.ndarray):
-        container[...] = np.frombuffer(entries[0], container.dtype).reshape(container.shape)
-    elif base is None:
-        for name in _entries(container):
-            object.__delattr__(container, name)
-        for name, item in entries.items():
-            object.__setattr__(container, name, item)
-    else:
+        container[...] = np.frombuffer(cast(bytes, entries[0]), container.dtype).reshape(container.shape)
+    elif isinstance(container, dict):
+        base: type[dict] = OrderedDict if isinstance(container, OrderedDict) else dict
         base.clear(container)
         for key, item in entries.items():
-            if isinstance(container, dict):
-                base.__setitem__(container, key, item)
-            else:
-                (base.add if base is set else base.append)(container, item)
+            base.__setitem__(container, key, item)
+    elif isinstance(container, list):
+        list.clear(container)
+        list.extend(container, entries.values())
+    elif isinstance(container, deque):
+        deque.clear(container)
+        deque.extend(container, entries.values())
+    elif isinstance(container, set):
+        set.clear(container)
+        set.update(container, entries.values())
+    else:
+        for name in _entries(container):
+            object.__delattr__(container, str(name))
+        for name, item in entries.items():
+            object.__setattr__(container, str(name), item)
 
 
-def _containers(x: Any) -> list[Any]:
-    """Of objects from Python's own library and PyTorch, only collections and modules are looked into."""
+def _containers_in(x: object) -> list[object]:
+    """Returns the parts of an object that may change: itself if it is a collection or has slots, and its `__dict__`.
+
+    Of the objects of Python's own library and of PyTorch, only collections, namespaces and modules are looked into.
+    """
     if isinstance(x, np.ndarray):
         return [x] if x.flags.writeable and not x.dtype.hasobject else []
-    found = [x] if isinstance(x, (*_COLLECTIONS, tuple)) else []
+    is_collection = isinstance(x, dict | list | deque | set | tuple)
+    found: list[object] = [x] if is_collection else []
     package = str(type(x).__module__).partition(".")[0]
-    foreign = package != "torch" and (package == "__main__" or package not in sys.stdlib_module_names)
-    if foreign or isinstance(x, SimpleNamespace | torch.nn.Module):
-        found += [vars(x)] if type(getattr(x, "__dict__", None)) is dict else []
-        found += [x] if not isinstance(x, (*_COLLECTIONS, tuple)) and _slots(x) else []
+    is_users_class = package != "torch" and (package == "__main__" or package not in sys.stdlib_module_names)
+    if is_users_class or isinstance(x, SimpleNamespace | torch.nn.Module):
+        if type(getattr(x, "__dict__", None)) is dict:
+            found.append(vars(x))
+        if not is_collection and _slots(x):
+            found.append(x)
     return found
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and isinstance(old, _PLAIN) and old == new)
+def _is_same(old: object, new: object) -> bool:
+    return old is new or (type(old) is type(new) and isinstance(old, _IMMUTABLE) and old == new)
 
 
 def storages(tree: object) -> set[StorageWeakRef]:
@@ -120,51 +135,67 @@ class TensorCopier:
 
 
 class Snapshot:
+    """The contents of a module's attributes, and of the containers and plain objects that they lead to."""
+
     def __init__(self, module: torch.nn.Module) -> None:
-        self._held: list[_Held] = []
-        self.tensors: list[torch.Tensor] = []  # once for each place that holds it
+        self._containers: list[_Container] = []
+        self.tensors: list[torch.Tensor] = []  # a tensor is listed once for each place that holds it
         seen: set[int] = set()
-        waiting: deque[tuple[Any, torch.nn.Module, str | None, str]] = deque([(module, module, None, "self")])
+        # Each item is an object, its nearest module, that module's attribute which leads to it, and its path.
+        waiting: deque[tuple[object, torch.nn.Module, str | None, str]] = deque([(module, module, None, "self")])
         while waiting:
             x, owner, attribute, path = waiting.popleft()
             if isinstance(x, torch.Tensor):
                 self.tensors.append(x)
-            elif id(x) not in seen:
-                seen.add(id(x))
-                owner, attribute = (x, None) if isinstance(x, torch.nn.Module) else (owner, attribute)
-                for container in _containers(x):
-                    entries = _entries(container)
-                    self._held.append(_Held(container, entries, owner, attribute, path))
-                    for key, item in entries.items() if len(entries) <= _LARGEST_ENTERED else ():
-                        if attribute is None and key in _OWN_TABLES:
-                            waiting.append((item, owner, None, path))
-                        elif not isinstance(item, _PLAIN):
-                            waiting.append((item, owner, attribute or key, path if attribute else f"{path}.{key}"))
+                continue
+            if id(x) in seen:
+                continue
+            seen.add(id(x))
+            if isinstance(x, torch.nn.Module):
+                owner, attribute = x, None
+            for container in _containers_in(x):
+                entries = _entries(container)
+                self._containers.append(_Container(container, entries, owner, attribute, path))
+                if len(entries) > _MAX_ENTRIES:
+                    continue
+                for key, item in entries.items():
+                    if attribute is None and key in _OWN_TABLES:
+                        waiting.append((item, owner, None, path))
+                    elif isinstance(item, _IMMUTABLE):
+                        continue
+                    elif attribute is None:
+                        waiting.append((item, owner, str(key), f"{path}.{key}"))
+                    else:
+                        waiting.append((item, owner, attribute, path))
 
-    def _altered(self) -> Iterator[tuple[_Held, dict[Any, Any]]]:
-        for held in self._held:
-            now = _entries(held.container)
-            if list(now) != list(held.entries) or not all(map(_is_same, held.entries.values(), now.values())):
-                yield held, now
+    def _altered(self) -> Iterator[tuple[_Container, Entries]]:
+        """Yields each container that has changed, with what it holds now."""
+        for saved in self._containers:
+            now = _entries(saved.container)
+            if list(now) != list(saved.entries) or not all(map(_is_same, saved.entries.values(), now.values())):
+                yield saved, now
 
     def changes(self) -> list[Change]:
+        """Returns each entry that has been added, removed or replaced since the snapshot was taken."""
         absent, found = object(), []
         for (container, before, owner, attribute, path), now in self._altered():
+            grew = len(now) > len(before)
             for key in before | now:
-                if not _is_same(old := before.get(key, absent), new := now.get(key, absent)):
-                    name, whole = (attribute, path) if attribute else (key, f"{path}.{key}")
-                    found.append(Change(owner, name, whole, container, old, new, len(now) > len(before)))
+                old, new = before.get(key, absent), now.get(key, absent)
+                if not _is_same(old, new):
+                    name, full_path = (attribute, path) if attribute else (str(key), f"{path}.{key}")
+                    found.append(Change(owner, name, full_path, container, old, new, grew))
         return found
 
     def restore(self) -> None:
-        """Puts back what each container held. The elements of tensors are not restored."""
-        for held, _ in list(self._altered()):
-            _refill(held.container, held.entries)
+        """Puts back what each container saved. The elements of tensors are not restored."""
+        for saved, _ in list(self._altered()):
+            _refill(saved.container, saved.entries)
 
     def copy_tensors(self, copier: TensorCopier) -> None:
-        """Until `restore`, the module holds copies of its tensors."""
-        for held in self._held:
-            if not isinstance(held.container, tuple | set):
-                entries = {key: copier(item) for key, item in held.entries.items()}
-                if not all(map(operator.is_, entries.values(), held.entries.values())):
-                    _refill(held.container, entries)
+        """Replaces the module's tensors by copies, until `restore` is called."""
+        for saved in self._containers:
+            if not isinstance(saved.container, tuple | set):
+                entries = {key: copier(item) for key, item in saved.entries.items()}
+                if not all(map(operator.is_, entries.values(), saved.entries.values())):
+                    _refill(saved.container, entries)

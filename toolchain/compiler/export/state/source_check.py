@@ -1,8 +1,8 @@
-"""Finds state that export has lost.
+"""Finds, in the model's source, an assignment to a tensor attribute that export has left out.
 
 `self.total = self.total + x` leaves nothing in the graph under `strict=True`, nor in any export if `total` is a plain
-attribute. The program would start from the same value in every call. The assignment shows only in the model's source,
-so it is found where that is at hand, and where it certainly ran.
+attribute. The program would start from the same value in every call. The assignment shows only in the source, so it is
+found only if that can be read, and reported only if the recorded stacks prove that it ran.
 """
 
 import ast
@@ -18,7 +18,7 @@ _CONVERSIONS = ("to", "type", "type_as", "detach", "contiguous", "clone", "float
 
 
 def _targets(statement: ast.AST) -> Iterator[str]:
-    """The attributes of `self` to which a statement gives other contents."""
+    """Yields the attributes of `self` that a statement assigns to. Converting the attribute does not count."""
     if not isinstance(statement, ast.Assign):
         return
     value = statement.value
@@ -32,23 +32,26 @@ def _targets(statement: ast.AST) -> Iterator[str]:
 
 
 def _that_ran(block: Sequence[ast.stmt], lines: Collection[int]) -> Iterator[ast.stmt]:
-    """The statements that certainly ran, given that those on `lines` did."""
+    """Yields the statements of a block that certainly ran, given that those on `lines` did."""
 
-    def holds_one(statement: ast.stmt) -> bool:
+    def holds_a_line(statement: ast.stmt) -> bool:
         return any(statement.lineno <= line <= (statement.end_lineno or 0) for line in lines)
 
-    last = max((k for k, statement in enumerate(block) if holds_one(statement)), default=None)
-    for k, statement in enumerate(block if last is not None else ()):
+    last_known = max((k for k, statement in enumerate(block) if holds_a_line(statement)), default=None)
+    if last_known is None:
+        return
+    for k, statement in enumerate(block):
         yield statement
-        for inner in ("body", "orelse") if not isinstance(statement, ast.FunctionDef | ast.ClassDef) else ():
-            yield from _that_ran(getattr(statement, inner, ()), lines)
-        leaves = (ast.Return, ast.Break, ast.Continue)
-        if last is not None and k >= last and any(isinstance(x, leaves) for x in ast.walk(statement)):
+        if not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            yield from _that_ran(getattr(statement, "body", ()), lines)
+            yield from _that_ran(getattr(statement, "orelse", ()), lines)
+        may_leave = any(isinstance(x, ast.Return | ast.Break | ast.Continue) for x in ast.walk(statement))
+        if k >= last_known and may_leave:
             return
 
 
 def _assigned(file: str, frames: Collection[Frame]) -> Iterator[tuple[str, int]]:
-    """The attributes that the functions of these frames assigned to, each with the line."""
+    """Yields the attributes that the functions of these frames assigned to, each with the line that does it."""
     source = linecache.getlines(file)
     if any(f.line > len(source) or source[f.line - 1].strip() != f.text for f in frames):
         return  # the file is gone, or has changed since the export
@@ -62,11 +65,15 @@ def _assigned(file: str, frames: Collection[Frame]) -> Iterator[tuple[str, int]]
 
 
 def refuse_lost_state(nodes: Sequence[PreGradNode], unchanged: Collection[str]) -> None:
-    """`unchanged` are the paths of the buffers and tensor attributes that the program reads and never writes."""
+    """Raises `UnsupportedError` if the model assigned to a tensor that the exported program never writes.
+
+    `unchanged` holds the paths of the buffers and tensor attributes that the program reads and never writes.
+    """
     owners = {path.rpartition(".")[0] for path in unchanged}
     frames: dict[tuple[str, str], set[Frame]] = defaultdict(set)
     for node in nodes:
-        if node.module in owners:  # its `forward` is the last on the stack, and what follows are helpers
+        if node.module in owners:
+            # The owner's `forward` is the last one on the stack. The frames after it are its helpers.
             start = max((k for k, frame in enumerate(node.stack) if frame.function == "forward"), default=0)
             for frame in node.stack[start:]:
                 if not is_pytorch_file(frame.file):

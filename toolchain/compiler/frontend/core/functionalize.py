@@ -32,13 +32,15 @@ class Reindex:
         return each_part(lambda part: c.view(part, self.shape, self.index), parent)
 
     def inverse(self, parent: Shape) -> Shape | None:
-        """Where each of the parent's elements lies in the view, if this is a permutation or a reshape."""
+        """Returns where each of the parent's elements lies in the view, or None unless it permutes or reshapes."""
         if sym.product(parent) != sym.product(self.shape):
             return None
         point, back = shapes.axes(self.shape), shapes.axes(parent)
-        if all(i in point or n == 1 for i, n in zip(self.index, parent)) and all(
+        indexed_by_axes = all(i in point or n == 1 for i, n in zip(self.index, parent))
+        each_axis_once = all(
             n == 1 or (self.index.count(i) == 1 and parent[self.index.index(i)] == n) for i, n in zip(point, self.shape)
-        ):
+        )
+        if indexed_by_axes and each_axis_once:  # a permutation
             return tuple(0 if n == 1 else back[self.index.index(i)] for i, n in zip(point, self.shape))
         reshapes = self.index == shapes.reshape_index(parent, self.shape)
         return shapes.reshape_index(self.shape, parent) if reshapes else None
@@ -57,7 +59,7 @@ Step = Reindex | Recast
 
 
 def steps_between(parent: Node, view: Node) -> tuple[Step, ...]:
-    """The steps that a chain of plain View nodes takes from `parent`."""
+    """Returns the steps of the chain of plain View nodes that leads from `parent` to `view`."""
     steps: list[Step] = []
     while view is not parent:
         if not isinstance(view.op, g.View) or view.op.mask != 1 or len(view.args) != 1:
@@ -68,6 +70,7 @@ def steps_between(parent: Node, view: Node) -> tuple[Step, ...]:
 
 
 def replay(c: OpCall, value: Value, steps: Sequence[Step]) -> Value:
+    """Applies view steps to a value. The new nodes get the origins of the operators that made the steps."""
     outer = c.origins
     for step in steps:
         c.origins = step.origins or outer
@@ -77,7 +80,7 @@ def replay(c: OpCall, value: Value, steps: Sequence[Step]) -> Value:
 
 
 def composed(steps: Sequence[Reindex]) -> Shape:
-    """The index into the first step's parent, over the last step's axes."""
+    """Returns the index into the first step's parent, as formulas of the last step's axes."""
     index = steps[0].index
     for step in steps[1:]:
         index = tuple(sym.substitute(i, shapes.bind(step.index)) for i in index)
@@ -85,6 +88,7 @@ def composed(steps: Sequence[Reindex]) -> Shape:
 
 
 def _put(c: OpCall, parent: Node, steps: Sequence[Reindex], value: Node) -> Node:
+    """Returns `parent` with `value` written to the elements that `steps` pick."""
     parents = [parent.shape, *(step.shape for step in steps[:-1])]
     inverses = [step.inverse(shape) for step, shape in zip(steps, parents)]
     if None in inverses:
@@ -95,6 +99,7 @@ def _put(c: OpCall, parent: Node, steps: Sequence[Reindex], value: Node) -> Node
 
 
 def _written(c: OpCall, parent: Value, steps: Sequence[Step], value: Value) -> Value:
+    """Returns the new value of `parent`, after `value` is written to its view through `steps`."""
     if not steps:
         return value
     run = [step for step in takewhile(lambda step: isinstance(step, Reindex), steps) if isinstance(step, Reindex)]
@@ -108,7 +113,7 @@ def _written(c: OpCall, parent: Value, steps: Sequence[Step], value: Value) -> V
 
 @dataclass(eq=False)
 class Storage:
-    """One storage. `value` holds its elements in the shape of the tensor that made it, which `meta` describes."""
+    """The memory that aliases share. `value` holds its elements, in the shape of the tensor that `meta` describes."""
 
     value: Value
     meta: Meta
@@ -116,14 +121,16 @@ class Storage:
 
 
 class Ref:
-    """A tensor of the exported program."""
+    """A tensor of the exported program: a storage, and the view steps that lead from it to this tensor."""
 
     def __init__(self, storage: Storage, steps: tuple[Step, ...], meta: Meta, value: Value | None = None) -> None:
         self.storage, self.steps, self.meta = storage, steps, meta
-        self._seen = None if value is None else (storage.value, value)
+        # The storage's value at the last read, and what that read gave.
+        self._cached = None if value is None else (storage.value, value)
 
     @staticmethod
     def fresh(value: Value, meta: Meta) -> "Ref":
+        """Returns a tensor that has a new storage to itself."""
         return Ref(Storage(value, meta), (), meta, value)
 
     def viewed(self, steps: Sequence[Step], meta: Meta, value: Value | None = None) -> "Ref":
@@ -136,26 +143,30 @@ class Ref:
         return steps if len(steps) == len(self.steps) else None
 
     def read(self, c: OpCall) -> Value:
-        if self._seen is None or self._seen[0] is not self.storage.value:
-            self._seen = (self.storage.value, replay(c, self.storage.value, self.steps))
-        return self._seen[1]
+        if self._cached is None or self._cached[0] is not self.storage.value:
+            self._cached = (self.storage.value, replay(c, self.storage.value, self.steps))
+        return self._cached[1]
 
     def write(self, c: OpCall, value: Value) -> None:
         root, steps = self.storage.value, self.reindexing
         self.storage.writer = c.origins
-        scatters = isinstance(value, Node) and isinstance(value.op, g.Scatter)
-        if steps and scatters and isinstance(root, Node) and isinstance(value, Node) and value.args[0] is self.read(c):
+        if (
+            steps
+            and isinstance(root, Node)
+            and isinstance(value, Node)
+            and isinstance(value.op, g.Scatter)
+            and value.args[0] is self.read(c)
+        ):
             # A scatter into a view is a scatter into the storage, so a cache update touches only its own rows.
-            assert isinstance(value.op, g.Scatter)
             index = tuple(sym.substitute(i, shapes.bind(value.op.index)) for i in composed(steps))
             op = g.Scatter(index, value.op.mask, value.op.combine)
             self.storage.value = c.add(op, (root, *value.args[1:]), root.dtype, root.shape)
         else:
             self.storage.value = _written(c, root, self.steps, value)
-            self._seen = (self.storage.value, value)
+            self._cached = (self.storage.value, value)
 
     def offset(self) -> sym.Sym:
-        """How many elements after the storage's first this tensor begins."""
+        """Returns how many elements after the start of its storage this tensor begins."""
         steps = self.reindexing
         if not steps:
             return 0
@@ -164,14 +175,14 @@ class Ref:
 
 
 def split_pairs(c: OpCall, pairs: Value) -> Value:
-    """A real tensor whose last dimension holds (re, im), as a complex one."""
+    """Turns a real tensor whose last dimension holds (re, im) into a complex one."""
     assert isinstance(pairs, Node)
     last = len(pairs.shape) - 1
     return Complex(c.select(pairs, last, 0), c.select(pairs, last, 1))
 
 
 def join_pairs(c: OpCall, value: Value) -> Node:
-    """A value as it is stored: complex numbers gain a last dimension of 2."""
+    """Returns a value as it is stored: a complex one gains a last dimension of 2."""
     return value if isinstance(value, Node) else c.stack([value.re, value.im], len(value.shape))
 
 
@@ -182,6 +193,6 @@ def stored_data(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def stored(node: Node, meta: Meta) -> Ref:
-    """The tensor that an input, a weight or the result of a subgraph holds."""
+    """Returns the tensor that an input, a weight or the result of a subgraph holds."""
     steps = (Recast(split_pairs, lambda c, _, value: join_pairs(c, value), ()),) if meta.is_complex else ()
     return Ref(Storage(node, meta), steps, meta)

@@ -34,7 +34,7 @@ class Meta:
 
     @property
     def stored_shape(self) -> Shape:
-        """Across the boundary of a graph, a complex tensor is a real one with a last dimension of 2."""
+        """The shape at the boundary of a graph, where a complex tensor is a real one with a last dimension of 2."""
         return (*self.shape, 2) if self.is_complex else self.shape
 
     @cached_property

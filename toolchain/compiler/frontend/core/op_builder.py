@@ -1,7 +1,7 @@
 """`OpCall`: the builder that an operator's lowering works with."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.symbols import SizeEnv
@@ -12,20 +12,21 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Expr, Shape, Sym
+from toolchain.compiler.pytorch.arguments import OpValue
 
 
 def replaced(items: Sequence[Sym], dim: int, *values: Sym) -> Shape:
-    """`items` with `values` in place of item `dim`."""
+    """Returns `items` with `values` in place of item `dim`. With no values, the item is dropped."""
     return (*items[:dim], *values, *items[dim + 1 :])
 
 
 def wrap_dim(dim: int, rank: int) -> int:
-    """A dimension counted from the front. A 0-d tensor accepts 0 and -1."""
+    """Returns a dimension counted from the front. A 0-d tensor accepts 0 and -1."""
     return dim % max(rank, 1)
 
 
-def static(*values: Any) -> tuple[Any, ...]:
-    """Arguments that must be plain numbers."""
+def static(*values: OpValue) -> tuple[OpValue, ...]:
+    """Returns its arguments, and refuses the call if one of them is not known at build time."""
     if any(isinstance(value, Expr | Number) for value in values):
         raise Refusal("this argument must be known at build time, but it depends on a dynamic size or on the data")
     return values
@@ -53,18 +54,26 @@ class OpCall(Builder):
     # Operands
 
     def tensor(self, x: Operand, dtype: DType) -> Node:
-        """A tensor, a number or a size as a node of `dtype`."""
-        if isinstance(x, Node | Number | Expr):
-            return self.cast(x if isinstance(x, Node) else x.node if isinstance(x, Number) else self.iota(x), dtype)
+        """Returns a tensor, a number or a size as a node of `dtype`."""
+        if isinstance(x, Node):
+            return self.cast(x, dtype)
+        if isinstance(x, Number):
+            return self.cast(x.node, dtype)
+        if isinstance(x, Expr):
+            return self.cast(self.iota(x), dtype)
         return self.full(x, dtype)
 
     def widen(self, x: Operand, dtype: DType | None = None) -> Node:
-        """`x` ready for arithmetic in `dtype`, by default the result's. Tensors round to it first; numbers do not."""
+        """Returns `x` in the compute type of `dtype`, which is by default the result's dtype.
+
+        The compute type of a 16-bit float is float32. As in eager, a tensor is rounded to `dtype` first, and a number
+        is not.
+        """
         dtype = dtype or self.dtype
         return self.cast(self.cast(x, dtype), dtype.compute) if isinstance(x, Node) else self.tensor(x, dtype.compute)
 
     def promote(self, *operands: Operand, to_float: bool = False) -> list[Node]:
-        """The operands in their common compute type. With `to_float`, integers take the result's type."""
+        """Returns the operands in their common compute type. With `to_float`, integers take the result's type."""
         dtype = promoted(*operands)
         return [self.widen(x, self.dtype if to_float and not dtype.is_float else dtype) for x in operands]
 
@@ -100,8 +109,12 @@ class OpCall(Builder):
         return x if high is None else self.pointwise("minimum", x, high)
 
     def compare(self, name: str, a: Operand, b: Operand) -> Node:
-        """`name` is eq, ne, lt, le, gt or ge."""
-        return self.pointwise("l" + name[1], b, a) if name[0] == "g" else self.pointwise(name, a, b)
+        """Compares elementwise. `name` is eq, ne, lt, le, gt or ge."""
+        if name == "gt":
+            return self.pointwise("lt", b, a)
+        if name == "ge":
+            return self.pointwise("le", b, a)
+        return self.pointwise(name, a, b)
 
     def _signs_differ(self, rest: Node, b: Node) -> Node:
         differ = self.pointwise("xor", self.compare("lt", rest, 0), self.compare("lt", b, 0))
@@ -128,13 +141,13 @@ class OpCall(Builder):
         return self.where(self.compare("eq", b, 0), plain, whole)
 
     def mean(self, x: Node, dims: Sequence[int]) -> Node:
-        """Over `dims`, which stay with size 1."""
+        """Returns the mean over `dims`, which stay with size 1."""
         return self.over(self.reduce("sum", x, dims), sym.product(x.shape[d] for d in dims))
 
     # Shapes
 
     def fit(self, x: Node, shape: Sequence[Sym]) -> Node:
-        """`x` under other formulas for the same sizes. Their equality is checked at run time."""
+        """Returns `x` with `shape`, whose formulas must give the same sizes as its own. That is checked at run time."""
         if x.shape == tuple(shape):
             return x
         if len(x.shape) != len(shape):
@@ -149,12 +162,13 @@ class OpCall(Builder):
             return extent == 1
         symbols = self.sizes.symbols
         known = symbols.from_data.isdisjoint(sym.names(extent) | sym.names(to))
-        return known and symbols.example(extent) == 1 != symbols.example(to)
+        return known and symbols.example(extent) == 1 and symbols.example(to) != 1
 
     def broadcast(self, *operands: Shape) -> Shape:
         return shapes.broadcast_shapes(*operands, stretches=self.stretches)
 
     def broadcastable(self, x: Node, shape: Sequence[Sym]) -> Node:
+        """Returns `x` with each size either a plain 1 or the very formula that `shape` has."""
         tail = shape[len(shape) - len(x.shape) :]
         return self.fit(x, [1 if self.stretches(have, need) else need for have, need in zip(x.shape, tail)])
 
@@ -182,11 +196,11 @@ class OpCall(Builder):
         return self.permute(x, order)
 
     def along(self, x: Node, dim: int, rank: int) -> Node:
-        """A 1-d tensor, shaped to broadcast along `dim` of a tensor of `rank` dimensions."""
+        """Reshapes a 1-d tensor so that it broadcasts along `dim` of a tensor of `rank` dimensions."""
         return self.reshape(x, (sym.product(x.shape), *[1] * (rank - 1 - dim)))
 
     def take(self, x: Node, dim: int, index: Node) -> Node:
-        """`x` at the int64 positions `index` along `dim`, which broadcast to the result and are in range."""
+        """Gathers `x` along `dim` at the int64 positions `index`, which broadcast to the result and are in range."""
         index = self.reshape(index, (*[1] * (len(x.shape) - len(index.shape)), *index.shape))
         shape = replaced(x.shape, dim, index.shape[dim])
         return self.view(x, shape, replaced(shapes.axes(shape), dim, g.looked_up(0)), lookups=[index])
@@ -194,19 +208,19 @@ class OpCall(Builder):
     # Checks
 
     def require(self, condition: Sym, message: str) -> None:
-        """A condition on sizes: settled now if it can be, else checked at run time."""
+        """Requires a condition on sizes. It is decided now if it can be, and otherwise checked at run time."""
         if condition == 0:
             raise Refusal(message)
         if condition != 1:
             self.effect(g.Check(condition, message))
 
     def ensure(self, condition: Node, message: str, detail: Node | None = None) -> None:
-        """A condition on the data. `{value}` in the message stands for `detail` at a failing element."""
+        """Asserts a condition on the data. `{value}` in the message stands for `detail` at a failing element."""
         if condition.op != g.Full(True) and 0 not in condition.shape:
             self.effect(g.Assert(message), condition, *([] if detail is None else [detail]))
 
     def checked(self, index: Node, extent: Sym, wrap: bool = False) -> Node:
-        """Indices from the data, as int64, after a range check. With `wrap`, negative ones count from the end."""
+        """Returns indices as int64, after a range check. With `wrap`, negative ones count from the end."""
         index = self.cast(index, DType.I64)
         if 0 in index.shape:
             return index
@@ -216,7 +230,7 @@ class OpCall(Builder):
         return self.where(self.compare("lt", index, 0), self.plus(index, extent), index) if wrap else index
 
     def new_size(self, count: Node, most: Sym) -> Sym:
-        """A size read from a 0-d int64 tensor, which is known to lie between 0 and `most`."""
+        """Returns a size that is read from a 0-d int64 tensor, whose value is known to lie between 0 and `most`."""
         if sym.bounds(most)[1] == 0:
             return 0
         size = self.sizes.symbols.new("count", 0, sym.bounds(most)[1])

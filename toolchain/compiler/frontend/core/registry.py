@@ -1,8 +1,8 @@
-"""Which operators tc compiles, and how.
+"""`Table`: how the modules under `ops/` register their lowerings. docs/extending.md has examples.
 
-Every module under `ops/` has an `ops = Table()` and fills it. Operators are named as text: "add" is every functional
-overload of `aten.add`, "add.Tensor" is one of them, and "prims::rev" is in another namespace. In-place, `out=` and
-`*_copy` variants follow from the functional operator, and need no entry.
+Every such module has an `ops = Table()` and fills it. Operators are named as text: "add" is every functional overload
+of `aten.add`, "add.Tensor" is one of them, and "prims::rev" is in another namespace. In-place, `out=` and `*_copy`
+variants follow from the functional operator, and need no entry.
 
 A lowering is called as `function(call, *arguments)`, with every argument of the schema and its default filled in.
 Keyword-only arguments arrive by name, except for those in `IMPLIED`, which show in the result's type. Tensors arrive
@@ -13,15 +13,18 @@ raises `Refusal`, or returns `NotImplemented` to leave this call to a decomposit
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from toolchain.compiler.pytorch.arguments import OpValue
 
 IMPLIED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 RANDOM = "it draws random numbers; if it is dropout or the like, call model.eval() before the export"
-# PyTorch decomposes these, but into operators that tc refuses; or they are not for models at all.
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class LoweringKind(Enum):
+    """Says what a lowering takes and returns. Each kind is described at its method of `Table`."""
+
     REAL = "real"
     PARTS = "parts"
     VIEW = "view"
@@ -33,7 +36,7 @@ class LoweringKind(Enum):
 @dataclass(frozen=True)
 class Lowering:
     kind: LoweringKind
-    function: Callable[..., Any]
+    function: Callable[..., OpValue]
 
 
 class Table:
@@ -51,25 +54,25 @@ class Table:
         return add
 
     def lower(self, names: str) -> Callable[[Function], Function]:
-        """Real tensors in, new tensors out."""
+        """Registers a lowering that takes real tensors and returns new ones."""
         return self._adding(LoweringKind.REAL, names)
 
     def linear(self, names: str) -> Callable[[Function], Function]:
-        """As `lower`, for an operator that treats the real and the imaginary parts of complex tensors alike."""
+        """Like `lower`, but it also serves complex tensors, by running on the real and on the imaginary parts."""
         return self._adding(LoweringKind.PARTS, names)
 
     def view(self, names: str) -> Callable[[Function], Function]:
-        """The results are unmasked views of the first argument, and alias it."""
+        """Registers a lowering whose results are unmasked views of the first argument, and alias it."""
         return self._adding(LoweringKind.VIEW, names)
 
     def alias(self, names: str) -> Callable[[Function], Function]:
-        """Tensors arrive as `aliases.Ref`s, and results may be `Ref`s: for operators that depend on the layout."""
+        """Registers a lowering that depends on strides or storage. It takes `Ref`s, and may return them."""
         return self._adding(LoweringKind.ALIAS, names)
 
     def complex(self, names: str) -> Callable[[Function], Function]:
-        """Used when an argument or a result is complex. Such tensors are `Complex` pairs."""
+        """Registers a lowering for calls with a complex argument or result. Such tensors are `Complex` pairs."""
         return self._adding(LoweringKind.COMPLEX, names)
 
     def decompose(self, names: str) -> Callable[[Function], Function]:
-        """A function of PyTorch tensors, with the operator's own signature, in terms of other operators."""
+        """Registers a function of PyTorch tensors that has the operator's signature and calls other operators."""
         return self._adding(LoweringKind.DECOMPOSITION, names)

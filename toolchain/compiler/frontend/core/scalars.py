@@ -2,7 +2,6 @@
 
 from functools import reduce
 from types import MappingProxyType
-from typing import Any
 
 import sympy
 
@@ -15,7 +14,7 @@ from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Sym
 
 NUMBER_TYPES = MappingProxyType({bool: DType.BOOL, int: DType.I64, float: DType.F64})
-_FOLDED = MappingProxyType(
+_ASSOCIATIVE = MappingProxyType(
     {"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum", "And": "and", "Or": "or"}
     | {"BitwiseFn_bitwise_and": "and", "BitwiseFn_bitwise_or": "or", "BitwiseFn_bitwise_xor": "xor"}
 )
@@ -31,7 +30,22 @@ _ROUNDED = MappingProxyType(
 )
 
 
-def _node(c: OpCall, expr: Any, sizes: SizeEnv) -> Node:
+def _computes_in_floats(expr: sympy.Basic) -> bool:
+    kind = type(expr).__name__
+    is_real_power = kind == "Pow" and not expr.is_integer
+    return is_real_power or "Float" in kind or "TrueDiv" in kind or kind.startswith("Opaque")
+
+
+def _scalar_op_name(kind: str) -> str:
+    """Returns tc's name for one of PyTorch's SymPy functions, such as "sqrt" for `OpaqueUnaryFn_sqrt`."""
+    if "Pow" in kind:
+        return "pow"
+    if "TrueDiv" in kind:
+        return "div"
+    return kind.removeprefix("OpaqueUnaryFn_").lower()
+
+
+def _node(c: OpCall, expr: sympy.Basic, sizes: SizeEnv) -> Node:
     kind = type(expr).__name__
     if expr in sizes.scalars:
         return sizes.scalars[expr][0]
@@ -49,15 +63,17 @@ def _node(c: OpCall, expr: Any, sizes: SizeEnv) -> Node:
         return c.full(float(expr), DType.F64)
     if kind == "Piecewise":
         pieces = [(_node(c, value, sizes), _node(c, test, sizes)) for value, test in expr.args]
-        return reduce(lambda rest, piece: c.where(piece[1], piece[0], rest), reversed(pieces), pieces[-1][0])
+        result = pieces[-1][0]
+        for value, test in reversed(pieces):
+            result = c.where(test, value, result)
+        return result
     args = [_node(c, a, sizes) for a in expr.args]
-    real = any(x.dtype.is_float for x in args) or "Float" in kind or "TrueDiv" in kind or kind.startswith("Opaque")
-    real = real or (kind == "Pow" and not expr.is_integer)
-    args = [c.cast(x, DType.F64) if real else x for x in args]
+    if _computes_in_floats(expr) or any(x.dtype.is_float for x in args):
+        args = [c.cast(x, DType.F64) for x in args]
     if isinstance(expr, sympy.Rel):
         return c.compare({"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}[expr.rel_op], *args)
-    if kind in _FOLDED:
-        return reduce(lambda a, b: c.pointwise(_FOLDED[kind], a, b), args)
+    if kind in _ASSOCIATIVE:
+        return reduce(lambda a, b: c.pointwise(_ASSOCIATIVE[kind], a, b), args)
     if kind in _ROUNDED:
         rounded = c.pointwise(_ROUNDED[kind], c.cast(args[0], DType.F64))
         return rounded if kind == "TruncToFloat" else c.cast(rounded, DType.I64)
@@ -65,25 +81,26 @@ def _node(c: OpCall, expr: Any, sizes: SizeEnv) -> Node:
         return args[0]
     if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
         return c.floor_divide(*args) if "Div" in kind else c.remainder(*args)
-    name = "pow" if "Pow" in kind else "div" if "TrueDiv" in kind else kind.removeprefix("OpaqueUnaryFn_").lower()
+    name = _scalar_op_name(kind)
     if name not in scalars.SCALAR_OPS:
         raise Refusal(f"the scalar formula {sizes.describe(expr)} is not supported")
     return c.pointwise(name, *args)
 
 
-def expression_node(sizes: SizeEnv, expr: Any) -> Node:
+def expression_node(sizes: SizeEnv, expr: sympy.Basic) -> Node:
+    """Adds nodes that compute one of export's expressions, and returns the 0-d result."""
     return _node(OpCall(sizes), expr, sizes)
 
 
 def scalar_node(c: OpCall, value: Symbolic | int | float) -> Node:
-    """The number as a 0-d bool, int64 or float64 tensor."""
+    """Returns a number as a 0-d bool, int64 or float64 node."""
     if not isinstance(value, Symbolic):
         return c.full(value, NUMBER_TYPES[type(value)])
     return c.cast(_node(c, value.expr, value.sizes), NUMBER_TYPES[value.kind])
 
 
 def as_operand(c: OpCall, value: Symbolic) -> Sym | Number:
-    """A formula of sizes where there is one. Anything else stays on the device, so that nothing waits for it."""
+    """Returns a formula of sizes if there is one. Any other number stays on the device, where nothing waits."""
     if value.kind is int and not value.sizes.needs_data(value.expr):
         try:
             return value.sizes.convert(value.expr)
@@ -92,31 +109,34 @@ def as_operand(c: OpCall, value: Symbolic) -> Sym | Number:
     return Number(scalar_node(c, value))
 
 
-def readable(expr: Any, sizes: SizeEnv) -> str:
-    """A condition on export's symbols, in the names that the user gave them."""
+def _readable(expr: sympy.Basic, sizes: SizeEnv) -> str:
+    """Writes a condition on export's symbols for a message, in the names that the user gave them."""
     if isinstance(expr, sympy.Rel):
-        return f"{readable(expr.lhs, sizes)} {expr.rel_op} {readable(expr.rhs, sizes)}"
+        return f"{_readable(expr.lhs, sizes)} {expr.rel_op} {_readable(expr.rhs, sizes)}"
     if isinstance(expr, sympy.And | sympy.Or):
-        return f" {type(expr).__name__.lower()} ".join(f"({readable(a, sizes)})" for a in expr.args)
+        return f" {type(expr).__name__.lower()} ".join(f"({_readable(a, sizes)})" for a in expr.args)
     if expr.is_integer and expr.free_symbols and not sizes.needs_data(expr):
         return str(sizes.convert(expr))
     return sizes.describe(expr)
 
 
-def rules_out_one(condition: Any) -> bool:
-    """Whether a condition only says that a size is not 1. PyTorch's shape rules assume so to choose broadcasts and
-    strides, and what they choose is right for a size of 1 too. `squeeze` is the exception, and checks for itself."""
+def rules_out_one(condition: sympy.Basic) -> bool:
+    """Whether a condition says only that a size is not 1.
+
+    PyTorch's meta functions assume so in order to choose broadcasts and strides, and what they choose is right for a
+    size of 1 too. `squeeze` is the exception, and its lowering makes its own check.
+    """
     if isinstance(condition, sympy.Ne):
         return 1 in condition.args
     return isinstance(condition, sympy.StrictLessThan | sympy.StrictGreaterThan) and condition.lts == 1
 
 
 def check(c: OpCall, condition: Symbolic, message: str) -> None:
-    """A run-time check of a symbolic condition. `{}` in the message stands for the condition."""
+    """Adds a run-time check of a symbolic condition. `{}` in the message stands for the condition."""
     expr, sizes = condition.expr, condition.sizes
     try:
         formula = None if sizes.needs_data(expr) else sizes.convert(expr)
-        message = message.replace("{}", readable(expr, sizes))
+        message = message.replace("{}", _readable(expr, sizes))
     except Refusal:
         formula, message = None, message.replace("{}", sizes.describe(expr))
     if formula is None:

@@ -1,4 +1,4 @@
-"""Export's symbolic sizes and scalars, from sympy to the integer algebra."""
+"""Converts export's symbolic sizes and numbers from SymPy to tc's integer algebra, `ir.sym`."""
 
 import keyword
 import math
@@ -8,11 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import reduce
-from typing import Any, cast
+from types import MappingProxyType
+from typing import cast
 
 import sympy
+import torch
 from torch.utils._sympy.printers import PythonPrinter
-from torch.utils._sympy.value_ranges import bound_sympy
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.ir import graph as g
@@ -21,10 +23,22 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Expr, Shape, Sym
-from toolchain.compiler.pytorch.fakes import SYMBOLIC, TYPICAL_SIZE
+from toolchain.compiler.pytorch.arguments import OpValue
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, TYPICAL_SIZE, SymNumber
 from toolchain.compiler.pytorch.size_ranges import limits
 
-_TAKEN_IN_C = (
+# By the name of the SymPy function.
+_ROUNDINGS = MappingProxyType(
+    {
+        "FloorToInt": "floor",
+        "floor": "floor",
+        "CeilToInt": "ceil",
+        "ceiling": "ceil",
+        "TruncToInt": "trunc",
+        "RoundToInt": "round",
+    }
+)
+_C_KEYWORDS = (
     "auto|bool|case|char|const|default|delete|do|double|enum|extern|float|goto|inline|int|long|max|min|new|operator|"
     "private|public|register|short|signed|sizeof|static|struct|switch|template|this|typedef|union|unsigned|using|void|"
     "volatile"
@@ -52,16 +66,16 @@ class SymbolTable:
         """`compute_in_graph` builds the nodes that compute a size for which the integer algebra has no formula."""
         self.compute_in_graph = compute_in_graph
         self.examples: dict[str, int] = {}
-        self.from_data: set[str] = set()
-        self.chosen: set[str] = set()  # those that a branch sets, and that so are bounded as its results are
-        self.upper_bounds: dict[
-            Any, list[Any]
-        ] = {}  # for export's symbols, the formulas that the model checks them against
+        self.from_data: set[str] = set()  # the symbols whose values are read from tensors
+        self.from_branches: set[str] = set()  # set by `torch.cond`; the results of its two branches bound them
+        # For each of export's symbols, the formulas that the model checks it against. See `sizes.upper_bounds`.
+        self.upper_bounds: dict[sympy.Symbol, list[sympy.Expr]] = {}
 
     def new(self, name: str, lo: float, hi: float, example: int | None = None) -> Expr:
-        """A symbol with no example is one that depends on the data."""
+        """Makes a symbol with a unique name. One that has no example value depends on the data."""
+        # The name appears in generated C++ and Python, so it must not be a keyword or look like a generated variable.
         name = re.sub(r"\W", "_", name, flags=re.ASCII)
-        if not name[:1].isalpha() or re.fullmatch(rf"[a-z]\d+|{_TAKEN_IN_C}", name) or keyword.iskeyword(name):
+        if not name[:1].isalpha() or re.fullmatch(rf"[a-z]\d+|{_C_KEYWORDS}", name) or keyword.iskeyword(name):
             name = f"size_{name}"
         unique, count = name, 1
         while unique in self.examples:
@@ -76,9 +90,10 @@ class SymbolTable:
         return int(sym.bounds(sym.substitute(e, self.examples))[0])
 
     def require_bounded(self, shape: Shape) -> None:
+        """Refuses a shape that depends on the data and has no upper bound, as no memory can be planned for it."""
         for atom in (a for extent in shape for a in sym.atoms(extent) if a.name in self.from_data and a.limit is None):
             grows = any(atom.name in sym.names(extent) and _grows_with(extent, atom) for extent in shape)
-            if grows and atom.name not in self.chosen:
+            if grows and atom.name not in self.from_branches:
                 raise Refusal(
                     "a size depends on the data and has no upper bound; state one with torch._check(size <= N), "
                     "or give the dynamic dimensions that it comes from a maximum"
@@ -93,26 +108,28 @@ def _grows_with(extent: Sym, atom: sym.Atom) -> bool:
 
 @dataclass
 class SizeEnv:
-    """What the symbols of one shape environment mean in one graph."""
+    """Maps the symbols of one PyTorch `ShapeEnv` to their formulas or nodes in the graph that `builder` is building."""
 
     builder: Builder
     symbols: SymbolTable
-    ranges: Mapping[Any, Any]
-    known: dict[Any, Sym] = field(default_factory=dict)
-    scalars: dict[Any, tuple[Node, tuple[str, ...]]] = field(default_factory=dict)  # item() results, with origins
+    ranges: Mapping[sympy.Expr, ValueRanges]
+    known: dict[sympy.Basic, Sym] = field(default_factory=dict)  # the expressions that have a formula by now
+    # The symbols that stand for the result of an `item()`: the 0-d node that holds each, and the origins of that call.
+    scalars: dict[sympy.Symbol, tuple[Node, tuple[str, ...]]] = field(default_factory=dict)
 
     def nested(self, builder: Builder) -> "SizeEnv":
-        """The meanings inside a subgraph, whose own symbols do not leak out."""
+        """Returns a copy for a subgraph, so that the symbols which the subgraph defines stay inside it."""
         return SizeEnv(builder, self.symbols, self.ranges, dict(self.known), dict(self.scalars))
 
-    def is_new(self, expr: Any) -> bool:
+    def is_new(self, expr: sympy.Basic) -> bool:
+        """Whether `expr` is a symbol that has been given no meaning yet."""
         return isinstance(expr, sympy.Symbol) and expr not in self.known and expr not in self.scalars
 
-    def needs_data(self, expr: Any) -> bool:
+    def needs_data(self, expr: sympy.Basic) -> bool:
         """Whether `expr` reads a scalar that is still in a tensor."""
         return any(s in self.scalars and s not in self.known for s in expr.free_symbols)
 
-    def describe(self, expr: Any) -> str:
+    def describe(self, expr: sympy.Basic) -> str:
         """Writes one of export's formulas for a message: as Python, in the names that the user gave the sizes."""
         names = {symbol: str(self.known.get(symbol, "value")) for symbol in expr.free_symbols}
         try:
@@ -120,23 +137,24 @@ class SizeEnv:
         except (NotImplementedError, AssertionError):  # PyTorch has no Python spelling for some of its functions
             return str(expr.xreplace({symbol: sympy.Symbol(name) for symbol, name in names.items()}))
 
-    def range(self, symbol: Any) -> tuple[float, float]:
+    def range(self, symbol: sympy.Symbol) -> tuple[float, float]:
         return limits(self.ranges[symbol]) if symbol in self.ranges else (-math.inf, math.inf)
 
-    def upper_bound(self, symbol: Any) -> Sym | None:
-        """What the model's checks say that `symbol` does not exceed, in sizes that are known by now."""
-        for top in self.symbols.upper_bounds.get(symbol, ()):
+    def upper_bound(self, symbol: sympy.Symbol) -> Sym | None:
+        """Returns a formula that the model checks `symbol` against, if there is one whose sizes are known by now."""
+        for bound in self.symbols.upper_bounds.get(symbol, ()):
             with suppress(NoFormula):
-                if top.free_symbols <= self.known.keys():
-                    return self.convert(top)
+                if bound.free_symbols <= self.known.keys():
+                    return self.convert(bound)
         return None
 
-    def size(self, value: Any) -> Sym:
-        """An int, a SymInt or a SymBool as a `Sym`."""
+    def size(self, value: SymNumber | int) -> Sym:
+        """Converts an int, a SymInt or a SymBool to a formula."""
         return self.convert(value.node.expr) if isinstance(value, SYMBOLIC) else int(value)
 
-    def example(self, value: Any) -> int:
-        if not isinstance(value, SYMBOLIC):
+    def example(self, value: torch.SymInt | int) -> int:
+        """Returns the value of a size in the example. One that depends on the data gets a typical value."""
+        if not isinstance(value, torch.SymInt):
             return value
         expr = value.node.expr
         known = {s: self.symbols.example(self.known[s]) if s in self.known else None for s in expr.free_symbols}
@@ -144,15 +162,15 @@ class SizeEnv:
             return int(value.node.hint)
         return int(expr.xreplace({s: sympy.Integer(TYPICAL_SIZE if v is None else v) for s, v in known.items()}))
 
-    def convert(self, expr: Any) -> Sym:
-        """Conditions become 0 or 1. A scalar that is still in a tensor is read back from it here."""
+    def convert(self, expr: sympy.Basic) -> Sym:
+        """Returns the formula for `expr`. A condition becomes 0 or 1, and a scalar in a tensor is read back here."""
         if isinstance(expr, sympy.Integer):
             return int(expr)
         if expr not in self.known:
             self.known[expr] = self._read(expr) if isinstance(expr, sympy.Symbol) else self._formula(expr)
         return self.known[expr]
 
-    def _read(self, symbol: Any) -> Sym:
+    def _read(self, symbol: sympy.Symbol) -> Sym:
         if symbol not in self.scalars:
             raise NoFormula("a size follows neither from the inputs' shapes nor from a supported operator")
         node, origins = self.scalars[symbol]
@@ -174,8 +192,8 @@ class SizeEnv:
         b.read_size(size, node)
         return size
 
-    def _computed(self, expr: Any) -> Sym:
-        """A size that is rounded from floating point, such as `int(0.7 * n)`: a kernel computes it as Python would."""
+    def _computed(self, expr: sympy.Basic) -> Sym:
+        """Adds nodes that compute a size as Python would, for one such as `int(0.7 * n)` that has no exact formula."""
         node = self.symbols.compute_in_graph(self, expr)
         lo, hi = limits(bound_sympy(expr, {s: self.ranges[s] for s in expr.free_symbols if s in self.ranges}))
         most = None
@@ -185,10 +203,11 @@ class SizeEnv:
                 lo, most = 0, about + about // 64 + 2
         return self._size_from(node, "rounded", min(lo, 0), hi, most)
 
-    def _ratio(self, expr: Any, exactly: bool = True) -> tuple[Sym, Sym]:
-        """A real expression as a numerator and a positive denominator, where floating point computes it exactly.
+    def _ratio(self, expr: sympy.Basic, exactly: bool = True) -> tuple[Sym, Sym]:
+        """Returns a real expression as a numerator and a positive denominator.
 
-        Without `exactly`, an estimate that errs upwards will do.
+        It raises `NoFormula` unless floating point computes the expression exactly. Without `exactly`, it returns an
+        estimate that errs upwards instead.
         """
         kind = type(expr).__name__
         if isinstance(expr, sympy.Float | sympy.Rational):
@@ -197,36 +216,46 @@ class SizeEnv:
             if exact.denominator > 2**20:
                 raise NoFormula(f"a size is scaled by {float(expr)}, whose rounding cannot be reproduced exactly")
             return exact.numerator, exact.denominator
-        if kind in ("ToFloat", "Identity") or expr.is_integer:
-            return self.convert(expr.args[0] if kind in ("ToFloat", "Identity") else expr), 1
+        if kind in ("ToFloat", "Identity"):
+            return self.convert(expr.args[0]), 1
+        if expr.is_integer:
+            return self.convert(expr), 1
         root = kind == "FloatPow" and expr.args[1].is_number and 0 < expr.args[1] <= 1
         if not exactly and (root or kind.removeprefix("OpaqueUnaryFn_") in ("sqrt", "log", "log2")):
             a, b = self._ratio(expr.args[0], exactly)
-            return a + b, b
+            return a + b, b  # a root or a logarithm of x is at most x + 1
         if kind not in ("Add", "Mul", "IntTrueDiv", "FloatTrueDiv"):
             raise NoFormula(f"the size formula {self.describe(expr)} is not supported")
         (a, b), *rest = (self._ratio(arg, exactly) for arg in expr.args)
         for c, d in rest:
-            a, b = (a * d + c * b, b * d) if kind == "Add" else (a * c, b * d) if kind == "Mul" else (a * d, b * c)
+            if kind == "Add":
+                a, b = a * d + c * b, b * d
+            elif kind == "Mul":
+                a, b = a * c, b * d
+            else:
+                a, b = a * d, b * c
         return a, _positive(b)
 
-    def _formula(self, expr: Any) -> Sym:
+    def _formula(self, expr: sympy.Basic) -> Sym:
         kind = type(expr).__name__
         if kind in ("BooleanTrue", "BooleanFalse"):
             return int(bool(expr))
         if isinstance(expr, sympy.Rel):
             (p, q), (r, s) = self._ratio(expr.lhs), self._ratio(expr.rhs)
             return compare(expr.rel_op, p * s, r * q)
-        if kind in ("FloorToInt", "floor", "CeilToInt", "ceiling", "TruncToInt", "RoundToInt"):
+        if kind in _ROUNDINGS:
             try:
-                return _rounded(kind[:4].lower(), *self._ratio(expr.args[0]))
+                return _rounded(_ROUNDINGS[kind], *self._ratio(expr.args[0]))
             except NoFormula:
                 return self._computed(expr)
         if is_exponential(expr):
             return self._computed(expr)
         if kind == "Piecewise":
             pieces = [(self.convert(value), self.convert(test)) for value, test in expr.args]
-            return reduce(lambda rest, piece: rest + piece[1] * (piece[0] - rest), reversed(pieces), pieces[-1][0])
+            result = pieces[-1][0]
+            for value, test in reversed(pieces):  # a test is 0 or 1, and the first that holds decides
+                result = result + test * (value - result)
+            return result
         if any(isinstance(a, sympy.Rational) and not a.is_integer for a in expr.args):
             return sym.floordiv(*self._ratio(sympy.together(expr)))
         args = [self.convert(a) for a in expr.args]
@@ -256,7 +285,7 @@ class SizeEnv:
         raise NoFormula(f"the size formula {self.describe(expr)} is not supported")
 
 
-def is_exponential(expr: Any) -> bool:
+def is_exponential(expr: sympy.Basic) -> bool:
     """Whether `expr` is a whole power, such as `2 ** n`, whose exponent varies."""
     return type(expr).__name__ == "PowByNatural" and not expr.args[1].is_number
 
@@ -272,30 +301,44 @@ def _divisor(d: Sym) -> Sym:
 
 
 def _rounded(how: str, a: Sym, b: Sym) -> Sym:
-    if how == "roun":  # half to even
-        up = (2 * a + b) // (2 * b)
-        return up - sym.eq((2 * a + b) % (2 * b), 0) * (up % 2)
+    """Returns `a / b`, for a positive `b`, rounded to an integer."""
+    if how == "round":  # half to even
+        half_up = (2 * a + b) // (2 * b)
+        is_tie = sym.eq((2 * a + b) % (2 * b), 0)
+        return half_up - is_tie * (half_up % 2)
     down, up = a // b, sym.ceildiv(a, b)
-    return down if how == "floo" else up if how == "ceil" else up + sym.nonneg(a) * (down - up)
+    if how == "trunc":
+        return up + sym.nonneg(a) * (down - up)
+    return down if how == "floor" else up
 
 
 def compare(relation: str, a: Sym, b: Sym) -> Sym:
-    if relation in ("==", "!="):
-        return sym.eq(a, b) if relation == "==" else 1 - sym.eq(a, b)
-    low, high = (a, b) if relation[0] == "<" else (b, a)
-    return sym.le(low, high) if relation.endswith("=") else sym.lt(low, high)
+    """Returns a formula that is 1 where `a relation b` holds, and 0 elsewhere."""
+    match relation:
+        case "==":
+            return sym.eq(a, b)
+        case "!=":
+            return 1 - sym.eq(a, b)
+        case "<":
+            return sym.lt(a, b)
+        case "<=":
+            return sym.le(a, b)
+        case ">":
+            return sym.lt(b, a)
+    return sym.le(b, a)
 
 
 @dataclass(frozen=True, eq=False)
 class Symbolic:
     """A SymInt, SymFloat or SymBool. It becomes a size or a 0-d tensor only when an operator uses it as one."""
 
-    expr: Any
-    kind: type
+    expr: sympy.Basic
+    kind: type  # int, float or bool
     sizes: SizeEnv
 
     @staticmethod
-    def of(value: Any, sizes: SizeEnv) -> "Symbolic | int | float":
+    def of(value: OpValue, sizes: SizeEnv) -> "Symbolic | int | float":
+        """Wraps a symbolic number. A constant one becomes a plain number, and anything else is returned as it is."""
         if not isinstance(value, SYMBOLIC):
             return value
         expr, kind = value.node.expr, value.node.pytype

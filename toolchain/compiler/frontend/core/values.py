@@ -1,8 +1,8 @@
-"""What flows between operator lowerings, and PyTorch's rules for its types."""
+"""The values that operator lowerings take and return, and PyTorch's rules for promoting their types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import torch
 
@@ -36,17 +36,19 @@ class Number:
 
 Value: TypeAlias = Node | Complex
 Operand: TypeAlias = Node | Number | Expr | int | float
+ComplexOperand: TypeAlias = Operand | Complex | complex
 
 
-def each_part(function: Callable[..., Node], *values: Any) -> Value:
-    """`function` of real values, or of the real and then the imaginary parts of complex ones."""
+def each_part(function: Callable[..., Node], *values: Value) -> Value:
+    """Applies `function` to real values, or first to the real and then to the imaginary parts of complex ones."""
     if isinstance(values[0], Complex):
-        return Complex(function(*(v.re for v in values)), function(*(v.im for v in values)))
+        pairs = cast(Sequence[Complex], values)
+        return Complex(function(*(z.re for z in pairs)), function(*(z.im for z in pairs)))
     return function(*values)
 
 
 def part_dtype(dtype: torch.dtype) -> DType:
-    """The element type of a tensor, or of each part of a complex one."""
+    """Returns the element type of a real tensor, or that of each part of a complex one."""
     try:
         return DType.of(dtype.to_real() if dtype.is_complex else dtype)
     except ValueError:
@@ -54,21 +56,27 @@ def part_dtype(dtype: torch.dtype) -> DType:
 
 
 def _category(dtype: torch.dtype) -> int:
-    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else 0 if dtype is torch.bool else 1
+    """Orders the kinds of type: bool, integer, floating point, complex."""
+    if dtype.is_complex:
+        return 3
+    if dtype.is_floating_point:
+        return 2
+    return 0 if dtype is torch.bool else 1
 
 
-def _ranked(x: Any) -> tuple[int, torch.dtype]:
-    """An operand's type, and its say in promotion: tensors first, then 0-d tensors, then numbers."""
+def _ranked(x: ComplexOperand) -> tuple[int, torch.dtype]:
+    """Returns an operand's priority in type promotion, and its type. Tensors are 0, 0-d tensors 1 and numbers 2."""
     if isinstance(x, Node | Complex):
-        return (0 if x.shape else 1), x.dtype.torch if isinstance(x, Node) else x.re.dtype.torch.to_complex()
+        dtype = x.dtype.torch if isinstance(x, Node) else x.re.dtype.torch.to_complex()
+        return (0 if x.shape else 1), dtype
     if isinstance(x, Number):
         return 2, torch.float32 if x.node.dtype.is_float else x.node.dtype.torch
     kinds = {bool: torch.bool, float: torch.float32, complex: torch.complex64}
     return 2, kinds.get(type(x), torch.int64)
 
 
-def promoted(*operands: Any) -> DType:
-    """The type that eager PyTorch converts these operands to; that of the parts, if it is complex."""
+def promoted(*operands: ComplexOperand) -> DType:
+    """Returns the type that eager PyTorch converts these operands to. For a complex type, it is that of the parts."""
     ranks: dict[int, torch.dtype] = {}
     for rank, dtype in map(_ranked, operands):
         ranks[rank] = torch.promote_types(ranks.get(rank, dtype), dtype)

@@ -1,1 +1,1 @@
-"""Operator lowerings, one module per family. `registry` explains how to write one."""
+"""Operator lowerings, one module per family. docs/extending.md explains how to write one."""

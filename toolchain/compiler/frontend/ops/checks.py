@@ -1,7 +1,5 @@
 """Assertions, and numbers that come out of tensors."""
 
-from typing import Any
-
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Number, Operand
@@ -22,7 +20,7 @@ def assert_scalar(c: OpCall, x: Operand, message: str) -> None:
 
 
 @ops.alias("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size")
-def settled_by_export(c: OpCall, *_: Any, **__: Any) -> None:
+def settled_by_export(c: OpCall, *_: object, **__: object) -> None:
     """Types cannot change after export, and a number's range is checked where the number is made."""
 
 

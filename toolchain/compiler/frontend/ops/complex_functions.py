@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
-from toolchain.compiler.frontend.core.values import Complex
+from toolchain.compiler.frontend.core.values import Complex, ComplexOperand
 from toolchain.compiler.frontend.ops import complex_numbers as arithmetic
 from toolchain.compiler.frontend.ops.support.terms import Term
 
@@ -17,7 +16,7 @@ Parts = tuple[Term, Term]
 Function = Callable[[Term, Term], Parts]  # of the real and the imaginary part
 
 
-def _parts(c: OpCall, z: Any) -> Parts:
+def _parts(c: OpCall, z: ComplexOperand) -> Parts:
     z = arithmetic.pair(c, z, c.dtype)
     return Term(c, z.re), Term(c, z.im)
 
@@ -142,14 +141,18 @@ for _name, _function in {
     _register(_name, _function)
 
 
-def _in_polar_form(multiply: Callable[..., torch.Tensor], add: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+def _in_polar_form(
+    multiply: Callable[..., torch.Tensor], add: Callable[..., torch.Tensor]
+) -> Callable[..., torch.Tensor]:
     """A product of many complex numbers multiplies their sizes and adds their angles, here in double precision."""
 
-    def decomposition(z: torch.Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> torch.Tensor:
+    def decomposition(
+        z: torch.Tensor, *args: object, dtype: torch.dtype | None = None, **kwargs: object
+    ) -> torch.Tensor:
         wide = z.to(torch.complex128)
-        return torch.polar(multiply(wide.abs(), *args, **kwargs), add(wide.angle(), *args, **kwargs)).to(
-            dtype or z.dtype
-        )
+        length = multiply(wide.abs(), *args, **kwargs)
+        angle = add(wide.angle(), *args, **kwargs)
+        return torch.polar(length, angle).to(dtype or z.dtype)
 
     return decomposition
 
@@ -159,10 +162,12 @@ ops.decompose("cumprod")(_in_polar_form(torch.cumprod, torch.cumsum))
 
 
 @ops.complex("pow")
-def power(c: OpCall, base: Any, exponent: Any) -> Complex:
+def power(c: OpCall, base: ComplexOperand, exponent: ComplexOperand) -> Complex:
     z, w = _parts(c, base), _parts(c, exponent)
     if isinstance(exponent, int | float) and exponent in (1, 2, 3):
-        result = z if exponent == 1 else _times(z, z) if exponent == 2 else _times(_times(z, z), z)
+        result = z
+        for _ in range(int(exponent) - 1):
+            result = _times(result, z)
     else:
         re, im = _exp(*_times(w, _log(*z)))
         one, zero = w[0].equals(0) & w[1].equals(0), z[0].equals(0) & z[1].equals(0) & (w[0] > 0)

@@ -1,16 +1,16 @@
 """Complex tensors, as pairs of real ones."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from toolchain.compiler.frontend.core.functionalize import Recast, Ref, join_pairs, split_pairs
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
-from toolchain.compiler.frontend.core.values import Complex, Value, each_part, promoted
+from toolchain.compiler.frontend.core.values import Complex, ComplexOperand, Operand, Value, each_part, promoted
 from toolchain.compiler.frontend.ops import creation, elementwise, indexing, products, reductions
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.sym import Sym
 
 ops = Table()
 
@@ -23,7 +23,7 @@ def _negated(c: OpCall, x: Node) -> Node:
     return c.cast(c.pointwise("neg", c.widen(x, x.dtype)), x.dtype)
 
 
-def _conjugate(c: OpCall, z: Any) -> Value:
+def _conjugate(c: OpCall, z: Value) -> Value:
     return Complex(z.re, _negated(c, z.im)) if isinstance(z, Complex) else z
 
 
@@ -47,13 +47,16 @@ def negative_view(c: OpCall, x: Ref) -> Ref:
     return _recast(c, x, negate, negate)
 
 
-def pair(c: OpCall, x: Any, dtype: DType) -> Complex:
-    """A tensor or a number, real or complex, as two nodes in the compute type of `dtype`."""
-    re, im = (x.re, x.im) if isinstance(x, Complex) else (x.real, x.imag) if isinstance(x, complex) else (x, 0)
-    return Complex(c.widen(re, dtype), c.widen(im, dtype))
+def pair(c: OpCall, x: ComplexOperand, dtype: DType) -> Complex:
+    """Returns a tensor or a number, real or complex, as two nodes in the compute type of `dtype`."""
+    if isinstance(x, Complex):
+        return Complex(c.widen(x.re, dtype), c.widen(x.im, dtype))
+    if isinstance(x, complex):
+        return Complex(c.widen(x.real, dtype), c.widen(x.imag, dtype))
+    return Complex(c.widen(x, dtype), c.widen(0, dtype))
 
 
-def _pairs(c: OpCall, *operands: Any) -> list[Complex]:
+def _pairs(c: OpCall, *operands: ComplexOperand) -> list[Complex]:
     return [pair(c, x, promoted(*operands)) for x in operands]
 
 
@@ -69,12 +72,12 @@ ops.complex("complex")(_whole)
 
 
 @ops.complex("polar")
-def polar(c: OpCall, length: Any, angle: Node) -> Complex:
+def polar(c: OpCall, length: Operand, angle: Node) -> Complex:
     return Complex(*(c.times(c.widen(length), c.pointwise(name, c.widen(angle))) for name in ("cos", "sin")))
 
 
 def _additive(name: str, swapped: bool = False) -> Callable[..., Complex]:
-    def lower(c: OpCall, a: Any, b: Any, alpha: Any = 1) -> Complex:
+    def lower(c: OpCall, a: ComplexOperand, b: ComplexOperand, alpha: ComplexOperand = 1) -> Complex:
         x, y = _pairs(c, b, a) if swapped else _pairs(c, a, b)
         y = y if alpha == 1 else product(c, y, pair(c, alpha, y.re.dtype), c.times)
         return _whole(c, c.pointwise(name, x.re, y.re), c.pointwise(name, x.im, y.im))
@@ -88,13 +91,13 @@ ops.complex("rsub")(_additive("sub", swapped=True))
 
 
 @ops.complex("mul")
-def multiply(c: OpCall, a: Any, b: Any) -> Complex:
+def multiply(c: OpCall, a: ComplexOperand, b: ComplexOperand) -> Complex:
     x, y = _pairs(c, a, b)
     return product(c, x, y, c.times)
 
 
 @ops.complex("div.Tensor div.Scalar true_divide")
-def divide(c: OpCall, a: Any, b: Any) -> Complex:
+def divide(c: OpCall, a: ComplexOperand, b: ComplexOperand) -> Complex:
     """Both sides are scaled by the divisor's larger part, so that squaring it cannot overflow."""
     x, y = _pairs(c, a, b)
     scale = c.pointwise("maximum", c.pointwise("abs", y.re), c.pointwise("abs", y.im))
@@ -128,7 +131,7 @@ def _nonzero(c: OpCall, x: Value) -> Node:
 
 
 def _equality(name: str, join: str) -> Callable[..., Node]:
-    def lower(c: OpCall, a: Any, b: Any) -> Node:
+    def lower(c: OpCall, a: ComplexOperand, b: ComplexOperand) -> Node:
         x, y = _pairs(c, a, b)
         return c.pointwise(join, c.compare(name, x.re, y.re), c.compare(name, x.im, y.im))
 
@@ -141,7 +144,7 @@ ops.complex("isnan")(lambda c, z: _equality("ne", "or")(c, z, z))
 
 
 @ops.complex("where.self where.ScalarSelf where.ScalarOther where.Scalar")
-def where(c: OpCall, test: Node, a: Any, b: Any) -> Complex:
+def where(c: OpCall, test: Node, a: ComplexOperand, b: ComplexOperand) -> Complex:
     x, y = _pairs(c, a, b)
     return _whole(c, c.where(test, x.re, y.re), c.where(test, x.im, y.im))
 
@@ -155,7 +158,7 @@ def matmul(c: OpCall, a: Complex, b: Complex) -> Complex:
 
 
 @ops.complex("constant_pad_nd")
-def constant_pad(c: OpCall, z: Complex, amounts: Any, value: Any) -> Complex:
+def constant_pad(c: OpCall, z: Complex, amounts: Sequence[Sym], value: complex) -> Complex:
     parts = ((z.re, complex(value).real), (z.im, complex(value).imag))
     return Complex(*(creation.constant_pad(c, part, amounts, fill) for part, fill in parts))
 
@@ -171,8 +174,8 @@ ops.complex("nonzero")(lambda c, z: indexing.nonzero(c, _nonzero(c, z)))
 ops.complex("linalg_vector_norm")(lambda c, z, *rest: reductions.vector_norm(c, absolute(c, z), *rest))
 
 
-def _moments(root: bool, with_mean: bool) -> Callable[..., Any]:
-    def lower(c: OpCall, z: Complex, dims: Any, **options: Any) -> Any:
+def _moments(root: bool, with_mean: bool) -> Callable[..., Node | tuple[Node, Complex]]:
+    def lower(c: OpCall, z: Complex, dims: Sequence[int] | None, **options: object) -> Node | tuple[Node, Complex]:
         (a, re), (b, im) = (reductions.moments(False, True)(c, part, dims, **options) for part in (z.re, z.im))
         spread = c.pointwise("sqrt", c.plus(a, b)) if root else c.plus(a, b)
         return (spread, Complex(re, im)) if with_mean else spread
@@ -185,9 +188,9 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 
 
 def _partwise(real: Callable[..., Node]) -> Callable[..., Complex]:
-    """For an operator that puts its last argument, a tensor or a number, into places of its first."""
+    """Makes the complex lowering of an operator that writes its last argument to some places of its first."""
 
-    def lower(c: OpCall, z: Complex, dim: int, index: Node, source: Any) -> Complex:
+    def lower(c: OpCall, z: Complex, dim: int, index: Node, source: ComplexOperand) -> Complex:
         new = pair(c, source, c.dtype)
         return Complex(real(c, z.re, dim, index, new.re), real(c, z.im, dim, index, new.im))
 
@@ -198,19 +201,21 @@ ops.complex("scatter.src scatter.value")(_partwise(indexing.scatter))
 ops.complex("index_fill")(_partwise(indexing.index_fill))
 
 
-def _with_bias(c: OpCall, z: Complex, bias: Any, place: Callable[[Node], Node] = lambda part: part) -> Complex:
+def _with_bias(
+    c: OpCall, z: Complex, bias: Complex | None, place: Callable[[Node], Node] = lambda part: part
+) -> Complex:
     if bias is None:
         return z
     return Complex(c.plus(z.re, place(c.widen(bias.re))), c.plus(z.im, place(c.widen(bias.im))))
 
 
 @ops.complex("linear")
-def linear(c: OpCall, x: Complex, weight: Complex, bias: Any) -> Complex:
+def linear(c: OpCall, x: Complex, weight: Complex, bias: Complex | None) -> Complex:
     return _with_bias(c, product(c, x, weight, lambda a, b: products.linear(c, a, b, None)), bias)
 
 
 def _convolving(real: Callable[..., Node]) -> Callable[..., Complex]:
-    def lower(c: OpCall, x: Complex, weight: Complex, bias: Any, *rest: Any) -> Complex:
+    def lower(c: OpCall, x: Complex, weight: Complex, bias: Complex | None, *rest: object) -> Complex:
         result = product(c, x, weight, lambda a, b: real(c, a, b, None, *rest))
         return _with_bias(c, result, bias, lambda part: c.along(part, 0, len(weight.shape) - 1))
 

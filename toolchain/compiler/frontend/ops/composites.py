@@ -1,8 +1,8 @@
 """Operators that are plainest in terms of other PyTorch operators. The table of PyTorch's own covers the rest."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import NotImplementedType
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.pytorch.arguments import OpValue
 
 ops = Table()
 _PADDING_MASK = 1
@@ -27,14 +28,23 @@ def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 
 @ops.decompose("_trilinear")
-def trilinear(*args: Any) -> Tensor:
+def trilinear(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    new_dims_a: list[int],
+    new_dims_b: list[int],
+    new_dims_c: list[int],
+    sum_dims: list[int],
+    unroll_dim: int = 1,
+) -> Tensor:
     factors = []
-    for x, missing in zip(args[:3], args[3:6]):
-        for dim in sorted(missing):
+    for x, new_dims in ((a, new_dims_a), (b, new_dims_b), (c, new_dims_c)):
+        for dim in sorted(new_dims):
             x = x.unsqueeze(dim)
         factors.append(x)
     product = factors[0] * factors[1] * factors[2]
-    return product.sum(args[6]) if args[6] else product
+    return product.sum(sum_dims) if sum_dims else product
 
 
 @ops.decompose("_cdist_forward")
@@ -51,7 +61,9 @@ def pdist(x: Tensor, p: float = 2) -> Tensor:
 
 
 @ops.decompose("as_strided_scatter")
-def as_strided_scatter(x: Tensor, source: Tensor, shape: Any, strides: Any, offset: int | None = None) -> Any:
+def as_strided_scatter(
+    x: Tensor, source: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
+) -> Tensor | NotImplementedType:
     if x.storage_offset() != 0:
         return NotImplemented
     result = x.clone()
@@ -60,7 +72,7 @@ def as_strided_scatter(x: Tensor, source: Tensor, shape: Any, strides: Any, offs
 
 
 @ops.decompose("binary_cross_entropy")
-def binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def binary_cross_entropy(x: Tensor, target: Tensor, *args: object, **kwargs: object) -> Tensor:
     """PyTorch's decomposition, with the checks that its kernel makes."""
     for name, values in (("input", x), ("target", target)):
         inside = ((values >= 0) & (values <= 1)).all()
@@ -84,15 +96,15 @@ def embedding_renorm(weight: Tensor, ids: Tensor, most: float, order: float) -> 
 
 
 @ops.decompose("kaiser_window")
-def kaiser_window(length: int, periodic: bool = True, beta: float = 12.0, **options: Any) -> Tensor:
+def kaiser_window(length: int, periodic: bool = True, beta: float = 12.0, **options: OpValue) -> Tensor:
     spare = int(periodic and length > 1)
     return torch.signal.windows.kaiser(length + spare, beta=beta, dtype=options.get("dtype"))[:length]
 
 
-def _for_each(op: Any, in_place: bool = False) -> Callable[..., list[Tensor] | None]:
+def _for_each(op: Callable[..., Tensor], in_place: bool = False) -> Callable[..., list[Tensor] | None]:
     """A list among the arguments has one item for each call; anything else goes to all calls."""
 
-    def decomposition(*args: Any, **kwargs: Any) -> list[Tensor] | None:
+    def decomposition(*args: object, **kwargs: object) -> list[Tensor] | None:
         count = len(next(x for x in args if isinstance(x, list)))
         results = [op(*(x[k] if isinstance(x, list) else x for x in args), **kwargs) for k in range(count)]
         return None if in_place else results
@@ -135,12 +147,16 @@ def multi_head_attention(
         for x, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3))
     )
     if mask is not None:
-        mask = mask[:, None, None] == 0 if mask_type == _PADDING_MASK and mask.dim() == 2 else mask == 0
+        if mask_type == _PADDING_MASK and mask.dim() == 2:
+            mask = mask[:, None, None]
+        mask = mask == 0
     weights = None
     if need_weights:
         scores = q @ k.mT / math.sqrt(width // heads)
         weights = (scores if mask is None else torch.where(mask, scores, -math.inf)).softmax(-1)
-        mixed, weights = weights @ v, weights.mean(1) if average else weights
+        mixed = weights @ v
+        if average:
+            weights = weights.mean(1)
     else:
         mixed = F.scaled_dot_product_attention(q, k, v, mask)
         if mask is not None:  # here a query that sees no key gives NaN
@@ -149,20 +165,42 @@ def multi_head_attention(
 
 
 @ops.decompose("_transformer_encoder_layer_fwd")
-def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
+def encoder_layer(
+    x: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    norm1_weight: Tensor,
+    norm1_bias: Tensor,
+    norm2_weight: Tensor,
+    norm2_bias: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor,
+    down_weight: Tensor,
+    down_bias: Tensor,
+    mask: Tensor | None = None,
+    mask_type: int | None = None,
+) -> Tensor:
     """The fast path of `nn.TransformerEncoderLayer`."""
-    projections, (gelu, norm_first, eps), norms, dense = args[:4], args[4:7], args[7:11], args[11:15]
-    mask, mask_type = (*args[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        rest: Any = (*projections, mask, False, False, mask_type)
-        return multi_head_attention(x, x, x, width, heads, *rest)[0]
+        projections = (in_weight, in_bias, out_weight, out_bias)
+        result, _ = multi_head_attention(
+            x, x, x, width, heads, *projections, mask, need_weights=False, mask_type=mask_type
+        )
+        return result
 
     def feed_forward(x: Tensor) -> Tensor:
-        hidden = F.linear(x, *dense[:2])
-        return F.linear(F.gelu(hidden) if gelu else F.relu(hidden), *dense[2:])
+        hidden = F.linear(x, up_weight, up_bias)
+        return F.linear(F.gelu(hidden) if use_gelu else F.relu(hidden), down_weight, down_bias)
 
-    for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+    for block, weight, bias in ((attend, norm1_weight, norm1_bias), (feed_forward, norm2_weight, norm2_bias)):
         if norm_first:
             x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
         else:

@@ -1,7 +1,7 @@
 """New tensors from numbers, and operators that only move elements about."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import NotImplementedType
 
 import torch
 
@@ -18,17 +18,15 @@ from toolchain.compiler.ir.sym import Expr, Sym
 ops = Table()
 
 
-def filled(c: OpCall, value: Any) -> Value:
-    """The result's shape, filled with a number or with a tensor's broadcast elements."""
+def filled(c: OpCall, value: Ref | Operand | complex) -> Value:
+    """Returns a tensor of the result's shape, filled with a number or with a tensor's broadcast elements."""
     if isinstance(value, Ref):
         return each_part(lambda part: c.expand(c.cast(part, c.dtype), c.shape), views.converted(c, value.read(c)))
     if isinstance(value, complex):
         return Complex(c.full(value.real, c.dtype, c.shape), c.full(value.imag, c.dtype, c.shape))
-    return (
-        c.full(value, c.dtype, c.shape)
-        if isinstance(value, int | float)
-        else c.expand(c.tensor(value, c.dtype), c.shape)
-    )
+    if isinstance(value, int | float):
+        return c.full(value, c.dtype, c.shape)
+    return c.expand(c.tensor(value, c.dtype), c.shape)
 
 
 ops.alias(
@@ -134,8 +132,10 @@ def repeat_interleave(c: OpCall, x: Node, repeats: Sym, dim: int | None, *, outp
 
 
 def _leading(x: Node, amounts: Sequence[Sym]) -> list[Sym]:
-    before = list(amounts[::2])[::-1]
-    return [*[0] * (len(x.shape) - len(before)), *before]
+    """Returns the padding before each dimension. `amounts` holds (before, after) pairs, the last dimension's first."""
+    before = list(reversed(amounts[::2]))
+    unpadded = len(x.shape) - len(before)
+    return [*[0] * unpadded, *before]
 
 
 @ops.lower("constant_pad_nd")
@@ -169,15 +169,17 @@ ops.linear("replication_pad1d replication_pad2d replication_pad3d")(lambda c, x,
 
 
 @ops.lower("pad")
-def pad(c: OpCall, x: Node, amounts: Sequence[Sym], mode: str, value: float | Number | None) -> Any:
+def pad(
+    c: OpCall, x: Node, amounts: Sequence[Sym], mode: str, value: float | Number | None
+) -> Node | NotImplementedType:
     if mode == "constant":
         return constant_pad(c, x, amounts, 0 if value is None else value)
     crops = mode == "circular" and not all(map(sym.proves_nonneg, amounts))
     return NotImplemented if crops else _edge_pad(c, x, amounts, mode)
 
 
-def _scatter_into(view: Callable[..., Any]) -> Callable[..., Any]:
-    def decomposition(x: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+def _scatter_into(view: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def decomposition(x: torch.Tensor, source: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
         result = x.clone()
         view(result, *args, **kwargs).copy_(source)
         return result

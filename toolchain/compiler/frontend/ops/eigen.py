@@ -16,7 +16,7 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 
 ops = Table()
-_MOST_SWEEPS = 60  # about 10 are usual
+_MAX_SWEEPS = 60  # about 10 are usual
 _TAYLOR_TERMS = 18  # enough for float64 at a norm of 1
 
 
@@ -31,7 +31,7 @@ def _orthogonalized(a: Term, *companions: Term) -> list[Term]:
 
     def rotate(k: Term, moved: Term, a: Term, *companions: Term) -> list[Term]:
         own = a.positions(-1)
-        partners = (k + count - own).apply("fmod", count)  # over `count` trips, each column meets every other
+        partners = (k + count - own).apply("fmod", count)  # over `count` iterations, each column meets every other
         other = a.take(-1, partners)
         mine, theirs, shared = (x.reduce("sum", -2) for x in (a * a, other * other, a * other))
         skewed = (abs(shared) > (mine * theirs).apply("sqrt") * 1e-15 + negligible) & own.apply("ne", partners)
@@ -47,7 +47,7 @@ def _orthogonalized(a: Term, *companions: Term) -> list[Term]:
         return [done + 1, *repeated(c, count, rotate, moved.like(False), *matrices)]
 
     start = Term(c, c.full(0, DType.I64)), Term(c, c.full(True, DType.BOOL))
-    return while_any(c, lambda done, moved, *_: moved & (done < _MOST_SWEEPS), sweep, *start, a, *companions)[2:]
+    return while_any(c, lambda done, moved, *_: moved & (done < _MAX_SWEEPS), sweep, *start, a, *companions)[2:]
 
 
 def _finite(c: OpCall, a: Term) -> Term:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from types import NotImplementedType
 
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
@@ -96,6 +96,7 @@ def nextafter(c: OpCall, a: Node, b: Node) -> Node:
     x, y = c.promote(a, b)
     if not c.dtype.is_half:
         return c.pointwise("nextafter", x, y)
+    # A 16-bit float's neighbour is one step away in its bits: up if that leads away from zero, and otherwise down.
     away = c.compare("eq", c.compare("lt", x, y), c.compare("gt", x, 0))
     bits = c.plus(c.bitcast(c.cast(a, c.dtype), DType.I16), c.where(away, c.full(1, DType.I16), -1))
     smallest = c.where(c.compare("lt", y, 0), c.full(-0x7FFF, DType.I16), 1)
@@ -133,7 +134,8 @@ def signbit(c: OpCall, x: Node) -> Node:
 
 @ops.lower("isnan")
 def isnan(c: OpCall, x: Node) -> Node:
-    return c.compare("ne", *[c.widen(x, x.dtype)] * 2)
+    x = c.widen(x, x.dtype)
+    return c.compare("ne", x, x)
 
 
 @ops.lower("isinf")
@@ -149,7 +151,7 @@ def reciprocal(c: OpCall, x: Node) -> Node:
 
 
 def _narrowed(c: OpCall, *operands: Operand, on_cuda: bool = False) -> list[Operand]:
-    """Some of eager's kernels round a number to the result's 16 bits before they use it. Its CUDA kernels seldom do."""
+    """Rounds the numbers among the operands to a 16-bit result's type, as eager does on the CPU or `on_cuda`."""
     rounds = c.dtype.is_half and (on_cuda or c.metas[0].device == "cpu")
 
     def narrowed(x: Operand) -> Operand:
@@ -184,6 +186,7 @@ def multiply(c: OpCall, a: Operand, b: Operand) -> Node:
 
 
 def _quotient_operands(c: OpCall, a: Operand, b: Operand) -> list[Node]:
+    """Promotes the operands of a division, and asserts that an integer divisor is not zero."""
     x, y = c.promote(a, b)
     if y.dtype.is_int and not (isinstance(y.op, g.Full) and y.op.value):
         c.ensure(c.compare("ne", y, 0), "ZeroDivisionError: integer division or remainder by zero")
@@ -215,14 +218,16 @@ def fmod(c: OpCall, a: Operand, b: Operand) -> Node:
     return c.pointwise("fmod", *_quotient_operands(c, *_narrowed(c, a, b, on_cuda=True)))
 
 
-def power(c: OpCall, x: Node, exponent: Any) -> Node:
-    """`x` is in its compute type. Small constant powers are multiplications, as in eager."""
+def power(c: OpCall, x: Node, exponent: Operand) -> Node:
+    """Raises `x`, which is in its compute type, to a power. Small constant powers are products, as in eager."""
     if isinstance(exponent, int | float):
         if exponent in (0, 1):
             return x if exponent else c.full(1, x.dtype, x.shape)
         if exponent in (2, 3, 4):
             square = c.times(x, x)
-            return square if exponent == 2 else c.times(square, x if exponent == 3 else square)
+            if exponent == 2:
+                return square
+            return c.times(square, x if exponent == 3 else square)
         if x.dtype.is_float and exponent in (0.5, -0.5):
             return c.pointwise("sqrt" if exponent > 0 else "rsqrt", x)
         if x.dtype.is_float and exponent in (-1, -2):
@@ -271,12 +276,14 @@ def leaky_relu(c: OpCall, x: Node, slope: Operand) -> Node:
 
 
 @ops.lower("rrelu")
-def rrelu(c: OpCall, x: Node, lower: float, upper: float, training: bool, generator: Any) -> Any:
+def rrelu(
+    c: OpCall, x: Node, lower: float, upper: float, training: bool, generator: object
+) -> Node | NotImplementedType:
     return NotImplemented if training else leaky_relu(c, x, (lower + upper) / 2)
 
 
 def _fake_quantized(c: OpCall, x: Node, scale: Node, zero: Node, lowest: int, highest: int) -> Node:
-    """The value that `x` has after a round trip through an integer grid."""
+    """Returns the value that `x` has after it is quantised and dequantised."""
     step, origin = Term(c, c.cast(scale, c.dtype.compute)), c.cast(zero, c.dtype.compute)
     level = ((1 / step) * c.widen(x)).apply("round") + origin
     return ((level.clamp(lowest, highest) - origin) * step).node
@@ -289,7 +296,9 @@ def fake_quantize(c: OpCall, x: Node, scale: Operand, zero: Operand, lowest: int
 
 
 @ops.lower("fake_quantize_per_channel_affine")
-def fake_quantize_channels(c: OpCall, x: Node, scale: Node, zero: Node, dim: int, lowest: int, highest: int) -> Any:
+def fake_quantize_channels(
+    c: OpCall, x: Node, scale: Node, zero: Node, dim: int, lowest: int, highest: int
+) -> Node | NotImplementedType:
     if zero.dtype.is_float:
         return NotImplemented
     step, origin = (c.along(numbers, dim % len(x.shape), len(x.shape)) for numbers in (scale, zero))

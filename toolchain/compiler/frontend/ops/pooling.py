@@ -1,7 +1,6 @@
 """Pooling."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
@@ -13,6 +12,7 @@ from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.pytorch.arguments import per_dim
 
 ops = Table()
+_PerDim = Sym | Sequence[Sym]  # one number for each dimension, or one for all
 
 
 class _Windows:
@@ -36,13 +36,13 @@ class _Windows:
         wide = self.c.widen(self.x)
         return self.c.view(wide, self.shape, (*self.leading, *self.positions), self.mask, fill)
 
-    def largest(self) -> Any:
+    def largest(self) -> Node | Sequence[Node]:
         c, lowest = self.c, self.c.dtype.lowest
         values = self.values(lowest)
         best = self.reduced("max", values)
         if len(c.metas) == 1:
             return best
-        # The first largest element that is not padding; of several NaNs, the last.
+        # As in eager, the index is that of the first largest element that is not padding, or of the last NaN.
         place = c.iota(shapes.flatten(self.positions, shapes.dense_strides(self.space)), self.shape)
         hit = c.compare("eq", values, c.reshape(best, (*c.shape, *[1] * self.rank)))
         hit = c.pointwise("and", hit, c.cast(c.iota(self.mask, self.shape), DType.BOOL))
@@ -64,8 +64,10 @@ def _sliding(c: OpCall, x: Node, size: Shape, stride: Shape, padding: Shape, dil
     return w
 
 
-def _max_pool(rank: int) -> Callable[..., Any]:
-    def lower(c: OpCall, x: Node, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
+def _max_pool(rank: int) -> Callable[..., Node | Sequence[Node]]:
+    def lower(
+        c: OpCall, x: Node, size: _PerDim, stride: _PerDim, padding: _PerDim, dilation: _PerDim, ceil_mode: bool
+    ) -> Node | Sequence[Node]:
         return _sliding(c, x, *(per_dim(v, rank) for v in (size, stride or size, padding, dilation))).largest()
 
     return lower
@@ -73,7 +75,14 @@ def _max_pool(rank: int) -> Callable[..., Any]:
 
 def _avg_pool(rank: int) -> Callable[..., Node]:
     def lower(
-        c: OpCall, x: Node, size: Any, stride: Any, padding: Any, _: bool, with_pad: bool, divisor: Any = None
+        c: OpCall,
+        x: Node,
+        size: _PerDim,
+        stride: _PerDim,
+        padding: _PerDim,
+        ceil_mode: bool,
+        with_pad: bool,
+        divisor: int | None = None,
     ) -> Node:
         size, stride, padding = (per_dim(v, rank) for v in (size, stride or size, padding))
 
@@ -89,8 +98,8 @@ def _avg_pool(rank: int) -> Callable[..., Node]:
     return lower
 
 
-def _adaptive(rank: int, average: bool) -> Callable[..., Any]:
-    def lower(c: OpCall, x: Node, _: Any) -> Any:
+def _adaptive(rank: int, average: bool) -> Callable[..., Node | Sequence[Node]]:
+    def lower(c: OpCall, x: Node, output_size: _PerDim) -> Node | Sequence[Node]:
         if 0 in c.shape:
             return c.full(0, c.dtype, c.shape) if average else [c.full(0, m.dtype, m.shape) for m in c.metas]
         pairs = list(zip(x.shape[-rank:], c.shape[-rank:]))
@@ -109,12 +118,14 @@ def _adaptive(rank: int, average: bool) -> Callable[..., Any]:
 for _rank in (1, 2, 3):
     ops.lower(f"max_pool{_rank}d max_pool{_rank}d_with_indices")(_max_pool(_rank))
     ops.lower(f"avg_pool{_rank}d")(_avg_pool(_rank))
-    ops.lower(f"adaptive_avg_pool{_rank}d" + f" _adaptive_avg_pool{_rank}d" * (_rank > 1))(_adaptive(_rank, True))
-    ops.lower(f"adaptive_max_pool{_rank}d")(_adaptive(_rank, False))
+    ops.lower(f"adaptive_avg_pool{_rank}d")(_adaptive(_rank, average=True))
+    ops.lower(f"adaptive_max_pool{_rank}d")(_adaptive(_rank, average=False))
+for _rank in (2, 3):
+    ops.lower(f"_adaptive_avg_pool{_rank}d")(_adaptive(_rank, average=True))
 
 
 @ops.lower("max_unpool2d max_unpool3d")
-def max_unpool(c: OpCall, x: Node, places: Node, size: Sequence[Sym], *_: Any) -> Node:
+def max_unpool(c: OpCall, x: Node, places: Node, size: Sequence[Sym], *_: object) -> Node:
     leading, area = x.shape[: -len(size)], sym.product(size)
     index = (*shapes.axes(x.shape)[: len(leading)], g.looked_up(0))
     planes = c.scatter(c.full(0, x.dtype, (*leading, area)), x, index, [c.checked(c.fit(places, x.shape), area)])

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from types import NotImplementedType
+from typing import cast
 
 import torch
 
@@ -42,17 +43,21 @@ ops.view("unsqueeze unflatten view_as _reshape_alias prims::split_dim prims::col
 
 
 @ops.view("squeeze prims::squeeze")
-def squeeze(c: OpCall, x: Node, dims: Any = None) -> Node:
-    for dim in range(len(x.shape)) if dims is None or not x.shape else dims if isinstance(dims, list) else [dims]:
+def squeeze(c: OpCall, x: Node, dims: int | Sequence[int] | None = None) -> Node:
+    if dims is None or not x.shape:
+        dims = range(len(x.shape))
+    for dim in [dims] if isinstance(dims, int) else dims:
         if not isinstance(x.shape[dim], int):
             message = f"squeeze was exported as keeping a dimension of size {x.shape[dim]}, so that must not be 1"
             c.require(1 - sym.eq(x.shape[dim], 1), message)
     return _reshaped(c, x)
 
 
-def _runs(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
-    """The layout with neighbouring dimensions merged wherever they can be. Layouts that visit the same addresses in
-    the same order have equal runs."""
+def _merged_dimensions(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """Returns (size, stride) pairs, with neighbouring dimensions merged wherever they can be.
+
+    Two layouts give the same pairs if they visit the same addresses in the same order.
+    """
     runs: list[tuple[int, int]] = []
     for extent, stride in zip(shape, strides):
         if runs and runs[-1][1] == extent * stride and extent != 1:
@@ -63,10 +68,11 @@ def _runs(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]
 
 
 def _same_addresses(c: OpCall, x: Ref) -> bool:
-    return _runs(*x.meta.example) == _runs(*c.metas[0].example)
+    return _merged_dimensions(*x.meta.example) == _merged_dimensions(*c.metas[0].example)
 
 
 def _view_or_copy(c: OpCall, x: Ref, requested: Sequence[Sym] = ()) -> Ref | Value:
+    """Lowers `reshape` and its kin, which alias their argument exactly if they did in the example."""
     before = x.read(c)
     after = each_part(lambda part: _reshaped(c, part, requested), before)
     if not _same_addresses(c, x):
@@ -80,7 +86,7 @@ ops.alias("flatten reshape_as contiguous")(lambda c, x, *_: _view_or_copy(c, x))
 
 
 def converted(c: OpCall, value: Value) -> Value:
-    """`value`, ready for the cast to the result's type: a complex number is true if either part is."""
+    """Prepares `value` for the cast to the result's type. A complex number is true if either part is."""
     if isinstance(value, Complex) and c.dtype is DType.BOOL:
         return c.pointwise("or", c.cast(value.re, DType.BOOL), c.cast(value.im, DType.BOOL))
     return value
@@ -102,12 +108,12 @@ ops.alias("_to_copy clone lift_fresh_copy prims::clone prims::convert_element_ty
 
 
 @ops.alias("dropout feature_dropout alpha_dropout feature_alpha_dropout")
-def dropout(c: OpCall, x: Ref, p: float, train: bool) -> Any:
+def dropout(c: OpCall, x: Ref, p: float, train: bool) -> Ref | NotImplementedType:
     return NotImplemented if train and p else x
 
 
 @ops.lower("native_dropout")
-def native_dropout(c: OpCall, x: Node, p: float, train: bool | None) -> Any:
+def native_dropout(c: OpCall, x: Node, p: float, train: bool | None) -> tuple[Node, Node] | NotImplementedType:
     return NotImplemented if train is not False and p else (x, c.full(True, DType.BOOL, x.shape))
 
 
@@ -125,7 +131,7 @@ def transpose(c: OpCall, x: Node, a: int = 0, b: int = -1) -> Node:
 
 
 @ops.view("expand expand_as broadcast_to")
-def expand(c: OpCall, x: Node, *_: Any, implicit: bool = False) -> Node:
+def expand(c: OpCall, x: Node, *_: object, implicit: bool = False) -> Node:
     return c.expand(x, c.shape)
 
 
@@ -148,7 +154,8 @@ def _clamped(position: Sym, extent: Sym) -> Sym:
 def slice_(c: OpCall, x: Node, dim: int, start: Sym | None, stop: Sym | None, step: Sym) -> Node:
     dim = wrap_dim(dim, len(x.shape))
     extent = x.shape[dim]
-    first, end = _clamped(0 if start is None else start, extent), extent if stop is None else _clamped(stop, extent)
+    first = _clamped(0 if start is None else start, extent)
+    end = extent if stop is None else _clamped(stop, extent)
     length = sym.maximum(sym.ceildiv(end - first, step), 0)
     raw = c.metas[0].raw_shape[dim]
     if isinstance(raw, torch.SymInt) and c.sizes.is_new(raw.node.expr):
@@ -216,15 +223,15 @@ def unfold(c: OpCall, x: Node, dim: int, size: Sym, step: Sym) -> Node:
     return c.view(x, c.shape, replaced(point, dim, point[dim] * step + inner))
 
 
-def _between_gaps(owner: Meta, start: Sym, shape: Shape, strides: Sequence[Sym]) -> Shape:
-    """The index of a strided view in a tensor whose storage has gaps. Only the tensor's own elements are at hand."""
-    numbers: list[Any] = [start, *shape, *strides, *owner.shape, *owner.strides]
+def _index_in_storage_with_gaps(owner: Meta, start: Sym, shape: Shape, strides: Sequence[Sym]) -> Shape:
+    """Returns the index of a strided view in `owner`. The view must not touch the gaps, whose contents tc lacks."""
+    numbers = [start, *shape, *strides, *owner.shape, *owner.strides]
     if not all(isinstance(n, int) for n in numbers):
         raise Refusal("as_strided of a tensor whose storage has gaps needs static sizes")
     extents, steps = owner.example
     rest = start + shapes.flatten(shapes.axes(shape), strides)
     addresses = torch.tensor(start)
-    for extent, stride in zip(numbers[1 : len(shape) + 1], numbers[len(shape) + 1 :]):
+    for extent, stride in zip(cast(Sequence[int], shape), cast(Sequence[int], strides)):
         addresses = addresses[..., None] + torch.arange(extent) * stride
     index: list[Sym] = [0] * len(extents)
     inside = addresses >= 0
@@ -237,7 +244,7 @@ def _between_gaps(owner: Meta, start: Sym, shape: Shape, strides: Sequence[Sym])
 
 
 def _strided_as_other_type(c: OpCall, x: Ref, strides: Sequence[Sym], offset: Sym | None) -> Ref:
-    """A strided view of the whole storage, lined up and read as elements of the type of `x`."""
+    """Lowers `as_strided` of a reinterpreted tensor: it flattens the storage, reinterprets that, and indexes it."""
     owner, new, root = x.storage.meta, x.meta, x.storage.value
     order = dense_order(*owner.example)
     if order is None or owner.is_lazy or new.is_lazy or new.sizes.ranges is not owner.sizes.ranges:
@@ -269,7 +276,7 @@ def as_strided(c: OpCall, x: Ref, shape: Sequence[Sym], strides: Sequence[Sym], 
     own = c.sizes.ranges is owner.sizes.ranges  # a decomposition counts from the owner
     start = x.offset() if offset is None else offset - (owner.sizes.size(owner.raw_offset) if own else 0)
     if order is None:
-        index = _between_gaps(owner, start, c.shape, strides)
+        index = _index_in_storage_with_gaps(owner, start, c.shape, strides)
         return Ref(x.storage, (Reindex(c.shape, index, c.origins),), c.metas[0])
     fits = sym.nonneg(start) * sym.le(start + shapes.span(c.shape, strides), sym.product(owner.shape))
     c.require(1 if 0 in c.shape else fits, "as_strided reaches outside the tensor that it was given")
@@ -279,8 +286,8 @@ def as_strided(c: OpCall, x: Ref, shape: Sequence[Sym], strides: Sequence[Sym], 
 
 
 @ops.alias("resize_.default resize_as_.default")
-def resize(c: OpCall, x: Ref, *_: Any) -> Ref | Value:
-    """The storage from the tensor's first element on. What lies past its end is uninitialised in eager, and 0 here."""
+def resize(c: OpCall, x: Ref, *_: object) -> Ref | Value:
+    """Views the storage from the tensor's first element on. Elements past its end are 0, where eager's are garbage."""
     owner, start = x.storage.meta, x.offset()
     if x.meta.shape == c.shape:
         return x.viewed((), c.metas[0])
@@ -304,7 +311,7 @@ def _bits(size: int) -> DType:
 
 
 def reinterpreted(c: OpCall, x: Node, dtype: DType) -> Node:
-    """The same little-endian bytes as elements of `dtype`. A change of width changes the last dimension."""
+    """Reads the same little-endian bytes as elements of `dtype`. A change of width changes the last dimension."""
     if x.dtype is dtype:
         return x
     if x.dtype is DType.BOOL:

@@ -3,10 +3,9 @@
 import ast
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from types import MappingProxyType
-from typing import Any
 
 import sympy
 from torch.export import ExportedProgram
@@ -14,23 +13,26 @@ from torch.utils._sympy import functions
 
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.signature import Argument
-from toolchain.compiler.pytorch.fakes import SYMBOLIC
+from toolchain.compiler.pytorch.arguments import OpValue
+from toolchain.compiler.pytorch.fakes import expression_of
 from toolchain.compiler.pytorch.internals import private
 
+_Function = Callable[..., sympy.Basic]
 
-def _either(on_integers: Any, on_floats: Any) -> Any:
+
+def _by_operand_type(on_integers: _Function, on_floats: _Function) -> _Function:
     return lambda *args: (on_integers if all(a.is_integer for a in args) else on_floats)(*args)
 
 
-_OPERATORS: Mapping[type, Any] = MappingProxyType(
+_OPERATORS: Mapping[type, _Function] = MappingProxyType(
     {
         ast.Add: operator.add,
         ast.Sub: operator.sub,
         ast.Mult: operator.mul,
-        ast.Pow: _either(operator.pow, functions.FloatPow),
+        ast.Pow: _by_operand_type(operator.pow, functions.FloatPow),
     }
     | {ast.FloorDiv: functions.FloorDiv, ast.Mod: functions.PythonMod}
-    | {ast.Div: _either(functions.IntTrueDiv, functions.FloatTrueDiv)}
+    | {ast.Div: _by_operand_type(functions.IntTrueDiv, functions.FloatTrueDiv)}
     | {ast.Eq: sympy.Eq, ast.NotEq: sympy.Ne, ast.Lt: sympy.Lt, ast.LtE: sympy.Le, ast.Gt: sympy.Gt, ast.GtE: sympy.Ge}
     | {ast.And: sympy.And, ast.Or: sympy.Or, ast.Not: sympy.Not, ast.USub: operator.neg}
 )
@@ -43,32 +45,28 @@ _FUNCTIONS = MappingProxyType(
 )
 
 
-class _AboutLayout(Exception):
+class _StrideGuard(Exception):
     """A guard on strides. Inputs are brought into the compiled layout, so it always holds."""
 
 
-def _expr(value: Any) -> Any:
-    return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
-
-
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return "_".join(re.findall(r"[A-Za-z0-9]+", name)).lower()
 
 
-def _argument(source: ast.expr, arguments: Sequence[Argument]) -> Any:
-    """The input that text such as `L['batch']['mask']` names."""
-    path = _plain(ast.unparse(source).removeprefix("L"))
+def _argument(source: ast.expr, arguments: Sequence[Argument]) -> OpValue:
+    """Returns the fake value of the input that text such as `L['batch']['mask']` names."""
+    path = _normalized(ast.unparse(source).removeprefix("L"))
     if (flat := re.fullmatch(r"flat_args_(\d+)", path)) and int(flat[1]) < len(arguments):
         return arguments[int(flat[1])].fake
     for spelling in (path, path.removeprefix("kwargs_")):
         for argument in arguments:
-            if spelling in (_plain(argument.name), _plain(argument.placeholder)):
+            if spelling in (_normalized(argument.name), _normalized(argument.placeholder)):
                 return argument.fake
     raise KeyError(path)
 
 
-def _parse(node: ast.expr, arguments: Sequence[Argument]) -> Any:
-    def parsed(*items: ast.expr) -> list[Any]:
+def _parse(node: ast.expr, arguments: Sequence[Argument]) -> sympy.Basic:
+    def parsed(*items: ast.expr) -> list[sympy.Basic]:
         return [_parse(item, arguments) for item in items]
 
     match node:
@@ -86,21 +84,23 @@ def _parse(node: ast.expr, arguments: Sequence[Argument]) -> Any:
         case ast.IfExp(test, body, orelse):
             return sympy.Piecewise(tuple(parsed(body, test)), (*parsed(orelse), True))
         case ast.Subscript(ast.Call(ast.Attribute(source, "size")), ast.Constant(int(dim))):
-            return _expr(_argument(source, arguments).shape[dim])
+            return expression_of(_argument(source, arguments).shape[dim])
         case ast.Subscript(ast.Call(ast.Attribute(_, "stride"))) | ast.Call(ast.Attribute(_, "storage_offset")):
-            raise _AboutLayout
+            raise _StrideGuard
         case ast.Call(function, args):
-            return _FUNCTIONS[ast.unparse(function).rpartition(".")[2].lstrip("_").removeprefix("sym_")](*parsed(*args))
-    return _expr(_argument(node, arguments))
+            name = ast.unparse(function).rpartition(".")[2]  # as in `math.floor` or `torch._sym_sqrt`
+            return _FUNCTIONS[name.lstrip("_").removeprefix("sym_")](*parsed(*args))
+    return expression_of(_argument(node, arguments))
 
 
 def recorded_guards(exported: ExportedProgram, arguments: Sequence[Argument]) -> Iterator[sympy.Basic]:
+    """Yields the program's guards on sizes. One that cannot be parsed is refused, never skipped."""
     for text in private(exported, "_guards_code"):
         if "._base" in text:  # about the tensor that the example was a view of
             continue
         try:
             yield _parse(ast.parse(text.strip(), mode="eval").body, arguments)
-        except _AboutLayout:
+        except _StrideGuard:
             continue
         except (KeyError, SyntaxError):
             raise Refusal(f"export assumed {text}, and tc cannot check that") from None

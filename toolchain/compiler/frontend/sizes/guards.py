@@ -1,7 +1,6 @@
-"""The inputs' size symbols with their true ranges, and the conditions that export assumed about them."""
+"""Turns guards, the conditions that export assumed about the inputs' sizes, into run-time checks."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import sympy
 import torch
@@ -23,8 +22,11 @@ from toolchain.compiler.pytorch.internals import private
 from toolchain.compiler.pytorch.size_ranges import shape_env_of
 
 
-def _first_reader(exported: ExportedProgram, condition: Any, sizes: SizeEnv) -> tuple[str, ...]:
-    """A condition on numbers, or on rounded sizes, may take a kernel. That belongs to the first operator concerned."""
+def _first_reader(exported: ExportedProgram, condition: sympy.Basic, sizes: SizeEnv) -> tuple[str, ...]:
+    """Returns the origins for the check of a guard.
+
+    A guard on a number or on a rounded size may need a kernel, which belongs to the first operator that uses the value.
+    """
     parts = [e for e in sympy.preorder_traversal(condition) if e in sizes.scalars or type(e).__name__.endswith("ToInt")]
     calls = [node for node in exported.graph.nodes if node.op == "call_function"]
     if not parts:
@@ -56,8 +58,10 @@ def _assertions_left_out(exported: ExportedProgram) -> Iterator[sympy.Basic]:
                 yield assertion.expr.xreplace(env.replacements)
 
 
-def check_guards(exported: ExportedProgram, c: OpCall, arguments: Sequence[Argument], skipped: frozenset[Any]) -> None:
-    """Export keeps its assumptions on the inputs' sizes, `torch._check` included, as Python text beside the graph."""
+def check_guards(
+    exported: ExportedProgram, c: OpCall, arguments: Sequence[Argument], skipped: frozenset[sympy.Basic]
+) -> None:
+    """Adds a check for each guard that is not in `skipped`, and for each size of 0 or 1 that the export refused."""
     for refused in (notes_of(exported) or ExportNotes()).refused_sizes:
         _check_refused_size(c, refused)
     for condition in (*recorded_guards(exported, arguments), *_assertions_left_out(exported)):

@@ -1,9 +1,12 @@
-"""Finds the guards that only PyTorch's own shape functions asked for. They need no check at run time."""
+"""Finds the incidental guards: those that only PyTorch's own meta functions asked for.
+
+A meta function has short cuts for empty, broadcast and contiguous tensors, and records a guard when it passes one by.
+Its general path is right for those tensors too, so such a guard needs no check at run time.
+"""
 
 import re
 from collections.abc import Sequence
 from traceback import FrameSummary
-from typing import Any
 
 import sympy
 from torch.export import ExportedProgram
@@ -17,16 +20,16 @@ from toolchain.compiler.pytorch.size_ranges import shape_env_of
 from toolchain.trace.record.pytorch_files import is_pytorch_file
 
 
-def _is_incidental(condition: Any, frame: Any) -> bool:
-    """Shape rules have short cuts for empty, broadcast and contiguous tensors. The general way suits those too."""
+def _is_incidental(condition: sympy.Basic, frame: object) -> bool:
+    """Whether a guard is a meta function's test for a short cut. `frame` is the one that asked for it."""
     if not isinstance(frame, FrameSummary) or not is_pytorch_file(frame.filename):
         return False
     about_layout = "_prims_common" in frame.filename and re.search("contiguous|dense|stride|perm", frame.name)
     return isinstance(condition, sympy.Ne) or rules_out_one(condition) or bool(about_layout)
 
 
-def _asker(stack: Sequence[Any]) -> Any:
-    """The frame that asked for a condition. If that is inside an operator, the last of PyTorch's own stands for it."""
+def _asker(stack: Sequence[FrameSummary]) -> FrameSummary | None:
+    """Returns the frame that asked for a guard. Inside an operator, that is the last frame of PyTorch's dispatch."""
     skipped = uninteresting_files()
     last = max((k for k, frame in enumerate(stack) if frame.filename not in skipped), default=None)
     if last is None:
@@ -35,20 +38,23 @@ def _asker(stack: Sequence[Any]) -> Any:
     return in_operator[-1] if in_operator else stack[last]
 
 
-def incidental(exported: ExportedProgram) -> frozenset[Any]:
-    """Conditions that only PyTorch's own shape rules asked for, and that need no check. A saved program cannot tell."""
+def incidental_guards(exported: ExportedProgram) -> frozenset[sympy.Basic]:
+    """Returns the guards that need no check. A saved program has lost the stacks that tell, so it has none."""
     env = shape_env_of(exported)
     if env is None:
         return frozenset()
-    asked: list[tuple[Any, Any]] = [(guard.expr, guard.sloc.framework_loc) for guard in private(env, "guards")]
+    asked: list[tuple[sympy.Basic, object]] = [
+        (guard.expr, guard.sloc.framework_loc) for guard in private(env, "guards")
+    ]
     for item in (item for items in private(env, "deferred_runtime_asserts").values() for item in items):
         asked.append((item.expr, _asker(item.stack.summary())))
     verdicts = [(expr.xreplace(env.replacements), _is_incidental(expr, frame)) for expr, frame in asked]
-    return frozenset({expr for expr, spare in verdicts if spare} - {expr for expr, spare in verdicts if not spare})
+    needed = {expr for expr, is_incidental in verdicts if not is_incidental}
+    return frozenset({expr for expr, _ in verdicts} - needed)
 
 
-def is_among(condition: Any, conditions: frozenset[Any], sizes: SizeEnv) -> bool:
-    """Compared in the integer algebra, as export spells one condition in several ways."""
+def is_among(condition: sympy.Basic, conditions: frozenset[sympy.Basic], sizes: SizeEnv) -> bool:
+    """Whether `condition` is one of `conditions`. They are compared as formulas, since export's spelling varies."""
     if not conditions:
         return False
     if condition in conditions:

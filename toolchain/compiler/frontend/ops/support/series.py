@@ -16,7 +16,7 @@ _NODES = 48
 
 @cache
 def _coefficients(curve: Curve, low: float, high: float, epsilon: float) -> tuple[float, ...]:
-    def sampled(t: Any) -> Any:
+    def sampled(t: Any) -> Any:  # both are arrays, but NumPy declares a function of scalars
         return curve(torch.from_numpy(low + (t + 1) * (high - low) / 2)).numpy()
 
     with _disable_current_modes():
@@ -26,7 +26,7 @@ def _coefficients(curve: Curve, low: float, high: float, epsilon: float) -> tupl
 
 
 def fitted(curve: Curve, low: float, high: float, x: Term) -> Term:
-    """`curve(x)` for `x` between `low` and `high`, to the precision of `x`'s type, by Clenshaw's recurrence."""
+    """Approximates `curve(x)` between `low` and `high`, to the precision of `x`'s type, by Clenshaw's recurrence."""
     first, *rest = _coefficients(curve, low, high, torch.finfo(x.dtype.torch).eps)
     twice = (x - (low + high) / 2) * (4 / (high - low))
     current, previous = x.like(0), x.like(0)

@@ -39,12 +39,14 @@ class Term:
         return Term(self.c, self.c.pointwise(name, self.node, *map(_plain, others)))
 
     def like(self, value: Operand) -> Term:
+        """Returns `value` as a term of this one's type."""
         return Term(self.c, self.c.tensor(value, self.dtype))
 
     def to(self, dtype: DType) -> Term:
         return Term(self.c, self.c.cast(self.node, dtype))
 
     def where(self, if_true: Other, if_false: Other) -> Term:
+        """Chooses elementwise, with this term as the condition."""
         return self.apply("where", if_true, if_false)
 
     def clamp(self, low: Other | None, high: Other | None) -> Term:
@@ -70,12 +72,12 @@ class Term:
         return Term(self.c, self.c.take(self.node, wrap_dim(dim, len(self.shape)), index.node))
 
     def reduce(self, kind: str, *dims: int) -> Term:
-        """Over `dims`, which stay with size 1; by default over all."""
+        """Reduces over `dims`, or by default over all. The dimensions stay, with size 1."""
         rank = len(self.shape)
         return Term(self.c, self.c.reduce(kind, self.node, [wrap_dim(d, rank) for d in dims] or range(rank)))
 
     def positions(self, dim: int) -> Term:
-        """The coordinate along `dim`, shaped to broadcast against this term."""
+        """Returns the coordinate along `dim`, shaped to broadcast against this term."""
         dim = wrap_dim(dim, len(self.shape))
         shape = (self.shape[dim], *[1] * (len(self.shape) - 1 - dim))
         return Term(self.c, self.c.iota(shapes.axes(shape)[0], shape))
@@ -133,5 +135,5 @@ class Term:
 
 
 def counting(c: OpCall, count: Sym, dtype: DType = DType.I64) -> Term:
-    """0, 1, ..., `count` - 1."""
+    """Returns the vector 0, 1, ..., `count` - 1."""
     return Term(c, c.iota(shapes.axes([count])[0], [count])).to(dtype)
