@@ -1,6 +1,7 @@
 """The import rules that DEVELOPERS.md states."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -16,12 +17,21 @@ LAYERS = ("version", "errors", "trace", "artifact", "runtime", "compiler", "tool
 STAGES = (
     ("options", "target", "dump", "closeness"),
     ("ir",),
-    ("sources", "export", "frontend", "passes"),
+    ("pytorch",),
+    ("export",),
+    ("frontend",),
+    ("sources",),
+    ("passes",),
     ("lowering",),
     ("fusion",),
     ("planning",),
     ("codegen",),
 )
+# Each of these closes a cycle between folders, and is yet to be removed. The set may only shrink.
+BACKWARD_IMPORTS = {
+    ("toolchain.compiler.codegen.backend", "toolchain.compiler.codegen.host"),
+    ("toolchain.compiler.codegen.triton.scheduling", "toolchain.compiler.codegen.triton.emit"),
+}
 HEAVY = {"torch", "triton", "transformers", "sympy"}
 # Used where they are installed, so never at the top of a file. The last three come with the `hf` extra.
 OPTIONAL = {"ml_dtypes", "huggingface_hub", "packaging", "safetensors"}
@@ -77,6 +87,52 @@ def faults(path, source):
             yield f"imports {module}, the whole package"
 
 
+def cycle(sources):
+    """A cycle of imports among the files and subfolders of one folder, or None. `sources` is by dotted module name.
+
+    A subfolder stands for all that is inside it, so this finds any cycle between modules and any between folders.
+    """
+    order = graphlib.TopologicalSorter()
+    for module, source in sources.items():
+        for target, _ in imports(source):
+            while target and target not in sources:
+                target = target.rpartition(".")[0]
+            if target and target != module:
+                ours, theirs = module.split("."), target.split(".")
+                depth = sum(ours[: k + 1] == theirs[: k + 1] for k in range(len(ours))) + 1
+                edge = ".".join(ours[:depth]), ".".join(theirs[:depth])
+                if edge not in BACKWARD_IMPORTS:
+                    order.add(*edge)
+    try:
+        order.prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_imports_form_no_cycle():
+    sources = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path.read_text()
+        for path in (ROOT / "toolchain").rglob("*.py")
+    }
+    assert cycle(sources) is None
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {"p.a": "from p.b import f", "p.b": "def f():\n    from p import a"},
+        {"p.a": "import p.b", "p.b": "import p.c", "p.c": "if TYPE_CHECKING:\n    from p.a import A"},
+        {"p.x.a": "import p.y.a", "p.y.a": "", "p.y.b": "import p.x.b", "p.x.b": ""},
+        {"p": "from p.a import f", "p.a": "importlib.import_module('p')"},
+    ],
+)
+def test_each_kind_of_cycle_is_seen(sources):
+    assert cycle(sources)
+    first = next(iter(sources))
+    assert cycle(sources | {first: ""}) is None
+
+
 def test_the_tree_keeps_to_the_rules():
     package = ROOT / "toolchain"
     assert {path.parent.name for path in package.glob("*/__init__.py")} <= {*LAYERS, "schemas"}
@@ -98,6 +154,7 @@ def test_the_tree_keeps_to_the_rules():
         ("runtime/a.py", "def f():\n    importlib.import_module('toolchain.compiler.driver')"),
         ("cli/a.py", "import triton.language"),
         ("compiler/ir/a.py", "from toolchain.compiler.passes import cse"),
+        ("compiler/export/a.py", "from toolchain.compiler.frontend import importer"),
         ("compiler/codegen/a.py", "from toolchain.compiler.driver import build"),
         ("compiler/a.py", "from torch import _inductor"),
         ("compiler/a.py", "torch._inductor.config.freezing = True"),
