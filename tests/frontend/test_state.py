@@ -14,7 +14,9 @@ from torch.export import Dim
 
 from tests.frontend.reference import Evaluated, exported
 from tests.support import assert_same, compiled
+from toolchain.compiler.export.export import export_program
 from toolchain.compiler.export.state.module_snapshot import Snapshot
+from toolchain.compiler.frontend.importer import import_program
 from toolchain.errors import BuildError, RunError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*assigned during export")
@@ -260,6 +262,22 @@ def test_state_that_would_be_lost_is_refused_with_its_line(kind, name):
         exported(eager, torch.ones(2))
     assert not before.changes()
     assert not eager[0].a.any()
+
+
+class LateCounter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = torch.zeros(())
+
+    def forward(self, x):
+        self.steps = self.steps + 1
+        return x * (self.steps < 100)
+
+
+def test_state_that_shows_only_after_many_calls_is_found_in_the_source():
+    program = export_program((LateCounter(), (torch.ones(3),)))  # a few calls in eager show nothing
+    with pytest.raises(UnsupportedError, match=r"assigns to self.steps at .*test_state.py:\d+"):
+        import_program(program)
 
 
 def test_an_assignment_to_data_is_refused_with_its_line():
