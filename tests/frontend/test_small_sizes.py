@@ -11,6 +11,7 @@ import toolchain
 from tests.frontend.reference import exported
 from tests.support import assert_same, check, compiled
 from toolchain.compiler.export.export import export_program
+from toolchain.compiler.export.unsafe_calls import rejecting_unsafe_calls
 from toolchain.compiler.pytorch.export_notes import notes_of
 from toolchain.errors import InputError, RunError
 
@@ -91,3 +92,13 @@ def test_one_token_goes_through_the_static_cache_wrapper_of_transformers(tmp_pat
     model(**prompt)
     step = model(input_ids=torch.tensor([[9]]), cache_position=torch.tensor([3]))
     assert_same(step[:, -1], eager(torch.tensor([[5, 6, 7, 9]])).logits[:, -1])
+
+
+@pytest.mark.parametrize("last_offset", [False, True])
+def test_trying_no_bags_does_not_reach_the_kernel_that_crashes_on_them(last_offset):
+    model = torch.nn.EmbeddingBag(9, 5, mode="max", include_last_offset=last_offset)
+    ids, offsets = torch.tensor([1, 2, 4, 5]), torch.tensor([0, 1, 4])
+    program = export_program((model, (ids, offsets)), ({0: Dim.AUTO}, {0: Dim.AUTO}))
+    assert notes_of(program).refused_sizes == ()
+    with rejecting_unsafe_calls(program.graph_module), pytest.raises(RuntimeError, match="no bag"):
+        model(ids, offsets[: int(last_offset)])

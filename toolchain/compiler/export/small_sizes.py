@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from toolchain.compiler.export.examples import Arguments, resized, same_result
 from toolchain.compiler.export.state.module_snapshot import Snapshot, TensorCopier, storages
+from toolchain.compiler.export.unsafe_calls import rejecting_unsafe_calls
 from toolchain.compiler.pytorch.arguments import OpValue, by_name, written_parameters
 from toolchain.compiler.pytorch.export_notes import RefusedSize
 from toolchain.compiler.pytorch.size_ranges import size_range
@@ -136,7 +137,7 @@ class _Comparison:
         return _Outcome([*results, *given], buffers)
 
     def agree(self, *calls: Arguments, both_may_raise: bool) -> bool:
-        with torch.no_grad():
+        with torch.no_grad(), rejecting_unsafe_calls(self.exported.graph_module):
             with torch.random.fork_rng(devices=[]):
                 eager = self._in_eager(calls)
             with torch.random.fork_rng(devices=[]):
