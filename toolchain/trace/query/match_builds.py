@@ -8,7 +8,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from toolchain.trace.query.build_view import Build
 from toolchain.trace.record.origins import Fate, PreGradNode
@@ -20,6 +20,7 @@ _WORKING_FATES = (Fate.COMPUTED, Fate.MERGED, Fate.CHECK, Fate.UNKNOWN)
 _Features = Sequence[Sequence[Hashable]]
 
 
+@lru_cache(maxsize=4096)
 def operator_name(op: str) -> str:
     """Returns `linear` for `aten.linear.default`, and also for `torch.nn.functional.linear`."""
     parts = op.split(".")
