@@ -59,7 +59,7 @@ class _Order:
         return self.scaled_k(x) * (-x).apply("exp")
 
     def _envelope(self, t: Tensor) -> Tensor:
-        """J + iY, without its oscillation and its decay."""
+        """Returns J + iY, without its oscillation and its decay."""
         wave = torch.complex(self._eager("bessel_j{}", 1 / t), self._eager("bessel_y{}", 1 / t))
         return wave * torch.exp(-1j * (1 / t - self.phase)) / t.sqrt()
 

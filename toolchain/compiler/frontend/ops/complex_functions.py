@@ -90,7 +90,7 @@ def _atanh(x: Term, y: Term) -> Parts:
 
 
 def _turned(function: Function) -> Function:
-    """-i f(i z), which turns a hyperbolic function into its circular kin, and back."""
+    """Returns -i f(i z), which turns a hyperbolic function into the circular one, and back."""
 
     def turned(x: Term, y: Term) -> Parts:
         re, im = function(-y, x)
@@ -144,7 +144,7 @@ for _name, _function in {
 def _in_polar_form(
     multiply: Callable[..., torch.Tensor], add: Callable[..., torch.Tensor]
 ) -> Callable[..., torch.Tensor]:
-    """A product of many complex numbers multiplies their sizes and adds their angles, here in double precision."""
+    """A product of many complex numbers multiplies their magnitudes and adds their angles, here in double precision."""
 
     def decomposition(
         z: torch.Tensor, *args: object, dtype: torch.dtype | None = None, **kwargs: object

@@ -21,7 +21,7 @@ _CORRECTIONS = 9
 
 
 def _even_bernoulli_numbers() -> list[float]:
-    """B2, B4, and so on."""
+    """Returns the Bernoulli numbers B2, B4, and so on."""
     numbers = [Fraction(1)]
     for m in range(1, 2 * _CORRECTIONS + 1):
         numbers.append(-sum((math.comb(m + 1, k) * b for k, b in enumerate(numbers)), Fraction(0)) / (m + 1))
@@ -37,7 +37,7 @@ def _is_whole(x: Term) -> Term:
 
 
 def _first_terms(term: Callable[..., Term], x: Term, *parameters: Term) -> Term:
-    """term(x) + term(x + 1) + ..., `_SHIFT` of them."""
+    """Returns the sum term(x) + term(x + 1) + ... of `_SHIFT` terms."""
     x, *others = (t.reshape((*t.shape, 1)) for t in (x, *parameters))
     total = term(x + counting(x.c, _SHIFT, x.dtype), *others).reduce("sum", -1)
     return total.reshape(total.shape[:-1])

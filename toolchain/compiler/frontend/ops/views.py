@@ -287,7 +287,7 @@ def as_strided(c: OpCall, x: Ref, shape: Sequence[Sym], strides: Sequence[Sym], 
 
 @ops.alias("resize_.default resize_as_.default")
 def resize(c: OpCall, x: Ref, *_: object) -> Ref | Value:
-    """Views the storage from the tensor's first element on. Elements past its end are 0, where eager's are garbage."""
+    """Views the storage from the tensor's first element on. Past its end, eager's elements are undefined and tc's 0."""
     owner, start = x.storage.meta, x.offset()
     if x.meta.shape == c.shape:
         return x.viewed((), c.metas[0])
