@@ -28,6 +28,7 @@ SETTLE_SECONDS = {"cpu": 0.25, "cuda": 0}  # idle threads spin for a while, and 
 
 def load_piece(name, device):
     torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False  # float32 means float32, for both contenders
     module, args = PIECES[name](SCALES[device])
     return module.eval().to(device), tuple(x.to(device) for x in args)
 
@@ -51,12 +52,12 @@ def is_right(got, want):
     )
 
 
-def median_milliseconds(calls, device, rounds):
+def median_milliseconds(calls, device, rounds, settle=True):
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     times = [[] for _ in calls]
     for _ in range(rounds):
         for call, seen in zip(calls, times):
-            time.sleep(SETTLE_SECONDS[device])
+            time.sleep(SETTLE_SECONDS[device] if settle else 0)
             call()
             wait()
             deadline = time.perf_counter() + TURN_SECONDS[device]

@@ -33,6 +33,9 @@ class _Libdevice:
     def __getattr__(self, name):
         def call(*args):
             data = [a.handle.data for a in args]
+            if name in ("sinpi", "cospi"):
+                angle = data[0].astype(np.float64) * np.pi
+                return _tensor(getattr(np, name[:3])(angle).astype(data[0].dtype), args[0].dtype, False)
             result = getattr(np, name)(*data) if hasattr(np, name) else getattr(torch, name)(*map(torch.tensor, data))
             return _tensor(np.asarray(result), args[0].dtype, not any(a.type.is_block() for a in args))
 

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -28,11 +29,11 @@ def _start_worker():
 
 
 def _in_worker(function, *args):
-    from tests.operators import trial
+    from tests.operators import timing, trial
 
     signal.alarm(SECONDS_PER_OPERATOR)
     try:
-        return getattr(trial, function)(*args)
+        return getattr(timing if function == "time_operator" else trial, function)(*args)
     finally:
         signal.alarm(0)
 
@@ -73,6 +74,21 @@ def summary(records):
     return "\n".join(lines)
 
 
+def ranking(records):
+    """The timed operators, with the one that is furthest behind eager first."""
+    timed = sorted((r for r in records if "tc_ms" in r), key=lambda r: r["eager_ms"] / r["tc_ms"])
+    ratios = [r["eager_ms"] / r["tc_ms"] for r in timed]
+    lines = ["| Operator | dtype | Eager, ms | tc, ms | Eager / tc | Sample |", "|---|---|---:|---:|---:|---|"]
+    for r, ratio in zip(timed, ratios):
+        lines.append(
+            f"| {r['name']} | {r['dtype']} | {r['eager_ms']:.3g} | {r['tc_ms']:.3g} | {ratio:.2f} | {r['detail']} |"
+        )
+    mean, slow = statistics.geometric_mean(ratios or [1]), sum(ratio < 1 / 1.1 for ratio in ratios)
+    return "\n".join(
+        [*lines, f"\n{len(timed)} timed, geometric mean {mean:.2f}, {slow} more than 10% slower than eager."]
+    )
+
+
 def parse_arguments(argv):
     parser = argparse.ArgumentParser(prog="python -m tests.operators.sweep", description=__doc__.split(":")[0])
     add = parser.add_argument
@@ -83,6 +99,7 @@ def parse_arguments(argv):
     add("--seed", type=int, default=0, help="picks the samples")
     add("--dynamic", action="store_true", help="export every dimension as dynamic")
     add("--reference", action="store_true", help="evaluate the imported graph in PyTorch, with no back end")
+    add("--time", action="store_true", help="rank the operators by their speed against eager, on one thread")
     add("--results", type=Path, help="a JSON-lines file to write; operators that it already has are not tried again")
     add("--retry", nargs="+", default=(), choices=STATUSES, help="do try those again that have these outcomes")
     add("--jobs", type=int, default=1, help="how many operators to try at once")
@@ -101,7 +118,10 @@ def main(argv=None):
             return known[key]
         start = time.monotonic()
         try:
-            outcome = workers.call("try_operator", *key, *settings)
+            if options.time:
+                outcome = workers.call("time_operator", *key, options.device)
+            else:
+                outcome = workers.call("try_operator", *key, *settings)
         except BrokenProcessPool:
             outcome = {"status": "crashed", "samples": 0, "detail": "the process died or ran out of time"}
         record = {"name": key[0], "dtype": key[1], **outcome, "seconds": round(time.monotonic() - start, 1)}
@@ -121,7 +141,8 @@ def main(argv=None):
         ]
         records = list(threads.map(attempt, keys))
     workers.close()
-    print(summary(records) if records else "No operator has such a name and dtype.")
+    report = ranking if options.time else summary
+    print(report(records) if records else "No operator has such a name and dtype.")
     return int(not records or any(record["status"] in FAULTS for record in records))
 
 

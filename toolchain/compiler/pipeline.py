@@ -14,6 +14,7 @@ from functools import partial
 from toolchain.compiler.dump import Dump
 from toolchain.compiler.fusion.axes import canonicalize
 from toolchain.compiler.fusion.neighbours import join_neighbours
+from toolchain.compiler.fusion.scatters import fuse_scatters
 from toolchain.compiler.fusion.sweep import fuse
 from toolchain.compiler.ir import printing, verify
 from toolchain.compiler.ir.graph import Graph, Node
@@ -149,6 +150,7 @@ STAGES = (
     Stage("lower", Level.STEPS, _lower),
     step_pass("fuse", lambda steps, c: fuse(steps)),
     step_pass("write_in_place", lambda steps, c: write_in_place(steps, c.lowered.elided)),
+    step_pass("fuse_scatters", lambda steps, c: fuse_scatters(steps)),
     step_pass("canonicalize", lambda steps, c: canonicalize(steps)),
     step_pass("join_neighbours", lambda steps, c: join_neighbours(steps, c.target)),
     step_pass("count_traffic", lambda steps, c: with_traffic(steps)),

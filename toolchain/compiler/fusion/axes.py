@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from types import MappingProxyType
 
 from toolchain.compiler.ir import loops, sym
 from toolchain.compiler.ir.body import restate
@@ -9,16 +10,20 @@ from toolchain.compiler.ir.loops import Axis, Kernel, Kind, Role
 from toolchain.compiler.ir.plan import Launch, Step, map_steps
 from toolchain.compiler.ir.sym import Sym
 
+# The roles of which a kernel of each kind has exactly one axis. A product has a depth axis only if it is grouped.
+_FIXED_ROLES = MappingProxyType(
+    dict.fromkeys((Kind.SCAN, Kind.SORT, Kind.KEY_SORT, Kind.SEGMENTS), (Role.REDUCE,))
+    | {
+        Kind.FOURIER: (Role.COLUMN, Role.REDUCE),
+        Kind.FACTOR: (Role.ROW, Role.COLUMN, Role.REDUCE),
+        Kind.CONTRACTION: (Role.COLUMN, Role.DEPTH),
+        Kind.ATTENTION: (Role.ROW, Role.COLUMN, Role.REDUCE, Role.DEPTH),
+    }
+)
+
 
 def _formulas(kernel: Kernel) -> list[Sym]:
     return list(dict.fromkeys(f for item in kernel.items for f in item.formulas if not isinstance(f, int)))
-
-
-def _fixed_roles(kind: Kind) -> tuple[Role, ...]:
-    """The roles of which a kernel of this kind has exactly one axis."""
-    if kind is Kind.ATTENTION:
-        return Role.ROW, Role.COLUMN, Role.REDUCE, Role.DEPTH
-    return (Role.COLUMN,) if kind is Kind.CONTRACTION else (Role.REDUCE,) if kind in (Kind.SCAN, Kind.SORT) else ()
 
 
 def _restated(launch: Launch, axes: Sequence[Axis], variables: dict[str, Sym]) -> Launch:
@@ -31,7 +36,7 @@ def split_axes(launch: Launch) -> Launch:
     kernel = launch.kernel
     if kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION):
         return launch
-    free = {axis.name: axis for axis in kernel.axes if axis.role not in _fixed_roles(kernel.kind)}
+    free = {axis.name: axis for axis in kernel.axes if axis.role not in _FIXED_ROLES.get(kernel.kind, ())}
     for atom in (atom for formula in _formulas(kernel) for atom in sym.atoms(formula) if atom.kind in ("div", "mod")):
         variable, divisor = sym.as_atom(atom.args[0]), atom.args[1]
         axis = free.get(variable.name) if variable else None
@@ -61,7 +66,7 @@ def _contiguous(formula: Sym, outer: Axis, inner: Axis) -> bool:
 def canonical(launch: Launch) -> Launch:
     """Merges axes where it can, and renames axes and sizes, so that kernels that do the same work compare equal."""
     kernel = launch.kernel
-    formulas, fixed = _formulas(kernel), _fixed_roles(kernel.kind)
+    formulas, fixed = _formulas(kernel), _FIXED_ROLES.get(kernel.kind, ())
     runs: list[list[Axis]] = []
     for axis in kernel.axes:
         if axis.var == 0 and axis.extent == 1 and axis.role not in fixed:
@@ -88,7 +93,7 @@ def canonical(launch: Launch) -> Launch:
     new, buffers = restate(kernel, launch.buffers, axes, variables, sizes)
 
     must_be_filled = [e for run, e in zip(runs, extents) if run[0].role in (Role.PARALLEL, Role.ROW, Role.COLUMN)]
-    if kernel.kind in (Kind.SCATTER, Kind.SCAN, Kind.SORT):
+    if kernel.kind in (Kind.SCATTER, Kind.SCAN, Kind.SORT, Kind.KEY_SORT):
         must_be_filled = extents
     guard = sym.product(sym.le(1, extent) for extent in must_be_filled)
     values = tuple(sym.from_terms({(atom,): 1}) for atom in symbols.values())

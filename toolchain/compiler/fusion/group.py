@@ -1,7 +1,7 @@
 """A kernel that grows by taking in later launches, and the rules for lining their loops up with its own."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from toolchain.compiler.ir import loops, scalars, shapes, sym
@@ -59,6 +59,21 @@ def solve(offset: Sym, axes: Sequence[Axis], buffer: Buffer, equal_to: Sym) -> d
     ):
         raise CannotFuse(f"it does not read each element of {buffer.name} exactly once")
     return solution
+
+
+def _aggregated(launch: Launch, kind: type[loops.Aggregate]) -> tuple[list[loops.Value], list[Buffer]]:
+    """The values that the launch's aggregates of this kind read, and their buffers, in a form that can be compared."""
+    kernel, body = launch.kernel, Body()
+    moved: dict[int, int] = {}
+    for k in kernel.live_values(k for value in kernel.body if isinstance(value, kind) for k in value.args):
+        moved[k] = body.add(body.copy(kernel.body[k], moved, {}, launch.buffers))
+    operands = [body.copy(value, moved, {}, launch.buffers) for value in kernel.body if isinstance(value, kind)]
+    return [*body.values, *(loops.Compound(value.dtype, value.args) for value in operands)], list(body.buffers)
+
+
+def _transformed(launch: Launch) -> Hashable:
+    (op,) = (value.op for value in launch.kernel.body if isinstance(value, loops.Fourier))
+    return replace(op, imaginary=False), *map(tuple, _aggregated(launch, loops.Fourier))
 
 
 def joint_costs(launches: Sequence[Launch]) -> tuple[tuple[str, int], ...]:
@@ -187,6 +202,8 @@ class FusedKernel:
         kernel = launch.kernel
         if (kernel.kind, kernel.axes) != (self.kind, self.axes):
             return False
+        if self.kind is Kind.FOURIER:  # the other part of the same transform
+            return _transformed(launch) == _transformed(self.members[0])
         if self.kind is not Kind.CONTRACTION:
             return self.kind in (Kind.POINTWISE, Kind.REDUCTION)
         ours, theirs = ([v for v in body if isinstance(v, loops.Dot)] for body in (self.body.values, kernel.body))
@@ -194,6 +211,7 @@ class FusedKernel:
         return (
             len(ours) == 1
             and ours[0].panel == theirs[0].panel
+            and _aggregated(launch, loops.RowGroup) == _aggregated(self.members[0], loops.RowGroup)
             and not self.own_loads(launch)
             and isinstance(a, loops.Load)
             and isinstance(b, loops.Load)

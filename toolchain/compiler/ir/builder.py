@@ -5,6 +5,7 @@ nothing, such as a reshape to the same shape, returns its operand.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -132,9 +133,10 @@ class Builder:
         lookups: Sequence[Node] = (),
         combine: str = "set",
         mask: Sym = 1,
+        one_to_one: bool = False,
     ) -> Node:
         """See `graph.Scatter`. A looked-up index that is out of range is skipped; reporting it is up to the caller."""
-        op = g.Scatter(tuple(index), mask * _in_range(index, base.shape, len(lookups)), combine)
+        op = g.Scatter(tuple(index), mask * _in_range(index, base.shape, len(lookups)), combine, one_to_one)
         return self.add(op, (base, source, *lookups), base.dtype, base.shape)
 
     def reduce(self, kind: str, x: Node, dims: Sequence[int]) -> Node:
@@ -160,7 +162,19 @@ class Builder:
         return self.add(g.Norm(tuple(sorted(dims)), eps, centered), (x,), x.dtype, x.shape)
 
     def matmul(self, a: Node, b: Node) -> Node:
-        return self.add(g.Matmul(), (a, b), a.dtype.compute, (*a.shape[:-1], b.shape[-1]))
+        dtype = DType.I32 if a.dtype is DType.I8 else a.dtype.compute
+        return self.add(g.Matmul(), (a, b), dtype, (*a.shape[:-1], b.shape[-1]))
+
+    def grouped_matmul(self, a: Node, b: Node, ends: Node) -> Node:
+        return self.add(g.GroupedMatmul(), (a, b, ends), a.dtype.compute, (a.shape[0], b.shape[-1]))
+
+    def reduce_segments(self, kind: str, x: Node, starts: Node, stops: Node) -> Node:
+        return self.add(g.ReduceSegments(kind), (x, starts, stops), x.dtype, (starts.shape[0], x.shape[1]))
+
+    def fourier(self, op: g.Fourier, signal: Sequence[Node], kept: Sym) -> list[Node]:
+        """The parts of the transform's first `kept` elements: the real one, and the imaginary one if there is any."""
+        parts = [op] if op.hermitian else [replace(op, imaginary=False), replace(op, imaginary=True)]
+        return [self.add(part, signal, signal[0].dtype, (*signal[0].shape[:-1], kept)) for part in parts]
 
     def conv(self, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
         return self.add(op, (x, weight), x.dtype.compute, (x.shape[0], weight.shape[0], *space))

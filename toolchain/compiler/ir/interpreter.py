@@ -162,6 +162,46 @@ def _attention(op: g.Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | 
     return scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) @ v
 
 
+def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    result, start = x.new_zeros(len(x), weights.shape[-1]), 0
+    for matrix, end in zip(weights, ends.tolist()):
+        stop = max(start, end)
+        result[start:stop], start = x[start:stop] @ matrix, stop
+    return result
+
+
+def _reduce_segments(op: g.ReduceSegments, x: Tensor, starts: Tensor, stops: Tensor) -> Tensor:
+    result = x.new_empty(len(starts), x.shape[1])
+    for k, (start, stop) in enumerate(zip(starts.clamp(min=0).tolist(), stops.clamp(min=0).tolist())):
+        result[k] = _reduce(g.Reduce(op.kind, (0,)), x[start:stop], x.shape[1:])
+    return result
+
+
+def _fourier(op: g.Fourier, parts: Sequence[Tensor], kept: int) -> Tensor:
+    signal = torch.complex(*parts) if parts[1:] else parts[0]
+    if op.hermitian:
+        transform = torch.fft.irfft if op.inverse else torch.fft.hfft
+    else:
+        transform = torch.fft.ifft if op.inverse else torch.fft.fft
+    result = transform(signal, op.length, norm="forward" if op.inverse else "backward")[..., :kept]
+    return result.imag if op.imaginary else result.real
+
+
+def _cholesky(a: Tensor) -> Tensor:
+    a = a.clone()
+    for k in range(a.shape[-1]):
+        a[..., k:, k] = a[..., k:, k] / a[..., k, k, None].sqrt()
+        a[..., k + 1 :, k + 1 :] -= a[..., k + 1 :, k, None] * a[..., None, k + 1 :, k]
+    return a.tril()
+
+
+def _lu(a: Tensor) -> Tensor:
+    factors, pivots, _ = torch.linalg.lu_factor_ex(a)
+    sources = torch.lu_unpack(factors, pivots, unpack_data=False)[0].argmax(-2)
+    swaps = F.pad(pivots - 1, (0, a.shape[-2] - pivots.shape[-1]))
+    return torch.cat([factors, sources[..., None], swaps[..., None]], -1)
+
+
 def _arithmetic(op: g.Op, args: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     x = args[0]
     match op:
@@ -181,7 +221,20 @@ def _arithmetic(op: g.Op, args: Sequence[Tensor], shape: Sequence[int]) -> Tenso
         case g.Norm():
             x = x - x.mean(op.dims, keepdim=True) if op.centered else x
             return x * ((x * x).mean(op.dims, keepdim=True) + op.eps).rsqrt()
+        case g.ReduceSegments():
+            return _reduce_segments(op, *args)
+        case g.Fourier():
+            return _fourier(op, args, shape[-1])
+        case g.Cholesky():
+            return _cholesky(x)
+        case g.Lu():
+            return _lu(x)
+        case g.SolveTriangular():
+            return torch.linalg.solve_triangular(args[1], x, upper=op.upper, unitriangular=op.unit)
+        case g.GroupedMatmul():
+            return _grouped_matmul(*args)
         case g.Matmul():
+            x = x.int() if x.dtype is torch.int8 else x
             batch = args[1].dim() - 2
             rows = x.reshape(*x.shape[:batch], math.prod(x.shape[batch:-1]), x.shape[-1])
             return (rows @ args[1].to(x.dtype)).reshape(shape)
@@ -285,6 +338,11 @@ def _run(graph: Graph, values: dict[Node, Any], sizes: dict[str, int], fallback:
                     _bind(symbol, int(sym.bounds(sym.substitute(a if args[0] else b, sizes))[0]), sizes, RunError)
             case g.While():
                 while call(op.test, args)[0]:
+                    args[: len(op.results)] = call(op.body, args)
+                values[node] = args
+            case g.Repeat():
+                for step in range(int(sym.bounds(sym.substitute(op.trips, sizes))[0])):
+                    _bind(op.step, step, sizes, RunError)
                     args[: len(op.results)] = call(op.body, args)
                 values[node] = args
             case g.Fallback() if fallback:

@@ -107,7 +107,11 @@ def _step_lines(steps: Sequence[plan.Step], indent: str, with_kernels: bool) -> 
             yield f"{indent}{step.symbol} = {step.value if isinstance(step, plan.SetSize) else buffers}"
         if isinstance(step, plan.Launch) and with_kernels:
             yield from (f"{indent}    {line}" for line in print_kernel(step.kernel).splitlines())
-        titles = (f"if {buffers}:", "else:") if isinstance(step, plan.Branch) else ("repeat:", f"while {buffers}:")
+        titles: tuple[str, ...] = ("repeat:", f"while {buffers}:")
+        if isinstance(step, plan.Branch):
+            titles = (f"if {buffers}:", "else:")
+        elif isinstance(step, plan.Repeat):
+            titles = (f"for {step.symbol} in range({step.trips}):",)
         for title, region in zip(titles, plan.regions(step)):
             yield indent + title
             yield from _step_lines(region, indent + "    ", with_kernels)

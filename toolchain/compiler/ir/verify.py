@@ -40,13 +40,16 @@ def _node_problem(node: Node) -> str | None:
     if combine != "set" and not (isinstance(op, g.Scatter) and node.dtype.is_half):
         name = scalars.COMBINE[scalars.ARG_REDUCTIONS.get(combine, combine)]
         return scalars.type_problem(name, [args[0].dtype] * 2, args[0].dtype)
-    if isinstance(op, g.Softmax | g.Norm) and node.dtype not in scalars.FLOATS:
+    if isinstance(op, g.Softmax | g.Norm | g.Fourier | g.Factor) and node.dtype not in scalars.FLOATS:
         return "the operand must be float32 or float64"
     if isinstance(op, g.Matmul | g.Conv | g.Attention) and args[0].dtype is not args[1].dtype:
         quantized = isinstance(op, g.Matmul) and args[0].dtype.is_float and args[1].dtype is DType.I8
         if not quantized:
             return "the operands' dtypes differ"
-    if isinstance(op, g.Matmul):
+    if isinstance(op, g.GroupedMatmul):
+        if _differ(args[1].shape, (*args[2].shape, args[0].shape[-1], node.shape[-1])):
+            return "the operands' shapes do not fit"
+    elif isinstance(op, g.Matmul):
         a, b = args[0].shape, args[1].shape
         if len(b) < 2 or len(a) < len(b) - 1 or _differ((*a[: len(b) - 2], a[-1]), b[:-1]):
             return "the operands' shapes do not fit"
@@ -102,22 +105,16 @@ def verify_kernel(kernel: loops.Kernel, symbols: frozenset[str] = frozenset()) -
 def verify_steps(steps: Sequence[plan.Step], inputs: Sequence[plan.Buffer]) -> None:
     """Checks the kernels, and that every intermediate buffer is written before it is read."""
     every = list(plan.walk(steps))
-    from_data = (step.symbol for step in every if isinstance(step, plan.ReadSize | plan.SetSize))
+    from_data = (step.symbol for step in every if isinstance(step, plan.SetsSymbol))
     symbols = sym.names(*from_data, *(extent for buffer in inputs for extent in buffer.shape))
     written: set[plan.Buffer] = set()
     for step in every:
         if isinstance(step, plan.Launch):
             verify_kernel(step.kernel, symbols)
         written.update(buffer for buffer, writes in plan.accesses(step) if writes)
-        for buffer in _buffers_read(step):
+        for buffer in [] if isinstance(step, plan.Loop) else plan.buffers_read(step):
             if buffer.space is plan.Space.ARENA and buffer not in written and 0 not in buffer.shape:
                 raise InternalError(f"{buffer.name} is read before it is written")
-
-
-def _buffers_read(step: plan.Step) -> list[plan.Buffer]:
-    if isinstance(step, plan.Launch):  # until its canonical form, a fused kernel keeps parameters that it does not use
-        return [step.buffers[value.param] for value in step.kernel.body if isinstance(value, loops.Load)]
-    return [] if isinstance(step, plan.Loop) else [buffer for buffer, _ in plan.accesses(step)]
 
 
 def verify_plan(whole: plan.Plan) -> None:

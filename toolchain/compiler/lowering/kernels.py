@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import loops, scalars, shapes, sym
+from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.loops import Axis, Kind, Role
 from toolchain.compiler.ir.plan import Buffer, Failure, Launch
 from toolchain.compiler.ir.sym import Shape, Sym
-from toolchain.compiler.lowering.expand import conv_source
+from toolchain.compiler.lowering.algorithms.products import conv_source
+from toolchain.compiler.lowering.ops import MergeRuns, SortKeys
 from toolchain.compiler.lowering.scalar_body import ScalarBody
 
 MEMORY_COST = 2  # of storing one element, in the units of ScalarOp.cost
+SORT_COST = 16
 
 # Gives the buffer for a root, which may follow the order of dimensions that suits the kernel.
 Allocate = Callable[[Sequence[int]], Buffer]
@@ -117,7 +121,7 @@ def scatter(scalar: ScalarBody, node: Node, buffer: Buffer) -> Launch:
         for name in sym.names(formula)
         if sym.linear(formula, name)
     }
-    distinct = not lookups and op.combine == "set"
+    distinct = op.one_to_one or (not lookups and op.combine == "set")
     roles = [Role.PARALLEL if distinct or f"i{d}" in apart else Role.REDUCE for d in range(len(source.shape))]
     axes = [Axis(f"x{d}", extent, role) for d, (extent, role) in enumerate(zip(source.shape, roles))]
     variables = scalar.variables(lookups, _point(axes))
@@ -138,7 +142,7 @@ def along_rows(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     operand = (scalar.read(x, index),)
     order = _reading_order(scalar, axes)
     buffer, body = allocate(order), scalar.body
-    scalar.charge(node, 16 if isinstance(op, g.ArgSort) else MEMORY_COST)
+    scalar.charge(node, SORT_COST if isinstance(op, g.ArgSort) else MEMORY_COST)
     ordered = [axes[d] for d in order]
     if isinstance(op, g.Reduce):
         kind, value = Kind.REDUCTION, body.add(loops.Reduction(node.dtype, operand, op.kind))
@@ -155,6 +159,64 @@ def along_rows(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
         wanted = sym.lt(index[op.dim], node.shape[op.dim])
         store = loops.Store(body.param(buffer), shapes.flatten(index, buffer.strides), value, wanted, True)
     return _launch(scalar, kind, ordered, store, sym.product(x.shape))
+
+
+def key_sort(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
+    axes = [*_axes(node.shape[:-1], Role.PARALLEL), Axis("r0", node.shape[-1], Role.REDUCE)]
+    operands = tuple(scalar.read(x, shapes.broadcast_index(x.shape, _point(axes))) for x in node.args)
+    op = node.op
+    value = (
+        loops.Merged(node.dtype, operands, op.unit) if isinstance(op, MergeRuns) else loops.Sorted(node.dtype, operands)
+    )
+    scalar.charge(node, SORT_COST)
+    store = _store(scalar, allocate(range(len(axes))), _point(axes), scalar.body.add(value), inner=True)
+    return _launch(scalar, Kind.KEY_SORT, axes, store, sym.product(node.shape))
+
+
+def segments(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
+    op, (x, *limits), body = node.op, node.args, scalar.body
+    assert isinstance(op, g.ReduceSegments)
+    (segment, column), row = _axes(node.shape, Role.PARALLEL), Axis("r0", x.shape[0], Role.REDUCE)
+
+    def clamped(limit: Node) -> int:
+        low = body.add(
+            loops.Apply(DType.I64, (scalar.read(limit, (segment.var,)), body.const(0, DType.I64)), "maximum")
+        )
+        return body.add(loops.Apply(DType.I64, (low, body.add(loops.Index(DType.I64, row.extent))), "minimum"))
+
+    operands = (scalar.read(x, (row.var, column.var)), *map(clamped, limits))
+    scalar.charge(node, MEMORY_COST)
+    value = body.add(loops.SegmentReduction(node.dtype, operands, op.kind))
+    store = _store(scalar, allocate((0, 1)), (segment.var, column.var), value)
+    return _launch(scalar, Kind.SEGMENTS, [segment, column, row], store, sym.product(x.shape))
+
+
+def fourier(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
+    op, signal = node.op, node.args[0]
+    assert isinstance(op, g.Fourier) and isinstance(op.length, int)
+    batch = _axes(node.shape[:-1], Role.PARALLEL)
+    column, point = Axis("c0", node.shape[-1], Role.COLUMN), Axis("r0", signal.shape[-1], Role.REDUCE)
+    operands = tuple(scalar.read(part, _point([*batch, point])) for part in node.args)
+    order = _reading_order(scalar, [*batch, point])
+    value = scalar.body.add(loops.Fourier(node.dtype, operands, op))
+    store = _store(scalar, allocate(order), _point([*batch, column]), value)
+    axes = [*(batch[d] for d in order if d < len(batch)), column, point]
+    return _matrix_launch(scalar, node, Kind.FOURIER, axes, store, op.length.bit_length())
+
+
+def factor(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
+    op, (x, *triangle) = node.op, node.args
+    assert isinstance(op, g.Factor)
+    batch = _axes(node.shape[:-2], Role.PARALLEL)
+    row, column = Axis("m0", node.shape[-2], Role.ROW), Axis("c0", node.shape[-1], Role.COLUMN)
+    point = Axis("r0", row.extent if triangle else 1, Role.REDUCE)
+    index = _point([*batch, row, column])
+    operands = [scalar.padded(x, index, sym.lt(column.var, x.shape[-1]), g.Full(0))]
+    operands += [scalar.read(a, _point([*batch, row, point])) for a in triangle]
+    value = scalar.body.add(loops.Factored(node.dtype, tuple(operands), op))
+    store = _store(scalar, allocate(range(len(node.shape))), index, value)
+    depth = sym.ceildiv(row.extent if triangle else column.extent, 2)
+    return _matrix_launch(scalar, node, Kind.FACTOR, [*batch, row, column, point], store, depth)
 
 
 def _matrix_launch(
@@ -177,6 +239,18 @@ def matmul(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     store = _store(scalar, allocate(range(len(node.shape))), _point([*batch, *rows, column]), value)
     axes = [*batch, *(rows or _axes((1,), Role.ROW, "m")), column, depth]
     return _matrix_launch(scalar, node, Kind.CONTRACTION, axes, store, depth.extent)
+
+
+def grouped_matmul(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
+    op, (a, b, ends) = node.op, node.args
+    assert isinstance(op, g.GroupedMatmul)
+    row, column = Axis("m0", node.shape[0], Role.ROW), Axis("c0", node.shape[1], Role.COLUMN)
+    depth, groups = Axis("r0", a.shape[1], Role.REDUCE), Axis("d0", b.shape[0], Role.DEPTH)
+    group = scalar.body.add(loops.RowGroup(DType.I64, (scalar.read(ends, (groups.var,)),)))
+    operands = scalar.read(a, _point([row, depth])), scalar.read(b, (loops.value_of(group), depth.var, column.var))
+    value = scalar.body.add(loops.Dot(node.dtype, operands, op.panel))
+    store = _store(scalar, allocate((0, 1)), _point([row, column]), value)
+    return _matrix_launch(scalar, node, Kind.CONTRACTION, [row, column, depth, groups], store, depth.extent)
 
 
 def conv(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
@@ -208,3 +282,17 @@ def attention(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     store = _store(scalar, allocate(range(len(node.shape))), _point([*batch, row, column]), value)
     per_element = key.extent * sym.ceildiv(depth.extent + column.extent, column.extent)
     return _matrix_launch(scalar, node, Kind.ATTENTION, [*batch, row, column, key, depth], store, per_element)
+
+
+_BUILDERS = MappingProxyType(
+    dict.fromkeys((g.Reduce, g.Scan, g.ArgSort), along_rows)
+    | dict.fromkeys((SortKeys, MergeRuns), key_sort)
+    | dict.fromkeys((g.Cholesky, g.Lu, g.SolveTriangular), factor)
+    | {g.ReduceSegments: segments, g.Fourier: fourier, g.Attention: attention}
+    | {g.Matmul: matmul, g.GroupedMatmul: grouped_matmul, g.Conv: conv}
+)
+
+
+def builder_for(op: g.Op) -> Callable[[ScalarBody, Node, Allocate], Launch] | None:
+    """The function that builds the kernel of an operator with an aggregate, or None for any other operator."""
+    return _BUILDERS.get(type(op))

@@ -110,7 +110,8 @@ def choose_roots(graph: Graph) -> Roots:
             elif any(repeated for _, repeated in ways):
                 roots.reasons[node] = "its reader would compute each element several times"
         if node in roots.reasons:
-            ways = {(node, False)}
+            # The two parts of a transform share a kernel, and so one reading of the signal.
+            ways = {((node.args, node.shape) if isinstance(node.op, g.Fourier) else node, False)}
         for position, arg in enumerate(node.args):
             pointwise = isinstance(node.op, g.Pointwise)
             if isinstance(node.op, g.Attention):
@@ -119,7 +120,7 @@ def choose_roots(graph: Graph) -> Roots:
             spread = isinstance(node.op, g.Pointwise | g.View) and _numel(node) > _numel(arg)
             if spread and is_plain_view(node) and _only_pads_or_shares_heads(node, ways):
                 spread = False
-            same_place = pointwise and not spread
+            same_place = (pointwise and not spread) or isinstance(node.op, g.Fourier)
             readings[arg].update((w if same_place else (w, node, position), r or spread) for w, r in list(ways)[:2])
 
     depths: dict[Node, int] = {}

@@ -11,8 +11,8 @@ from toolchain.compiler.ir.graph import Graph, Node, TensorType
 from toolchain.compiler.ir.plan import Buffer, Space, Step
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.lowering import kernels
-from toolchain.compiler.lowering.expand import ChannelsLast
 from toolchain.compiler.lowering.kernels import Destination
+from toolchain.compiler.lowering.ops import Relayout
 from toolchain.compiler.lowering.roots import MASKED_PARTS, choose_roots
 from toolchain.compiler.lowering.scalar_body import ScalarBody
 from toolchain.compiler.passes.weights import is_plain_view
@@ -154,7 +154,7 @@ class _Region:
         made: list[Buffer] = []
 
         def allocate(order: Sequence[int]) -> Buffer:
-            wanted = (0, *range(2, len(node.shape)), 1) if isinstance(op, ChannelsLast) else self.roots.orders.get(node)
+            wanted = op.order if isinstance(op, Relayout) else self.roots.orders.get(node)
             if isinstance(op, g.Scatter | g.Matmul):
                 wanted = None
             made.append(self.reserved.get(node) or self.lowered.temporary(node.type, wanted or order, node.origins[0]))
@@ -167,13 +167,13 @@ class _Region:
             for part in node.args:
                 self.copy(part, Destination(buffer, buffer.strides, start * buffer.strides[op.dim]), node)
                 start += part.shape[op.dim]
+        elif isinstance(op, g.Scatter) and op.one_to_one:
+            self.skipped.add(node.args[0])
+            self.steps.append(kernels.scatter(self.scalar_body(), node, allocate(range(len(node.shape)))))
         elif isinstance(op, g.Scatter):
             self.steps.append(kernels.copy(self.scalar_body(), node.args[0], allocate, node))
             self.steps.append(kernels.scatter(self.scalar_body(), node, made[0]))
-        elif isinstance(op, g.Reduce | g.Scan | g.ArgSort):
-            self.steps.append(kernels.along_rows(self.scalar_body(), node, allocate))
-        elif isinstance(op, g.Matmul | g.Conv | g.Attention):
-            build = {g.Matmul: kernels.matmul, g.Conv: kernels.conv, g.Attention: kernels.attention}[type(op)]
+        elif build := kernels.builder_for(op):
             self.steps.append(build(self.scalar_body(), node, allocate))
         else:
             self.steps.append(kernels.copy(self.scalar_body(), node, allocate, node))
@@ -189,14 +189,17 @@ class _Region:
     def lower_multi_result(self, node: Node, op: g.MultiResult) -> list[Buffer]:
         temporary = self.lowered.temporary
         operands = [self.buffer_of[arg] for arg in node.args]
-        if isinstance(op, g.While):
+        if isinstance(op, g.While | g.Repeat):
             carried = [self.contiguous(arg, node, fresh=True) for arg in node.args[: len(op.results)]]
             inputs = carried + operands[len(carried) :]
-            predicate = temporary(op.test.outputs[0].node.type)
             # A trip updates the carried values as a call updates the state.
             body = replace(op.body, outputs=(), updates=tuple(zip(op.body.inputs, op.body.results())))
-            test = self.nested(node, op.test, inputs, [predicate])
-            self.steps.append(plan.Loop(predicate, test, self.nested(node, body, inputs, [])))
+            if isinstance(op, g.Repeat):
+                self.steps.append(plan.Repeat(op.step, op.trips, self.nested(node, body, inputs, [])))
+            else:
+                predicate = temporary(op.test.outputs[0].node.type)
+                test = self.nested(node, op.test, inputs, [predicate])
+                self.steps.append(plan.Loop(predicate, test, self.nested(node, body, inputs, [])))
             return carried
         results = [temporary(kind) for kind in op.results]
         if isinstance(op, g.Cond):

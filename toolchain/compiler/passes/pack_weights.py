@@ -41,8 +41,9 @@ def _pack(b: Builder, weight: Node, op: g.Matmul | g.Conv, panel: int) -> Node:
     value, point = weight_value(weight), shapes.axes(weight.shape)
     group: sym.Sym
     if isinstance(op, g.Matmul):
-        columns = value.t()[None]
-        group, column, depth = 0, point[1], point[0]
+        columns = value.mT.reshape(-1, value.shape[-1], value.shape[-2])
+        group = shapes.flatten(point[:-2], shapes.dense_strides(weight.shape[:-2]))
+        depth, column = point[-2:]
     else:
         width = value.shape[0] // op.groups
         columns = value.movedim(1, -1).reshape(op.groups, width, -1)
@@ -52,6 +53,18 @@ def _pack(b: Builder, weight: Node, op: g.Matmul | g.Conv, panel: int) -> Node:
         return b.view(b.constant(columns.contiguous(), weight_name(weight)), weight.shape, (group, column, depth))
     packed = b.constant(_panels(columns, panel), weight_name(weight))
     return b.view(packed, weight.shape, (group, column // panel, depth, column % panel))
+
+
+def _repeats_elements(weight: Node) -> bool:
+    """Whether a batch of matrices is a broadcast of fewer, which packing would store many times."""
+    source = weight
+    while source.args:
+        source = source.args[0]
+    return len(weight.shape) > 2 and (not isinstance(source.op, g.Constant) or _numel(weight) > _numel(source))
+
+
+def _numel(node: Node) -> int:
+    return shapes.estimate(sym.product(node.shape))
 
 
 def tied_tables(graph: Graph) -> dict[Node, Node]:
@@ -89,7 +102,7 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
             return b.add(op, (b.view(packed.args[0], shape, index), *args[1:]), node.dtype, node.shape)
         if not (isinstance(op, g.Matmul | g.Conv) and node.dtype.is_float and is_weight(args[1])):
             return None
-        if isinstance(op, g.Matmul) and len(args[1].shape) != 2:
+        if isinstance(op, g.Matmul) and _repeats_elements(args[1]):
             return None
         if isinstance(op, g.Conv) and is_depthwise(node):
             weight, rank = args[1], len(args[1].shape)
@@ -99,6 +112,6 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
         else:
             op, packed = packed_for(b, node)
         b.origins = node.origins
-        return b.add(op, (args[0], packed), node.dtype, node.shape)
+        return b.add(op, (args[0], packed, *args[2:]), node.dtype, node.shape)
 
     return prune(rewrite(graph, rule))

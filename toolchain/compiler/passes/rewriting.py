@@ -41,7 +41,9 @@ def rewrite(graph: Graph, rule: Rule, origins: Mapping[Node, tuple[str, ...]] | 
 
 
 def with_subgraphs(node: Node, transform: Callable[[Graph], Graph]) -> g.Op:
-    """The operator of a branch or loop, with both its regions transformed."""
+    """The operator of a branch or loop, with its regions transformed."""
+    if isinstance(node.op, g.Repeat):
+        return replace(node.op, body=transform(node.op.body))
     first, second = map(transform, node.subgraphs)
     if isinstance(node.op, g.Cond):
         return replace(node.op, then=first, otherwise=second)

@@ -45,6 +45,8 @@ def _without_elements(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | 
     if isinstance(op, g.Reduce) and 0 in args[0].shape:
         value = 0 if op.kind in scalars.ARG_REDUCTIONS else scalars.identity(op.kind, node.dtype)
         return b.full(value, node.dtype, node.shape)
+    if isinstance(op, g.ReduceSegments) and 0 in args[0].shape:
+        return b.full(scalars.identity(op.kind, node.dtype), node.dtype, node.shape)
     if isinstance(op, g.Matmul | g.Conv | g.Attention) and 0 in args[1].shape:
         return b.full(0, node.dtype, node.shape)
     return None

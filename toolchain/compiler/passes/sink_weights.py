@@ -25,7 +25,7 @@ def _with_weights(region: Graph, weights: Mapping[int, Node]) -> Graph:
 
 def sink_weights(graph: Graph) -> Graph:
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
-        if not isinstance(node.op, g.Cond | g.While):
+        if not isinstance(node.op, g.Cond | g.While | g.Repeat):
             return None
         first_input, first_fixed = (1, 1) if isinstance(node.op, g.Cond) else (0, len(node.op.results))
         weights = {k - first_input: arg for k, arg in enumerate(args) if k >= first_fixed and is_weight(arg)}

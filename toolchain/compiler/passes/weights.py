@@ -14,6 +14,8 @@ def is_static(node: Node) -> bool:
     op = node.op
     if not all(isinstance(extent, int) for extent in node.shape):
         return False
+    if isinstance(op, g.Fourier):
+        return isinstance(op.length, int)
     if not isinstance(op, g.View | g.Scatter | g.Iota):
         return True
     formulas = (op.value,) if isinstance(op, g.Iota) else (*op.index, op.mask)

@@ -10,7 +10,7 @@ from toolchain.compiler.ir.plan import Buffer, Step
 
 def checks_first(steps: Sequence[Step]) -> tuple[Step, ...]:
     """Moves the checks that need only input shapes ahead of all work: they then fail early, and split no kernel."""
-    late = {s.symbol for s in plan.walk(steps) if isinstance(s, plan.ReadSize | plan.SetSize)}
+    late = {s.symbol for s in plan.walk(steps) if isinstance(s, plan.SetsSymbol)}
     unknown = sym.names(*late)
 
     def is_early(step: Step) -> bool:
@@ -94,7 +94,8 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, Lifetime]:
                 continue
             use(buffers, None)
             inside = (b for inner in plan.regions(step) for s in plan.walk(inner) for b, _ in plan.accesses(s))
-            needed_again = [b for b in inside if b in result] + buffers if isinstance(step, plan.Loop) else []
+            repeats = isinstance(step, plan.Loop | plan.Repeat)
+            needed_again = [b for b in inside if b in result] + buffers if repeats else []
             for inner in plan.regions(step):
                 visit(inner)
                 use(needed_again, None)

@@ -21,7 +21,7 @@ from toolchain.trace.record.origins import PreGradNode
 def _late_sizes(steps: Sequence[Step]) -> dict[Expr, list[Sym]]:
     late: dict[Expr, list[Sym]] = {}
     for step in plan.walk(steps):
-        if isinstance(step, plan.ReadSize | plan.SetSize):
+        if isinstance(step, plan.SetsSymbol):
             choices = late.pop(step.symbol, [])  # listed last, after every size that its choices read
             late[step.symbol] = [*choices, step.value] if isinstance(step, plan.SetSize) else choices
     return late

@@ -53,7 +53,7 @@ def _spans(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
         nonlocal now
         for step in region:
             now = step.handle if isinstance(step, plan.Site) else now
-            looped = plan.walk([step]) if isinstance(step, plan.Loop) else ()
+            looped = plan.walk([step]) if isinstance(step, plan.Loop | plan.Repeat) else ()
             taken_in = [buffer for inner in looped for buffer, _ in plan.accesses(inner) if buffer in spans]
             use([buffer for buffer, _ in plan.accesses(step)])
             for nested in plan.regions(step):

@@ -28,6 +28,7 @@ class CppBackend:
             self.machine.panel,
             min_rows=16,
             split_length=32768,
+            fourier_radices=(2, 3, 5, 7, 11, 13),
             machine=self.machine.foreign,
             int8_weights=options.quantize == "int8",
         )

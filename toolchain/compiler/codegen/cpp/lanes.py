@@ -135,9 +135,16 @@ class Emitter:
     def _is_uniform(self, e: Sym) -> bool:
         return "l" not in sym.names(e) and not any(map(self._by_lane, loops.lookups(e)))
 
+    def _line(self, e: Sym) -> tuple[int, str] | None:
+        """The step from lane to lane and the value in lane 0, if the step is a small constant."""
+        match sym.linear(e, "l"):
+            case (int(step), start) if abs(step) < 1 << 20 and self._is_uniform(start):
+                return step, self.text(start)
+        return None
+
     def _contiguous_from(self, offset: Sym) -> str | None:
-        parts = sym.linear(offset, "l")
-        return self.text(parts[1]) if parts and parts[0] == 1 and self._is_uniform(parts[1]) else None
+        line = self._line(offset)
+        return line[1] if line and line[0] == 1 else None
 
     def each_lane(self, unrolled: bool = True) -> str:
         count = self.lanes.count if self.lanes else "1"
@@ -151,9 +158,19 @@ class Emitter:
         element = f"-int32_t({self.condition(formula)})" if dtype is DType.BOOL else self.text(formula)
         if self._is_uniform(formula):
             return f"splat<{vector_type(dtype)}>({element})"
+        if dtype is DType.BOOL and (mask := self._vector_mask(formula)):
+            return mask
+        if dtype is DType.I64 and (line := self._line(formula)):
+            return f"convert<vi64>(lane_numbers()) * {line[0]} + int64_t({line[1]})"
         self.out.line(f"{vector_type(dtype)} {temporary} = {{}};")
         self.out.line(f"TC_EACH_LANE {temporary}[l] = {element};")
         return temporary
+
+    def _vector_mask(self, mask: Sym) -> str | None:
+        """The mask as vector comparisons, if each of its factors is linear in the lane."""
+        lines = [self._line(e) for e in _conjuncts(mask)]
+        tests = [f"lanes_not_negative<{line[0]}>({line[1]})" for line in lines if line]
+        return " & ".join(tests) if 0 < len(tests) == len(lines) else None
 
     def _holds_in_every_lane(self, mask: Sym) -> str | None:
         """A test of the first and last lane that settles all, if each factor of the mask is monotonic."""
@@ -168,10 +185,15 @@ class Emitter:
         vector, pointer = f"vec<{memory_type(load.dtype)}>", f"p{load.param}"
         start = self._contiguous_from(offset)
         whole = None if start is None else f"load({pointer} + ({start}){self._count_argument()})"
+        line, all_lanes = self._line(offset), not self._count_argument()
+        if line and line[0] in (-1, 2) and all_lanes and load.dtype.size == 4:
+            whole = f"load_every<{line[0]}>({pointer} + ({line[1]}))"
         if self._is_uniform(offset):
             whole = f"splat<{vector}>({pointer}[{self.text(offset)}])"
         if whole and self._is_uniform(mask):
             return whole if mask == 1 else f"({self.condition(mask)} ? {whole} : {vector}{{}})"
+        if start is not None and load.dtype.size == 4 and self.width > 4 and (wanted := self._vector_mask(mask)):
+            return f"load_where({pointer} + ({start}), {wanted}{'' if all_lanes else ' & first_lanes(n)'})"
         self.out.line(f"{vector} {temporary} = {{}};")
         loop = self.each_lane()
         if whole and (everywhere := self._holds_in_every_lane(mask)):

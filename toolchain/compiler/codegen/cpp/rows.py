@@ -39,6 +39,8 @@ class _Rows:
             self._sort()
         elif kernel.kind is Kind.SCAN:
             self._scan()
+        elif kernel.kind is Kind.SEGMENTS:
+            self._segment()
         else:
             self._reduce()
         for effect in kernel.effects:
@@ -120,8 +122,11 @@ class _Rows:
     def _accumulator(self, reduction: loops.Reduction | loops.Running) -> DType:
         dtype = self.kernel.body[reduction.args[0]].dtype
         terms = sym.bounds(sym.product(axis.extent for axis in self.inner))[1] / (self.emit.width if self.across else 1)
-        long = isinstance(reduction, loops.Running) or terms > LONG_SUM
-        return DType.F64 if dtype is DType.F32 and reduction.kind == "sum" and long else dtype
+        if isinstance(reduction, loops.Running):  # as in eager
+            widens = reduction.kind in ("sum", "prod")
+        else:  # eager sums a segment in its own type
+            widens = reduction.kind == "sum" and terms > LONG_SUM and not isinstance(reduction, loops.SegmentReduction)
+        return DType.F64 if dtype is DType.F32 and widens else dtype
 
     def _start(self, k: int, reduction: loops.Reduction) -> None:
         dtype = self._accumulator(reduction)
@@ -177,6 +182,16 @@ class _Rows:
             self._finish_inner_effects()
 
         self._over_row(running.args, body)
+
+    def _segment(self) -> None:
+        emit, (axis,) = self.emit, self.inner
+        k, reduction = next((k, v) for k, v in enumerate(self.kernel.body) if isinstance(v, loops.SegmentReduction))
+        emit.hoist(reduction.args, self.inner)
+        self._start(k, reduction)
+        term, start, stop = reduction.args
+        with emit.scope(f"for (int64_t {axis.name} = v{start}[0]; {axis.name} < v{stop}[0]; ++{axis.name})"):
+            self._update(k, reduction, emit.value(term))
+        self._finish(k, reduction)
 
     def _sort(self) -> None:
         emit, out, (axis,) = self.emit, self.out, self.inner

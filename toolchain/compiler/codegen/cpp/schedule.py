@@ -31,7 +31,8 @@ def _cost_along(kernel: Kernel, axis: Axis, width: int) -> float:
         if isinstance(item, loops.Load | loops.Store):
             looked_up = frozenset[str]().union(*(kernel.varies[k] for k in loops.lookups(*item.formulas)))
             parts = sym.linear(sym.substitute(item.offset, lanes), "l")
-            if axis.name in looked_up or parts is None or parts[0] not in (0, 1):
+            steps = (-1, 0, 1, 2) if isinstance(item, loops.Load) and item.dtype.size == 4 else (0, 1)
+            if axis.name in looked_up or parts is None or parts[0] not in steps:
                 rare = reduced and reduced.isdisjoint(sym.names(item.offset) | looked_up)
                 cost += (0.25 if rare else 1.5 if isinstance(item, loops.Load) else 2.0) * width
     if axis.role is Role.REDUCE and kernel.kind is not Kind.REDUCTION:
@@ -42,6 +43,10 @@ def _cost_along(kernel: Kernel, axis: Axis, width: int) -> float:
 def schedule(kernel: Kernel, width: int) -> LoopSchedule:
     inner = kernel.with_role(Role.REDUCE)
     choices = [*inner[-1:], *(() if kernel.kind is Kind.SORT else reversed(kernel.with_role(Role.PARALLEL)))]
+    for value in kernel.body:
+        if isinstance(value, loops.SegmentReduction):  # all lanes must be in one segment
+            ends = kernel.varies[value.args[1]] | kernel.varies[value.args[2]]
+            choices = [axis for axis in kernel.with_role(Role.PARALLEL) if axis.name not in ends]
     vector = min(choices, key=lambda axis: _cost_along(kernel, axis, width), default=None)
     cost = sum(map(value_cost, kernel.body)) + 2 * len(kernel.effects) + (SORT_COST if kernel.kind is Kind.SORT else 0)
     per_element = cost * max(shapes.estimate(sym.product(axis.extent for axis in inner)), 1)

@@ -1,8 +1,10 @@
 """A kernel's C++, and the parts of the library that it calls."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 
 from toolchain.compiler.codegen.build.native import Job
 from toolchain.compiler.codegen.cpp.machines import Machine
@@ -11,11 +13,22 @@ from toolchain.compiler.codegen.cpp.schedule import schedule
 from toolchain.compiler.codegen.cpp.syntax import CppWriter, memory_type
 from toolchain.compiler.codegen.cpp.tiles import NARROW_TYPES, emit_tiles, is_convolution_3x3
 from toolchain.compiler.ir import loops
+from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Kernel, Kind
+from toolchain.compiler.ir.scalars import SCALAR_OPS
 
 LIBRARY = Path(__file__).parent / "library"
 
 _FLAGS = ("-O2", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-fno-tree-vectorize", "-w", "-Wno-psabi")
+# The library's files that run each kind of kernel that works on blocks.
+_DRIVERS: Mapping[Kind, tuple[str, ...]] = MappingProxyType(
+    {
+        Kind.CONTRACTION: ("panel", "product"),
+        Kind.ATTENTION: ("panel", "attention"),
+        Kind.FOURIER: ("panel", "fourier"),
+        Kind.FACTOR: ("factor",),
+    }
+)
 _PARAMETERS = "(tc_cpu* cpu, void* const* buffers, const int64_t* sizes)"
 
 
@@ -54,15 +67,23 @@ class CppSource:
         return f"{self.preamble}{code}constexpr Inlined<{space}::entry> {name};"
 
 
+def _is_elementary(value: loops.Value) -> bool:
+    """Whether the value needs a function of library/elementary.h, which most kernels need not parse."""
+    if not (isinstance(value, loops.Apply) and value.dtype.is_float and SCALAR_OPS[value.name].cost >= 8):
+        return False
+    return value.dtype is DType.F64 or value.name not in ("exp", "log", "erf", "tanh", "sigmoid", "sqrt", "rsqrt")
+
+
 def kernel_source(kernel: Kernel, machine: Machine, fast_math: bool = False, blocking: str = "{}") -> CppSource:
     """`blocking` is C++ for the `Blocking` of library/matrix.h."""
     out = CppWriter()
-    if kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION):
+    if kernel.kind in _DRIVERS:
         headers, entry = ["matrix.h"], emit_tiles(kernel, machine.lanes, blocking, out)
     else:
         headers = ["vector_math.h", "sort.h"] if kernel.kind is Kind.SORT else ["vector_math.h"]
         entry = emit_rows(kernel, schedule(kernel, machine.lanes), machine.lanes, out)
         out.line("")
+    headers += ["elementary.h"] if any(map(_is_elementary, kernel.body)) else []
     functions = out.text()
     with out.block(""):
         entry()
@@ -72,9 +93,10 @@ def kernel_source(kernel: Kernel, machine: Machine, fast_math: bool = False, blo
 
 
 def library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:
-    parts = {Kind.CONTRACTION: ["panel", "product"], Kind.ATTENTION: ["panel", "attention"], Kind.SORT: ["sort"]}
-    files = parts.get(kernel.kind, []) + (["winograd"] if is_convolution_3x3(kernel) else [])
-    real = next((memory_type(value.dtype) for value in kernel.body if isinstance(value, loops.Aggregate)), "")
+    files = ("sort",) if kernel.kind is Kind.SORT else _DRIVERS.get(kernel.kind, ())
+    files += ("winograd",) if is_convolution_3x3(kernel) else ()
+    aggregates = [value for value in kernel.body if isinstance(value, loops.Aggregate)]
+    real = memory_type(aggregates[-1].dtype) if aggregates else ""
     packed = [kernel.body[dot.args[1]].dtype for dot in kernel.body if isinstance(dot, loops.Dot) and dot.panel]
     wanted = [(file, f"-DTC_REAL={real}") for file in files]
     wanted += [("narrow", f"-DTC_STORED={NARROW_TYPES[dtype]}") for dtype in packed if dtype in NARROW_TYPES]

@@ -109,6 +109,8 @@ def operation(name: str, args: Sequence[str], operand: DType, result: DType) -> 
         return f"{'-' if name == 'neg' else '~'}{args[0]}"
     if name in _INFIX:
         return f" {_INFIX[name]} ".join(args)
+    if name in _COMPARISONS and operand.size == 8:
+        return f"as_bool(TC_COMPARE_WIDE({args[0]}, {_COMPARISONS[name]}, {args[1]}))"
     if name in _COMPARISONS:
         return f"as_bool({ordered(args[0], operand)} {_COMPARISONS[name]} {ordered(args[1], operand)})"
     return f"{function_name(name, operand)}({', '.join(args)})"

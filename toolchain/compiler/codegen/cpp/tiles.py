@@ -1,15 +1,15 @@
-"""Emits matrix products, convolutions and attention: the block functions that the drivers of library/matrix.h call."""
+"""Emits the kernels that a driver of library/matrix.h runs: products, attention, transforms and factorisations."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from types import MappingProxyType
 
 from toolchain.compiler.codegen.cpp import syntax
-from toolchain.compiler.codegen.cpp.lanes import Emitter
-from toolchain.compiler.codegen.cpp.syntax import CppWriter, memory_type
+from toolchain.compiler.codegen.cpp.blocks import BlockFunctions
+from toolchain.compiler.codegen.cpp.syntax import CppWriter
+from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import loops, shapes, sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Axis, Kernel, Role
+from toolchain.compiler.ir.loops import Axis, Kernel, Role, steps_by_one
 from toolchain.compiler.ir.sym import Sym
 
 WINOGRAD_CHANNELS = 64
@@ -18,6 +18,10 @@ NARROW_TYPES = MappingProxyType({DType.BF16: "bfloat16", DType.F16: "float16", D
 
 def _position(axes: Sequence[Axis]) -> Sym:
     return shapes.flatten([axis.var for axis in axes], shapes.dense_strides([axis.extent for axis in axes]))
+
+
+def _initializer(fields: Sequence[object]) -> str:
+    return f"{{{', '.join(str(field).lower() if isinstance(field, bool) else str(field) for field in fields)}}}"
 
 
 def is_convolution_3x3(kernel: Kernel) -> bool:
@@ -34,77 +38,12 @@ def is_convolution_3x3(kernel: Kernel) -> bool:
     return all(sym.substitute(formula, slid) == formula for formula in image.formulas)
 
 
-class _Tiles:
-    def __init__(self, kernel: Kernel, width: int, out: CppWriter) -> None:
-        self.kernel, self.out = kernel, out
-        self.emit = Emitter(kernel, width, out)
-        self.cores = {k: value for k, value in enumerate(kernel.body) if isinstance(value, loops.Aggregate)}
-        self.dtype: DType = next(iter(self.cores.values())).dtype
-        self.real = memory_type(self.dtype)
-        self.batch, self.rows = kernel.with_role(Role.PARALLEL), kernel.with_role(Role.ROW)
-        (self.column,) = kernel.with_role(Role.COLUMN)
-        *self.taps, self.depth = kernel.with_role(Role.REDUCE)
-
-    def count(self, *axes: Axis) -> str:
-        return self.emit.text(sym.product(axis.extent for axis in axes))
-
-    @contextmanager
-    def block_scope(self, name: str) -> Iterator[None]:
-        with self.emit.scope(f"static void {name}(const Args& args, const Block<{self.real}>& block)"):
-            self.emit.unpack("args.")
-            self.out.line("const int64_t start = block.column, stop = start + block.columns;")
-            self.emit.decode("block.batch", self.batch)
-            self.emit.decode("block.tap", self.taps)
-            yield
-        self.out.line("")
-
-    def block_function(
-        self,
-        name: str,
-        rows: Sequence[Axis],
-        column: Axis,
-        roots: Sequence[int],
-        body: Callable[[], None],
-        ragged: bool = False,
-    ) -> str:
-        emit, out = self.emit, self.out
-        with self.block_scope(name):
-            early = self.kernel.before_aggregates(roots)
-            emit.hoist(early, [*rows, column])
-            with emit.scope("for (int64_t i = 0, rows = block.rows; i < rows; ++i)"):
-                emit.decode("block.row + i", rows)
-                out.line(f"{self.real}* __restrict line = block.data + i * block.stride - start;")
-                if len(self.cores) > 1:
-                    out.line(f"{self.real}* __restrict second = block.second + i * block.stride - start;")
-                emit.hoist(early, [column])
-                emit.vector_loop(column, body, ranged=True, ragged=ragged)
-        return name
-
-    def fill(self, name: str, k: int, rows: Sequence[Axis], column: Axis, ragged: bool = False) -> str:
-        """A function that writes value `k` into a block. A ragged block may end anywhere along a row."""
-
-        def body() -> None:
-            x = syntax.cast(self.emit.value(k), self.kernel.body[k].dtype, self.dtype)
-            self.out.line(f"store(line + q * W, {x});")
-
-        return self.block_function(name, rows, column, [k], body, ragged)
-
-    def finish(self) -> str:
-        def body() -> None:
-            for k, line in zip(self.cores, ("line", "second")):
-                self.emit.define(k, f"load({line} + q * W)")
-            for effect in self.kernel.effects:
-                self.emit.effect(effect)
-
-        roots = [k for effect in self.kernel.effects for k in loops.reads(effect)]
-        return self.block_function("finish", self.rows, self.column, roots, body)
-
+class _Tiles(BlockFunctions):
     def address(self, name: str, load: loops.Load, element: str) -> str:
         """A function that gives the address of the operand's first element in a batch."""
         emit = self.emit
         with emit.scope(f"static const {element}* {name}(const Args& args, int64_t batch)"):
-            emit.unpack("args.")
-            emit.decode("batch", self.batch)
+            self.enter_batch("batch")
             origin = {axis.name: 0 for axis in self.kernel.axes if axis.role is not Role.PARALLEL}
             self.out.line(f"return p{load.param} + ({emit.text(sym.substitute(load.offset, origin))});")
         self.out.line("")
@@ -135,7 +74,7 @@ class _Tiles:
         loads = [v for j in self.kernel.needed_for([k]) if isinstance(v := self.kernel.body[j], loops.Load)]
         transposed = any((parts := sym.linear(load.offset, self.depth.name)) and parts[0] == 1 for load in loads)
         outer, inner = (self.column, self.depth) if transposed else (self.depth, self.column)
-        fill = self.fill(f"fill_right{number}", k, [outer], inner)
+        fill = self.fill(f"fill_right{number}", [k], [outer], inner)
         return f"{{nullptr, 0, nullptr, {fill}, {str(transposed).lower()}}}"
 
     def product(self, blocking: str) -> str:
@@ -145,14 +84,64 @@ class _Tiles:
         if load and stride is not None:
             left = f"{self.address('left', load, self.real)}, {self.emit.text(stride)}, nullptr"
         else:
-            left = f"nullptr, 0, {self.fill('fill_left', dots[0].args[0], self.rows, self.depth)}"
+            left = f"nullptr, 0, {self.fill('fill_left', dots[0].args[:1], self.rows, self.depth)}"
         right = ", ".join(self.weights(number, dot) for number, dot in enumerate(dots))
-        sizes = [self.count(*axes) for axes in (self.batch, self.rows, [self.column], self.taps, [self.depth])]
-        product = f"{{{', '.join(sizes)}, {left}, {len(dots)}, {{{right}}}, {self.finish()}, {blocking}}}"
+        batch = self.kernel.with_role(Role.DEPTH) or self.batch
+        sizes = [self.count(*axes) for axes in (batch, self.rows, [self.column], self.taps, [self.depth])]
+        finish = self.finish(self.rows, self.column)
+        product = _initializer([*sizes, left, len(dots), f"{{{right}}}", finish, blocking])
         if is_convolution_3x3(self.kernel):
             height, width = map(self.count, self.rows[-2:])
             return f"convolve_3x3(args, {product}, {height}, {width}, PRECISE_MATH);"
+        if self.groups:
+            return f"multiply_groups<{self.real}>(args, {product}, {self.read_ends()});"
         return f"multiply<{self.real}>(args, {product});"
+
+    def read_ends(self) -> str:
+        """A function that writes the row at which each group ends."""
+        emit, (group,), (axis,) = self.emit, self.groups.values(), self.kernel.with_role(Role.DEPTH)
+        with emit.scope("static void read_ends(const Args& args, int64_t* ends)"):
+            emit.unpack("args.")
+            with emit.scope(f"for (int64_t {axis.name} = 0; {axis.name} < {self.count(axis)}; ++{axis.name})"):
+                self.out.line(f"ends[{axis.name}] = {emit.value(group.args[0])}[0];")
+        self.out.line("")
+        return "read_ends"
+
+    def fourier(self, core: loops.Fourier) -> str:
+        """Lanes run along one parallel axis. An access that is contiguous along the signal instead is transposed."""
+        loads = [v for k in self.kernel.needed_for(core.args) if isinstance(v := self.kernel.body[k], loops.Load)]
+        stores = [effect for effect in self.kernel.effects if isinstance(effect, loops.Store)]
+
+        def is_contiguous(accesses: Sequence[loops.Load | loops.Store], axis: Axis) -> bool:
+            widest = max(accesses, key=lambda access: len(sym.names(access.offset)), default=None)
+            return widest is not None and steps_by_one(widest.offset, axis)
+
+        def merit(axis: Axis) -> tuple[int, int]:
+            lanes = min(shapes.estimate(axis.extent), self.emit.width)
+            return lanes, is_contiguous(loads, axis) + is_contiguous(stores, axis)
+
+        signal = max(reversed(self.batch), key=merit, default=Axis("signal", 1, Role.PARALLEL))
+        self.batch = tuple(axis for axis in self.batch if axis is not signal)
+        fill_transposed, finish_transposed = (not is_contiguous(accesses, signal) for accesses in (loads, stores))
+        row, column = (signal, self.depth) if fill_transposed else (self.depth, signal)
+        fill = self.fill("fill_signal", core.args, [row], column)
+        row, column = (signal, self.column) if finish_transposed else (self.column, signal)
+        parts = {k: part.op.imaginary for k, part in self.cores.items() if isinstance(part, loops.Fourier)}
+        fields = [self.count(*self.batch), self.count(signal), core.op.length, self.count(self.column)]
+        fields += [core.op.inverse, len(core.args) == 1, core.op.hermitian]
+        fields += [fill, fill_transposed, self.finish([row], column, parts), finish_transposed]
+        return f"transform<{self.real}>(args, {_initializer(fields)});"
+
+    def factorization(self, core: loops.Factored) -> str:
+        op, triangle = core.op, "nullptr"
+        method = "kLu" if isinstance(op, g.Lu) else "kCholesky"
+        if isinstance(op, g.SolveTriangular):
+            method = "kSolveUpper" if op.upper else "kSolveLower"
+            triangle = self.fill("fill_triangle", core.args[1:], self.rows, self.depth)
+        fields: list[object] = [self.count(*axes) for axes in (self.batch, self.rows, [self.column])]
+        fields += [f"Method::{method}", isinstance(op, g.SolveTriangular) and op.unit]
+        fields += [self.fill("fill_matrix", core.args[:1], self.rows, self.column), triangle]
+        return f"factorize<{self.real}>(args, {_initializer([*fields, self.finish(self.rows, self.column)])});"
 
     def attention(self, core: loops.Attend) -> str:
         key, (depth,) = self.depth, self.kernel.with_role(Role.DEPTH)
@@ -162,11 +151,11 @@ class _Tiles:
             syntax.literal(self.dtype.convert(core.scale), self.dtype),
             str(core.causal).lower(),
             str(not bias or self.kernel.varies[bias[0]].isdisjoint(axis.name for axis in self.rows)).lower(),
-            self.fill("fill_queries", q, self.rows, depth),
-            self.fill("fill_keys", k, [key], depth),
-            self.fill("fill_values", v, [key], self.column),
-            self.fill("fill_bias", bias[0], self.rows, key, ragged=True) if bias else "nullptr",
-            self.finish(),
+            self.fill("fill_queries", [q], self.rows, depth),
+            self.fill("fill_keys", [k], [key], depth),
+            self.fill("fill_values", [v], [key], self.column),
+            self.fill("fill_bias", bias, self.rows, key, ragged=True) if bias else "nullptr",
+            self.finish(self.rows, self.column),
         ]
         return f"attend<{self.real}>(args, {{{', '.join(fields)}}});"
 
@@ -178,7 +167,15 @@ def emit_tiles(kernel: Kernel, width: int, blocking: str, out: CppWriter) -> Cal
     """
     tiles = _Tiles(kernel, width, out)
     core = next(iter(tiles.cores.values()))
-    call = tiles.attention(core) if isinstance(core, loops.Attend) else tiles.product(blocking)
+    match core:
+        case loops.Attend():
+            call = tiles.attention(core)
+        case loops.Fourier():
+            call = tiles.fourier(core)
+        case loops.Factored():
+            call = tiles.factorization(core)
+        case _:
+            call = tiles.product(blocking)
 
     def entry() -> None:
         tiles.emit.unpack_sizes("")

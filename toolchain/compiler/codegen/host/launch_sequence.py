@@ -28,6 +28,7 @@ from toolchain.compiler.ir.plan import (
     Launch,
     Plan,
     ReadSize,
+    Repeat,
     SetSize,
     Space,
     Step,
@@ -127,6 +128,9 @@ class LaunchSequence:
                 yield or_fail(f"read_size(run, {buffers[step.buffer]}, {_symbol(step.symbol)}, {c_string(step.node)})")
             elif isinstance(step, SetSize):
                 yield f"size[{_symbol(step.symbol)}] = {c_expr(step.value)};"
+            elif isinstance(step, Repeat):
+                trip = f"size[{_symbol(step.symbol)}]"
+                yield from (f"for ({trip} = 0; {trip} < {c_expr(step.trips)}; ++{trip}) {{", *region(step.body), "}")
             elif isinstance(step, Branch):
                 yield or_fail(f"read_flag(run, {buffers[step.predicate]}, flag)")
                 yield from ("if (flag) {", *region(step.then), "} else {", *region(step.otherwise), "}")

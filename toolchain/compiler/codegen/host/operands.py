@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from toolchain.compiler.codegen.host.c_syntax import c_dtype
 from toolchain.compiler.codegen.host.sizes import SizeBindings
 from toolchain.compiler.ir import sym
-from toolchain.compiler.ir.plan import Buffer, Launch, Plan, ReadSize, SetSize, accesses, walk
+from toolchain.compiler.ir.plan import Buffer, Launch, Plan, SetsSymbol, accesses, walk
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.runtime.abi import DYNAMIC, MAX_RANK
 
@@ -34,7 +34,7 @@ def describe_operands(plan: Plan, sizes: SizeBindings) -> Operands:
         return -2 - formulas.setdefault(e, len(formulas)) if sym.names(e) <= known else DYNAMIC
 
     for step in walk(plan.steps):
-        if isinstance(step, ReadSize | SetSize):
+        if isinstance(step, SetsSymbol):
             known |= sym.names(step.symbol)
         elif isinstance(step, Launch):
             row: list[int | str] = []

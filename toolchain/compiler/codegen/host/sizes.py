@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from toolchain.compiler.ir import shapes, sym
-from toolchain.compiler.ir.plan import Callback, CheckSizes, Launch, Plan, ReadSize, SetSize, walk
+from toolchain.compiler.ir.plan import Callback, CheckSizes, Launch, Plan, Repeat, SetSize, SetsSymbol, walk
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.ir.sym import Atom, Sym
 from toolchain.errors import InternalError, UnsupportedError
@@ -42,11 +42,13 @@ class SizeBindings:
 
 def analyse_sizes(program: Program, plan: Plan) -> SizeBindings:
     bindings = _solve(program)
-    set_by_steps = (step.symbol for step in walk(plan.steps) if isinstance(step, ReadSize | SetSize))
+    set_by_steps = (step.symbol for step in walk(plan.steps) if isinstance(step, SetsSymbol))
     from_data = _variables(set_by_steps)
-    sizes = SizeBindings(
-        tuple(bindings), tuple(from_data.values()), _example_values(program, bindings, from_data.values())
-    )
+    examples = _example_values(program, bindings, from_data.values())
+    for loop in walk(plan.steps):
+        if isinstance(loop, Repeat):  # the middle trip, or else the first, which is the only one that every loop has
+            examples[min(loop.symbol.names)] = (loop.trips - 1) // 2 if isinstance(loop.trips, int) else 0
+    sizes = SizeBindings(tuple(bindings), tuple(from_data.values()), examples)
     early = [plan.arena_bytes, *plan.capacities, *plan.offsets.values()]
     early += [stride for port in program.signature.inputs for stride in port.strides]
     if late := [e for e in early if not sizes.is_bound(e)]:
@@ -109,3 +111,5 @@ def _expressions(program: Program, plan: Plan) -> Iterator[Sym]:
             yield step.condition
         elif isinstance(step, SetSize):
             yield step.value
+        elif isinstance(step, Repeat):
+            yield step.trips

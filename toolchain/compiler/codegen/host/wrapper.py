@@ -29,6 +29,8 @@ from toolchain.compiler.ir.plan import (
     CheckSizes,
     Launch,
     Plan,
+    Repeat,
+    Step,
     walk,
 )
 from toolchain.compiler.ir.program import Port, Program
@@ -37,6 +39,7 @@ from toolchain.errors import InternalError, UnsupportedError
 
 # Stands for the weights' checksum until `seal_library`. It is negative, which tc_model.h reads as unknown.
 _UNSEALED = -0x5EA1ED7C3C0FFEE5
+_MOST_RECORDED_LAUNCHES = 1 << 15
 
 
 def generate_wrapper(
@@ -175,6 +178,16 @@ def _lay_out(position: int, port: Port, capacity: Sym, sizes: SizeBindings) -> s
     return f"lay_out(tensors[{position}], {shape}, {strides}, {c_expr(capacity)});"
 
 
+def _is_replayable(plan: Plan) -> bool:
+    """Whether the input shapes decide every launch, and loops make few enough launches to record in a CUDA graph."""
+
+    def most_launches(steps: Sequence[Step]) -> float:
+        return sum(sym.bounds(s.trips)[1] * most_launches(s.body) if isinstance(s, Repeat) else 1 for s in steps)
+
+    decided = all(isinstance(step, Launch | CheckSizes | Repeat) for step in walk(plan.steps))
+    return decided and most_launches([s for s in plan.steps if isinstance(s, Repeat)]) <= _MOST_RECORDED_LAUNCHES
+
+
 def _program(program: Program, plan: Plan, sizes: SizeBindings, backend: Backend) -> list[str]:
     steps = list(walk(plan.steps))
     info = [
@@ -193,7 +206,7 @@ def _program(program: Program, plan: Plan, sizes: SizeBindings, backend: Backend
         sum(port.optional for port in program.signature.outputs),
     ]
     most_operands = max((len(step.buffers) for step in steps if isinstance(step, Launch)), default=0)
-    replayable = all(isinstance(step, Launch | CheckSizes) for step in steps)
+    replayable = _is_replayable(plan)
     return [
         "const Program tc::program = {",
         f"    {c_list(info)},",

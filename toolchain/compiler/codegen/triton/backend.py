@@ -10,7 +10,7 @@ from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_
 from toolchain.compiler.codegen.triton.compile.versions import triton_version
 from toolchain.compiler.codegen.triton.emit.dependent_launch import weights_ahead
 from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
-from toolchain.compiler.codegen.triton.scheduling.heuristics import LONGEST_NETWORK, choose, varying_rows
+from toolchain.compiler.codegen.triton.scheduling.heuristics import SORT_RUN, TALLEST_PANEL, choose, varying_rows
 from toolchain.compiler.codegen.triton.tune.tuner import Winners, check_gpu, tune_plan
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
 from toolchain.compiler.ir import sym
@@ -47,7 +47,8 @@ class TritonBackend:
             panel=0,
             min_rows=gpu.processors,
             split_length=16384,
-            sort_run=LONGEST_NETWORK,
+            sort_run=SORT_RUN,
+            tallest_panel=TALLEST_PANEL,
             tf32=self._options.tf32,
             joins_neighbours=True,
             machine=gpu.host_machine,

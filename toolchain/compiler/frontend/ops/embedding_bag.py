@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 from toolchain.compiler.frontend.core.meta import Meta
-from toolchain.compiler.frontend.core.op_builder import OpCall as Call
-from toolchain.compiler.frontend.core.op_builder import replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.ops import indexing
 from toolchain.compiler.frontend.ops.ordering import bisect
@@ -38,7 +37,7 @@ def _common_length(offsets: Node, total: Sym, bags: Sym) -> Sym | None:
 
 
 @ops.lower("_embedding_bag _embedding_bag_forward_only")
-def embedding_bag(c: Call, weight: Node, ids: Node, offsets: Node, _: bool, mode: int, *rest: Any) -> list[Node]:
+def embedding_bag(c: OpCall, weight: Node, ids: Node, offsets: Node, _: bool, mode: int, *rest: Any) -> list[Node]:
     _, scales, _, padding = rest
     total, bags = ids.shape[0], c.shape[0]
     length = _common_length(offsets, total, bags)
@@ -47,13 +46,15 @@ def embedding_bag(c: Call, weight: Node, ids: Node, offsets: Node, _: bool, mode
         before = c.pad(starts.node, [1], starts.shape)
         valid = (starts >= before) & (starts <= total) & ((starts.positions(0) > 0) | starts.equals(0))
         c.ensure(valid.node, f"offsets must rise from 0 to at most {total}, but one is {{value}}", starts.node)
+        firsts, stops = c.slice(starts.node, 0, 0, bags), c.pad(starts.node, [-1], [bags], -1)
+        stops = c.where(c.compare("lt", stops, 0), total, stops)  # the last bag may have no end of its own
         owners = (bisect(starts, counting(c, total), right=True) - 1).reshape((total, 1))
     else:
         owners = counting(c, total).apply("truncdiv", length).reshape((total, 1))
 
     def reduced(kind: str, x: Term) -> Term:
         if length is None:
-            return _by_segment(kind, x, 0, owners, bags)
+            return Term(c, c.reduce_segments(kind, x.node, firsts, stops))
         return x.reshape((bags, length, x.shape[1])).reduce(kind, 1).reshape((bags, x.shape[1]))
 
     rows = Term(c, c.widen(indexing.embedding(c, weight, ids)))
@@ -63,11 +64,15 @@ def embedding_bag(c: Call, weight: Node, ids: Node, offsets: Node, _: bool, mode
     if padding >= 0:
         counted = Term(c, ids).apply("ne", padding).reshape((total, 1))
         rows = counted.where(rows, -math.inf if mode == _MAX else 0)
-    sizes = reduced("sum", counted.to(DType.I64))
+    if length is None and padding < 0:
+        sizes = (Term(c, stops) - firsts).reshape((bags, 1))
+    else:
+        sizes = reduced("sum", counted.to(DType.I64))
+    divisors = sizes.clamp(1, None).to(rows.dtype)
     result = reduced("max" if mode == _MAX else "sum", rows)
     winners = sizes = sizes if mode in (_MEAN, _MAX) else sizes.like(0).expand(sizes.shape)
     if mode == _MEAN:
-        result = result / sizes.clamp(1, None).to(result.dtype)
+        result = result / divisors
     elif mode == _MAX:
         places = (rows.equals(result.take(0, owners)) & counted).where(rows.positions(0), total)
         winners = Term(c, ids).reshape((total, 1)).expand(rows.shape).take(0, reduced("min", places))
@@ -83,7 +88,7 @@ def _saved(value: Term, meta: Meta) -> Node:
 
 
 @ops.lower("embedding_bag")
-def public_embedding_bag(c: Call, weight: Node, *args: Any) -> list[Node]:
+def public_embedding_bag(c: OpCall, weight: Node, *args: Any) -> list[Node]:
     """Here the padding index may be absent, or count from the end."""
     padding = args[7] if len(args) > 7 else None
     return embedding_bag(c, weight, *args[:7], -1 if padding is None else padding % weight.shape[0])
@@ -91,7 +96,7 @@ def public_embedding_bag(c: Call, weight: Node, *args: Any) -> list[Node]:
 
 @ops.lower("segment_reduce")
 def segment_reduce(
-    c: Call, x: Node, kind: str, *, lengths: Any, offsets: Any, axis: int, initial: Any, **_: Any
+    c: OpCall, x: Node, kind: str, *, lengths: Any, offsets: Any, axis: int, initial: Any, **_: Any
 ) -> Node:
     dim, data = wrap_dim(axis, len(x.shape)), Term(c, c.widen(x))
     if offsets is None:

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import OpCall as Call
-from toolchain.compiler.frontend.core.op_builder import replaced
+from toolchain.compiler.frontend.core.op_builder import OpCall, replaced
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.ops.interpolate import Scale, cubic_weights, interpolation_taps, scales
 from toolchain.compiler.frontend.ops.support.terms import Term, counting
@@ -46,7 +45,7 @@ def _taps(coordinate: Term, extent: Sym, mode: int, padding: int, corners: bool)
 
 
 @ops.lower("grid_sampler grid_sampler_2d grid_sampler_3d")
-def grid_sample(c: Call, x: Node, grid: Node, mode: int, padding: int, corners: bool) -> Node:
+def grid_sample(c: OpCall, x: Node, grid: Node, mode: int, padding: int, corners: bool) -> Node:
     space = x.shape[2:]
     grid = c.unsqueeze(c.fit(c.widen(grid), (c.shape[0], *c.shape[2:], len(space))), 1)
     coordinates = [Term(c, c.select(grid, len(space) + 2, k)) for k in reversed(range(len(space)))]
@@ -117,7 +116,7 @@ def _eight_bit(x: Term, dim: int, scale: Scale, corners: bool, radius: int) -> T
 
 
 def _resizing(resize: Callable[..., Term], radius: int) -> Callable[..., Any]:
-    def lower(c: Call, x: Node, _: Any, corners: bool, *factors: Any) -> Any:
+    def lower(c: OpCall, x: Node, _: Any, corners: bool, *factors: Any) -> Any:
         if resize is _eight_bit and x.dtype is not DType.U8:
             return NotImplemented
         image = Term(c, c.widen(x))

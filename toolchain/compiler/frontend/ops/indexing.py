@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import OpCall as Call
-from toolchain.compiler.frontend.core.op_builder import replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand, Refusal
 from toolchain.compiler.ir import graph as g
@@ -15,6 +14,7 @@ from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Shape, Sym
 
 ops = Table()
+_COMPACTED_CHUNK = 2048
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Selection:
     index: Shape
     lookups: tuple[Node, ...]
 
-    def read(self, c: Call, x: Node) -> Node:
+    def read(self, c: OpCall, x: Node) -> Node:
         return c.view(x, self.shape, self.index, lookups=self.lookups)
 
-    def write(self, c: Call, x: Node, source: Operand, combine: str = "set") -> Node:
+    def write(self, c: OpCall, x: Node, source: Operand, combine: str = "set") -> Node:
         if x.dtype is DType.BOOL:
             combine = {"sum": "max", "prod": "min"}.get(combine, combine)
         return c.scatter(x, c.expand(c.tensor(source, x.dtype), self.shape), self.index, self.lookups, combine)
@@ -60,7 +60,9 @@ def _formula_at(node: Node, shape: Shape) -> Sym | None:
     return None if value is None else sym.substitute(value, shapes.bind(point))
 
 
-def select_by(c: Call, x: Node, shape: Shape, index: Sequence[Sym | Node], wrap: bool, check: bool = True) -> Selection:
+def select_by(
+    c: OpCall, x: Node, shape: Shape, index: Sequence[Sym | Node], wrap: bool, check: bool = True
+) -> Selection:
     """Each item of `index` is a formula over `shape`, or an integer tensor that broadcasts to it."""
     formulas, lookups = [], []
     for item, extent in zip(index, x.shape, strict=True):
@@ -78,32 +80,49 @@ def select_by(c: Call, x: Node, shape: Shape, index: Sequence[Sym | Node], wrap:
     return Selection(shape, tuple(formulas), tuple(lookups))
 
 
-def _trailing(c: Call, index: Node, count: int) -> Node:
+def _trailing(c: OpCall, index: Node, count: int) -> Node:
     return c.reshape(index, (*index.shape, *[1] * count))
 
 
-def coordinates(c: Call, mask: Node) -> list[Node]:
-    """The positions of the true elements, one int64 tensor per dimension."""
+def compacted(c: OpCall, mask: Node, sources: Sequence[Node]) -> list[Node]:
+    """For each source, which has the mask's shape, the elements at which the mask is true, in order.
+
+    The true elements of each chunk are counted first. A second pass then knows where each chunk's elements go.
+    """
     total = sym.product(mask.shape)
     if total == 0:
-        return [c.full(0, DType.I64, (0,)) for _ in mask.shape]
-    flags = c.reshape(c.cast(mask, DType.BOOL), (total,))
-    ranks = c.scan("sum", c.cast(flags, DType.I64), 0)
-    count = c.new_size(c.view(ranks, (), (total - 1,), sym.le(1, total)), total)
-    slots = c.where(flags, c.minus(ranks, 1), -1)  # a scatter skips -1
-    empty = c.full(0, DType.I64, (count,))
-    digits = shapes.unflatten(shapes.axes((total,))[0], mask.shape or (1,))
-    return [c.scatter(empty, c.iota(digit, (total,)), (g.looked_up(0),), [slots]) for digit in digits]
+        return [c.full(0, source.dtype, (0,)) for source in sources]
+    size = int(min(sym.bounds(total)[1], _COMPACTED_CHUNK))
+
+    def in_chunks(x: Node) -> Node:
+        return c.chunks(c.reshape(x, (total,)), size, 0)
+
+    counts = c.cast(c.reduce("sum", c.cast(in_chunks(c.cast(mask, DType.BOOL)), DType.I32), [1]), DType.I64)
+    ends, chunks = c.scan("sum", counts, 0), counts.shape[0]
+    count = c.new_size(c.view(ends, (), (chunks - 1, 0), sym.le(1, chunks)), total)
+    last_slots = c.minus(c.minus(ends, counts), 1)  # of the chunks before
+    flags = in_chunks(c.cast(mask, DType.BOOL))
+    ranks = c.cast(c.scan("sum", c.cast(flags, DType.I32), 1), DType.I64)
+    slots = c.where(flags, c.plus(ranks, last_slots), -1)  # a scatter skips -1
+    return [
+        c.scatter(c.full(0, source.dtype, (count,)), in_chunks(source), (g.looked_up(0),), [slots], one_to_one=True)
+        for source in sources
+    ]
+
+
+def coordinates(c: OpCall, mask: Node) -> list[Node]:
+    """The positions of the true elements, one int64 tensor per dimension."""
+    return compacted(c, mask, [c.iota(position, mask.shape) for position in shapes.axes(mask.shape) or (0,)])
 
 
 @ops.lower("nonzero")
-def nonzero(c: Call, x: Node) -> Node:
+def nonzero(c: OpCall, x: Node) -> Node:
     columns = c.stack(coordinates(c, x), 1)
     return columns if x.shape else c.slice(columns, 1, 0, 0)
 
 
 @ops.lower("nonzero_numpy where.default")
-def nonzero_columns(c: Call, x: Node) -> list[Node]:
+def nonzero_columns(c: OpCall, x: Node) -> list[Node]:
     return coordinates(c, x)
 
 
@@ -111,7 +130,7 @@ def _is_mask(index: Node | None) -> bool:
     return index is not None and index.dtype in (DType.BOOL, DType.U8)
 
 
-def _advanced(c: Call, x: Node, indices: Sequence[Node | None], check: bool) -> Selection:
+def _advanced(c: OpCall, x: Node, indices: Sequence[Node | None], check: bool) -> Selection:
     """NumPy's advanced indexing."""
     given: list[Node | None] = []
     for item in indices:
@@ -132,12 +151,19 @@ def _advanced(c: Call, x: Node, indices: Sequence[Node | None], check: bool) -> 
     return select_by(c, x, shape, index, wrap=True, check=check)
 
 
-ops.linear("index")(lambda c, x, indices: _advanced(c, x, indices, True).read(c, x))
+@ops.linear("index")
+def indexed(c: OpCall, x: Node, indices: Sequence[Node | None]) -> Node:
+    mask = indices[0]
+    if mask is not None and len(indices) == 1 and _is_mask(mask) and len(mask.shape) == len(x.shape) > 0:
+        return compacted(c, c.fit(mask, x.shape), [x])[0]
+    return _advanced(c, x, indices, True).read(c, x)
+
+
 ops.linear("_unsafe_index")(lambda c, x, indices: _advanced(c, x, indices, False).read(c, x))
 
 
 def _index_put(check: bool) -> Callable[..., Node]:
-    def lower(c: Call, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool, *_: Any) -> Node:
+    def lower(c: OpCall, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool, *_: Any) -> Node:
         tensors = [(d, item) for d, item in enumerate(indices) if item is not None]
         dim, mask = tensors[0]
         after = len(x.shape) - dim - len(mask.shape)
@@ -159,14 +185,13 @@ ops.linear("_unsafe_index_put")(_index_put(check=False))
 
 
 @ops.linear("masked_select")
-def masked_select(c: Call, x: Node, mask: Node) -> Node:
+def masked_select(c: OpCall, x: Node, mask: Node) -> Node:
     shape = c.broadcast(x.shape, mask.shape)
-    x, mask = (c.reshape(c.expand(t, shape), [sym.product(shape)]) for t in (x, mask))
-    return _advanced(c, x, [mask], False).read(c, x)
+    return compacted(c, c.expand(mask, shape), [c.expand(x, shape)])[0]
 
 
 @ops.linear("masked_scatter")
-def masked_scatter(c: Call, x: Node, mask: Node, source: Node) -> Node:
+def masked_scatter(c: OpCall, x: Node, mask: Node, source: Node) -> Node:
     total, available = sym.product(c.shape), sym.product(source.shape)
     flags = c.reshape(c.expand(mask, c.shape), (total,))
     ranks = c.scan("sum", c.cast(flags, DType.I64), 0)
@@ -176,13 +201,13 @@ def masked_scatter(c: Call, x: Node, mask: Node, source: Node) -> Node:
 
 
 @ops.lower("embedding")
-def embedding(c: Call, weight: Node, ids: Node, *_: Any) -> Node:
+def embedding(c: OpCall, weight: Node, ids: Node, *_: Any) -> Node:
     shape = (*ids.shape, weight.shape[1])
     return select_by(c, weight, shape, [_trailing(c, ids, 1), shapes.axes(shape)[-1]], wrap=False).read(c, weight)
 
 
 @ops.lower("one_hot")
-def one_hot(c: Call, x: Node, num_classes: Sym = -1) -> Any:
+def one_hot(c: OpCall, x: Node, num_classes: Sym = -1) -> Any:
     """The decomposition in torch 2.11 does not check the classes."""
     if num_classes == -1:
         return NotImplemented
@@ -192,11 +217,11 @@ def one_hot(c: Call, x: Node, num_classes: Sym = -1) -> Any:
     return c.cast(c.compare("eq", _trailing(c, x, 1), classes), DType.I64)
 
 
-def at_least_1d(c: Call, x: Node) -> Node:
+def at_least_1d(c: OpCall, x: Node) -> Node:
     return c.reshape(x, x.shape or (1,))
 
 
-def _slabs(c: Call, x: Node, dim: int, index: Node, wrap: bool = False) -> Selection:
+def _slabs(c: OpCall, x: Node, dim: int, index: Node, wrap: bool = False) -> Selection:
     """Whole slices of `x` along `dim`."""
     dim = wrap_dim(dim, len(x.shape))
     index = c.along(index, dim, len(x.shape))
@@ -204,7 +229,7 @@ def _slabs(c: Call, x: Node, dim: int, index: Node, wrap: bool = False) -> Selec
     return select_by(c, x, shape, [index if d == dim else i for d, i in enumerate(shapes.axes(shape))], wrap)
 
 
-def _elements(c: Call, x: Node, dim: int, index: Node) -> Selection:
+def _elements(c: OpCall, x: Node, dim: int, index: Node) -> Selection:
     """One element of `x` per element of `index`, which replaces the coordinate along `dim`."""
     dim, index = wrap_dim(dim, len(x.shape)), at_least_1d(c, index)
     if 0 in index.shape:
@@ -218,18 +243,20 @@ def _elements(c: Call, x: Node, dim: int, index: Node) -> Selection:
 
 
 @ops.linear("index_select")
-def index_select(c: Call, x: Node, dim: int, index: Node) -> Node:
+def index_select(c: OpCall, x: Node, dim: int, index: Node) -> Node:
     x = at_least_1d(c, x)
     return c.reshape(_slabs(c, x, dim, index).read(c, x), c.shape)
 
 
 @ops.linear("gather")
-def gather(c: Call, x: Node, dim: int, index: Node, *, sparse_grad: bool) -> Node:
+def gather(c: OpCall, x: Node, dim: int, index: Node, *, sparse_grad: bool) -> Node:
     x = at_least_1d(c, x)
     return c.reshape(_elements(c, x, dim, index).read(c, x), c.shape)
 
 
-def _update(c: Call, x: Node, chosen: Selection, source: Operand, how: str = "set", include_self: bool = True) -> Node:
+def _update(
+    c: OpCall, x: Node, chosen: Selection, source: Operand, how: str = "set", include_self: bool = True
+) -> Node:
     """`how` is "set", or one of PyTorch's names for a scatter's reduction."""
     if 0 in chosen.shape:
         return c.reshape(x, c.shape)
@@ -251,7 +278,7 @@ def _update(c: Call, x: Node, chosen: Selection, source: Operand, how: str = "se
 
 @ops.lower("scatter scatter_reduce")
 def scatter(
-    c: Call, x: Node, dim: int, index: Node, source: Operand, reduce: str = "set", include_self: bool = True
+    c: OpCall, x: Node, dim: int, index: Node, source: Operand, reduce: str = "set", include_self: bool = True
 ) -> Node:
     x = at_least_1d(c, x)
     return _update(c, x, _elements(c, x, dim, index), source, reduce, include_self)
@@ -261,7 +288,9 @@ ops.linear("scatter_add")(lambda c, x, dim, index, source: scatter(c, x, dim, in
 
 
 @ops.lower("index_reduce")
-def index_reduce(c: Call, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True) -> Node:
+def index_reduce(
+    c: OpCall, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
+) -> Node:
     x = at_least_1d(c, x)
     return _update(c, x, _slabs(c, x, dim, index), source, reduce, include_self)
 
@@ -270,13 +299,13 @@ ops.linear("index_copy")(lambda c, x, dim, index, source: index_reduce(c, x, dim
 
 
 @ops.lower("index_add")
-def index_add(c: Call, x: Node, dim: int, index: Node, source: Node, *, alpha: Operand) -> Node:
+def index_add(c: OpCall, x: Node, dim: int, index: Node, source: Node, *, alpha: Operand) -> Node:
     if alpha != 1:
         source = c.pointwise("and" if x.dtype is DType.BOOL else "mul", c.widen(source), alpha)
     return index_reduce(c, x, dim, index, source, "sum")
 
 
 @ops.lower("index_fill")
-def index_fill(c: Call, x: Node, dim: int, index: Node, value: Operand) -> Node:
+def index_fill(c: OpCall, x: Node, dim: int, index: Node, value: Operand) -> Node:
     x = at_least_1d(c, x)
     return _update(c, x, _slabs(c, x, dim, index, wrap=True), value)

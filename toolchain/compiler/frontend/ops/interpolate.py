@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from toolchain.compiler.frontend.core.functionalize import Ref
 from toolchain.compiler.frontend.core.meta import Meta
-from toolchain.compiler.frontend.core.op_builder import OpCall as Call
-from toolchain.compiler.frontend.core.op_builder import replaced, static
+from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, static
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import each_part
 from toolchain.compiler.frontend.ops.support.terms import counting
@@ -41,7 +40,7 @@ class Scale(NamedTuple):
     def between_corners(self) -> "Scale":
         return Scale(self.source - 1, sym.maximum(self.target - 1, 1))
 
-    def step(self, c: Call, dtype: DType) -> Node:
+    def step(self, c: OpCall, dtype: DType) -> Node:
         """The distance between two output pixels, in input pixels."""
         if self.factor and (self.ignored == 0 or self.follows_sizes()):
             return c.full(1 / self.factor, dtype)
@@ -51,7 +50,7 @@ class Scale(NamedTuple):
         return c.where(c.cast(c.iota(self.ignored), DType.BOOL), ratio, 1 / self.factor)
 
 
-def scales(c: Call, x: Node, given: Sequence[Any], ignored: Callable[[Sym, Sym], Sym]) -> list[tuple[int, Scale]]:
+def scales(c: OpCall, x: Node, given: Sequence[Any], ignored: Callable[[Sym, Sym], Sym]) -> list[tuple[int, Scale]]:
     """For each dimension of space, the last first. `given` are the operator's arguments that hold the factors."""
     count = len(x.shape) - 2
     factors = static(*(given[0] if given and isinstance(given[0], list) else (*given, *[None] * count)[:count]))
@@ -62,7 +61,7 @@ def scales(c: Call, x: Node, given: Sequence[Any], ignored: Callable[[Sym, Sym],
     return found[::-1]
 
 
-def _nearest(c: Call, x: Node, dim: int, scale: Scale, exact: bool) -> Node:
+def _nearest(c: OpCall, x: Node, dim: int, scale: Scale, exact: bool) -> Node:
     source, target = scale.source, scale.target
     times = sym.divide(target, source)[0] if source != 0 else 0
     if times in (1, 2, 4, 8, 16) and source * times == target and scale.follows_sizes():
@@ -73,7 +72,7 @@ def _nearest(c: Call, x: Node, dim: int, scale: Scale, exact: bool) -> Node:
     return c.take(x, dim, c.along(c.clamp(c.cast(position, DType.I64), None, source - 1), dim, len(x.shape)))
 
 
-def _takes_channels_last_kernel(c: Call, x: Meta) -> Sym:
+def _takes_channels_last_kernel(c: OpCall, x: Meta) -> Sym:
     shape, strides = x.example
     dense = shapes.dense_strides(shape, (0, *range(2, len(shape)), 1))
     suits = len(shape) > 3 and all(n == 1 or a == b for n, a, b in zip(shape, strides, dense))
@@ -82,7 +81,7 @@ def _takes_channels_last_kernel(c: Call, x: Meta) -> Sym:
 
 
 def _picking(exact: bool) -> Callable[..., Any]:
-    def lower(c: Call, image: Ref, _: Any, *factors: Any) -> Any:
+    def lower(c: OpCall, image: Ref, _: Any, *factors: Any) -> Any:
         def ignored(n: Sym, m: Sym) -> Sym:
             if image.meta.device == "cuda":
                 return sym.eq(n, m) if len(c.shape) == 4 else 0
@@ -99,7 +98,7 @@ def _picking(exact: bool) -> Callable[..., Any]:
     return lower
 
 
-def cubic_weights(c: Call, t: Node, a: float = -0.75) -> list[Node]:
+def cubic_weights(c: OpCall, t: Node, a: float = -0.75) -> list[Node]:
     def near(d: Node) -> Node:
         return c.plus(c.times(c.times(c.minus(c.times(d, a + 2), a + 3), d), d), 1)
 
@@ -109,7 +108,7 @@ def cubic_weights(c: Call, t: Node, a: float = -0.75) -> list[Node]:
     return [far(c.plus(t, 1)), near(t), near(c.minus(1, t)), far(c.minus(2, t))]
 
 
-def interpolation_taps(c: Call, scale: Scale, corners: bool, cubic: bool, dtype: DType) -> list[tuple[Node, Node]]:
+def interpolation_taps(c: OpCall, scale: Scale, corners: bool, cubic: bool, dtype: DType) -> list[tuple[Node, Node]]:
     """For each tap, the input pixel and the weight of every output pixel."""
     source, target = scale.source, scale.target
     centre = counting(c, target, dtype).node
@@ -125,7 +124,7 @@ def interpolation_taps(c: Call, scale: Scale, corners: bool, cubic: bool, dtype:
 
 
 def _blending(cubic: bool) -> Callable[..., Any]:
-    def lower(c: Call, x: Node, _: Any, corners: bool, *factors: Any) -> Any:
+    def lower(c: OpCall, x: Node, _: Any, corners: bool, *factors: Any) -> Any:
         if not x.dtype.is_float:
             return NotImplemented
         rank, unchanged = len(x.shape), sym.product(map(sym.eq, x.shape[2:], c.shape[2:]))

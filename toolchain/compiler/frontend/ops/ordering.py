@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from toolchain.compiler.frontend.core.op_builder import OpCall as Call
-from toolchain.compiler.frontend.core.op_builder import replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand, Refusal, promoted
-from toolchain.compiler.frontend.ops.indexing import at_least_1d, coordinates
+from toolchain.compiler.frontend.ops.indexing import at_least_1d, compacted, coordinates
 from toolchain.compiler.frontend.ops.support.looping import repeated, while_any
 from toolchain.compiler.frontend.ops.support.terms import Term, counting
 from toolchain.compiler.ir import graph as g
@@ -22,7 +21,7 @@ from toolchain.compiler.ir.sym import Sym
 ops = Table()
 
 
-def _flat(c: Call, x: Node) -> Node:
+def _flat(c: OpCall, x: Node) -> Node:
     return c.reshape(x, [sym.product(x.shape)])
 
 
@@ -45,7 +44,7 @@ def bisect(rows: Term, values: Term, right: bool) -> Term:
 
 @ops.lower("searchsorted")
 def searchsorted(
-    c: Call, rows: Node, values: Operand, *, out_int32: bool, right: bool, side: Any = None, sorter: Any = None
+    c: OpCall, rows: Node, values: Operand, *, out_int32: bool, right: bool, side: Any = None, sorter: Any = None
 ) -> Node:
     dtype = promoted(rows, values)
     rows, values = (c.widen(c.tensor(x, dtype), dtype) for x in (rows, values))
@@ -59,7 +58,7 @@ ops.lower("bucketize")(lambda c, values, boundaries, **options: searchsorted(c, 
 
 
 @ops.lower("isin")
-def isin(c: Call, x: Operand, candidates: Operand, *, assume_unique: bool, invert: bool) -> Node:
+def isin(c: OpCall, x: Operand, candidates: Operand, *, assume_unique: bool, invert: bool) -> Node:
     dtype = promoted(x, candidates)
     x, candidates = (_flat(c, c.widen(c.tensor(operand, dtype), dtype)) for operand in (x, candidates))
     if sym.bounds(candidates.shape[0])[1] <= 64:
@@ -71,7 +70,7 @@ def isin(c: Call, x: Operand, candidates: Operand, *, assume_unique: bool, inver
     return (~found if invert else found).reshape(c.shape).node
 
 
-def _order_statistic(c: Call, x: Node, dim: int, choose: Callable[[Term, int], Term]) -> list[Node]:
+def _order_statistic(c: OpCall, x: Node, dim: int, choose: Callable[[Term, int], Term]) -> list[Node]:
     """`choose` gives a position in the sorted rows."""
     rows = Term(c, c.widen(at_least_1d(c, x), x.dtype))
     dim = wrap_dim(dim, len(x.shape))
@@ -82,7 +81,7 @@ def _order_statistic(c: Call, x: Node, dim: int, choose: Callable[[Term, int], T
 
 
 @ops.lower("kthvalue")
-def kthvalue(c: Call, x: Node, k: Sym, dim: int, keepdim: bool) -> list[Node]:
+def kthvalue(c: OpCall, x: Node, k: Sym, dim: int, keepdim: bool) -> list[Node]:
     length = (x.shape or (1,))[dim]
     c.require(sym.within(k - 1, length), f"element number {k} does not exist in a dimension of size {length}")
     return _order_statistic(c, x, dim, lambda *_: Term(c, c.iota(k - 1)))
@@ -94,7 +93,7 @@ def _median(skip_nan: bool) -> Callable[..., Any]:
         lower_middle = (numbers - 1).clamp(0, None).apply("shr", 1)
         return lower_middle if skip_nan else (numbers < ordered.shape[dim]).where(numbers, lower_middle)
 
-    def lower(c: Call, x: Node, dim: int | None = None, keepdim: bool = False) -> Any:
+    def lower(c: OpCall, x: Node, dim: int | None = None, keepdim: bool = False) -> Any:
         if dim is not None:
             return _order_statistic(c, x, dim, middle)
         if 0 in x.shape:
@@ -118,7 +117,7 @@ def _changes(x: Term, dim: int) -> Term:
 
 
 @ops.lower("mode")
-def mode(c: Call, x: Node, dim: int, keepdim: bool) -> list[Node]:
+def mode(c: OpCall, x: Node, dim: int, keepdim: bool) -> list[Node]:
     def end_of_longest_run(ordered: Term, dim: int) -> Term:
         place = ordered.positions(dim)
         return (place - c.scan("max", _changes(ordered, dim).where(place, 0).node, dim)).reduce("argmax", dim)
@@ -126,15 +125,30 @@ def mode(c: Call, x: Node, dim: int, keepdim: bool) -> list[Node]:
     return _order_statistic(c, x, dim, end_of_longest_run)
 
 
-def _counts(c: Call, bins: Node, length: Sym, weights: Node) -> Node:
+def _counts(c: OpCall, bins: Node, length: Sym, weights: Node) -> Node:
     """The weights summed by bin. Bins that are out of range are left out."""
     zeros = c.full(0, weights.dtype, [length])
     return c.scatter(zeros, c.expand(weights, bins.shape), [g.looked_up(0)], [bins], "sum")
 
 
-def _distinct(c: Call, x: Node, dim: int | None, sort: bool) -> list[Node]:
-    """The distinct elements, or slices along `dim`; which of them each element is; and how often each occurs."""
-    source, along = (_flat(c, x), 0) if dim is None else (at_least_1d(c, x), wrap_dim(dim, len(x.shape)))
+def _distinct_elements(c: OpCall, x: Node, sort: bool) -> list[Node]:
+    """The distinct elements; which of them each element is; and how often each occurs."""
+    source = _flat(c, c.widen(x, x.dtype))
+    (count,) = source.shape
+    order = c.argsort(source, 0, False) if sort and count != 0 else counting(c, count).node
+    ordered = c.take(source, 0, order) if sort and count != 0 else source
+    starts = _changes(Term(c, ordered), 0)
+    values, firsts = compacted(c, starts.node, [ordered, counting(c, count).node])
+    groups = c.minus(c.scan("sum", starts.to(DType.I64).node, 0), 1)
+    inverse = c.scatter(c.full(0, DType.I64, [count]), groups, [g.looked_up(0)], [order], one_to_one=True)
+    following = c.pad(firsts, [-1], firsts.shape, -1)
+    counts = c.minus(c.where(c.compare("lt", following, 0), count, following), firsts)
+    return [values, c.reshape(inverse, x.shape), counts]
+
+
+def _distinct_slices(c: OpCall, x: Node, dim: int, sort: bool) -> list[Node]:
+    """As `_distinct_elements`, for the slices along `dim`."""
+    source, along = at_least_1d(c, x), wrap_dim(dim, len(x.shape))
     count, others = source.shape[along], replaced(source.shape, along)
     moved = c.permute(source, [along, *(d for d in range(len(source.shape)) if d != along)])
     rows = Term(c, c.widen(c.reshape(moved, (count, sym.product(others))), x.dtype))
@@ -152,17 +166,17 @@ def _distinct(c: Call, x: Node, dim: int | None, sort: bool) -> list[Node]:
     values = c.take(source, along, c.along(c.take(order.node, 0, firsts), along, len(source.shape)))
     inverse = c.scatter(c.full(0, DType.I64, [count]), groups, [g.looked_up(0)], [order.node])
     counts = _counts(c, groups, firsts.shape[0], c.full(1, DType.I64))
-    return [values, c.reshape(inverse, x.shape) if dim is None else inverse, counts]
+    return [values, inverse, counts]
 
 
-def _unique(c: Call, x: Node, dim: int | None, sort: bool) -> list[Node]:
+def _unique(c: OpCall, x: Node, dim: int | None, sort: bool) -> list[Node]:
     """Results that were not asked for are empty."""
     if misrecorded := [m.torch_dtype for m in c.metas[1:] if m.dtype is not DType.I64 and m.example[0] != (0,)]:
         raise Refusal(
             f"export recorded its inverse or its counts as {misrecorded[0]}, but they are int64; "
             "give tc the module itself, or export with torch 2.13 or later"
         )
-    results = _distinct(c, x, dim, sort)
+    results = _distinct_elements(c, x, sort) if dim is None else _distinct_slices(c, x, dim, sort)
     return [c.full(0, m.dtype, [0]) if m.example[0] == (0,) else r for r, m in zip(results, c.metas)]
 
 
@@ -171,7 +185,7 @@ ops.lower("unique_dim")(lambda c, x, dim, *_: _unique(c, x, dim, sort=True))
 ops.lower("unique_consecutive")(lambda c, x, inverse, counts, dim: _unique(c, x, dim, sort=False))
 
 
-def _stated_size(c: Call, dim: int, count: Term) -> Sym:
+def _stated_size(c: OpCall, dim: int, count: Term) -> Sym:
     """A size of the result that only the data decides, and that the model must therefore bound."""
     raw, count = c.metas[0].raw_shape[dim], count.reshape(())
     if not isinstance(raw, torch.SymInt) or not c.sizes.is_new(raw.node.expr):
@@ -187,7 +201,7 @@ def _stated_size(c: Call, dim: int, count: Term) -> Sym:
     return c.new_size(count.node, int(most))
 
 
-def _repeated_positions(c: Call, repeats: Node, dim: int) -> Node:
+def _repeated_positions(c: OpCall, repeats: Node, dim: int) -> Node:
     times = Term(c, repeats).to(DType.I64)
     c.ensure((times >= 0).node, "a number of repeats is {value}, but must not be negative", times.node)
     length = _stated_size(c, dim, times.reduce("sum"))
@@ -198,14 +212,14 @@ ops.lower("repeat_interleave.Tensor")(lambda c, repeats, *, output_size: _repeat
 
 
 @ops.linear("repeat_interleave.self_Tensor")
-def repeat_slices(c: Call, x: Node, repeats: Node, dim: int | None, *, output_size: Sym | None) -> Node:
+def repeat_slices(c: OpCall, x: Node, repeats: Node, dim: int | None, *, output_size: Sym | None) -> Node:
     x, dim = (_flat(c, x), 0) if dim is None or not x.shape else (x, wrap_dim(dim, len(x.shape)))
     positions = _repeated_positions(c, c.expand(repeats, [x.shape[dim]]), dim)
     return c.take(x, dim, c.along(positions, dim, len(x.shape)))
 
 
 @ops.lower("bincount")
-def bincount(c: Call, x: Node, weights: Node | None, least: Sym) -> Node:
+def bincount(c: OpCall, x: Node, weights: Node | None, least: Sym) -> Node:
     bins = Term(c, x).to(DType.I64)
     c.ensure((bins >= 0).node, "bincount met {value}, but takes no negative values", bins.node)
     length = _stated_size(c, 0, (bins.reduce("max") + 1).clamp(least, None))
@@ -213,7 +227,7 @@ def bincount(c: Call, x: Node, weights: Node | None, least: Sym) -> Node:
 
 
 @ops.lower("histc")
-def histc(c: Call, x: Node, bins: int, lowest: Operand, highest: Operand) -> Node:
+def histc(c: OpCall, x: Node, bins: int, lowest: Operand, highest: Operand) -> Node:
     values = Term(c, _flat(c, c.cast(x, x.dtype.compute if x.dtype.is_float else DType.F64)))
     low, high = values.like(lowest), values.like(highest)
     if 0 in x.shape:
@@ -227,7 +241,7 @@ def histc(c: Call, x: Node, bins: int, lowest: Operand, highest: Operand) -> Nod
 
 
 @ops.lower("nonzero_static")
-def nonzero_static(c: Call, x: Node, *, size: Sym, fill_value: int) -> Node:
+def nonzero_static(c: OpCall, x: Node, *, size: Sym, fill_value: int) -> Node:
     if not x.shape or 0 in x.shape:
         return c.full(fill_value, DType.I64, c.shape)
     found = c.stack(coordinates(c, x), 1)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from toolchain.compiler.frontend.core import registry
-from toolchain.compiler.frontend.core.op_builder import OpCall as Call
-from toolchain.compiler.frontend.core.op_builder import static
+from toolchain.compiler.frontend.core.op_builder import OpCall, static
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand, Refusal
 from toolchain.compiler.ir import graph as g
@@ -19,14 +18,15 @@ from toolchain.compiler.pytorch.arguments import per_dim
 ops = Table()
 
 
-def _factors(c: Call, *operands: Node) -> list[Node]:
+def _factors(c: OpCall, *operands: Node) -> list[Node]:
     narrow = all(x.dtype is operands[0].dtype and x.dtype.is_half for x in operands)
     return [x if narrow else c.cast(x, DType.I64 if c.dtype is DType.BOOL else c.dtype) for x in operands]
 
 
 @ops.lower("matmul mm bmm mv dot _int_mm linalg_matmul")
-def matmul(c: Call, a: Node, b: Node, out_dtype: Any = None) -> Node:
-    a, b = _factors(c, a, b)
+def matmul(c: OpCall, a: Node, b: Node, out_dtype: Any = None) -> Node:
+    if (a.dtype, b.dtype) != (DType.I8, DType.I8):
+        a, b = _factors(c, a, b)
     if len(b.shape) == 1:
         product = matmul(c, a, c.unsqueeze(b, 1))
         return c.reshape(product, product.shape[:-1])
@@ -45,18 +45,18 @@ def matmul(c: Call, a: Node, b: Node, out_dtype: Any = None) -> Node:
 
 
 @ops.lower("linear")
-def linear(c: Call, x: Node, weight: Node, bias: Node | None) -> Node:
+def linear(c: OpCall, x: Node, weight: Node, bias: Node | None) -> Node:
     product = matmul(c, x, c.transpose(weight) if len(weight.shape) == 2 else weight)
     return product if bias is None else c.plus(product, c.cast(bias, product.dtype))
 
 
 @ops.lower("addmm.default baddbmm.default addmv")
-def addmm(c: Call, bias: Node, a: Node, b: Node, *, beta: Operand, alpha: Operand) -> Node:
+def addmm(c: OpCall, bias: Node, a: Node, b: Node, *, beta: Operand, alpha: Operand) -> Node:
     product = c.scaled(matmul(c, a, b), alpha)
     return product if beta == 0 else c.plus(product, c.scaled(c.cast(bias, product.dtype), beta))
 
 
-def _flipped(c: Call, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
+def _flipped(c: OpCall, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
     """With a stride of 1, a transposed convolution is a plain one with the flipped filter."""
     window = weight.shape[2:]
     before = [d * (k - 1) - p for d, k, p in zip(op.dilation, static(*window), op.padding)]
@@ -70,7 +70,7 @@ def _flipped(c: Call, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -
     return c.conv(x, weight, plain, space)
 
 
-def _transposed(c: Call, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
+def _transposed(c: OpCall, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
     """One product gives what each input pixel adds through each tap, and each output pixel sums those that reach it.
 
     No multiplication is spent on the zeros that a stride puts between the input's pixels.
@@ -101,7 +101,7 @@ def _transposed(c: Call, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]
 
 @ops.lower("convolution _convolution")
 def convolution(
-    c: Call, x: Node, weight: Node, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, *rest: Any
+    c: OpCall, x: Node, weight: Node, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, *rest: Any
 ) -> Node:
     rank, groups = len(weight.shape) - 2, rest[1]
     x, weight = _factors(c, x, weight)
@@ -122,17 +122,17 @@ def convolution(
 
 
 @ops.lower("conv1d conv2d conv3d")
-def conv(c: Call, x: Node, weight: Node, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Node:
+def conv(c: OpCall, x: Node, weight: Node, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Node:
     return convolution(c, x, weight, bias, stride, padding, dilation, False, 0, groups)
 
 
 @ops.lower("conv_transpose1d conv_transpose2d conv_transpose3d")
-def conv_transpose(c: Call, x: Node, weight: Node, bias: Any, stride: Any, padding: Any, *rest: Any) -> Node:
+def conv_transpose(c: OpCall, x: Node, weight: Node, bias: Any, stride: Any, padding: Any, *rest: Any) -> Node:
     extra, groups, dilation = rest
     return convolution(c, x, weight, bias, stride, padding, dilation, True, extra, groups)
 
 
-def _shared_heads(c: Call, x: Node, heads: Sym) -> Node:
+def _shared_heads(c: OpCall, x: Node, heads: Sym) -> Node:
     shape = (*x.shape[:-3], heads, *x.shape[-2:])
     *batch, head, row, column = shapes.axes(shape)
     return c.view(x, shape, (*batch, head // (heads // x.shape[-3]), row, column))
@@ -140,7 +140,7 @@ def _shared_heads(c: Call, x: Node, heads: Sym) -> Node:
 
 @ops.lower("scaled_dot_product_attention")
 def attention(
-    c: Call, q: Node, k: Node, v: Node, mask: Any, dropout: float, causal: bool, *, scale: Any, enable_gqa: bool
+    c: OpCall, q: Node, k: Node, v: Node, mask: Any, dropout: float, causal: bool, *, scale: Any, enable_gqa: bool
 ) -> Node:
     if dropout:
         raise Refusal(registry.RANDOM)

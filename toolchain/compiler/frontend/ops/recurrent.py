@@ -1,18 +1,18 @@
 """LSTM, GRU and plain RNN layers: one product projects the inputs of all steps, and a loop runs the recurrence."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from toolchain.compiler.frontend.core import registry
-from toolchain.compiler.frontend.core.op_builder import OpCall as Call
+from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.ops.products import linear
-from toolchain.compiler.frontend.ops.support.looping import repeated
+from toolchain.compiler.frontend.ops.support.looping import counted_loop
 from toolchain.compiler.frontend.ops.support.terms import Term
-from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.sym import Sym
 
 ops = Table()
 Cell = Callable[..., list[Term]]  # (the input's gates, the hidden state's gates, *states) -> the next states
@@ -27,8 +27,8 @@ class _Weights(NamedTuple):
 
 
 def _gates(x: Term, count: int) -> list[Term]:
-    width = x.shape[1] // count
-    return [Term(x.c, x.c.slice(x.node, 1, k * width, width)) for k in range(count)]
+    width = x.shape[-1] // count
+    return [Term(x.c, x.c.slice(x.node, len(x.shape) - 1, k * width, width)) for k in range(count)]
 
 
 def _lstm(from_input: Term, from_hidden: Term, hidden: Term, memory: Term) -> list[Term]:
@@ -44,32 +44,70 @@ def _gru(from_input: Term, from_hidden: Term, hidden: Term) -> list[Term]:
     return [(hidden - candidate) * update + candidate]
 
 
-def _direction(c: Call, cell: Cell, x: Node, states: Sequence[Node], w: _Weights, backward: bool) -> list[Node]:
-    """`x` is [time, batch, features]. Gives the hidden state of every step, and then the last states."""
-    length = x.shape[0]
+def _side_by_side(c: OpCall, directions: Sequence[_Weights]) -> _Weights:
+    """The weights of all directions: those of the input as one projection, and the others as batches of matrices."""
+
+    def joined(join: Callable[[list[Node]], Node], parts: Sequence[Node | None]) -> Node | None:
+        given = [part for part in parts if part is not None]
+        return join(given) if given else None
+
+    def batch(matrices: list[Node]) -> Node:
+        return c.transpose(c.stack(matrices, 0))
+
+    return _Weights(
+        input=c.concat([w.input for w in directions], 0),
+        hidden=batch([w.hidden for w in directions]),
+        input_bias=joined(lambda biases: c.concat(biases, 0), [w.input_bias for w in directions]),
+        hidden_bias=joined(lambda biases: c.unsqueeze(c.stack(biases, 0), 1), [w.hidden_bias for w in directions]),
+        projection=joined(batch, [w.projection for w in directions]),
+    )
+
+
+def _layer(c: OpCall, cell: Cell, x: Node, states: Sequence[Node], w: _Weights) -> list[Node]:
+    """The hidden state of every step, and then the last states. Both directions advance in one loop.
+
+    `x` is [time, batch, features], and each state is [direction, batch, features].
+    """
+    (length, batch, _), (directions, _, gates) = x.shape, w.hidden.shape
     projected = linear(c, c.cast(x, w.input.dtype), w.input, w.input_bias)
-    hidden_weight = c.transpose(w.hidden)
-    projection = w.projection and c.transpose(w.projection)
     hidden_bias = w.hidden_bias and c.cast(w.hidden_bias, projected.dtype)
 
-    def step(k: Term, history: Term, *states: Term) -> list[Term]:
-        time = [(k.like(length - 1) - k if backward else k).node]
-        now = c.view(projected, projected.shape[1:], (g.looked_up(0), *shapes.axes(projected.shape[1:])), lookups=time)
-        recurrent = Term(c, c.matmul(states[0].to(w.hidden.dtype).node, hidden_weight))
+    def time(step: Sym, direction: Sym) -> Sym:
+        return step + direction * (length - 1 - 2 * step)
+
+    def advance(step: Sym, history: Term, *states: Term) -> list[Term]:
+        direction, row, gate = shapes.axes((directions, batch, gates))
+        now = c.view(projected, (directions, batch, gates), (time(step, direction), row, direction * gates + gate))
+        recurrent = Term(c, c.matmul(states[0].to(w.hidden.dtype).node, w.hidden))
         hidden, *rest = cell(Term(c, now), recurrent + hidden_bias if hidden_bias else recurrent, *states)
-        if projection:
-            hidden = Term(c, c.matmul(hidden.to(projection.dtype).node, projection))
-        written = c.scatter(history.node, hidden.node, (g.looked_up(0), *shapes.axes(hidden.shape)), time)
+        if w.projection:
+            hidden = Term(c, c.matmul(hidden.to(w.projection.dtype).node, w.projection))
+        direction, row, feature = shapes.axes(hidden.shape)
+        written = c.scatter(history.node, hidden.node, (time(step, direction), row, direction, feature))
         return [Term(c, written), hidden, *rest]
 
-    carried = [Term(c, c.fit(c.widen(state), (x.shape[1], state.shape[1]))) for state in states]
-    history = Term(c, c.full(0, c.dtype.compute, (length, *carried[0].shape)))
-    return [result.node for result in repeated(c, length, step, history, *carried)]
+    carried = [Term(c, c.fit(c.widen(state), (directions, batch, state.shape[2]))) for state in states]
+    width = carried[0].shape[2]
+    carried.insert(0, Term(c, c.full(0, c.dtype.compute, (length, batch, directions, width))))
+    # The second of two steps can write the states where the first one read them, which saves copying them.
+    carried = counted_loop(c, length // 2, lambda k, *held: advance(2 * k + 1, *advance(2 * k, *held)), *carried)
+    history, *last = counted_loop(c, length % 2, lambda _, *held: advance(length - 1, *held), *carried)
+    return [c.reshape(history.node, (length, batch, directions * width)), *(state.node for state in last)]
 
 
 def _layers(cell: Cell) -> Callable[..., list[Node]]:
-    def lower(c: Call, x: Node, initial: Any, parameters: Sequence[Node], *settings: Any) -> list[Node]:
-        has_biases, layers, dropout, train, bidirectional, batch_first = settings
+    def lower(
+        c: OpCall,
+        x: Node,
+        initial: Node | list[Node],
+        parameters: Sequence[Node],
+        has_biases: bool,
+        layers: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> list[Node]:
         if train and dropout and layers > 1:
             raise Refusal(registry.RANDOM)
         initial = initial if isinstance(initial, list) else [initial]
@@ -77,18 +115,14 @@ def _layers(cell: Cell) -> Callable[..., list[Node]]:
         c.require(sym.le(1, x.shape[0]), "a recurrent layer needs a sequence of at least one step")
         directions = 2 if bidirectional else 1
         each = len(parameters) // (layers * directions)
+        groups = (parameters[start : start + each] for start in range(0, len(parameters), each))
+        weights = [_Weights(*own) if has_biases else _Weights(own[0], own[1], None, None, *own[2:]) for own in groups]
         last = []
-        for layer in range(layers):
-            outputs = []
-            for k in range(layer * directions, (layer + 1) * directions):
-                own: list[Any] = list(parameters[k * each : (k + 1) * each])
-                weights = _Weights(*own) if has_biases else _Weights(own[0], own[1], None, None, *own[2:])
-                states = [c.select(state, 0, k) for state in initial]
-                history, *states = _direction(c, cell, x, states, weights, backward=k % directions == 1)
-                outputs.append(history)
-                last.append(states)
-            x = c.concat(outputs, 2)
-        return [c.transpose(x, 0, 1) if batch_first else x, *(c.stack(states, 0) for states in zip(*last))]
+        for first in range(0, layers * directions, directions):
+            states = [c.slice(state, 0, first, directions) for state in initial]
+            x, *states = _layer(c, cell, x, states, _side_by_side(c, weights[first : first + directions]))
+            last.append(states)
+        return [c.transpose(x, 0, 1) if batch_first else x, *(c.concat(states, 0) for states in zip(*last))]
 
     return lower
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import OpCall as Call
-from toolchain.compiler.frontend.core.op_builder import replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand
 from toolchain.compiler.frontend.ops.elementwise import power
@@ -32,7 +31,7 @@ def _arithmetic(kind: str, x: Node) -> str:
 
 
 def _accumulating(kind: str) -> Callable[..., Node]:
-    def lower(c: Call, x: Node, dims: Dims = None, keepdim: bool = False, *, output_dtype: Any = None) -> Node:
+    def lower(c: OpCall, x: Node, dims: Dims = None, keepdim: bool = False, *, output_dtype: Any = None) -> Node:
         x = c.widen(x)
         return c.reshape(c.reduce(_arithmetic(kind, x), x, reduced_dims(x, dims)), c.shape)
 
@@ -44,11 +43,11 @@ ops.lower("prod prims::prod")(_accumulating("prod"))
 
 
 @ops.linear("mean")
-def mean(c: Call, x: Node, dims: Dims = None, keepdim: bool = False) -> Node:
+def mean(c: OpCall, x: Node, dims: Dims = None, keepdim: bool = False) -> Node:
     return c.reshape(c.mean(c.widen(x), reduced_dims(x, dims)), c.shape)
 
 
-def _extreme(c: Call, kind: str, x: Node, dims: Dims) -> Node:
+def _extreme(c: OpCall, kind: str, x: Node, dims: Dims) -> Node:
     chosen = reduced_dims(x, dims)
     for dim in chosen:
         c.require(sym.le(1, x.shape[dim]), f"{kind} needs at least one element, so {x.shape[dim]} must not be 0")
@@ -56,7 +55,7 @@ def _extreme(c: Call, kind: str, x: Node, dims: Dims) -> Node:
 
 
 def _extremes(*kinds: str) -> Callable[..., Any]:
-    def lower(c: Call, x: Node, dim: Dims = None, keepdim: bool = False, *, output_dtype: Any = None) -> Any:
+    def lower(c: OpCall, x: Node, dim: Dims = None, keepdim: bool = False, *, output_dtype: Any = None) -> Any:
         results = [_extreme(c, kind, x, dim) for kind in kinds]
         return results if len(kinds) > 1 else results[0]
 
@@ -71,7 +70,7 @@ ops.lower("aminmax")(_extremes("min", "max"))
 
 
 def truth(kind: str) -> Callable[..., Node]:
-    def lower(c: Call, x: Node, dims: Dims = None, keepdim: bool = False) -> Node:
+    def lower(c: OpCall, x: Node, dims: Dims = None, keepdim: bool = False) -> Node:
         return c.reshape(c.reduce(kind, c.cast(x, DType.BOOL), [] if dims == [] else reduced_dims(x, dims)), c.shape)
 
     return lower
@@ -82,7 +81,7 @@ ops.lower("all _is_all_true")(truth("min"))
 
 
 def moments(root: bool, with_mean: bool) -> Callable[..., Any]:
-    def lower(c: Call, x: Node, dims: Dims, *, correction: Operand | None, keepdim: bool) -> Any:
+    def lower(c: OpCall, x: Node, dims: Dims, *, correction: Operand | None, keepdim: bool) -> Any:
         x, chosen = c.widen(x), reduced_dims(x, dims)
         center = c.mean(x, chosen)
         offset = c.minus(x, center)
@@ -100,7 +99,7 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 
 
 @ops.lower("linalg_vector_norm")
-def vector_norm(c: Call, x: Node, order: Any, dims: Dims, keepdim: bool) -> Any:
+def vector_norm(c: OpCall, x: Node, order: Any, dims: Dims, keepdim: bool) -> Any:
     if not isinstance(order, int | float):
         return NotImplemented
     x, chosen = c.widen(x), reduced_dims(x, dims)
@@ -112,7 +111,7 @@ def vector_norm(c: Call, x: Node, order: Any, dims: Dims, keepdim: bool) -> Any:
 
 
 def _scanning(kind: str) -> Callable[..., Node]:
-    def lower(c: Call, x: Node, dim: int) -> Node:
+    def lower(c: OpCall, x: Node, dim: int) -> Node:
         x = c.widen(x)
         return c.scan(_arithmetic(kind, x), x, wrap_dim(dim, len(x.shape))) if x.shape and 0 not in x.shape else x
 
@@ -124,7 +123,7 @@ ops.lower("cumprod")(_scanning("prod"))
 
 
 @ops.lower("logcumsumexp _logcumsumexp")
-def logcumsumexp(c: Call, x: Node, dim: int) -> Node:
+def logcumsumexp(c: OpCall, x: Node, dim: int) -> Node:
     """Each trip doubles the reach of the partial sums. One shift for a whole row would lose its early terms."""
     if not x.shape or 0 in x.shape:
         return x
@@ -144,7 +143,7 @@ def logcumsumexp(c: Call, x: Node, dim: int) -> Node:
 
 
 def _running_extreme(kind: str) -> Callable[..., Any]:
-    def lower(c: Call, x: Node, dim: int) -> Any:
+    def lower(c: OpCall, x: Node, dim: int) -> Any:
         if not x.shape or 0 in x.shape:
             return x, c.full(0, DType.I64, x.shape)
         x, dim = c.widen(x), wrap_dim(dim, len(x.shape))
@@ -159,7 +158,7 @@ ops.lower("cummax")(_running_extreme("max"))
 ops.lower("cummin")(_running_extreme("min"))
 
 
-def _sorted(c: Call, x: Node, dim: int, descending: bool, count: Sym | None = None) -> tuple[Node, Node]:
+def _sorted(c: OpCall, x: Node, dim: int, descending: bool, count: Sym | None = None) -> tuple[Node, Node]:
     if not x.shape or 0 in c.shape:
         return c.reshape(x, c.shape), c.full(0, DType.I64, c.shape)
     dim = wrap_dim(dim, len(x.shape))
@@ -172,10 +171,10 @@ def _sorted(c: Call, x: Node, dim: int, descending: bool, count: Sym | None = No
 
 
 @ops.lower("sort")
-def sort(c: Call, x: Node, dim: int, descending: bool, stable: bool | None = None) -> tuple[Node, Node]:
+def sort(c: OpCall, x: Node, dim: int, descending: bool, stable: bool | None = None) -> tuple[Node, Node]:
     return _sorted(c, x, dim, descending)
 
 
 @ops.lower("topk")
-def topk(c: Call, x: Node, count: Sym, dim: int, largest: bool, ordered: bool) -> tuple[Node, Node]:
+def topk(c: OpCall, x: Node, count: Sym, dim: int, largest: bool, ordered: bool) -> tuple[Node, Node]:
     return _sorted(c, x, dim, largest, count)

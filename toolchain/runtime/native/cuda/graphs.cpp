@@ -94,7 +94,6 @@ class Graph {
   bool record(const Driver& driver, Run& run) {
     void** placeholders;
     if (!allocate_zeros(symbols_, program.symbol_count, run.error) ||
-        !allocate_zeros(patchable_, program.info.launch_count, run.error) ||
         !driver.check(driver.create_graph(&graph_, 0), "create a CUDA graph", run.error) ||
         !allocate_zeros(placeholders, tensor_count(), run.error)) {
       return false;
@@ -116,6 +115,7 @@ class Graph {
   bool add(const Driver& driver, const PreparedLaunch& launch, tc_error* error) {
     bool uses_callers_tensor = false;
     for (int k = 0; k < launch.buffer_count; ++k) uses_callers_tensor |= (launch.values[k] & kPlaceholder) != 0;
+    if (uses_callers_tensor && !make_room_for_patchable(error)) return false;
     PatchableNode* patchable = uses_callers_tensor ? &patchable_[patchable_count_++] : nullptr;
     if (patchable) {
       if (!patchable->copy(launch, error)) return false;
@@ -164,11 +164,24 @@ class Graph {
   }
 
  private:
+  // A launch in a loop makes a node on every trip, so their number is not known beforehand.
+  bool make_room_for_patchable(tc_error* error) {
+    if (patchable_count_ < patchable_capacity_) return true;
+    const int capacity = 2 * patchable_capacity_ + 8;
+    PatchableNode* larger;
+    if (!allocate_zeros(larger, capacity, error)) return false;
+    for (int k = 0; k < patchable_count_; ++k) larger[k] = patchable_[k];
+    free(patchable_);
+    patchable_ = larger;
+    patchable_capacity_ = capacity;
+    return true;
+  }
+
   int64_t* symbols_;  // as the recorded run left them
   Handle graph_, executable_, last_;
   bool last_is_product_;  // only kernel nodes can have programmatic edges
   PatchableNode* patchable_;
-  int patchable_count_;
+  int patchable_count_, patchable_capacity_;
   const Run* actual_;  // while recording: the run with the real addresses
 };
 

@@ -4,6 +4,7 @@
 //
 // Lanes run along the queries: scores are [key][query], so softmax needs no step across lanes. Only a few queries, as
 // in decoding, would leave most lanes idle, and then lanes run along the keys.
+#include "elementary.h"
 #include "matrix.h"
 
 namespace tc::kernels {

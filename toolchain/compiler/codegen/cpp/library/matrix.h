@@ -85,6 +85,30 @@ struct Product {
   Weights<T> right[2];
   BlockFunction<T> finish;
   Blocking blocking;
+  // If set, each batch has its own rows: those from `ends[batch - 1]` up to `ends[batch]`. The last batch has no terms.
+  const int64_t* ends;
+};
+
+// A Fourier transform. Each batch is a matrix with a row for each point and a column for each signal, and `second`
+// holds the imaginary parts. A function whose flag is set takes the transpose of that matrix.
+template <class T>
+struct Transform {
+  int64_t batches, signals, length, kept;
+  bool inverse, real, hermitian;
+  BlockFunction<T> fill;
+  bool fill_transposed;
+  BlockFunction<T> finish;
+  bool finish_transposed;
+};
+
+// See `graph.Factor`.
+enum class Method { kCholesky, kLu, kSolveLower, kSolveUpper };
+template <class T>
+struct Factorization {
+  int64_t batches, rows, columns;
+  Method method;
+  bool unit;
+  BlockFunction<T> fill, fill_triangle, finish;
 };
 
 template <class T>
@@ -100,6 +124,29 @@ template <class T>
 void multiply(const Args& args, const Product<T>& product);
 template <class T>
 void attend(const Args& args, const Attention<T>& attention);
+template <class T>
+void transform(const Args& args, const Transform<T>& transform);
+template <class T>
+void factorize(const Args& args, const Factorization<T>& factorization);
+
+// `product.batches` counts the groups. `read_ends` writes the row at which each one ends.
+template <class T>
+void multiply_groups(const Args& args, Product<T> product, void (*read_ends)(const Args&, int64_t* ends));
+
+// Runs `body(unit, scratch)` for each unit, on as many threads as `cost`, in instructions for each, is worth.
+template <class Body>
+TC_INLINE void for_each_unit(tc_cpu* cpu, int64_t units, double cost, const Body& body) {
+  struct Context {
+    const Body& body;
+    int64_t units, tasks;
+  } context{body, units, task_count(cpu, units, cost)};
+  auto task = [](const void* given, int64_t number, void* scratch) {
+    const Context& c = *(const Context*)given;
+    for (int64_t unit = c.units * number / c.tasks; unit < c.units * (number + 1) / c.tasks; ++unit)
+      c.body(unit, scratch);
+  };
+  cpu->parallel(cpu, context.tasks, task, &context);
+}
 
 // A product that is a 3x3 convolution of stride 1 over images of this size, with packed weights and a filled input.
 // If `guarded`, each output's error depends on its own window alone: see winograd.cpp.

@@ -84,35 +84,27 @@ void filled_panel(const Work& w, const Weights<Real>& b, int64_t batch, int64_t 
   }
 }
 
-void work(const void* context, int64_t task, void* scratch) {
-  const Work& w = *(const Work*)context;
+// The rows `slice` of the block that starts at `row`, in one strip. `block` is that block's number.
+void multiply_strip(const Work& w, int64_t batch, int64_t row, const Share& slice, int64_t strip, int64_t block,
+                    void* scratch) {
   const Product<Real>& p = w.p;
   const Split& split = w.split;
-  const int64_t tasks_each = split.each + (split.slices > 0), worker = task / tasks_each;
-  const bool sliced = task % tasks_each == split.each;
-  const int64_t unit =
-      sliced ? split.each * w.workers + worker / split.slices : worker * split.each + task % tasks_each;
-  if (unit >= split.units) return;
-  const int64_t block = unit / w.strips, batch = block / split.blocks, row = block % split.blocks * split.height;
-  const int64_t rows = smaller(split.height, p.rows - row);
-  const Share slice(rows, sliced ? split.slices : 1, sliced ? worker % split.slices : 0);
-  if (slice.count == 0) return;
-
-  const int64_t depth = p.taps * p.depth, stride = p.left ? p.left_stride : round_up(depth + W, 16);
+  const int64_t depth = p.ends && batch + 1 == p.batches ? 0 : p.taps * p.depth;
+  const int64_t stride = p.left ? p.left_stride : round_up(depth + W, 16);
   const int64_t sums_size = split.height * STRIP, room_size = 2 * (larger(DEPTH, w.part) + W) * WIDTH;
   Scratch memory(w.args.cpu, scratch,
                  (2 * sums_size + room_size + (p.left ? 0 : split.height * stride)) * sizeof(Real));
   if (!memory.data) return;
   Real *sums = (Real*)memory.data, *room = sums + 2 * sums_size, *filled = room + room_size;
-  if (!p.left && !memory.holds(block)) {
+  if (!p.left && depth && !memory.holds(block)) {
     for (int64_t tap = 0; tap < p.taps; ++tap)
       p.fill_left(w.args, {batch, tap, row + slice.first, slice.count, 0, p.depth,
                            filled + slice.first * stride + tap * p.depth, stride});
-    memory.hold(sliced ? -1 : block);
+    memory.hold(slice.count == smaller(split.height, p.rows - row) || p.ends ? block : -1);
   }
   const Real* left = (p.left ? p.left(w.args, batch) + row * stride : filled) + slice.first * stride;
 
-  const int64_t column = unit % w.strips * STRIP, end = smaller(column + STRIP, p.columns);
+  const int64_t column = strip * STRIP, end = smaller(column + STRIP, p.columns);
   const Block<Real> result{batch, 0,     row + slice.first, slice.count, column, end - column,
                            sums,  STRIP, sums + sums_size};
   if (depth == 0) {
@@ -138,6 +130,25 @@ void work(const void* context, int64_t task, void* scratch) {
   }
 }
 
+void work(const void* context, int64_t task, void* scratch) {
+  const Work& w = *(const Work*)context;
+  const Split& split = w.split;
+  const int64_t tasks_each = split.each + (split.slices > 0), worker = task / tasks_each;
+  const bool sliced = task % tasks_each == split.each;
+  const int64_t unit =
+      sliced ? split.each * w.workers + worker / split.slices : worker * split.each + task % tasks_each;
+  if (unit >= split.units) return;
+  const int64_t block = unit / w.strips, batch = block / split.blocks, row = block % split.blocks * split.height;
+  const Share slice(smaller(split.height, w.p.rows - row), sliced ? split.slices : 1,
+                    sliced ? worker % split.slices : 0);
+  if (slice.count) multiply_strip(w, batch, row, slice, unit % w.strips, block, scratch);
+}
+
+int64_t depth_part(const Product<Real>& p) {
+  const int64_t depth = larger(p.taps * p.depth, 1);
+  return round_up(ceil_div(depth, ceil_div(depth, p.blocking.depth ? p.blocking.depth : DEPTH)), 4);
+}
+
 int64_t block_height(const Product<Real>& p, int64_t row_bytes) {
   int64_t height = smaller(larger(BLOCK_BYTES / row_bytes, FEWEST_ROWS), MOST_ROWS);
   if (p.rows <= MOST_ROWS) height = p.rows;  // the weights then pass only once
@@ -159,11 +170,41 @@ void multiply(const Args& args, const Product<T>& p) {
   for (int64_t blocks = fewest + 1; best.each < 8 && blocks < fewest + smaller(workers, p.rows / 24); ++blocks) {
     if (Split other(p, blocks, strips, workers); other.cost() < best.cost()) best = other;
   }
-  const int64_t part = round_up(ceil_div(depth, ceil_div(depth, p.blocking.depth ? p.blocking.depth : DEPTH)), 4);
-  const product::Work w{args, p, strips, workers, part, best};
+  const product::Work w{args, p, strips, workers, depth_part(p), best};
   args.cpu->parallel_on(args.cpu, workers, workers * (best.each + (best.slices > 0)), product::work, &w);
 }
 
+// Groups differ in size, so each unit of work is a task, and threads take them as they come.
+template <class T>
+void multiply_groups(const Args& args, Product<T> p, void (*read_ends)(const Args&, int64_t* ends)) {
+  using namespace product;
+  const int64_t strips = ceil_div(p.columns, STRIP);
+  Split split(p, ceil_div(p.rows, block_height(p, larger(p.depth, 1) * sizeof(T))), strips, 1);
+  int64_t* const ends = (int64_t*)__builtin_malloc(2 * (p.batches + 1) * sizeof(int64_t));
+  if (!ends) return args.cpu->fail(args.cpu, OUT_OF_MEMORY, 2 * (p.batches + 1) * sizeof(int64_t));
+  int64_t* const blocks_through = ends + p.batches + 1;
+  read_ends(args, ends);
+  ends[p.batches++] = p.rows;
+  p.ends = ends;
+  for (int64_t group = 0, start = 0, blocks = 0; group < p.batches; start = ends[group++]) {
+    ends[group] = smaller(larger(ends[group], start), p.rows);
+    blocks_through[group] = blocks += ceil_div(ends[group] - start, split.height);
+  }
+  const product::Work w{args, p, strips, 0, depth_part(p), split};
+  auto task = [](const void* context, int64_t unit, void* scratch) {
+    const product::Work& w = *(const product::Work*)context;
+    const int64_t *ends = w.p.ends, *blocks_through = ends + w.p.batches, block = unit / w.strips;
+    int64_t group = 0;
+    while (blocks_through[group] <= block) ++group;
+    const int64_t start = group ? ends[group - 1] : 0, earlier = group ? blocks_through[group - 1] : 0;
+    const Share rows(ends[group] - start, blocks_through[group] - earlier, block - earlier);
+    multiply_strip(w, group, start + rows.first, Share(rows.count, 1, 0), unit % w.strips, block, scratch);
+  };
+  args.cpu->parallel(args.cpu, blocks_through[p.batches - 1] * strips, task, &w);
+  __builtin_free(ends);
+}
+
 template void multiply(const Args&, const Product<TC_REAL>&);
+template void multiply_groups(const Args&, Product<TC_REAL>, void (*)(const Args&, int64_t*));
 
 }  // namespace tc::kernels

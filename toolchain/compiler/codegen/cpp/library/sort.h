@@ -4,22 +4,29 @@
 
 namespace tc::kernels {
 
+// The key of an element of up to 32 bits has its upper half clear.
 template <class V>
 TC_INLINE vu64 sort_key(V x, bool descending) {
-  constexpr uint64_t top = uint64_t(1) << 63;
-  vu64 key;
+  constexpr bool wide = sizeof(lane<V>) == 8;
+  typedef typename vector_of<decltype(+lane<V>{})>::type Promoted;
+  typedef decltype(Promoted{} < Promoted{}) Bits;
+  constexpr auto top = lane<Bits>(uint64_t(1) << (wide ? 63 : 31));
+  Bits key;
   if constexpr (lane<V>(0.5) != 0) {
-    vf64 wide = convert<vf64>(x) + 0.0;  // makes -0 equal to 0
-    key = bits<vu64>(wide);
-    key = wide != wide ? ~vu64{} : wide < 0 ? ~key : key | top;
+    key = bits<Bits>(x);
+    key = x != x ? ~Bits{} : (key < 0 ? top - key : key) ^ top;  // both zeros get the same key
   } else {
-    key = convert<vu64>(x) ^ (is_signed<lane<V>> ? top : 0);
+    key = bits<Bits>(convert<Promoted>(x)) ^ (is_signed<lane<Promoted>> ? top : 0);
   }
-  return descending ? ~key : key;
+  if (descending) key = ~key;
+  if constexpr (wide)
+    return bits<vu64>(key);
+  else
+    return convert<vu64>(bits<vu32>(key));
 }
 
 // Writes to `order` the positions of the `count` keys from least to greatest, equal keys by position. Only the first
-// `wanted` are certain to be right. `spare` has room for `count` positions.
-void rank_keys(const uint64_t* keys, int64_t count, int64_t wanted, int64_t* order, int64_t* spare);
+// `wanted` are certain to be right. `spare` has room for `count` numbers, and the keys are overwritten.
+void rank_keys(uint64_t* keys, int64_t count, int64_t wanted, int64_t* order, int64_t* spare);
 
 }  // namespace tc::kernels

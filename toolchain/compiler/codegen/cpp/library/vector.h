@@ -58,15 +58,17 @@ TC_INLINE int64_t round_up(int64_t a, int64_t d) { return ceil_div(a, d) * d; }
 TC_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 TC_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// Cuts `units` of work, `cost` each, into tasks that are worth a wake-up, and runs them.
+// Into how many tasks that are worth a wake-up to cut `units` of work, `cost` each.
+TC_INLINE int64_t task_count(tc_cpu* cpu, int64_t units, double cost) {
+  const double worthwhile = double(units) * cost / 24000;
+  if (cpu->threads == 1 || worthwhile < 2) return 1;
+  return smaller(units, worthwhile < 4 * cpu->threads ? int64_t(worthwhile) : 4 * cpu->threads);
+}
+
 TC_INLINE void run_units(tc_cpu* cpu, void* const* buffers, const int64_t* sizes, int64_t units, double cost,
                          tc_task* task) {
-  double worthwhile = double(units) * cost / 24000;
-  int64_t tasks = cpu->threads == 1 || worthwhile < 2
-                      ? 1
-                      : smaller(units, worthwhile < 4 * cpu->threads ? int64_t(worthwhile) : 4 * cpu->threads);
-  Args args{cpu, buffers, sizes, units, tasks};
-  cpu->parallel(cpu, tasks, task, &args);
+  Args args{cpu, buffers, sizes, units, task_count(cpu, units, cost)};
+  cpu->parallel(cpu, args.tasks, task, &args);
 }
 
 template <class To, class From>
@@ -85,12 +87,40 @@ TC_INLINE V splat(lane<V> x) {
   return x - V{};  // x - 0 keeps the sign of a zero
 }
 
+// A vector of 64-bit lanes takes two registers, and GCC would compare it lane by lane. So this applies `function` to
+// one register of each operand at a time.
+template <class V>
+constexpr bool is_wide = sizeof(V) == 8 * W;
+template <class F, class V, class... Others>
+TC_INLINE auto by_registers(F function, V first, Others... others) {
+  if constexpr (is_wide<V>) {
+    struct Halves {
+      typename vector_of<lane<V>, W / 2>::type low, high;
+    };
+    const decltype(function(Halves{}.low, bits<Halves>(others).low...)) results[] = {
+        function(bits<Halves>(first).low, bits<Halves>(others).low...),
+        function(bits<Halves>(first).high, bits<Halves>(others).high...)};
+    vec<decltype(first_lane(results[0]))> whole;
+    __builtin_memcpy(&whole, results, sizeof whole);
+    return whole;
+  } else {
+    return function(first, others...);
+  }
+}
+#define TC_LAMBDA(result, ...) [](__VA_ARGS__) __attribute__((always_inline)) { return result; }
+#define TC_COMPARE_WIDE(a, test, b) by_registers(TC_LAMBDA(x test y, auto x, auto y), a, b)
+
 TC_INLINE vi32 lane_numbers() {
   vi32 r = {};
   TC_EACH_LANE r[l] = l;
   return r;
 }
 TC_INLINE vbool first_lanes(int n) { return lane_numbers() < n; }
+// The lanes l in which `Step * l + start >= 0`.
+template <int Step>
+TC_INLINE vbool lanes_not_negative(int64_t start) {
+  return lane_numbers() * Step >= -int32_t(smaller(larger(start, -(1 << 30)), 1 << 30));
+}
 template <class M>
 TC_INLINE vbool as_bool(M comparison) {
   return convert<vbool>(comparison);
@@ -135,6 +165,42 @@ TC_INLINE void store(T* p, vec<T> v, int n) {
   TC_EACH_LANE if (l < n) p[l] = v[l];
 }
 
+// The lanes of `a` followed by those of `b`, at the positions `from`.
+template <class V>
+TC_INLINE V shuffled(V a, V b, vi32 from) {
+#ifdef __clang__
+  V r = {};
+  TC_EACH_LANE r[l] = from[l] < W ? a[from[l]] : b[from[l] - W];
+  return r;
+#else
+  return __builtin_shuffle(a, b, convert<decltype(a < a)>(from));
+#endif
+}
+
+// The elements p[Step * l], for a step of -1 or 2. No memory outside their range is touched.
+template <int Step, class T>
+TC_INLINE vec<T> load_every(const T* p) {
+  const vi32 l = lane_numbers();
+  if constexpr (Step < 0)
+    return shuffled(load(p - (W - 1)), vec<T>{}, W - 1 - l);
+  else
+    return shuffled(load(p), load(p + W - 1), 2 * l - (2 * l >= W));
+}
+
+// The elements p[l] in the lanes where `wanted` holds, and zeros in the others, whose memory is not touched.
+template <class T>
+TC_INLINE vec<T> load_where(const T* p, vbool wanted) {
+#if TC_LANES == 16 && defined(__AVX512DQ__) && __has_builtin(__builtin_ia32_cvtd2mask512)
+  if constexpr (sizeof(T) == 4)
+    return bits<vec<T>>(__builtin_ia32_loadups512_mask((const float*)p, vf32{}, __builtin_ia32_cvtd2mask512(wanted)));
+#elif TC_LANES == 8 && defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) return bits<vec<T>>(__builtin_ia32_maskloadps256((const vf32*)p, wanted));
+#endif
+  T lanes[W] = {};
+  for (int l = 0; l < W; ++l) lanes[l] = wanted[l] ? p[l] : 0;
+  return load(lanes);
+}
+
 // These five also take single elements, for scans and scatters.
 template <class V>
 TC_INLINE V add(V a, V b) {
@@ -146,11 +212,17 @@ TC_INLINE V mul(V a, V b) {
 }
 template <class V>
 TC_INLINE V maximum(V a, V b) {
-  return (a < b) | (b != b) ? b : a;
+  if constexpr (is_wide<V>)
+    return by_registers(TC_LAMBDA(maximum(x, y), auto x, auto y), a, b);
+  else
+    return (a < b) | (b != b) ? b : a;
 }
 template <class V>
 TC_INLINE V minimum(V a, V b) {
-  return (b < a) | (b != b) ? b : a;
+  if constexpr (is_wide<V>)
+    return by_registers(TC_LAMBDA(minimum(x, y), auto x, auto y), a, b);
+  else
+    return (b < a) | (b != b) ? b : a;
 }
 template <class V>
 TC_INLINE V either(V a, V b) {

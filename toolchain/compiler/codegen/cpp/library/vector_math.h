@@ -1,5 +1,5 @@
-// Floating-point functions. The ones that models spend time in are polynomials, fitted for least maximum relative
-// error and good to a few units in the last place of a float32. All others, and float64, call the C library by lane.
+// The float32 functions that most models spend time in: polynomials, fitted for least maximum relative error and good
+// to a few units in the last place. elementary.h has the others, and float64.
 // TC_FAST_MATH picks shorter polynomials for exp, erf and tanh; docs/performance.md gives their errors.
 #pragma once
 #include "vector.h"
@@ -33,51 +33,6 @@ TC_INLINE vf32 polynomial(vf32 x, float c, Rest... rest) {
   return fma(polynomial(x, rest...), x, splat<vf32>(c));
 }
 
-#define TC_BY_LANE(name, T, call)                  \
-  static inline vec<T> name(vec<T> x) {            \
-    for (int l = 0; l < W; ++l) x[l] = call(x[l]); \
-    return x;                                      \
-  }
-#define TC_BY_LANE_2(name, T, call)                      \
-  static inline vec<T> name(vec<T> x, vec<T> y) {        \
-    for (int l = 0; l < W; ++l) x[l] = call(x[l], y[l]); \
-    return x;                                            \
-  }
-#define TC_DOUBLE(name) TC_BY_LANE(name, double, __builtin_##name)
-#define TC_UNARY(name) \
-  TC_DOUBLE(name)      \
-  TC_BY_LANE(name, float, __builtin_##name##f)
-#define TC_BINARY(name) TC_BY_LANE_2(name, double, __builtin_##name) TC_BY_LANE_2(name, float, __builtin_##name##f)
-
-TC_DOUBLE(exp)
-TC_DOUBLE(log)
-TC_DOUBLE(erf)
-TC_DOUBLE(tanh)
-TC_DOUBLE(sqrt)
-TC_UNARY(exp2)
-TC_UNARY(expm1)
-TC_UNARY(log2)
-TC_UNARY(log10)
-TC_UNARY(log1p)
-TC_UNARY(erfc)
-TC_UNARY(lgamma)
-TC_UNARY(sin)
-TC_UNARY(cos)
-TC_UNARY(tan)
-TC_UNARY(asin)
-TC_UNARY(acos)
-TC_UNARY(atan)
-TC_UNARY(sinh)
-TC_UNARY(cosh)
-TC_UNARY(asinh)
-TC_UNARY(acosh)
-TC_UNARY(atanh)
-TC_BINARY(fmod)
-TC_BINARY(pow)
-TC_BINARY(atan2)
-TC_BINARY(hypot)
-TC_BINARY(nextafter)
-
 TC_INLINE vf32 sqrt(vf32 x) {
 #if __has_builtin(__builtin_elementwise_sqrt)
   return __builtin_elementwise_sqrt(x);
@@ -90,22 +45,22 @@ TC_INLINE vf32 sqrt(vf32 x) {
   return x;
 #endif
 }
-template <class V>
-TC_INLINE V rsqrt(V x) {
-  return 1 / sqrt(x);
-}
+TC_INLINE vf32 rsqrt(vf32 x) { return 1 / sqrt(x); }
 
 // Adding the first number too large to have a fraction rounds half to even.
 template <class V>
 TC_INLINE V round(V x) {
   constexpr lane<V> whole = sizeof(lane<V>) == 4 ? 0x1p23 : 0x1p52;
   V size = magnitude(x);
-  return size < whole ? with_sign_of((size + whole) - whole, x) : x;
+  if constexpr (is_wide<V>)
+    return by_registers(TC_LAMBDA(round(part), auto part), x);
+  else
+    return size < whole ? with_sign_of((size + whole) - whole, x) : x;
 }
 template <class V>
 TC_INLINE V floor(V x) {
   V nearest = round(x);
-  return nearest > x ? nearest - 1 : nearest;
+  return by_registers(TC_LAMBDA(a > b ? a - 1 : a, auto a, auto b), nearest, x);
 }
 template <class V>
 TC_INLINE V ceil(V x) {
@@ -159,12 +114,8 @@ TC_INLINE vf32 exp_of_nonpositive(vf32 x) {
   return bits<vf32>(bits<vi32>(mantissa * bits<vf32>(bits<vi32>(shifted) << 23)) & ~(x < -80.0f));
 #endif
 }
-TC_INLINE vf64 exp_of_nonpositive(vf64 x) { return exp(x); }
 
-template <class V>
-TC_INLINE V sigmoid(V x) {
-  return 1 / (1 + exp(-x));
-}
+TC_INLINE vf32 sigmoid(vf32 x) { return 1 / (1 + exp(-x)); }
 
 TC_INLINE vf32 log(vf32 x) {
   vbool subnormal = x < 0x1p-126f;

@@ -34,6 +34,8 @@ class Variant:
         kernel, schedule = self.kernel, self.choice.schedule
         if schedule.split == 1:
             return 0
+        if kernel.kind is Kind.ATTENTION:
+            return workspace_bytes(kernel, schedule, int(sym.bounds(self.source.grid)[1]))
         batch, columns = (sym.bounds(extent(kernel.with_role(role)))[1] for role in (Role.PARALLEL, Role.COLUMN))
         tiles = int(batch) * math.ceil(self.choice.most_rows / schedule.rows) * math.ceil(columns / schedule.columns)
         return workspace_bytes(kernel, schedule, tiles * schedule.split)

@@ -3,7 +3,7 @@
 import math
 
 from toolchain.compiler.codegen.triton.emit import operators
-from toolchain.compiler.codegen.triton.emit.contraction import dot
+from toolchain.compiler.codegen.triton.emit.contraction import dot, in_last_part, partial_sums
 from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, block_count, program_ids, span, values_of
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
@@ -26,20 +26,26 @@ class _Flash:
         parallel, rows, columns, self.keys, self.depth = map(kernel.with_role, Role)
         writer.rank = 2
         row_blocks = block_count(rows, schedule.rows)
-        self.grid, (batch, row_block, column_block) = program_ids(
-            writer, batch=extent(parallel), row_block=row_blocks, column_block=block_count(columns, schedule.columns)
+        column_blocks = block_count(columns, schedule.columns)
+        self.grid, (batch, row_block, column_block, self.part) = program_ids(
+            writer, batch=extent(parallel), row_block=row_blocks, column_block=column_blocks, part=schedule.split
         )
+        self.number = (batch * row_blocks + row_block) * column_blocks + column_block
         if self.attend.causal:  # the last queries have the most work, so they start first
             row_block = writer.counter("row_block", writer.integer(row_blocks - 1 - row_block), row_blocks)
         self.first_row = row_block * schedule.rows
-        self.rows = span(rows, schedule.rows, row_block, writer.lane("row", schedule.rows, 0))
-        self.columns = span(columns, schedule.columns, column_block, writer.lane("column", schedule.columns, 1))
+        self.row, self.column = writer.lane("row", schedule.rows, 0), writer.lane("column", schedule.columns, 1)
+        self.rows = span(rows, schedule.rows, row_block, self.row)
+        self.columns = span(columns, schedule.columns, column_block, self.column)
         self.tile = Scope(writer, kernel, span(parallel, 1, batch, 0), self.rows, self.columns)
         self.q_depth, self.k_depth = (
             writer.lane("q_depth", schedule.depth, 1),
             writer.lane("k_depth", schedule.depth, 0),
         )
         self.k_key, self.v_key = writer.lane("k_key", schedule.reduce, 1), writer.lane("v_key", schedule.reduce, 0)
+        # The scale joins the change of base in one fused multiply-add. A bias rules that out: the lowest float, the
+        # usual stand-in for a mask, would overflow, and so would any 32-bit score that fusing leaves unrounded.
+        self.scales_late = len(self.attend.args) == 3 and self.attend.scale > 0 and self.dtype.is_half
         self.depth_steps = block_count(self.depth, schedule.depth)
 
     def emit(self) -> Sym:
@@ -60,12 +66,50 @@ class _Flash:
         if clear != stop and sym.bounds(clear)[1] < 4:
             clear = 0
         for start, end, whole in ((0, clear, True), (clear, stop, False)):
-            if start != end:
-                with writer.loop("step", count, start, end) as step:
-                    self._step(queries, step, whole)
-        self.tile.define(self.result, "total * (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]", self.tile.lanes)
-        self.tile.run_effects(inner=False)
+            if start == end:
+                continue
+            if schedule.split > 1:
+                share = sym.ceildiv(count, schedule.split)
+                start, end = sym.maximum(start, self.part * share), sym.minimum(end, (self.part + 1) * share)
+            with writer.loop("step", count, start, end) as step:
+                self._step(queries, step, whole)
+        if schedule.split > 1:
+            self._join_parts()
+        else:
+            self._finish("total * (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]")
         return self.grid
+
+    def _finish(self, result: str) -> None:
+        self.tile.define(self.result, result, self.tile.lanes)
+        self.tile.run_effects(inner=False)
+
+    def _join_parts(self) -> None:
+        """Each part leaves its sums in the workspace. The last to arrive scales them alike, and adds them in order."""
+        writer, rows, columns, split = self.writer, self.schedule.rows, self.schedule.columns, self.schedule.split
+        size, dtype = rows * (columns + 2), self.attend.dtype
+        sums = writer.let("sums", writer.address(partial_sums(dtype), self.number * split * size))
+        places = {"total": self.row * columns + self.column, "peak": rows * columns + self.row}
+        places["weight"] = places["peak"] + rows
+        used = "" if self.rows.inside == 1 else f", mask={writer.condition(self.rows.inside)}"
+
+        def load(name: str, part: Sym) -> str:
+            return f'tl.load({writer.address(sums, part * size + places[name])}{used}, cache_modifier=".cg")'
+
+        for name, place in places.items():
+            value = name if name == "total" else f"{name}[:, None]"
+            writer.line(f"tl.store({writer.address(sums, self.part * size + place)}, {value}{used})")
+        with in_last_part(writer, self.number, split):
+            writer.line(f"peaks = {load('peak', writer.lane('parts', split, 1))}")
+            writer.line("highest = tl.max(peaks, 1, keep_dims=True)")
+            writer.line('highest = tl.where(highest == float("-inf"), 0.0, highest)')
+            writer.line(f"joined = {operators.constant(0, dtype, [rows, columns])}")
+            writer.line(f"joined_weight = {operators.constant(0, dtype, [rows, 1])}")
+            with writer.loop("other", split, unroll=min(split, 8)) as other:
+                factor = 1.0 if self.scales_late else _LOG2_E
+                writer.line(f"share = flushed_exp2(({load('peak', other)} - highest) * {factor!r})")
+                writer.line(f"joined += {load('total', other)} * share")
+                writer.line(f"joined_weight += {load('weight', other)} * share")
+            self._finish("joined * (1.0 / tl.where(joined_weight == 0, 1.0, joined_weight))")
 
     def _queries(self, depth_step: Sym) -> str:
         depth = span(self.depth, self.schedule.depth, depth_step, self.q_depth)
@@ -87,9 +131,7 @@ class _Flash:
         writer, schedule, attend = self.writer, self.schedule, self.attend
         keys, v_keys = (span(self.keys, schedule.reduce, step, lane, whole) for lane in (self.k_key, self.v_key))
         scores = self._products(queries, keys)
-        # The scale joins the change of base in one fused multiply-add. A bias rules that out: the lowest float, the
-        # usual stand-in for a mask, would overflow, and so would any 32-bit score that fusing leaves unrounded.
-        fused = len(attend.args) == 3 and attend.scale > 0 and self.dtype.is_half
+        fused = self.scales_late
         if not fused:
             bias = "".join(f" + {self.tile.within(keys).value(k)}" for k in attend.args[3:])
             writer.line(f"{scores} = {scores} * {attend.scale!r}{bias}")

@@ -1,5 +1,8 @@
 """Matrix products and convolutions. A convolution is the same loop: its window is part of the operand's offset."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.reduction import identity_of, stages_of, working_type
 from toolchain.compiler.codegen.triton.emit.scope import (
@@ -16,7 +19,7 @@ from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Dot, Kernel, Role, Store
+from toolchain.compiler.ir.loops import Attend, Dot, Kernel, Kind, Role, Store
 from toolchain.compiler.ir.sym import Sym
 
 # A split product's workspace starts with one int32 counter per tile, zero between launches. Partial sums follow.
@@ -25,13 +28,34 @@ SPLIT_TILES = 1024
 
 def dot(a: str, b: str, total: str, dtype: DType, schedule: Schedule) -> str:
     """`total + a @ b` for operands of type `dtype`."""
-    options = {DType.F32: f', input_precision="{schedule.precision}"', DType.F64: ", out_dtype=tl.float64"}
+    options = {
+        DType.F32: f', input_precision="{schedule.precision}"',
+        DType.F64: ", out_dtype=tl.float64",
+        DType.I8: ", out_dtype=tl.int32",
+    }
     return f"tl.dot({a}, {b}, {total}{options.get(dtype, '')})"
 
 
 def workspace_bytes(kernel: Kernel, schedule: Schedule, programs: int) -> int:
-    sums = sum(value.dtype.size for value in values_of(kernel, Dot).values())
-    return 0 if schedule.split == 1 else 4 * SPLIT_TILES + programs * schedule.rows * schedule.columns * sums
+    """A split attention also keeps each row's maximum and sum, which count as two more columns."""
+    sums = sum(value.dtype.size for value in kernel.body if isinstance(value, Dot | Attend))
+    columns = schedule.columns + (2 if kernel.kind is Kind.ATTENTION else 0)
+    return 0 if schedule.split == 1 else 4 * SPLIT_TILES + programs * schedule.rows * columns * sums
+
+
+def partial_sums(dtype: DType) -> str:
+    """The address of the partial sums in the workspace."""
+    return f"(workspace + {SPLIT_TILES}).to(tl.pointer_type({operators.type_name(dtype)}))"
+
+
+@contextmanager
+def in_last_part(writer: Writer, tile_number: Sym, split: int) -> Iterator[None]:
+    """A block that only the last of a tile's programs runs, once all have stored their partial sums."""
+    writer.line("tl.debug_barrier()")
+    counter = writer.let("counter", writer.address("workspace", tile_number))
+    with writer.block(f'if tl.atomic_add({counter}, 1, sem="acq_rel") == {split - 1}'):
+        writer.line(f"tl.store({counter}, 0)")
+        yield
 
 
 def emit_contraction(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
@@ -50,11 +74,12 @@ class _Product:
         self.steps = block_count(self.reduce, schedule.reduce) // schedule.split
         self.b_lane = writer.lane("b_point", schedule.reduce, 0)
         self.a_lane = self.b_lane if self.single else writer.lane("a_point", schedule.reduce, 1)
+        self.waits_first = bool(schedule.programs or self.tiles.groups)  # before it knows its tile
         self.descriptors = Descriptors(writer, kernel, schedule)
 
     def emit(self) -> Sym:
         schedule = self.schedule
-        if schedule.programs:
+        if self.waits_first:
             emit_dependency_wait(self.writer, schedule)
         with self.tiles.each() as tile:
             scope = tile.scope(self.writer, self.kernel)
@@ -70,7 +95,7 @@ class _Product:
         return self.tiles.grid
 
     def _begin(self, scope: Scope) -> None:
-        if not self.schedule.programs:
+        if not self.waits_first:
             scope.begin(self.schedule, effect_roots(self.kernel, inner=False) if self.schedule.early_epilogue else ())
 
     def _zeros(self) -> dict[int, str]:
@@ -93,7 +118,8 @@ class _Product:
         for (k, total), right in zip(totals.items(), rights):
             if self.single:
                 a, b = (operators.cast(x, self.dtype, self.dots[k].dtype) for x in (left, right))
-                self.writer.line(f"{total} = tl.fma({a}, {b}, {total})")
+                fused = f"tl.fma({a}, {b}, {total})" if self.dtype.is_float else f"{a} * {b} + {total}"
+                self.writer.line(f"{total} = {fused}")
             else:
                 self.writer.line(f"{total} = {dot(left, right, total, self.dtype, self.schedule)}")
 
@@ -101,7 +127,7 @@ class _Product:
         self._begin(scope)
         scope.hoist(k for value in self.dots.values() for k in value.args)
         totals = self._zeros()
-        with self.writer.loop("step", self.steps) as step:
+        with self.writer.loop("step", self.steps, stop=self.steps * tile.has_terms) as step:
             if self.schedule.bulk_loads:
                 left, rights = self.descriptors.operands(tile, (tile.part * self.steps + step) * self.schedule.reduce)
             else:
@@ -169,16 +195,12 @@ class _Product:
     def _join_parts(self, tile: Tile, scope: Scope, totals: dict[int, str]) -> None:
         """Every part leaves its sums in the workspace. The last to arrive adds them in order, so results repeat."""
         writer, split, area = self.writer, self.schedule.split, self.schedule.rows * self.schedule.columns
-        dtype = operators.type_name(self.kernel.body[next(iter(totals))].dtype)
-        base = f"(workspace + {SPLIT_TILES}).to(tl.pointer_type({dtype}))"
+        base = partial_sums(self.kernel.body[next(iter(totals))].dtype)
         lane = self.tiles.row * self.schedule.columns + self.tiles.column
         sums = writer.let("sums", writer.address(base, tile.number * split * len(totals) * area + lane))
         for i, total in enumerate(totals.values()):
             writer.line(f"tl.store({writer.address(sums, (tile.part * len(totals) + i) * area)}, {total})")
-        writer.line("tl.debug_barrier()")
-        counter = writer.let("counter", writer.address("workspace", tile.number))
-        with writer.block(f'if tl.atomic_add({counter}, 1, sem="acq_rel") == {split - 1}'):
-            writer.line(f"tl.store({counter}, 0)")
+        with in_last_part(writer, tile.number, split):
             joined = {}
             for i, k in enumerate(totals):
                 offsets = [(j * len(totals) + i) * area for j in range(split)]

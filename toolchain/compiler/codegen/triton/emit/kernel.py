@@ -11,10 +11,14 @@ from types import MappingProxyType
 from toolchain.compiler.codegen.triton.emit.attention import emit_attention
 from toolchain.compiler.codegen.triton.emit.contraction import emit_contraction
 from toolchain.compiler.codegen.triton.emit.dependent_launch import fetches_ahead, first_weight
+from toolchain.compiler.codegen.triton.emit.factor import emit_factor
+from toolchain.compiler.codegen.triton.emit.fourier import emit_fourier
+from toolchain.compiler.codegen.triton.emit.key_sort import emit_key_sort
 from toolchain.compiler.codegen.triton.emit.operators import stored_as
 from toolchain.compiler.codegen.triton.emit.pointwise import emit_pointwise
 from toolchain.compiler.codegen.triton.emit.reduction import emit_reduction, emit_scan
 from toolchain.compiler.codegen.triton.emit.scope import pointer_name
+from toolchain.compiler.codegen.triton.emit.segments import emit_segments
 from toolchain.compiler.codegen.triton.emit.sort import emit_sort
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
@@ -30,6 +34,10 @@ _EMITTERS = MappingProxyType(
         Kind.REDUCTION: emit_reduction,
         Kind.SCAN: emit_scan,
         Kind.SORT: emit_sort,
+        Kind.KEY_SORT: emit_key_sort,
+        Kind.SEGMENTS: emit_segments,
+        Kind.FOURIER: emit_fourier,
+        Kind.FACTOR: emit_factor,
         Kind.CONTRACTION: emit_contraction,
         Kind.ATTENTION: emit_attention,
     }
@@ -95,5 +103,5 @@ def _device_functions(body: str) -> list[str]:
     for name, text in reversed(list(_prelude().items())):
         if name in words:
             used.insert(0, text)
-            words.update(re.findall(r"(\w+)\(", text))
+            words.update(re.findall(r"\w+", text.split('"""')[-1]))
     return used

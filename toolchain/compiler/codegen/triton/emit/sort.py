@@ -1,7 +1,7 @@
 """Sort kernels. Short rows go through a sorting network in registers.
 
 In longer ones, and with 64-bit keys, each element finds its rank by counting the elements ahead of it. That is
-quadratic work, so lowering/sorting.py leaves it only the rows for which one launch is still the cheaper way.
+quadratic work, so lowering/algorithms/sorting.py leaves it only the rows for which one launch is still the cheaper way.
 """
 
 from dataclasses import replace

@@ -4,12 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, block_count, named_digits, program_ids, span
+from toolchain.compiler.codegen.triton.emit.scope import (
+    Scope,
+    Span,
+    block_count,
+    named_digits,
+    program_ids,
+    span,
+    values_of,
+)
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.matrices import misaligned_result
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent, power_of_two
 from toolchain.compiler.ir import sym
-from toolchain.compiler.ir.loops import Kernel, Role
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.loops import Kernel, Role, RowGroup
 from toolchain.compiler.ir.sym import Sym
 
 
@@ -24,9 +33,13 @@ class Tile:
     residue: Sym  # of its rows, modulo the schedule's skew
     column_block: Sym
     first_column: Sym  # with a skew, this may be negative
+    group: str = ""  # the variable that holds a grouped product's `RowGroup`
+    has_terms: Sym = 1  # fails for the rows after the last group
 
     def scope(self, writer: Writer, kernel: Kernel) -> Scope:
-        return Scope(writer, kernel, self.batch, self.rows, self.columns)
+        scope = Scope(writer, kernel, self.batch, self.rows, self.columns)
+        scope.known.update(dict.fromkeys(values_of(kernel, RowGroup), self.group))
+        return scope
 
     def with_all_columns(self) -> "Tile":
         return replace(self, columns=replace(self.columns, inside=1))
@@ -39,6 +52,9 @@ class Tiles:
         writer.rank = 2
         self.row, self.column = writer.lane("row", schedule.rows, 0), writer.lane("column", schedule.columns, 1)
         down = {"row_block": block_count(self.rows, schedule.rows * schedule.skew), "residue": schedule.skew}
+        self.groups = kernel.with_role(Role.DEPTH)
+        if self.groups:  # each group may end in a partial tile
+            down["row_block"] = sym.minimum(down["row_block"] + extent(self.groups), extent(self.rows))
         across = {"column_block": block_count(self.columns, schedule.columns)}
         if schedule.skew > 1:
             across["column_block"] = sym.ceildiv(extent(self.columns) + schedule.skew - 1, schedule.columns)
@@ -50,12 +66,39 @@ class Tiles:
     @contextmanager
     def each(self) -> Iterator[Tile]:
         writer = self.writer
+        if self.groups:
+            yield from self._in_its_group(self._tile(program_ids(writer, **self._counts)[1]))
+            return
         if not self.schedule.programs:
             yield self._tile(program_ids(writer, **self._counts)[1])
             return
         steps = f"tl.program_id(0), {writer.integer(self._total)}, {self.schedule.programs}"
         with writer.loop_over("turn", self._total, f"tl.range({steps}, flatten={self.schedule.flatten})") as turn:
             yield self._tile(named_digits(writer, turn, self._counts))
+
+    def _in_its_group(self, tile: Tile) -> Iterator[Tile]:
+        """The tile with the rows that the groups' ends give it. The rows after the last end count as one more group."""
+        writer, count, rows = self.writer, int(sym.bounds(extent(self.groups))[1]), extent(self.rows)
+        (value,) = values_of(self.kernel, RowGroup).values()
+        lane = writer.lane("group", power_of_two(count + 1), 1)
+
+        def ends_at(position: Sym, fill: int) -> str:
+            groups = Span(self.groups, position, sym.names(lane), sym.within(position, count))
+            return Scope(writer, self.kernel, groups).tile(value.args[0], DType.I64, groups.lanes, groups.inside, fill)
+
+        limits = f"{ends_at(lane - 1, 0)}, {ends_at(lane, DType.I64.highest)}, {lane}, {writer.integer(rows)}"
+        found, first, stop = map(writer.declare, ("found", "first_row", "stop_row"))
+        writer.line(
+            f"{found}, {first}, {stop} = locate_tile({limits}, {writer.integer(tile.row_block)}, {self.schedule.rows})"
+        )
+        with writer.block(f"if {found} <= {count}"):
+            position = sym.axis(first, rows) + self.row
+            yield replace(
+                tile,
+                rows=replace(tile.rows, position=position, inside=sym.lt(position, sym.axis(stop, rows + 1))),
+                group=writer.let("group", f"tl.minimum({found}, {count - 1}).to(tl.int64)", wide=True),
+                has_terms=sym.lt(sym.axis(found, count + 1), count),
+            )
 
     def _tile(self, digits: list[Sym]) -> Tile:
         schedule, at = self.schedule, dict(zip(self._counts, digits))

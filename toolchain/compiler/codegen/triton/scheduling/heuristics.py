@@ -6,20 +6,41 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from toolchain.compiler.codegen.triton.emit.pointwise import needs_swap_loop
-from toolchain.compiler.codegen.triton.emit.scope import effect_roots, values_of
+from toolchain.compiler.codegen.triton.emit.scope import block_count, effect_roots, values_of
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
 from toolchain.compiler.codegen.triton.scheduling.matrices import misaligned_result, plain_operands
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent, power_of_two
 from toolchain.compiler.codegen.triton.scheduling.tiling import ProductShape, tile_attention, tile_product
 from toolchain.compiler.ir import sym
-from toolchain.compiler.ir.loops import Apply, Attend, Axis, Dot, Kernel, Kind, Load, Ranking, Reduction, Role, Store
+from toolchain.compiler.ir.graph import SolveTriangular
+from toolchain.compiler.ir.loops import (
+    Apply,
+    Attend,
+    Dot,
+    Factored,
+    Fourier,
+    Kernel,
+    Kind,
+    Load,
+    Merged,
+    Ranking,
+    Reduction,
+    Role,
+    SegmentReduction,
+    Store,
+    steps_by_one,
+)
 from toolchain.compiler.ir.scalars import SCALAR_OPS
 from toolchain.compiler.ir.sym import Sym
 
 _ROW_CLASSES = (1, 256, 2048)  # of a product
 _TYPICAL_SIZE = 256  # of a dynamic size, as far as its range allows
+_TYPICAL_CONTEXT = 8192  # keys, if their number is dynamic
+_FEWEST_KEYS_IN_A_PART = 256
 _LONGEST_HELD_ROW = 8192
-LONGEST_NETWORK = 512
+_LONGEST_NETWORK = 512
+SORT_RUN = 8 * _LONGEST_NETWORK
+TALLEST_PANEL = 512  # rows of an LU factorisation that a program's registers hold
 
 
 @dataclass(frozen=True)
@@ -59,6 +80,14 @@ def _schedule(kernel: Kernel, limit: float, gpu: Gpu, tf32: bool) -> Schedule:
         return _attention(kernel, limit, gpu, tf32)
     if kernel.kind is Kind.SORT:
         return _sort(kernel)
+    if kernel.kind is Kind.KEY_SORT:
+        return _key_sort(kernel)
+    if kernel.kind is Kind.SEGMENTS:
+        return _segments(kernel)
+    if kernel.kind is Kind.FOURIER:
+        return _fourier(kernel, gpu)
+    if kernel.kind is Kind.FACTOR:
+        return _factor(kernel)
     return _pointwise(kernel, gpu) if kernel.kind in (Kind.POINTWISE, Kind.SCATTER) else _reduction(kernel, limit, gpu)
 
 
@@ -95,14 +124,9 @@ def _contiguous_axes(kernel: Kernel) -> Mapping[str, int]:
     traffic: Counter[str] = Counter()
     for offset, dtype in accesses:
         axes = [axis for axis in kernel.axes if axis.name in sym.names(offset)]
-        if axis := next((axis for axis in reversed(axes) if _steps_by_one(offset, axis)), None):
+        if axis := next((axis for axis in reversed(axes) if steps_by_one(offset, axis)), None):
             traffic[axis.name] += dtype.size * typical(kernel, extent(tuple(axes)))
     return dict(traffic.most_common())
-
-
-def _steps_by_one(offset: Sym, axis: Axis) -> bool:
-    first, second = (sym.substitute(offset, {axis.name: i}) for i in (0, 1))
-    return second - first in (1, -1)
 
 
 def _pointwise(kernel: Kernel, gpu: Gpu) -> Schedule:
@@ -149,10 +173,49 @@ def _sort(kernel: Kernel) -> Schedule:
     (ranking,) = values_of(kernel, Ranking).values()
     longest = _most(kernel, Role.REDUCE)
     points = max(2, power_of_two(longest))
-    if longest <= LONGEST_NETWORK and kernel.body[ranking.args[0]].dtype.size <= 4:
+    if longest <= _LONGEST_NETWORK and kernel.body[ranking.args[0]].dtype.size <= 4:
         rows = power_of_two(_most(kernel, Role.PARALLEL), max(1, 256 // points))
         return Schedule(rows=rows, reduce=points, warps=max(1, rows * points // 128))
     return Schedule(rows=min(points, 32), reduce=min(points, 128), by_counting=True)
+
+
+def _key_sort(kernel: Kernel) -> Schedule:
+    """Each thread holds `depth` keys."""
+    merges = list(values_of(kernel, Merged).values())
+    points = min(merges[0].unit, 2048) if merges else max(2, power_of_two(_most(kernel, Role.REDUCE)))
+    held = min(16, max(2, points // 32))
+    return Schedule(rows=1, reduce=points, depth=held, warps=max(1, points // held // 32))
+
+
+def _segments(kernel: Kernel) -> Schedule:
+    """A program takes a few segments if they are short, and few columns of one if they are long."""
+    (reduction,) = values_of(kernel, SegmentReduction).values()
+    segments = extent(tuple(axis for axis in kernel.axes if axis.name in kernel.varies[reduction.args[1]]))
+    points = max(4, power_of_two(typical_count(kernel, Role.REDUCE) / typical(kernel, segments) / 4, 64))
+    rows = power_of_two(_most(kernel, Role.PARALLEL), max(32, 1024 // points))
+    return Schedule(rows=rows, reduce=points, warps=_warps(rows * points))
+
+
+def _fourier(kernel: Kernel, gpu: Gpu) -> Schedule:
+    """Each thread holds the elements of one butterfly, whose largest radix is `depth`."""
+    value = next(iter(values_of(kernel, Fourier).values()))
+    length, radix = int(sym.bounds(value.op.length)[1]), 64 // value.dtype.size
+    parallel = [name for name in _contiguous_axes(kernel) if name in {a.name for a in kernel.with_role(Role.PARALLEL)}]
+    fewest_rows = min(16, max(1, 512 * radix // length)) if parallel else 1  # so that a strided access fills sectors
+    filling = power_of_two(typical_count(kernel, Role.PARALLEL) / (2 * gpu.processors))
+    rows = max(fewest_rows, min(128 * radix // length, max(filling, 32 * radix // length)))
+    rows = power_of_two(_most(kernel, Role.PARALLEL), rows)
+    warps = max(1, rows * length // (32 * radix))
+    return Schedule(rows=rows, reduce=length, depth=radix, warps=warps, innermost=parallel[0] if parallel else "")
+
+
+def _factor(kernel: Kernel) -> Schedule:
+    """Every step sums across the tile, so the fewer warps share it, the less they wait for each other."""
+    (value,) = values_of(kernel, Factored).values()
+    rows, columns = (max(2, power_of_two(_most(kernel, role))) for role in (Role.ROW, Role.COLUMN))
+    if isinstance(value.op, SolveTriangular):
+        columns = min(columns, 16)
+    return Schedule(rows=rows, columns=columns, warps=max(1, rows * columns // 1024))
 
 
 def _precision(tf32: bool, work: int) -> str:
@@ -168,9 +231,13 @@ def describe_product(kernel: Kernel, limit: float, rows: int | None) -> ProductS
     usual = int(limit) if fewest == most else int(max(fewest, min(limit, 4 * _ROW_CLASSES[-1]) / 2, 1))
     epilogue = kernel.needed_for(effect_roots(kernel, inner=False))
     misaligned = misaligned_result(kernel)
+    rows, grouped = rows or usual, bool(kernel.with_role(Role.DEPTH))
+    if grouped:  # as if the groups were of equal size. Any may hold several rows.
+        batch = min(typical_count(kernel, Role.DEPTH), rows)
+        rows = max(2, math.ceil(rows / batch))
     return ProductShape(
         batch=batch,
-        rows=rows or usual,
+        rows=rows,
         columns=columns,
         length=length,
         run=typical(kernel, kernel.with_role(Role.REDUCE)[-1].extent),
@@ -178,7 +245,8 @@ def describe_product(kernel: Kernel, limit: float, rows: int | None) -> ProductS
         dtype=kernel.body[dots[0].args[0]].dtype,
         epilogue=sum(SCALAR_OPS[value.name].cost for k, value in values_of(kernel, Apply).items() if k in epilogue),
         may_split=isinstance(extent(kernel.with_role(Role.PARALLEL, Role.COLUMN, Role.REDUCE)), int)
-        and limit <= 2 * usual + 1,
+        and limit <= 2 * usual + 1
+        and not grouped,
         may_hold=isinstance(extent(kernel.with_role(Role.REDUCE)), int),
         prologue=bool(values_of(kernel, Reduction)),
         plain=plain_operands(kernel) is not None,
@@ -193,4 +261,19 @@ def _attention(kernel: Kernel, limit: float, gpu: Gpu, tf32: bool) -> Schedule:
     batch = max(1, int(min(batch * rows, limit)) // rows)
     masked = attend.causal or not isinstance(extent(kernel.with_role(Role.REDUCE)), int)
     schedule = tile_attention(batch, rows, columns, keys, depth, dtype, masked, gpu)
-    return replace(schedule, precision=_precision(tf32, batch * rows * keys * depth))
+    schedule = replace(schedule, precision=_precision(tf32, batch * rows * keys * depth))
+    return schedule if attend.causal else replace(schedule, split=_key_parts(kernel, schedule, gpu))
+
+
+def _key_parts(kernel: Kernel, schedule: Schedule, gpu: Gpu) -> int:
+    """How many programs share the keys of one block of queries, so that a few blocks still fill the GPU."""
+    blocks = (
+        _most(kernel, Role.PARALLEL)
+        * sym.bounds(
+            block_count(kernel.with_role(Role.ROW), schedule.rows)
+            * block_count(kernel.with_role(Role.COLUMN), schedule.columns)
+        )[1]
+    )
+    keys = min(_most(kernel, Role.REDUCE), _TYPICAL_CONTEXT if kernel.sizes else math.inf)
+    most = min(2 * gpu.processors / max(blocks, 1), keys / _FEWEST_KEYS_IN_A_PART, 64)
+    return 1 if most < 4 else 1 << int(most).bit_length() - 1

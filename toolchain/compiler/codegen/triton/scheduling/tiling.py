@@ -42,6 +42,11 @@ class ProductShape:
     plain: bool = False  # the operands are aligned matrices
     skew: int = 1  # the schedule's, if the result's rows are misaligned
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the matrix units outrun the loads of the operands, as they do for 16 bits and fewer."""
+        return self.dtype.size <= 2
+
     def steps(self, schedule: Schedule) -> int:
         return math.ceil(self.length / schedule.reduce) // schedule.split
 
@@ -56,7 +61,7 @@ class ProductShape:
 def tile_product(p: ProductShape, gpu: Gpu) -> Schedule:
     if p.rows == 1:
         return _one_row(p, gpu)[0]
-    if p.dtype.is_half and p.dots == 1 and p.columns >= 128 and p.programs(Schedule(128, 128)) >= 4 * gpu.processors:
+    if p.is_narrow and p.dots == 1 and p.columns >= 128 and p.programs(Schedule(128, 128)) >= 4 * gpu.processors:
         large = _large(p, 128)
         if p.skew > 1 and -p.rows % (128 * p.skew) <= p.rows // 8:
             return _large(p, 256) if gpu.has_tma else large
@@ -73,14 +78,16 @@ def alternatives(p: ProductShape, gpu: Gpu) -> list[Schedule]:
     if p.programs(Schedule(128, 128)) < gpu.processors / 2:
         return found
     found.append(replace(found[0], warps=12 - found[0].warps))
-    if p.dtype.is_half and p.dots == 1:
+    if p.is_narrow and p.dots == 1:
         for large in (_large(p, columns) for columns in (128, 256) if columns < 2 * p.columns):
             found += [large, _persistent(large, gpu)] if p.plain else [large]
     return found
 
 
 def _large(p: ProductShape, columns: int) -> Schedule:
-    return Schedule(128, columns, 64, warps=columns // 32, stages=3, rows_first=p.rows < p.columns, skew=p.skew)
+    return Schedule(
+        128, columns, 128 // p.dtype.size, warps=columns // 32, stages=3, rows_first=p.rows < p.columns, skew=p.skew
+    )
 
 
 def _persistent(schedule: Schedule, gpu: Gpu) -> Schedule:
@@ -127,14 +134,14 @@ def _pipelined(p: ProductShape, rows: int, columns: int, split: int, waves: int,
     """A program that has a multiprocessor to itself hides latency with a deep pipeline; several hide each other's."""
     reduce, area = 128 // p.dtype.size, rows * columns * p.dots
     length = p.length // split
-    if waves == 1 and p.dtype.is_half and length >= 1024 and area <= 2048 and p.run % (2 * reduce) == 0:
+    if waves == 1 and p.is_narrow and length >= 1024 and area <= 2048 and p.run % (2 * reduce) == 0:
         reduce *= 2
     elif waves > 1 and p.run % reduce:
         reduce //= 2
-    reduce = max(16, power_of_two(length, reduce))
+    reduce = max(32 if p.dtype is DType.I8 else 16, power_of_two(length, reduce))
     # Two programs fit on a multiprocessor, unless the tile is large and has it to itself.
     budget = gpu.shared_bytes * (0.6 if waves == 1 and area >= 8192 else 0.48)
-    deepest = (8, 4, 3)[min(waves, 3) - 1] if p.dtype.is_half else 4
+    deepest = (8, 4, 3)[min(waves, 3) - 1] if p.is_narrow else 4
     stages = max(3, min(deepest, int(budget // p.step_bytes(rows, columns, reduce))))
     busy = area >= 8192 and (p.epilogue >= _HEAVIEST_EPILOGUE or (area > 8192 and p.columns % 8 != 0))
     return Schedule(
@@ -154,7 +161,7 @@ def _microseconds(p: ProductShape, s: Schedule, gpu: Gpu) -> float:
     helpful = 3 if s.rows * s.columns * p.dots >= 8192 else 2
     resident = min(waves, helpful, max(1, gpu.shared_bytes // (p.step_bytes(s.rows, s.columns, s.reduce) * s.stages)))
     speed = _BYTES_PER_MICROSECOND[resident - 1] * (_NARROW_TILE_SPEED if s.rows < 64 else 1)
-    if not p.dtype.is_half:  # wider types are bound by arithmetic, and that wants many rows
+    if not p.is_narrow:  # wider types are bound by arithmetic, and that wants many rows
         speed *= 0.4 if s.rows < 128 else 0.5
     loading = p.step_bytes(s.rows, s.columns, math.ceil(p.length / s.split)) / speed
     finishing = s.rows * s.columns * (p.epilogue + 4) * _EPILOGUE_MICROSECONDS

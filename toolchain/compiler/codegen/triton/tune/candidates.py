@@ -62,6 +62,7 @@ def is_valid(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -> bool:
         return False
     if kernel.kind is not Kind.CONTRACTION:
         free = _TUNABLE_FIELDS.get(kernel.kind, ())
+        free += ("split",) if s.split == 1 else ()  # leaving the keys whole is always right
         least = 16 if kernel.kind is Kind.ATTENTION else 1
         return s == replace(own, **{name: getattr(s, name) for name in free}) and min(s.rows, s.reduce) >= least
     return _is_valid_product(kernel, choice, own, gpu)

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.ir.sym import Sym
+from toolchain.compiler.ir.sym import Expr, Sym
 
 Body = Callable[..., Sequence[Term]]
 
@@ -47,15 +49,40 @@ def _trace(c: OpCall, function: Body, carried: Sequence[Term]) -> _Traced:
         c.nodes = outer
 
 
+def _borrowed_operands(*regions: _Traced) -> list[Node]:
+    borrowed = dict.fromkeys(x for region in regions for x in region.borrowed())
+    return [x for x in borrowed if not isinstance(x.op, g.Full | g.Iota)]
+
+
+def _trace_trip(c: OpCall, body: Body, carried: Sequence[Term]) -> _Traced:
+    return _trace(c, lambda *values: [new.expand(old.shape) for new, old in zip(body(*values), values)], carried)
+
+
 def while_any(c: OpCall, unfinished: Callable[..., Term], body: Body, *carried: Term) -> list[Term]:
     """Replaces `carried` by `body(*carried)` while any element of `unfinished(*carried)` is true.
 
     Both functions may read terms from outside the loop.
     """
     test = _trace(c, lambda *values: [unfinished(*values).reduce("max").reshape(())], carried)
-    trip = _trace(c, lambda *values: [new.expand(old.shape) for new, old in zip(body(*values), values)], carried)
-    fixed = [x for x in dict.fromkeys(test.borrowed() + trip.borrowed()) if not isinstance(x.op, g.Full | g.Iota)]
+    trip = _trace_trip(c, body, carried)
+    fixed = _borrowed_operands(test, trip)
     op = g.While(tuple(x.node.type for x in carried), test.graph(fixed), trip.graph(fixed))
+    return [Term(c, x) for x in c.results(op, *(x.node for x in carried), *fixed)]
+
+
+def counted_loop(c: OpCall, count: Sym, body: Body, *carried: Term) -> list[Term]:
+    """`count` trips of `body(step, *carried)`, where `step` is a size, so that index formulas can read it."""
+    most = sym.bounds(count)[1]
+    if most <= 0:
+        return list(carried)
+    if count == 1:
+        return [new.expand(old.shape) for new, old in zip(body(0, *carried), carried)]
+    step = c.sizes.symbols.new("step", 0, max(most - 1, 1))
+    if most > 1:  # sizes that depend on the step are then bounded by the actual count
+        step = cast(Expr, sym.axis(min(step.names), count))
+    trip = _trace_trip(c, partial(body, step if most > 1 else 0), carried)
+    fixed = _borrowed_operands(trip)
+    op = g.Repeat(tuple(x.node.type for x in carried), trip.graph(fixed), step, count)
     return [Term(c, x) for x in c.results(op, *(x.node for x in carried), *fixed)]
 
 
@@ -65,5 +92,7 @@ def repeated(c: OpCall, count: Sym | Term, body: Body, *carried: Term, unroll: i
         for step in range(count):
             carried = tuple(body(Term(c, c.full(step, DType.I64)), *carried))
         return list(carried)
+    if not isinstance(count, Term):
+        return counted_loop(c, count, lambda step, *values: body(Term(c, c.iota(step)), *values), *carried)
     start = Term(c, c.full(0, DType.I64))
     return while_any(c, lambda k, *_: k < count, lambda k, *values: [k + 1, *body(k, *values)], start, *carried)[1:]

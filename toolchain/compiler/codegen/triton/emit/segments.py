@@ -1,0 +1,38 @@
+"""Reductions over segments whose ends come from the data. A program loops for as long as its longest segment lasts."""
+
+from toolchain.compiler.codegen.triton.emit import operators
+from toolchain.compiler.codegen.triton.emit.reduction import RowBlock, identity_of, working_type
+from toolchain.compiler.codegen.triton.emit.scope import Span, values_of
+from toolchain.compiler.codegen.triton.emit.writer import Writer
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.loops import Kernel, SegmentReduction
+from toolchain.compiler.ir.sym import Sym
+
+
+def emit_segments(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
+    ((k, reduction),) = values_of(kernel, SegmentReduction).items()
+    rows = RowBlock(writer, kernel, schedule)
+    outer, lanes = rows.outer, rows.first.lanes
+    outer.begin(schedule)
+    outer.hoist(reduction.args)
+    start, stop = (
+        writer.let(
+            stem, outer.tile(limit, DType.I64, outer.lanes, outer.inside(outer.lanes), 0), outer.lanes, wide=True
+        )
+        for stem, limit in zip(("start", "stop"), reduction.args[1:])
+    )
+    longest = f"tl.max({stop} - {start})" if outer.lanes else f"{stop} - {start}"
+    dtype, identity = working_type(kernel, reduction), identity_of(kernel, reduction)
+    total = writer.let("total", operators.constant(identity, dtype, rows.shape))
+    with writer.block(f"for passed in range(0, {longest}, {schedule.reduce})"):
+        position = sym.size(writer.let("position", f"{start} + passed + {writer.integer(rows.lane)}", lanes, wide=True))
+        inside = sym.lt(position, sym.size(stop))
+        terms = outer.within(Span(rows.axes, position, lanes, inside)).tile(
+            reduction.args[0], dtype, lanes, inside, identity
+        )
+        writer.line(f"{total} = combine_{reduction.kind}({total}, {terms})")
+    outer.define(k, operators.cast(rows.across_lanes(total, reduction.kind), dtype, reduction.dtype), outer.lanes)
+    outer.run_effects(inner=False)
+    return rows.grid

@@ -1,0 +1,1 @@
+"""For each family of operators, how `expand` builds it from those that map to one loop kernel."""

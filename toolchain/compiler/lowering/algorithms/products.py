@@ -1,0 +1,75 @@
+"""Products and convolutions: their operands' layouts, and sums of products for those that no matrix tile suits."""
+
+from dataclasses import replace
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.sym import Shape, Sym
+from toolchain.compiler.lowering.algorithms.reductions import reduce
+from toolchain.compiler.lowering.ops import relayout
+from toolchain.compiler.passes.pack_weights import is_depthwise
+from toolchain.compiler.passes.weights import is_plain_view
+from toolchain.compiler.target import Target
+
+FEW_CHANNELS = 16
+
+
+def conv_source(op: g.Conv, x: Shape, positions: Shape, window: Shape) -> tuple[Shape, Sym]:
+    """The input position that a window element reads, and the condition that it is not padding."""
+    index = tuple(p * s - pad + w * d for p, w, s, pad, d in zip(positions, window, op.stride, op.padding, op.dilation))
+    return index, sym.product(map(sym.within, index, x[2:]))
+
+
+def _sum_of_products(b: Builder, target: Target, left: Node, right: Node, node: Node) -> Node:
+    """Sums over the dimensions that the operands have beyond those of `node`."""
+    logical = node.dtype is DType.BOOL
+    products = b.pointwise("and" if logical else "mul", b.cast(left, node.dtype), b.cast(right, node.dtype))
+    dims = tuple(range(len(node.shape), len(left.shape)))
+    return b.reshape(reduce(b, target, "max" if logical else "sum", products, dims), node.shape)
+
+
+def _matmul_as_sum(b: Builder, target: Target, node: Node, a: Node, w: Node) -> Node:
+    shape = (*node.shape, a.shape[-1])
+    *outer, column, depth = shapes.axes(shape)
+    right = b.view(w, shape, (*outer[: len(w.shape) - 2], depth, column))
+    return _sum_of_products(b, target, b.view(a, shape, (*outer, depth)), right, node)
+
+
+def matmul(b: Builder, target: Target, op: g.Matmul, node: Node, a: Node, w: Node) -> Node | None:
+    one_column = node.shape[-1] == 1 and not op.panel
+    if a.dtype is DType.I8 and target.device == "cuda" and not one_column:
+        # The integer matrix instructions read both operands along the sum.
+        return b.matmul(a, relayout(b, w, len(w.shape) - 2))
+    return _matmul_as_sum(b, target, node, a, w) if one_column or not node.dtype.is_float else None
+
+
+def _conv_as_sum(b: Builder, target: Target, op: g.Conv, node: Node, x: Node, w: Node) -> Node:
+    shape = (*node.shape, *w.shape[1:])
+    point = shapes.axes(shape)
+    (batch, out, *positions), (channel, *window) = point[: len(node.shape)], point[len(node.shape) :]
+    index, mask = conv_source(op, x.shape, tuple(positions), tuple(window))
+    group = out // (node.shape[1] // op.groups)
+    left = b.view(x, shape, (batch, group * w.shape[1] + channel, *index), mask)
+    return _sum_of_products(b, target, left, b.view(w, shape, (out, channel, *window)), node)
+
+
+def conv(b: Builder, target: Target, op: g.Conv, node: Node, x: Node, w: Node) -> Node:
+    source = x
+    while is_plain_view(source):
+        source = source.args[0]
+    scattered = isinstance(source.op, g.Input) and (source is not x or (source.op.strides or (0, 0))[1] != 1)
+    if op.groups == 1 and shapes.estimate(x.shape[1]) < FEW_CHANNELS and w.shape[-1] != 1:
+        # With the padding in memory, a row of the window and its few channels form one contiguous run.
+        reach = [
+            (n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(node.shape[2:], op.stride, w.shape[2:], op.dilation)
+        ]
+        x = b.pad(x, (0, 0, *op.padding), (*x.shape[:2], *reach))
+        op, scattered = replace(op, padding=(0,) * len(reach)), True
+    if scattered:
+        x = relayout(b, x, 1)
+    if is_depthwise(node) or not node.dtype.is_float:
+        return _conv_as_sum(b, target, op, node, x, w)
+    return b.add(op, (x, w), node.dtype, node.shape)

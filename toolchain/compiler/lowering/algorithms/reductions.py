@@ -1,0 +1,87 @@
+"""Reductions and scans, which take two stages where rows are long and few, and the operators that are built on them."""
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import scalars, shapes, sym
+from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.sym import Sym
+from toolchain.compiler.target import Target
+
+
+def _needs_two_stages(target: Target, rows: Sym, length: Sym) -> bool:
+    long = target.split_length * (1 if isinstance(length, int) else 16)
+    return shapes.estimate(rows) < target.min_rows and sym.bounds(length)[1] >= long
+
+
+def _chunk_length(target: Target) -> int:
+    return max(target.split_length // 4, 2)
+
+
+def reduce(b: Builder, target: Target, kind: str, x: Node, dims: tuple[int, ...]) -> Node:
+    kept = [d for d in range(len(x.shape)) if d not in dims]
+    rows, length = sym.product(x.shape[d] for d in kept), sym.product(x.shape[d] for d in dims)
+    if not _needs_two_stages(target, rows, length):
+        return b.reduce(kind, x, dims)
+
+    chunk = _chunk_length(target)
+    lined = b.reshape(b.permute(x, [*kept, *dims]), [*(x.shape[d] for d in kept), length])
+    chunks = b.chunks(lined, chunk, scalars.identity(kind, x.dtype))
+    partial = b.reduce(scalars.ARG_REDUCTIONS.get(kind, kind), chunks, [len(kept) + 1])
+    result = b.reduce(kind, partial, [len(kept)])
+    if kind in scalars.ARG_REDUCTIONS:
+        inside = b.reduce(kind, chunks, [len(kept) + 1])
+        outer = shapes.axes(lined.shape[:-1])
+        picked = b.view(inside, result.shape, (*outer, g.looked_up(0), 0), lookups=[result])
+        result = b.pointwise("add", b.pointwise("mul", result, chunk), picked)
+    return b.reshape(result, [1 if d in dims else extent for d, extent in enumerate(x.shape)])
+
+
+def scan(b: Builder, target: Target, op: g.Scan, x: Node) -> Node | None:
+    """A long scan in parallel: the chunks' totals are scanned, and each chunk starts from the total of those before.
+
+    Chunks that waited for each other would read `x` only once, but the order of their sums would vary from run to run.
+    A product of floats stays whole, since a chunk may overflow where the running product does not.
+    """
+    others = [d for d in range(len(x.shape)) if d != op.dim]
+    rows, length = sym.product(x.shape[d] for d in others), x.shape[op.dim]
+    if not _needs_two_stages(target, rows, length) or (op.kind == "prod" and x.dtype.is_float):
+        return None
+    size, last = _chunk_length(target), len(others)
+    if isinstance(length, int):  # without padding, what follows the scan can join its kernel
+        size = max((n for n in range(size // 2 + 4, size + 1, 4) if length % n == 0), default=size)
+    dtype = DType.F64 if (op.kind, x.dtype) == ("sum", DType.F32) and target.device == "cpu" else x.dtype  # as eager
+    identity = scalars.identity(op.kind, dtype)
+
+    def chunks() -> Node:
+        return b.chunks(b.cast(b.permute(x, [*others, op.dim]), dtype), size, identity)
+
+    through = b.scan(op.kind, b.reduce(op.kind, chunks(), [last + 1]), last)
+    before = b.pad(through, [*[0] * last, 1, 0], through.shape, identity)
+    result = b.cast(b.pointwise(scalars.COMBINE[op.kind], before, b.scan(op.kind, chunks(), last + 1)), x.dtype)
+    point = shapes.axes(x.shape)
+    return b.view(result, x.shape, (*(point[d] for d in others), point[op.dim] // size, point[op.dim] % size))
+
+
+def _mean(b: Builder, target: Target, x: Node, dims: tuple[int, ...]) -> Node:
+    count = sym.product(x.shape[d] for d in dims)
+    divisor = count if isinstance(count, int) else b.cast(b.iota(count), x.dtype)
+    return b.pointwise("div", reduce(b, target, "sum", x, dims), divisor)
+
+
+def softmax(b: Builder, target: Target, op: g.Softmax, x: Node) -> Node:
+    apply = b.pointwise
+    largest = reduce(b, target, "max", x, (op.dim,))
+    powers = apply("exp", apply("sub", x, largest))
+    total = reduce(b, target, "sum", powers, (op.dim,))
+    if not op.log:
+        return apply("mul", powers, apply("div", 1, total))
+    # The difference is taken again, so that a loss, which picks one element of each row, stores no row.
+    return apply("sub", apply("sub", x, largest), apply("log", total))
+
+
+def norm(b: Builder, target: Target, op: g.Norm, x: Node) -> Node:
+    apply = b.pointwise
+    if op.centered:
+        x = apply("sub", x, _mean(b, target, x, op.dims))
+    return apply("mul", x, apply("rsqrt", apply("add", _mean(b, target, apply("mul", x, x), op.dims), op.eps)))
