@@ -23,7 +23,7 @@ _FLOAT32_LIMITS = {"cpu": 1e-4, "cuda": 1e-3}
 _LOSSY_LIMITS = {"tc-int8": 0.1, "tc-fast": 1e-2}  # these trade accuracy away, so the limit only catches a fault
 
 
-class Contest:
+class Comparison:
     """Making one does the slow preparations, which may share the machine. `measure` needs it alone."""
 
     def __init__(self, case: Case, contenders: Sequence[str], patience: int) -> None:

@@ -21,7 +21,7 @@ from benchmarks.build import Cores, build_package
 from benchmarks.cases import Case
 from benchmarks.command import add_common_options, describe_setup, log, package_folder, save
 from benchmarks.contenders import COMPILERS, enters, usual_contenders
-from benchmarks.measure import Contest
+from benchmarks.measure import Comparison
 from benchmarks.peers import AVX2_ENVIRONMENT
 from benchmarks.tables import Result, markdown, summarize
 
@@ -100,10 +100,10 @@ def _run_case(case: Case, arguments: argparse.Namespace, folder: Path) -> Result
             builds = {compiler: pool.submit(_build, case, compiler, arguments, folder) for compiler in compilers}
             if arguments.jobs == 1:
                 pool.shutdown()
-            contest = Contest(case, names, arguments.patience)
+            comparison = Comparison(case, names, arguments.patience)
         log(f"{case.label}: ready")
         fcntl.flock(lock, fcntl.LOCK_EX)
-        result = contest.measure(
+        result = comparison.measure(
             {c: build.result() for c, build in builds.items()}, arguments.rounds, arguments.threads
         )
     for name, entry in result["contenders"].items():

@@ -27,11 +27,6 @@ STAGES = (
     ("planning",),
     ("codegen",),
 )
-# Each of these closes a cycle between folders, and is yet to be removed. The set may only shrink.
-BACKWARD_IMPORTS = {
-    ("toolchain.compiler.codegen.backend", "toolchain.compiler.codegen.host"),
-    ("toolchain.compiler.codegen.triton.scheduling", "toolchain.compiler.codegen.triton.emit"),
-}
 HEAVY = {"torch", "triton", "transformers", "sympy"}
 # Used where they are installed, so never at the top of a file. The last three come with the `hf` extra.
 OPTIONAL = {"ml_dtypes", "huggingface_hub", "packaging", "safetensors"}
@@ -100,9 +95,7 @@ def cycle(sources):
             if target and target != module:
                 ours, theirs = module.split("."), target.split(".")
                 depth = sum(ours[: k + 1] == theirs[: k + 1] for k in range(len(ours))) + 1
-                edge = ".".join(ours[:depth]), ".".join(theirs[:depth])
-                if edge not in BACKWARD_IMPORTS:
-                    order.add(*edge)
+                order.add(".".join(ours[:depth]), ".".join(theirs[:depth]))
     try:
         order.prepare()
     except graphlib.CycleError as error:

@@ -68,7 +68,8 @@ def assert_accurate(name, got, want):
 @pytest.mark.parametrize("arch", ARCHES)
 def test_unary_functions(arch, dtype):
     x = samples(dtype, 4000)
-    for name, got in zip(UNARY, compiled(lambda x: [getattr(torch, name)(x) for name in UNARY], x, arch=arch)(x)):
+    model = compiled(lambda x: [getattr(torch, name)(x) for name in UNARY], x, arch=arch)
+    for name, got in zip(UNARY, model(x)):
         assert_accurate(name, got, exact(name, x))
 
 

@@ -61,5 +61,5 @@ def test_a_build_dumps_every_ir(tmp_path):
     dumps = {path.stem[3:]: path.read_text() for path in sorted(tmp_path.iterdir())}
     assert next(iter(dumps)) == "imported"
     assert dumps["cse"].count("= matmul(") == 3
-    assert dumps["fused"].count("= dot(") == 3
+    assert dumps["fuse"].count("= dot(") == 3
     assert "cpp_fused_matmul_0:1(input0, &buf0)" in dumps["plan"]

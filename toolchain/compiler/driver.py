@@ -12,7 +12,7 @@ from toolchain.compiler.codegen.backend import Backend
 from toolchain.compiler.codegen.build import cache, native
 from toolchain.compiler.codegen.build.probe import probe_library
 from toolchain.compiler.codegen.cpp.backend import CppBackend
-from toolchain.compiler.codegen.host.sizes import analyse_sizes
+from toolchain.compiler.codegen.sizes import analyse_sizes
 from toolchain.compiler.collector import young_collections_only
 from toolchain.compiler.dump import Dump
 from toolchain.compiler.export.export import export_program

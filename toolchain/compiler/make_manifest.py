@@ -10,7 +10,7 @@ import torch
 
 from toolchain.artifact import limits, manifest, members
 from toolchain.compiler.codegen.backend import Backend, KernelCode
-from toolchain.compiler.codegen.host.sizes import SizeBindings
+from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.versions import needed_driver
 from toolchain.compiler.ir.plan import Callback, Launch, Plan
 from toolchain.compiler.ir.program import Port, Program, Tree

@@ -16,8 +16,8 @@ from toolchain.artifact.writer import ArtifactWriter
 from toolchain.compiler.codegen.backend import Backend, KernelCode
 from toolchain.compiler.codegen.build import native
 from toolchain.compiler.codegen.build.probe import probe_library
-from toolchain.compiler.codegen.host.sizes import analyse_sizes
 from toolchain.compiler.codegen.host.wrapper import generate_wrapper, seal_library
+from toolchain.compiler.codegen.sizes import analyse_sizes
 from toolchain.compiler.ir.plan import ALIGNMENT, Plan, Space
 from toolchain.compiler.ir.program import Port, Program
 from toolchain.compiler.make_manifest import make_manifest

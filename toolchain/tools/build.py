@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias, Union
 
 from toolchain.artifact.reader import Artifact
 from toolchain.compiler.collector import young_collections_only
-from toolchain.compiler.options import Options, Progress, as_path, no_progress
+from toolchain.compiler.options import Progress, as_path, no_progress, options_from
 from toolchain.errors import ArtifactError, BuildError, BuildOptionError
 from toolchain.tools.arguments import PathArgument
 from toolchain.tools.builds import Inspection
@@ -75,10 +75,9 @@ def build(
     path = as_path("output", output)
     if not callable(progress):
         raise BuildError(f"progress is a function of (stage, done, total), not {progress!r}")
-    if tune and tuning is None:
-        tuning = path.parent / f"{path.stem}.tuning.json"
-    options = Options(
-        device=None if device is None else str(device).partition(":")[0],  # the GPU is chosen when the model is loaded
+    options = options_from(
+        path,
+        device=device,
         arch=arch,
         tf32=tf32,
         allow_fallback=allow_fallback,
@@ -86,10 +85,11 @@ def build(
         inline_kernels=inline_kernels,
         quantize=quantize,
         tune=tune,
-        tuning=None if tuning is None else as_path("tuning", tuning),
-        provenance=provenance if provenance_level is None else provenance_level,
-        source_root=None if source_root is None else as_path("source_root", source_root).absolute(),
-        dump=None if dump is None else as_path("dump", dump),
+        tuning=tuning,
+        provenance=provenance,
+        provenance_level=provenance_level,
+        source_root=source_root,
+        dump=dump,
     )
     if isinstance(program, str | os.PathLike):
         if dynamic_shapes is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from toolchain.compiler.codegen.host.sizes import SizeBindings
+from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Progress

@@ -113,6 +113,11 @@ class Builder:
         index = [i - offset for i, offset in zip(shapes.axes(shape), before)]
         return self.view(x, shape, index, sym.product(map(sym.within, index, x.shape)), fill)
 
+    def relayout(self, x: Node, innermost: int) -> Node:
+        """`x`, stored with that dimension innermost and the others in their order."""
+        order = (*(d for d in range(len(x.shape)) if d != innermost), innermost)
+        return self.add(g.Relayout(order), (x,), x.dtype, x.shape)
+
     def chunks(self, x: Node, size: int, fill: int | float) -> Node:
         """The last dimension cut into pieces of `size`, the last of them padded with `fill`."""
         shape = (*x.shape[:-1], sym.ceildiv(x.shape[-1], size), size)

@@ -205,6 +205,8 @@ def _lu(a: Tensor) -> Tensor:
 def _arithmetic(op: g.Op, args: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     x = args[0]
     match op:
+        case g.Relayout():
+            return x
         case g.Concat():
             return torch.cat(list(args), op.dim)
         case g.Scatter():

@@ -11,7 +11,6 @@ from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.plan import Buffer
 from toolchain.compiler.ir.scalars import SCALAR_OPS
 from toolchain.compiler.ir.sym import Shape, Sym
-from toolchain.compiler.lowering.ops import Relayout
 
 GATHER_COST = 4
 
@@ -86,7 +85,7 @@ class ScalarBody:
             return self.padded(args[0], source, sym.substitute(op.mask, values), op.fill, mask)
         if isinstance(op, g.Concat):
             return self._concat(args, op.dim, index, mask)
-        assert isinstance(op, Relayout), f"{node} is neither stored nor computable in place"
+        assert isinstance(op, g.Relayout), f"{node} is neither stored nor computable in place"
         return self.read(args[0], index, mask)
 
     def _concat(self, parts: Sequence[Node], dim: int, index: Shape, mask: Sym) -> int:

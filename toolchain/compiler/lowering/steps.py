@@ -12,7 +12,6 @@ from toolchain.compiler.ir.plan import Buffer, Space, Step
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.lowering import kernels
 from toolchain.compiler.lowering.kernels import Destination
-from toolchain.compiler.lowering.ops import Relayout
 from toolchain.compiler.lowering.roots import MASKED_PARTS, choose_roots
 from toolchain.compiler.lowering.scalar_body import ScalarBody
 from toolchain.compiler.passes.weights import is_plain_view
@@ -154,7 +153,7 @@ class _Region:
         made: list[Buffer] = []
 
         def allocate(order: Sequence[int]) -> Buffer:
-            wanted = op.order if isinstance(op, Relayout) else self.roots.orders.get(node)
+            wanted = op.order if isinstance(op, g.Relayout) else self.roots.orders.get(node)
             if isinstance(op, g.Scatter | g.Matmul):
                 wanted = None
             made.append(self.reserved.get(node) or self.lowered.temporary(node.type, wanted or order, node.origins[0]))

@@ -19,10 +19,14 @@ from toolchain.compiler.passes.weights import is_weight, weight_name, weight_ori
 from toolchain.compiler.target import Target
 
 
-def is_depthwise(conv: Node) -> bool:
+def is_direct(conv: Node, target: Target) -> bool:
     """Whether groups have too few output channels for a matrix tile, so that the convolution runs as a reduction."""
     assert isinstance(conv.op, g.Conv)
-    return conv.op.groups > 1 and shapes.estimate(conv.shape[1]) // conv.op.groups < 4
+    outputs = shapes.estimate(conv.shape[1]) // conv.op.groups
+    if conv.op.groups > 1 and outputs < 4:
+        return True
+    # On the CPU, lanes then run along the image's rows.
+    return target.device == "cpu" and outputs <= 8 and 2 * outputs <= shapes.estimate(conv.shape[-1])
 
 
 def _panels(columns: torch.Tensor, panel: int) -> torch.Tensor:
@@ -104,7 +108,7 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
             return None
         if isinstance(op, g.Matmul) and _repeats_elements(args[1]):
             return None
-        if isinstance(op, g.Conv) and is_depthwise(node):
+        if isinstance(op, g.Conv) and is_direct(node, target):
             weight, rank = args[1], len(args[1].shape)
             b.origins = weight_origins(weight) or node.origins
             stored = b.constant(weight_value(weight).movedim(0, -1).contiguous(), weight_name(weight))

@@ -5,7 +5,7 @@ from toolchain.compiler.codegen.build.native import compile_objects, find_compil
 from toolchain.compiler.codegen.cpp.machines import find_machine
 from toolchain.compiler.codegen.cpp.source import LIBRARY, CppSource, kernel_flags, kernel_source, library_jobs
 from toolchain.compiler.codegen.cpp.tune import tuner
-from toolchain.compiler.codegen.host.sizes import SizeBindings
+from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Launch, Plan

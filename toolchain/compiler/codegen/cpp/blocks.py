@@ -53,39 +53,81 @@ class BlockFunctions:
         lines: Sequence[str],
         body: Callable[[], None],
         ragged: bool = False,
+        by_columns: loops.Store | None = None,
     ) -> str:
         emit, out = self.emit, self.out
         with self._block_scope(name):
             early = self.kernel.before_aggregates(roots)
             emit.hoist(early, [*rows, column])
+            line = by_columns and sym.linear(by_columns.offset, column.name)
+            if line:
+                out.line("int64_t row_starts[block.rows];")
             with emit.scope("for (int64_t i = 0, rows = block.rows; i < rows; ++i)"):
                 emit.decode("block.row + i", rows)
-                for line in lines:
-                    start = "block.data" if line == _LINES[0] else "block.second"
-                    out.line(f"{self.real}* __restrict {line} = {start} + i * block.stride - start;")
+                for pointer in lines:
+                    start = "block.data" if pointer == _LINES[0] else "block.second"
+                    out.line(f"{self.real}* __restrict {pointer} = {start} + i * block.stride - start;")
+                if line:
+                    out.line(f"row_starts[i] = {emit.text(line[1])};")
                 emit.hoist(early, [column])
                 emit.vector_loop(column, body, ranged=True, ragged=ragged)
+            if by_columns and line:
+                out.line(f"store_by_columns(block, p{by_columns.param}, row_starts, {emit.text(line[0])});")
         return name
 
-    def fill(self, name: str, values: Sequence[int], rows: Sequence[Axis], column: Axis, ragged: bool = False) -> str:
-        """A function that writes one or two values into a block. A ragged block may end anywhere along a row."""
+    def fill(
+        self,
+        name: str,
+        values: Sequence[int],
+        rows: Sequence[Axis],
+        column: Axis,
+        ragged: bool = False,
+        rows_ahead: int = 0,
+    ) -> str:
+        """A function that writes one or two values into a block. A ragged block may end anywhere along a row.
+
+        It prefetches the row that lies `rows_ahead`, for blocks whose rows are too short for the processor to do that.
+        """
 
         def body() -> None:
             for k, line in zip(values, _LINES):
                 x = syntax.cast(self.emit.value(k), self.kernel.body[k].dtype, self.dtype)
                 self.out.line(f"store({line} + q * W, {x});")
+            if rows_ahead:
+                self.emit.prefetch(
+                    self.kernel.needed_for(values), {rows[0].name: sym.variable(rows[0].name) + rows_ahead}
+                )
 
         return self._function(name, rows, column, values, _LINES[: len(values)], body, ragged)
 
     def finish(self, rows: Sequence[Axis], column: Axis, second: Mapping[int, bool] | None = None) -> str:
         """The function that runs the epilogue. `second` says which aggregates lie in the block's second matrix."""
         lines = {k: _LINES[second[k] if second else number] for number, k in enumerate(self.cores)}
+        stores = (effect for effect in self.kernel.effects if isinstance(effect, loops.Store) and not second)
+        by_columns = next((store for store in stores if self._is_transposed(store, rows, column)), None)
 
         def body() -> None:
             for k, line in lines.items():
                 self.emit.define(k, f"load({line} + q * W)")
             for effect in self.kernel.effects:
-                self.emit.effect(effect)
+                if effect is not by_columns:
+                    self.emit.effect(effect)
+            if by_columns:
+                self.out.line(f"store(line + q * W, {self.emit.value(by_columns.value)});")
 
         roots = [k for effect in self.kernel.effects for k in loops.reads(effect)]
-        return self._function("finish", rows, column, roots, list(lines.values()), body)
+        return self._function("finish", rows, column, roots, list(lines.values()), body, by_columns=by_columns)
+
+    def _is_transposed(self, store: loops.Store, rows: Sequence[Axis], column: Axis) -> bool:
+        """Whether the store is contiguous along the rows, so that it should go through the block column by column."""
+        line = sym.linear(store.offset, column.name)
+        plain = (
+            store.mask == 1 and not loops.lookups(store.offset) and self.kernel.params[store.param].dtype is self.dtype
+        )
+        return (
+            plain
+            and line is not None
+            and isinstance(line[0], int)
+            and line[0] > 1
+            and loops.steps_by_one(store.offset, rows[-1])
+        )

@@ -5,7 +5,7 @@ algebra then shows whether an access is the same for all lanes, contiguous, or h
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -72,7 +72,7 @@ class Emitter:
         return sym.render(e, spell)
 
     def condition(self, mask: Sym) -> str:
-        factors = _conjuncts(mask)
+        factors = conjuncts(mask)
         return " && ".join(f"{self.text(e)} >= 0" for e in factors) if factors else f"({self.text(mask)}) != 0"
 
     def vector_loop(self, axis: Axis, body: Callable[[], None], ranged: bool = False, ragged: bool = False) -> None:
@@ -82,8 +82,7 @@ class Emitter:
         """
         width, (least, most) = self.width, sym.bounds(axis.extent)
         first, stop = ("start / W", "stop") if ranged else ("0", f"({self.text(axis.extent)})")
-        position = sym.axis("q", sym.ceildiv(axis.extent, width)) * width + sym.axis("l", int(min(most, width)))
-        outer = self.lanes
+        outer, position = self.lanes, self._position(axis)
         if most >= width:
             self.lanes = VectorLoop(axis, position, None)
             with self.scope(f"for (int64_t q = {first}; q < {stop} / W; ++q)"):
@@ -95,6 +94,30 @@ class Emitter:
                 self.out.line(f"const int n = {int(most) % width if least == most and not ragged else f'{stop} % W'};")
                 body()
         self.lanes = outer
+
+    @contextmanager
+    def one_vector(self, axis: Axis, number: str, count: str) -> Iterator[None]:
+        """Lanes run along `count` points of that vector of the axis. This hides an outer vector loop's variables."""
+        outer, whole = self.lanes, axis.extent % self.width == 0
+        self.lanes = VectorLoop(axis, self._position(axis), None if whole else "n")
+        self.out.line(f"const int64_t q = {number};")
+        self.out.line(f"const int n = {count};")
+        yield
+        self.lanes = outer
+
+    def _position(self, axis: Axis) -> Sym:
+        vector = sym.axis("q", sym.ceildiv(axis.extent, self.width))
+        return vector * self.width + sym.axis("l", int(min(sym.bounds(axis.extent)[1], self.width)))
+
+    def prefetch(self, values: Iterable[int], moved: Mapping[str, Sym] | None = None) -> None:
+        """Asks the cache for what those of `values` that are contiguous loads would read, with the axes `moved`."""
+        for load in (self.kernel.body[k] for k in list(values)):
+            if isinstance(load, loops.Load):
+                start = self._contiguous_from(self.in_lanes(sym.substitute(load.offset, moved or {})))
+                if start is not None:
+                    for k in loops.lookups(load.offset):
+                        self.value(k)
+                    self.out.line(f"__builtin_prefetch(p{load.param} + ({start}));")
 
     def hoist(self, roots: Sequence[int], over: Sequence[Axis]) -> None:
         """Computes now whatever `roots` need that does not vary over these axes."""
@@ -168,13 +191,13 @@ class Emitter:
 
     def _vector_mask(self, mask: Sym) -> str | None:
         """The mask as vector comparisons, if each of its factors is linear in the lane."""
-        lines = [self._line(e) for e in _conjuncts(mask)]
+        lines = [self._line(e) for e in conjuncts(mask)]
         tests = [f"lanes_not_negative<{line[0]}>({line[1]})" for line in lines if line]
         return " & ".join(tests) if 0 < len(tests) == len(lines) else None
 
     def _holds_in_every_lane(self, mask: Sym) -> str | None:
         """A test of the first and last lane that settles all, if each factor of the mask is monotonic."""
-        factors = _conjuncts(mask)
+        factors = conjuncts(mask)
         if not factors or not all((p := sym.linear(e, "l")) and all(map(self._is_uniform, p)) for e in factors):
             return None
         ends = [sym.substitute(e, {"l": lane}) for e in factors for lane in (0, self.width - 1)]
@@ -236,10 +259,16 @@ class Emitter:
             value = combined(f"splat<vu16>({place})", f"splat<vu16>({value})") + "[0]"
         elif store.combine != "set":
             value = combined(place, f"{memory_type(dtype)}({value})")
+        if store.combine == "set" and not self._is_uniform(mask) and loops.lookups(mask):
+            # A branch on the data would often be mispredicted, so a lane that stores nothing writes to a spare element.
+            tests = " & ".join(f"({self.text(e)} >= 0)" for e in conjuncts(mask)) or self.condition(mask)
+            target = f"either_place({tests}, {pointer} + ({self.text(offset)}), &spare)"
+            self.out.line(f"{{ {memory_type(dtype)} spare; {self.each_lane()} *{target} = {value}; }}")
+            return
         self.out.line(f"{self.each_lane()} {self._guard(mask)}{place} = {value};")
 
 
-def _conjuncts(mask: Sym) -> list[Sym]:
+def conjuncts(mask: Sym) -> list[Sym]:
     """The expressions that must all be non-negative, if the mask is of that form."""
     ((monomial, coefficient), *others) = sym.terms(mask).items() or [((), 0)]
     plain = not others and coefficient == 1 and all(atom.kind == "nonneg" for atom in monomial)

@@ -2,28 +2,33 @@
 its points as many passes over the reduce axes as the kernel's reductions need.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from toolchain.compiler.codegen.cpp import syntax
 from toolchain.compiler.codegen.cpp.lanes import Emitter
-from toolchain.compiler.codegen.cpp.schedule import LoopSchedule, value_cost
+from toolchain.compiler.codegen.cpp.schedule import LoopSchedule, row_length, slides_with, transposed, value_cost
 from toolchain.compiler.codegen.cpp.syntax import CppWriter, vector_type
 from toolchain.compiler.ir import loops, scalars, shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Axis, Kernel, Kind, Role
 
 LONG_SUM = 256  # terms in one lane from which a float32 sum is kept in float64
+LONG_CONVOLUTION = 8192  # the same for a sum of products, which the matrix kernels also keep in float32
 KEPT_LENGTH = 1 << 15  # the longest row whose costly values are kept from one pass to the next
 KEPT_COST = 8
 MOST_KEPT = 8
+MOST_UNROLLED_STEPS = 9
+PREFETCH_DISTANCE = 24  # points of a segment
 
 
 class _Rows:
     def __init__(self, kernel: Kernel, plan: LoopSchedule, width: int, out: CppWriter) -> None:
-        self.kernel, self.out = kernel, out
+        self.kernel, self.plan, self.out = kernel, plan, out
         self.emit = Emitter(kernel, width, out)
         self.inner = kernel.with_role(Role.REDUCE)
+        if jammed := plan.jammed:  # unrolled steps along the same direction then share their loads
+            self.inner = tuple(sorted(self.inner, key=lambda axis: slides_with(kernel, axis, jammed)))
         self.across = plan.vector is not None and plan.vector.role is Role.REDUCE  # lanes run along the row
         self.passes: list[int] = []  # for each value, how many passes must end before it is known
         for value in kernel.body:
@@ -35,6 +40,10 @@ class _Rows:
         """Everything for one point of the parallel axes, or for one vector of them."""
         kernel = self.kernel
         self.kept = {}
+        if self.plan.across:
+            return self._square(self.plan.across)
+        if self.plan.jammed:
+            return self._jammed(self.plan.jammed)
         if kernel.kind is Kind.SORT:
             self._sort()
         elif kernel.kind is Kind.SCAN:
@@ -47,13 +56,80 @@ class _Rows:
             if not effect.inner:
                 self.emit.effect(effect)
 
+    def _square(self, across: Axis) -> None:
+        """One vector of points for each of up to W points of `across`. Accesses along that axis are transposed."""
+        emit, out, lanes, items = self.emit, self.out, self.emit.lanes, self.kernel.items
+        assert lanes is not None
+        moved = transposed(self.kernel, lanes.axis, across)
+        loads = [k for k in moved if k < len(self.kernel.body)]
+        stores = {k: store for k in moved if isinstance(store := items[k], loops.Store)}
+        out.line(f"const int64_t first_lane = q * W, lanes = {lanes.count or 'W'};")
+        out.line(f"const int copies = smaller(W, {emit.text(across.extent)} - group * W);")
+        for k in moved:
+            out.line(f"{vector_type(self.kernel.body[stores[k].value if k in stores else k].dtype)} square{k}[W];")
+
+        @contextmanager
+        def along_across() -> Iterator[None]:
+            with emit.scope("for (int64_t i = 0; i < lanes; ++i)"), emit.one_vector(across, "group", "copies"):
+                out.line(f"const int64_t {lanes.axis.name} = first_lane + i;")
+                yield
+
+        for k in loads:
+            with along_across():
+                out.line(f"square{k}[i] = {emit.value(k)};")
+                emit.prefetch([k], {across.name: across.var + 2 * emit.width})  # too many streams for the processor
+            out.line(f"transpose_square(square{k});")
+        with emit.scope("for (int copy = 0; copy < copies; ++copy)"):
+            out.line(f"const int64_t {across.name} = group * W + copy;")
+            for k in loads:
+                emit.define(k, f"square{k}[copy]")
+            for k, effect in enumerate(self.kernel.effects, len(self.kernel.body)):
+                if k in stores:
+                    out.line(f"square{k}[copy] = {emit.value(stores[k].value)};")
+                else:
+                    emit.effect(effect)
+        for k, store in stores.items():
+            out.line(f"transpose_square(square{k});")
+            with along_across():
+                emit.define(store.value, f"square{k}[i]")
+                emit.effect(store)
+
+    def _jammed(self, axis: Axis) -> None:
+        """A reduction for several points of `axis` at once, each with its own accumulator."""
+        emit, out, copies = self.emit, self.out, self.plan.copies
+        ((k, reduction),) = loops.values_of(self.kernel, loops.Reduction).items()
+        dtype = self._accumulator(reduction)
+        out.line(f"{vector_type(dtype)} sums[{copies}];")
+        identity = syntax.constant(scalars.identity(reduction.kind, dtype), dtype)
+        out.line(f"TC_UNROLLED(copy, {copies}) sums[copy] = {identity};")
+
+        def each_copy(loop: str, body: Callable[[], None]) -> None:
+            with emit.scope(loop):
+                out.line(f"const int64_t {axis.name} = group * {copies} + copy;")
+                out.line(f"auto& a{k} = sums[copy];")
+                body()
+
+        def update() -> None:
+            if dtype is DType.F32 and (factors := self._factors(reduction)):
+                out.line(f"a{k} = fma({', '.join(map(emit.value, factors))}, a{k});")
+            else:
+                self._update(k, reduction, emit.value(reduction.args[0]))
+
+        def finish() -> None:
+            self._finish(k, reduction)
+            self._run_effects()
+
+        emit.hoist(reduction.args, [axis, *self.inner])
+        self._over_row([], lambda: each_copy(f"TC_UNROLLED(copy, {copies})", update))
+        each_copy(f"TC_UNROLLED(copy, {copies})", finish)
+
     def _over_row(self, roots: Sequence[int], body: Callable[[], None]) -> None:
         emit = self.emit
         emit.hoist(roots, self.inner)
         with ExitStack() as nest:
             for axis in self.inner[:-1] if self.across else self.inner:
-                if isinstance(axis.extent, int) and axis.extent <= 5 and len(self.kernel.body) < 24:
-                    self.out.line('_Pragma("GCC unroll 5")')
+                if isinstance(axis.extent, int) and self._unrolls(axis):
+                    self.out.line(f'_Pragma("GCC unroll {axis.extent}")')
                 name = axis.name
                 nest.enter_context(emit.scope(f"for (int64_t {name} = 0; {name} < {emit.text(axis.extent)}; ++{name})"))
             if self.across:
@@ -63,6 +139,13 @@ class _Rows:
             else:
                 with emit.scope(""):
                     body()
+
+    def _unrolls(self, axis: Axis) -> bool:
+        """Short loops are unrolled from the inside out, for as long as the code stays small."""
+        steps = sym.product(other.extent for other in self.inner[self.inner.index(axis) :])
+        if self.plan.jammed:
+            return sym.bounds(steps)[1] <= MOST_UNROLLED_STEPS
+        return sym.bounds(axis.extent)[1] <= 5 and len(self.kernel.body) < 24
 
     def _reduce(self) -> None:
         kernel, emit = self.kernel, self.emit
@@ -119,13 +202,21 @@ class _Rows:
         costly = [k for k in shared if sum(value_cost(kernel.body[j]) for j in fresh([k])) >= KEPT_COST]
         return dict(zip(costly, range(len(self.kept), MOST_KEPT)))
 
+    def _factors(self, reduction: loops.Reduction) -> tuple[int, ...]:
+        """The two factors of each term, if the reduction is a sum of products."""
+        term = self.kernel.body[reduction.args[0]]
+        return term.args if reduction.kind == "sum" and isinstance(term, loops.Apply) and term.name == "mul" else ()
+
     def _accumulator(self, reduction: loops.Reduction | loops.Running) -> DType:
         dtype = self.kernel.body[reduction.args[0]].dtype
         terms = sym.bounds(sym.product(axis.extent for axis in self.inner))[1] / (self.emit.width if self.across else 1)
         if isinstance(reduction, loops.Running):  # as in eager
             widens = reduction.kind in ("sum", "prod")
-        else:  # eager sums a segment in its own type
-            widens = reduction.kind == "sum" and terms > LONG_SUM and not isinstance(reduction, loops.SegmentReduction)
+        elif isinstance(reduction, loops.SegmentReduction):  # eager sums a segment in its own type
+            widens = False
+        else:
+            of_products = self.plan.jammed and self._factors(reduction)
+            widens = reduction.kind == "sum" and terms > (LONG_CONVOLUTION if of_products else LONG_SUM)
         return DType.F64 if dtype is DType.F32 and widens else dtype
 
     def _start(self, k: int, reduction: loops.Reduction) -> None:
@@ -160,7 +251,7 @@ class _Rows:
             k, syntax.cast(f"across_lanes(a{k}, {combine})" if self.across else f"a{k}", dtype, reduction.dtype)
         )
 
-    def _finish_inner_effects(self) -> None:
+    def _run_effects(self) -> None:
         for effect in self.kernel.effects:
             self.emit.effect(effect)
 
@@ -175,13 +266,24 @@ class _Rows:
         def body() -> None:
             out.line(f"{vector_type(dtype)} t{k} = {syntax.cast(emit.value(running.args[0]), running.dtype, dtype)};")
             if self.across:
-                out.line(f"{emit.each_lane()} t{k}[l] = carry = {combine}<decltype(carry)>(carry, t{k}[l]);")
+                function = f"TC_LAMBDA({combine}(a, b), auto a, auto b)"
+                out.line(f"t{k} = scan_lanes(t{k}, carry, {start}[0], {function}, {self._in_any_order(running)});")
             else:
                 out.line(f"t{k} = carry = {combine}(carry, t{k});")
             emit.define(k, syntax.cast(f"t{k}", dtype, running.dtype))
-            self._finish_inner_effects()
+            self._run_effects()
 
-        self._over_row(running.args, body)
+        self._over_row([*running.args, *self.kernel.before_aggregates(loops.effect_roots(self.kernel))], body)
+
+    def _in_any_order(self, running: loops.Running) -> str:
+        """C++ for whether a vector may be scanned in another order than eager's, with no effect on the result."""
+        operand = self.kernel.body[running.args[0]]
+        if not running.dtype.is_float or running.kind not in ("sum", "prod"):
+            return "true"
+        if running.kind == "prod":
+            return f"is_safe_to_multiply(v{running.args[0]})" if running.dtype is DType.F32 else "false"
+        widened = isinstance(operand, loops.Apply) and operand.name == "cast"
+        return "true" if running.dtype is DType.F32 or widened else "false"
 
     def _segment(self) -> None:
         emit, (axis,) = self.emit, self.inner
@@ -190,6 +292,12 @@ class _Rows:
         self._start(k, reduction)
         term, start, stop = reduction.args
         with emit.scope(f"for (int64_t {axis.name} = v{start}[0]; {axis.name} < v{stop}[0]; ++{axis.name})"):
+            self.out.line(
+                f"const int64_t ahead = smaller({axis.name} + {PREFETCH_DISTANCE}, {emit.text(axis.extent)} - 1);"
+            )
+            with emit.scope(""):  # the processor cannot foresee a gather
+                self.out.line(f"const int64_t {axis.name} = ahead;")
+                emit.prefetch(j for j in emit.needed([term]) if loops.lookups(*self.kernel.body[j].formulas))
             self._update(k, reduction, emit.value(term))
         self._finish(k, reduction)
 
@@ -210,7 +318,7 @@ class _Rows:
 
         def write() -> None:
             emit.define(k, "load(order + q * W)")
-            self._finish_inner_effects()
+            self._run_effects()
 
         self._over_row(ranking.args, fill)
         out.line(f"int64_t wanted = {count};")
@@ -230,10 +338,15 @@ def emit_rows(kernel: Kernel, plan: LoopSchedule, width: int, out: CppWriter) ->
     """Writes the task function, and returns what writes the body of the kernel's entry."""
     rows = _Rows(kernel, plan, width, out)
     emit = rows.emit
-    outer = [axis for axis in kernel.with_role(Role.PARALLEL) if axis is not plan.vector]
+    grouped = plan.jammed or plan.across
+    outer = [
+        Axis("group", sym.ceildiv(axis.extent, plan.copies), Role.PARALLEL) if axis is grouped else axis
+        for axis in kernel.with_role(Role.PARALLEL)
+        if axis is not plan.vector
+    ]
     vector = None if rows.across else plan.vector
     blocked = vector is not None and sym.bounds(vector.extent)[1] > plan.block
-    points = sym.product(axis.extent for axis in rows.inner)
+    points = plan.copies * row_length(kernel)
     if vector:
         outer += [Axis("block", sym.ceildiv(vector.extent, plan.block), Role.PARALLEL)] if blocked else []
         points *= sym.minimum(vector.extent, plan.block)
@@ -251,7 +364,7 @@ def emit_rows(kernel: Kernel, plan: LoopSchedule, width: int, out: CppWriter) ->
             if vector is None:
                 rows.one_point()
             else:
-                emit.hoist(early, [vector, *rows.inner])
+                emit.hoist(early, [vector, *rows.inner, *filter(None, [grouped])])
                 if blocked:
                     out.line(f"const int64_t start = block * {plan.block};")
                     out.line(f"const int64_t stop = smaller(start + {plan.block}, {emit.text(vector.extent)});")

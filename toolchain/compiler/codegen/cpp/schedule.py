@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from toolchain.compiler.ir import loops, shapes, sym
 from toolchain.compiler.ir.loops import Axis, Kernel, Kind, Role
-from toolchain.compiler.ir.scalars import SCALAR_OPS
+from toolchain.compiler.ir.scalars import ARG_REDUCTIONS, SCALAR_OPS
 
 UNIT_COST = 16000  # about how much work a thread takes at a time, in the units of ScalarOp.cost
+FEWEST_JAMMED_TERMS, MOST_JAMMED_VALUES = 16, 32
 SORT_COST = 64  # for each element
 
 
@@ -15,10 +16,25 @@ class LoopSchedule:
     vector: Axis | None  # the axis that lanes run along: a parallel axis, or the last reduce axis
     block: int  # elements of a parallel vector axis in one unit of work
     cost: int  # of one point
+    jammed: Axis | None = None  # a parallel axis of which `copies` points go through the reduce loops together
+    copies: int = 1
+    across: Axis | None = (
+        None  # a parallel axis along which some accesses are contiguous; they are transposed in squares
+    )
 
 
 def value_cost(value: loops.Value) -> int:
     return SCALAR_OPS[value.name].cost if isinstance(value, loops.Apply) else int(not isinstance(value, loops.Const))
+
+
+def row_length(kernel: Kernel) -> sym.Sym:
+    """How many points of the reduce axes a result takes: all of them, or a segment's share."""
+    points = sym.product(axis.extent for axis in kernel.with_role(Role.REDUCE))
+    for value in loops.values_of(kernel, loops.SegmentReduction).values():
+        points = sym.ceildiv(
+            points, sym.product(a.extent for a in kernel.axes if a.name in kernel.varies[value.args[1]])
+        )
+    return points
 
 
 def _cost_along(kernel: Kernel, axis: Axis, width: int) -> float:
@@ -40,6 +56,60 @@ def _cost_along(kernel: Kernel, axis: Axis, width: int) -> float:
     return cost * -(-extent // width) / extent
 
 
+def _step(access: loops.Load | loops.Store, axis: Axis) -> sym.Sym | None:
+    parts = sym.linear(access.offset, axis.name)
+    return parts[0] if parts else None
+
+
+def slides_with(kernel: Kernel, tap: Axis, position: Axis) -> bool:
+    """Whether some load moves as far along one axis as along the other, as it does in a sliding window."""
+    loads = loops.values_of(kernel, loops.Load).values()
+    return any(_step(load, tap) == _step(load, position) not in (0, None) for load in loads)
+
+
+def transposed(kernel: Kernel, vector: Axis, across: Axis) -> list[int]:
+    """The positions in `kernel.items` of the accesses that are contiguous along `across`, and not along `vector`."""
+    return [
+        k
+        for k, item in enumerate(kernel.items)
+        if isinstance(item, loops.Load | loops.Store)
+        if kernel.params[item.param].dtype.size == 4 and not loops.lookups(*item.formulas)
+        if _step(item, across) == 1 and _step(item, vector) not in (0, 1, None)
+    ]
+
+
+def _across(kernel: Kernel, vector: Axis, width: int) -> Axis | None:
+    """For a pointwise kernel that transposes: the axis along which most of its scattered accesses are contiguous."""
+    if kernel.kind is not Kind.POINTWISE:
+        return None
+    long = [axis for axis in kernel.axes if shapes.estimate(axis.extent) >= width // 2]
+    best = max(long, key=lambda axis: len(transposed(kernel, vector, axis)), default=None)
+    return best if best and vector in long and transposed(kernel, vector, best) else None
+
+
+def _jam(kernel: Kernel, vector: Axis) -> tuple[Axis | None, int]:
+    """Sums that run side by side hide each other's latency, and share the loads that they have in common."""
+    reductions = loops.values_of(kernel, loops.Reduction).values()
+    if kernel.kind is not Kind.REDUCTION or vector.role is not Role.PARALLEL or len(reductions) != 1:
+        return None, 1
+    if any(effect.inner for effect in kernel.effects) or any(r.kind in ARG_REDUCTIONS for r in reductions):
+        return None, 1
+    terms = sym.product(axis.extent for axis in kernel.with_role(Role.REDUCE))
+    if shapes.estimate(terms) < FEWEST_JAMMED_TERMS or len(kernel.body) > MOST_JAMMED_VALUES:
+        return None, 1
+    looped = kernel.needed_for([k for reduction in reductions for k in reduction.args])
+    vector_loads = [kernel.varies[k] for k in looped if isinstance(kernel.body[k], loops.Load)]
+    vector_loads = [names for names in vector_loads if vector.name in names]
+    choices = [
+        (axis, copies)
+        for axis in reversed(kernel.with_role(Role.PARALLEL))
+        if axis is not vector and isinstance(axis.extent, int)
+        for copies in (8, 7, 6, 5, 4, 3, 2)
+        if axis.extent % copies == 0
+    ]
+    return max(choices, key=lambda c: sum(c[0].name not in names for names in vector_loads), default=(None, 1))
+
+
 def schedule(kernel: Kernel, width: int) -> LoopSchedule:
     inner = kernel.with_role(Role.REDUCE)
     choices = [*inner[-1:], *(() if kernel.kind is Kind.SORT else reversed(kernel.with_role(Role.PARALLEL)))]
@@ -49,5 +119,9 @@ def schedule(kernel: Kernel, width: int) -> LoopSchedule:
             choices = [axis for axis in kernel.with_role(Role.PARALLEL) if axis.name not in ends]
     vector = min(choices, key=lambda axis: _cost_along(kernel, axis, width), default=None)
     cost = sum(map(value_cost, kernel.body)) + 2 * len(kernel.effects) + (SORT_COST if kernel.kind is Kind.SORT else 0)
-    per_element = cost * max(shapes.estimate(sym.product(axis.extent for axis in inner)), 1)
-    return LoopSchedule(vector, max(UNIT_COST // per_element // 16, 1) * 16, cost)
+    per_element = cost * max(shapes.estimate(row_length(kernel)), 1)
+    block = max(UNIT_COST // per_element // 16, 1) * 16
+    if vector and (across := _across(kernel, vector, width)):
+        return LoopSchedule(vector, max(block // 256, 1) * 16, cost, copies=width, across=across)
+    jammed, copies = _jam(kernel, vector) if vector else (None, 1)
+    return LoopSchedule(vector, block, cost, jammed, copies)

@@ -97,6 +97,8 @@ def library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:
     files += ("winograd",) if is_convolution_3x3(kernel) else ()
     aggregates = [value for value in kernel.body if isinstance(value, loops.Aggregate)]
     real = memory_type(aggregates[-1].dtype) if aggregates else ""
+    if kernel.kind is Kind.CONTRACTION and aggregates[-1].dtype.is_int:
+        files, real = ("panel", "integer_product"), "float"  # words are transposed as floats are
     packed = [kernel.body[dot.args[1]].dtype for dot in kernel.body if isinstance(dot, loops.Dot) and dot.panel]
     wanted = [(file, f"-DTC_REAL={real}") for file in files]
     wanted += [("narrow", f"-DTC_STORED={NARROW_TYPES[dtype]}") for dtype in packed if dtype in NARROW_TYPES]

@@ -76,6 +76,8 @@ def cast(x: str, source: DType, to: DType) -> str:
         return f"as_bool({x} != 0)"
     if source is DType.BOOL:
         return f"convert<{vector_type(to)}>(-{x})"
+    if (source, to) == (DType.I8, DType.I32):
+        return f"widen({x})"
     if source.is_float and to.is_int and (to.is_unsigned or to.size < 4) and to is not DType.U64:
         x = f"convert<vi64>({x})"
     return f"convert<{vector_type(to)}>({x})"

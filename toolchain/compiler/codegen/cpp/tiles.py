@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 from toolchain.compiler.codegen.cpp import syntax
 from toolchain.compiler.codegen.cpp.blocks import BlockFunctions
+from toolchain.compiler.codegen.cpp.lanes import conjuncts
 from toolchain.compiler.codegen.cpp.syntax import CppWriter
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import loops, shapes, sym
@@ -13,6 +14,8 @@ from toolchain.compiler.ir.loops import Axis, Kernel, Role, steps_by_one
 from toolchain.compiler.ir.sym import Sym
 
 WINOGRAD_CHANNELS = 64
+STRIP = 64  # as in library/matrix.h
+SHORTEST_LINE, FEWEST_IN_PLACE_CHANNELS = 24, 32
 NARROW_TYPES = MappingProxyType({DType.BF16: "bfloat16", DType.F16: "float16", DType.I8: "int8_t"})
 
 
@@ -64,6 +67,35 @@ class _Tiles(BlockFunctions):
         every = {axis.name for axis in self.kernel.axes}
         return parts[0] if inner.isdisjoint(sym.names(rest)) and every.isdisjoint(sym.names(parts[0])) else None
 
+    def window_in_place(self, dots: Sequence[loops.Dot]) -> tuple[str, ...]:
+        """If a convolution can read its input where it lies: the fields `left_stride`, `tap_rows` and `line_rows`."""
+        emit, load, (*lines, row) = self.emit, self.kernel.body[dots[0].args[0]], self.rows
+        if not (self.taps and len(dots) == 1 and dots[0].panel and isinstance(load, loops.Load)):
+            return ()
+        sizes = [shapes.estimate(axis.extent) for axis in (row, self.depth, self.column)]
+        pays = sizes[0] >= SHORTEST_LINE and sizes[1] >= FEWEST_IN_PLACE_CHANNELS and sizes[2] <= STRIP
+        if not pays or load.dtype is not self.dtype or loops.lookups(*load.formulas) or is_convolution_3x3(self.kernel):
+            return ()
+        conditions = conjuncts(load.mask)
+        formulas = [sym.linear(e, row.name) for e in (load.offset - self.depth.var, *conditions)]
+        linear = [
+            line for line in formulas if line and isinstance(line[0], int) and self.depth.name not in sym.names(*line)
+        ]
+        if len(linear) < len(formulas) or (load.mask != 1 and not conditions):
+            return ()
+        (stride, start), *limits = linear
+        head = f"static TapRows<{self.real}> tap_rows(const Args& args, int64_t batch, int64_t tap, int64_t line)"
+        with emit.scope(head):
+            self.enter_batch("batch")
+            emit.decode("tap", self.taps)
+            emit.decode("line", lines)
+            self.out.line(f"TapRows<{self.real}> rows{{p{load.param} + ({emit.text(start)}), 0, {self.count(row)}}};")
+            for step, offset in limits:
+                self.out.line(f"rows.require({step}, {emit.text(offset)});")
+            self.out.line("return rows;")
+        self.out.line("")
+        return str(stride), "tap_rows", self.count(row)
+
     def weights(self, number: int, dot: loops.Dot) -> str:
         k = dot.args[1]
         if dot.panel:
@@ -74,14 +106,17 @@ class _Tiles(BlockFunctions):
         loads = [v for j in self.kernel.needed_for([k]) if isinstance(v := self.kernel.body[j], loops.Load)]
         transposed = any((parts := sym.linear(load.offset, self.depth.name)) and parts[0] == 1 for load in loads)
         outer, inner = (self.column, self.depth) if transposed else (self.depth, self.column)
-        fill = self.fill(f"fill_right{number}", [k], [outer], inner)
+        fill = self.fill(f"fill_right{number}", [k], [outer], inner, rows_ahead=0 if transposed else 32)
         return f"{{nullptr, 0, nullptr, {fill}, {str(transposed).lower()}}}"
 
     def product(self, blocking: str) -> str:
         dots = [dot for dot in self.cores.values() if isinstance(dot, loops.Dot)]
         load = self.plain_load(dots[0].args[0])
         stride = self.row_stride(load) if load else None
-        if load and stride is not None:
+        window = self.window_in_place(dots)
+        if window:
+            left = f"nullptr, {window[0]}, nullptr"
+        elif load and stride is not None:
             left = f"{self.address('left', load, self.real)}, {self.emit.text(stride)}, nullptr"
         else:
             left = f"nullptr, 0, {self.fill('fill_left', dots[0].args[:1], self.rows, self.depth)}"
@@ -89,10 +124,12 @@ class _Tiles(BlockFunctions):
         batch = self.kernel.with_role(Role.DEPTH) or self.batch
         sizes = [self.count(*axes) for axes in (batch, self.rows, [self.column], self.taps, [self.depth])]
         finish = self.finish(self.rows, self.column)
-        product = _initializer([*sizes, left, len(dots), f"{{{right}}}", finish, blocking])
+        product = _initializer([*sizes, left, len(dots), f"{{{right}}}", finish, blocking, *window[1:]])
         if is_convolution_3x3(self.kernel):
             height, width = map(self.count, self.rows[-2:])
             return f"convolve_3x3(args, {product}, {height}, {width}, PRECISE_MATH);"
+        if self.dtype.is_int:
+            return f"multiply_integers(args, {product});"
         if self.groups:
             return f"multiply_groups<{self.real}>(args, {product}, {self.read_ends()});"
         return f"multiply<{self.real}>(args, {product});"

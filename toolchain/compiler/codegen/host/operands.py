@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 
 from toolchain.compiler.codegen.host.c_syntax import c_dtype
-from toolchain.compiler.codegen.host.sizes import SizeBindings
+from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.plan import Buffer, Launch, Plan, SetsSymbol, accesses, walk
 from toolchain.compiler.ir.sym import Shape, Sym

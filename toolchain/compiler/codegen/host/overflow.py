@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from toolchain.compiler.codegen.host.sizes import SizeBindings
+from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.ir import plan, sym
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Plan

@@ -22,7 +22,7 @@ from toolchain.compiler.codegen.host.c_syntax import (
 from toolchain.compiler.codegen.host.launch_sequence import LaunchSequence, check_rank, size_check
 from toolchain.compiler.codegen.host.operands import Operands, describe_operands
 from toolchain.compiler.codegen.host.overflow import LIMIT, risky_terms
-from toolchain.compiler.codegen.host.sizes import SizeBindings
+from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.plan import (
     Callback,

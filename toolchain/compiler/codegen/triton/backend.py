@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from toolchain.compiler.codegen.backend import KernelCode
 from toolchain.compiler.codegen.build.native import compile_object
-from toolchain.compiler.codegen.host.sizes import SizeBindings
+from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.embedding import embed_cubins
 from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_to_fit
 from toolchain.compiler.codegen.triton.compile.versions import triton_version

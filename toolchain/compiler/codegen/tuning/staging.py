@@ -6,7 +6,7 @@ depends on data is masked, so whatever the buffers hold, nothing is touched out 
 
 import torch
 
-from toolchain.compiler.codegen.host.sizes import SizeBindings
+from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.plan import Buffer, Launch, Plan, Space, walk
 

@@ -330,3 +330,12 @@ def hardsigmoid(c: OpCall, x: Node) -> Node:
 @ops.lower("hardswish")
 def hardswish(c: OpCall, x: Node) -> Node:
     return c.times(c.widen(x), hardsigmoid(c, x))
+
+
+@ops.lower("mish")
+def mish(c: OpCall, x: Node) -> Node:
+    """x tanh(log(1 + exp(x))), with one exponential. From 20 on, the factor rounds to 1."""
+    x = c.widen(x)
+    power = c.pointwise("exp", c.clamp(x, None, 20))
+    numerator = c.times(power, c.plus(power, 2))
+    return c.times(x, c.over(numerator, c.plus(numerator, 2)))

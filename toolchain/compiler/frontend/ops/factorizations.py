@@ -1,4 +1,4 @@
-"""Matrix factorisations and solvers, in float64. QR is a loop of whole-matrix updates, which suits small matrices."""
+"""Matrix factorisations and solvers. QR is a loop of whole-matrix updates in float64, which suits small matrices."""
 
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
@@ -17,6 +17,10 @@ ops = Table()
 
 def precise(c: OpCall, x: Node) -> Term:
     return Term(c, c.cast(x, DType.F64))
+
+
+def _matrix(c: OpCall, x: Node) -> Term:
+    return Term(c, c.cast(x, blocked.working_type(x)))
 
 
 def identity(c: OpCall, shape: Shape) -> Term:
@@ -60,7 +64,7 @@ def _broadcast(b: Term, a: Term) -> Term:
 
 def _substituted(a: Term, b: Term, upper: bool, unit: bool = False) -> Term:
     """Solves `a x = b`, reading one triangle of `a`."""
-    b = _broadcast(b, a)
+    b = _broadcast(b, a).to(a.dtype)
     return blocked.solve_triangular(a.expand((*b.shape[:-1], b.shape[-2])), b, upper, unit)
 
 
@@ -98,7 +102,7 @@ def _checked(c: OpCall, info: Node, name: str, check: bool) -> Node:
 def lu_factor(c: OpCall, x: Node, *, pivot: bool, check_errors: bool) -> list[Node]:
     if not pivot:
         raise Refusal("LU without pivoting is not supported")
-    factors, pivots, _ = blocked.lu(precise(c, x))
+    factors, pivots, _ = blocked.lu(_matrix(c, x))
     return [factors.node, (pivots + 1).node, _checked(c, _singular(factors), "linalg.lu_factor_ex", check_errors)]
 
 
@@ -130,7 +134,7 @@ def lu(c: OpCall, x: Node, *, pivot: bool) -> list[Node]:
 
 @ops.lower("linalg_lu_solve")
 def lu_solve(c: OpCall, factors: Node, pivots: Node, b: Node, *, left: bool, adjoint: bool) -> Node:
-    a = precise(c, factors)
+    a = _matrix(c, factors)
     rows = a.positions(-2).expand((*a.shape[:-1], 1))
     sources = _permuted(rows, _given_pivots(c, pivots, factors.shape[-1])).reshape(a.shape[:-1])
     return _lu_solve(a, sources, precise(c, b), left, adjoint).node
@@ -138,7 +142,7 @@ def lu_solve(c: OpCall, factors: Node, pivots: Node, b: Node, *, left: bool, adj
 
 @ops.lower("_linalg_solve_ex")
 def solve(c: OpCall, a: Node, b: Node, *, left: bool, check_errors: bool) -> list[Node]:
-    factors, pivots, sources = blocked.lu(precise(c, a))
+    factors, pivots, sources = blocked.lu(_matrix(c, a))
     vectors = len(b.shape) == 1 or b.shape == a.shape[:-1]
     solution = _lu_solve(factors, sources, precise(c, c.unsqueeze(b, -1) if vectors else b), left).reshape(c.shape)
     return [
@@ -151,14 +155,14 @@ def solve(c: OpCall, a: Node, b: Node, *, left: bool, check_errors: bool) -> lis
 
 @ops.lower("linalg_inv_ex")
 def inverse(c: OpCall, a: Node, *, check_errors: bool) -> list[Node]:
-    factors, _, sources = blocked.lu(precise(c, a))
+    factors, _, sources = blocked.lu(_matrix(c, a))
     result = _lu_solve(factors, sources, identity(c, a.shape))
     return [result.node, _checked(c, _singular(factors), "linalg.inv_ex", check_errors)]
 
 
 def _determinant_factors(c: OpCall, a: Node) -> tuple[Term, list[Node]]:
-    factors, pivots, _ = blocked.lu(precise(c, a))
-    diagonal = _diagonal(factors)
+    factors, pivots, _ = blocked.lu(_matrix(c, a))
+    diagonal = _diagonal(factors).to(DType.F64)
     return pivots.equals(pivots.positions(-1)).where(diagonal, -diagonal), [factors.node, (pivots + 1).node]
 
 
@@ -178,20 +182,20 @@ def log_determinant(c: OpCall, a: Node) -> list[Node]:
 @ops.lower("linalg_solve_triangular")
 def solve_triangular(c: OpCall, a: Node, b: Node, *, upper: bool, left: bool, unitriangular: bool) -> Node:
     if left:
-        return _substituted(precise(c, a), precise(c, b), upper, unitriangular).node
+        return _substituted(_matrix(c, a), precise(c, b), upper, unitriangular).node
     return (
-        _substituted(precise(c, a).transposed(), precise(c, b).transposed(), not upper, unitriangular).transposed().node
+        _substituted(_matrix(c, a).transposed(), precise(c, b).transposed(), not upper, unitriangular).transposed().node
     )
 
 
 @ops.lower("triangular_solve")
 def triangular_solve(c: OpCall, b: Node, a: Node, upper: bool, transpose: bool, unit: bool) -> list[Node]:
-    matrix = precise(c, c.transpose(a) if transpose else a)
+    matrix = _matrix(c, c.transpose(a) if transpose else a)
     return [_substituted(matrix, precise(c, b), upper != transpose, unit).node, c.expand(a, c.metas[1].shape)]
 
 
 def _lower_factor(c: OpCall, x: Node, upper: bool) -> Term:
-    return precise(c, c.transpose(x) if upper else x)
+    return _matrix(c, c.transpose(x) if upper else x)
 
 
 @ops.lower("linalg_cholesky_ex")

@@ -19,6 +19,7 @@ from toolchain.compiler.ir.sym import Sym
 ops = Table()
 _NEAREST, _CUBIC = 1, 2
 _ZEROS, _REFLECTION = 0, 2
+_FEWEST_CHANNELS_TO_MOVE = 8
 
 
 def _padded(position: Term, extent: Sym, padding: int, corners: bool) -> Term:
@@ -49,6 +50,9 @@ def grid_sample(c: OpCall, x: Node, grid: Node, mode: int, padding: int, corners
     space = x.shape[2:]
     grid = c.unsqueeze(c.fit(c.widen(grid), (c.shape[0], *c.shape[2:], len(space))), 1)
     coordinates = [Term(c, c.select(grid, len(space) + 2, k)) for k in reversed(range(len(space)))]
+    samples, pixels_in_image = (shapes.estimate(sym.product(shape)) for shape in (c.shape[2:], space))
+    if shapes.estimate(x.shape[1]) >= _FEWEST_CHANNELS_TO_MOVE and 8 * samples >= pixels_in_image:
+        x = c.relayout(x, innermost=1)  # a sample then reads each pixel's channels as one run
     index = (*shapes.axes(c.shape)[:2], *map(g.looked_up, range(len(space))))
     terms = []
     for corner in itertools.product(*(_taps(p, n, mode, padding, corners) for p, n in zip(coordinates, space))):
@@ -68,15 +72,17 @@ def _cubic(distance: Term) -> Term:
     return (whole < 1).where(near, (whole < 2).where(far, 0))
 
 
-def _blended(x: Term, dim: int, pixels: Term, weights: Term, peak: Term | None = None) -> Term:
-    """Each row of `pixels` and `weights` makes one position of `dim`. A pixel of -1 is none.
+def _blended(x: Term, dim: int, first: Term, count: Term, weights: Term, peak: Term | None = None) -> Term:
+    """Each row of `weights` makes one position of `dim`, from `count` pixels that start at `first`.
 
     Eager blends 8-bit images in fixed point, with as many fraction bits as keep the `peak` weight within 16 bits.
     """
-    c, (target, taps) = x.c, pixels.shape
+    c, (target, taps) = x.c, weights.shape
     shape, spread = (*replaced(x.shape, dim, target), taps), (target, *[1] * (len(x.shape) - 1 - dim), taps)
-    index = replaced(shapes.axes(shape)[:-1], dim, g.looked_up(0))
-    values = Term(c, c.view(x.node, shape, index, lookups=[pixels.reshape(spread).node]))
+    *point, tap = shapes.axes(shape)
+    lookups = [limit.expand((target, 1)).reshape((*spread[:-1], 1)).node for limit in (first, count)]
+    index = replaced(point, dim, g.looked_up(0) + tap)
+    values = Term(c, c.view(x.node, shape, index, sym.lt(tap, g.looked_up(1)), lookups=lookups))
     if x.dtype.is_float:
         return (values * weights.reshape(spread)).reduce("sum", -1).reshape(shape[:-1])
     fits = 0.5 + (peak or weights).reduce("max").reshape(()) * (counting(c, 22, DType.F64) + 1).apply("exp2") < 2**15
@@ -96,11 +102,13 @@ def _antialiased(x: Term, dim: int, scale: Scale, corners: bool, radius: int) ->
     taps = sym.minimum(2 * radius * sym.maximum(widest, 1) + 1, source)
     width = step.clamp(1, None)
     centre = (counting(c, target, real).reshape((target, 1)) + 0.5) * step
-    pixels = (centre - width * radius + 0.5).to(DType.I64).clamp(0, None) + counting(c, taps)
-    inside = pixels < (centre + width * radius + 0.5).to(DType.I64).clamp(None, source)
+    first = (centre - width * radius + 0.5).to(DType.I64).clamp(0, None)
+    end = (centre + width * radius + 0.5).to(DType.I64).clamp(None, source)
+    pixels = first + counting(c, taps)
+    inside = pixels < end
     weights = inside.where((_triangle if radius == 1 else _cubic)(abs(pixels.to(real) - centre + 0.5) / width), 0)
     total = weights.reduce("sum", 1)
-    return _blended(x, dim, inside.where(pixels, -1), total.equals(0).where(weights, weights / total))
+    return _blended(x, dim, first, end - first, total.equals(0).where(weights, weights / total))
 
 
 def _eight_bit(x: Term, dim: int, scale: Scale, corners: bool, radius: int) -> Term:
@@ -112,7 +120,8 @@ def _eight_bit(x: Term, dim: int, scale: Scale, corners: bool, radius: int) -> T
     ]
     pixels = taps[0][0] + counting(c, len(taps))
     sums = list(itertools.accumulate(pixels.equals(pixel).where(weight, 0) for pixel, weight in taps))
-    return _blended(x, dim, pixels, sums[-1], peak=reduce(lambda a, b: a.apply("maximum", b), sums))
+    peak = reduce(lambda a, b: a.apply("maximum", b), sums)
+    return _blended(x, dim, taps[0][0], pixels.like(len(taps)), sums[-1], peak)
 
 
 def _resizing(resize: Callable[..., Term], radius: int) -> Callable[..., Any]:
@@ -121,7 +130,11 @@ def _resizing(resize: Callable[..., Term], radius: int) -> Callable[..., Any]:
             return NotImplemented
         image = Term(c, c.widen(x))
         on_cuda = c.metas[0].device == "cuda"
-        for dim, scale in scales(c, x, factors, lambda n, m: 1 if corners else 0 if on_cuda else sym.eq(n, m)):
+        steps = scales(c, x, factors, lambda n, m: 1 if corners else 0 if on_cuda else sym.eq(n, m))
+        # Blending whole rows is the cheaper step, so it comes first if it shrinks. 8-bit pixels round in eager's order.
+        if x.dtype.is_float and shapes.estimate(c.shape[2]) < shapes.estimate(x.shape[2]):
+            steps.reverse()
+        for dim, scale in steps:
             image = image if scale.keeps() else resize(image, dim, scale, corners, radius)
         return image.node
 

@@ -70,6 +70,27 @@ def _flipped(c: OpCall, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym])
     return c.conv(x, weight, plain, space)
 
 
+def _by_phases(c: OpCall, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
+    """Where the stride divides the window, each phase of the output is a plain convolution with some of the taps."""
+    window, rank = [k // s for k, s in zip(static(*weight.shape[2:]), op.stride)], len(space)
+    inputs, outputs = weight.shape[0] // op.groups, weight.shape[1]
+    channels = (op.groups, *op.stride, outputs)
+    shape = (sym.product(channels), inputs, *window)
+    row, column, *taps = shapes.axes(shape)
+    group, *phases, o = shapes.unflatten(row, channels)
+    flipped = (phase + s * (k - 1 - tap) for phase, s, k, tap in zip(phases, op.stride, window, taps))
+    plain = g.Conv((1,) * rank, tuple(k - 1 for k in window), (1,) * rank, op.groups)
+    reach = [n + k - 1 for n, k in zip(x.shape[2:], window)]
+    result = c.conv(x, c.view(weight, shape, (group * inputs + column, o, *flipped)), plain, reach)
+
+    shape = (x.shape[0], op.groups * outputs, *space)
+    batch, o, *point = shapes.axes(shape)
+    pixels = [(y + p) // s for y, p, s in zip(point, op.padding, op.stride)]
+    phases = [(y + p) % s for y, p, s in zip(point, op.padding, op.stride)]
+    channel = shapes.flatten((o // outputs, *phases, o % outputs), shapes.dense_strides(channels))
+    return c.view(result, shape, (batch, channel, *pixels), sym.product(map(sym.lt, pixels, reach)))
+
+
 def _transposed(c: OpCall, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
     """One product gives what each input pixel adds through each tap, and each output pixel sums those that reach it.
 
@@ -78,6 +99,8 @@ def _transposed(c: OpCall, x: Node, weight: Node, op: g.Conv, space: Sequence[Sy
     if set(op.stride) == {1}:
         return _flipped(c, x, weight, op, space)
     window, rank = static(*weight.shape[2:]), len(space)
+    if set(op.dilation) == {1} and all(k % s == 0 for k, s in zip(window, op.stride)):
+        return _by_phases(c, x, weight, op, space)
     inputs, outputs = weight.shape[0] // op.groups, weight.shape[1]
     channels = (op.groups, *window, outputs)
     shape = (sym.product(channels), inputs, *[1] * rank)

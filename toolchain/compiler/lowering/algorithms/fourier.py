@@ -16,7 +16,6 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Shape, Sym
-from toolchain.compiler.lowering.ops import relayout
 from toolchain.compiler.passes.weights import weight_value
 from toolchain.compiler.target import Target
 
@@ -122,7 +121,7 @@ class Transforms:
         columns = self._swapped([b.reshape(part, (*outer, first, second)) for part in x])
         columns = self.transform(replace(op, length=first), columns, rows)
         result = self.transform(replace(op, length=second), self._twiddled(op, self._swapped(columns)), second)
-        result = [relayout(b, part, len(outer)) for part in result]
+        result = [b.relayout(part, len(outer)) for part in result]
         shape = (*outer, kept)
         *point, k = shapes.axes(shape)
         row, column = k % first, k // first

@@ -9,12 +9,12 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.lowering.algorithms.reductions import reduce
-from toolchain.compiler.lowering.ops import relayout
-from toolchain.compiler.passes.pack_weights import is_depthwise
+from toolchain.compiler.passes.pack_weights import is_direct
 from toolchain.compiler.passes.weights import is_plain_view
 from toolchain.compiler.target import Target
 
 FEW_CHANNELS = 16
+MOST_MERGED_CHANNELS = 64  # the same limit on the CPU, for an input that is copied anyway
 
 
 def conv_source(op: g.Conv, x: Shape, positions: Shape, window: Shape) -> tuple[Shape, Sym]:
@@ -40,9 +40,9 @@ def _matmul_as_sum(b: Builder, target: Target, node: Node, a: Node, w: Node) -> 
 
 def matmul(b: Builder, target: Target, op: g.Matmul, node: Node, a: Node, w: Node) -> Node | None:
     one_column = node.shape[-1] == 1 and not op.panel
-    if a.dtype is DType.I8 and target.device == "cuda" and not one_column:
-        # The integer matrix instructions read both operands along the sum.
-        return b.matmul(a, relayout(b, w, len(w.shape) - 2))
+    if a.dtype is DType.I8 and not one_column:
+        # A GPU's integer matrix instructions read both operands along the sum.
+        return b.matmul(a, b.relayout(w, len(w.shape) - 2)) if target.device == "cuda" else None
     return _matmul_as_sum(b, target, node, a, w) if one_column or not node.dtype.is_float else None
 
 
@@ -61,15 +61,22 @@ def conv(b: Builder, target: Target, op: g.Conv, node: Node, x: Node, w: Node) -
     while is_plain_view(source):
         source = source.args[0]
     scattered = isinstance(source.op, g.Input) and (source is not x or (source.op.strides or (0, 0))[1] != 1)
-    if op.groups == 1 and shapes.estimate(x.shape[1]) < FEW_CHANNELS and w.shape[-1] != 1:
-        # With the padding in memory, a row of the window and its few channels form one contiguous run.
-        reach = [
-            (n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(node.shape[2:], op.stride, w.shape[2:], op.dilation)
-        ]
-        x = b.pad(x, (0, 0, *op.padding), (*x.shape[:2], *reach))
-        op, scattered = replace(op, padding=(0,) * len(reach)), True
+    direct = is_direct(node, target) or not node.dtype.is_float
+    depthwise = w.shape[1] == 1 and node.shape[1] == op.groups
+    if direct and target.device == "cpu" and (not depthwise or (scattered and shapes.estimate(node.shape[-1]) >= 24)):
+        op, x = _with_padding_stored(b, op, node, x, w)
+        return _conv_as_sum(b, target, op, node, b.relayout(x, len(x.shape) - 1), w)
+    # With the padding in memory, a row of the window and its few channels form one contiguous run.
+    few = MOST_MERGED_CHANNELS if scattered and target.device == "cpu" and op.dilation[-1] == 1 else FEW_CHANNELS
+    if op.groups == 1 and shapes.estimate(x.shape[1]) < few and w.shape[-1] != 1:
+        (op, x), scattered = _with_padding_stored(b, op, node, x, w), True
     if scattered:
-        x = relayout(b, x, 1)
-    if is_depthwise(node) or not node.dtype.is_float:
-        return _conv_as_sum(b, target, op, node, x, w)
-    return b.add(op, (x, w), node.dtype, node.shape)
+        x = b.relayout(x, 1)
+    return _conv_as_sum(b, target, op, node, x, w) if direct else b.add(op, (x, w), node.dtype, node.shape)
+
+
+def _with_padding_stored(b: Builder, op: g.Conv, node: Node, x: Node, w: Node) -> tuple[g.Conv, Node]:
+    """The same convolution with no padding, and its padded input."""
+    sizes = zip(node.shape[2:], op.stride, w.shape[2:], op.dilation)
+    reach = [(n - 1) * stride + (k - 1) * dilation + 1 for n, stride, k, dilation in sizes]
+    return replace(op, padding=(0,) * len(reach)), b.pad(x, (0, 0, *op.padding), (*x.shape[:2], *reach))

@@ -65,8 +65,13 @@ void solve(const Matrix& a, const Matrix& x, bool upper, bool unit) {
       x[i][0] = unit ? rest : rest / a[i][i];
       continue;
     }
-    for (int64_t k = first; k < first + step; ++k) subtract(x[i], a[i][k], x[k], 0, round_up(x.columns, 4));
-    for (int64_t j = 0; j < x.columns && !unit; j += W) store(x[i] + j, load(x[i] + j) / a[i][i]);
+    for (int64_t j = 0; j < x.columns; j += W) {
+      Vector even = load(x[i] + j), odd = {};
+      int64_t k = first;
+      for (; k + 1 < first + step; k += 2) even -= a[i][k] * load(x[k] + j), odd += a[i][k + 1] * load(x[k + 1] + j);
+      if (k < first + step) even -= a[i][k] * load(x[k] + j);
+      store(x[i] + j, unit ? even - odd : (even - odd) / a[i][i]);
+    }
   }
 }
 

@@ -75,6 +75,19 @@ struct Blocking {
   int64_t depth;  // of the part of a panel that is multiplied at a time
 };
 
+// The rows that are not padding, for one tap of a window and one line of the image. `start` is that of row 0.
+template <class T>
+struct TapRows {
+  const T* start;
+  int64_t first, end;
+  // Keeps the rows i for which `step * i + offset >= 0`.
+  void require(int64_t step, int64_t offset) {
+    if (step > 0) first = larger(first, -floor_div(offset, step));
+    if (step < 0) end = smaller(end, floor_div(offset, -step) + 1);
+    if (step == 0 && offset < 0) end = 0;
+  }
+};
+
 template <class T>
 struct Product {
   int64_t batches, rows, columns, taps, depth;
@@ -85,6 +98,9 @@ struct Product {
   Weights<T> right[2];
   BlockFunction<T> finish;
   Blocking blocking;
+  // If set, a convolution reads its input where it lies, `left_stride` apart within each line of `line_rows` rows.
+  TapRows<T> (*tap_rows)(const Args&, int64_t batch, int64_t tap, int64_t line);
+  int64_t line_rows;
   // If set, each batch has its own rows: those from `ends[batch - 1]` up to `ends[batch]`. The last batch has no terms.
   const int64_t* ends;
 };
@@ -129,6 +145,9 @@ void transform(const Args& args, const Transform<T>& transform);
 template <class T>
 void factorize(const Args& args, const Factorization<T>& factorization);
 
+// The operands are filled, and hold int8 values. There is one tap.
+void multiply_integers(const Args& args, const Product<int32_t>& product);
+
 // `product.batches` counts the groups. `read_ends` writes the row at which each one ends.
 template <class T>
 void multiply_groups(const Args& args, Product<T> product, void (*read_ends)(const Args&, int64_t* ends));
@@ -156,25 +175,23 @@ void convolve_3x3(const Args& args, const Product<float>& product, int64_t heigh
 template <class T>
 void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to, int64_t to_stride);
 
+// Writes the block one column after the other, so that each cache line of a transposed result is visited once.
+template <class T>
+TC_INLINE void store_by_columns(const Block<T>& block, T* __restrict to, const int64_t* row_starts,
+                                int64_t column_step) {
+  const T* from = block.data;
+  const int64_t rows = block.rows, stride = block.stride, end = block.column + block.columns;
+  for (int64_t column = block.column; column < end; ++column, ++from) {
+    T* const __restrict own = to + column * column_step;
+    _Pragma("GCC unroll 2") for (int64_t i = 0; i < rows; ++i) own[row_starts[i]] = from[i * stride];
+  }
+}
+
 // A part of `total` things that are dealt into `parts` as evenly as can be.
 struct Share {
   int64_t first, count;
   Share(int64_t total, int64_t parts, int64_t which)
       : first(total * which / parts), count(total * (which + 1) / parts - first) {}
 };
-
-// Trades the lanes of `a` that have the bit `Distance` in their number for those of `b` that do not.
-template <int Distance, class V>
-TC_INLINE void trade_lanes(V& a, V& b) {
-  V low = a, high = b;
-#ifdef __clang__
-  TC_EACH_LANE if (l & Distance) low[l] = b[l - Distance], high[l - Distance] = a[l];
-#else
-  const auto lanes = convert<decltype(a < a)>(lane_numbers());
-  low = __builtin_shuffle(a, b, lanes & Distance ? lanes + (W - Distance) : lanes);
-  high = __builtin_shuffle(a, b, lanes & Distance ? lanes + W : lanes + Distance);
-#endif
-  a = low, b = high;
-}
 
 }  // namespace tc::kernels

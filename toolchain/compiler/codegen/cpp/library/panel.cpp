@@ -16,12 +16,6 @@ void multiply_panel(const Panel<T>& p) {
   run_tiles(p, by_width[round_up(p.columns, W) / LANES<T> - 1]);
 }
 
-template <int Distance, class V>
-TC_INLINE void transpose_square(V* square) {
-  TC_UNROLLED(i, W) if (!(i & Distance)) trade_lanes<Distance>(square[i], square[i + Distance]);
-  if constexpr (Distance > 1) transpose_square<Distance / 2>(square);
-}
-
 template <class T>
 void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns, T* to, int64_t to_stride) {
   for (int64_t r = 0; r < rows; r += W) {
@@ -29,7 +23,7 @@ void transpose(const T* from, int64_t from_stride, int64_t rows, int64_t columns
       if constexpr (sizeof(T) == 4) {
         vec<T> square[W];
         TC_UNROLLED(i, W) square[i] = r + i < rows ? load(from + (r + i) * from_stride + c) : vec<T>{};
-        transpose_square<W / 2>(square);
+        transpose_square(square);
         TC_UNROLLED(j, W) store(to + (c + j) * to_stride + r, square[j]);
       } else {
         for (int64_t j = c; j < c + W; ++j)

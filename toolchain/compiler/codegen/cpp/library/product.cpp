@@ -84,6 +84,38 @@ void filled_panel(const Work& w, const Weights<Real>& b, int64_t batch, int64_t 
   }
 }
 
+// A convolution with few outputs uses each input so little that copying it would take much of the time.
+void convolve_in_place(const Work& w, const Block<Real>& result, Real* room) {
+  const Product<Real>& p = w.p;
+  const Weights<Real>& b = p.right[0];
+  const char* const weights = (const char*)b.packed(w.args, result.batch);
+  const int64_t end = result.row + result.rows, step = WIDTH * b.element_bytes;
+  __builtin_memset(result.data, 0, result.rows * STRIP * sizeof(Real));
+  for (int64_t tap = 0; tap < p.taps; ++tap) {
+    for (int64_t line = result.row / p.line_rows, row = line * p.line_rows; row < end; ++line, row += p.line_rows) {
+      const TapRows<Real> rows = p.tap_rows(w.args, result.batch, tap, line);
+      const int64_t first = larger(rows.first, result.row - row), count = smaller(rows.end, end - row) - first;
+      for (int64_t at = 0; count > 0 && at < result.columns; at += WIDTH) {
+        for (int64_t k = 0; k < p.depth; k += w.part) {
+          const char* panel = weights + (((result.column + at) / WIDTH * p.taps + tap) * p.depth + k) * step;
+          Real* sums = result.data + (row + first - result.row) * STRIP + at;
+          const Panel<Real> tile{rows.start + first * p.left_stride + k,
+                                 p.left_stride,
+                                 panel,
+                                 sums,
+                                 STRIP,
+                                 count,
+                                 smaller(WIDTH, result.columns - at),
+                                 smaller(w.part, p.depth - k),
+                                 true};
+          b.narrow ? b.narrow(tile, room) : multiply_panel(tile);
+        }
+      }
+    }
+  }
+  p.finish(w.args, result);
+}
+
 // The rows `slice` of the block that starts at `row`, in one strip. `block` is that block's number.
 void multiply_strip(const Work& w, int64_t batch, int64_t row, const Share& slice, int64_t strip, int64_t block,
                     void* scratch) {
@@ -93,10 +125,10 @@ void multiply_strip(const Work& w, int64_t batch, int64_t row, const Share& slic
   const int64_t stride = p.left ? p.left_stride : round_up(depth + W, 16);
   const int64_t sums_size = split.height * STRIP, room_size = 2 * (larger(DEPTH, w.part) + W) * WIDTH;
   Scratch memory(w.args.cpu, scratch,
-                 (2 * sums_size + room_size + (p.left ? 0 : split.height * stride)) * sizeof(Real));
+                 (2 * sums_size + room_size + (p.fill_left ? split.height * stride : 0)) * sizeof(Real));
   if (!memory.data) return;
   Real *sums = (Real*)memory.data, *room = sums + 2 * sums_size, *filled = room + room_size;
-  if (!p.left && depth && !memory.holds(block)) {
+  if (p.fill_left && depth && !memory.holds(block)) {
     for (int64_t tap = 0; tap < p.taps; ++tap)
       p.fill_left(w.args, {batch, tap, row + slice.first, slice.count, 0, p.depth,
                            filled + slice.first * stride + tap * p.depth, stride});
@@ -111,6 +143,7 @@ void multiply_strip(const Work& w, int64_t batch, int64_t row, const Share& slic
     __builtin_memset(sums, 0, 2 * sums_size * sizeof(Real));
     return p.finish(w.args, result);
   }
+  if (p.tap_rows) return convolve_in_place(w, result, room);
   // One row is bound by memory, which delivers several streams faster than one.
   const bool abreast = slice.count == 1 && WIDTH < STRIP && end - column == STRIP && p.right[0].packed;
   for (int64_t at = column, width = abreast ? STRIP : WIDTH; at < end; at += width) {
@@ -152,8 +185,9 @@ int64_t depth_part(const Product<Real>& p) {
 int64_t block_height(const Product<Real>& p, int64_t row_bytes) {
   int64_t height = smaller(larger(BLOCK_BYTES / row_bytes, FEWEST_ROWS), MOST_ROWS);
   if (p.rows <= MOST_ROWS) height = p.rows;  // the weights then pass only once
+  if (p.tap_rows && p.line_rows <= MOST_ROWS) height = smaller(MOST_ROWS / p.line_rows * p.line_rows, p.rows);
   if (p.blocking.rows) height = p.blocking.rows;
-  return p.left ? height : smaller(height, larger(TC_SCRATCH_BYTES / 2 / row_bytes, TILE_ROWS));
+  return p.fill_left ? smaller(height, larger(TC_SCRATCH_BYTES / 2 / row_bytes, TILE_ROWS)) : height;
 }
 
 }  // namespace product

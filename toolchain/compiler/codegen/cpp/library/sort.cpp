@@ -54,10 +54,10 @@ void sort_all(const uint64_t* keys, int64_t count, int64_t* order, int64_t* spar
   const int end = differing ? 64 - __builtin_clzll(greatest - least) : 0;
   const uint64_t positions = (uint64_t(1) << position_bits) - 1;
   uint64_t *items = (uint64_t*)order, *other = (uint64_t*)spare;
-  for (int64_t i = 0; i < count; ++i) items[i] = i;
-  for (int first = differing ? __builtin_ctzll(differing) : 0; first < end; first += room) {
+  const int lowest = differing ? __builtin_ctzll(differing) : 0;
+  for (int first = lowest; first == lowest || first < end; first += room) {
     for (int64_t i = 0; i < count; ++i) {
-      const uint64_t position = items[i] & positions;
+      const uint64_t position = first == lowest ? i : items[i] & positions;
       items[i] = (keys[position] - least) >> first << position_bits | position;
     }
     if (radix_sort(items, other, count, position_bits, smaller(room, end - first)) != items) {

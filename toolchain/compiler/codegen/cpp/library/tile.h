@@ -70,7 +70,7 @@ void tile(const Tile<T>& t) {
   };
   auto advance = [&](int steps) { upper += steps * sizeof(T), lower += steps * sizeof(T), b += steps * PANEL<T>; };
   int64_t left = t.depth;
-  if constexpr (Vectors == VECTORS && sizeof(T) == 4) {
+  if constexpr ((Vectors == VECTORS || Vectors == VECTORS / 2) && sizeof(T) == 4) {
     const char* upcoming = t.upcoming;
     const int64_t further = t.prefetch_step;
     for (; left >= UNROLL; left -= UNROLL, advance(UNROLL), upcoming += further) {

@@ -201,6 +201,31 @@ TC_INLINE vec<T> load_where(const T* p, vbool wanted) {
   return load(lanes);
 }
 
+// Trades the lanes of `a` that have the bit `Distance` in their number for those of `b` that do not.
+template <int Distance, class V>
+TC_INLINE void trade_lanes(V& a, V& b) {
+  V low = a, high = b;
+#ifdef __clang__
+  TC_EACH_LANE if (l & Distance) low[l] = b[l - Distance], high[l - Distance] = a[l];
+#else
+  const auto lanes = convert<decltype(a < a)>(lane_numbers());
+  low = __builtin_shuffle(a, b, lanes & Distance ? lanes + (W - Distance) : lanes);
+  high = __builtin_shuffle(a, b, lanes & Distance ? lanes + W : lanes + Distance);
+#endif
+  a = low, b = high;
+}
+
+template <int Distance = W / 2, class V>
+TC_INLINE void transpose_square(V* square) {
+  TC_UNROLLED(i, W) if (!(i & Distance)) trade_lanes<Distance>(square[i], square[i + Distance]);
+  if constexpr (Distance > 1) transpose_square<Distance / 2>(square);
+}
+
+template <class T>
+TC_INLINE T* either_place(bool first, T* a, T* b) {
+  return (T*)((uint64_t)b ^ (((uint64_t)a ^ (uint64_t)b) & -uint64_t(first)));
+}
+
 // These five also take single elements, for scans and scatters.
 template <class V>
 TC_INLINE V add(V a, V b) {
@@ -256,6 +281,38 @@ TC_INLINE bool any_lane(vbool c) {
 #else
   return across_lanes(c, either<vbool>)[0] != 0;
 #endif
+}
+
+// The running combination along the lanes, after `carry`, which becomes the last of them. It is computed by doubling if
+// the order of the operations does not matter.
+template <class V, class F>
+TC_INLINE V scan_lanes(V v, lane<V>& carry, lane<V> identity, F combine, bool any_order) {
+#ifndef __clang__
+  if (any_order && sizeof(lane<V>) >= 4) {
+    auto in_register = [&](auto part) __attribute__((always_inline)) {
+      typedef decltype(part) Part;
+      constexpr int count = sizeof part / sizeof identity;
+      decltype(part < part) numbers = {};
+      TC_UNROLLED(l, count) numbers[l] = l;
+      _Pragma("GCC unroll 4") for (int distance = 1; distance < count; distance *= 2) {
+        const auto from =
+            numbers < lane<decltype(numbers)>(distance) ? numbers + count : numbers - lane<decltype(numbers)>(distance);
+        part = combine(__builtin_shuffle(part, splat<Part>(identity), from), part);
+      }
+      part = combine(splat<Part>(carry), part);
+      carry = part[count - 1];
+      return part;
+    };
+    return by_registers(in_register, v);
+  }
+#endif
+  TC_EACH_LANE v[l] = carry = combine(carry, v[l]);
+  return v;
+}
+// Whether no product of some of the lanes can overflow or underflow in float64.
+TC_INLINE bool is_safe_to_multiply(vf32 x) {
+  const vf32 size = x < 0 ? -x : x;
+  return !any_lane((size > 0x1p60f) | ((size < 0x1p-60f) & (size != 0)));
 }
 
 // Whether `x` displaces `best` in an argmax or argmin: NaN beats every number, and the earlier of equals stays.

@@ -10,7 +10,7 @@ import numpy as np
 from toolchain.compiler.codegen.build import native
 from toolchain.compiler.codegen.cpp.machines import Machine
 from toolchain.compiler.codegen.cpp.source import kernel_source, library_jobs
-from toolchain.compiler.codegen.host.sizes import SizeBindings
+from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.tuning.staging import staged_launches, staged_memory
 from toolchain.compiler.ir.plan import Plan
 from toolchain.compiler.options import Progress

@@ -4,11 +4,11 @@ import math
 
 from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.contraction import dot, in_last_part, partial_sums
-from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, block_count, program_ids, span, values_of
+from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, program_ids, span
 from toolchain.compiler.codegen.triton.emit.writer import Writer
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent
 from toolchain.compiler.ir import sym
-from toolchain.compiler.ir.loops import Attend, Kernel, Role
+from toolchain.compiler.ir.loops import Attend, Kernel, Role, values_of
 from toolchain.compiler.ir.sym import Sym
 
 _LOG2_E = math.log2(math.e)

@@ -5,21 +5,14 @@ from contextlib import contextmanager
 
 from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.reduction import identity_of, stages_of, working_type
-from toolchain.compiler.codegen.triton.emit.scope import (
-    Scope,
-    block_count,
-    effect_roots,
-    emit_dependency_wait,
-    span,
-    values_of,
-)
+from toolchain.compiler.codegen.triton.emit.scope import Scope, emit_dependency_wait, span
 from toolchain.compiler.codegen.triton.emit.tiles import Tile, Tiles
 from toolchain.compiler.codegen.triton.emit.tma import Descriptors
 from toolchain.compiler.codegen.triton.emit.writer import Writer
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Attend, Dot, Kernel, Kind, Role, Store
+from toolchain.compiler.ir.loops import Attend, Dot, Kernel, Kind, Role, Store, effect_roots, values_of
 from toolchain.compiler.ir.sym import Sym
 
 # A split product's workspace starts with one int32 counter per tile, zero between launches. Partial sums follow.

@@ -9,12 +9,12 @@ import math
 from typing import NamedTuple
 
 from toolchain.compiler.codegen.triton.emit import operators
-from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, block_count, program_ids, span, values_of
+from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, program_ids, span
 from toolchain.compiler.codegen.triton.emit.writer import Writer
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Fourier, Kernel, Role
+from toolchain.compiler.ir.loops import Fourier, Kernel, Role, values_of
 from toolchain.compiler.ir.sym import Sym
 
 

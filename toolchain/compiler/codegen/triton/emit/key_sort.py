@@ -1,12 +1,12 @@
 """The two kernels of a merge sort of int64 keys. Both use bitonic networks."""
 
 from toolchain.compiler.codegen.triton.emit.reduction import RowBlock
-from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, block_count, program_ids, span, values_of
+from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, program_ids, span
 from toolchain.compiler.codegen.triton.emit.writer import Writer
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Kernel, Merged, Role, Sorted
+from toolchain.compiler.ir.loops import Kernel, Merged, Role, Sorted, values_of
 from toolchain.compiler.ir.sym import Sym
 
 _PROBES = 128  # at each step of a search
@@ -69,12 +69,14 @@ def _merge(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
 
     def keys_at(position: str, inside: str, like: Sym) -> str:
         lanes = sym.names(like)
-        at = sym.size(writer.let("position", position, lanes, wide=True))
+        at = sym.axis(writer.let("position", position, lanes), extent(axes))
         present = sym.size(writer.let("present", f"({inside}).to(tl.int32)", lanes), 0, 1)
         scope = outer.within(Span(axes, at, lanes, present))
         return scope.tile(value.args[0], DType.I64, lanes, present, DType.I64.highest)
 
-    width, first, length = outer.value(value.args[1]), writer.integer(number * block), writer.integer(extent(axes))
+    writer.check_range(3 * extent(axes))  # no position below exceeds this
+    width = writer.let("width", f"{outer.value(value.args[1])}.to({writer.index_type})")
+    first, length = writer.integer(number * block), writer.integer(extent(axes))
     for line in (
         f"before = ({first}) % (2 * {width})",
         f"left = {first} - before",

@@ -1,19 +1,13 @@
 """Pointwise and scatter kernels: one program per block of points, with no loop."""
 
 from toolchain.compiler.codegen.triton.emit import operators
-from toolchain.compiler.codegen.triton.emit.scope import (
-    Scope,
-    block_count,
-    effect_roots,
-    pointer_name,
-    program_ids,
-    span,
-)
+from toolchain.compiler.codegen.triton.emit.scope import Scope, pointer_name, program_ids, span
 from toolchain.compiler.codegen.triton.emit.writer import Writer
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
+from toolchain.compiler.codegen.triton.scheduling.atomics import combining_store, needs_swap_loop
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count
 from toolchain.compiler.ir import scalars
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Kernel, Role, Store
+from toolchain.compiler.ir.loops import Kernel, Role, Store, effect_roots
 from toolchain.compiler.ir.sym import Sym
 
 
@@ -37,19 +31,6 @@ def emit_pointwise(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
         scope.run_effects(inner=False)
         scope.run_effects(inner=True)
     return grid
-
-
-def combining_store(kernel: Kernel) -> Store | None:
-    return next((e for e in kernel.effects if isinstance(e, Store) and e.combine != "set"), None)
-
-
-def needs_swap_loop(kernel: Kernel) -> bool:
-    """Whether points may collide, in a way of combining for which the GPU has no atomic instruction."""
-    store = combining_store(kernel)
-    if store is None or not kernel.with_role(Role.REDUCE):
-        return False
-    dtype = kernel.params[store.param].dtype
-    return dtype.size < 4 or store.combine == "prod" or (dtype.is_float and store.combine != "sum")
 
 
 def _combined(writer: Writer, combine: str, dtype: DType, old: str, new: str) -> str:

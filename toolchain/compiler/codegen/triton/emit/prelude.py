@@ -3,7 +3,6 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 
 @triton.jit
@@ -171,12 +170,6 @@ def order_pairs(keys, size: tl.constexpr, distance: tl.constexpr, falling: tl.co
 
 
 @triton.jit
-def pick(x, chosen, axis: tl.constexpr):
-    """The one row or column of `x` at which `chosen` holds."""
-    return tl.sum(tl.where(chosen, x, 0), axis, keep_dims=True)
-
-
-@triton.jit
 def locate_tile(starts, ends, group, rows, slot, height: tl.constexpr):
     """The group of tile number `slot`, the tile's first row, and the group's end. No tile holds rows of two groups."""
     starts = tl.associative_scan(tl.minimum(tl.maximum(starts, 0), rows).to(group.dtype), 1, combine_max)
@@ -186,47 +179,6 @@ def locate_tile(starts, ends, group, rows, slot, height: tl.constexpr):
     found = tl.sum((through <= slot).to(group.dtype))
     first = tl.sum(tl.where(group == found, starts + (slot - through + tiles) * height, 0))
     return found, first, tl.sum(tl.where(group == found, ends, 0))
-
-
-@triton.jit
-def factor_cholesky(a, row, column, count):
-    a = tl.where(row >= column, a, tl.trans(a))
-    for k in range(0, count):
-        across = pick(a, row == k, 0)
-        scale = libdevice.rsqrt(pick(across, column == k, 1))
-        down = pick(a, column == k, 1) * scale
-        a = tl.where(column == k, down, tl.where(column > k, a - down * (across * scale), a))
-    return tl.where(row >= column, a, 0)
-
-
-@triton.jit
-def factor_lu(a, row, column, rows, columns):
-    a = tl.where(column == columns, row.to(a.dtype), a)
-    for k in range(0, tl.minimum(rows, columns)):
-        down = pick(a, column == k, 1)
-        sizes = tl.where((row >= k) & (row < rows), tl.abs(down), -1)
-        best = tl.reduce((sizes, row), 0, combine_argmax, keep_dims=True)[1]
-        top = pick(a, row == best, 0)
-        displaced = pick(a, row == k, 0)
-        pivot = pick(top, column == k, 1)
-        down = tl.where(row == best, pick(displaced, column == k, 1), down)
-        factors = tl.where(pivot == 0, down, down / pivot)
-        a = tl.where(row == best, displaced, a)
-        below = tl.where(column == k, factors, tl.where((column > k) & (column < columns), a - factors * top, a))
-        a = tl.where(row == k, tl.where(column == columns + 1, best.to(a.dtype), top), tl.where(row > k, below, a))
-    return a
-
-
-@triton.jit
-def solve_triangular(a, x, row, point, count, upper: tl.constexpr, unit: tl.constexpr):
-    for step in range(0, count):
-        k = count - 1 - step if upper else step
-        down = pick(a, point == k, 1)
-        solved = pick(x, row == k, 0)
-        if not unit:
-            solved = solved / pick(down, row == k, 0)
-        x = tl.where(row == k, solved, tl.where(row < k if upper else row > k, x - down * solved, x))
-    return x
 
 
 @triton.jit

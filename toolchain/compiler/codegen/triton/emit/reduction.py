@@ -4,20 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from toolchain.compiler.codegen.triton.emit import operators
-from toolchain.compiler.codegen.triton.emit.scope import (
-    Scope,
-    Span,
-    block_count,
-    effect_roots,
-    program_ids,
-    span,
-    values_of,
-)
+from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, program_ids, span
 from toolchain.compiler.codegen.triton.emit.writer import Writer
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count
 from toolchain.compiler.ir import scalars
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Kernel, Reduction, Role, Running
+from toolchain.compiler.ir.loops import Kernel, Reduction, Role, Running, effect_roots, values_of
 from toolchain.compiler.ir.sym import Sym
 
 _UNROLL = 9  # steps of a loop that takes one point at a time: all of a 3 x 3 window
@@ -30,10 +22,19 @@ class RowBlock:
         self.writer, self.kernel, self.block = writer, kernel, schedule.reduce
         self.axes = kernel.with_role(Role.REDUCE)
         self.steps = block_count(self.axes, schedule.reduce)
-        parallel = tuple(sorted(kernel.with_role(Role.PARALLEL), key=lambda axis: axis.name == schedule.innermost))
-        writer.rank = 2 if schedule.rows > 1 and schedule.reduce > 1 else 1
-        self.grid, (number,) = program_ids(writer, row_block=block_count(parallel, schedule.rows))
-        self.outer = Scope(writer, kernel, span(parallel, schedule.rows, number, writer.lane("row", schedule.rows, 0)))
+        parallel = sorted(kernel.with_role(Role.PARALLEL), key=lambda axis: axis.name == schedule.innermost)
+        across = tuple(axis for axis in parallel if axis.name == schedule.across)
+        down = tuple(axis for axis in parallel if axis not in across)
+        writer.rank = 2 if across or (schedule.rows > 1 and schedule.reduce > 1) else 1
+        self.grid, (row, column) = program_ids(
+            writer, row_block=block_count(down, schedule.rows), column_block=block_count(across, schedule.columns)
+        )
+        self.outer = Scope(
+            writer,
+            kernel,
+            span(down, schedule.rows, row, writer.lane("row", schedule.rows, 0)),
+            span(across, schedule.columns, column, writer.lane("column", schedule.columns, 1)),
+        )
         self.lane = writer.lane("point", schedule.reduce, 1)
         self.first = self.outer.within(span(self.axes, self.block, 0, self.lane))
         self.shape = writer.shape(self.first.lanes)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.idioms import match_idiom
 from toolchain.compiler.codegen.triton.emit.writer import SCALAR, Lanes, Writer
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import (
@@ -22,7 +21,6 @@ from toolchain.compiler.ir.loops import (
     Load,
     Require,
     Store,
-    Value,
     ValueName,
     lookups,
     reads,
@@ -30,12 +28,10 @@ from toolchain.compiler.ir.loops import (
 from toolchain.compiler.ir.sym import Sym
 from toolchain.errors import InternalError
 
-V = TypeVar("V", bound=Value)
-
 
 @dataclass(frozen=True)
 class Span:
-    """A block of consecutive points of some axes, taken as one flat range. Its first point always exists."""
+    """A block of consecutive points of some axes, taken as one flat range. If it has several, the first exists."""
 
     axes: tuple[Axis, ...]
     position: Sym
@@ -49,10 +45,6 @@ class Span:
 def _digits(position: Sym, extents: Sequence[Sym]) -> list[Sym]:
     quotients = [position // sym.product(extents[i + 1 :]) for i in range(len(extents))]
     return quotients[:1] + [quotient % size for quotient, size in zip(quotients[1:], extents[1:])]
-
-
-def block_count(axes: tuple[Axis, ...], block: int) -> Sym:
-    return 1 if block > 1 and sym.bounds(extent(axes))[1] <= block else sym.ceildiv(extent(axes), block)
 
 
 def span(axes: tuple[Axis, ...], block: int, number: Sym, lane: Sym, whole: bool = False) -> Span:
@@ -109,7 +101,7 @@ class Scope:
         return SCALAR.union(*(span.lanes for span in self.spans))
 
     def inside(self, lanes: Lanes) -> Sym:
-        return sym.product(span.inside for span in self.spans if span.lanes & lanes)
+        return sym.product(span.inside for span in self.spans if span.lanes & lanes or not span.lanes)
 
     def formula(self, e: Sym) -> Sym:
         positions = sorted(lookups(e), key=str)
@@ -228,12 +220,3 @@ class Scope:
             source = self.kernel.body[value.args[-1]].dtype
             return operators.apply(value.name, args, source, value.dtype), self.writer.lanes(*args)
         raise InternalError(f"the Triton emitter for a {self.kernel.kind} kernel reached v{k} = {value} too soon")
-
-
-def effect_roots(kernel: Kernel, inner: bool | None = None) -> list[int]:
-    """The values that the effects read: all of them, or only the inner or outer ones."""
-    return [k for effect in kernel.effects if inner in (None, effect.inner) for k in reads(effect)]
-
-
-def values_of(kernel: Kernel, kind: type[V]) -> dict[int, V]:
-    return {k: value for k, value in enumerate(kernel.body) if isinstance(value, kind)}

@@ -2,12 +2,12 @@
 
 from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.reduction import RowBlock, identity_of, working_type
-from toolchain.compiler.codegen.triton.emit.scope import Span, values_of
+from toolchain.compiler.codegen.triton.emit.scope import Span
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Kernel, SegmentReduction
+from toolchain.compiler.ir.loops import Kernel, SegmentReduction, values_of
 from toolchain.compiler.ir.sym import Sym
 
 

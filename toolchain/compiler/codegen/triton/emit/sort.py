@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.reduction import RowBlock
-from toolchain.compiler.codegen.triton.emit.scope import Scope, block_count, program_ids, span, values_of
+from toolchain.compiler.codegen.triton.emit.scope import Scope, program_ids, span
 from toolchain.compiler.codegen.triton.emit.writer import Writer
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Kernel, Ranking, Role
+from toolchain.compiler.ir.loops import Kernel, Ranking, Role, values_of
 from toolchain.compiler.ir.sym import Sym
 
 

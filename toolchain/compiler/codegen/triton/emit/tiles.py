@@ -4,21 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from toolchain.compiler.codegen.triton.emit.scope import (
-    Scope,
-    Span,
-    block_count,
-    named_digits,
-    program_ids,
-    span,
-    values_of,
-)
+from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, named_digits, program_ids, span
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.matrices import misaligned_result
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent, power_of_two
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent, power_of_two
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Kernel, Role, RowGroup
+from toolchain.compiler.ir.loops import Kernel, Role, RowGroup, values_of
 from toolchain.compiler.ir.sym import Sym
 
 

@@ -120,7 +120,7 @@ class Writer:
 
     def integer(self, e: Sym) -> str:
         """Scalar terms come first, then those of each lane, so that few additions are made on whole tiles."""
-        self._check_range(e)
+        self.check_range(e)
         text = ""
         for monomial, coefficient in sorted(sym.terms(e).items(), key=lambda term: self._place(*term)):
             factors = [self._factor(atom) for atom in monomial]
@@ -154,7 +154,7 @@ class Writer:
         lanes = sorted(SCALAR.union(*(variable.lanes for variable in self._names(monomial))))
         return self._depth(monomial), len(lanes), lanes, coefficient < 0, not monomial
 
-    def _check_range(self, e: Sym) -> None:
+    def check_range(self, e: Sym) -> None:
         def size(atom: Atom) -> float:
             return 1 if any(variable.wide for variable in self._names((atom,))) else max(-atom.lo, atom.hi, 1)
 
@@ -197,7 +197,7 @@ class Writer:
         """Triton's division truncates, so a numerator that may be negative is first moved up by whole periods."""
         lowest = 0 if sym.proves_nonneg(a) else sym.bounds(a)[0]
         if lowest < 0 and (math.isinf(lowest) or not isinstance(b, int)):
-            self._check_range(a - b)
+            self.check_range(a - b)
             return f"floor_{kind}({self.integer(a)}, {self.integer(b)})"
         periods = -(int(lowest) // b) if isinstance(b, int) else 0
         text = f"{self._operand(a + periods * b)} {'//' if kind == 'div' else '%'} {self._operand(b)}"

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from toolchain.compiler.codegen.triton.emit.pointwise import needs_swap_loop
-from toolchain.compiler.codegen.triton.emit.scope import block_count, effect_roots, values_of
+from toolchain.compiler.codegen.triton.scheduling.atomics import needs_swap_loop
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
 from toolchain.compiler.codegen.triton.scheduling.matrices import misaligned_result, plain_operands
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent, power_of_two
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent, power_of_two
 from toolchain.compiler.codegen.triton.scheduling.tiling import ProductShape, tile_attention, tile_product
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.graph import SolveTriangular
@@ -28,7 +27,10 @@ from toolchain.compiler.ir.loops import (
     Role,
     SegmentReduction,
     Store,
+    effect_roots,
+    lookups,
     steps_by_one,
+    values_of,
 )
 from toolchain.compiler.ir.scalars import SCALAR_OPS
 from toolchain.compiler.ir.sym import Sym
@@ -123,7 +125,8 @@ def _contiguous_axes(kernel: Kernel) -> Mapping[str, int]:
     accesses += [(e.offset, kernel.params[e.param].dtype) for e in kernel.effects if isinstance(e, Store)]
     traffic: Counter[str] = Counter()
     for offset, dtype in accesses:
-        axes = [axis for axis in kernel.axes if axis.name in sym.names(offset)]
+        names = sym.names(offset).union(*(kernel.varies[k] for k in lookups(offset)))
+        axes = [axis for axis in kernel.axes if axis.name in names]
         if axis := next((axis for axis in reversed(axes) if steps_by_one(offset, axis)), None):
             traffic[axis.name] += dtype.size * typical(kernel, extent(tuple(axes)))
     return dict(traffic.most_common())
@@ -151,6 +154,8 @@ def _reduction(kernel: Kernel, limit: float, gpu: Gpu) -> Schedule:
     parallel = {axis.name for axis in kernel.with_role(Role.PARALLEL)}
     fastest = next(iter(_contiguous_axes(kernel)), "")
     if fastest in parallel:
+        if tiled := _window_tiles(kernel, fastest, rows, gpu):
+            return tiled
         if length <= 16 or rows >= 256 * gpu.processors:  # each thread walks its own rows, and they never meet
             block = power_of_two(most_rows, max(128, power_of_two(rows / (4 * gpu.processors), 1024)))
             return Schedule(rows=block, warps=min(4, max(1, block // 64)), innermost=fastest)
@@ -163,6 +168,18 @@ def _reduction(kernel: Kernel, limit: float, gpu: Gpu) -> Schedule:
     shared = power_of_two(math.ceil(rows / (6 * gpu.processors)))  # rows in a program, if there are many
     block = power_of_two(most_rows, max(1, fills_a_warp, min(2048 // points, shared)))
     return Schedule(rows=block, reduce=points, warps=_warps(block * points // (2 if points == 512 else 1)))
+
+
+def _window_tiles(kernel: Kernel, fastest: str, rows: float, gpu: Gpu) -> Schedule | None:
+    """For a depthwise convolution: tiles of positions by channels, whose windows overlap and which share weights."""
+    axes = {axis.name: axis for axis in kernel.with_role(Role.PARALLEL)}
+    inner = {axis.name for axis in kernel.with_role(Role.REDUCE)}
+    read = [names for k in values_of(kernel, Load) if not (names := kernel.varies[k]).isdisjoint(inner)]
+    channels = typical(kernel, axes[fastest].extent)
+    if len(axes) < 2 or {fastest} not in [names - inner for names in read] or rows < 2048 * gpu.processors:
+        return None
+    columns = next((n for n in (64, 32, 16) if -channels % n <= channels // 8), 8)
+    return Schedule(rows=2048 // columns, columns=columns, across=fastest)
 
 
 def _warps(elements: int) -> int:
@@ -210,12 +227,12 @@ def _fourier(kernel: Kernel, gpu: Gpu) -> Schedule:
 
 
 def _factor(kernel: Kernel) -> Schedule:
-    """Every step sums across the tile, so the fewer warps share it, the less they wait for each other."""
+    """A thread takes one column of a solve, or one row of a factorisation."""
     (value,) = values_of(kernel, Factored).values()
-    rows, columns = (max(2, power_of_two(_most(kernel, role))) for role in (Role.ROW, Role.COLUMN))
     if isinstance(value.op, SolveTriangular):
-        columns = min(columns, 16)
-    return Schedule(rows=rows, columns=columns, warps=max(1, rows * columns // 1024))
+        return Schedule(rows=32, warps=1)
+    height = max(2, power_of_two(_most(kernel, Role.ROW)))
+    return Schedule(rows=max(1, 32 // height), reduce=height, warps=max(1, height // 32))
 
 
 def _precision(tf32: bool, work: int) -> str:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from toolchain.compiler.codegen.triton.emit.scope import values_of
 from toolchain.compiler.ir import sym
-from toolchain.compiler.ir.loops import Axis, Dot, Effect, Kernel, Load, Role, Store, Value
+from toolchain.compiler.ir.loops import Axis, Dot, Effect, Kernel, Load, Role, Store, Value, values_of
 
 VECTOR_BYTES = 16  # the widest access of a thread, and the alignment that TMA needs
 _MOST_ROWS = 2**31 - 1024

@@ -12,14 +12,14 @@ class Schedule:
     """Block sizes are powers of two. A reduce block that is shorter than its axes makes a loop."""
 
     rows: int  # the block of the row axes, or of the parallel axes in a kernel that has no row axes
-    columns: int = 1  # the block of the column axis; of `across` in a pointwise kernel
+    columns: int = 1  # the block of the column axis; or of `across`
     reduce: int = 1
-    depth: int = 1
+    depth: int = 1  # the block of the depth axis; in a transform or a sort, the elements that a thread holds
     warps: int = 4
     stages: int = 1  # how many steps of a loop have their loads in flight
     split: int = 1  # how many programs share one tile's reduce axes
     innermost: str = ""  # the axis that varies fastest within `rows`, if that is not the last one
-    across: str = ""  # an axis that a pointwise kernel tiles by itself, because some access is transposed
+    across: str = ""  # a parallel axis that is tiled by itself. A reduction then takes one point at a time.
     rows_first: bool = False  # neighbouring programs differ in their rows, and so share their columns' operand
     early_epilogue: bool = False  # the epilogue's loads are issued before the main loop
     held: bool = False  # a product of one row has no loop: it loads all its weights before it waits for its inputs
@@ -41,3 +41,7 @@ def extent(axes: tuple[Axis, ...]) -> Sym:
 def power_of_two(n: float, most: int = 1 << 30) -> int:
     """The smallest power of two that is at least `n`, but no more than `most`."""
     return most if n >= most else 1 << max(int(n) - 1, 0).bit_length()
+
+
+def block_count(axes: tuple[Axis, ...], block: int) -> Sym:
+    return 1 if block > 1 and sym.bounds(extent(axes))[1] <= block else sym.ceildiv(extent(axes), block)

@@ -62,6 +62,11 @@ def is_valid(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -> bool:
         return False
     if kernel.kind is not Kind.CONTRACTION:
         free = _TUNABLE_FIELDS.get(kernel.kind, ())
+        if own.across and kernel.kind is Kind.REDUCTION:
+            if not s.across:  # one flat range of rows is always right
+                own = replace(own, across="", columns=1, innermost=own.across)
+            elif s.reduce != 1:
+                return False
         free += ("split",) if s.split == 1 else ()  # leaving the keys whole is always right
         least = 16 if kernel.kind is Kind.ATTENTION else 1
         return s == replace(own, **{name: getattr(s, name) for name in free}) and min(s.rows, s.reduce) >= least

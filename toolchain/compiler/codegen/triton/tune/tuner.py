@@ -9,7 +9,7 @@ import torch
 
 from toolchain.compiler.closeness import compare
 from toolchain.compiler.codegen.build import cache
-from toolchain.compiler.codegen.host.sizes import SizeBindings
+from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_variants
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu, find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice

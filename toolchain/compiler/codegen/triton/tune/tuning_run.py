@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from toolchain.compiler.codegen.host.sizes import SizeBindings
+from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.variants import Variant
 from toolchain.compiler.codegen.triton.emit.dependent_launch import weights_ahead
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu

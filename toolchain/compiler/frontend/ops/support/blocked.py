@@ -8,10 +8,16 @@ from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Sym
 
 _BLOCK = 32
 _LU_BLOCK = _BLOCK - 2  # its kernel holds two more columns
+
+
+def working_type(x: Node) -> DType:
+    """float64, which costs little in a block or two. A matrix that is always larger keeps its type, as in eager."""
+    return x.dtype.compute if sym.bounds(sym.minimum(*x.shape[-2:]))[0] > 2 * _BLOCK else DType.F64
 
 
 def _part(a: Term, row: Sym, rows: Sym, column: Sym, columns: Sym) -> Term:
