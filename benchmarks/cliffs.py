@@ -1,7 +1,8 @@
 """Times tc against eager PyTorch on pieces of real models.
 
 All builds end before any timing starts. The two then take turns, and each one's figure is the median wall time of a
-call from Python, with a synchronise after it on a GPU.
+call from Python, until its results are ready. On a GPU a call of tc waits for them itself, and eager's is followed by a
+synchronise.
 """
 
 import argparse
@@ -52,18 +53,19 @@ def is_right(got, want):
     )
 
 
-def median_milliseconds(calls, device, rounds, settle=True):
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times = [[] for _ in calls]
+def median_milliseconds(eager, compiled, device, rounds, settle=True):
+    def eager_and_wait():
+        eager()
+        torch.cuda.synchronize()
+
+    calls, times = (eager_and_wait if device == "cuda" else eager, compiled), ([], [])
     for _ in range(rounds):
         for call, seen in zip(calls, times):
             time.sleep(SETTLE_SECONDS[device] if settle else 0)
             call()
-            wait()
             deadline = time.perf_counter() + TURN_SECONDS[device]
             while (start := time.perf_counter()) < deadline:
                 call()
-                wait()
                 seen.append((time.perf_counter() - start) * 1e3)
     return [statistics.median(seen) for seen in times]
 
@@ -74,7 +76,7 @@ def measure(name, device, path, rounds):
     module, args = load_piece(name, device)
     with toolchain.load(path) as model:
         right = is_right(model(*args), module(*args))
-        return *median_milliseconds([lambda: module(*args), lambda: model(*args)], device, rounds), right
+        return *median_milliseconds(lambda: module(*args), lambda: model(*args), device, rounds), right
 
 
 def main():

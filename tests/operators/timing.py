@@ -94,7 +94,7 @@ def time_operator(name, dtype, device):
             path = toolchain.build((Program([sample]), ([inputs],)), Path(folder, "m.tc"), device=device)
             with _device_to_itself(), toolchain.load(path, threads=1) as model:
                 calls = [lambda: sample.op(*sample.args, **sample.kwargs), lambda: model([inputs])]
-                eager, ours = median_milliseconds(calls, device, rounds=1, settle=False)
+                eager, ours = median_milliseconds(*calls, device, rounds=1, settle=False)
     except toolchain.ToolchainError as error:
         return {"status": "refused", "samples": 0, "detail": str(error).splitlines()[0][:100]}
     except Exception as error:

@@ -25,6 +25,7 @@ from toolchain.compiler.passes.cse import merge_equal_nodes
 from toolchain.compiler.passes.fold_affine import fold_affine
 from toolchain.compiler.passes.fold_constants import fold_constants
 from toolchain.compiler.passes.fold_ranges import fold_ranges
+from toolchain.compiler.passes.fuse_attention import fuse_attention
 from toolchain.compiler.passes.history import History
 from toolchain.compiler.passes.merge_projections import merge_projections
 from toolchain.compiler.passes.narrow_biases import narrow_biases
@@ -126,6 +127,9 @@ STAGES = (
         "fold_affine",
         lambda graph, c: fold_affine(graph),
         "a per-channel scale and shift went into a convolution's weights",
+    ),
+    graph_pass(
+        "fuse_attention", lambda graph, c: fuse_attention(graph, c.target), "it became a part of one attention kernel"
     ),
     graph_pass("merge_projections", lambda graph, c: merge_projections(graph), "products of the same input became one"),
     graph_pass(

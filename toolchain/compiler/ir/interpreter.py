@@ -162,6 +162,19 @@ def _attention(op: g.Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | 
     return scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) @ v
 
 
+def _written_attention(op: g.WrittenAttention, q: Tensor, k: Tensor, v: Tensor, *bias: Tensor) -> Tensor:
+    wide = torch.promote_types(q.dtype, torch.float32)
+    scores = q.to(wide) @ k.to(wide).mT
+    for step in op.steps:
+        if step == "fill":
+            scores = torch.where(bias[0] != 0, bias[0], scores)
+        elif step == "round":
+            scores = scores.to(q.dtype).to(wide)
+        else:
+            scores = scores * op.scale if step == "scale" else scores + bias[0]
+    return scores.softmax(-1) @ v.to(wide)
+
+
 def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     result, start = x.new_zeros(len(x), weights.shape[-1]), 0
     for matrix, end in zip(weights, ends.tolist()):
@@ -265,6 +278,8 @@ def evaluate_node(node: Node, args: Sequence[Tensor]) -> Tensor:
             return _view(signed, args[0].long(), args[1:], shape).to(dtype.torch)
         case g.View():
             return _view(op, args[0], args[1:], shape)
+        case g.WrittenAttention():
+            return _written_attention(op, *args)
     if dtype is DType.F32:
         args = [x.float() if x.is_floating_point() else x for x in args]
     return _arithmetic(op, [x.long() if x.dtype in _WIDE_UNSIGNED else x for x in args], shape).to(dtype.torch)

@@ -278,7 +278,10 @@ def attention(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     key, depth = Axis("r0", k.shape[-2], Role.REDUCE), Axis("d0", q.shape[-1], Role.DEPTH)
     reads = zip((q, k, v, *bias), ((row, depth), (key, depth), (key, column), (row, key)))
     operands = tuple(scalar.read(x, shapes.broadcast_index(x.shape, _point([*batch, *last]))) for x, last in reads)
-    value = scalar.body.add(loops.Attend(node.dtype, operands, op.scale, op.causal))
+    attend = loops.Attend(node.dtype, operands, op.scale, op.causal)
+    if isinstance(op, g.WrittenAttention):
+        attend = loops.WrittenAttend(node.dtype, operands, op.scale, op.causal, op.steps)
+    value = scalar.body.add(attend)
     store = _store(scalar, allocate(range(len(node.shape))), _point([*batch, row, column]), value)
     per_element = key.extent * sym.ceildiv(depth.extent + column.extent, column.extent)
     return _matrix_launch(scalar, node, Kind.ATTENTION, [*batch, row, column, key, depth], store, per_element)
@@ -288,7 +291,7 @@ _BUILDERS = MappingProxyType(
     dict.fromkeys((g.Reduce, g.Scan, g.ArgSort), along_rows)
     | dict.fromkeys((SortKeys, MergeRuns), key_sort)
     | dict.fromkeys((g.Cholesky, g.Lu, g.SolveTriangular), factor)
-    | {g.ReduceSegments: segments, g.Fourier: fourier, g.Attention: attention}
+    | {g.ReduceSegments: segments, g.Fourier: fourier, g.Attention: attention, g.WrittenAttention: attention}
     | {g.Matmul: matmul, g.GroupedMatmul: grouped_matmul, g.Conv: conv}
 )
 

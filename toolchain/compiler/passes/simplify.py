@@ -85,7 +85,7 @@ def simplify(graph: Graph, fates: Fates) -> Graph:
         if isinstance(op, g.Assert) and (0 in args[0].shape or _literal(args[0])):
             settle(fates, node.origins, Fate.FOLDED)
             return b.full(0, node.dtype, node.shape)
-        if isinstance(op, g.Attention) and len(args) == 4 and (plain := _known_mask(op, args)):
+        if type(op) is g.Attention and len(args) == 4 and (plain := _known_mask(op, args)):
             settle(fates, weight_origins(args[3]), Fate.FOLDED)
             return b.add(plain, args[:3], node.dtype, node.shape)
         return None

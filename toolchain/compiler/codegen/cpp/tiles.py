@@ -194,6 +194,8 @@ class _Tiles(BlockFunctions):
             self.fill("fill_bias", bias, self.rows, key, ragged=True) if bias else "nullptr",
             self.finish(self.rows, self.column),
         ]
+        if isinstance(core, loops.WrittenAttend):
+            fields += ["true", "true" if "fill" in core.steps else "false"]
         return f"attend<{self.real}>(args, {{{', '.join(fields)}}});"
 
 

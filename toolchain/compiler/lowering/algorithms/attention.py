@@ -38,5 +38,6 @@ def with_heads_as_rows(b: Builder, op: g.Attention, node: Node, args: tuple[Node
         return b.reshape(b.expand(x, (*batch, heads, rows, width)), (*batch, heads // group, group * rows, width))
 
     k, v = (b.slice(x, len(batch), 0, heads // group, group) for x in (k, v))
-    mask = stacked(bias[0], k.shape[-2]) if bias else None
-    return b.reshape(b.attention(stacked(q, q.shape[-1]), k, v, mask, op.scale, causal=False), node.shape)
+    q = stacked(q, q.shape[-1])
+    operands = (q, k, v, *(stacked(x, k.shape[-2]) for x in bias))
+    return b.reshape(b.add(op, operands, node.dtype, (*q.shape[:-1], v.shape[-1])), node.shape)

@@ -26,7 +26,10 @@ struct Work {
 
 TC_INLINE Reals greater(Reals x, Reals y) { return x > y ? x : y; }
 TC_INLINE Reals or_zero(Reals peak) { return peak == HIDDEN ? Reals{} : peak; }
-TC_INLINE Reals reciprocal_or_zero(Reals total) { return total == 0 ? Reals{} : 1 / total; }
+TC_INLINE Reals reciprocal(const Attention<Real>& a, Reals total) {
+  return a.written_out ? 1 / total : total == 0 ? Reals{} : 1 / total;
+}
+TC_INLINE Reals biased(bool fills, Reals scores, Reals bias) { return !fills ? scores + bias : bias != 0 ? bias : scores; }
 
 void scale(Real* data, int64_t count, int64_t step, Reals factor) {
   for (int64_t i = 0; i < count; ++i) store(data + i * step, load(data + i * step) * factor);
@@ -50,6 +53,7 @@ struct Parts {
 int64_t read_bias(const Work& w, int64_t batch, int64_t query, int64_t rows, int64_t key, int64_t count, Real* bias) {
   if (w.a.same_bias) rows = 1;
   w.a.fill_bias(w.args, {batch, 0, query, rows, key, count, bias, KEYS});
+  if (w.a.written_out) return count;
   for (int64_t j = (count - 1) / W * W; j >= 0; j -= W) {
     auto seen = load(bias + j) != HIDDEN;
     for (int64_t i = 1; i < rows; ++i) seen |= load(bias + i * KEYS + j) != HIDDEN;
@@ -83,6 +87,7 @@ void weigh(Real* scores, int64_t count, Real* peak, Real* total, Real* gathered,
 void many_queries(const void* context, int64_t task, void* scratch) {
   const Work& w = *(const Work*)context;
   const Attention<Real>& a = w.a;
+  const bool fills = a.bias_fills;
   // Later queries see more keys under a causal mask, so they go first.
   const int64_t batch = task / w.blocks;
   const Share vectors(ceil_div(a.queries, W), w.blocks, w.blocks - 1 - task % w.blocks);
@@ -128,11 +133,11 @@ void many_queries(const void* context, int64_t task, void* scratch) {
       multiply_panel<Real>({keys, depth, all_queries + panel * depth * WIDTH, scores, WIDTH, seen, rows, a.depth});
       for (int64_t i = 0; i < rows; i += W) {
         if (a.fill_bias && a.same_bias) {
-          for (int64_t j = 0; j < seen; ++j) store(scores + j * WIDTH + i, load(scores + j * WIDTH + i) + bias[j]);
+          for (int64_t j = 0; j < seen; ++j) store(scores + j * WIDTH + i, biased(fills, load(scores + j * WIDTH + i), splat<Reals>(bias[j])));
         } else if (a.fill_bias) {
           transpose(bias + i * KEYS, KEYS, smaller(W, rows - i), seen, lying, W);
           for (int64_t j = 0; j < seen; ++j)
-            store(scores + j * WIDTH + i, load(scores + j * WIDTH + i) + load(lying + j * W));
+            store(scores + j * WIDTH + i, biased(fills, load(scores + j * WIDTH + i), load(lying + j * W)));
         }
         for (int64_t j = larger(first + i + 1 - key, 0); a.causal && j < seen; ++j) {
           const vbool earlier = first_lanes(smaller(key + j - first - i, W));
@@ -150,7 +155,7 @@ void many_queries(const void* context, int64_t task, void* scratch) {
     Real* gathered = all_gathered + panel * width * WIDTH;
     if (!begun[panel]) __builtin_memset(gathered, 0, width * WIDTH * sizeof(Real));
     for (int64_t i = 0; i < rows; i += W)
-      scale(gathered + i, a.width, WIDTH, reciprocal_or_zero(load(statistics + (2 * panel + 1) * WIDTH + i)));
+      scale(gathered + i, a.width, WIDTH, reciprocal(a, load(statistics + (2 * panel + 1) * WIDTH + i)));
     transpose(gathered, WIDTH, a.width, rows, lying, width);
     a.finish(w.args, {batch, 0, first, rows, 0, a.width, lying, width});
   }
@@ -212,7 +217,7 @@ void few_queries(const void* context, int64_t batch, void* scratch) {
       Reals highest = splat<Reals>(peak), sum = {};
       for (int64_t j = 0; j < count; j += W) {
         Reals some = score_keys(queries + i * depth, operand + j * depth, a.depth, depth);
-        if (a.fill_bias) some += load(bias + (a.same_bias ? 0 : i * KEYS) + j);
+        if (a.fill_bias) some = biased(a.bias_fills, some, load(bias + (a.same_bias ? 0 : i * KEYS) + j));
         some = where(first_lanes(seen - j), some, splat<Reals>(HIDDEN));
         store(row + j, some);
         highest = greater(some, highest);
@@ -236,7 +241,7 @@ void few_queries(const void* context, int64_t batch, void* scratch) {
     }
   }
   for (int64_t i = 0; i < rows; ++i)
-    scale(gathered + i * width, width / W, W, reciprocal_or_zero(splat<Reals>(statistics[rows + i])));
+    scale(gathered + i * width, width / W, W, reciprocal(a, splat<Reals>(statistics[rows + i])));
   a.finish(w.args, {batch, 0, 0, rows, 0, a.width, gathered, width});
 }
 

@@ -134,6 +134,8 @@ struct Attention {
   bool causal;
   bool same_bias;  // for every query
   BlockFunction<T> fill_queries, fill_keys, fill_values, fill_bias, finish;
+  bool written_out;  // see `graph.WrittenAttention`
+  bool bias_fills;
 };
 
 template <class T>

@@ -1,6 +1,6 @@
 // The float32 functions that most models spend time in: polynomials, fitted for least maximum relative error and good
 // to a few units in the last place. elementary.h has the others, and float64.
-// TC_FAST_MATH picks shorter polynomials for exp, erf and tanh; docs/performance.md gives their errors.
+// TC_FAST_MATH picks shorter polynomials for exp, erf and tanh; docs/tuning.md gives their errors.
 #pragma once
 #include "vector.h"
 

@@ -8,7 +8,7 @@ from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, program_id
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent
 from toolchain.compiler.ir import sym
-from toolchain.compiler.ir.loops import Attend, Kernel, Role, values_of
+from toolchain.compiler.ir.loops import Attend, Kernel, Role, WrittenAttend, values_of
 from toolchain.compiler.ir.sym import Sym
 
 _LOG2_E = math.log2(math.e)
@@ -45,7 +45,8 @@ class _Flash:
         self.k_key, self.v_key = writer.lane("k_key", schedule.reduce, 1), writer.lane("v_key", schedule.reduce, 0)
         # The scale joins the change of base in one fused multiply-add. A bias rules that out: the lowest float, the
         # usual stand-in for a mask, would overflow, and so would any 32-bit score that fusing leaves unrounded.
-        self.scales_late = len(self.attend.args) == 3 and self.attend.scale > 0 and self.dtype.is_half
+        plain = len(self.attend.args) == 3 and not isinstance(self.attend, WrittenAttend)
+        self.scales_late = plain and self.attend.scale > 0 and self.dtype.is_half
         self.depth_steps = block_count(self.depth, schedule.depth)
 
     def emit(self) -> Sym:
@@ -76,8 +77,24 @@ class _Flash:
         if schedule.split > 1:
             self._join_parts()
         else:
-            self._finish("total * (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]")
+            self._finish(f"total * {self._reciprocal('weight')}[:, None]")
         return self.grid
+
+    def _reciprocal(self, weight: str) -> str:
+        """The factor of a row's sums. A row that saw no key has sums of zero, which stay so or become NaN."""
+        return (
+            f"(1.0 / {weight})"
+            if isinstance(self.attend, WrittenAttend)
+            else f"(1.0 / tl.where({weight} == 0, 1.0, {weight}))"
+        )
+
+    def _written_step(self, step: str, scores: str, keys: Span) -> str:
+        if step == "round":
+            return operators.cast(operators.cast(scores, self.attend.dtype, self.dtype), self.dtype, self.attend.dtype)
+        if step == "scale":
+            return f"{scores} * {operators.constant(self.attend.scale, self.attend.dtype)}"
+        bias = self.tile.within(keys).value(self.attend.args[3])
+        return f"{scores} + {bias}" if step == "add" else f"tl.where({bias} != 0, {bias}, {scores})"
 
     def _finish(self, result: str) -> None:
         self.tile.define(self.result, result, self.tile.lanes)
@@ -109,7 +126,7 @@ class _Flash:
                 writer.line(f"share = flushed_exp2(({load('peak', other)} - highest) * {factor!r})")
                 writer.line(f"joined += {load('total', other)} * share")
                 writer.line(f"joined_weight += {load('weight', other)} * share")
-            self._finish("joined * (1.0 / tl.where(joined_weight == 0, 1.0, joined_weight))")
+            self._finish(f"joined * {self._reciprocal('joined_weight')}")
 
     def _queries(self, depth_step: Sym) -> str:
         depth = span(self.depth, self.schedule.depth, depth_step, self.q_depth)
@@ -132,7 +149,10 @@ class _Flash:
         keys, v_keys = (span(self.keys, schedule.reduce, step, lane, whole) for lane in (self.k_key, self.v_key))
         scores = self._products(queries, keys)
         fused = self.scales_late
-        if not fused:
+        if isinstance(attend, WrittenAttend):
+            for written in attend.steps:
+                writer.line(f"{scores} = {self._written_step(written, scores, keys)}")
+        elif not fused:
             bias = "".join(f" + {self.tile.within(keys).value(k)}" for k in attend.args[3:])
             writer.line(f"{scores} = {scores} * {attend.scale!r}{bias}")
         visible = keys.inside * (sym.le(keys.position, self.rows.position) if attend.causal and not whole else 1)

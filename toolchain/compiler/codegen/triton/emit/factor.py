@@ -47,16 +47,20 @@ def _solve(writer: Writer, kernel: Kernel, schedule: Schedule, k: int, op: g.Sol
     outer.begin(schedule)
 
     def at(scope: Scope, axes: tuple[Axis, ...], number: Sym) -> Scope:
-        """The scope of the row, or the triangle's column, that is solved in step `number`."""
-        return _at(scope, axes, count - 1 - number if op.upper else number, sym.lt(number, count))
+        """The scope of the row, or the triangle's column, that is solved in step `number`.
+
+        Past the last step it is the last again. That needs no mask, and what comes of it is never stored.
+        """
+        number = sym.minimum(number, count - 1)
+        return _at(scope, axes, count - 1 - number if op.upper else number, 1)
 
     left = [writer.let("x", _element(at(outer, rows, j), right)) for j in range(int(sym.bounds(count)[1]))]
     with writer.loop("step", count) as step:
         column, solved = at(outer, points, step), left[0]
         if not op.unit:
-            solved = _divided(solved, _element(at(column, rows, step), triangle), kernel, k)
+            solved = _divided(solved, at(column, rows, step).value(triangle), kernel, k)
         solved = writer.let("solved", solved)
-        factors = [_element(at(column, rows, step + j), triangle) for j in range(1, len(left))]
+        factors = [at(column, rows, step + j).value(triangle) for j in range(1, len(left))]
         for x, following, factor in zip(left, left[1:], factors):
             writer.line(f"{x} = tl.fma({factor} * -1.0, {solved}, {following})")
         _store(at(outer, rows, step), k, solved)

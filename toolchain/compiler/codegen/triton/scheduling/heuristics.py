@@ -85,7 +85,7 @@ def _schedule(kernel: Kernel, limit: float, gpu: Gpu, tf32: bool) -> Schedule:
     if kernel.kind is Kind.KEY_SORT:
         return _key_sort(kernel)
     if kernel.kind is Kind.SEGMENTS:
-        return _segments(kernel)
+        return _segments(kernel, gpu)
     if kernel.kind is Kind.FOURIER:
         return _fourier(kernel, gpu)
     if kernel.kind is Kind.FACTOR:
@@ -162,6 +162,9 @@ def _reduction(kernel: Kernel, limit: float, gpu: Gpu) -> Schedule:
         block = power_of_two(most_rows, max(16, power_of_two(rows / (2 * gpu.processors), 64)))
         points = power_of_two(longest, 4096 // block)
         return Schedule(rows=block, reduce=points, warps=_warps(block * points), innermost=fastest)
+    gathers = any(lookups(load.offset) for load in values_of(kernel, Load).values())
+    if gathers and longest <= 32 and rows >= 2048 * gpu.processors:  # short unaligned rows make no vectors
+        return Schedule(rows=256)
     held = _LONGEST_HELD_ROW if length == longest and kernel.kind is Kind.REDUCTION else 1024
     points = power_of_two(longest) if longest <= held else power_of_two(length, 4096)
     fills_a_warp = 256 // points
@@ -179,7 +182,7 @@ def _window_tiles(kernel: Kernel, fastest: str, rows: float, gpu: Gpu) -> Schedu
     if len(axes) < 2 or {fastest} not in [names - inner for names in read] or rows < 2048 * gpu.processors:
         return None
     columns = next((n for n in (64, 32, 16) if -channels % n <= channels // 8), 8)
-    return Schedule(rows=2048 // columns, columns=columns, across=fastest)
+    return Schedule(rows=1024 // columns, columns=columns, across=fastest)
 
 
 def _warps(elements: int) -> int:
@@ -204,12 +207,15 @@ def _key_sort(kernel: Kernel) -> Schedule:
     return Schedule(rows=1, reduce=points, depth=held, warps=max(1, points // held // 32))
 
 
-def _segments(kernel: Kernel) -> Schedule:
-    """A program takes a few segments if they are short, and few columns of one if they are long."""
+def _segments(kernel: Kernel, gpu: Gpu) -> Schedule:
+    """Each thread walks its own segment, unless they are too few to fill the GPU and long enough to share."""
     (reduction,) = values_of(kernel, SegmentReduction).values()
     segments = extent(tuple(axis for axis in kernel.axes if axis.name in kernel.varies[reduction.args[1]]))
-    points = max(4, power_of_two(typical_count(kernel, Role.REDUCE) / typical(kernel, segments) / 4, 64))
-    rows = power_of_two(_most(kernel, Role.PARALLEL), max(32, 1024 // points))
+    length = typical_count(kernel, Role.REDUCE) / typical(kernel, segments)
+    if length <= 32 or typical_count(kernel, Role.PARALLEL) >= 2048 * gpu.processors:
+        return Schedule(rows=power_of_two(_most(kernel, Role.PARALLEL), 128), warps=1)
+    points = power_of_two(length / 4, 64)
+    rows = power_of_two(_most(kernel, Role.PARALLEL), 32)
     return Schedule(rows=rows, reduce=points, warps=_warps(rows * points))
 
 
@@ -217,6 +223,8 @@ def _fourier(kernel: Kernel, gpu: Gpu) -> Schedule:
     """Each thread holds the elements of one butterfly, whose largest radix is `depth`."""
     value = next(iter(values_of(kernel, Fourier).values()))
     length, radix = int(sym.bounds(value.op.length)[1]), 64 // value.dtype.size
+    if length == 2 * radix**3:  # larger butterflies save a stage
+        radix *= 2
     parallel = [name for name in _contiguous_axes(kernel) if name in {a.name for a in kernel.with_role(Role.PARALLEL)}]
     fewest_rows = min(16, max(1, 512 * radix // length)) if parallel else 1  # so that a strided access fills sectors
     filling = power_of_two(typical_count(kernel, Role.PARALLEL) / (2 * gpu.processors))

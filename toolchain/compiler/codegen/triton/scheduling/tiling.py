@@ -67,6 +67,8 @@ def tile_product(p: ProductShape, gpu: Gpu) -> Schedule:
             return _large(p, 256) if gpu.has_tma else large
         if p.plain and gpu.has_tma and p.skew == 1 and p.epilogue < min(p.length // 8, _HEAVIEST_EPILOGUE):
             return _persistent(large, gpu)
+    if p.dtype is DType.F64 and p.dots == 1 and p.programs(Schedule(128, 64)) >= 2 * gpu.processors and p.length >= 256:
+        return Schedule(128, 64, 32, stages=3, rows_first=p.rows < p.columns)
     return _looped(p, gpu)[0]
 
 

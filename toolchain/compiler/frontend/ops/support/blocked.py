@@ -66,9 +66,10 @@ def solve_triangular(a: Term, b: Term, upper: bool, unit: bool) -> Term:
     def solve_block(step: Sym, x: Term) -> list[Term]:
         at = (blocks - 1 - step if upper else step) * _BLOCK
         first_solved, solved = at + _BLOCK if upper else 0, step * _BLOCK
+        corner = Term(c, c.relayout(_part(a, at, _BLOCK, at, _BLOCK).node, len(a.shape) - 1))  # in few cache lines
         known = _times(_part(a, at, _BLOCK, first_solved, solved), _part(x, first_solved, solved, 0, width))
         rest = _part(x, at, _BLOCK, 0, width) - known
-        return [_with_part(x, at, 0, _kernel(op, rest, _part(a, at, _BLOCK, at, _BLOCK)))]
+        return [_with_part(x, at, 0, _kernel(op, rest, corner))]
 
     padded = c.pad(b.node, (*[0] * (len(b.shape) - 2), extra, 0), (*b.shape[:-2], count + extra, width))
     return _part(counted_loop(c, blocks, solve_block, Term(c, padded))[0], extra, count, 0, width)
