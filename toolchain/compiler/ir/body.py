@@ -15,18 +15,22 @@ Item = TypeVar("Item", bound=Value | Effect)
 
 
 class Body:
+    """The values and the parameters of a kernel that is being built."""
+
     def __init__(self) -> None:
         self.values: list[Value] = []
         self.buffers: dict[Buffer, int] = {}
         self._positions: dict[Value, int] = {}
 
     def add(self, value: Value) -> int:
+        """Returns the value's position in the body, and appends the value if it is new."""
         position = self._positions.setdefault(value, len(self.values))
         if position == len(self.values):
             self.values.append(value)
         return position
 
     def param(self, buffer: Buffer) -> int:
+        """Returns the number of the buffer's parameter, and adds the parameter if it is new."""
         return self.buffers.setdefault(buffer, len(self.buffers))
 
     def const(self, value: int | float, dtype: DType) -> int:
@@ -35,7 +39,11 @@ class Body:
     def copy(
         self, item: Item, moved: Mapping[int, int], variables: Mapping[str, Sym], buffers: Sequence[Buffer]
     ) -> Item:
-        """An item of another kernel, restated for this body: `moved` says where that kernel's values are here."""
+        """Returns a value or an effect of another kernel, rewritten for this body. It is not added.
+
+        `moved` maps that kernel's values to their positions here, `variables` replaces its axes, and `buffers` are the
+        buffers behind its parameters.
+        """
         looked_up: dict[str, Sym] = {
             loops.ValueName.of(k): loops.value_of(moved[k]) for k in loops.lookups(*item.formulas)
         }
@@ -72,7 +80,7 @@ def restate(
     variables: Mapping[str, Sym],
     sizes: Sequence[sym.Expr] = (),
 ) -> tuple[Kernel, tuple[Buffer, ...]]:
-    """The same work over new axes, without the values and buffers that no effect needs."""
+    """Returns the kernel over new axes, and its buffers. Values and buffers that no effect needs are dropped."""
     live = kernel.live_values(k for effect in kernel.effects for k in loops.reads(effect))
     body = Body()
     moved: dict[int, int] = {}

@@ -21,8 +21,8 @@ def _replaced(shape: Sequence[Sym], dim: int, value: Sym) -> tuple[Sym, ...]:
     return (*shape[:dim], value, *shape[dim + 1 :])
 
 
-def _in_range(index: Sequence[Sym], shape: Sequence[Sym], count: int) -> Sym:
-    """The condition that keeps every index that comes from the data inside `shape`."""
+def _lookups_in_range(index: Sequence[Sym], shape: Sequence[Sym], count: int) -> Sym:
+    """Returns the condition that the indices which read one of `count` index tensors lie inside `shape`."""
     data = {g.lookup_name(k) for k in range(count)}
     return sym.product(sym.within(i, extent) for i, extent in zip(index, shape) if sym.names(i) & data)
 
@@ -86,7 +86,7 @@ class Builder:
         lookups: Sequence[Node] = (),
     ) -> Node:
         """See `graph.View`. A looked-up index that is out of range reads `fill`; reporting it is up to the caller."""
-        mask = mask * _in_range(index, x.shape, len(lookups))
+        mask = mask * _lookups_in_range(index, x.shape, len(lookups))
         if mask == 1 and not lookups and tuple(shape) == x.shape and tuple(index) == shapes.axes(shape):
             return x
         op = g.View(tuple(index), mask, g.Full(x.dtype.convert(fill)))
@@ -126,6 +126,7 @@ class Builder:
         return self.view(x, shape, (*outer, position), sym.lt(position, x.shape[-1]), fill)
 
     def concat(self, parts: Sequence[Node], dim: int) -> Node:
+        """Joins the parts along `dim`. Empty parts are left out."""
         kept = [part for part in parts if part.shape[dim] != 0] or [parts[0]]
         shape = _replaced(kept[0].shape, dim, sym.total(part.shape[dim] for part in kept))
         return kept[0] if len(kept) == 1 else self.add(g.Concat(dim), kept, kept[0].dtype, shape)
@@ -141,10 +142,11 @@ class Builder:
         one_to_one: bool = False,
     ) -> Node:
         """See `graph.Scatter`. A looked-up index that is out of range is skipped; reporting it is up to the caller."""
-        op = g.Scatter(tuple(index), mask * _in_range(index, base.shape, len(lookups)), combine, one_to_one)
+        op = g.Scatter(tuple(index), mask * _lookups_in_range(index, base.shape, len(lookups)), combine, one_to_one)
         return self.add(op, (base, source, *lookups), base.dtype, base.shape)
 
     def reduce(self, kind: str, x: Node, dims: Sequence[int]) -> Node:
+        """Reduces `x` over `dims`, which stay with size 1."""
         shape = [1 if d in dims else extent for d, extent in enumerate(x.shape)]
         positions = kind in scalars.ARG_REDUCTIONS
         if all(x.shape[d] == 1 for d in dims):
@@ -189,12 +191,13 @@ class Builder:
         return self.add(g.Attention(scale, causal), args, q.dtype.compute, (*q.shape[:-1], v.shape[-1]))
 
     def effect(self, op: g.Op, *args: Node) -> Node:
-        """A node that is not a tensor: an Assert, a Check, a ReadSize or a MultiResult."""
+        """Adds a node that is not a tensor: an Assert, a Check, a ReadSize or a MultiResult."""
         return self.add(op, args, g.NOTHING.dtype, g.NOTHING.shape)
 
     def read_size(self, symbol: Expr, scalar: Node) -> Node:
         return self.effect(g.ReadSize(symbol), scalar)
 
     def results(self, op: g.MultiResult, *args: Node) -> list[Node]:
+        """Adds an operator with several results, and returns a node for each result."""
         node = self.effect(op, *args)
         return [self.add(g.Result(k), (node,), t.dtype, t.shape) for k, t in enumerate(op.results)]

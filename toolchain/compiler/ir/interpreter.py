@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import fields, replace
 from functools import reduce
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -263,7 +263,7 @@ def _arithmetic(op: g.Op, args: Sequence[Tensor], shape: Sequence[int]) -> Tenso
 def evaluate_node(node: Node, args: Sequence[Tensor]) -> Tensor:
     """The value of a tensor node whose sizes are all known. It may share memory with `args`, with any strides."""
     op, dtype = node.op, node.dtype
-    shape: Any = node.shape
+    shape = cast(tuple[int, ...], node.shape)
     match op:
         case g.Constant():
             return op.data.tensor
@@ -293,7 +293,7 @@ def _with_sizes(node: Node, sizes: Mapping[str, int]) -> Node:
     domain = node.args[1].shape if isinstance(node.op, g.Scatter) else node.shape
     values = {**sizes, **shapes.bind(shapes.axes([sym.substitute(extent, sizes) for extent in domain]))}
 
-    def known(value: Any) -> Any:
+    def known(value: Any) -> Any:  # an attribute of any operator
         if isinstance(value, tuple):
             return tuple(map(known, value))
         return sym.substitute(value, values) if isinstance(value, Expr) else value
@@ -389,7 +389,8 @@ def evaluate_graph(
             values[node] = state.get(node.op.initial, node.op.initial.tensor)
     results = []
     for output, value in zip(graph.outputs, _run(graph, values, sizes, fallback)):
-        strides: Any = [sym.substitute(s, sizes) for s in output.strides or shapes.dense_strides(value.shape)]
+        formulas = output.strides or shapes.dense_strides(value.shape)
+        strides = [cast(int, sym.substitute(formula, sizes)) for formula in formulas]
         result = torch.empty_strided(value.shape, strides, dtype=value.dtype)
         distinct = tuple(slice(1 if stride == 0 else None) for stride in strides)
         result[distinct] = value[distinct]

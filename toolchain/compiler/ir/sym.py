@@ -121,6 +121,7 @@ def _key(e: Sym | None) -> str:
 
 
 def _join(left: Monomial, right: Monomial) -> Monomial:
+    """Returns the product of two monomials. A sign test is 0 or 1, so it is its own square."""
     if not left or not right:
         return left or right
     return tuple(sorted(left + tuple(a for a in right if a.kind != "nonneg" or a not in left)))
@@ -158,7 +159,7 @@ def size(name: str, lo: float = 0, hi: float = math.inf) -> Expr:
 
 
 def axis(name: str, extent: Sym) -> Sym:
-    """A loop variable over `range(extent)`; plain 0 when there is no second value."""
+    """Returns a loop variable over `range(extent)`, or the int 0 if the extent is at most 1."""
     top = bounds(extent)[1]
     return 0 if top <= 1 else Expr({(Atom("var", (), 0, top - 1, extent - 1, name),): 1})
 
@@ -198,12 +199,12 @@ def product(parts: Iterable[Sym]) -> Sym:
     return result
 
 
-def _looping(e: Sym) -> bool:
+def _reads_loop_variable(e: Sym) -> bool:
     return any(atom.limit is not None for monomial in terms(e) for atom in monomial)
 
 
 def upper(e: Sym) -> Sym | None:
-    """The largest value over all loop variables, or more, in terms of sizes. None if that is unknown."""
+    """Returns an upper bound on `e` over all values of its loop variables, in terms of sizes, or None if unknown."""
     parts: list[Sym] = []
     for monomial, coefficient in terms(e).items():
         part: Sym = coefficient
@@ -217,6 +218,7 @@ def upper(e: Sym) -> Sym | None:
 
 
 def proves_nonneg(e: Sym) -> bool:
+    """Whether `e >= 0` can be proved. False means that it is unknown, or untrue."""
     if isinstance(e, int):
         return e >= 0
     if e.lo >= 0:
@@ -226,7 +228,7 @@ def proves_nonneg(e: Sym) -> bool:
         return False
     if bounds(worst)[1] <= 0:
         return True
-    # Intervals lose the link in s*t - s. Counting each size from its lower bound brings it back.
+    # Interval arithmetic cannot show that s*t - s >= 0. With each size written as `lo + x`, the terms cancel.
     parts = []
     for monomial, coefficient in terms(worst).items():
         if any(atom.lo < 0 for atom in monomial):
@@ -236,10 +238,12 @@ def proves_nonneg(e: Sym) -> bool:
 
 
 def proves_within(e: Sym, extent: Sym) -> bool:
+    """Whether `0 <= e < extent` can be proved."""
     return proves_nonneg(e) and proves_nonneg(extent - 1 - e)
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    """Returns the monomial divided by `factors`, or None if it does not contain them all."""
     rest = list(monomial)
     for atom in factors:
         if atom not in rest:
@@ -306,9 +310,9 @@ def floordiv(a: Sym, d: Sym) -> Sym:
     low = lo if math.isinf(lo) else lo // least if lo < 0 else 0 if math.isinf(most) else lo // most
     high = hi if math.isinf(hi) else hi // least if hi >= 0 else -1 if math.isinf(most) else hi // most
     limit = None
-    if _looping(r):
+    if _reads_loop_variable(r):
         top = upper(r)
-        limit = floordiv(top, d) if top is not None and not _looping(d) else None
+        limit = floordiv(top, d) if top is not None and not _reads_loop_variable(d) else None
     return q + of_atom(Atom("div", (r, d), low, high, limit))
 
 
@@ -330,7 +334,7 @@ def mod(a: Sym, d: Sym) -> Sym:
         return g * mod(u, rest) + w
     if isinstance(quotient := floordiv(r, d), int):
         return r - quotient * d
-    return of_atom(Atom("mod", (r, d), 0, bounds(d)[1] - 1, d - 1 if _looping(r) else None))
+    return of_atom(Atom("mod", (r, d), 0, bounds(d)[1] - 1, d - 1 if _reads_loop_variable(r) else None))
 
 
 def ceildiv(a: Sym, d: Sym) -> Sym:
@@ -377,6 +381,7 @@ def eq(a: Sym, b: Sym) -> Sym:
 
 
 def either(a: Sym, b: Sym) -> Sym:
+    """Returns the condition that at least one of two conditions holds."""
     return nonneg(a + b - 1)
 
 
@@ -392,7 +397,9 @@ def apply(kind: str, args: Sequence[Sym]) -> Sym:
     if kind == "max":
         return maximum(*args)
     # A zero divisor is the extent of an empty tensor, whose indices are never used.
-    return 0 if args[1] == 0 else floordiv(*args) if kind == "div" else mod(*args)
+    if args[1] == 0:
+        return 0
+    return floordiv(*args) if kind == "div" else mod(*args)
 
 
 def substitute(e: Sym, values: Mapping[str, Sym]) -> Sym:
@@ -459,4 +466,6 @@ def render(e: Sym, spelling: Callable[[Atom, Sequence[str]], str] = spell) -> st
         if abs(coefficient) != 1 or not factors:
             factors.insert(0, str(abs(coefficient)))
         text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
-    return "0" if not text else text[3:] if text[1] == "+" else "-" + text[3:]
+    if not text:
+        return "0"
+    return text.removeprefix(" + ") if text.startswith(" + ") else "-" + text.removeprefix(" - ")
