@@ -13,7 +13,11 @@ from toolchain.trace.record.origins import Fate
 COMPARED_BY_VALUE = 1 << 16  # elements; larger constants are equal only if they are the same memory
 
 
-def _identity(op: g.Op) -> Hashable:
+def _operator_key(op: g.Op) -> Hashable:
+    """Returns a key that is the same for equal operators.
+
+    Small unnamed constants are compared by their bytes, and other constants by their address.
+    """
     if not isinstance(op, g.Constant):
         return op
     tensor = op.data.tensor
@@ -28,7 +32,7 @@ def merge_equal_nodes(graph: Graph, fates: Fates) -> Graph:
     copies: dict[Node, list[Node]] = {}
     for node in graph.nodes:
         unique = isinstance(node.op, g.Input | g.State | g.MultiResult)
-        key = node if unique else (_identity(node.op), tuple(kept[arg] for arg in node.args), node.type)
+        key = node if unique else (_operator_key(node.op), tuple(kept[arg] for arg in node.args), node.type)
         kept[node] = first.setdefault(key, node)
         copies.setdefault(kept[node], []).append(node)
     survivors = set(joined(*(node.origins for node in copies)))

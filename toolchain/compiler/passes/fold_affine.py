@@ -9,37 +9,38 @@ from toolchain.compiler.passes.rewriting import joined, prune, rewrite
 from toolchain.compiler.passes.weights import is_weight, weight_name, weight_origins, weight_value
 
 
-def _per_channel(node: Node, conv: Node) -> bool:
+def _is_per_channel_weight(node: Node, conv: Node) -> bool:
+    """Whether `node` is a finite constant that varies along nothing but the channels of `conv`."""
     shape = (1,) * (len(conv.shape) - len(node.shape)) + node.shape
     fits = len(shape) == len(conv.shape) and shape[1] in (1, conv.shape[1])
     flat = all(extent == 1 for d, extent in enumerate(shape) if d != 1)
     return fits and flat and is_weight(node) and bool(weight_value(node).isfinite().all())
 
 
-def _is(node: Node, name: str) -> bool:
+def _is_pointwise(node: Node, name: str) -> bool:
     return node.op == g.Pointwise(name)
 
 
 def _chain(conv: Node, users: dict[Node, list[Node]], results: set[Node]) -> list[Node]:
-    """The per-channel multiplications and additions that are the only readers of the convolution."""
+    """Returns the convolution, and then the per-channel `mul` and `add` nodes that each alone read the one before."""
     chain = [conv]
     while len(users[chain[-1]]) == 1 and chain[-1] not in results:
         user = users[chain[-1]][0]
-        if not (
-            (_is(user, "mul") or _is(user, "add")) and user.args[0] is chain[-1] and _per_channel(user.args[1], conv)
-        ):
+        is_affine = _is_pointwise(user, "mul") or _is_pointwise(user, "add")
+        if not (is_affine and user.args[0] is chain[-1] and _is_per_channel_weight(user.args[1], conv)):
             break
         chain.append(user)
     return chain
 
 
 def _fold(b: Builder, x: Node, chain: list[Node]) -> Node:
+    """Builds a convolution of `x` with scaled weights, and at most one addition, in place of `chain`."""
     conv, steps = chain[0], chain[1:]
     scale = torch.ones(1, dtype=torch.float64)
     shift = torch.zeros(1, dtype=torch.float64)
     for step in steps:
         value = weight_value(step.args[1]).flatten().double()
-        scale, shift = (scale * value, shift * value) if _is(step, "mul") else (scale, shift + value)
+        scale, shift = (scale * value, shift * value) if _is_pointwise(step, "mul") else (scale, shift + value)
     weight = weight_value(conv.args[1])
     b.origins = joined(weight_origins(conv.args[1], *(s.args[1] for s in steps)), *(s.origins for s in steps))
     scaled = weight * scale.to(weight.dtype).view(-1, *[1] * (weight.dim() - 1))
@@ -47,16 +48,19 @@ def _fold(b: Builder, x: Node, chain: list[Node]) -> Node:
     bias = b.constant(shift.to(weight.dtype).view(-1, *[1] * (weight.dim() - 2)))
     b.origins = conv.origins
     result = b.add(conv.op, (x, new_weight), conv.dtype, conv.shape)
-    b.origins = joined(*(step.origins for step in steps if _is(step, "add")))
-    return b.pointwise("add", result, bias) if any(_is(step, "add") for step in steps) else result
+    b.origins = joined(*(step.origins for step in steps if _is_pointwise(step, "add")))
+    return b.pointwise("add", result, bias) if any(_is_pointwise(step, "add") for step in steps) else result
 
 
 def fold_affine(graph: Graph) -> Graph:
-    """16-bit weights are left alone: scaling them would round again, and the epilogue does the work for nothing."""
+    """Returns the graph with each such scale folded into the weights, and the shifts made one bias.
+
+    16-bit weights are left alone: scaling would round them again, and the epilogue applies a scale at no cost.
+    """
     users, results = graph.users(), set(graph.results())
     convs = [n for n in graph.nodes if isinstance(n.op, g.Conv) and n.args[1].dtype is n.dtype and n.dtype.is_float]
     chains = [_chain(conv, users, results) for conv in convs if is_weight(conv.args[1])]
-    by_end = {chain[-1]: chain for chain in chains if any(_is(step, "mul") for step in chain)}
+    by_end = {chain[-1]: chain for chain in chains if any(_is_pointwise(step, "mul") for step in chain)}
     inputs: dict[Node, Node] = {}
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:

@@ -19,44 +19,45 @@ def _numel(node: Node) -> int:
     return math.prod(extent for extent in node.shape if isinstance(extent, int))
 
 
-def _known(graph: Graph) -> set[Node]:
-    known: set[Node] = set()
+def _foldable_nodes(graph: Graph) -> set[Node]:
+    """Returns the nodes that depend on constants alone, and are small enough to store."""
+    foldable: set[Node] = set()
     for node in graph.nodes:
-        if isinstance(node.op, g.Input | g.State) or has_effect(node) or not known.issuperset(node.args):
+        if isinstance(node.op, g.Input | g.State) or has_effect(node) or not foldable.issuperset(node.args):
             continue
-        room = max(ALWAYS_FOLDED, 2 * sum(map(_numel, node.args)))
-        if is_static(node) and (isinstance(node.op, g.Constant) or _numel(node) <= room):
-            known.add(node)
-    return known
+        largest = max(ALWAYS_FOLDED, 2 * sum(map(_numel, node.args)))
+        if is_static(node) and (isinstance(node.op, g.Constant) or _numel(node) <= largest):
+            foldable.add(node)
+    return foldable
 
 
-def _uniform(tensor: torch.Tensor) -> int | float | None:
-    """The value of every element, if all have the same bits."""
+def _uniform_value(tensor: torch.Tensor) -> int | float | None:
+    """Returns the value that all elements share, bit for bit. Otherwise, or if it is NaN, returns None."""
     if tensor.numel() == 0 or tensor.numel() > ALWAYS_FOLDED:
         return None
     bits = tensor.contiguous().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
     rows = bits.view(tensor.numel(), -1)
     value = tensor.flatten()[0].item()
-    return value if value == value and bool((rows == rows[0]).all()) else None
+    return value if not math.isnan(value) and bool((rows == rows[0]).all()) else None
 
 
 def fold_constants(graph: Graph, fates: Fates) -> Graph:
-    known = _known(graph)
+    foldable = _foldable_nodes(graph)
     values: dict[Node, torch.Tensor] = {}
-    cones: dict[Node, tuple[str, ...]] = {}
+    folded_origins: dict[Node, tuple[str, ...]] = {}  # of each evaluated node and of all that went into it
     users = graph.users()
     results = set(graph.results())
 
-    # The nodes whose value leaves the known part of the graph, directly or through views.
+    # The nodes whose value leaves the foldable part of the graph, directly or through views.
     wanted: set[Node] = set()
-    computed: set[Node] = set()
+    computed: set[Node] = set()  # the nodes to evaluate: what `wanted` needs, and assertions on constants
     for node in reversed(graph.nodes):
-        if node in known:
-            if node in results or any(u not in known or (u in wanted and is_plain_view(u)) for u in users[node]):
+        if node in foldable:
+            if node in results or any(u not in foldable or (u in wanted and is_plain_view(u)) for u in users[node]):
                 wanted.add(node)
             if (node in wanted and node.args and not is_plain_view(node)) or not computed.isdisjoint(users[node]):
                 computed.add(node)
-        elif isinstance(node.op, g.Assert) and node.args[0] in known:
+        elif isinstance(node.op, g.Assert) and node.args[0] in foldable:
             computed.add(node)
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
@@ -65,18 +66,18 @@ def fold_constants(graph: Graph, fates: Fates) -> Graph:
         if isinstance(node.op, g.Assert):
             if not bool(values[node.args[0]].all()):
                 return None  # it fails at run time, as eager does
-            settle(fates, joined(node.origins, *(cones.get(arg, ()) for arg in node.args)), Fate.FOLDED)
+            settle(fates, joined(node.origins, *(folded_origins.get(arg, ()) for arg in node.args)), Fate.FOLDED)
             return b.full(0, node.dtype, node.shape)
         values[node] = evaluate_node(node, [values[arg] for arg in node.args])
-        # A literal of the node's own may be shared with other layers, whose work this constant is not.
+        # CSE may have merged this node's literal with other layers' literals. Their origins are left out.
         operands = (arg for arg in node.args if arg.args or set(arg.origins).isdisjoint(node.origins))
-        cones[node] = joined(*(cones[arg] for arg in operands), node.origins)
+        folded_origins[node] = joined(*(folded_origins[arg] for arg in operands), node.origins)
         if node not in wanted or not node.args or is_plain_view(node):
             return None
-        b.origins = cones[node]
-        uniform = _uniform(values[node])
+        b.origins = folded_origins[node]
+        uniform = _uniform_value(values[node])
         return b.constant(values[node]) if uniform is None else b.full(uniform, node.dtype, node.shape)
 
     folded = rewrite(graph, rule)
-    settle(fates, joined(*(node.origins for node in computed if node in known)), Fate.FOLDED)
+    settle(fates, joined(*(node.origins for node in computed if node in foldable)), Fate.FOLDED)
     return prune(folded, fates)

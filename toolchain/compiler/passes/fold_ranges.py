@@ -18,6 +18,7 @@ Range = tuple[float, float]  # the least and the greatest element
 
 
 def _range(node: Node, known: Mapping[Node, Range]) -> Range | None:
+    """Returns bounds on an integer or boolean node's elements, given those of earlier nodes, or None if unknown."""
     op = node.op
     if node.dtype not in (DType.I32, DType.I64, DType.BOOL) or 0 in node.shape:
         return None

@@ -18,7 +18,7 @@ _FEWEST_KEYS = 16  # fewer would leave most of the kernel's tiles empty
 
 @dataclass
 class _Scores:
-    """What lies between the two products, found from the second back to the first."""
+    """The operators between the two products, collected by walking from the second product back to the first."""
 
     nodes: list[Node] = field(default_factory=list)  # the last is the first product
     steps: list[str] = field(default_factory=list)
@@ -37,13 +37,16 @@ def _literal(node: Node) -> float | None:
 
 
 def _comes_from_product(node: Node) -> bool:
-    """Tells the scores from the bias in a sum."""
+    """Whether the node is a product, cast or scaled. In a sum, that tells the scores from the bias."""
     pointwise = isinstance(node.op, g.Pointwise) and node.op.name in ("cast", "mul", "div")
     return any(map(_comes_from_product, node.args)) if pointwise else _is_batched_product(node)
 
 
 def _step_back(node: Node, found: _Scores) -> Node | None:
-    """Records what `node` does to the scores, and returns those. None means that the kernel cannot do the same."""
+    """Records in `found` what `node` does to the scores, and returns the operand that holds the scores.
+
+    Returns None if the attention kernel cannot do the same.
+    """
     name = node.op.name if isinstance(node.op, g.Pointwise) else ""
     if name == "cast":
         if node.dtype.is_half:
@@ -62,23 +65,26 @@ def _step_back(node: Node, found: _Scores) -> Node | None:
     if name == "where" and found.bias is None:
         found.steps.append("fill")
         found.bias, found.fills_where = node.args[0], _literal(node.args[1]) is not None
-        fill, scores = node.args[1:] if found.fills_where else node.args[:0:-1]
+        fill, scores = node.args[1:] if found.fills_where else (node.args[2], node.args[1])
         found.fill = _literal(fill) or 0.0
         return scores if found.fill else None
     return None
 
 
-def _match(product: Node, private: set[Node], target: Target) -> _Scores | None:
-    """`private` holds the nodes that have one reader."""
+def _match(product: Node, single_use: set[Node], target: Target) -> _Scores | None:
+    """Returns what lies before `product`, if that is the second product of an attention, or else None.
+
+    `single_use` holds the nodes that have one reader.
+    """
     (weights, v), found = product.args, _Scores()
-    if weights.op == g.Pointwise("cast") and weights in private:
+    if weights.op == g.Pointwise("cast") and weights in single_use:
         found.nodes.append(weights)
         weights = weights.args[0]
-    if weights.op != g.Softmax(len(weights.shape) - 1) or weights not in private:
+    if weights.op != g.Softmax(len(weights.shape) - 1) or weights not in single_use:
         return None
     found.nodes.append(weights)
     node: Node | None = weights.args[0]
-    while node and node in private and node.shape == weights.shape and node.dtype in (v.dtype, v.dtype.compute):
+    while node and node in single_use and node.shape == weights.shape and node.dtype in (v.dtype, v.dtype.compute):
         found.nodes.append(node)
         if _is_batched_product(node):
             found.steps.reverse()
@@ -88,6 +94,7 @@ def _match(product: Node, private: set[Node], target: Target) -> _Scores | None:
 
 
 def _has_kernel(q: Node, v: Node, found: _Scores, target: Target) -> bool:
+    """Whether the target's attention kernel supports these sizes and steps, and is worth using for them."""
     widths = (sym.bounds(x.shape[-1]) for x in (q, v))
     if not all(least >= 1 and most <= _WIDEST_HEAD for least, most in widths) or sym.bounds(v.shape[-2])[0] < 1:
         return False
@@ -99,9 +106,9 @@ def _has_kernel(q: Node, v: Node, found: _Scores, target: Target) -> bool:
 
 def fuse_attention(graph: Graph, target: Target) -> Graph:
     results = set(graph.results())
-    private = {node for node, users in graph.users().items() if len(users) == 1 and node not in results}
+    single_use = {node for node, users in graph.users().items() if len(users) == 1 and node not in results}
     products = (node for node in graph.nodes if _is_batched_product(node))
-    matches = {node: found for node in products if (found := _match(node, private, target))}
+    matches = {node: found for node in products if (found := _match(node, single_use, target))}
     rebuilt: dict[Node, tuple[Node, ...]] = {}  # the operands of each node, in the new graph
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:

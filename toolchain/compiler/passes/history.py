@@ -24,6 +24,7 @@ class History:
         self._working: set[str] = set()  # the pre-grad nodes that are more than a literal
 
     def begin(self, program: Program) -> None:
+        """Starts from the imported graph, and records each pre-grad node that the front end decomposed."""
         self._operators = {node.name: node.op for node in program.pre_grad}
         self._nodes = _identified(program.graph)
         for name, nodes in _by_origin(self._nodes.values()).items():
@@ -34,6 +35,7 @@ class History:
                 self.rewrites[name].append(Rewrite(DECOMPOSE, (), _labels(work), ()))
 
     def after(self, pass_name: str, graph: Graph) -> None:
+        """Records the nodes that the pass removed and added, for each of their origins."""
         if graph.nodes == self._top:  # most passes find nothing to do
             return
         old, new = self._nodes, _identified(graph)
@@ -52,6 +54,7 @@ class History:
                 self.rewrites[name].append(Rewrite(pass_name, _labels(removed), _labels(added), partners))
 
     def _partners(self, name: str, nodes: Iterable[Node]) -> tuple[str, ...]:
+        """Returns a few other pre-grad nodes with the same operator as `name` that share these nodes."""
         operator = self._operators.get(name)
         alike = (o for node in nodes for o in node.origins if o != name and self._operators.get(o) == operator)
         return tuple(dict.fromkeys(islice(alike, _PARTNERS_KEPT)))
@@ -61,19 +64,22 @@ def _is_literal(node: Node) -> bool:
     return isinstance(node.op, Full)
 
 
-def _operator(node: Node) -> int:
-    """A branch or loop is rebuilt around its regions by every pass, which does not rewrite it."""
+def _operator_id(node: Node) -> int:
+    """Returns the identity of the node's operator object.
+
+    Branches and while loops all get 0. Every pass rebuilds them around their regions, which is not a rewrite.
+    """
     return 0 if type(node.op) in (Cond, While) else id(node.op)
 
 
 def _identified(graph: Graph) -> dict[_Identity, Node]:
-    return {(_operator(node), node.origins): node for node in graph.walk() if node.origins}
+    return {(_operator_id(node), node.origins): node for node in graph.walk() if node.origins}
 
 
 def _by_origin(nodes: Iterable[Node]) -> dict[str, dict[int, Node]]:
     found: dict[str, dict[int, Node]] = defaultdict(dict)
     for node in nodes:
-        operator = _operator(node)
+        operator = _operator_id(node)
         for name in node.origins:
             found[name][operator] = node
     return found

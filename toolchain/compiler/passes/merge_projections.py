@@ -13,6 +13,8 @@ from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import joined, prune, rewrite
 from toolchain.compiler.passes.weights import is_weight, weight_name, weight_origins, weight_value
 
+_GATE_SEARCH_DEPTH = 24  # pointwise operators after a product
+
 
 @dataclass(frozen=True)
 class _Projection:
@@ -34,11 +36,12 @@ def _projection(product: Node, users: dict[Node, list[Node]], results: set[Node]
     return _Projection(product, biased, only_user(biased or product, "cast"))
 
 
-def _meet_pointwise(products: list[Node], users: dict[Node, list[Node]]) -> bool:
+def _is_gated_pair(products: list[Node], users: dict[Node, list[Node]]) -> bool:
+    """Whether there are two products of one shape, and pointwise operators combine their results."""
     reached: list[set[Node]] = []
     for product in products:
         seen, frontier = set[Node](), {product}
-        for _ in range(24):
+        for _ in range(_GATE_SEARCH_DEPTH):
             frontier = {user for node in frontier for user in users[node] if isinstance(user.op, g.Pointwise)} - seen
             seen |= frontier
         reached.append(seen)
@@ -46,7 +49,7 @@ def _meet_pointwise(products: list[Node], users: dict[Node, list[Node]]) -> bool
 
 
 def _merge(b: Builder, x: Node, members: list[_Projection]) -> dict[Node, tuple[Node, int]]:
-    """Builds the wide product, and says which of its columns replace the last node of each member."""
+    """Builds the wide product. Returns, for the last node of each member, the wide result and its first column."""
     weights = [m.product.args[1] for m in members]
     b.origins = weight_origins(*weights)
     stacked = torch.cat([weight_value(w).t() for w in weights]).t()
@@ -57,9 +60,9 @@ def _merge(b: Builder, x: Node, members: list[_Projection]) -> dict[Node, tuple[
     if biased := [m.biased for m in members if m.biased]:
         b.origins = weight_origins(*(node.args[1] for node in biased))
         # Adding -0.0 changes no value, not even a zero's sign.
-        nothing = [torch.full((weight_value(w).shape[1],), -0.0).to(wide.dtype.torch) for w in weights]
+        zeros = [torch.full((weight_value(w).shape[1],), -0.0).to(wide.dtype.torch) for w in weights]
         bias = b.constant(
-            torch.cat([weight_value(m.biased.args[1]) if m.biased else z for m, z in zip(members, nothing)])
+            torch.cat([weight_value(m.biased.args[1]) if m.biased else z for m, z in zip(members, zeros)])
         )
         b.origins = joined(*(node.origins for node in biased))
         wide = b.pointwise("add", wide, bias)
@@ -79,7 +82,7 @@ def merge_projections(graph: Graph) -> Graph:
         # A weight that several products use would be stored once for each merge.
         if node.dtype.is_float and is_weight(node.args[1]) and len(users[node.args[1]]) == 1:
             siblings.setdefault(node.args[0], []).append(node)
-    groups = {nodes[0]: nodes for nodes in siblings.values() if len(nodes) > 1 and not _meet_pointwise(nodes, users)}
+    groups = {nodes[0]: nodes for nodes in siblings.values() if len(nodes) > 1 and not _is_gated_pair(nodes, users)}
     columns: dict[Node, tuple[Node, int]] = {}
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:

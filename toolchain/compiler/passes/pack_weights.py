@@ -42,6 +42,7 @@ def _panels(columns: torch.Tensor, panel: int) -> torch.Tensor:
 
 
 def _pack(b: Builder, weight: Node, op: g.Matmul | g.Conv, panel: int) -> Node:
+    """Stores the weight in the kernel's order, and returns a view of that with the weight's own shape and values."""
     value, point = weight_value(weight), shapes.axes(weight.shape)
     group: sym.Sym
     if isinstance(op, g.Matmul):
@@ -72,7 +73,7 @@ def _numel(node: Node) -> int:
 
 
 def tied_tables(graph: Graph) -> dict[Node, Node]:
-    """Each constant whose transpose is a product's weights, as with tied embeddings, with that product."""
+    """Maps each constant whose transpose is a product's weights, as with tied embeddings, to that product."""
     tables = {}
     for node in graph.nodes:
         if isinstance(node.op, g.Matmul) and node.dtype.is_float and len((weight := node.args[1]).shape) == 2:
@@ -87,6 +88,7 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
     tables = tied_tables(graph)
 
     def packed_for(b: Builder, product: Node) -> tuple[g.Op, Node]:
+        """Returns the product's operator with its panel width set, and its packed weight."""
         assert isinstance(product.op, g.Matmul | g.Conv)
         op, weight = replace(product.op, panel=0 if product.dtype is DType.F64 else target.panel), product.args[1]
         key = (weight, op.groups if isinstance(op, g.Conv) else 0)

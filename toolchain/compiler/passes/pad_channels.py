@@ -21,9 +21,8 @@ def pad_channels(graph: Graph, target: Target) -> Graph:
         channels = args[1].shape[1]
         if channels == 1 or channels % _VECTOR == 0:  # a single channel would cost four times the work
             return None
-        padded = [
-            b.pad(x, [0] * len(x.shape), (x.shape[0], channels + -channels % _VECTOR, *x.shape[2:])) for x in args
-        ]
+        rounded_up = channels + -channels % _VECTOR
+        padded = [b.pad(x, [0] * len(x.shape), (x.shape[0], rounded_up, *x.shape[2:])) for x in args]
         return b.add(node.op, padded, node.dtype, node.shape)
 
     return rewrite(graph, rule) if target.device == "cuda" else graph

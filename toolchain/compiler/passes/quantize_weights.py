@@ -21,7 +21,7 @@ _FEWEST_WEIGHTS = 4096  # rounding fewer would lose accuracy and save nothing
 
 
 def _rounded(b: Builder, weight: Node) -> tuple[Node, Node] | None:
-    """For weights [K, N]: the integers [K, N] and the scales [N]."""
+    """Returns int8 weights [K, N] and their scales [N], or None if the weights are too few or not finite."""
     rows = weight_value(weight).t().float()
     largest = rows.abs().amax(1)
     if rows.numel() < _FEWEST_WEIGHTS or not largest.isfinite().all():

@@ -16,10 +16,12 @@ Fates = dict[str, Fate]
 
 
 def settle(fates: Fates, origins: Iterable[str], fate: Fate) -> None:
+    """Records `fate` for these pre-grad nodes, in place of any earlier one."""
     fates.update(dict.fromkeys(origins, fate))
 
 
 def joined(*origins: Iterable[str]) -> tuple[str, ...]:
+    """Returns the origins of all the groups, in order and without repeats."""
     return tuple(dict.fromkeys(name for group in origins for name in group))
 
 
@@ -68,7 +70,10 @@ def has_effect(node: Node) -> bool:
 
 
 def prune(graph: Graph, fates: Fates | None = None) -> Graph:
-    """Drop unused nodes. They are recorded as dead in `fates`. Without it, their origins must live on elsewhere."""
+    """Drops unused nodes, and marks their origins as dead in `fates` unless they have a fate already.
+
+    A pass that gives no `fates` must have moved those origins to nodes that remain.
+    """
     live = {*graph.inputs, *graph.results(), *(target for target, _ in graph.updates)}
     for node in reversed(graph.nodes):
         if node in live or has_effect(node):

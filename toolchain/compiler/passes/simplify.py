@@ -18,8 +18,8 @@ def _literal(node: Node) -> int | float | None:
     return node.op.value if isinstance(node.op, g.Full) else None
 
 
-def _unchanged(name: str, args: tuple[Node, ...]) -> Node | None:
-    """The operand that a pointwise operator passes through."""
+def _passed_through(name: str, args: tuple[Node, ...]) -> Node | None:
+    """Returns the operand that a pointwise operator leaves unchanged, such as `x` in `x * 1`, or None."""
     if name == "where" and _literal(args[0]) is not None:
         return args[1] if _literal(args[0]) else args[2]
     dtype = args[0].dtype
@@ -33,8 +33,8 @@ def _unchanged(name: str, args: tuple[Node, ...]) -> Node | None:
     return None
 
 
-def _without_elements(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
-    """The value of a node that reads or gives an empty tensor."""
+def _fold_empty(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
+    """Returns a constant in place of a node that reads or gives an empty tensor, and None for other nodes."""
     op = node.op
     if has_effect(node) or not args or isinstance(op, g.Result):
         return None
@@ -52,8 +52,8 @@ def _without_elements(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | 
     return None
 
 
-def _known_mask(op: g.Attention, args: tuple[Node, ...]) -> g.Attention | None:
-    """The operator that needs no bias, if the bias hides nothing or exactly the future."""
+def _without_bias(op: g.Attention, args: tuple[Node, ...]) -> g.Attention | None:
+    """Returns an equal operator that takes no bias, if the bias is all zeros or the causal mask, or None."""
     bias, queries, keys = args[3], args[0].shape[-2], args[1].shape[-2]
     if _literal(bias) == 0:
         return op
@@ -71,12 +71,12 @@ def _known_mask(op: g.Attention, args: tuple[Node, ...]) -> g.Attention | None:
 def simplify(graph: Graph, fates: Fates) -> Graph:
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         op = node.op
-        if empty := _without_elements(b, node, args):
+        if empty := _fold_empty(b, node, args):
             return empty
         if isinstance(op, g.View) and op.mask == 1 and (value := _literal(args[0])) is not None:
             settle(fates, args[0].origins, Fate.FOLDED)
             return b.full(value, node.dtype, node.shape)
-        if isinstance(op, g.Pointwise) and (same := _unchanged(op.name, args)):
+        if isinstance(op, g.Pointwise) and (same := _passed_through(op.name, args)):
             settle(fates, node.origins, Fate.VIEW)
             return b.expand(same, node.shape)
         if isinstance(op, g.Scatter) and (0 in args[1].shape or op.mask == 0):
@@ -85,7 +85,7 @@ def simplify(graph: Graph, fates: Fates) -> Graph:
         if isinstance(op, g.Assert) and (0 in args[0].shape or _literal(args[0])):
             settle(fates, node.origins, Fate.FOLDED)
             return b.full(0, node.dtype, node.shape)
-        if type(op) is g.Attention and len(args) == 4 and (plain := _known_mask(op, args)):
+        if type(op) is g.Attention and len(args) == 4 and (plain := _without_bias(op, args)):
             settle(fates, weight_origins(args[3]), Fate.FOLDED)
             return b.add(plain, args[:3], node.dtype, node.shape)
         return None

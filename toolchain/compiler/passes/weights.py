@@ -25,6 +25,7 @@ def is_static(node: Node) -> bool:
 
 
 def is_plain_view(node: Node) -> bool:
+    """Whether the node is a view with no index tensors, and so not a gather."""
     return isinstance(node.op, g.View) and len(node.args) == 1
 
 
@@ -36,13 +37,17 @@ def is_weight(node: Node) -> bool:
 
 
 def weight_value(node: Node) -> torch.Tensor:
+    """Evaluates a node for which `is_weight` holds."""
     return evaluate_node(node, [weight_value(arg) for arg in node.args])
 
 
 def weight_origins(*nodes: Node) -> tuple[str, ...]:
-    """The origins that a constant made from these weights stands for."""
+    """Returns the origins of these weights and of the views on the way to them."""
     return joined(*(joined(weight_origins(*node.args), node.origins) for node in nodes))
 
 
 def weight_name(node: Node) -> str:
-    return node.op.data.name if isinstance(node.op, g.Constant) else weight_name(node.args[0]) if node.args else ""
+    """Returns the name of the constant that the node views, or "" if it has none."""
+    if isinstance(node.op, g.Constant):
+        return node.op.data.name
+    return weight_name(node.args[0]) if node.args else ""
