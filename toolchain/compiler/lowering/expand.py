@@ -17,12 +17,15 @@ from toolchain.compiler.target import Target
 
 
 def _alias(b: Builder, x: Node) -> Node:
-    """A view of all of `x` that has the builder's origin, so that the launch that reads it names that origin."""
+    """Returns an identity view of `x` with the builder's origin, so that the launch that reads it has that origin."""
     return b.add(g.View(shapes.axes(x.shape), 1, g.Full(x.dtype.convert(0))), (x,), x.dtype, x.shape)
 
 
 def _sorts_of_integers(graph: Graph, target: Target) -> dict[Node, Node]:
-    """Each gather that puts signed integers in order, with its long sort, where nothing else needs the positions."""
+    """Finds long sorts of signed integers that need the sorted values and not their positions.
+
+    Returns a map from the gather that reads the values to its `ArgSort`.
+    """
     users, results = graph.users(), set(graph.results())
     found = {}
     for node in graph.nodes:
@@ -41,7 +44,7 @@ def _sorts_of_integers(graph: Graph, target: Target) -> dict[Node, Node]:
 def expand(graph: Graph, names: Mapping[Node, str], target: Target) -> Graph:
     gathers = _sorts_of_integers(graph, target)
     value_sorts = set(gathers.values())
-    transforms: dict[Hashable, Signal] = {}  # both parts come from one computation
+    transforms: dict[Hashable, Signal] = {}  # the real and imaginary nodes share one computation
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         if node.subgraphs:

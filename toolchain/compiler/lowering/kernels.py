@@ -18,7 +18,7 @@ from toolchain.compiler.lowering.scalar_body import ScalarBody
 MEMORY_COST = 2  # of storing one element, in the units of ScalarOp.cost
 SORT_COST = 16
 
-# Gives the buffer for a root, which may follow the order of dimensions that suits the kernel.
+# Returns a root's buffer. It is given the order of dimensions that the kernel writes best, and may choose another.
 Allocate = Callable[[Sequence[int]], Buffer]
 
 
@@ -39,7 +39,7 @@ def _point(axes: Sequence[Axis]) -> Shape:
     return tuple(axis.var for axis in axes)
 
 
-def _step(offset: Sym, axis: Axis) -> int:
+def _estimated_stride(offset: Sym, axis: Axis) -> int:
     """About how far an offset moves when the axis advances by one."""
     if parts := sym.linear(offset, axis.name):
         return abs(shapes.estimate(parts[0]))
@@ -49,13 +49,14 @@ def _step(offset: Sym, axis: Axis) -> int:
 
 
 def _order_of(offset: Sym, axes: Sequence[Axis]) -> list[int]:
-    """Positions of `axes`, outermost first, as `offset` lays them out. Axes that it does not read keep their place."""
+    """Returns the positions of `axes` by falling stride in `offset`. Axes that it does not read keep their place."""
     read = [d for d, axis in enumerate(axes) if axis.name in sym.names(offset)]
-    ranked = iter(sorted(read, key=lambda d: -_step(offset, axes[d])))
+    ranked = iter(sorted(read, key=lambda d: -_estimated_stride(offset, axes[d])))
     return [next(ranked) if d in read else d for d in range(len(axes))]
 
 
 def _reading_order(scalar: ScalarBody, axes: Sequence[Axis]) -> list[int]:
+    """Returns the order of `axes` in memory, outermost first, for the load that reads the most of them."""
     names = {axis.name for axis in axes}
     offsets = [value.offset for value in scalar.body.values if isinstance(value, loops.Load)]
     return _order_of(max(offsets, key=lambda offset: len(sym.names(offset) & names), default=0), axes)
@@ -83,7 +84,10 @@ def _store(scalar: ScalarBody, buffer: Buffer, index: Shape, value: int, inner: 
 
 
 def copy(scalar: ScalarBody, source: Node | Buffer, to: Destination | Allocate, owner: Node) -> Launch:
-    """Stores a value, as work done for `owner`. A root that is stored for the first time is computed, not read."""
+    """Returns a pointwise launch that stores `source`. Its cost is charged to `owner`.
+
+    A node that has no buffer yet is computed. `to` is either a place, or a function that allocates one.
+    """
     shape = source.shape
     if isinstance(to, Destination):  # an expanded output holds each element once
         shape = tuple(1 if stride == 0 else extent for extent, stride in zip(shape, to.strides))
@@ -114,7 +118,7 @@ def scatter(scalar: ScalarBody, node: Node, buffer: Buffer) -> Launch:
     op, (_, source, *lookups) = node.op, node.args
     assert isinstance(op, g.Scatter)
     # Two points cannot collide if they differ along a dimension that alone decides some index of the base.
-    apart = {
+    separating = {
         name
         for formula in op.index
         if len(sym.names(formula)) == 1
@@ -122,7 +126,7 @@ def scatter(scalar: ScalarBody, node: Node, buffer: Buffer) -> Launch:
         if sym.linear(formula, name)
     }
     distinct = op.one_to_one or (not lookups and op.combine == "set")
-    roles = [Role.PARALLEL if distinct or f"i{d}" in apart else Role.REDUCE for d in range(len(source.shape))]
+    roles = [Role.PARALLEL if distinct or f"i{d}" in separating else Role.REDUCE for d in range(len(source.shape))]
     axes = [Axis(f"x{d}", extent, role) for d, (extent, role) in enumerate(zip(source.shape, roles))]
     variables = scalar.variables(lookups, _point(axes))
     offset = shapes.flatten([sym.substitute(formula, variables) for formula in op.index], buffer.strides)
@@ -133,7 +137,7 @@ def scatter(scalar: ScalarBody, node: Node, buffer: Buffer) -> Launch:
 
 
 def along_rows(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
-    """A reduction, a scan or a sort."""
+    """Returns the launch of a reduction, a scan or a sort."""
     op, (x,) = node.op, node.args
     assert isinstance(op, g.Reduce | g.Scan | g.ArgSort)
     dims = op.dims if isinstance(op, g.Reduce) else (op.dim,)
@@ -150,14 +154,12 @@ def along_rows(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
         if op.kind in scalars.ARG_REDUCTIONS:
             ordered = [axis for axis in ordered if axis.role is Role.PARALLEL] + [axes[d] for d in dims]
     elif isinstance(op, g.Scan):
-        kind, store = (
-            Kind.SCAN,
-            _store(scalar, buffer, index, body.add(loops.Running(node.dtype, operand, op.kind)), True),
-        )
+        kind, value = Kind.SCAN, body.add(loops.Running(node.dtype, operand, op.kind))
+        store = _store(scalar, buffer, index, value, inner=True)
     else:
         kind, value = Kind.SORT, body.add(loops.Ranking(node.dtype, operand, op.descending))
         wanted = sym.lt(index[op.dim], node.shape[op.dim])
-        store = loops.Store(body.param(buffer), shapes.flatten(index, buffer.strides), value, wanted, True)
+        store = loops.Store(body.param(buffer), shapes.flatten(index, buffer.strides), value, wanted, inner=True)
     return _launch(scalar, kind, ordered, store, sym.product(x.shape))
 
 

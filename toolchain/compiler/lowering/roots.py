@@ -1,6 +1,6 @@
 """Chooses the roots: the nodes that get a loop of their own. Every other node is computed inside its readers.
 
-A root is not yet a launch or a buffer. Grouping later puts roots that share a loop into one kernel, and stores only
+A root is not yet a launch or a buffer. Fusion later puts roots that share a loop into one kernel, and stores only
 those that something outside the kernel reads.
 """
 
@@ -33,11 +33,13 @@ def _numel(node: Node) -> int:
 
 
 def _is_free(node: Node) -> bool:
+    """Whether recomputing the node costs nothing: it is a widening cast, a plain view, a literal or an iota."""
     widening = node.op == g.Pointwise("cast") and node.dtype.size > node.args[0].dtype.size
     return widening or is_plain_view(node) or isinstance(node.op, g.Full | g.Iota)
 
 
 def _cheap_nodes(graph: Graph) -> set[Node]:
+    """Returns the nodes that can be recomputed from stored values at a cost of at most `CHEAP`."""
     costs: dict[Node, int] = {}
     for node in graph.nodes:
         if isinstance(node.op, _STORED):
@@ -62,16 +64,20 @@ def _buffer_operands(node: Node) -> list[tuple[Node, tuple[int, ...] | None]]:
 
 
 def _with_bias_and_cast(product: Node, users: dict[Node, list[Node]]) -> Node:
-    """The end of the operators that belong in the product's kernel even if their reader goes elsewhere."""
+    """Returns the last of the product, its bias and its cast. These always stay in the product's kernel."""
     end = product
     for name in ("add", "cast"):
-        user = users[end][0] if len(users[end]) == 1 else end
-        if user.op == g.Pointwise(name) and user.shape == end.shape and not _is_free(user):
-            end = user if user is not end and all(arg is end or is_weight(arg) for arg in user.args) else end
+        if len(users[end]) != 1:
+            break
+        (user,) = users[end]
+        fits = user.op == g.Pointwise(name) and user.shape == end.shape and not _is_free(user)
+        if fits and all(arg is end or is_weight(arg) for arg in user.args):
+            end = user
     return end
 
 
-def _demanded_roots(graph: Graph) -> Roots:
+def _required_roots(graph: Graph) -> Roots:
+    """Returns the nodes that must be stored because of their operator or of their reader's."""
     roots, users = Roots(), graph.users()
     for node in graph.nodes:
         if not isinstance(node.op, _INLINABLE) or (isinstance(node.op, g.Concat) and len(node.args) > MASKED_PARTS):
@@ -82,14 +88,14 @@ def _demanded_roots(graph: Graph) -> Roots:
         if isinstance(node.op, g.Matmul | g.Conv):
             roots.reasons.setdefault(_with_bias_and_cast(node, users), "it is a product's own bias or cast")
         for operand, order in _buffer_operands(node):
-            source, private = operand, True
+            source, single_use = operand, True
             while is_plain_view(source):
                 source = source.args[0]
-                private = private and len(users[source]) == 1
+                single_use = single_use and len(users[source]) == 1
             if isinstance(source.op, (*_STORED, g.Full)):
                 continue
             # If the operand only rearranges a value that nothing else reads, that value is stored rearranged.
-            if order and private and sym.product(source.shape) == sym.product(operand.shape):
+            if order and single_use and sym.product(source.shape) == sym.product(operand.shape):
                 source = operand
                 roots.orders.setdefault(operand, order)
             roots.reasons.setdefault(source, "a matrix kernel reads it many times")
@@ -97,8 +103,9 @@ def _demanded_roots(graph: Graph) -> Roots:
 
 
 def choose_roots(graph: Graph) -> Roots:
-    roots, cheap = _demanded_roots(graph), _cheap_nodes(graph)
-    # The ways in which each node is read: (the root and the index maps on the way, whether reads repeat).
+    """Returns the required roots, and the nodes that inlining would compute twice or nest too deeply."""
+    roots, cheap = _required_roots(graph), _cheap_nodes(graph)
+    # Each way in which a node is read: the path to it from a root, and whether that reads an element several times.
     readings: dict[Node, set[tuple[Hashable, bool]]] = {node: set() for node in graph.nodes}
     for k, node in enumerate(graph.results()):
         readings[node].add((k, False))
@@ -121,7 +128,8 @@ def choose_roots(graph: Graph) -> Roots:
             if spread and is_plain_view(node) and _only_pads_or_shares_heads(node, ways):
                 spread = False
             same_place = (pointwise and not spread) or isinstance(node.op, g.Fourier)
-            readings[arg].update((w if same_place else (w, node, position), r or spread) for w, r in list(ways)[:2])
+            for path, repeated in list(ways)[:2]:  # two are enough to show that there are several
+                readings[arg].add((path if same_place else (path, node, position), repeated or spread))
 
     depths: dict[Node, int] = {}
     for node in graph.nodes:

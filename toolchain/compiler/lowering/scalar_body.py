@@ -16,7 +16,10 @@ GATHER_COST = 4
 
 
 class ScalarBody:
-    """The body of one kernel in the making, and what each post-grad node costs per point of it."""
+    """A kernel body that is being built, with the cost of each post-grad node at one point of the kernel.
+
+    Methods that return an int return a position in the body. Nodes that a mask hides entirely are added to `skipped`.
+    """
 
     def __init__(self, buffer_of: Mapping[Node, Buffer], skipped: set[Node]) -> None:
         self.body = Body()
@@ -60,6 +63,7 @@ class ScalarBody:
         return values
 
     def charge(self, node: Node, cost: int) -> None:
+        """Adds `cost` to the post-grad node that `node` is part of."""
         self.costs[node.origins[0]] += cost
 
     def _select(self, condition: Sym, first: int, second: int) -> int:
@@ -69,6 +73,7 @@ class ScalarBody:
         return self.body.add(loops.Apply(self.body.values[first].dtype, (test, first, second), "where"))
 
     def compute(self, node: Node, index: Shape, mask: Sym = 1) -> int:
+        """Computes the element at `index` from the node's operands, even if the node has a buffer."""
         op, args = node.op, node.args
         if isinstance(op, g.Full):
             return self.body.add(loops.Const(node.dtype, op))
@@ -76,7 +81,10 @@ class ScalarBody:
             self.charge(node, SCALAR_OPS[op.name].cost)
             operands = tuple(self.read(arg, shapes.broadcast_index(arg.shape, index), mask) for arg in args)
             return self.body.add(loops.Apply(node.dtype, operands, op.name))
-        self.charge(node, GATHER_COST if isinstance(op, g.View) and len(args) > 1 else int(not isinstance(op, g.View)))
+        if isinstance(op, g.View):
+            self.charge(node, GATHER_COST if len(args) > 1 else 0)
+        else:
+            self.charge(node, 1)
         if isinstance(op, g.Iota):
             return self.body.add(loops.Index(DType.I64, sym.substitute(op.value, shapes.bind(index))))
         if isinstance(op, g.View):

@@ -39,6 +39,7 @@ def _whole(buffer: Buffer) -> Destination:
 
 
 def _is_dense(buffer: Buffer) -> bool:
+    """Whether the buffer's elements fill its memory with no gap and no overlap, in any order of dimensions."""
     steps = {stride: extent for extent, stride in zip(buffer.shape, buffer.strides) if extent != 1}
     reach: Sym = 1
     while reach in steps:
@@ -46,7 +47,9 @@ def _is_dense(buffer: Buffer) -> bool:
     return reach == sym.product(buffer.shape)
 
 
-class _Region:
+class _RegionLowering:
+    """Lowers one graph: the whole program, or a region of a branch or a loop."""
+
     def __init__(
         self,
         lowered: Lowered,
@@ -82,6 +85,7 @@ class _Region:
             self.steps.append(kernels.copy(self.scalar_body(), source, to, owner))
 
     def contiguous(self, node: Node, owner: Node, fresh: bool = False) -> Buffer:
+        """Returns a contiguous buffer with the node's value. With `fresh` it is always a copy."""
         buffer = self.buffer_of[node]
         if fresh or buffer.strides != shapes.dense_strides(buffer.shape):
             buffer = self.lowered.temporary(node.type)
@@ -133,6 +137,7 @@ class _Region:
             self.buffer_of[node] = self.lower_tensor(node)
 
     def stored(self, node: Node, data: g.Data) -> Buffer:
+        """Returns the buffer of a weight or a state, which all regions share."""
         known = self.lowered.weights
         if data not in known:
             space = Space.WEIGHT if isinstance(node.op, g.Constant) else Space.STATE
@@ -143,9 +148,11 @@ class _Region:
         return known[data]
 
     def first_reader(self, node: Node) -> Node:
-        """The first node that does more with a value than view it."""
-        while self.users[node] and is_plain_view(node := self.users[node][0]):
-            pass
+        """Follows the node's first users through plain views, and returns where that ends."""
+        while self.users[node]:
+            node = self.users[node][0]
+            if not is_plain_view(node):
+                break
         return node
 
     def lower_tensor(self, node: Node) -> Buffer:
@@ -162,7 +169,8 @@ class _Region:
         if 0 in node.shape:
             return allocate(range(len(node.shape)))
         if isinstance(op, g.Concat) and len(node.args) > MASKED_PARTS:
-            buffer, start = allocate(range(len(node.shape))), sym.total(())
+            buffer = allocate(range(len(node.shape)))
+            start: Sym = 0
             for part in node.args:
                 self.copy(part, Destination(buffer, buffer.strides, start * buffer.strides[op.dim]), node)
                 start += part.shape[op.dim]
@@ -181,9 +189,9 @@ class _Region:
     def nested(
         self, control: Node, graph: Graph, inputs: Sequence[Buffer], results: Sequence[Buffer]
     ) -> tuple[Step, ...]:
-        """The steps of a branch's or loop's region. Results are contiguous in the shape that it gives them."""
+        """Returns the steps of a region. It writes `results` contiguously, in the shapes of its own outputs."""
         outputs = [Destination(b, shapes.dense_strides(output.node.shape)) for b, output in zip(results, graph.outputs)]
-        return _Region(self.lowered, graph, inputs, outputs, control).run()
+        return _RegionLowering(self.lowered, graph, inputs, outputs, control).run()
 
     def lower_multi_result(self, node: Node, op: g.MultiResult) -> list[Buffer]:
         temporary = self.lowered.temporary
@@ -221,7 +229,7 @@ def _port(space: Space, position: int, node: Node, strides: sym.Shape | None) ->
 
 
 def lower(graph: Graph) -> Lowered:
-    """The graph as steps. It must have been through `expand`."""
+    """Returns the graph as unfused steps. The graph must have been through `expand`."""
     lowered = Lowered()
     lowered.inputs = tuple(
         _port(Space.INPUT, k, node, node.op.strides)
@@ -229,5 +237,5 @@ def lower(graph: Graph) -> Lowered:
         if isinstance(node.op, g.Input)
     )
     lowered.outputs = tuple(_port(Space.OUTPUT, k, out.node, out.strides) for k, out in enumerate(graph.outputs))
-    lowered.steps = _Region(lowered, graph, lowered.inputs, list(map(_whole, lowered.outputs))).run()
+    lowered.steps = _RegionLowering(lowered, graph, lowered.inputs, list(map(_whole, lowered.outputs))).run()
     return lowered
