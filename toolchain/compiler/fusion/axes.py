@@ -50,14 +50,14 @@ def split_axes(launch: Launch) -> Launch:
     return launch
 
 
-def _contiguous(formula: Sym, outer: Axis, inner: Axis) -> bool:
-    """Whether the formula reads the two axes only as outer * extent + inner."""
+def _can_merge(formula: Sym, outer: Axis, inner: Axis) -> bool:
+    """Whether the formula reads the two axes only as `outer * inner.extent + inner`."""
     if sym.names(formula).isdisjoint((outer.name, inner.name)):
         return True
     first, second = sym.linear(formula, outer.name), sym.linear(formula, inner.name)
     if first and second:
         return first[0] == second[0] * inner.extent and outer.name not in sym.names(second[0])
-    # Otherwise: reading the inner axis as the merged one, and putting the digits back, must give the formula again.
+    # The formula is not linear. Rewrite it over the merged axis, split that again, and see if it is unchanged.
     merged = sym.axis("merged", outer.extent * inner.extent)
     candidate = sym.substitute(formula, {outer.name: 0, inner.name: merged})
     return sym.substitute(candidate, {"merged": outer.var * inner.extent + inner.var}) == formula
@@ -72,7 +72,7 @@ def canonical(launch: Launch) -> Launch:
         if axis.var == 0 and axis.extent == 1 and axis.role not in fixed:
             continue
         last = runs[-1][-1] if runs else None
-        if last and last.role is axis.role and all(_contiguous(formula, last, axis) for formula in formulas):
+        if last and last.role is axis.role and all(_can_merge(formula, last, axis) for formula in formulas):
             runs[-1].append(axis)
         else:
             runs.append([axis])
@@ -92,10 +92,10 @@ def canonical(launch: Launch) -> Launch:
         variables.update({axis.name: 0 for axis in run[:-1]} | {run[-1].name: axes[-1].var})
     new, buffers = restate(kernel, launch.buffers, axes, variables, sizes)
 
-    must_be_filled = [e for run, e in zip(runs, extents) if run[0].role in (Role.PARALLEL, Role.ROW, Role.COLUMN)]
+    nonempty = [e for run, e in zip(runs, extents) if run[0].role in (Role.PARALLEL, Role.ROW, Role.COLUMN)]
     if kernel.kind in (Kind.SCATTER, Kind.SCAN, Kind.SORT, Kind.KEY_SORT):
-        must_be_filled = extents
-    guard = sym.product(sym.le(1, extent) for extent in must_be_filled)
+        nonempty = extents
+    guard = sym.product(sym.le(1, extent) for extent in nonempty)
     values = tuple(sym.from_terms({(atom,): 1}) for atom in symbols.values())
     return replace(launch, kernel=new, buffers=buffers, sizes=values, guard=guard)
 

@@ -1,4 +1,4 @@
-"""A kernel that grows by taking in later launches, and the rules for lining their loops up with its own."""
+"""A kernel that grows as later launches are fused into it, and the rules that map their axes to its own."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -20,8 +20,8 @@ class CannotFuse(Exception):
 
 @dataclass(frozen=True)
 class Alignment:
-    variables: Mapping[str, Sym]  # each axis of the newcomer, in the axes of the fused kernel
-    inner: bool  # whether the newcomer's points range over the fused kernel's reduce axes too
+    variables: Mapping[str, Sym]  # each axis of the joining launch, in the axes of the fused kernel
+    inner: bool  # whether that launch's points range over the fused kernel's reduce axes too
 
 
 def _varying(axes: Sequence[Axis]) -> list[Axis]:
@@ -33,12 +33,16 @@ def _volume(axes: Sequence[Axis]) -> Sym:
 
 
 def _position(axes: Sequence[Axis], values: Mapping[str, Sym] | None = None) -> Sym:
+    """Returns the row-major position of a point of `axes`: that of `values`, or of the axes' own variables."""
     point = [values.get(axis.name, 0) if values else axis.var for axis in axes]
     return shapes.flatten(point, shapes.dense_strides([axis.extent for axis in axes]))
 
 
 def solve(offset: Sym, axes: Sequence[Axis], buffer: Buffer, equal_to: Sym) -> dict[str, Sym]:
-    """The point of `axes` at which `offset` is `equal_to`, if `offset` visits each element of the buffer once."""
+    """Returns the point of `axes` at which `offset` equals `equal_to`.
+
+    Raises `CannotFuse` unless `offset` visits each element of the buffer exactly once.
+    """
     strides, rest = {}, offset
     for axis in axes:
         if axis.name in sym.names(offset):
@@ -61,7 +65,7 @@ def solve(offset: Sym, axes: Sequence[Axis], buffer: Buffer, equal_to: Sym) -> d
     return solution
 
 
-def _aggregated(launch: Launch, kind: type[loops.Aggregate]) -> tuple[list[loops.Value], list[Buffer]]:
+def _aggregate_inputs(launch: Launch, kind: type[loops.Aggregate]) -> tuple[list[loops.Value], list[Buffer]]:
     """The values that the launch's aggregates of this kind read, and their buffers, in a form that can be compared."""
     kernel, body = launch.kernel, Body()
     moved: dict[int, int] = {}
@@ -71,12 +75,14 @@ def _aggregated(launch: Launch, kind: type[loops.Aggregate]) -> tuple[list[loops
     return [*body.values, *(loops.Compound(value.dtype, value.args) for value in operands)], list(body.buffers)
 
 
-def _transformed(launch: Launch) -> Hashable:
+def _transform_key(launch: Launch) -> Hashable:
+    """Returns a key that is the same for the real and the imaginary part of one Fourier transform."""
     (op,) = (value.op for value in launch.kernel.body if isinstance(value, loops.Fourier))
-    return replace(op, imaginary=False), *map(tuple, _aggregated(launch, loops.Fourier))
+    return replace(op, imaginary=False), *map(tuple, _aggregate_inputs(launch, loops.Fourier))
 
 
 def joint_costs(launches: Sequence[Launch]) -> tuple[tuple[str, int], ...]:
+    """Returns the cost of each post-grad node, summed over the launches."""
     costs: Counter[str] = Counter()
     for launch in launches:
         costs.update(dict(launch.costs))
@@ -88,7 +94,7 @@ class FusedKernel:
         self.kind, self.axes = kind, tuple(axes)
         self.body = Body()
         self.effects: list[loops.Effect] = []
-        self.whole: dict[Buffer, loops.Store] = {}  # buffers of which each point of the kernel stores one element
+        self.full_stores: dict[Buffer, loops.Store] = {}  # buffers of which each point of the kernel stores one element
         self.consumed: Counter[Buffer] = Counter()  # how many of a buffer's readers are inside the kernel
         self.members: list[Launch] = []
 
@@ -115,11 +121,11 @@ class FusedKernel:
         return [(load, buffer) for load, buffer in loads if buffer in written]
 
     def absorb(self, launch: Launch, alignment: Alignment | None = None) -> None:
-        """Adds the launch's work. Without an alignment it has the fused kernel's own axes."""
+        """Adds the launch's work, or raises `CannotFuse`. With no alignment, the launch has this kernel's axes."""
         variables = alignment.variables if alignment else {}
         own = dict(self.own_loads(launch))
         for load, buffer in own.items():
-            store = self.whole.get(buffer)
+            store = self.full_stores.get(buffer)
             if store is None or load.mask != 1 or sym.substitute(load.offset, variables) != store.offset:
                 raise CannotFuse(f"it reads elements of {buffer.name} that other points of that kernel compute")
         if self.members and len(self.body.values) + len(launch.kernel.body) > MOST_VALUES:
@@ -130,7 +136,7 @@ class FusedKernel:
         moved: dict[int, int] = {}
         for k, value in enumerate(launch.kernel.body):
             if isinstance(value, loops.Load) and value in own:
-                moved[k] = self.whole[own[value]].value
+                moved[k] = self.full_stores[own[value]].value
             else:
                 moved[k] = self.body.add(self.body.copy(value, moved, variables, launch.buffers))
         for effect in launch.kernel.effects:
@@ -142,32 +148,35 @@ class FusedKernel:
                 buffer = launch.buffers[effect.param]
                 domain = [a for a in self.axes if a.role is not Role.DEPTH and (new.inner or a.role is not Role.REDUCE)]
                 if self.kind not in (Kind.SCATTER, Kind.SORT) and _volume(domain) == sym.product(buffer.shape):
-                    self.whole[buffer] = new
+                    self.full_stores[buffer] = new
         self.consumed.update(set(own.values()))
         self.members.append(launch)
 
-    def tightest_load(self, launch: Launch) -> tuple[loops.Load, Buffer]:
-        """The load that ties the launch's loops to this kernel's most tightly."""
-        loads = [(load, buffer) for load, buffer in self.own_loads(launch) if buffer in self.whole]
+    def aligning_load(self, launch: Launch) -> tuple[loops.Load, Buffer]:
+        """Returns the launch's load of this kernel's results that fixes the most axes, and its buffer."""
+        loads = [(load, buffer) for load, buffer in self.own_loads(launch) if buffer in self.full_stores]
         if not loads:
             raise CannotFuse(f"its operand comes from a {self.kind} kernel that writes it piecemeal")
-        return max(loads, key=lambda pair: (self.whole[pair[1]].inner, len(sym.names(pair[0].offset))))
+        return max(loads, key=lambda pair: (self.full_stores[pair[1]].inner, len(sym.names(pair[0].offset))))
 
     def align(self, launch: Launch) -> Alignment:
-        """Lines up a pointwise launch or a reduction that reads what this kernel computes."""
+        """Maps the axes of a launch that reads this kernel's results to this kernel's axes.
+
+        The launch is pointwise or a reduction. Raises `CannotFuse` if there is no such map.
+        """
         kernel = launch.kernel
         if kernel.kind is not Kind.POINTWISE and not (kernel.kind is self.kind is Kind.REDUCTION):
             raise CannotFuse(f"{kernel.kind} work cannot run inside the {self.kind} kernel")
-        load, buffer = self.tightest_load(launch)
-        store = self.whole[buffer]
+        load, buffer = self.aligning_load(launch)
+        store = self.full_stores[buffer]
         variables = solve(load.offset, kernel.axes, buffer, store.offset)
-        spread = [axis for axis in _varying(kernel.axes) if axis.name not in variables]
+        broadcast = [axis for axis in _varying(kernel.axes) if axis.name not in variables]
         reduced = _varying([axis for axis in self.axes if axis.role is Role.REDUCE])
-        if spread:
-            if self.kind is not Kind.REDUCTION or store.inner or _volume(spread) != _volume(reduced):
+        if broadcast:
+            if self.kind is not Kind.REDUCTION or store.inner or _volume(broadcast) != _volume(reduced):
                 raise CannotFuse(f"it reads each element of {buffer.name} several times")
-            digits = shapes.unflatten(_position(reduced), [axis.extent for axis in spread])
-            variables.update(zip((axis.name for axis in spread), digits))
+            digits = shapes.unflatten(_position(reduced), [axis.extent for axis in broadcast])
+            variables.update(zip((axis.name for axis in broadcast), digits))
         if kernel.kind is Kind.REDUCTION:
             theirs = _varying(kernel.with_role(Role.REDUCE))
             names = {axis.name for axis in reduced}
@@ -179,18 +188,18 @@ class FusedKernel:
                 _volume(theirs) != _volume(reduced)
                 or sym.names(*rows) & names
                 or sym.names(along) & parallel
-                or not (store.inner or spread)
+                or not (store.inner or broadcast)
                 or (ordered and along != _position(reduced))
             ):
                 raise CannotFuse("it reduces along other axes than that kernel")
-        return Alignment(variables, store.inner or bool(spread))
+        return Alignment(variables, store.inner or bool(broadcast))
 
-    def turned_into_rows(self, launch: Launch) -> "FusedKernel":
-        """This pointwise kernel and a reduction of its result, as one kernel with the reduction's loops."""
-        load, buffer = self.tightest_load(launch)
+    def fused_into_reduction(self, launch: Launch) -> "FusedKernel":
+        """Returns a new kernel: the reduction `launch`, with this pointwise kernel inside its loops."""
+        load, buffer = self.aligning_load(launch)
         if len(solve(load.offset, launch.kernel.axes, buffer, load.offset)) != len(_varying(launch.kernel.axes)):
             raise CannotFuse(f"it reads each element of {buffer.name} several times")
-        variables = solve(self.whole[buffer].offset, self.axes, buffer, load.offset)
+        variables = solve(self.full_stores[buffer].offset, self.axes, buffer, load.offset)
         group = FusedKernel(Kind.REDUCTION, launch.kernel.axes)
         group.absorb(self.launch(), Alignment(variables, True))
         group.absorb(launch)
@@ -203,7 +212,7 @@ class FusedKernel:
         if (kernel.kind, kernel.axes) != (self.kind, self.axes):
             return False
         if self.kind is Kind.FOURIER:  # the other part of the same transform
-            return _transformed(launch) == _transformed(self.members[0])
+            return _transform_key(launch) == _transform_key(self.members[0])
         if self.kind is not Kind.CONTRACTION:
             return self.kind in (Kind.POINTWISE, Kind.REDUCTION)
         ours, theirs = ([v for v in body if isinstance(v, loops.Dot)] for body in (self.body.values, kernel.body))
@@ -211,7 +220,7 @@ class FusedKernel:
         return (
             len(ours) == 1
             and ours[0].panel == theirs[0].panel
-            and _aggregated(launch, loops.RowGroup) == _aggregated(self.members[0], loops.RowGroup)
+            and _aggregate_inputs(launch, loops.RowGroup) == _aggregate_inputs(self.members[0], loops.RowGroup)
             and not self.own_loads(launch)
             and isinstance(a, loops.Load)
             and isinstance(b, loops.Load)

@@ -1,4 +1,4 @@
-"""Joins finished launches that follow one another, for devices on which a launch costs more than a little work.
+"""Fuses adjacent launches after `canonicalize`, for devices on which a launch costs more than a little repeated work.
 
 A norm over a single row becomes the prologue of the product that reads it, though every block of columns then computes
 it again. Scatters of one shape, such as the updates of a key and a value cache, share a launch.
@@ -29,7 +29,7 @@ def join_neighbours(steps: Sequence[Step], target: Target) -> tuple[Step, ...]:
         for step in region:
             if result and isinstance(before := result[-1], Launch) and isinstance(step, Launch):
                 try:
-                    joined = _with_prologue(before, step, readers) or _side_by_side(before, step)
+                    joined = _with_prologue(before, step, readers) or _merged_scatters(before, step)
                 except CannotFuse as refusal:
                     joined, step = None, replace(step, refusals=(f"{step.costs[-1][0]} has no prologue: {refusal}",))
                 if joined:
@@ -46,6 +46,10 @@ def _touched(launch: Launch, written: bool) -> set[Buffer]:
 
 
 def _with_prologue(rows: Launch, product: Launch, readers: Counter[Buffer]) -> Launch | None:
+    """Returns the product with the reduction `rows` as its prologue, or None if it does not read that.
+
+    Raises `CannotFuse` if it does, but the two cannot be one kernel.
+    """
     if (rows.kernel.kind, product.kernel.kind) != (Kind.REDUCTION, Kind.CONTRACTION):
         return None
     kernel, made = product.kernel, _touched(rows, True)
@@ -74,7 +78,7 @@ def _with_prologue(rows: Launch, product: Launch, readers: Counter[Buffer]) -> L
 
 
 def _row_variables(rows: Launch, product: Launch) -> dict[str, Sym]:
-    """The row kernel's axes in terms of the product's."""
+    """Maps the reduction's axes to the product's, or raises `CannotFuse`."""
     if rows.sizes or product.sizes:
         raise CannotFuse("its sizes are dynamic")
     ours = [axis for axis in product.kernel.axes if axis.role is not Role.COLUMN and axis.extent != 1]
@@ -93,7 +97,9 @@ def _row_variables(rows: Launch, product: Launch) -> dict[str, Sym]:
     return {axis.name: own.var for axis, own in zip(theirs, ours)}
 
 
-def _side_by_side(first: Launch, second: Launch) -> Launch | None:
+def _merged_scatters(first: Launch, second: Launch) -> Launch | None:
+    """Returns one launch for two independent scatters with the same axes, and None for any other pair."""
+
     def shape(launch: Launch) -> object:
         return launch.kernel.kind, launch.kernel.axes, launch.kernel.sizes, launch.sizes
 
@@ -115,6 +121,7 @@ def _side_by_side(first: Launch, second: Launch) -> Launch | None:
 
 
 def _copy_values(body: Body, launch: Launch, variables: Mapping[str, Sym], known: Mapping[int, int]) -> dict[int, int]:
+    """Copies the launch's values, other than those in `known`, to `body`. Returns the new position of each."""
     moved = dict(known)
     for k, value in enumerate(launch.kernel.body):
         if k not in moved:

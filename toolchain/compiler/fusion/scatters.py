@@ -30,6 +30,7 @@ def fuse_scatters(steps: Sequence[Step]) -> tuple[Step, ...]:
 
 
 def _fused(producer: Launch, scatter: Launch, readers: Counter[Buffer]) -> Launch | None:
+    """Returns `producer` with the scatter as one more store, or None if the two cannot be fused."""
     kernel = scatter.kernel
     if kernel.kind is not Kind.SCATTER or producer.kernel.kind not in (Kind.POINTWISE, Kind.SCAN) or producer.failures:
         return None

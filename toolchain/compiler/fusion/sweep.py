@@ -17,6 +17,8 @@ from toolchain.compiler.ir.plan import Buffer, Launch, Space, Step
 
 
 class _Sweep:
+    """Fuses one run of launches. Kernels are referred to by their position in `groups`, and -1 is none."""
+
     def __init__(self) -> None:
         self.groups: list[FusedKernel] = []
         self.last_write: dict[Buffer, int] = {}
@@ -39,37 +41,41 @@ class _Sweep:
                 self.last_write[buffer] = position
 
     def _join(self, launch: Launch, accesses: list[tuple[Buffer, bool]]) -> int | None:
-        """The kernel that took the launch in, or None if there was none to ask."""
+        """Fuses the launch into an earlier kernel, and returns that kernel's position.
+
+        Returns None if no kernel is a candidate, and raises `CannotFuse` with the reason if the candidate does not fit.
+        """
         reads = [buffer for buffer, written in accesses if not written and buffer.space is not Space.WEIGHT]
         producer = max((self.last_write.get(buffer, -1) for buffer in reads), default=-1)
         reader = max((self.last_use.get(buffer, -1) for buffer in reads), default=-1)
         hazard = max((self.last_use.get(buffer, -1) for buffer, written in accesses if written), default=-1)
         if any(written and buffer.space in (Space.STATE, Space.INPUT) for buffer, written in accesses):
-            hazard = max(hazard, self.last_assertion)  # a run that fails there must not have made this write
+            hazard = max(hazard, self.last_assertion)  # a failed assertion must come before this write
         if launch.failures:
             self.last_assertion = len(self.groups)
             raise CannotFuse("an assertion has a launch of its own, so that a failure names it")
 
-        def is_open(position: int) -> bool:
+        def may_join(position: int) -> bool:
             return position > hazard and not self.groups[position].members[0].failures
 
         try:
             if producer < 0:
-                return self._join_sibling(launch, reader) if is_open(reader) else None
+                return self._join_sibling(launch, reader) if may_join(reader) else None
             group = self.groups[producer]
-            if not is_open(producer):
+            if not may_join(producer):
                 raise CannotFuse("it overwrites memory that is in use until now")
             if launch.kernel.kind is Kind.REDUCTION and group.kind is Kind.POINTWISE:
-                self.groups[producer] = group.turned_into_rows(launch)
+                self.groups[producer] = group.fused_into_reduction(launch)
             else:
                 group.absorb(launch, group.align(launch))
             return producer
         except CannotFuse:
-            if 0 <= producer < reader and is_open(reader) and self._join_sibling(launch, reader) is not None:
+            if 0 <= producer < reader and may_join(reader) and self._join_sibling(launch, reader) is not None:
                 return reader
             raise
 
     def _join_sibling(self, launch: Launch, position: int) -> int | None:
+        """Fuses the launch into a kernel that reads the same data, and returns `position`, or else None."""
         group = self.groups[position]
         if not group.is_sibling(launch) or _is_plain_copy(launch) or _is_plain_copy(group.members[0]):
             return None
@@ -78,7 +84,7 @@ class _Sweep:
 
 
 def _is_plain_copy(launch: Launch) -> bool:
-    """A plain copy of an input or a state stays alone: it may turn out not to be needed."""
+    """Whether the launch only copies or fills. It is kept unfused, since `write_in_place` may remove it."""
     return len(launch.kernel.body) == 1 and launch.kernel.kind is Kind.POINTWISE
 
 

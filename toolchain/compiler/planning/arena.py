@@ -19,13 +19,15 @@ class SizeBounds:
     """Upper bounds, in terms of the input shapes, on sizes that are known only part of the way through a run."""
 
     def __init__(self, late: Mapping[Expr, list[Sym]]) -> None:
-        """`late` gives, in the order of the run, the values that each such symbol can be set to, if they are known."""
+        """`late` lists those sizes in the order of the run, each with the values that a `SetSize` gives it."""
         self._ranges: dict[str, Sym] = {}
         self._unbounded: set[str] = set()
         for symbol, choices in late.items():
             atom = sym.as_atom(symbol)
             assert atom is not None
-            top = atom.limit if atom.limit is not None else None if math.isinf(atom.hi) else int(atom.hi)
+            top = atom.limit
+            if top is None and not math.isinf(atom.hi):
+                top = int(atom.hi)
             if choices:
                 top = self.of(choices[0])
                 for choice in choices[1:]:
@@ -36,6 +38,7 @@ class SizeBounds:
                 self._ranges[atom.name] = sym.axis(atom.name, self.of(top) + 1)
 
     def of(self, size: Sym) -> Sym:
+        """Returns an upper bound on `size` that reads only input shapes. Raises `UnsupportedError` if none exists."""
         late = self._unbounded | set(self._ranges)
         if late.isdisjoint(sym.names(size)):
             return size
@@ -75,7 +78,10 @@ def place_in_sequence(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, Sym], int
 
 
 class _Bank:
-    """A stretch of the arena for buffers of known size. It holds a limited number of distinct extents."""
+    """A part of the arena for buffers of known size.
+
+    It has at most `MOST_SEARCHED` distinct byte ranges, which bounds the time of a search for a gap.
+    """
 
     def __init__(self, start: int) -> None:
         self.start = self.end = start
@@ -99,7 +105,7 @@ class _Bank:
 
 
 def _place_fixed(sizes: Mapping[Buffer, int], lives: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, int], int]:
-    """Largest first, each into the lowest gap. Most models need one bank."""
+    """Places buffers of known size, largest first, each in the lowest gap. Returns the offsets and the end."""
     offsets = dict.fromkeys(sizes, 0)
     banks, cursor = [_Bank(0)], 0
     for buffer in sorted((b for b in sizes if sizes[b]), key=lambda b: -sizes[b]):
@@ -129,14 +135,15 @@ class _Slot:
 
 
 def _share_slots(sizes: Mapping[Buffer, Sym], lives: Mapping[Buffer, Lifetime]) -> list[_Slot]:
+    """Gives each buffer of symbolic size a free slot: one of equal size, else a larger one, else any or a new one."""
     slots: list[_Slot] = []
     latest = 0
     for buffer, size in sizes.items():
         nearby = sorted((latest + k) % len(slots) for k in range(min(len(slots), MOST_SEARCHED)))
         free = [k for k in nearby if slots[k].users.admits(lives[buffer])]
         equal = (k for k in free if slots[k].size == size)
-        roomy = (k for k in free if sym.proves_nonneg(slots[k].size - size))
-        latest = next(chain(equal, roomy, free), len(slots))
+        larger = (k for k in free if sym.proves_nonneg(slots[k].size - size))
+        latest = next(chain(equal, larger, free), len(slots))
         if latest == len(slots):
             slots.append(_Slot(size))
         slot = slots[latest]

@@ -1,4 +1,4 @@
-"""Puts writes back in place.
+"""Makes scatters write in place.
 
 A functional scatter first copies its base. If nothing reads the base afterwards, the scatter can have the base's
 memory instead; and if the result is then copied back to where the base lives, that copy goes too. A cache update so
@@ -14,7 +14,7 @@ from toolchain.compiler.ir.plan import Buffer, Launch, Space, Step
 
 
 def _as_copy(step: Step) -> tuple[Buffer, Buffer] | None:
-    """(source, destination) if the step copies a whole buffer to one of the same layout."""
+    """Returns (source, destination) if the step copies a whole buffer to one of the same layout, or else None."""
     if not isinstance(step, Launch) or step.kernel.kind is not loops.Kind.POINTWISE or len(step.kernel.effects) != 1:
         return None
     store = step.kernel.effects[0]
@@ -70,6 +70,7 @@ def _region_in_place(region: Sequence[Step], top_level: bool, elided: set[str]) 
     dropped: set[int] = set()
 
     def can_take_over(position: int, source: Buffer, to: Buffer) -> bool:
+        """Whether the scatter that follows the copy at `position` may write `source` instead of `to`."""
         if to.space is not Space.ARENA or not later_users[to]:
             return False
         if not _scatters_into(renaming.applied(steps[later_users[to][-1]]), to):

@@ -13,14 +13,14 @@ _TRITON_PREFIXES = {Kind.POINTWISE: "poi", Kind.SCATTER: "poi", Kind.CONTRACTION
 
 
 def operator_word(op: str) -> str:
-    """`aten.relu_.default` as `relu`."""
+    """Returns an operator's word in a kernel's name, such as `relu` for `aten.relu_.default`."""
     parts = op.split(".")
     word = re.sub(r"\W", "_", parts[1] if len(parts) > 1 else parts[0], flags=re.ASCII).strip("_").lower()
     return {"scaled_dot_product_attention": "attention"}.get(word, word)
 
 
 def _words(site: plan.Site, words: Mapping[str, str]) -> str:
-    """The user's operators behind the costliest nodes, in program order."""
+    """Returns the middle of a kernel's name: the words of its costliest operators, in program order."""
     costs: dict[str, int] = {}
     for node, cost in site.costs:
         if cost and words[node]:
@@ -33,7 +33,10 @@ def _words(site: plan.Site, words: Mapping[str, str]) -> str:
 def name_kernels(
     steps: Sequence[Step], words: Mapping[str, str], device: str
 ) -> tuple[tuple[Step, ...], dict[str, Kernel]]:
-    """`words` gives each post-grad node the name of the operator that the user called, or "" if it only moves data."""
+    """Returns the steps with their names, and each distinct kernel by name.
+
+    `words` gives each post-grad node the word of the operator that the user called, or "" if it only moves data.
+    """
     names: dict[Kernel | str, str] = {}
 
     def name(step: Step) -> Step:

@@ -20,6 +20,7 @@ def checks_first(steps: Sequence[Step]) -> tuple[Step, ...]:
 
 
 def with_handles(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Numbers the launches and callbacks, and gives each the handles that it must wait for."""
     writer: dict[Buffer, int] = {}
     readers: dict[Buffer, list[int]] = {}
     count = 0
@@ -44,7 +45,11 @@ def with_handles(steps: Sequence[Step]) -> tuple[Step, ...]:
 
 @dataclass
 class Lifetime:
-    """Sets of steps, as bits: those that use a buffer, and those certain to finish before any of them starts."""
+    """When a buffer is in use, as two sets of steps with one bit for each step.
+
+    `uses` holds the steps that use the buffer. `before` holds those that are certain to finish before any of them
+    starts.
+    """
 
     uses: int = 0
     before: int = -1
@@ -54,7 +59,10 @@ class Lifetime:
 
 
 class LifetimeChain:
-    """The lifetimes that share one place in memory. Each ends before the next, so a new one meets only two of them."""
+    """The lifetimes that share one place in memory, in order.
+
+    Each ends before the next starts, so a new one needs to be compared only with its two neighbours.
+    """
 
     def __init__(self) -> None:
         self._lives: list[Lifetime] = []
@@ -68,12 +76,19 @@ class LifetimeChain:
 
 
 def lifetimes(steps: Sequence[Step]) -> dict[Buffer, Lifetime]:
-    """Launches are ordered by their dependencies alone. Any other step, and the edge of a region, orders everything."""
+    """Returns the lifetime of each buffer.
+
+    Launches are ordered by their dependencies alone. Any other step, and the start or end of a region, is a barrier.
+    """
     result: dict[Buffer, Lifetime] = {}
     through: dict[int, int] = {}  # by handle: the launch and all that precedes it
     clock, barrier = 0, 0
 
     def use(buffers: list[Buffer], before: int | None) -> int:
+        """Records a step that comes after the steps in `before`, or a barrier if that is None.
+
+        Returns the set of this step and all that precede it.
+        """
         nonlocal clock, barrier
         bit, clock = 1 << clock, clock + 1
         if before is None:

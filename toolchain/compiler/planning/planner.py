@@ -19,6 +19,7 @@ from toolchain.trace.record.origins import PreGradNode
 
 
 def _late_sizes(steps: Sequence[Step]) -> dict[Expr, list[Sym]]:
+    """Returns the symbols that are set during a run, each with the values that a `SetSize` gives it."""
     late: dict[Expr, list[Sym]] = {}
     for step in plan.walk(steps):
         if isinstance(step, plan.SetsSymbol):

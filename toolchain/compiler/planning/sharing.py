@@ -51,7 +51,7 @@ def _with_offsets(e: Sym, offsets: Iterator[Sym]) -> Sym:
 
 
 def _kernel_pattern(kernel: Kernel) -> tuple[Hashable, list[int]]:
-    """What the kernels of one family have in common, and this kernel's offsets."""
+    """Returns a key that is the same for all kernels of a family, and this kernel's offsets."""
     offsets: list[int] = []
     parts: list[Hashable] = [kernel.kind, kernel.axes, kernel.params, kernel.sizes]
     for item in kernel.items:
@@ -71,7 +71,7 @@ def _literal(kernel: Kernel, position: int) -> Full:
 
 
 class _Family:
-    """Kernels of one pattern, and the kernel that does the work of each."""
+    """Kernels that differ only in offsets and literals, and one general kernel that can replace them all."""
 
     def __init__(self, members: Mapping[Kernel, list[int]]) -> None:
         self._numbers = {kernel: number for number, kernel in enumerate(members)}
@@ -98,7 +98,10 @@ class _Family:
         self._kernel = replace(first, params=params, sizes=sizes, body=tuple(body), effects=effects)  # type: ignore[arg-type]
 
     def _offset(self, values: Sequence[int], first_size: int) -> Sym:
-        """`least + step * n`, which keeps the alignment that all the values share."""
+        """Returns a formula that gives each member its own offset, adding a size parameter `n` if needed.
+
+        The formula is `least + step * n`, which keeps the alignment that all the offsets share.
+        """
         least = min(values)
         step = math.gcd(*(value - least for value in values))
         if step == 0:

@@ -42,7 +42,10 @@ def _size(e: sym.Sym) -> Size:
 
 
 def _spans(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
-    """The first and last handle at which each buffer is needed. What a loop takes in lasts to the loop's end."""
+    """Returns the first and last handle at which each buffer is needed.
+
+    A buffer from before a loop that is used inside it is needed until the loop ends.
+    """
     spans: dict[Buffer, tuple[int, int]] = {}
     now = 1
 
@@ -65,6 +68,7 @@ def _spans(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
 
 
 def _matrix_type(site: Launch | Callback) -> str | None:
+    """Returns the dtype of the operands of the launch's product or attention, or None if it has neither."""
     body = site.kernel.body if isinstance(site, Launch) else ()
     products = (value for value in body if isinstance(value, loops.Dot | loops.Attend))
     return next((body[value.operands[0]].dtype.value for value in products), None)
