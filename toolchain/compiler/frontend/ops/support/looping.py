@@ -21,25 +21,29 @@ def _input(position: int, like: Node) -> Node:
 
 
 class _Traced(NamedTuple):
+    """The nodes that a loop's condition or body built."""
+
     inputs: list[Node]
     nodes: list[Node]
     results: list[Node]
 
-    def borrowed(self) -> list[Node]:
+    def captured(self) -> list[Node]:
         """The nodes that it reads from the graph around it."""
         own = {*self.inputs, *self.nodes}
         return [x for x in (*(arg for node in self.nodes for arg in node.args), *self.results) if x not in own]
 
     def graph(self, fixed: Sequence[Node]) -> Graph:
+        """Returns it as a region whose inputs are the carried values and then `fixed`. Other captures are copied in."""
         new = {x: x for x in self.inputs} | {x: _input(k, x) for k, x in enumerate(fixed, len(self.inputs))}
         inputs = tuple(new.values())
-        for node in (*self.borrowed(), *self.nodes):
+        for node in (*self.captured(), *self.nodes):
             if node not in new:
                 new[node] = replace(node, args=tuple(new[arg] for arg in node.args))
         return Graph(tuple(new.values()), inputs, tuple(g.Output(new[x]) for x in self.results))
 
 
 def _trace(c: OpCall, function: Body, carried: Sequence[Term]) -> _Traced:
+    """Calls `function` on placeholders for `carried`, and collects the nodes that it builds apart from `c`'s own."""
     outer, c.nodes = c.nodes, []
     try:
         inputs = [_input(k, x.node) for k, x in enumerate(carried)]
@@ -49,9 +53,10 @@ def _trace(c: OpCall, function: Body, carried: Sequence[Term]) -> _Traced:
         c.nodes = outer
 
 
-def _borrowed_operands(*regions: _Traced) -> list[Node]:
-    borrowed = dict.fromkeys(x for region in regions for x in region.borrowed())
-    return [x for x in borrowed if not isinstance(x.op, g.Full | g.Iota)]
+def _captured_operands(*regions: _Traced) -> list[Node]:
+    """Returns the outer nodes to pass to the loop. Literals and iotas are copied into its regions instead."""
+    captured = dict.fromkeys(x for region in regions for x in region.captured())
+    return [x for x in captured if not isinstance(x.op, g.Full | g.Iota)]
 
 
 def _trace_trip(c: OpCall, body: Body, carried: Sequence[Term]) -> _Traced:
@@ -65,13 +70,16 @@ def while_any(c: OpCall, unfinished: Callable[..., Term], body: Body, *carried: 
     """
     test = _trace(c, lambda *values: [unfinished(*values).reduce("max").reshape(())], carried)
     trip = _trace_trip(c, body, carried)
-    fixed = _borrowed_operands(test, trip)
+    fixed = _captured_operands(test, trip)
     op = g.While(tuple(x.node.type for x in carried), test.graph(fixed), trip.graph(fixed))
     return [Term(c, x) for x in c.results(op, *(x.node for x in carried), *fixed)]
 
 
 def counted_loop(c: OpCall, count: Sym, body: Body, *carried: Term) -> list[Term]:
-    """`count` trips of `body(step, *carried)`, where `step` is a size, so that index formulas can read it."""
+    """Replaces `carried` by `body(step, *carried)`, `count` times, and returns the last values.
+
+    `step` is a size, so index formulas can read it.
+    """
     most = sym.bounds(count)[1]
     if most <= 0:
         return list(carried)
@@ -81,13 +89,16 @@ def counted_loop(c: OpCall, count: Sym, body: Body, *carried: Term) -> list[Term
     if most > 1:  # sizes that depend on the step are then bounded by the actual count
         step = cast(Expr, sym.axis(min(step.names), count))
     trip = _trace_trip(c, partial(body, step if most > 1 else 0), carried)
-    fixed = _borrowed_operands(trip)
+    fixed = _captured_operands(trip)
     op = g.Repeat(tuple(x.node.type for x in carried), trip.graph(fixed), step, count)
     return [Term(c, x) for x in c.results(op, *(x.node for x in carried), *fixed)]
 
 
 def repeated(c: OpCall, count: Sym | Term, body: Body, *carried: Term, unroll: int = 1) -> list[Term]:
-    """`count` trips of `body(step, *carried)`, where `step` is a 0-d int64. Up to `unroll` trips need no loop."""
+    """As `counted_loop`, but `step` is a 0-d int64 tensor, and `count` may be a tensor too.
+
+    A constant count of at most `unroll` is unrolled.
+    """
     if isinstance(count, int) and count <= unroll:
         for step in range(count):
             carried = tuple(body(Term(c, c.full(step, DType.I64)), *carried))
@@ -95,4 +106,5 @@ def repeated(c: OpCall, count: Sym | Term, body: Body, *carried: Term, unroll: i
     if not isinstance(count, Term):
         return counted_loop(c, count, lambda step, *values: body(Term(c, c.iota(step)), *values), *carried)
     start = Term(c, c.full(0, DType.I64))
-    return while_any(c, lambda k, *_: k < count, lambda k, *values: [k + 1, *body(k, *values)], start, *carried)[1:]
+    _, *results = while_any(c, lambda k, *_: k < count, lambda k, *values: [k + 1, *body(k, *values)], start, *carried)
+    return results
