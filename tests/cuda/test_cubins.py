@@ -28,7 +28,10 @@ def every_kind(x, w, ids):
     y = F.layer_norm(F.gelu(x[ids] @ w), (64,))
     heads = y.view(1, 1, -1, 64)
     attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
-    return attended.cumsum(2), y[0].argsort(), x.index_reduce(0, ids, y, "amax")
+    wide = y.float()
+    sorts = y[0].argsort(), torch.cat([wide, -wide]).flatten().argsort()
+    others = F.embedding_bag(ids, x, ids[:3]), torch.fft.rfft(wide).real, torch.linalg.det(wide[:4, :4])
+    return attended.cumsum(2), x.index_reduce(0, ids, y, "amax"), *sorts, *others
 
 
 def build(path, arch):

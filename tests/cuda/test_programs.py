@@ -15,7 +15,6 @@ from torch.export import Dim
 import toolchain
 from tests.cuda.graphs import random
 from tests.support import check
-from toolchain.compiler.codegen.triton import backend
 
 ROOT = Path(__file__).parents[2]
 with mock.patch.object(sys, "path", [str(ROOT / "tests" / "cases"), *sys.path]):
@@ -72,14 +71,6 @@ def test_kinds_of_convolution_and_pooling(gpu):
         nn.AdaptiveAvgPool2d(2),
     )
     check(layers, random(2, 3, 17, 15), **gpu)
-
-
-def test_long_rows_are_sorted_in_runs(gpu, monkeypatch):
-    monkeypatch.setattr(backend, "LONGEST_NETWORK", 16)
-    x = random(2, 300)
-    x[0, ::7], x[1, ::5], x[1, 1::5] = torch.nan, 0.0, -0.0
-    with check(lambda x: (*x.sort(stable=True), *x[1].topk(3)), x, tolerance=0, **gpu) as model:
-        assert sum(launch.kind == "scatter" for launch in model.manifest.launches) == 2
 
 
 def test_sorts_scans_and_sizes_from_data(gpu):

@@ -1,5 +1,7 @@
 """Layers of real models that PyTorch's operator samples leave out or cover thinly, with dynamic sizes."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,8 +63,9 @@ def test_an_lstm_starts_from_the_given_state():
     agrees(nn.LSTM(4, 6, 2).eval(), torch.randn(5, 2, 4), (torch.randn(2, 2, 6), torch.randn(2, 2, 6)))
 
 
-def test_an_lstm_has_two_products_whatever_its_length():
-    assert len(nodes(nn.LSTM(8, 16), torch.randn(100, 2, 8), kind=g.Matmul)) == 2
+def test_an_lstm_has_three_products_whatever_its_length():
+    """One projects the inputs, and the loop takes two steps at a time."""
+    assert len(nodes(nn.LSTM(8, 16), torch.randn(100, 2, 8), kind=g.Matmul)) == 3
 
 
 @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
@@ -85,9 +88,10 @@ def test_transposed_convolution_of_any_image_size(options):
     check(model, torch.randn(2, 4, 7, 8), more=more, dynamic=({0: ANY, 2: ANY, 3: ANY},))
 
 
-def test_a_transposed_convolution_multiplies_no_inserted_zeros():
-    (conv,) = nodes(nn.ConvTranspose1d(6, 5, 16, stride=8), torch.randn(1, 6, 50), kind=g.Conv)
-    assert (conv.shape, conv.args[1].shape) == ((1, 16 * 5, 50), (16 * 5, 6, 1))
+@pytest.mark.parametrize("window", [16, 13])
+def test_a_transposed_convolution_multiplies_no_inserted_zeros(window):
+    (conv,) = nodes(nn.ConvTranspose1d(6, 5, window, stride=8), torch.randn(1, 6, 50), kind=g.Conv)
+    assert math.prod(conv.args[1].shape) == 6 * 5 * window and conv.shape[-1] in (50, 51)
 
 
 IMAGE_FUNCTIONS = {

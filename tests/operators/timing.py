@@ -2,6 +2,7 @@
 
 import fcntl
 import math
+import os
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -74,6 +75,14 @@ def _usable_samples(name, dtype, device):
     return sorted(samples, key=lambda sample: -_tensors(sample.args)[0].numel())[:3]
 
 
+def _end_if_gpu_has_failed():
+    """After a failed assertion in one of eager's kernels, only a new process can use the GPU."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        os._exit(1)
+
+
 def _only_views(sample):
     inputs = sample.tensors()
     held = {x.untyped_storage().data_ptr() for x in inputs}
@@ -87,6 +96,8 @@ def time_operator(name, dtype, device):
         with _device_to_itself():
             samples = (_grown(sample, device) for sample in _usable_samples(name, getattr(torch, dtype), device))
             sample = next(filter(None, samples), None)
+            if device == "cuda":
+                _end_if_gpu_has_failed()
             if sample is None or _only_views(sample):
                 return {"status": "unscalable", "samples": 0, "detail": ""}
         inputs = sample.tensors()

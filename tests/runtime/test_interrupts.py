@@ -19,6 +19,14 @@ from toolchain.compiler.ir.plan import Loop
 from toolchain.runtime.model import load
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, and these tests would then never end."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture(scope="module")
 def doubler(tmp_path_factory):
     """Doubles x until it reaches 100, which 0 never does."""
