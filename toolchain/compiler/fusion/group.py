@@ -78,7 +78,8 @@ def _aggregate_inputs(launch: Launch, kind: type[loops.Aggregate]) -> tuple[list
 def _transform_key(launch: Launch) -> Hashable:
     """Returns a key that is the same for the real and the imaginary part of one Fourier transform."""
     (op,) = (value.op for value in launch.kernel.body if isinstance(value, loops.Fourier))
-    return replace(op, imaginary=False), *map(tuple, _aggregate_inputs(launch, loops.Fourier))
+    values, buffers = _aggregate_inputs(launch, loops.Fourier)
+    return replace(op, imaginary=False), tuple(values), tuple(buffers)
 
 
 def joint_costs(launches: Sequence[Launch]) -> tuple[tuple[str, int], ...]:

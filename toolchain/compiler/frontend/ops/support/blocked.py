@@ -95,15 +95,11 @@ def cholesky(a: Term) -> Term:
         known = _matmul(_submatrix(a, at, _BLOCK, 0, at), _submatrix(a, at, height, 0, at).transposed())
         panel = _submatrix(a, at, height, at, _BLOCK).transposed() - known
         diagonal_block = _factor_block(g.Cholesky(), _submatrix(panel, 0, _BLOCK, 0, _BLOCK).transposed())
-        return [
-            _with_submatrix(
-                a, at, at, _factor_block(g.SolveTriangular(upper=False, unit=False), panel, diagonal_block).transposed()
-            )
-        ]
+        solved = _factor_block(g.SolveTriangular(upper=False, unit=False), panel, diagonal_block)
+        return [_with_submatrix(a, at, at, solved.transposed())]
 
-    return _submatrix(
-        counted_loop(a.c, blocks, factor_panel, _padded_with_identity(a, extra))[0], extra, count, extra, count
-    )
+    (factor,) = counted_loop(a.c, blocks, factor_panel, _padded_with_identity(a, extra))
+    return _submatrix(factor, extra, count, extra, count)
 
 
 def _row_numbers(column: Term) -> Term:
@@ -133,15 +129,10 @@ def _eliminate_panel(step: Sym, a: Term) -> list[Term]:
     after, height = at + _LU_BLOCK, a.shape[-2] - at
     panel = _factor_block(g.Lu(), _submatrix(a, at, height, at, _LU_BLOCK))
     moved = _submatrix(a, at, height, 0, columns + 1).take(-2, _submatrix(panel, 0, height, _LU_BLOCK, 1).to(DType.I64))
-    diagonal_block, below = (
-        _submatrix(panel, 0, _LU_BLOCK, 0, _LU_BLOCK),
-        _submatrix(panel, _LU_BLOCK, height - _LU_BLOCK, 0, _LU_BLOCK),
-    )
-    upper = _factor_block(
-        g.SolveTriangular(upper=False, unit=True),
-        _submatrix(moved, 0, _LU_BLOCK, after, columns - after),
-        diagonal_block,
-    )
+    diagonal_block = _submatrix(panel, 0, _LU_BLOCK, 0, _LU_BLOCK)
+    below = _submatrix(panel, _LU_BLOCK, height - _LU_BLOCK, 0, _LU_BLOCK)
+    right = _submatrix(moved, 0, _LU_BLOCK, after, columns - after)
+    upper = _factor_block(g.SolveTriangular(upper=False, unit=True), right, diagonal_block)
     rest = _submatrix(moved, _LU_BLOCK, height - _LU_BLOCK, after, columns - after) - _matmul(below, upper)
     a = _with_submatrix(_with_submatrix(a, at, 0, moved), at, at, _submatrix(panel, 0, height, 0, _LU_BLOCK))
     a = _with_submatrix(_with_submatrix(a, at, after, upper), after, after, rest)
