@@ -1,4 +1,4 @@
-"""The functions on blocks of a matrix, by which the drivers of library/matrix.h read operands and write results."""
+"""Emits the callbacks by which the drivers of library/matrix.h read blocks of operands and write blocks of results."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,16 +16,17 @@ class BlockFunctions:
     def __init__(self, kernel: Kernel, width: int, out: CppWriter) -> None:
         self.kernel, self.out = kernel, out
         self.emit = Emitter(kernel, width, out)
-        aggregates = {k: value for k, value in enumerate(kernel.body) if isinstance(value, loops.Aggregate)}
-        self.groups = {k: value for k, value in aggregates.items() if isinstance(value, loops.RowGroup)}
-        self.cores = {k: value for k, value in aggregates.items() if k not in self.groups}
-        self.dtype = next(iter(self.cores.values())).dtype
+        self.groups = loops.values_of(kernel, loops.RowGroup)
+        # The aggregates that the driver computes. A row's group is not one: the driver passes it as the batch.
+        self.aggregates = {k: v for k, v in loops.values_of(kernel, loops.Aggregate).items() if k not in self.groups}
+        self.dtype = next(iter(self.aggregates.values())).dtype
         self.real = memory_type(self.dtype)
         self.batch, self.rows = kernel.with_role(Role.PARALLEL), kernel.with_role(Role.ROW)
         (self.column,) = kernel.with_role(Role.COLUMN)
         *self.taps, self.depth = kernel.with_role(Role.REDUCE)
 
     def count(self, *axes: Axis) -> str:
+        """Returns C++ for the number of points of these axes."""
         return self.emit.text(sym.product(axis.extent for axis in axes))
 
     def enter_batch(self, number: str) -> None:
@@ -55,6 +56,7 @@ class BlockFunctions:
         ragged: bool = False,
         by_columns: loops.Store | None = None,
     ) -> str:
+        """Emits a function that runs `body` on each vector of each row of a block, and returns its name."""
         emit, out = self.emit, self.out
         with self._block_scope(name):
             early = self.kernel.before_aggregates(roots)
@@ -84,9 +86,10 @@ class BlockFunctions:
         ragged: bool = False,
         rows_ahead: int = 0,
     ) -> str:
-        """A function that writes one or two values into a block. A ragged block may end anywhere along a row.
+        """Emits a function that writes one or two values into a block, and returns its name.
 
-        It prefetches the row that lies `rows_ahead`, for blocks whose rows are too short for the processor to do that.
+        A `ragged` block may end anywhere along a row. `rows_ahead` prefetches a later row, for blocks whose rows are
+        too short for hardware prefetch.
         """
 
         def body() -> None:
@@ -101,8 +104,11 @@ class BlockFunctions:
         return self._function(name, rows, column, values, _LINES[: len(values)], body, ragged)
 
     def finish(self, rows: Sequence[Axis], column: Axis, second: Mapping[int, bool] | None = None) -> str:
-        """The function that runs the epilogue. `second` says which aggregates lie in the block's second matrix."""
-        lines = {k: _LINES[second[k] if second else number] for number, k in enumerate(self.cores)}
+        """Emits the function that runs the epilogue, and returns its name.
+
+        `second` says which aggregates lie in the block's second matrix.
+        """
+        lines = {k: _LINES[second[k] if second else number] for number, k in enumerate(self.aggregates)}
         stores = (effect for effect in self.kernel.effects if isinstance(effect, loops.Store) and not second)
         by_columns = next((store for store in stores if self._is_transposed(store, rows, column)), None)
 
@@ -124,10 +130,5 @@ class BlockFunctions:
         plain = (
             store.mask == 1 and not loops.lookups(store.offset) and self.kernel.params[store.param].dtype is self.dtype
         )
-        return (
-            plain
-            and line is not None
-            and isinstance(line[0], int)
-            and line[0] > 1
-            and loops.steps_by_one(store.offset, rows[-1])
-        )
+        strided_columns = line is not None and isinstance(line[0], int) and line[0] > 1
+        return plain and strided_columns and loops.steps_by_one(store.offset, rows[-1])

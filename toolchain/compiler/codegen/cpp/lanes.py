@@ -25,6 +25,8 @@ class VectorLoop:
 
 
 class Emitter:
+    """Writes a kernel's values and effects as C++, and tracks which values have a variable in scope."""
+
     def __init__(self, kernel: Kernel, width: int, out: CppWriter) -> None:
         self.kernel, self.width, self.out = kernel, width, out
         self.known: ChainMap[int, None] = ChainMap()  # the values that have a variable in scope
@@ -38,7 +40,7 @@ class Emitter:
             self.known = self.known.parents
 
     def unpack(self, source: str) -> None:
-        """Names the buffers and sizes, which are members of `source`."""
+        """Declares a variable for each buffer and size. `source` is the C++ prefix of their arrays, such as "args."."""
         for k, param in enumerate(self.kernel.params):
             pointer = f"{'' if param.written else 'const '}{memory_type(param.dtype)}*"
             self.out.line(f"{pointer} __restrict p{k} = ({pointer}){source}buffers[{k}];")
@@ -49,19 +51,21 @@ class Emitter:
             self.out.line(f"const int64_t n{k} = {source}sizes[{k}];")
 
     def decode(self, number: str, axes: Sequence[Axis]) -> None:
-        """Names the digits of a row-major position."""
+        """Declares the variable of each axis, from the row-major position `number`."""
         for d, axis in enumerate(axes):
             step = sym.product(inner.extent for inner in axes[d + 1 :])
             digit = f"uint64_t({number})" + ("" if step == 1 else f" / ({self.text(step)})")
             self.out.line(f"const int64_t {axis.name} = {digit}" + (f" % ({self.text(axis.extent)});" if d else ";"))
 
-    def _by_lane(self, k: int) -> bool:
+    def _varies_by_lane(self, k: int) -> bool:
         return self.lanes is not None and self.lanes.axis.name in self.kernel.varies[k]
 
     def text(self, e: Sym) -> str:
+        """Returns C++ for an integer formula."""
+
         def spell(atom: sym.Atom, args: Sequence[str]) -> str:
             if isinstance(atom.name, loops.ValueName):
-                return f"{atom.name}[{'l' if self._by_lane(atom.name.position) else 0}]"
+                return f"{atom.name}[{'l' if self._varies_by_lane(atom.name.position) else 0}]"
             if atom.name:
                 return atom.name
             if atom.kind in ("div", "mod") and sym.bounds(atom.args[0])[0] >= 0:
@@ -97,7 +101,10 @@ class Emitter:
 
     @contextmanager
     def one_vector(self, axis: Axis, number: str, count: str) -> Iterator[None]:
-        """Lanes run along `count` points of that vector of the axis. This hides an outer vector loop's variables."""
+        """Within the block, lanes are the first `count` points of vector `number` of the axis.
+
+        Its `q` and `n` shadow those of an outer vector loop.
+        """
         outer, whole = self.lanes, axis.extent % self.width == 0
         self.lanes = VectorLoop(axis, self._position(axis), None if whole else "n")
         self.out.line(f"const int64_t q = {number};")
@@ -110,7 +117,7 @@ class Emitter:
         return vector * self.width + sym.axis("l", int(min(sym.bounds(axis.extent)[1], self.width)))
 
     def prefetch(self, values: Iterable[int], moved: Mapping[str, Sym] | None = None) -> None:
-        """Asks the cache for what those of `values` that are contiguous loads would read, with the axes `moved`."""
+        """Emits a prefetch for each contiguous load among `values`, at its offset with `moved` substituted."""
         for load in (self.kernel.body[k] for k in list(values)):
             if isinstance(load, loops.Load):
                 start = self._contiguous_from(self.in_lanes(sym.substitute(load.offset, moved or {})))
@@ -127,7 +134,7 @@ class Emitter:
                 self.value(k)
 
     def needed(self, roots: Sequence[int]) -> list[int]:
-        """What computing `roots` would compute, in order."""
+        """Returns the values that `roots` need and that are not in scope yet, in order."""
         return [k for k in self.kernel.needed_for(roots, self.known) if k not in self.known]
 
     def define(self, k: int, expression: str) -> None:
@@ -135,6 +142,7 @@ class Emitter:
         self.known[k] = None
 
     def value(self, k: int) -> str:
+        """Emits value `k` and whatever it needs that is not in scope yet, and returns its variable."""
         for j in self.needed([k]):
             self.define(j, self._expression(j))
         return f"v{k}"
@@ -153,12 +161,13 @@ class Emitter:
         return syntax.operation(value.name, [f"v{j}" for j in value.args], operand, value.dtype)
 
     def in_lanes(self, e: Sym) -> Sym:
+        """Returns the formula with the vector axis written as `W*q + l`."""
         return sym.substitute(e, {self.lanes.axis.name: self.lanes.position}) if self.lanes else e
 
     def _is_uniform(self, e: Sym) -> bool:
-        return "l" not in sym.names(e) and not any(map(self._by_lane, loops.lookups(e)))
+        return "l" not in sym.names(e) and not any(map(self._varies_by_lane, loops.lookups(e)))
 
-    def _line(self, e: Sym) -> tuple[int, str] | None:
+    def _linear_in_lane(self, e: Sym) -> tuple[int, str] | None:
         """The step from lane to lane and the value in lane 0, if the step is a small constant."""
         match sym.linear(e, "l"):
             case (int(step), start) if abs(step) < 1 << 20 and self._is_uniform(start):
@@ -166,7 +175,8 @@ class Emitter:
         return None
 
     def _contiguous_from(self, offset: Sym) -> str | None:
-        line = self._line(offset)
+        """Returns C++ for lane 0's offset if the lanes are contiguous, or else None."""
+        line = self._linear_in_lane(offset)
         return line[1] if line and line[0] == 1 else None
 
     def each_lane(self, unrolled: bool = True) -> str:
@@ -183,7 +193,7 @@ class Emitter:
             return f"splat<{vector_type(dtype)}>({element})"
         if dtype is DType.BOOL and (mask := self._vector_mask(formula)):
             return mask
-        if dtype is DType.I64 and (line := self._line(formula)):
+        if dtype is DType.I64 and (line := self._linear_in_lane(formula)):
             return f"convert<vi64>(lane_numbers()) * {line[0]} + int64_t({line[1]})"
         self.out.line(f"{vector_type(dtype)} {temporary} = {{}};")
         self.out.line(f"TC_EACH_LANE {temporary}[l] = {element};")
@@ -191,12 +201,12 @@ class Emitter:
 
     def _vector_mask(self, mask: Sym) -> str | None:
         """The mask as vector comparisons, if each of its factors is linear in the lane."""
-        lines = [self._line(e) for e in conjuncts(mask)]
+        lines = [self._linear_in_lane(e) for e in conjuncts(mask)]
         tests = [f"lanes_not_negative<{line[0]}>({line[1]})" for line in lines if line]
         return " & ".join(tests) if 0 < len(tests) == len(lines) else None
 
     def _holds_in_every_lane(self, mask: Sym) -> str | None:
-        """A test of the first and last lane that settles all, if each factor of the mask is monotonic."""
+        """Returns C++ for whether the mask holds in all lanes, or None if testing the two end lanes cannot show it."""
         factors = conjuncts(mask)
         if not factors or not all((p := sym.linear(e, "l")) and all(map(self._is_uniform, p)) for e in factors):
             return None
@@ -208,7 +218,7 @@ class Emitter:
         vector, pointer = f"vec<{memory_type(load.dtype)}>", f"p{load.param}"
         start = self._contiguous_from(offset)
         whole = None if start is None else f"load({pointer} + ({start}){self._count_argument()})"
-        line, all_lanes = self._line(offset), not self._count_argument()
+        line, all_lanes = self._linear_in_lane(offset), not self._count_argument()
         if line and line[0] in (-1, 2) and all_lanes and load.dtype.size == 4:
             whole = f"load_every<{line[0]}>({pointer} + ({line[1]}))"
         if self._is_uniform(offset):
@@ -269,7 +279,7 @@ class Emitter:
 
 
 def conjuncts(mask: Sym) -> list[Sym]:
-    """The expressions that must all be non-negative, if the mask is of that form."""
+    """Returns the formulas `e` of a mask that is a product of tests `e >= 0`, and nothing for any other mask."""
     ((monomial, coefficient), *others) = sym.terms(mask).items() or [((), 0)]
     plain = not others and coefficient == 1 and all(atom.kind == "nonneg" for atom in monomial)
     return [atom.args[0] for atom in monomial] if plain else []

@@ -52,7 +52,7 @@ def _host_features() -> set[str]:
 
 
 def find_machine(arch: str | None) -> Machine:
-    """The machine of that name, or the best one that this processor is."""
+    """Returns the machine of that name. With None or "native", it is the best that this processor supports."""
     if arch is None or arch == "native":
         features = _host_features()
         return next(m for m in MACHINES.values() if not m.foreign and features.issuperset(m.features))

@@ -1,14 +1,17 @@
-"""Emits pointwise, scatter, reduction, scan and sort kernels: a threaded nest over the parallel axes, and for each of
-its points as many passes over the reduce axes as the kernel's reductions need.
+"""Emits the work at one point of a kernel's parallel axes: as many passes over its row as its aggregates need.
+
+A row is the points of the reduce axes. This serves pointwise, scatter, reduction, scan, segment and sort kernels.
+`tasks.py` emits the loops around it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from toolchain.compiler.codegen.cpp import syntax
 from toolchain.compiler.codegen.cpp.lanes import Emitter
-from toolchain.compiler.codegen.cpp.schedule import LoopSchedule, row_length, slides_with, transposed, value_cost
+from toolchain.compiler.codegen.cpp.schedule import LoopSchedule, slides_with, value_cost
 from toolchain.compiler.codegen.cpp.syntax import CppWriter, vector_type
+from toolchain.compiler.codegen.cpp.transposing import emit_transposing
 from toolchain.compiler.ir import loops, scalars, shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Axis, Kernel, Kind, Role
@@ -22,14 +25,14 @@ MOST_UNROLLED_STEPS = 9
 PREFETCH_DISTANCE = 24  # points of a segment
 
 
-class _Rows:
+class RowEmitter:
     def __init__(self, kernel: Kernel, plan: LoopSchedule, width: int, out: CppWriter) -> None:
         self.kernel, self.plan, self.out = kernel, plan, out
         self.emit = Emitter(kernel, width, out)
         self.inner = kernel.with_role(Role.REDUCE)
         if jammed := plan.jammed:  # unrolled steps along the same direction then share their loads
             self.inner = tuple(sorted(self.inner, key=lambda axis: slides_with(kernel, axis, jammed)))
-        self.across = plan.vector is not None and plan.vector.role is Role.REDUCE  # lanes run along the row
+        self.lanes_along_row = plan.vector is not None and plan.vector.role is Role.REDUCE
         self.passes: list[int] = []  # for each value, how many passes must end before it is known
         for value in kernel.body:
             latest = max((self.passes[k] for k in loops.reads(value)), default=0)
@@ -37,11 +40,11 @@ class _Rows:
         self.kept: dict[int, int] = {}  # values in scratch memory, with their slots
 
     def one_point(self) -> None:
-        """Everything for one point of the parallel axes, or for one vector of them."""
+        """Emits all the work for one point of the parallel axes, or for one vector of them."""
         kernel = self.kernel
         self.kept = {}
         if self.plan.across:
-            return self._square(self.plan.across)
+            return emit_transposing(self.emit, self.plan.across)
         if self.plan.jammed:
             return self._jammed(self.plan.jammed)
         if kernel.kind is Kind.SORT:
@@ -56,46 +59,8 @@ class _Rows:
             if not effect.inner:
                 self.emit.effect(effect)
 
-    def _square(self, across: Axis) -> None:
-        """One vector of points for each of up to W points of `across`. Accesses along that axis are transposed."""
-        emit, out, lanes, items = self.emit, self.out, self.emit.lanes, self.kernel.items
-        assert lanes is not None
-        moved = transposed(self.kernel, lanes.axis, across)
-        loads = [k for k in moved if k < len(self.kernel.body)]
-        stores = {k: store for k in moved if isinstance(store := items[k], loops.Store)}
-        out.line(f"const int64_t first_lane = q * W, lanes = {lanes.count or 'W'};")
-        out.line(f"const int copies = smaller(W, {emit.text(across.extent)} - group * W);")
-        for k in moved:
-            out.line(f"{vector_type(self.kernel.body[stores[k].value if k in stores else k].dtype)} square{k}[W];")
-
-        @contextmanager
-        def along_across() -> Iterator[None]:
-            with emit.scope("for (int64_t i = 0; i < lanes; ++i)"), emit.one_vector(across, "group", "copies"):
-                out.line(f"const int64_t {lanes.axis.name} = first_lane + i;")
-                yield
-
-        for k in loads:
-            with along_across():
-                out.line(f"square{k}[i] = {emit.value(k)};")
-                emit.prefetch([k], {across.name: across.var + 2 * emit.width})  # too many streams for the processor
-            out.line(f"transpose_square(square{k});")
-        with emit.scope("for (int copy = 0; copy < copies; ++copy)"):
-            out.line(f"const int64_t {across.name} = group * W + copy;")
-            for k in loads:
-                emit.define(k, f"square{k}[copy]")
-            for k, effect in enumerate(self.kernel.effects, len(self.kernel.body)):
-                if k in stores:
-                    out.line(f"square{k}[copy] = {emit.value(stores[k].value)};")
-                else:
-                    emit.effect(effect)
-        for k, store in stores.items():
-            out.line(f"transpose_square(square{k});")
-            with along_across():
-                emit.define(store.value, f"square{k}[i]")
-                emit.effect(store)
-
     def _jammed(self, axis: Axis) -> None:
-        """A reduction for several points of `axis` at once, each with its own accumulator."""
+        """Emits a reduction for several points of `axis` at once, each with its own accumulator (unroll and jam)."""
         emit, out, copies = self.emit, self.out, self.plan.copies
         ((k, reduction),) = loops.values_of(self.kernel, loops.Reduction).items()
         dtype = self._accumulator(reduction)
@@ -124,15 +89,16 @@ class _Rows:
         each_copy(f"TC_UNROLLED(copy, {copies})", finish)
 
     def _over_row(self, roots: Sequence[int], body: Callable[[], None]) -> None:
+        """Emits the loops over the reduce axes around `body`, after hoisting what `roots` need out of them."""
         emit = self.emit
         emit.hoist(roots, self.inner)
         with ExitStack() as nest:
-            for axis in self.inner[:-1] if self.across else self.inner:
+            for axis in self.inner[:-1] if self.lanes_along_row else self.inner:
                 if isinstance(axis.extent, int) and self._unrolls(axis):
                     self.out.line(f'_Pragma("GCC unroll {axis.extent}")')
                 name = axis.name
                 nest.enter_context(emit.scope(f"for (int64_t {name} = 0; {name} < {emit.text(axis.extent)}; ++{name})"))
-            if self.across:
+            if self.lanes_along_row:
                 emit.vector_loop(self.inner[-1], body)
             elif self.inner:
                 body()
@@ -141,30 +107,32 @@ class _Rows:
                     body()
 
     def _unrolls(self, axis: Axis) -> bool:
-        """Short loops are unrolled from the inside out, for as long as the code stays small."""
+        """Whether to unroll the loop over this reduce axis: it must be short, and the code must stay small."""
         steps = sym.product(other.extent for other in self.inner[self.inner.index(axis) :])
         if self.plan.jammed:
             return sym.bounds(steps)[1] <= MOST_UNROLLED_STEPS
         return sym.bounds(axis.extent)[1] <= 5 and len(self.kernel.body) < 24
 
     def _reduce(self) -> None:
+        """Emits one loop over the row for each level of dependent reductions, with the stores that are ready in it."""
         kernel, emit = self.kernel, self.emit
         effects = [e for e in kernel.effects if e.inner]
-        ready = [max(self.passes[k] for k in loops.reads(e)) for e in effects]
+        ready = [max(self.passes[k] for k in loops.reads(e)) for e in effects]  # the first pass that can do each
         reductions = {k: v for k, v in enumerate(kernel.body) if isinstance(v, loops.Reduction)}
         work = []
         for number in range(max([*self.passes, *ready]) + 1):
             now = {k: v for k, v in reductions.items() if self.passes[k] == number + 1}
             stores = [e for e, first in zip(effects, ready) if first == number]
             roots = [v.args[0] for v in now.values()] + [k for e in stores for k in loops.reads(e)]
-            work += [(now, stores, roots)] if roots else []
+            if roots:
+                work.append((now, stores, roots))
         for number, (now, stores, roots) in enumerate(work):
             keep = self._worth_keeping(roots, [k for _, _, later in work[number + 1 :] for k in later])
             for k, reduction in now.items():
                 self._start(k, reduction)
 
             def body(now=now, stores=stores, roots=roots, keep=keep) -> None:  # type: ignore[no-untyped-def]
-                for k in self._recalled(roots):
+                for k in self._kept_inputs(roots):
                     emit.define(k, f"*{self._slot(k, self.kept[k])}")
                 for k, reduction in now.items():
                     self._update(k, reduction, emit.value(reduction.args[0]))
@@ -179,19 +147,20 @@ class _Rows:
                 self._finish(k, reduction)
 
     def _slot(self, k: int, slot: int) -> str:
+        """Returns C++ for the address in scratch memory of the current vector of value `k`."""
         return f"(({vector_type(self.kernel.body[k].dtype)}*)((char*)scratch + {slot * (8 * KEPT_LENGTH + 128)}) + q)"
 
     def _frontier(self, roots: Sequence[int], available: set[int]) -> list[int]:
         """The available values that `roots` read, directly or through values that are not available."""
         return [k for k in self.kernel.needed_for(roots, available) if k in available]
 
-    def _recalled(self, roots: Sequence[int]) -> list[int]:
+    def _kept_inputs(self, roots: Sequence[int]) -> list[int]:
         return self._frontier(roots, set(self.kept))
 
     def _worth_keeping(self, roots: Sequence[int], later: Sequence[int]) -> dict[int, int]:
-        """The costly values that this pass computes and a later one needs, each with a slot."""
+        """Returns a scratch slot for each costly value that this pass computes and a later one needs."""
         kernel = self.kernel
-        if not self.across or len(self.inner) != 1 or sym.bounds(self.inner[0].extent)[1] > KEPT_LENGTH:
+        if not self.lanes_along_row or len(self.inner) != 1 or sym.bounds(self.inner[0].extent)[1] > KEPT_LENGTH:
             return {}
 
         def fresh(values: Sequence[int]) -> set[int]:
@@ -208,8 +177,11 @@ class _Rows:
         return term.args if reduction.kind == "sum" and isinstance(term, loops.Apply) and term.name == "mul" else ()
 
     def _accumulator(self, reduction: loops.Reduction | loops.Running) -> DType:
+        """Returns the accumulator's dtype, which is float64 for long float32 sums and for running sums and products."""
         dtype = self.kernel.body[reduction.args[0]].dtype
-        terms = sym.bounds(sym.product(axis.extent for axis in self.inner))[1] / (self.emit.width if self.across else 1)
+        terms = sym.bounds(sym.product(axis.extent for axis in self.inner))[1] / (
+            self.emit.width if self.lanes_along_row else 1
+        )
         if isinstance(reduction, loops.Running):  # as in eager
             widens = reduction.kind in ("sum", "prod")
         elif isinstance(reduction, loops.SegmentReduction):  # eager sums a segment in its own type
@@ -228,7 +200,7 @@ class _Rows:
     def _update(self, k: int, reduction: loops.Reduction, x: str) -> None:
         emit, dtype = self.emit, self._accumulator(reduction)
         x = syntax.cast(x, self.kernel.body[reduction.args[0]].dtype, dtype)
-        if self.across and emit.lanes and emit.lanes.count:
+        if self.lanes_along_row and emit.lanes and emit.lanes.count:
             x = f"where(first_lanes(n), {x}, {syntax.constant(scalars.identity(reduction.kind, dtype), dtype)})"
         if reduction.kind not in scalars.ARG_REDUCTIONS:
             self.out.line(f"a{k} = {syntax.function_name(scalars.COMBINE[reduction.kind], dtype)}(a{k}, {x});")
@@ -236,19 +208,20 @@ class _Rows:
         position = shapes.flatten([a.var for a in self.inner], shapes.dense_strides([a.extent for a in self.inner]))
         here = emit.index(position, DType.I64, f"t{k}")
         pair = f"{syntax.ordered(x, dtype)}, {syntax.ordered(f'a{k}', dtype)}"
-        self.out.line(f"const vbool wins{k} = as_bool(beats<{_largest(reduction)}>({pair}));")
+        self.out.line(f"const vbool wins{k} = as_bool(beats<{_is_argmax(reduction)}>({pair}));")
         self.out.line(f"a{k} = where(wins{k}, {x}, a{k});")
         self.out.line(f"at{k} = where(wins{k}, {here}, at{k});")
 
     def _finish(self, k: int, reduction: loops.Reduction) -> None:
         dtype = self._accumulator(reduction)
         if reduction.kind in scalars.ARG_REDUCTIONS:
-            best = f"best_position<{_largest(reduction)}>({syntax.ordered(f'a{k}', dtype)}, at{k})"
-            self.emit.define(k, best if self.across else f"at{k}")
+            best = f"best_position<{_is_argmax(reduction)}>({syntax.ordered(f'a{k}', dtype)}, at{k})"
+            self.emit.define(k, best if self.lanes_along_row else f"at{k}")
             return
         combine = f"{syntax.function_name(scalars.COMBINE[reduction.kind], dtype)}<{vector_type(dtype)}>"
         self.emit.define(
-            k, syntax.cast(f"across_lanes(a{k}, {combine})" if self.across else f"a{k}", dtype, reduction.dtype)
+            k,
+            syntax.cast(f"across_lanes(a{k}, {combine})" if self.lanes_along_row else f"a{k}", dtype, reduction.dtype),
         )
 
     def _run_effects(self) -> None:
@@ -261,11 +234,11 @@ class _Rows:
         dtype = self._accumulator(running)
         combine = syntax.function_name(scalars.COMBINE[running.kind], dtype)
         start = syntax.constant(scalars.identity(running.kind, dtype), dtype)
-        out.line(f"auto carry = {start}{'[0]' if self.across else ''};")
+        out.line(f"auto carry = {start}{'[0]' if self.lanes_along_row else ''};")
 
         def body() -> None:
             out.line(f"{vector_type(dtype)} t{k} = {syntax.cast(emit.value(running.args[0]), running.dtype, dtype)};")
-            if self.across:
+            if self.lanes_along_row:
                 function = f"TC_LAMBDA({combine}(a, b), auto a, auto b)"
                 out.line(f"t{k} = scan_lanes(t{k}, carry, {start}[0], {function}, {self._in_any_order(running)});")
             else:
@@ -295,7 +268,7 @@ class _Rows:
             self.out.line(
                 f"const int64_t ahead = smaller({axis.name} + {PREFETCH_DISTANCE}, {emit.text(axis.extent)} - 1);"
             )
-            with emit.scope(""):  # the processor cannot foresee a gather
+            with emit.scope(""):  # hardware prefetch cannot predict a gather
                 self.out.line(f"const int64_t {axis.name} = ahead;")
                 emit.prefetch(j for j in emit.needed([term]) if loops.lookups(*self.kernel.body[j].formulas))
             self._update(k, reduction, emit.value(term))
@@ -330,49 +303,5 @@ class _Rows:
         self._over_row([], write)
 
 
-def _largest(reduction: loops.Reduction) -> str:
+def _is_argmax(reduction: loops.Reduction) -> str:
     return "true" if reduction.kind == "argmax" else "false"
-
-
-def emit_rows(kernel: Kernel, plan: LoopSchedule, width: int, out: CppWriter) -> Callable[[], None]:
-    """Writes the task function, and returns what writes the body of the kernel's entry."""
-    rows = _Rows(kernel, plan, width, out)
-    emit = rows.emit
-    grouped = plan.jammed or plan.across
-    outer = [
-        Axis("group", sym.ceildiv(axis.extent, plan.copies), Role.PARALLEL) if axis is grouped else axis
-        for axis in kernel.with_role(Role.PARALLEL)
-        if axis is not plan.vector
-    ]
-    vector = None if rows.across else plan.vector
-    blocked = vector is not None and sym.bounds(vector.extent)[1] > plan.block
-    points = plan.copies * row_length(kernel)
-    if vector:
-        outer += [Axis("block", sym.ceildiv(vector.extent, plan.block), Role.PARALLEL)] if blocked else []
-        points *= sym.minimum(vector.extent, plan.block)
-    roots = [k for effect in kernel.effects for k in loops.reads(effect)]
-    roots += [k for value in kernel.body if isinstance(value, loops.Aggregate) for k in value.args]
-    early = kernel.before_aggregates(roots)
-
-    with emit.scope("static void task(const void* context, int64_t task, void* scratch)"):
-        out.line("const Args& args = *(const Args*)context;")
-        emit.unpack("args.")
-        emit.hoist(early, kernel.axes)
-        out.line("const int64_t end = args.units * (task + 1) / args.tasks;")
-        with emit.scope("for (int64_t unit = args.units * task / args.tasks; unit < end; ++unit)"):
-            emit.decode("unit", outer)
-            if vector is None:
-                rows.one_point()
-            else:
-                emit.hoist(early, [vector, *rows.inner, *filter(None, [grouped])])
-                if blocked:
-                    out.line(f"const int64_t start = block * {plan.block};")
-                    out.line(f"const int64_t stop = smaller(start + {plan.block}, {emit.text(vector.extent)});")
-                emit.vector_loop(vector, rows.one_point, ranged=blocked)
-
-    def entry() -> None:
-        emit.unpack_sizes("")
-        units = emit.text(sym.product(axis.extent for axis in outer))
-        out.line(f"run_units(cpu, buffers, sizes, {units}, {plan.cost}.0 * ({emit.text(points)}), task);")
-
-    return entry

@@ -18,9 +18,8 @@ class LoopSchedule:
     cost: int  # of one point
     jammed: Axis | None = None  # a parallel axis of which `copies` points go through the reduce loops together
     copies: int = 1
-    across: Axis | None = (
-        None  # a parallel axis along which some accesses are contiguous; they are transposed in squares
-    )
+    # A parallel axis along which some accesses are contiguous. They are transposed in squares of registers.
+    across: Axis | None = None
 
 
 def value_cost(value: loops.Value) -> int:
@@ -28,7 +27,7 @@ def value_cost(value: loops.Value) -> int:
 
 
 def row_length(kernel: Kernel) -> sym.Sym:
-    """How many points of the reduce axes a result takes: all of them, or a segment's share."""
+    """Returns the number of terms in one result: the points of the reduce axes, or a segment's average length."""
     points = sym.product(axis.extent for axis in kernel.with_role(Role.REDUCE))
     for value in loops.values_of(kernel, loops.SegmentReduction).values():
         points = sym.ceildiv(
@@ -49,8 +48,9 @@ def _cost_along(kernel: Kernel, axis: Axis, width: int) -> float:
             parts = sym.linear(sym.substitute(item.offset, lanes), "l")
             steps = (-1, 0, 1, 2) if isinstance(item, loops.Load) and item.dtype.size == 4 else (0, 1)
             if axis.name in looked_up or parts is None or parts[0] not in steps:
-                rare = reduced and reduced.isdisjoint(sym.names(item.offset) | looked_up)
-                cost += (0.25 if rare else 1.5 if isinstance(item, loops.Load) else 2.0) * width
+                outside_row_loop = reduced and reduced.isdisjoint(sym.names(item.offset) | looked_up)
+                cost_per_lane = 1.5 if isinstance(item, loops.Load) else 2.0
+                cost += (0.25 if outside_row_loop else cost_per_lane) * width
     if axis.role is Role.REDUCE and kernel.kind is not Kind.REDUCTION:
         cost += width
     return cost * -(-extent // width) / extent
@@ -78,7 +78,7 @@ def transposed(kernel: Kernel, vector: Axis, across: Axis) -> list[int]:
     ]
 
 
-def _across(kernel: Kernel, vector: Axis, width: int) -> Axis | None:
+def _transposing_axis(kernel: Kernel, vector: Axis, width: int) -> Axis | None:
     """For a pointwise kernel that transposes: the axis along which most of its scattered accesses are contiguous."""
     if kernel.kind is not Kind.POINTWISE:
         return None
@@ -87,8 +87,11 @@ def _across(kernel: Kernel, vector: Axis, width: int) -> Axis | None:
     return best if best and vector in long and transposed(kernel, vector, best) else None
 
 
-def _jam(kernel: Kernel, vector: Axis) -> tuple[Axis | None, int]:
-    """Sums that run side by side hide each other's latency, and share the loads that they have in common."""
+def _unroll_and_jam(kernel: Kernel, vector: Axis) -> tuple[Axis | None, int]:
+    """Returns the parallel axis of which several points are reduced together, and how many, or (None, 1).
+
+    Sums that run side by side hide each other's latency, and share the loads that they have in common.
+    """
     reductions = loops.values_of(kernel, loops.Reduction).values()
     if kernel.kind is not Kind.REDUCTION or vector.role is not Role.PARALLEL or len(reductions) != 1:
         return None, 1
@@ -111,6 +114,7 @@ def _jam(kernel: Kernel, vector: Axis) -> tuple[Axis | None, int]:
 
 
 def schedule(kernel: Kernel, width: int) -> LoopSchedule:
+    """Chooses the vector axis with the least estimated cost, and the size of a thread's unit of work."""
     inner = kernel.with_role(Role.REDUCE)
     choices = [*inner[-1:], *(() if kernel.kind is Kind.SORT else reversed(kernel.with_role(Role.PARALLEL)))]
     for value in kernel.body:
@@ -121,7 +125,7 @@ def schedule(kernel: Kernel, width: int) -> LoopSchedule:
     cost = sum(map(value_cost, kernel.body)) + 2 * len(kernel.effects) + (SORT_COST if kernel.kind is Kind.SORT else 0)
     per_element = cost * max(shapes.estimate(row_length(kernel)), 1)
     block = max(UNIT_COST // per_element // 16, 1) * 16
-    if vector and (across := _across(kernel, vector, width)):
+    if vector and (across := _transposing_axis(kernel, vector, width)):
         return LoopSchedule(vector, max(block // 256, 1) * 16, cost, copies=width, across=across)
-    jammed, copies = _jam(kernel, vector) if vector else (None, 1)
+    jammed, copies = _unroll_and_jam(kernel, vector) if vector else (None, 1)
     return LoopSchedule(vector, block, cost, jammed, copies)

@@ -8,9 +8,9 @@ from types import MappingProxyType
 
 from toolchain.compiler.codegen.build.native import Job
 from toolchain.compiler.codegen.cpp.machines import Machine
-from toolchain.compiler.codegen.cpp.rows import emit_rows
 from toolchain.compiler.codegen.cpp.schedule import schedule
 from toolchain.compiler.codegen.cpp.syntax import CppWriter, memory_type
+from toolchain.compiler.codegen.cpp.tasks import emit_tasks
 from toolchain.compiler.codegen.cpp.tiles import NARROW_TYPES, emit_tiles, is_convolution_3x3
 from toolchain.compiler.ir import loops
 from toolchain.compiler.ir.dtypes import DType
@@ -33,7 +33,10 @@ _PARAMETERS = "(tc_cpu* cpu, void* const* buffers, const int64_t* sizes)"
 
 
 def kernel_flags(machine: Machine) -> tuple[str, ...]:
-    """A product and a sum stay two roundings, as in eager, so a value that two kernels compute is the same in both."""
+    """Returns the compiler's flags for a kernel.
+
+    They forbid fused multiply-adds, so a product and a sum round twice as in eager, and alike in every kernel.
+    """
     return (*_FLAGS, *machine.flags, "-ffp-contract=off")
 
 
@@ -61,7 +64,7 @@ class CppSource:
         return f'extern "C" tc_cpu_kernel {name} __asm__("{self.symbol}");'
 
     def inlined(self, name: str) -> str:
-        """What stands in the wrapper instead of the declaration, if the kernel is compiled there."""
+        """Returns the code that replaces the declaration in the wrapper, for `--inline-kernels`."""
         space, entry = f"tc::kernels::{name}_code", f"TC_INLINE void entry{_PARAMETERS} {self.entry}"
         code = f"namespace {space} {{\n{self.functions}{entry}}}\n"
         return f"{self.preamble}{code}constexpr Inlined<{space}::entry> {name};"
@@ -81,9 +84,10 @@ def kernel_source(kernel: Kernel, machine: Machine, fast_math: bool = False, blo
         headers, entry = ["matrix.h"], emit_tiles(kernel, machine.lanes, blocking, out)
     else:
         headers = ["vector_math.h", "sort.h"] if kernel.kind is Kind.SORT else ["vector_math.h"]
-        entry = emit_rows(kernel, schedule(kernel, machine.lanes), machine.lanes, out)
+        entry = emit_tasks(kernel, schedule(kernel, machine.lanes), machine.lanes, out)
         out.line("")
-    headers += ["elementary.h"] if any(map(_is_elementary, kernel.body)) else []
+    if any(map(_is_elementary, kernel.body)):
+        headers.append("elementary.h")
     functions = out.text()
     with out.block(""):
         entry()
@@ -93,8 +97,10 @@ def kernel_source(kernel: Kernel, machine: Machine, fast_math: bool = False, blo
 
 
 def library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:
+    """Returns a compile job for each part of `library/` that the kernel calls."""
     files = ("sort",) if kernel.kind is Kind.SORT else _DRIVERS.get(kernel.kind, ())
-    files += ("winograd",) if is_convolution_3x3(kernel) else ()
+    if is_convolution_3x3(kernel):
+        files += ("winograd",)
     aggregates = [value for value in kernel.body if isinstance(value, loops.Aggregate)]
     real = memory_type(aggregates[-1].dtype) if aggregates else ""
     if kernel.kind is Kind.CONTRACTION and aggregates[-1].dtype.is_int:

@@ -97,12 +97,12 @@ def function_name(name: str, dtype: DType) -> str:
 
 
 def ordered(x: str, dtype: DType) -> str:
-    """`x` as numbers that compare as its values do. A true lane is -1."""
+    """Returns C++ for `x` in a form that compares correctly. A bool vector is negated, since a true lane is -1."""
     return f"-{x}" if dtype is DType.BOOL else x
 
 
 def operation(name: str, args: Sequence[str], operand: DType, result: DType) -> str:
-    """`args` are names. `operand` is the type of the last."""
+    """Returns C++ for a scalar operator on vectors. `args` are variables, and `operand` is the last one's dtype."""
     if name == "cast":
         return cast(args[0], operand, result)
     if name == "bitcast":

@@ -42,8 +42,10 @@ def is_convolution_3x3(kernel: Kernel) -> bool:
 
 
 class _Tiles(BlockFunctions):
+    """Emits a kernel's callbacks. The method for each kind of kernel returns the C++ call of its driver."""
+
     def address(self, name: str, load: loops.Load, element: str) -> str:
-        """A function that gives the address of the operand's first element in a batch."""
+        """Emits a function that gives the address of the operand's first element in a batch, and returns its name."""
         emit = self.emit
         with emit.scope(f"static const {element}* {name}(const Args& args, int64_t batch)"):
             self.enter_batch("batch")
@@ -53,6 +55,7 @@ class _Tiles(BlockFunctions):
         return name
 
     def plain_load(self, k: int) -> loops.Load | None:
+        """Returns value `k` if it is an unmasked load of the kernel's own dtype, and no gather, or else None."""
         value = self.kernel.body[k]
         plain = isinstance(value, loops.Load) and value.dtype is self.dtype and value.mask == 1
         return value if plain and isinstance(value, loops.Load) and not loops.lookups(value.offset) else None
@@ -68,7 +71,10 @@ class _Tiles(BlockFunctions):
         return parts[0] if inner.isdisjoint(sym.names(rest)) and every.isdisjoint(sym.names(parts[0])) else None
 
     def window_in_place(self, dots: Sequence[loops.Dot]) -> tuple[str, ...]:
-        """If a convolution can read its input where it lies: the fields `left_stride`, `tap_rows` and `line_rows`."""
+        """Returns the fields `left_stride`, `tap_rows` and `line_rows`, if a convolution can read its input in place.
+
+        Otherwise it returns nothing, and the driver copies the windows into blocks.
+        """
         emit, load, (*lines, row) = self.emit, self.kernel.body[dots[0].args[0]], self.rows
         if not (self.taps and len(dots) == 1 and dots[0].panel and isinstance(load, loops.Load)):
             return ()
@@ -97,6 +103,7 @@ class _Tiles(BlockFunctions):
         return str(stride), "tap_rows", self.count(row)
 
     def weights(self, number: int, dot: loops.Dot) -> str:
+        """Returns the initializer of a right operand: packed panels, or a function that fills blocks."""
         k = dot.args[1]
         if dot.panel:
             load = self.kernel.body[k]
@@ -110,7 +117,7 @@ class _Tiles(BlockFunctions):
         return f"{{nullptr, 0, nullptr, {fill}, {str(transposed).lower()}}}"
 
     def product(self, blocking: str) -> str:
-        dots = [dot for dot in self.cores.values() if isinstance(dot, loops.Dot)]
+        dots = [dot for dot in self.aggregates.values() if isinstance(dot, loops.Dot)]
         load = self.plain_load(dots[0].args[0])
         stride = self.row_stride(load) if load else None
         window = self.window_in_place(dots)
@@ -135,7 +142,7 @@ class _Tiles(BlockFunctions):
         return f"multiply<{self.real}>(args, {product});"
 
     def read_ends(self) -> str:
-        """A function that writes the row at which each group ends."""
+        """Emits a function that writes the row at which each group ends, and returns its name."""
         emit, (group,), (axis,) = self.emit, self.groups.values(), self.kernel.with_role(Role.DEPTH)
         with emit.scope("static void read_ends(const Args& args, int64_t* ends)"):
             emit.unpack("args.")
@@ -144,9 +151,9 @@ class _Tiles(BlockFunctions):
         self.out.line("")
         return "read_ends"
 
-    def fourier(self, core: loops.Fourier) -> str:
+    def fourier(self, aggregate: loops.Fourier) -> str:
         """Lanes run along one parallel axis. An access that is contiguous along the signal instead is transposed."""
-        loads = [v for k in self.kernel.needed_for(core.args) if isinstance(v := self.kernel.body[k], loops.Load)]
+        loads = [v for k in self.kernel.needed_for(aggregate.args) if isinstance(v := self.kernel.body[k], loops.Load)]
         stores = [effect for effect in self.kernel.effects if isinstance(effect, loops.Store)]
 
         def is_contiguous(accesses: Sequence[loops.Load | loops.Store], axis: Axis) -> bool:
@@ -161,32 +168,32 @@ class _Tiles(BlockFunctions):
         self.batch = tuple(axis for axis in self.batch if axis is not signal)
         fill_transposed, finish_transposed = (not is_contiguous(accesses, signal) for accesses in (loads, stores))
         row, column = (signal, self.depth) if fill_transposed else (self.depth, signal)
-        fill = self.fill("fill_signal", core.args, [row], column)
+        fill = self.fill("fill_signal", aggregate.args, [row], column)
         row, column = (signal, self.column) if finish_transposed else (self.column, signal)
-        parts = {k: part.op.imaginary for k, part in self.cores.items() if isinstance(part, loops.Fourier)}
-        fields = [self.count(*self.batch), self.count(signal), core.op.length, self.count(self.column)]
-        fields += [core.op.inverse, len(core.args) == 1, core.op.hermitian]
+        parts = {k: part.op.imaginary for k, part in self.aggregates.items() if isinstance(part, loops.Fourier)}
+        fields = [self.count(*self.batch), self.count(signal), aggregate.op.length, self.count(self.column)]
+        fields += [aggregate.op.inverse, len(aggregate.args) == 1, aggregate.op.hermitian]
         fields += [fill, fill_transposed, self.finish([row], column, parts), finish_transposed]
         return f"transform<{self.real}>(args, {_initializer(fields)});"
 
-    def factorization(self, core: loops.Factored) -> str:
-        op, triangle = core.op, "nullptr"
+    def factorization(self, aggregate: loops.Factored) -> str:
+        op, triangle = aggregate.op, "nullptr"
         method = "kLu" if isinstance(op, g.Lu) else "kCholesky"
         if isinstance(op, g.SolveTriangular):
             method = "kSolveUpper" if op.upper else "kSolveLower"
-            triangle = self.fill("fill_triangle", core.args[1:], self.rows, self.depth)
+            triangle = self.fill("fill_triangle", aggregate.args[1:], self.rows, self.depth)
         fields: list[object] = [self.count(*axes) for axes in (self.batch, self.rows, [self.column])]
         fields += [f"Method::{method}", isinstance(op, g.SolveTriangular) and op.unit]
-        fields += [self.fill("fill_matrix", core.args[:1], self.rows, self.column), triangle]
+        fields += [self.fill("fill_matrix", aggregate.args[:1], self.rows, self.column), triangle]
         return f"factorize<{self.real}>(args, {_initializer([*fields, self.finish(self.rows, self.column)])});"
 
-    def attention(self, core: loops.Attend) -> str:
+    def attention(self, aggregate: loops.Attend) -> str:
         key, (depth,) = self.depth, self.kernel.with_role(Role.DEPTH)
-        q, k, v, *bias = core.args
+        q, k, v, *bias = aggregate.args
         fields = [
             *(self.count(*axes) for axes in (self.batch, self.rows, [key], [depth], [self.column])),
-            syntax.literal(self.dtype.convert(core.scale), self.dtype),
-            str(core.causal).lower(),
+            syntax.literal(self.dtype.convert(aggregate.scale), self.dtype),
+            str(aggregate.causal).lower(),
             str(not bias or self.kernel.varies[bias[0]].isdisjoint(axis.name for axis in self.rows)).lower(),
             self.fill("fill_queries", [q], self.rows, depth),
             self.fill("fill_keys", [k], [key], depth),
@@ -194,25 +201,25 @@ class _Tiles(BlockFunctions):
             self.fill("fill_bias", bias, self.rows, key, ragged=True) if bias else "nullptr",
             self.finish(self.rows, self.column),
         ]
-        if isinstance(core, loops.WrittenAttend):
-            fields += ["true", "true" if "fill" in core.steps else "false"]
+        if isinstance(aggregate, loops.WrittenAttend):
+            fields += ["true", "true" if "fill" in aggregate.steps else "false"]
         return f"attend<{self.real}>(args, {{{', '.join(fields)}}});"
 
 
 def emit_tiles(kernel: Kernel, width: int, blocking: str, out: CppWriter) -> Callable[[], None]:
-    """Writes the block functions, and returns what writes the body of the kernel's entry.
+    """Writes the block functions, and returns a function that writes the body of the kernel's entry.
 
     `blocking` is C++ for a product's `Blocking`.
     """
     tiles = _Tiles(kernel, width, out)
-    core = next(iter(tiles.cores.values()))
-    match core:
+    aggregate = next(iter(tiles.aggregates.values()))
+    match aggregate:
         case loops.Attend():
-            call = tiles.attention(core)
+            call = tiles.attention(aggregate)
         case loops.Fourier():
-            call = tiles.fourier(core)
+            call = tiles.fourier(aggregate)
         case loops.Factored():
-            call = tiles.factorization(core)
+            call = tiles.factorization(aggregate)
         case _:
             call = tiles.product(blocking)
 
