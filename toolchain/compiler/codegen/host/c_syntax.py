@@ -36,7 +36,9 @@ def c_expr(e: Sym, index: Callable[[str], str] = c_symbol) -> str:
 
 def c_bound(value: float) -> str:
     """An integer, or the nearest that int64 holds."""
-    return "INT64_MAX" if value >= _INT64_LIMIT - 1 else "INT64_MIN" if value <= -_INT64_LIMIT else str(int(value))
+    if value >= _INT64_LIMIT - 1:
+        return "INT64_MAX"
+    return "INT64_MIN" if value <= -_INT64_LIMIT else str(int(value))
 
 
 def c_dtype(name: str) -> str:
@@ -48,7 +50,10 @@ def c_list(items: Iterable[object]) -> str:
 
 
 def c_string(text: str) -> str:
-    """A literal on one line of ASCII, in which tlparse cannot find the text that it searches the wrapper for."""
+    """Returns a C++ string literal on one line of ASCII.
+
+    "::run_impl" is escaped, because tlparse searches the wrapper for that text.
+    """
 
     def escaped(byte: int) -> str:
         if chr(byte) in '"\\':

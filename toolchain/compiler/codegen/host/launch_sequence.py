@@ -106,7 +106,7 @@ class LaunchSequence:
         return f"contiguous({self._names[buffer]}, {c_dtype(buffer.dtype.value)}, {c_list(map(c_expr, buffer.shape))})"
 
     def _statements(self, steps: Sequence[Step], outlined: bool) -> Iterator[str]:
-        """If `outlined`, the regions of branches and loops are functions of their own."""
+        """Yields the C++ for the steps. If `outlined`, each region becomes a function of its own."""
 
         def region(inner: Sequence[Step]) -> list[str]:
             return indented([self._call(inner)] if outlined else self._statements(inner, outlined))
@@ -144,7 +144,7 @@ def _length(steps: Sequence[Step]) -> int:
 
 
 def _parts(steps: Sequence[Step]) -> list[list[Step]]:
-    """Consecutive runs of steps. One that is longer than `MOST_STEPS` is a single branch or loop."""
+    """Cuts the steps into runs of at most `MOST_STEPS`. A longer branch or loop is a run by itself."""
     parts: list[list[Step]] = []
     room = 0
     for step in steps:

@@ -1,4 +1,4 @@
-"""What the launch hooks are told about each kernel's buffers, as tables, which compile much faster than code would.
+"""Describes each launch's buffers for the launch hooks. They are tables, which compile much faster than code.
 
 `Site::operands` in runtime/native/common/program.h gives the encoding.
 """
@@ -29,6 +29,7 @@ def describe_operands(plan: Plan, sizes: SizeBindings) -> Operands:
     row_of = {}
 
     def code(e: Sym) -> int:
+        """Encodes a size: a constant as itself, formula k as `-2 - k`, and one that is not known yet as `DYNAMIC`."""
         if isinstance(e, int):
             return e
         return -2 - formulas.setdefault(e, len(formulas)) if sym.names(e) <= known else DYNAMIC
@@ -46,7 +47,7 @@ def describe_operands(plan: Plan, sizes: SizeBindings) -> Operands:
 
 
 def _layout(buffer: Buffer) -> tuple[Shape, Shape]:
-    """An intermediate result may have more dimensions than a tc_tensor. It is then described as flat."""
+    """Returns the buffer's shape and strides, or those of a flat array if a `tc_tensor` cannot hold its rank."""
     if len(buffer.shape) > MAX_RANK:
         return (sym.product(buffer.shape),), (1,)
     return buffer.shape, buffer.strides

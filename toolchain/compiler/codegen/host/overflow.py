@@ -12,7 +12,7 @@ LIMIT = 2**62  # half of int64's range, which leaves room for constant terms and
 
 
 def risky_terms(whole: Plan, sizes: SizeBindings) -> dict[Monomial, int]:
-    """Each product of sizes, with its largest coefficient in any formula of the wrapper or the kernels.
+    """Returns each product of sizes, with its largest coefficient in any formula of the wrapper or the kernels.
 
     No formula overflows if the sum of these terms' magnitudes is under `LIMIT`. The result is empty if the sizes'
     ranges prove that already. A size from the data counts as its upper bound, or as 1 if it has none.
@@ -41,9 +41,8 @@ def _formulas(whole: Plan) -> Iterator[Sym]:
             yield step.condition
         elif isinstance(step, plan.SetSize):
             yield step.value
-    for name, values in dict.fromkeys(
-        (s.name, s.sizes) for s in whole.sites() if isinstance(s, plan.Launch) and s.sizes
-    ):
+    launches = (site for site in whole.sites() if isinstance(site, plan.Launch) and site.sizes)
+    for name, values in dict.fromkeys((launch.name, launch.sizes) for launch in launches):
         arguments = {f"n{k}": value for k, value in enumerate(values)}
         yield from (sym.substitute(extreme, arguments) for extreme in _kernel_extremes(whole.kernels[name]))
 
@@ -52,8 +51,7 @@ def _kernel_extremes(kernel: Kernel) -> Iterator[Sym]:
     """The number of the kernel's points, and the extreme values of its index formulas, in terms of its sizes."""
     yield sym.product(axis.extent for axis in kernel.axes)
     own = sym.names(*kernel.sizes)
-    for polynomial in dict.fromkeys(
-        p for item in kernel.items for formula in item.formulas for p in _polynomials(formula)
-    ):
+    formulas = (formula for item in kernel.items for formula in item.formulas)
+    for polynomial in dict.fromkeys(p for formula in formulas for p in _polynomials(formula)):
         extremes = (sym.upper(polynomial), sym.upper(-polynomial))
         yield from (extreme for extreme in extremes if extreme is not None and sym.names(extreme) <= own)

@@ -136,6 +136,7 @@ def _tables(program: Program, plan: Plan, sizes: SizeBindings, operands: Operand
 
 
 def _bind(ports: Sequence[Port], plan: Plan, sizes: SizeBindings, checks: Sequence[CheckSizes]) -> list[str]:
+    """Returns the body of `bind`, which solves the size symbols from the input shapes and checks every other size."""
     lines = []
     for b in sizes.bindings:
         if ports[b.input].optional:
@@ -156,7 +157,11 @@ def _bind(ports: Sequence[Port], plan: Plan, sizes: SizeBindings, checks: Sequen
 
 
 def _overflow_check(plan: Plan, sizes: SizeBindings) -> list[str]:
-    """Sums in floating point, which does not wrap. A factor that has wrapped has its own terms in the sum."""
+    """Returns C++ that refuses sizes at which a formula could overflow int64.
+
+    It adds the risky terms in floating point, which does not wrap. If a factor has wrapped already, the terms inside
+    that factor are in the sum too, and catch it.
+    """
     terms = risky_terms(plan, sizes)
     if not terms:
         return []
