@@ -10,7 +10,8 @@ from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_
 from toolchain.compiler.codegen.triton.compile.versions import triton_version
 from toolchain.compiler.codegen.triton.emit.dependent_launch import weights_ahead
 from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
-from toolchain.compiler.codegen.triton.scheduling.heuristics import SORT_RUN, TALLEST_PANEL, choose, varying_rows
+from toolchain.compiler.codegen.triton.scheduling.heuristics import choose, varying_rows
+from toolchain.compiler.codegen.triton.scheduling.loop_schedules import SORT_RUN, TALLEST_PANEL
 from toolchain.compiler.codegen.triton.tune.tuner import Winners, check_gpu, tune_plan
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
 from toolchain.compiler.ir import sym

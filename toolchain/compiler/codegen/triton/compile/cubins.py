@@ -55,8 +55,11 @@ class Cubin:
 
 
 def compile_cubins(requests: Sequence[Request], progress: Progress, lenient: bool = False) -> list[Cubin | None]:
-    """One cubin per request. They start in order, so list the slowest first. Only if `lenient` may one be missing."""
-    tools = _tools()
+    """Returns a cubin for each request. They start in order, so list the slowest first.
+
+    One that does not compile is an `InternalError`, or None if `lenient`.
+    """
+    tools = _tools_key()
     keys = [cache.content_key(tools, request.module, request.settings()) for request in requests]
     missing = {
         key: request
@@ -68,10 +71,10 @@ def compile_cubins(requests: Sequence[Request], progress: Progress, lenient: boo
         progress("Compiling kernels", 0, len(missing))
         with tempfile.TemporaryDirectory(prefix="tc-triton-") as folder, closing(_run(Path(folder), missing)) as jobs:
             for done, key in enumerate(jobs, 1):
-                if complaint := _keep(Path(folder), key):
+                if error := _cache_result(Path(folder), key):
                     failed.add(key)
                     if not lenient:
-                        raise _rejection(key, missing[key], complaint)
+                        raise _rejection(key, missing[key], error)
                 progress("Compiling kernels", done, len(missing))
     return [None if key in failed else _cached(key) for key in keys]
 
@@ -81,8 +84,8 @@ def _cached(key: str) -> Cubin:
     return Cubin(cache.entry_path("cubins", key, ".cubin"), **figures)
 
 
-def _tools() -> str:
-    """Changes with anything but a request that a cubin depends on: Triton, the worker, or a tool that replaces one."""
+def _tools_key() -> str:
+    """Returns the part of a cache key that identifies Triton, the worker, and any tools that replace Triton's."""
     replaced = {name: os.environ[name] for name in _TOOL_PATHS if name in os.environ}
     files = [os.stat(found) for path in replaced.values() if (found := shutil.which(path, os.F_OK))]
     stamps = [(file.st_size, file.st_mtime_ns) for file in files]
@@ -90,7 +93,7 @@ def _tools() -> str:
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    """Only what Python and the tools need in order to start.
+    """Returns the worker's environment, with only the variables that Python and the tools need to start.
 
     Triton, MLIR, LLVM and ptxas read dozens of switches, such as DISABLE_PTXAS_OPT, that would change a cubin and leave
     its key the same.
@@ -100,7 +103,7 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def _run(folder: Path, requests: Mapping[str, Request]) -> Generator[str, None, None]:
-    """The keys, as the worker finishes them."""
+    """Compiles the requests in a worker process, and yields the key of each as it finishes."""
     for key, request in requests.items():
         (folder / f"{key}.py").write_text(request.module)
         (folder / f"{key}.json").write_text(request.settings())
@@ -130,16 +133,16 @@ def _write(data: bytes, path: Path) -> None:
     path.write_bytes(data)
 
 
-def _keep(folder: Path, key: str) -> str | None:
-    """Moves a job's results into the cache, or returns Triton's complaint."""
+def _cache_result(folder: Path, key: str) -> str | None:
+    """Copies a job's results into the cache and returns None, or returns Triton's error if the job failed."""
     result = (folder / f"{key}.out").read_bytes()
-    if complaint := json.loads(result).get("error"):
-        return str(complaint)
+    if error := json.loads(result).get("error"):
+        return str(error)
     cache.get_or_make("cubins", key, ".cubin", partial(_write, (folder / f"{key}.cubin").read_bytes()))
     cache.get_or_make("cubins", key, ".json", partial(_write, result))
     return None
 
 
-def _rejection(key: str, request: Request, complaint: str) -> InternalError:
+def _rejection(key: str, request: Request, error: str) -> InternalError:
     kept = cache.get_or_make("cubins", key, ".py", partial(_write, request.module.encode()))
-    return InternalError(f"generated Triton does not compile; it is kept in {kept}\n{complaint[-3000:]}")
+    return InternalError(f"generated Triton does not compile; it is kept in {kept}\n{error[-3000:]}")

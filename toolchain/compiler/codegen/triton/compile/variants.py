@@ -10,8 +10,9 @@ from toolchain.compiler.codegen.triton.emit.contraction import workspace_bytes
 from toolchain.compiler.codegen.triton.emit.dependent_launch import Start
 from toolchain.compiler.codegen.triton.emit.kernel import Source, emit
 from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
+from toolchain.compiler.codegen.triton.scheduling.estimates import typical
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
-from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice, shrink, typical
+from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice, shrink
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Kernel, Kind, Role
@@ -45,7 +46,10 @@ class Variant:
         return self.cubin.scratch_bytes * self.choice.schedule.programs
 
     def start(self, gpu: Gpu) -> Start:
-        """A launch of very many programs that use no matrix units streams through memory, and needs the L1 cache."""
+        """Returns how the launch may overlap the one before it.
+
+        A launch of very many programs that use no matrix units streams through memory, and needs the L1 cache.
+        """
         schedule = self.choice.schedule
         if not schedule.overlap:
             return Start.AFTER
@@ -58,7 +62,7 @@ class Variant:
         """The fields of the `LibraryProduct` that takes the cubin's place wherever cuBLASLt is installed."""
         rank = self.choice.schedule.library
         product = library_product(self.kernel) if rank >= 0 else None
-        return product and (*product, rank)
+        return None if product is None else (*product, rank)
 
 
 def request_for(source: Source, entry: str, schedule: Schedule, gpu: Gpu) -> Request:
@@ -66,7 +70,7 @@ def request_for(source: Source, entry: str, schedule: Schedule, gpu: Gpu) -> Req
 
 
 def compile_variants(wanted: Sequence[Wanted], gpu: Gpu, progress: Progress, lenient: bool = False) -> list[Variant]:
-    """If `lenient`, those that Triton cannot compile are left out."""
+    """Emits and compiles each kernel under its schedule. If `lenient`, those that do not compile are left out."""
     entries = [re.sub(r"_\d+$", "", name) for name, _, _ in wanted]  # unnumbered, so that other builds share the cubin
     sources = [emit(kernel, choice.schedule) for _, kernel, choice in wanted]
     requests = [request_for(s, entry, choice.schedule, gpu) for s, entry, (*_, choice) in zip(sources, entries, wanted)]
@@ -79,7 +83,10 @@ def compile_variants(wanted: Sequence[Wanted], gpu: Gpu, progress: Progress, len
 
 
 def compile_to_fit(wanted: Sequence[Wanted], gpu: Gpu, progress: Progress) -> list[Variant]:
-    """Only Triton knows how much shared memory a schedule takes. One that takes too much is shrunk and retried."""
+    """Compiles the variants, and retries with a smaller schedule any that needs too much shared memory.
+
+    Only Triton's compiler knows how much a schedule takes.
+    """
     variants = compile_variants(wanted, gpu, progress)
     retries: dict[int, Wanted] = {}
     for i, ((name, kernel, choice), variant) in enumerate(zip(wanted, variants, strict=True)):

@@ -23,5 +23,5 @@ def ptxas_version(capability: int) -> str:
 
 
 def needed_driver(ptxas: str) -> CudaRelease:
-    """A cubin loads on every driver of its ptxas's major release, and on later ones."""
+    """Returns the oldest driver for a cubin from this ptxas: the first of its major release that tc supports."""
     return max(OLDEST_DRIVER, CudaRelease(int(ptxas.partition(".")[0]), 0))

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
 _PACKED_SUM = re.compile(
     r"(?P<guard>@!?%\w+\s+)?(?P<op>add|sub)\.(?P<sign>[su])16x2\s+(?P<to>%\w+),\s*(?P<a>[%\w-]+),\s*(?P<b>[%\w-]+);"
@@ -37,7 +36,8 @@ def without_packed_sums(ptx: str) -> str:
     return rewritten
 
 
-def _compile(job: Path) -> dict[str, Any]:
+def _compile(job: Path) -> dict[str, int | str]:
+    """Compiles one job, writes its cubin, and returns the fields of `cubins.Cubin` other than the path."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import get_ptxas
@@ -87,7 +87,7 @@ def _serve(job: Path) -> None:
 
 
 def _warm_up() -> None:
-    """What every compile needs is done once, before the forks."""
+    """Does the imports and the hashing that every job needs, once, before the forks."""
     import triton.language.extra.libdevice
     from triton.backends.compiler import GPUTarget
     from triton.runtime import cache

@@ -38,10 +38,8 @@ class _Flash:
         self.rows = span(rows, schedule.rows, row_block, self.row)
         self.columns = span(columns, schedule.columns, column_block, self.column)
         self.tile = Scope(writer, kernel, span(parallel, 1, batch, 0), self.rows, self.columns)
-        self.q_depth, self.k_depth = (
-            writer.lane("q_depth", schedule.depth, 1),
-            writer.lane("k_depth", schedule.depth, 0),
-        )
+        self.q_depth = writer.lane("q_depth", schedule.depth, 1)
+        self.k_depth = writer.lane("k_depth", schedule.depth, 0)
         self.k_key, self.v_key = writer.lane("k_key", schedule.reduce, 1), writer.lane("v_key", schedule.reduce, 0)
         # The scale joins the change of base in one fused multiply-add. A bias rules that out: the lowest float, the
         # usual stand-in for a mask, would overflow, and so would any 32-bit score that fusing leaves unrounded.
@@ -60,13 +58,13 @@ class _Flash:
 
         # Blocks that every query sees in full need no mask, so they get a loop of their own unless they are few.
         count = block_count(self.keys, schedule.reduce)
-        clear, stop = extent(self.keys) // schedule.reduce, count
+        unmasked, stop = extent(self.keys) // schedule.reduce, count
         if self.attend.causal:
-            clear = sym.minimum(clear, self.first_row // schedule.reduce)
+            unmasked = sym.minimum(unmasked, self.first_row // schedule.reduce)
             stop = sym.minimum(count, sym.ceildiv(self.first_row + schedule.rows, schedule.reduce))
-        if clear != stop and sym.bounds(clear)[1] < 4:
-            clear = 0
-        for start, end, whole in ((0, clear, True), (clear, stop, False)):
+        if unmasked != stop and sym.bounds(unmasked)[1] < 4:
+            unmasked = 0
+        for start, end, whole in ((0, unmasked, True), (unmasked, stop, False)):
             if start == end:
                 continue
             if schedule.split > 1:
@@ -81,12 +79,13 @@ class _Flash:
         return self.grid
 
     def _reciprocal(self, weight: str) -> str:
-        """The factor of a row's sums. A row that saw no key has sums of zero, which stay so or become NaN."""
-        return (
-            f"(1.0 / {weight})"
-            if isinstance(self.attend, WrittenAttend)
-            else f"(1.0 / tl.where({weight} == 0, 1.0, {weight}))"
-        )
+        """Returns source for 1 / `weight`, the softmax's denominator.
+
+        In a row that sees no key the weight is 0. Its result is then zero, or NaN for attention that is written out.
+        """
+        if isinstance(self.attend, WrittenAttend):
+            return f"(1.0 / {weight})"
+        return f"(1.0 / tl.where({weight} == 0, 1.0, {weight}))"
 
     def _written_step(self, step: str, scores: str, keys: Span) -> str:
         if step == "round":
@@ -101,7 +100,11 @@ class _Flash:
         self.tile.run_effects(inner=False)
 
     def _join_parts(self) -> None:
-        """Each part leaves its sums in the workspace. The last to arrive scales them alike, and adds them in order."""
+        """Emits the end of a split attention.
+
+        Each part stores its sums in the workspace. The last to finish rescales them to one maximum, and adds them in
+        order.
+        """
         writer, rows, columns, split = self.writer, self.schedule.rows, self.schedule.columns, self.schedule.split
         size, dtype = rows * (columns + 2), self.attend.dtype
         sums = writer.let("sums", writer.address(partial_sums(dtype), self.number * split * size))
@@ -134,6 +137,7 @@ class _Flash:
         return scope.tile(self.attend.args[0], self.dtype, self.rows.lanes | depth.lanes, depth.inside, 0)
 
     def _products(self, queries: str | None, keys: Span) -> str:
+        """Emits the product of the queries and a block of keys, and returns its variable."""
         writer, schedule = self.writer, self.schedule
         scores = writer.let("scores", operators.constant(0, self.attend.dtype, [schedule.rows, schedule.reduce]))
         with writer.loop("depth_step", self.depth_steps) as step:
@@ -145,6 +149,7 @@ class _Flash:
         return scores
 
     def _step(self, queries: str | None, step: Sym, whole: bool) -> None:
+        """Emits the online softmax update for one block of keys. A `whole` block needs no mask."""
         writer, schedule, attend = self.writer, self.schedule, self.attend
         keys, v_keys = (span(self.keys, schedule.reduce, step, lane, whole) for lane in (self.k_key, self.v_key))
         scores = self._products(queries, keys)

@@ -30,7 +30,10 @@ def dot(a: str, b: str, total: str, dtype: DType, schedule: Schedule) -> str:
 
 
 def workspace_bytes(kernel: Kernel, schedule: Schedule, programs: int) -> int:
-    """A split attention also keeps each row's maximum and sum, which count as two more columns."""
+    """Returns the size of the workspace that `programs` programs of a split kernel need.
+
+    A split attention also keeps each row's maximum and sum, which count as two more columns.
+    """
     sums = sum(value.dtype.size for value in kernel.body if isinstance(value, Dot | Attend))
     columns = schedule.columns + (2 if kernel.kind is Kind.ATTENTION else 0)
     return 0 if schedule.split == 1 else 4 * SPLIT_TILES + programs * schedule.rows * columns * sums
@@ -56,17 +59,17 @@ def emit_contraction(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
 
 
 class _Product:
-    """Emits one product. A tile of one row skips the matrix units: it is multiplied out, and summed at the end."""
+    """Emits one product. A tile of one row uses no matrix units: it multiplies elementwise, and sums at the end."""
 
     def __init__(self, writer: Writer, kernel: Kernel, schedule: Schedule) -> None:
         self.writer, self.kernel, self.schedule = writer, kernel, schedule
         self.tiles, self.dots = Tiles(writer, kernel, schedule), values_of(kernel, Dot)
         self.left = next(iter(self.dots.values())).args[0]
-        self.dtype, self.single = kernel.body[self.left].dtype, schedule.rows == 1
+        self.dtype, self.one_row = kernel.body[self.left].dtype, schedule.rows == 1
         self.reduce = kernel.with_role(Role.REDUCE)
         self.steps = block_count(self.reduce, schedule.reduce) // schedule.split
         self.b_lane = writer.lane("b_point", schedule.reduce, 0)
-        self.a_lane = self.b_lane if self.single else writer.lane("a_point", schedule.reduce, 1)
+        self.a_lane = self.b_lane if self.one_row else writer.lane("a_point", schedule.reduce, 1)
         self.waits_first = bool(schedule.programs or self.tiles.groups)  # before it knows its tile
         self.descriptors = Descriptors(writer, kernel, schedule)
 
@@ -77,7 +80,7 @@ class _Product:
         with self.tiles.each() as tile:
             scope = tile.scope(self.writer, self.kernel)
             totals = self._held(tile, scope) if schedule.held else self._looped(tile, scope)
-            if self.single:
+            if self.one_row:
                 totals = {k: self.writer.let("total", f"tl.sum({v}, 0, keep_dims=True)") for k, v in totals.items()}
             if schedule.split > 1:
                 self._join_parts(tile, scope, totals)
@@ -92,7 +95,7 @@ class _Product:
             scope.begin(self.schedule, effect_roots(self.kernel, inner=False) if self.schedule.early_epilogue else ())
 
     def _zeros(self) -> dict[int, str]:
-        shape = [self.schedule.reduce if self.single else self.schedule.rows, self.schedule.columns]
+        shape = [self.schedule.reduce if self.one_row else self.schedule.rows, self.schedule.columns]
         return {k: self.writer.let("total", operators.constant(0, v.dtype, shape)) for k, v in self.dots.items()}
 
     def _step(self, scope: Scope, tile: Tile, step: Sym, lane: Sym) -> Scope:
@@ -109,7 +112,7 @@ class _Product:
 
     def _add(self, totals: dict[int, str], left: str, rights: list[str]) -> None:
         for (k, total), right in zip(totals.items(), rights):
-            if self.single:
+            if self.one_row:
                 a, b = (operators.cast(x, self.dtype, self.dots[k].dtype) for x in (left, right))
                 fused = f"tl.fma({a}, {b}, {total})" if self.dtype.is_float else f"{a} * {b} + {total}"
                 self.writer.line(f"{total} = {fused}")
@@ -117,10 +120,11 @@ class _Product:
                 self.writer.line(f"{total} = {dot(left, right, total, self.dtype, self.schedule)}")
 
     def _looped(self, tile: Tile, scope: Scope) -> dict[int, str]:
+        """Emits the loop over the reduce axes, and returns the accumulator of each Dot."""
         self._begin(scope)
         scope.hoist(k for value in self.dots.values() for k in value.args)
         totals = self._zeros()
-        with self.writer.loop("step", self.steps, stop=self.steps * tile.has_terms) as step:
+        with self.writer.loop("step", self.steps, stop=self.steps * tile.has_terms) as step:  # `has_terms` is 0 or 1
             if self.schedule.bulk_loads:
                 left, rights = self.descriptors.operands(tile, (tile.part * self.steps + step) * self.schedule.reduce)
             else:
@@ -130,7 +134,10 @@ class _Product:
         return totals
 
     def _held(self, tile: Tile, scope: Scope) -> dict[int, str]:
-        """Every step is written out, so that all loads are in flight together and a prologue sees the whole row."""
+        """Emits that loop fully unrolled, and returns the accumulator of each Dot.
+
+        All its loads are then in flight together, and a prologue sees the whole row.
+        """
         assert isinstance(self.steps, int)
         rows = Scope(self.writer, self.kernel, tile.batch, tile.rows)
         lefts = [self._step(rows, tile, step, self.a_lane) for step in range(self.steps)]
@@ -150,6 +157,7 @@ class _Product:
         return totals
 
     def _prologue(self, tile: Tile, rows: Scope, steps: list[Scope]) -> None:
+        """Emits the reductions and the stores of a row kernel that was fused in front of the product."""
         for stage in stages_of(self.kernel):
             for k, value in stage.items():
                 dtype, fill = working_type(self.kernel, value), identity_of(self.kernel, value)
@@ -167,6 +175,7 @@ class _Product:
                     step.store(effect, step.value(effect.value), mine)
 
     def _finish(self, tile: Tile, scope: Scope, totals: dict[int, str]) -> None:
+        """Emits the epilogue."""
         for k, total in totals.items():
             scope.define(k, total, scope.lanes)
         for effect in self.kernel.effects:
@@ -178,7 +187,10 @@ class _Product:
                 scope.store(effect, scope.value(effect.value))
 
     def _finish_skewed(self, tile: Tile, scope: Scope, totals: dict[int, str]) -> None:
-        """A mask on the columns would break the stores up again, so only the tiles at the edges have one."""
+        """Emits the epilogue twice: with no column mask for inner tiles, and with one for those at the edges.
+
+        The mask would keep Triton from storing whole vectors.
+        """
         room = extent(self.tiles.columns) - self.schedule.columns + 1
         with self.writer.block(f"if {self.writer.condition(sym.within(tile.first_column, room))}"):
             self._finish(tile, tile.with_all_columns().scope(self.writer, self.kernel), totals)
@@ -186,7 +198,11 @@ class _Product:
             self._finish(tile, scope, totals)
 
     def _join_parts(self, tile: Tile, scope: Scope, totals: dict[int, str]) -> None:
-        """Every part leaves its sums in the workspace. The last to arrive adds them in order, so results repeat."""
+        """Emits the end of a split product.
+
+        Each part stores its sums in the workspace. The last to finish adds them in order, so the result is
+        deterministic.
+        """
         writer, split, area = self.writer, self.schedule.split, self.schedule.rows * self.schedule.columns
         base = partial_sums(self.kernel.body[next(iter(totals))].dtype)
         lane = self.tiles.row * self.schedule.columns + self.tiles.column

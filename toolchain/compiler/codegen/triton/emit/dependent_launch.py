@@ -22,7 +22,7 @@ class Start(IntEnum):
 
 
 def first_weight(kernel: Kernel) -> int | None:
-    """The parameter from which a product finds the next product's weights, if it has weights of its own."""
+    """Returns a product's first weight parameter, or None. The next product's weights are addressed from it."""
     weights = (k for k, param in enumerate(kernel.params) if param.constant)
     return next(weights, None) if kernel.kind is Kind.CONTRACTION else None
 
@@ -33,7 +33,7 @@ def fetches_ahead(kernel: Kernel, schedule: Schedule) -> bool:
 
 
 def weights_ahead(plan: Plan) -> dict[int, tuple[int, int]]:
-    """By handle: the bytes from the launch's first weight to the next product's weights, and how many to fetch."""
+    """Returns what each product prefetches, by handle: an offset from its first weight and a length, in bytes."""
     launches = [step for step in p.walk(plan.steps) if isinstance(step, Launch)]
     products = [(launch, launch.buffers[k]) for launch in launches if (k := first_weight(launch.kernel)) is not None]
     found = {launch.handle: (0, 0) for launch, _ in products}

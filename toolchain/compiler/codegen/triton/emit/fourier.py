@@ -19,7 +19,7 @@ from toolchain.compiler.ir.sym import Sym
 
 
 class _Complex(NamedTuple):
-    """Two variables."""
+    """The names of the variables that hold a complex tile's two parts."""
 
     re: str
     im: str
@@ -61,7 +61,7 @@ class _Stages:
         stages = math.ceil(bits / (self.largest_radix.bit_length() - 1))
         done = 1  # the product of the radices so far
         for stage in range(stages):
-            radix = 1 << (bits + stages - 1 - stage) // stages
+            radix = 1 << ((bits + stages - 1 - stage) // stages)  # the stages share the bits evenly
             tiles = [_Complex(*pair) for pair in zip(*(self._split(part, radix) for part in signal))]
             tiles = self._butterfly(tiles)
             if done * radix < self.length:
@@ -71,7 +71,7 @@ class _Stages:
         return signal
 
     def _split(self, signal: str, radix: int) -> list[str]:
-        """Tile j holds the j-th of `radix` equal stretches of each signal."""
+        """Cuts each signal into `radix` equal stretches, and returns a tile for each."""
         width = self.length // radix
         stretches = f"{signal}.reshape({[self.rows, radix, width]}).permute(0, 2, 1)"
         shape = [self.rows, width, *[2] * (radix.bit_length() - 1)]

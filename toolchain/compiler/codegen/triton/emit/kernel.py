@@ -1,4 +1,4 @@
-"""A kernel and a schedule in, a self-contained Triton module out."""
+"""Turns a kernel and a schedule into a self-contained Triton module."""
 
 import ast
 import re
@@ -47,7 +47,11 @@ _IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.ex
 
 @dataclass(frozen=True)
 class Source:
-    """The arguments are buffers, sizes and, where used, `ahead, ahead_bytes`, `workspace`, `latch, error, handle`."""
+    """A Triton function without its name.
+
+    Its arguments are the buffers, the sizes and, where used, `ahead, ahead_bytes`, `workspace` and `latch, error,
+    handle`.
+    """
 
     signature: tuple[tuple[str, str], ...]  # (argument, Triton's name for its type)
     body: str
@@ -65,7 +69,7 @@ def reports_failures(kernel: Kernel) -> bool:
 
 
 def emit(kernel: Kernel, schedule: Schedule) -> Source:
-    """Index arithmetic is 32-bit if the bounds of every formula allow it, and 64-bit otherwise."""
+    """Returns the kernel's source. Its indices are 32-bit if the bounds of every formula allow, and else 64-bit."""
     for wide in (False, True):
         writer = Writer(wide)
         sizes = [writer.declare(f"n{i}") for i in range(len(kernel.sizes))]
@@ -74,7 +78,9 @@ def emit(kernel: Kernel, schedule: Schedule) -> Source:
         grid = _EMITTERS[kernel.kind](writer, kernel, schedule)
         if not writer.overflows and all(sym.bounds(size)[1] < 2**30 for size in kernel.sizes):
             break
-    signature = [(pointer_name(kernel, i), "*" + _short(stored_as(p.dtype))) for i, p in enumerate(kernel.params)]
+    signature = [
+        (pointer_name(kernel, i), "*" + _signature_type(stored_as(p.dtype))) for i, p in enumerate(kernel.params)
+    ]
     signature += [(size, "i64" if wide else "i32") for size in sizes]
     if fetches_ahead(kernel, schedule):
         signature += [("ahead", "i64"), ("ahead_bytes", "i32")]
@@ -85,7 +91,7 @@ def emit(kernel: Kernel, schedule: Schedule) -> Source:
     return Source(tuple(signature), "\n".join(writer.lines), grid)
 
 
-def _short(dtype: DType) -> str:
+def _signature_type(dtype: DType) -> str:
     return re.sub("^f", "fp", str(dtype))
 
 

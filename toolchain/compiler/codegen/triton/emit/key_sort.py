@@ -17,7 +17,9 @@ def emit_key_sort(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
 
 
 def _network(writer: Writer, keys: str, schedule: Schedule, merge_only: bool) -> str:
-    """The block of keys in order. Level k turns bitonic runs of 2**k keys into runs that rise and fall in turn.
+    """Emits a bitonic network over the block of keys, and returns source for the sorted block.
+
+    Level k turns bitonic runs of 2**k keys into runs that rise and fall in turn.
 
     A step compares the keys whose positions differ in one bit. Triton keeps the top bits of a position within a thread,
     so the block is rearranged to have a window of adjacent bits on top, and the window moves when it lacks that bit.
@@ -58,7 +60,10 @@ def _sort(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
 
 
 def _merge(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
-    """A program makes one block of the result. It first searches for how many earlier keys come from each run."""
+    """Emits a merge in which each program makes one block of the result.
+
+    The program first searches for how many of the keys before its block come from each run.
+    """
     ((k, value),) = values_of(kernel, Merged).items()
     parallel, axes, block = kernel.with_role(Role.PARALLEL), kernel.with_role(Role.REDUCE), schedule.reduce
     grid, (row, number) = program_ids(writer, row=extent(parallel), block=block_count(axes, block))

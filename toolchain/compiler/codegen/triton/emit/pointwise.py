@@ -34,7 +34,7 @@ def emit_pointwise(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
 
 
 def _combined(writer: Writer, combine: str, dtype: DType, old: str, new: str) -> str:
-    """`old` and the result have the type that `dtype` is stored as."""
+    """Returns source that combines `old` with `new`. `old` and the result have the type that `dtype` is stored as."""
     stored, wide = operators.stored_as(dtype), operators.widened(dtype)
     args = [operators.cast(old, stored, wide), operators.cast(new, dtype, wide)]
     result = writer.let("combined", operators.apply(scalars.COMBINE[combine], args, wide, wide))

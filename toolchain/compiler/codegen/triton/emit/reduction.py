@@ -41,7 +41,10 @@ class RowBlock:
 
     @contextmanager
     def sweep(self, roots: list[int]) -> Iterator[Scope]:
-        """The scope of each step in turn. RowBlock that are held whole keep their values from one sweep to the next."""
+        """Emits a pass over the rows, and yields the scope of a step.
+
+        Rows that fit in one block need no loop, and keep their values from one pass to the next.
+        """
         self.outer.hoist(roots)
         if self.steps == 1:
             self.first.known.update(self.outer.known)
@@ -96,7 +99,7 @@ def identity_of(kernel: Kernel, value: Reduction | Running) -> int | float:
 
 
 def _terms(scope: Scope, value: Reduction | Running) -> list[str]:
-    """This step's operand, and for an arg reduction its positions. Lanes past the end can never win."""
+    """Returns this step's operand, and for an arg reduction its positions. Lanes past the end hold the identity."""
     writer, kernel = scope.writer, scope.kernel
     points: Span = scope.spans[-1]
     terms = [

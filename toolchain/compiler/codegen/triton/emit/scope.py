@@ -31,24 +31,28 @@ from toolchain.errors import InternalError
 
 @dataclass(frozen=True)
 class Span:
-    """A block of consecutive points of some axes, taken as one flat range. If it has several, the first exists."""
+    """A block of consecutive points of some axes, taken as one flat range.
+
+    If the block has several points, at least its first lies inside the axes.
+    """
 
     axes: tuple[Axis, ...]
     position: Sym
     lanes: Lanes
-    inside: Sym  # fails in lanes that hang over the end
+    inside: Sym  # the mask of the lanes that lie inside the axes
 
     def coordinates(self) -> dict[str, Sym]:
         return dict(zip([axis.name for axis in self.axes], _digits(self.position, [a.extent for a in self.axes])))
 
 
 def _digits(position: Sym, extents: Sequence[Sym]) -> list[Sym]:
+    """Returns the coordinates of a row-major position. The first is not wrapped to its extent."""
     quotients = [position // sym.product(extents[i + 1 :]) for i in range(len(extents))]
     return quotients[:1] + [quotient % size for quotient, size in zip(quotients[1:], extents[1:])]
 
 
 def span(axes: tuple[Axis, ...], block: int, number: Sym, lane: Sym, whole: bool = False) -> Span:
-    """Block `number` of the axes. `whole` promises that this one does not hang over."""
+    """Returns block `number` of the axes. `whole` promises that it lies entirely inside them, and so needs no mask."""
     position = number * block + lane
     fits = whole or block_count(axes, block) * block == extent(axes)
     return Span(axes, position, sym.names(lane), 1 if fits else sym.lt(position, extent(axes)))
@@ -62,6 +66,7 @@ def program_ids(writer: Writer, **counts: Sym) -> tuple[Sym, list[Sym]]:
 
 
 def named_digits(writer: Writer, number: Sym, counts: Mapping[str, Sym]) -> list[Sym]:
+    """Splits a row-major `number` into one coordinate for each count, and emits a variable for each."""
     digits = _digits(number, list(counts.values()))
     return [writer.counter(stem, writer.integer(e), counts[stem]) for stem, e in zip(counts, digits)]
 
@@ -84,7 +89,7 @@ def emit_dependency_wait(writer: Writer, schedule: Schedule) -> None:
 
 
 class Scope:
-    """The values known so far at one place in the kernel, where each of `spans` says what its axes stand for."""
+    """The body values that have a variable at one place in the kernel. `spans` give the axes' positions there."""
 
     def __init__(self, writer: Writer, kernel: Kernel, *spans: Span) -> None:
         self.writer, self.kernel, self.spans = writer, kernel, spans
@@ -92,6 +97,7 @@ class Scope:
         self._coordinates = {name: e for span in spans for name, e in span.coordinates().items()}
 
     def within(self, *spans: Span) -> Scope:
+        """Returns a nested scope with these further spans. It starts with the values that this one has."""
         inner = Scope(self.writer, self.kernel, *self.spans, *spans)
         inner.known.update(self.known)
         return inner
@@ -104,6 +110,7 @@ class Scope:
         return sym.product(span.inside for span in self.spans if span.lanes & lanes or not span.lanes)
 
     def formula(self, e: Sym) -> Sym:
+        """Returns a formula of the kernel in terms of the writer's variables."""
         positions = sorted(lookups(e), key=str)
         looked_up: dict[str, Sym] = {ValueName.of(k): sym.variable(self.value(k)) for k in positions}
         return sym.substitute(e, {**self._coordinates, **looked_up})
@@ -123,6 +130,7 @@ class Scope:
         return self.kernel.dependencies(roots, inputs_of)
 
     def value(self, k: int) -> str:
+        """Emits value `k` and whatever it needs that is not known yet, and returns its variable."""
         if k not in self.known:
             for needed in self._needed_for([k]):
                 if needed not in self.known:
@@ -155,7 +163,7 @@ class Scope:
                 self.value(k)
 
     def begin(self, schedule: Schedule, early: Sequence[int] = ()) -> None:
-        """Load what `early` needs, weights first: they need not wait for the launch ahead."""
+        """Emits the wait for the previous launch and the loads that `early` needs. Weights load before the wait."""
         self.load_early(early, weights_only=True)
         emit_dependency_wait(self.writer, schedule)
         self.load_early(early)
@@ -163,7 +171,7 @@ class Scope:
     def access(
         self, param: int, offset: Sym, mask: Sym, lanes: Lanes = SCALAR, condition: Sym = 1
     ) -> tuple[str, str, Lanes]:
-        """(pointers, the mask as a keyword argument or nothing, their lanes) for at least `lanes`.
+        """Returns the pointers of an access, its `mask=` argument or "", and its lanes, which include `lanes`.
 
         `offset` and `mask` read the kernel's axes, and `condition` the writer's variables.
         """
@@ -187,6 +195,7 @@ class Scope:
         self.writer.line(f"tl.store({pointers}, {operators.cast(name, dtype, operators.stored_as(dtype))}{mask})")
 
     def binds(self, k: int) -> bool:
+        """Whether the spans give a position to every axis that value `k` varies over."""
         return self.kernel.varies[k] <= self._coordinates.keys()
 
     def _require(self, require: Require) -> None:
@@ -209,9 +218,8 @@ class Scope:
         if isinstance(value, Load):
             pointers, mask, lanes = self.access(value.param, value.offset, value.mask)
             zero = f", other={0.0 if value.dtype.is_float else 0}" if mask else ""
-            return operators.cast(
-                f"tl.load({pointers}{mask}{zero})", operators.stored_as(value.dtype), value.dtype
-            ), lanes
+            loaded = f"tl.load({pointers}{mask}{zero})"
+            return operators.cast(loaded, operators.stored_as(value.dtype), value.dtype), lanes
         if isinstance(value, Apply) and (idiom := match_idiom(self.kernel, value)):
             operand = self.value(idiom.operand)
             return f"{idiom.function}({operand})", self.writer.lanes(operand)

@@ -17,12 +17,12 @@ def emit_segments(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     outer, lanes = rows.outer, rows.first.lanes
     outer.begin(schedule)
     outer.hoist(reduction.args)
-    start, stop = (
-        writer.let(
-            stem, outer.tile(limit, DType.I64, outer.lanes, outer.inside(outer.lanes), 0), outer.lanes, wide=True
-        )
-        for stem, limit in zip(("start", "stop"), reduction.args[1:])
-    )
+
+    def limit(stem: str, position: int) -> str:
+        tile = outer.tile(position, DType.I64, outer.lanes, outer.inside(outer.lanes), 0)
+        return writer.let(stem, tile, outer.lanes, wide=True)
+
+    start, stop = limit("start", reduction.args[1]), limit("stop", reduction.args[2])
     longest = f"tl.max({stop} - {start})" if outer.lanes else f"{stop} - {start}"
     dtype, identity = working_type(kernel, reduction), identity_of(kernel, reduction)
     total = writer.let("total", operators.constant(identity, dtype, rows.shape))

@@ -57,6 +57,7 @@ class Tiles:
 
     @contextmanager
     def each(self) -> Iterator[Tile]:
+        """Yields this program's tile, inside a loop over tiles if the kernel is persistent."""
         writer = self.writer
         if self.groups:
             yield from self._in_its_group(self._tile(program_ids(writer, **self._counts)[1]))
@@ -69,12 +70,15 @@ class Tiles:
             yield self._tile(named_digits(writer, turn, self._counts))
 
     def _in_its_group(self, tile: Tile) -> Iterator[Tile]:
-        """The tile with the rows that the groups' ends give it. The rows after the last end count as one more group."""
+        """Yields the tile with its group and its rows, which it finds from the groups' ends at run time.
+
+        The rows after the last end count as one more group.
+        """
         writer, count, rows = self.writer, int(sym.bounds(extent(self.groups))[1]), extent(self.rows)
         (value,) = values_of(self.kernel, RowGroup).values()
         lane = writer.lane("group", power_of_two(count + 1), 1)
 
-        def ends_at(position: Sym, fill: int) -> str:
+        def ends_at(position: Sym, fill: int | float) -> str:
             groups = Span(self.groups, position, sym.names(lane), sym.within(position, count))
             return Scope(writer, self.kernel, groups).tile(value.args[0], DType.I64, groups.lanes, groups.inside, fill)
 

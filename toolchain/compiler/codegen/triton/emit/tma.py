@@ -11,7 +11,11 @@ from toolchain.compiler.ir.sym import Sym
 
 
 def can_load_with_tma(kernel: Kernel, schedule: Schedule) -> bool:
-    """With a skew, that many rows of the left operand are described as one, so they must all exist and fill blocks."""
+    """Whether TMA can fetch the product's operands under this schedule.
+
+    With a skew, a descriptor treats that many rows of the left operand as one row. The row count must then be a
+    multiple of the skew, and the row length a multiple of the reduce block.
+    """
     operands = plain_operands(kernel)
     if operands is None or schedule.skew == 1:
         return operands is not None

@@ -60,29 +60,36 @@ class Writer:
         self._shared.pop()
 
     def declare(self, stem: str, lanes: Lanes = SCALAR, wide: bool = False) -> str:
-        """A new name. Triton takes a name that is assigned again inside a loop for a loop-carried value."""
+        """Returns a name that is not in use.
+
+        Names are never reused, because Triton treats one that is assigned again inside a loop as loop-carried.
+        """
         self._uses[stem] += 1
         name = stem if self._uses[stem] == 1 else f"{stem}_{self._uses[stem]}"
         self._variables[name] = Variable(lanes, self.depth, wide)
         return name
 
     def let(self, stem: str, text: str, lanes: Lanes = SCALAR, wide: bool = False) -> str:
+        """Emits `name = text` for a new name, and returns the name."""
         name = self.declare(stem, lanes, wide)
         self.line(f"{name} = {text}")
         return name
 
     def lane(self, stem: str, size: int, dimension: int) -> Sym:
+        """Emits a `tl.arange` of `size` along that dimension, and returns its variable, or 0 if `size` is 1."""
         if size == 1:
             return 0
         name = self.declare(stem)
         self._variables[name] = Variable(frozenset({name}), self.depth)
         self._lanes[name] = (dimension if self.rank == 2 else 0, size)
-        spread = "" if self.rank == 1 else "[None, :]" if dimension else "[:, None]"
+        spread = ""
+        if self.rank != 1:
+            spread = "[None, :]" if dimension else "[:, None]"
         self.line(f"{name} = {self.as_index(f'tl.arange(0, {size})')}{spread}")
         return sym.axis(name, size)
 
     def counter(self, stem: str, text: str, count: Sym) -> Sym:
-        """A scalar that lies in `range(count)`."""
+        """Emits a scalar that lies in `range(count)`, and returns its variable, or 0 if `count` is at most 1."""
         return 0 if sym.bounds(count)[1] <= 1 else sym.axis(self.let(stem, text), count)
 
     @contextmanager
@@ -119,10 +126,13 @@ class Writer:
         return text if wanted <= has else f"tl.broadcast_to({text}, {self.shape(has | wanted)})"
 
     def integer(self, e: Sym) -> str:
-        """Scalar terms come first, then those of each lane, so that few additions are made on whole tiles."""
+        """Returns Triton source for a formula.
+
+        Scalar terms come first, and then those of each lane, so that few additions are made on whole tiles.
+        """
         self.check_range(e)
         text = ""
-        for monomial, coefficient in sorted(sym.terms(e).items(), key=lambda term: self._place(*term)):
+        for monomial, coefficient in sorted(sym.terms(e).items(), key=lambda term: self._term_order(*term)):
             factors = [self._factor(atom) for atom in monomial]
             if abs(coefficient) != 1 or not factors:
                 factors.insert(0, str(abs(coefficient)))
@@ -130,16 +140,20 @@ class Writer:
         return text.removeprefix(" + ") if text.startswith(" + ") else "0" + text
 
     def condition(self, e: Sym) -> str:
+        """Returns Triton source for a condition, as a boolean."""
         if isinstance(e, int):
             return f"tl.full([], {bool(e)}, tl.int1)"
         (monomial, coefficient), *others = e.terms.items()
         if others or coefficient != 1 or any(atom.kind != "nonneg" for atom in monomial):
             return self._share("mask", f"{self.integer(e)} != 0", e)
-        tests = [self._test(atom) for atom in sorted(monomial, key=lambda atom: self._place((atom,), 1))]
+        tests = [self._test(atom) for atom in sorted(monomial, key=lambda atom: self._term_order((atom,), 1))]
         return " & ".join(tests)
 
     def address(self, pointer: str, offset: Sym) -> str:
-        """The part of the offset that the innermost loop changes is added last, so that the rest can leave the loop."""
+        """Returns Triton source for `pointer + offset`.
+
+        The part that the innermost loop changes is added last, so that the rest can be hoisted out of the loop.
+        """
         moving = {m: c for m, c in sym.terms(offset).items() if self.depth and self._depth(m) == self.depth}
         parts = (offset - sym.from_terms(moving), sym.from_terms(moving))
         return " + ".join([pointer, *(self._operand(part) for part in parts if part != 0)])
@@ -150,11 +164,13 @@ class Writer:
     def _depth(self, monomial: Monomial) -> int:
         return max((variable.depth for variable in self._names(monomial)), default=0)
 
-    def _place(self, monomial: Monomial, coefficient: int) -> tuple[int, int, list[str], bool, bool]:
+    def _term_order(self, monomial: Monomial, coefficient: int) -> tuple[int, int, list[str], bool, bool]:
         lanes = sorted(SCALAR.union(*(variable.lanes for variable in self._names(monomial))))
         return self._depth(monomial), len(lanes), lanes, coefficient < 0, not monomial
 
     def check_range(self, e: Sym) -> None:
+        """Sets `overflows` if the formula might not fit in 32 bits."""
+
         def size(atom: Atom) -> float:
             return 1 if any(variable.wide for variable in self._names((atom,))) else max(-atom.lo, atom.hi, 1)
 
@@ -162,6 +178,7 @@ class Writer:
             self.overflows = True
 
     def _share(self, stem: str, text: str, e: Sym) -> str:
+        """Returns a variable that holds `text`, and emits one unless an open block has it already."""
         for known in self._shared:
             if text in known:
                 return known[text]
@@ -173,7 +190,10 @@ class Writer:
         return f"({text})" if " " in text else text
 
     def _test(self, atom: Atom) -> str:
-        """Spelt `lanes < bound` or `lanes >= bound`, the forms in which Triton sees that a whole vector agrees."""
+        """Returns a variable for a sign test.
+
+        It is written `lanes < bound` or `lanes >= bound`, the forms in which Triton sees that a whole vector agrees.
+        """
         (e,) = atom.args
         varying = {m: c for m, c in sym.terms(e).items() if any(variable.lanes for variable in self._names(m))}
         left = sym.from_terms(varying or {m: c for m, c in sym.terms(e).items() if m})
@@ -194,7 +214,10 @@ class Writer:
         return self._share("index", text, Expr({(atom,): 1}))
 
     def _division(self, kind: str, a: Sym, b: Sym) -> str:
-        """Triton's division truncates, so a numerator that may be negative is first moved up by whole periods."""
+        """Returns Triton source for floor division or modulo.
+
+        Triton's division truncates, so a multiple of the divisor is first added to a numerator that may be negative.
+        """
         lowest = 0 if sym.proves_nonneg(a) else sym.bounds(a)[0]
         if lowest < 0 and (math.isinf(lowest) or not isinstance(b, int)):
             self.check_range(a - b)

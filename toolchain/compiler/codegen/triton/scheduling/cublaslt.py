@@ -9,7 +9,7 @@ _NO_BIAS = (-1, 0, 0)
 
 
 def library_product(kernel: Kernel) -> tuple[int, ...] | None:
-    """The fields of `LibraryProduct` in cuda/blas.h, up to the rank."""
+    """Returns the fields of `LibraryProduct` in cuda/blas.h other than the algorithm's rank, or None."""
     if kernel.kind is not Kind.CONTRACTION or kernel.sizes or len(kernel.effects) != 1:
         return None
     (store,) = kernel.effects
@@ -20,8 +20,10 @@ def library_product(kernel: Kernel) -> tuple[int, ...] | None:
     if not dtype.is_half or any(param.dtype is not dtype for param in kernel.params):
         return None
     total = _operands_of(kernel, store.value, "cast")
-    terms = _operands_of(kernel, total[0], "add") or total if total else ()
-    if not terms or not isinstance(kernel.body[terms[0]], Dot):
+    if not total:
+        return None
+    terms = _operands_of(kernel, total[0], "add") or total
+    if not isinstance(kernel.body[terms[0]], Dot):
         return None
     bias = _NO_BIAS
     if len(terms) == 2:

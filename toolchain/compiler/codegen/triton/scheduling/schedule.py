@@ -9,7 +9,10 @@ from toolchain.compiler.ir.sym import Sym
 
 @dataclass(frozen=True)
 class Schedule:
-    """Block sizes are powers of two. A reduce block that is shorter than its axes makes a loop."""
+    """The tiling of one kernel. Tuning files store these fields by name, so they cannot be renamed.
+
+    Block sizes are powers of two. A reduce block that is shorter than its axes makes a loop.
+    """
 
     rows: int  # the block of the row axes, or of the parallel axes in a kernel that has no row axes
     columns: int = 1  # the block of the column axis; or of `across`
@@ -27,8 +30,8 @@ class Schedule:
     flatten: bool = False  # such a program loads its next tile during the epilogue of this one
     bulk_loads: bool = False  # TMA fetches a product's operands
     bulk_stores: bool = False  # TMA writes a product's results
-    skew: int = 1  # a tile's rows lie this far apart, so that they share one misalignment, which its columns undo
-    library: int = -1  # cuBLASLt does the work, with the algorithm that it ranks in this place
+    skew: int = 1  # a tile takes every skew-th row: those are equally misaligned, so shifting its columns aligns them
+    library: int = -1  # if not negative, cuBLASLt runs the product, with the algorithm of this rank in its list
     by_counting: bool = False  # a sort ranks each element by counting those ahead of it
     precision: str = "ieee"  # of `tl.dot` on float32
     overlap: bool = False  # the launch may start before the one ahead of it has ended, and waits for it by itself
@@ -44,4 +47,5 @@ def power_of_two(n: float, most: int = 1 << 30) -> int:
 
 
 def block_count(axes: tuple[Axis, ...], block: int) -> Sym:
+    """Returns the number of blocks that cover the axes."""
     return 1 if block > 1 and sym.bounds(extent(axes))[1] <= block else sym.ceildiv(extent(axes), block)

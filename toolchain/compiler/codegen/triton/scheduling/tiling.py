@@ -79,7 +79,7 @@ def alternatives(p: ProductShape, gpu: Gpu) -> list[Schedule]:
     found = _looped(p, gpu)[:4]
     if p.programs(Schedule(128, 128)) < gpu.processors / 2:
         return found
-    found.append(replace(found[0], warps=12 - found[0].warps))
+    found.append(replace(found[0], warps=12 - found[0].warps))  # swaps 4 and 8
     if p.is_narrow and p.dots == 1:
         for large in (_large(p, columns) for columns in (128, 256) if columns < 2 * p.columns):
             found += [large, _persistent(large, gpu)] if p.plain else [large]
@@ -93,13 +93,19 @@ def _large(p: ProductShape, columns: int) -> Schedule:
 
 
 def _persistent(schedule: Schedule, gpu: Gpu) -> Schedule:
-    """Triton cannot flatten a loop whose body branches, as a skewed epilogue does."""
+    """Returns the schedule as a persistent kernel with TMA loads: a fixed number of programs loop over the tiles.
+
+    With a skew that loop is not flattened, because Triton cannot flatten a loop whose body branches.
+    """
     programs = gpu.processors * 8 // schedule.warps
     return replace(schedule, programs=programs, bulk_loads=True, flatten=schedule.skew == 1)
 
 
 def _one_row(p: ProductShape, gpu: Gpu) -> list[Schedule]:
-    """Each warp takes 16 bytes a thread of every column, so that the sums need little more than shuffles."""
+    """Returns the schedules for a product of one row, best first.
+
+    Each thread loads 16 bytes of every column in a step, so that the sums need little more than warp shuffles.
+    """
     costs = {}
     for warps, columns in itertools.product((1, 2, 4, 8), (2, 4, 8)):
         reduce = min(512 * warps // p.dtype.size, max(16, power_of_two(p.length)))
@@ -114,15 +120,16 @@ def _one_row(p: ProductShape, gpu: Gpu) -> list[Schedule]:
 
 
 def _looped(p: ProductShape, gpu: Gpu) -> list[Schedule]:
+    """Returns the schedules that loop over the reduce axes on the matrix units, fastest first by estimate."""
     return sorted(_candidates(p, gpu), key=lambda schedule: _microseconds(p, schedule, gpu))
 
 
 def _candidates(p: ProductShape, gpu: Gpu) -> Iterator[Schedule]:
-    brief = p.epilogue >= _HEAVY_EPILOGUE or p.length <= 256 or p.dots > 1
-    room = min(32768 // p.dtype.size, 8192 if brief else 16384)  # accumulators
+    wants_small_tile = p.epilogue >= _HEAVY_EPILOGUE or p.length <= 256 or p.dots > 1
+    most_accumulators = min(32768 // p.dtype.size, 8192 if wants_small_tile else 16384)
     for rows, columns in (*_TILES, *_TILES_FOR_MANY):
         wasteful = any(block > 16 and block >= 2 * n for block, n in ((rows, p.rows), (columns, p.columns)))
-        if wasteful or rows * columns * p.dots > room:
+        if wasteful or rows * columns * p.dots > most_accumulators:
             continue
         tiles = p.programs(Schedule(rows, columns))
         for split in _SPLITS if p.may_split else (1,):
@@ -133,7 +140,10 @@ def _candidates(p: ProductShape, gpu: Gpu) -> Iterator[Schedule]:
 
 
 def _pipelined(p: ProductShape, rows: int, columns: int, split: int, waves: int, gpu: Gpu) -> Schedule:
-    """A program that has a multiprocessor to itself hides latency with a deep pipeline; several hide each other's."""
+    """Returns the schedule for this tile, with its reduce block, warps and pipeline stages chosen.
+
+    A program that has a multiprocessor to itself needs a deep pipeline to hide latency. Several hide each other's.
+    """
     reduce, area = 128 // p.dtype.size, rows * columns * p.dots
     length = p.length // split
     if waves == 1 and p.is_narrow and length >= 1024 and area <= 2048 and p.run % (2 * reduce) == 0:
@@ -145,12 +155,15 @@ def _pipelined(p: ProductShape, rows: int, columns: int, split: int, waves: int,
     budget = gpu.shared_bytes * (0.6 if waves == 1 and area >= 8192 else 0.48)
     deepest = (8, 4, 3)[min(waves, 3) - 1] if p.is_narrow else 4
     stages = max(3, min(deepest, int(budget // p.step_bytes(rows, columns, reduce))))
-    busy = area >= 8192 and (p.epilogue >= _HEAVIEST_EPILOGUE or (area > 8192 and p.columns % 8 != 0))
+    wants_more_warps = area >= 8192 and (p.epilogue >= _HEAVIEST_EPILOGUE or (area > 8192 and p.columns % 8 != 0))
+    warps = 8 if wants_more_warps else 4
+    if area <= 512 and p.dots == 1:
+        warps = 2
     return Schedule(
         rows=rows,
         columns=columns,
         reduce=reduce,
-        warps=2 if area <= 512 and p.dots == 1 else 8 if busy else 4,
+        warps=warps,
         stages=min(stages, math.ceil(length / reduce) + 1),
         split=split,
         rows_first=p.rows < p.columns,
@@ -159,6 +172,7 @@ def _pipelined(p: ProductShape, rows: int, columns: int, split: int, waves: int,
 
 
 def _microseconds(p: ProductShape, s: Schedule, gpu: Gpu) -> float:
+    """Estimates the product's time under this schedule."""
     waves = math.ceil(p.programs(s) / gpu.processors)
     helpful = 3 if s.rows * s.columns * p.dots >= 8192 else 2
     resident = min(waves, helpful, max(1, gpu.shared_bytes // (p.step_bytes(s.rows, s.columns, s.reduce) * s.stages)))
@@ -174,7 +188,7 @@ def _microseconds(p: ProductShape, s: Schedule, gpu: Gpu) -> float:
 def tile_attention(
     batch: int, rows: int, columns: int, keys: int, depth: int, dtype: DType, masked: bool, gpu: Gpu
 ) -> Schedule:
-    """`masked` says that which keys a step may see is found at run time, which takes registers."""
+    """Returns attention's schedule. `masked` says that keys are masked at run time, which takes registers."""
     columns, depth = (max(16, power_of_two(n, 512 // dtype.size)) for n in (columns, depth))
     width = max(columns, depth)
 

@@ -8,8 +8,9 @@ from toolchain.compiler.codegen.triton.emit.contraction import SPLIT_TILES
 from toolchain.compiler.codegen.triton.emit.tma import can_load_with_tma
 from toolchain.compiler.codegen.triton.scheduling import tiling
 from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
+from toolchain.compiler.codegen.triton.scheduling.estimates import typical_count
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
-from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice, describe_product, typical_count
+from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice, describe_product
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, power_of_two
 from toolchain.compiler.ir.loops import Kernel, Kind, Role
 
