@@ -1,1 +1,1 @@
-"""The tc command: one thin module per subcommand."""
+"""The tc command. `commands/` parse arguments and call a tool, and `render/` prints its result."""
