@@ -18,7 +18,8 @@ def _is_shared(x: Node, group: int) -> bool:
     while is_plain_view(x) and isinstance(x.op, g.View):
         point = shapes.bind(index)
         masks.append(sym.substitute(x.op.mask, point))
-        x, index = x.args[0], tuple(sym.substitute(formula, point) for formula in x.op.index)
+        index = tuple(sym.substitute(formula, point) for formula in x.op.index)
+        x = x.args[0]
     return "member" not in sym.names(*index, *masks)
 
 
