@@ -56,7 +56,11 @@ def test_transpositions_at_any_size():
 def test_resampling_many_channels(target):
     def resample(x, grid):
         warped = F.grid_sample(x, grid, align_corners=False)
-        return warped, F.interpolate(x, (5, 7), mode="bicubic", antialias=True)
+        return (
+            warped,
+            F.grid_sample(x[:, :3], grid, align_corners=True),
+            F.interpolate(x, (5, 7), mode="bicubic", antialias=True),
+        )
 
     x = torch.randn(2, 19, 13, 30)
     x[0, 0, 6, 20] = torch.nan

@@ -1,4 +1,4 @@
-"""Long scans, and the compaction that masks and `nonzero` rest on."""
+"""Long scans and counts, and the compaction that masks and `nonzero` rest on."""
 
 import torch
 from torch.export import Dim
@@ -35,3 +35,7 @@ def test_masks_of_dynamic_size(target):
 
     more = [(torch.randn(n, 7),) for n in (2, 293, 600)]
     check(select, torch.randn(9, 7), more=more, dynamic=[{0: Dim("n")}], tolerance=0, **target)
+
+
+def test_many_elements_are_counted_in_few_bins(target):
+    check(lambda x: torch.histc(x, 2, -1, 1), torch.randn(9001), tolerance=0, **target)

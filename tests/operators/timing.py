@@ -14,7 +14,8 @@ from torch.utils import _pytree as pytree
 
 import toolchain
 from benchmarks.cliffs import median_milliseconds
-from tests.operators.samples import Program, chosen_samples, operators
+from tests.operators.samples import chosen_samples, operators
+from tests.support import Function
 
 MOST_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}  # in any operand or result
 LONG_ENOUGH = {"cpu": 10e-3, "cuda": 1e-3}  # seconds in eager, at which a sample stops growing
@@ -102,9 +103,11 @@ def time_operator(name, dtype, device):
                 return {"status": "unscalable", "samples": 0, "detail": ""}
         inputs = sample.tensors()
         with tempfile.TemporaryDirectory() as folder:
-            path = toolchain.build((Program([sample]), ([inputs],)), Path(folder, "m.tc"), device=device)
+            path = toolchain.build(
+                (Function(lambda *tensors: tuple(sample(tensors))), tuple(inputs)), Path(folder, "m.tc"), device=device
+            )
             with _device_to_itself(), toolchain.load(path, threads=1) as model:
-                calls = [lambda: sample.op(*sample.args, **sample.kwargs), lambda: model([inputs])]
+                calls = [lambda: sample.op(*sample.args, **sample.kwargs), lambda: model(*inputs)]
                 eager, ours = median_milliseconds(*calls, device, rounds=1, settle=False)
     except toolchain.ToolchainError as error:
         return {"status": "refused", "samples": 0, "detail": str(error).splitlines()[0][:100]}

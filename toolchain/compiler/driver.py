@@ -25,6 +25,7 @@ from toolchain.compiler.package import check_writable, package
 from toolchain.compiler.passes.history import History
 from toolchain.compiler.pipeline import Compilation, run_pipeline
 from toolchain.compiler.provenance import record_provenance, with_relative_paths
+from toolchain.compiler.slow_operators import warn_of_slow_operators
 from toolchain.compiler.target import Target
 from toolchain.errors import BuildError
 from toolchain.trace.record.origins import Fate
@@ -83,6 +84,7 @@ def build(
     progress("Lowering operators", 0, 0)
     program = with_relative_paths(import_program(exported, options.allow_fallback), options.source_root)
     backend = backend or choose_backend(program.device, options)
+    warn_of_slow_operators(program, backend.target.device)
     with ThreadPoolExecutor(1) as pool:
         # The runtime depends on no model, so it compiles into the cache meanwhile. Packaging reports any failure.
         for job in native.runtime_jobs(backend.target.device, backend.target.machine):

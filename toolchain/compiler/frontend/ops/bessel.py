@@ -9,7 +9,6 @@ from torch import Tensor, special
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.ops.support.series import fitted
 from toolchain.compiler.frontend.ops.support.terms import Term
-from toolchain.compiler.ir.dtypes import DType
 
 ops = Table()
 
@@ -92,7 +91,7 @@ class _Order:
 
 
 def _register(names: str, function: Callable[[Term], Term]) -> None:
-    ops.lower(names)(lambda c, x: function(Term(c, c.widen(x)).to(DType.F64)).node)
+    ops.lower(names)(lambda c, x: function(Term(c, c.widen(x))).node)
 
 
 _register(

@@ -4,8 +4,8 @@ from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.ops.support import blocked
-from toolchain.compiler.frontend.ops.support.looping import repeated
-from toolchain.compiler.frontend.ops.support.terms import Term
+from toolchain.compiler.frontend.ops.support.looping import counted_loop, repeated
+from toolchain.compiler.frontend.ops.support.terms import Term, counting
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
@@ -13,6 +13,7 @@ from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Shape, Sym
 
 ops = Table()
+_SWAPS_IN_A_TRIP = 16
 
 
 def precise(c: OpCall, x: Node) -> Term:
@@ -41,21 +42,6 @@ def _first_failure(failed: Term) -> Node:
     """LAPACK's `info`: the first position along the last dimension that failed, counted from 1; or 0."""
     first = failed.where(failed.positions(-1) + 1, DType.I64.highest).reduce("min", -1)
     return first.equals(DType.I64.highest).where(0, first).reshape(failed.shape[:-1]).node
-
-
-def _swapped(a: Term, first: Term, second: Term) -> Term:
-    rows = a.positions(-2)
-    return a.take(-2, rows.equals(first).where(second, rows.equals(second).where(first, rows)))
-
-
-def _permuted(b: Term, pivots: Term, backward: bool = False) -> Term:
-    count = pivots.shape[-1]
-
-    def swap(k: Term, b: Term) -> list[Term]:
-        k = k.like(count - 1) - k if backward else k
-        return [_swapped(b, k, pivots.take(-1, k).reshape((*pivots.shape[:-1], 1, 1)))]
-
-    return repeated(b.c, count, swap, b)[0]
 
 
 def _broadcast(b: Term, a: Term) -> Term:
@@ -106,15 +92,29 @@ def lu_factor(c: OpCall, x: Node, *, pivot: bool, check_errors: bool) -> list[No
     return [factors.node, (pivots + 1).node, _checked(c, _singular(factors), "linalg.lu_factor_ex", check_errors)]
 
 
-def _given_pivots(c: OpCall, pivots: Node, rows: Sym) -> Term:
-    return Term(c, c.checked(c.minus(pivots, 1), rows))
+def _sources(c: OpCall, factors: Node, pivots: Node) -> Term:
+    """The row of the matrix that each row of its factors came from, by following that row back through the swaps."""
+    shape, count = factors.shape[:-1], pivots.shape[-1]
+    swaps = Term(c, c.checked(c.minus(pivots, 1), shape[-1]))
+    trips = sym.ceildiv(count, _SWAPS_IN_A_TRIP)
+
+    def undo(trip: Sym, rows: Term) -> list[Term]:
+        for k in range(int(min(sym.bounds(count)[1], _SWAPS_IN_A_TRIP))):
+            step = count - 1 - trip * _SWAPS_IN_A_TRIP - k
+            batch = shapes.axes((*shape[:-1], 1))[:-1]
+            other = Term(c, c.view(swaps.node, (*shape[:-1], 1), (*batch, step), sym.nonneg(step), -1))
+            rows = rows.equals(step).where(other, rows.equals(other).where(rows.like(step), rows))
+        return [rows]
+
+    return counted_loop(c, trips, undo, counting(c, shape[-1]).expand(shape))[0]
 
 
 @ops.lower("lu_unpack")
 def lu_unpack(c: OpCall, x: Node, pivots: Node, data: bool = True, swaps: bool = True) -> list[Node]:
     results = [c.full(0, c.dtype, meta.shape) for meta in c.metas]
     if swaps:
-        results[0] = _permuted(identity(c, c.shape), _given_pivots(c, pivots, x.shape[-2]), backward=True).node
+        sources = _sources(c, x, pivots).reshape((*x.shape[:-2], 1, x.shape[-2]))
+        results[0] = sources.equals(counting(c, x.shape[-2]).reshape((x.shape[-2], 1))).node
     if data:
         lower, upper = (_leading(precise(c, x), meta.shape) for meta in c.metas[1:])
         results[1] = (lower.positions(-2) > lower.positions(-1)).where(lower, identity(c, lower.shape)).node
@@ -134,10 +134,7 @@ def lu(c: OpCall, x: Node, *, pivot: bool) -> list[Node]:
 
 @ops.lower("linalg_lu_solve")
 def lu_solve(c: OpCall, factors: Node, pivots: Node, b: Node, *, left: bool, adjoint: bool) -> Node:
-    a = _matrix(c, factors)
-    rows = a.positions(-2).expand((*a.shape[:-1], 1))
-    sources = _permuted(rows, _given_pivots(c, pivots, factors.shape[-1])).reshape(a.shape[:-1])
-    return _lu_solve(a, sources, precise(c, b), left, adjoint).node
+    return _lu_solve(_matrix(c, factors), _sources(c, factors, pivots), precise(c, b), left, adjoint).node
 
 
 @ops.lower("_linalg_solve_ex")

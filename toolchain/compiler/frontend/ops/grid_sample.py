@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import OpCall, replaced
+from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, static
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.ops.interpolate import Scale, cubic_weights, interpolation_taps, scales
 from toolchain.compiler.frontend.ops.support.terms import Term, counting
@@ -53,13 +53,26 @@ def grid_sample(c: OpCall, x: Node, grid: Node, mode: int, padding: int, corners
     samples, pixels_in_image = (shapes.estimate(sym.product(shape)) for shape in (c.shape[2:], space))
     if shapes.estimate(x.shape[1]) >= _FEWEST_CHANNELS_TO_MOVE and 8 * samples >= pixels_in_image:
         x = c.relayout(x, innermost=1)  # a sample then reads each pixel's channels as one run
-    index = (*shapes.axes(c.shape)[:2], *map(g.looked_up, range(len(space))))
-    terms = []
-    for corner in itertools.product(*(_taps(p, n, mode, padding, corners) for p, n in zip(coordinates, space))):
-        pixels, weights = zip(*corner)
-        value = Term(c, c.widen(c.view(x, c.shape, index, lookups=pixels)))
-        terms.append(value if mode == _NEAREST else value * reduce(Term.__mul__, weights))
-    return reduce(Term.__add__, terms).node
+    taps = [_taps(p, n, mode, padding, corners) for p, n in zip(coordinates, space)]
+    corners_and_weights = [
+        ([pixel for pixel, _ in corner], reduce(Term.__mul__, (weight for _, weight in corner)))
+        for corner in itertools.product(*taps)
+    ]
+
+    def sampled(first_channel: int, channels: Sym) -> Node:
+        shape = replaced(c.shape, 1, channels)
+        batch, channel, *_ = shapes.axes(shape)
+        index = (batch, first_channel + channel, *map(g.looked_up, range(len(space))))
+        terms = []
+        for pixels, weight in corners_and_weights:
+            value = Term(c, c.widen(c.view(x, shape, index, lookups=pixels)))
+            terms.append(value if mode == _NEAREST else value * weight)
+        return reduce(Term.__add__, terms).node
+
+    if c.shape[1] not in (2, 3, 4) or len(corners_and_weights) > 4:
+        return sampled(0, c.shape[1])
+    # One kernel computes a few channels side by side, so the pixels' positions and weights are never stored.
+    return c.concat([c.relayout(sampled(k, 1), len(c.shape) - 1) for k in range(static(c.shape[1])[0])], 1)
 
 
 def _triangle(distance: Term) -> Term:

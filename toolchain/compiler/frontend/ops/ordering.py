@@ -13,12 +13,13 @@ from toolchain.compiler.frontend.ops.indexing import at_least_1d, compacted, coo
 from toolchain.compiler.frontend.ops.support.looping import repeated, while_any
 from toolchain.compiler.frontend.ops.support.terms import Term, counting
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import sym
+from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Sym
 
 ops = Table()
+_COUNTER_COPIES = 256
 
 
 def _flat(c: OpCall, x: Node) -> Node:
@@ -127,8 +128,14 @@ def mode(c: OpCall, x: Node, dim: int, keepdim: bool) -> list[Node]:
 
 def _counts(c: OpCall, bins: Node, length: Sym, weights: Node) -> Node:
     """The weights summed by bin. Bins that are out of range are left out."""
-    zeros = c.full(0, weights.dtype, [length])
-    return c.scatter(zeros, c.expand(weights, bins.shape), [g.looked_up(0)], [bins], "sum")
+    weights = c.expand(weights, bins.shape)
+    if sym.bounds(length)[1] * _COUNTER_COPIES * 16 > shapes.estimate(bins.shape[0]):
+        return c.scatter(c.full(0, weights.dtype, [length]), weights, [g.looked_up(0)], [bins], "sum")
+    # Many elements meet in each bin, so neighbours count in separate copies of the bins.
+    bins, weights = c.chunks(bins, _COUNTER_COPIES, -1), c.chunks(weights, _COUNTER_COPIES, 0)
+    place = (g.looked_up(0), shapes.axes(bins.shape)[1])
+    copies = c.scatter(c.full(0, weights.dtype, [length, _COUNTER_COPIES]), weights, place, [bins], "sum")
+    return c.reshape(c.reduce("sum", copies, [1]), [length])
 
 
 def _distinct_elements(c: OpCall, x: Node, sort: bool) -> list[Node]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from functools import reduce
 
 import torch
 
@@ -11,7 +12,7 @@ from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand
 from toolchain.compiler.frontend.ops.support.looping import repeated, while_any
 from toolchain.compiler.frontend.ops.support.series import fitted
-from toolchain.compiler.frontend.ops.support.terms import Term, counting
+from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 
@@ -36,42 +37,52 @@ def _is_whole(x: Term) -> Term:
     return x.apply("floor").equals(x)
 
 
-def _first_terms(term: Callable[..., Term], x: Term, *parameters: Term) -> Term:
+def _first_terms(term: Callable[[Term], Term], x: Term) -> Term:
     """Returns the sum term(x) + term(x + 1) + ... of `_SHIFT` terms."""
-    x, *others = (t.reshape((*t.shape, 1)) for t in (x, *parameters))
-    total = term(x + counting(x.c, _SHIFT, x.dtype), *others).reduce("sum", -1)
-    return total.reshape(total.shape[:-1])
+    return reduce(Term.__add__, (term(x + k) for k in reversed(range(_SHIFT))))
+
+
+def _inverse_power(x: Term, s: Term | int) -> Term:
+    """Returns x to the power of -s, by squaring if s is a whole number."""
+    if isinstance(s, Term):
+        return x.apply("pow", -s)
+    result = inverse = 1 / x
+    for bit in f"{s:b}"[1:]:
+        result = result * result * inverse if bit == "1" else result * result
+    return result
 
 
 def _digamma(x: Term) -> Term:
     positive = (x > 0).where(x, 1 - x)
     far = positive + _SHIFT
-    series = x.like(0)
+    series, inverse_square = x.like(0), _inverse_power(far, 2)
     for k, bernoulli in reversed(list(enumerate(_even_bernoulli_numbers(), 1))):
-        series = (series + bernoulli / (2 * k)) / (far * far)
+        series = (series + bernoulli / (2 * k)) * inverse_square
     value = far.apply("log") - 0.5 / far - series - _first_terms(lambda t: 1 / t, positive)
     reflected = _is_whole(x).where(math.nan, value - math.pi / (math.pi * x.apply("fmod", 1)).apply("tan"))
     return (x > 0).where(value, x.equals(0).where(-1 / x, reflected))
 
 
-def _positive_zeta(s: Term, q: Term) -> Term:
+def _positive_zeta(s: Term | int, q: Term) -> Term:
     """Euler-Maclaurin summation."""
     far = q + _SHIFT
-    tail, factor = far / (s - 1) + 0.5, s / far
+    inverse = 1 / far
+    tail, factor, inverse_square = far / (s - 1) + 0.5, inverse * s, inverse * inverse
     for k, bernoulli in enumerate(_even_bernoulli_numbers(), 1):
         tail = tail + factor * (bernoulli / math.factorial(2 * k))
-        factor = factor * (s + (2 * k - 1)) * (s + 2 * k) / (far * far)
-    scale = far.apply("pow", -s)
-    return _first_terms(lambda t, s: t.apply("pow", -s), q, s) + scale.equals(0).where(0, scale * tail)
+        factor = factor * inverse_square * ((s + (2 * k - 1)) * (s + 2 * k))
+    scale = _inverse_power(far, s)
+    return _first_terms(lambda t: _inverse_power(t, s), q) + scale.equals(0).where(0, scale * tail)
 
 
-def _zeta(s: Term, q: Term) -> Term:
-    """For a negative `q`, the terms below zero are the difference of two positive sums."""
+def _zeta(s: Term | int, q: Term) -> Term:
+    """For a negative `q`, the terms below zero are the difference of two positive sums. A whole `s` is at least 2."""
     part = q - q.apply("floor")
     upper = _positive_zeta(s, (q > 0).where(q, part))
-    lower = (_positive_zeta(s, 1 - part) - _positive_zeta(s, 1 + abs(q))) * s.like(-1).apply("pow", s)
+    sign = s.like(-1).apply("pow", s) if isinstance(s, Term) else (-1) ** s
+    lower = (_positive_zeta(s, 1 - part) - _positive_zeta(s, 1 + abs(q))) * sign
     value = (q > 0).where(upper, _is_whole(q).where(math.inf, upper + lower))
-    return s.equals(1).where(math.inf, (s < 1).where(math.nan, value))
+    return s.equals(1).where(math.inf, (s < 1).where(math.nan, value)) if isinstance(s, Term) else value
 
 
 ops.lower("digamma")(lambda c, x: _digamma(_precise(c, x)).node)
@@ -85,9 +96,9 @@ def polygamma(c: OpCall, order: int, given: Node) -> Node:
         return _digamma(x).node
     if order == 1:  # as in eager, the reflection is in the result's precision, so negative integers are not poles
         sine = (math.pi * Term(c, c.widen(given))).apply("sin").to(DType.F64)
-        value = _positive_zeta(x.like(2), (x < 0.5).where(1 - x, x))
+        value = _positive_zeta(2, (x < 0.5).where(1 - x, x))
         return (x < 0.5).where(math.pi**2 / (sine * sine) - value, value).node
-    return (_zeta(x.like(order + 1), x) * float((-1) ** (order + 1) * math.factorial(order))).node
+    return (_zeta(order + 1, x) * float((-1) ** (order + 1) * math.factorial(order))).node
 
 
 def _incomplete_gamma(upper: bool) -> Callable[..., Node]:

@@ -17,6 +17,8 @@ def emit_factor(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     ((k, value),) = values_of(kernel, Factored).items()
     if isinstance(value.op, g.SolveTriangular):
         return _solve(writer, kernel, schedule, k, value.op)
+    if schedule.columns > 1:
+        return _tall_lu(writer, kernel, schedule, k)
     block = _Columns(writer, kernel, schedule, k)
     if isinstance(value.op, g.Lu):
         block.lu()
@@ -64,6 +66,20 @@ def _solve(writer: Writer, kernel: Kernel, schedule: Schedule, k: int, op: g.Sol
         for x, following, factor in zip(left, left[1:], factors):
             writer.line(f"{x} = tl.fma({factor} * -1.0, {solved}, {following})")
         _store(at(outer, rows, step), k, solved)
+    return grid
+
+
+def _tall_lu(writer: Writer, kernel: Kernel, schedule: Schedule, k: int) -> Sym:
+    """A panel that spans several warps is one tile, so that a step has three sums across warps and no more."""
+    parallel, rows, columns, *_ = map(kernel.with_role, Role)
+    writer.rank = 2
+    grid, (batch,) = program_ids(writer, batch=extent(parallel))
+    row, column = writer.lane("row", schedule.reduce, 0), writer.lane("column", schedule.columns, 1)
+    spans = span(parallel, 1, batch, 0), span(rows, schedule.reduce, 0, row), span(columns, schedule.columns, 0, column)
+    scope = Scope(writer, kernel, *spans)
+    scope.begin(schedule)
+    sizes = f"{writer.integer(extent(rows))}, {writer.integer(extent(columns) - 2)}"
+    _store(scope, k, f"factor_lu({_element(scope, kernel.body[k].operands[0])}, {row}, {column}, {sizes})")
     return grid
 
 

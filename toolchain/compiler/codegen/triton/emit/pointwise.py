@@ -49,7 +49,12 @@ def _combine(scope: Scope, store: Store) -> None:
         _swap_loop(scope, store, value)
         return
     address, mask, _ = scope.access(store.param, store.offset, store.mask, scope.lanes)
-    if kernel.with_role(Role.REDUCE):
+    if kernel.with_role(Role.REDUCE) and dtype.is_float and store.combine != "sum":
+        inside, bits = mask.removeprefix(", mask=") or writer.condition(1), 8 * dtype.size
+        writer.line(
+            f"atomic_extreme({address}, {value}, {inside}, {store.combine == 'max'}, tl.int{bits}, tl.uint{bits})"
+        )
+    elif kernel.with_role(Role.REDUCE):
         operation = "add" if store.combine == "sum" else store.combine
         writer.line(f'tl.atomic_{operation}({address}, {value}{mask}, sem="relaxed")')
     else:

@@ -182,6 +182,49 @@ def locate_tile(starts, ends, group, rows, slot, height: tl.constexpr):
 
 
 @triton.jit
+def pick(x, chosen, axis: tl.constexpr):
+    """The one row or column of `x` at which `chosen` holds."""
+    return tl.sum(tl.where(chosen, x, 0), axis, keep_dims=True)
+
+
+@triton.jit
+def factor_lu(a, row, column, rows, columns):
+    a = tl.where(column == columns, row.to(a.dtype), a)
+    for k in range(0, tl.minimum(rows, columns)):
+        down = pick(a, column == k, 1)
+        sizes = tl.where((row >= k) & (row < rows), tl.abs(down), -1)
+        best = tl.reduce((sizes, row), 0, combine_argmax, keep_dims=True)[1]
+        top = pick(a, row == best, 0)
+        displaced = pick(a, row == k, 0)
+        pivot = pick(top, column == k, 1)
+        down = tl.where(row == best, pick(displaced, column == k, 1), down)
+        factors = tl.where(pivot == 0, down, down / pivot)
+        a = tl.where(row == best, displaced, a)
+        below = tl.where(column == k, factors, tl.where((column > k) & (column < columns), a - factors * top, a))
+        a = tl.where(row == k, tl.where(column == columns + 1, best.to(a.dtype), top), tl.where(row > k, below, a))
+    return a
+
+
+@triton.jit
+def atomic_extreme(pointers, x, mask, largest: tl.constexpr, signed: tl.constexpr, unsigned: tl.constexpr):
+    """Floats with a clear sign bit order as signed integers do, and the others against the order of unsigned ones.
+
+    A NaN is given the sign with which it wins. One that is already there is left alone, as is any better value.
+    """
+    old = tl.load(pointers, mask=mask, other=0)
+    mask = mask & (old == old) & ~(x <= old if largest else x >= old)
+    bits = tl.where(x != x, tl.full([], -1, signed).to(unsigned) >> (1 if largest else 0), x.to(unsigned, bitcast=True))
+    negative = bits.to(signed) < 0
+    as_signed, as_unsigned = pointers.to(tl.pointer_type(signed)), pointers.to(tl.pointer_type(unsigned))
+    if largest:
+        tl.atomic_max(as_signed, bits.to(signed), mask=mask & ~negative, sem="relaxed")
+        tl.atomic_min(as_unsigned, bits, mask=mask & negative, sem="relaxed")
+    else:
+        tl.atomic_min(as_signed, bits.to(signed), mask=mask & ~negative, sem="relaxed")
+        tl.atomic_max(as_unsigned, bits, mask=mask & negative, sem="relaxed")
+
+
+@triton.jit
 def report_failure(failed, detail, latch, error, handle, site):
     """The first failure since the host last looked takes the latch, and writes the error record."""
     failed = failed | tl.full([1], False, tl.int1)  # a scalar cannot be reduced

@@ -13,4 +13,4 @@ def needs_swap_loop(kernel: Kernel) -> bool:
     if store is None or not kernel.with_role(Role.REDUCE):
         return False
     dtype = kernel.params[store.param].dtype
-    return dtype.size < 4 or store.combine == "prod" or (dtype.is_float and store.combine != "sum")
+    return dtype.size < 4 or store.combine == "prod"

@@ -147,4 +147,7 @@ def schedule_factor(kernel: Kernel) -> Schedule:
     if isinstance(value.op, SolveTriangular):
         return Schedule(rows=32, warps=1)
     height = max(2, power_of_two(largest_count(kernel, Role.ROW)))
-    return Schedule(rows=max(1, 32 // height), reduce=height, warps=max(1, height // 32))
+    if height <= 32:
+        return Schedule(rows=32 // height, reduce=height, warps=1)
+    width = power_of_two(sym.bounds(extent(kernel.with_role(Role.COLUMN)))[1])
+    return Schedule(rows=1, columns=width, reduce=height, warps=min(16, max(1, height * width // 512)))
