@@ -35,3 +35,8 @@ def test_bags_of_any_length_need_no_scatter(target, mode, options):
     table, ids = nn.EmbeddingBag(9, 20, mode=mode, **options), torch.randint(9, (90,))
     model = check(table, ids, torch.tensor([0, 0, 1, 70, 70, 75, 90]), **target)
     assert "scatter" not in [launch.kind for launch in model.manifest.launches]
+
+
+def test_an_empty_bag_is_zero_though_every_id_is_the_same(target):
+    table = nn.EmbeddingBag(5, 4, mode="sum")
+    check(table, torch.tensor([3]), torch.tensor([0, 1]), **target)

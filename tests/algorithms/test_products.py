@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-from tests.support import assert_same, check, compiled
+import toolchain
+from tests.support import Function, assert_same, check, compiled
 
 
 def by_group(x, weights, ends):
@@ -38,6 +39,20 @@ def test_ends_that_fall_or_overshoot_touch_no_other_memory(target):
     model = compiled(torch._grouped_mm, x, weights, torch.tensor([5, 10, 15, 20]).int(), **target)
     got = model(x, weights, torch.tensor([-7, 9, 3, 2**31 - 1]).int())
     assert_same(got, by_group(x, weights, [0, 9, 9, 20]))
+
+
+def test_experts_that_share_their_weights(target):
+    def layer(x, matrix, ends, multiply=torch._grouped_mm):
+        return multiply(x, matrix.expand(3, -1, -1), ends), multiply(x, matrix[None], ends[:1])
+
+    x, matrix, ends = torch.randn(20, 16).bfloat16(), torch.randn(16, 8).bfloat16(), torch.tensor([5, 5, 17]).int()
+    assert_same(compiled(layer, x, matrix, ends, **target)(x, matrix, ends), layer(x, matrix, ends, by_group))
+
+
+def test_verify_keeps_the_ends_in_order(tmp_path):
+    example = torch.randn(20, 16).bfloat16(), torch.randn(4, 16, 8).bfloat16(), torch.tensor([3, 9, 15, 20]).int()
+    program = Function(torch._grouped_mm), example
+    assert toolchain.verify(program, toolchain.build(program, tmp_path / "m.tc")).passed
 
 
 @pytest.mark.parametrize("shape", [(1, 33, 9), (40, 70, 24), (17, 1100, 65)], ids=str)

@@ -250,7 +250,7 @@ def grouped_matmul(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch
     depth, groups = Axis("r0", a.shape[1], Role.REDUCE), Axis("d0", b.shape[0], Role.DEPTH)
     group = scalar.body.add(loops.RowGroup(DType.I64, (scalar.read(ends, (groups.var,)),)))
     operands = scalar.read(a, _point([row, depth])), scalar.read(b, (loops.value_of(group), depth.var, column.var))
-    value = scalar.body.add(loops.Dot(node.dtype, operands, op.panel))
+    value = scalar.body.add(loops.Dot(node.dtype, (*operands, group), op.panel))
     store = _store(scalar, allocate((0, 1)), _point([row, column]), value)
     return _matrix_launch(scalar, node, Kind.CONTRACTION, [row, column, depth, groups], store, depth.extent)
 

@@ -95,7 +95,8 @@ def _similar(example: torch.Tensor, shape: Sequence[int], generator: torch.Gener
     indexable = values if values.dtype.is_signed else values.long()  # PyTorch cannot index every unsigned dtype
     drawn = indexable[order].to(example.dtype).reshape(shape)
     if not (example.is_floating_point() or example.is_complex()):
-        return drawn
+        ascends = example.dim() == 1 and bool((indexable[1:] >= indexable[:-1]).all())  # as offsets and groups' ends do
+        return indexable[order].sort().values.to(example.dtype) if ascends else drawn
     if not values.any():
         return torch.randn(shape, generator=generator).to(example.dtype)
     return (drawn * (1 - torch.rand(shape, generator=generator) / 2)).to(example.dtype)

@@ -141,12 +141,18 @@ class Scope:
         """Value `k` as a `dtype` over all of `lanes`, with `fill` where `inside` fails."""
         name, value = self.value(k), self.kernel.body[k]
         text, has = operators.cast(name, value.dtype, dtype), self.writer.lanes(name)
-        filled = isinstance(value, Load) and fill == 0 and self.writer.lanes(inside) <= has
+        filled = isinstance(value, Load) and fill == 0 and self._is_masked_by(k, inside)
         if inside != 1 and not filled:
             text = f"tl.where({self.writer.condition(inside)}, {text}, {operators.constant(fill, dtype)})"
             has |= self.writer.lanes(inside)
         text = self.writer.spread(text, has, lanes)
         return name if text == name else self.writer.let("tile", text, lanes)
+
+    def _is_masked_by(self, k: int, inside: Sym) -> bool:
+        """Whether load `k` already has that mask. A load gets the masks of the spans that it varies over."""
+        involved = (span for span in self.spans if not sym.names(span.inside).isdisjoint(sym.names(inside)))
+        varies = all(any(axis.name in self.kernel.varies[k] for axis in span.axes) for span in involved)
+        return varies and self.writer.lanes(inside) <= self.writer.lanes(self.known[k])
 
     def hoist(self, roots: Iterable[int]) -> None:
         """Compute here whatever `roots` need that is the same at every step of the loop that is about to open."""
