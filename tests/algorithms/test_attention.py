@@ -52,7 +52,7 @@ def test_sixteen_bit_scores_are_rounded_as_in_eager(target):
         return (q @ k.mT * 0.3 + bias).softmax(-1, dtype=torch.float32).to(q.dtype) @ v
 
     q, k, v, keep, bias = operands(torch.bfloat16)
-    model = check(attend, (q * 2).round() + 8, (k / 2).round() + 8, v, keep, bias, **target)
+    model = check(attend, (q * 2).round() + 8, (k / 2).round() + 8, v, keep, bias.clamp(min=-9), **target)
     assert ("attention" in kinds(model)) == bool(target)
 
 

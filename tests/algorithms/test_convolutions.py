@@ -65,3 +65,12 @@ def test_resampling_many_channels(target):
     x = torch.randn(2, 19, 13, 30)
     x[0, 0, 6, 20] = torch.nan
     check(resample, x, torch.randn(2, 9, 11, 2), **target)
+
+
+def test_padding_that_repeats_the_image_at_any_width():
+    def padded(x):
+        return [F.pad(x, (3, 2, 1, 0), mode) for mode in ("reflect", "replicate", "circular")], x.roll(-21, -1)
+
+    more = [(torch.randn(1, 2, 3, width),) for width in (30, 32, 200)]
+    check(padded, torch.randn(1, 2, 3, 70), more=more, dynamic=[{3: Dim("width", min=30, max=300)}], tolerance=0)
+    check(padded, torch.randn(1, 2, 3, 70), tolerance=0)

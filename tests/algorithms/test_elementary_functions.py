@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.compiler.test_cpp_kernels import ARCHES
-from tests.support import compiled
+from tests.support import check, compiled
 
 UNARY = [
     "exp",
@@ -80,6 +80,7 @@ def test_binary_functions(arch, dtype):
     model = compiled(lambda x, y: [getattr(torch, name)(x, y) for name in BINARY], x, y, arch=arch)
     for name, got in zip(BINARY, model(x, y)):
         assert_accurate(name, got, exact(name, x, y))
+    check(torch.nextafter, x, y, tolerance=0, arch=arch)
 
 
 @DTYPES

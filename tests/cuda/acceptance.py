@@ -42,7 +42,7 @@ def commands(options, scratch):
                 choice = f"--dtype {dtype} --batch {batch} --output {scratch}/{dtype}-{batch}"
                 together[f"{dtype}-batch{batch}"] = f"{MODELS} {choice} --contenders tc --rounds 1 --jobs 3"
     if "cases" in options.checks:
-        for file in ("core", "reported", "found", "rewrites", "deployed"):
+        for file in ("core", "reported", "found"):  # the tests run the others, which are written for eager on the CPU
             together[f"cases-{file}"] = f"{PYTHON} tests/cases/casekit.py --device cuda tests/cases/{file}.py"
     if "tests" in options.checks:
         together["tests"] = f"{PYTHON} -m pytest -q -m gpu -n {max(1, jobs // 3)} --tb=short --show-capture=no"

@@ -28,6 +28,8 @@ def _reason(node: Node, operator: str, device: str) -> str | None:
             return "it is a loop in which every step passes over the whole tensor"
     elif _LONG_SERIES.match(operator):
         return "it sums a long series for every element"
+    elif op == g.Pointwise("lgamma") and device == "cpu":
+        return "it calls the C library for one element at a time"
     elif isinstance(op, g.Fourier) and not isinstance(op.length, int):
         return "a transform of dynamic length is a product with its whole matrix"
     elif isinstance(op, g.Scatter) and op.combine == "prod" and device == "cuda" and node.args[2:]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from toolchain.compiler.codegen.cpp import syntax
 from toolchain.compiler.codegen.cpp.syntax import CppWriter, memory_type, vector_type
-from toolchain.compiler.ir import loops, scalars, sym
+from toolchain.compiler.ir import loops, scalars, shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Axis, Kernel
 from toolchain.compiler.ir.sym import Sym
@@ -232,8 +232,18 @@ class Emitter:
         if whole and (everywhere := self._holds_in_every_lane(mask)):
             self.out.line(f"if ({everywhere}) {temporary} = {whole};")
             loop = f"else {self.each_lane(unrolled=False)}"
+        elif all_lanes and mask == 1 and (interior := self._in_the_interior(load.offset)):
+            self.out.line(f"if ({interior[0]}) {temporary} = load({pointer} + ({interior[1]}));")
+            loop = f"else {self.each_lane(unrolled=False)}"
         self.out.line(f"{loop} {self._guard(mask)}{temporary}[l] = {pointer}[{self.text(offset)}];")
         return temporary
+
+    def _in_the_interior(self, offset: Sym) -> tuple[str, str] | None:
+        """For an access that is contiguous except near the ends, as with reflection: its test and its start."""
+        if self.lanes is None or not (found := _straightened(offset, self.lanes.axis)):
+            return None
+        start, test = self._contiguous_from(self.in_lanes(found[0])), self._holds_in_every_lane(self.in_lanes(found[1]))
+        return (test, start) if test and start is not None else None
 
     def _guard(self, mask: Sym) -> str:
         return "" if mask == 1 else f"if ({self.condition(mask)}) "
@@ -276,6 +286,30 @@ class Emitter:
             self.out.line(f"{{ {memory_type(dtype)} spare; {self.each_lane()} *{target} = {value}; }}")
             return
         self.out.line(f"{self.each_lane()} {self._guard(mask)}{place} = {value};")
+
+
+def _straightened(e: Sym, axis: Axis) -> tuple[Sym, Sym] | None:
+    """Returns `e` with each maximum and remainder resolved as at the axis's middle, and the mask where that holds."""
+    middle = {axis.name: axis.extent // 2}
+    conditions: list[Sym] = []
+
+    def straight(formula: Sym) -> Sym:
+        return sym.total(c * sym.product(map(resolved, monomial)) for monomial, c in sym.terms(formula).items())
+
+    def resolved(atom: sym.Atom) -> Sym:
+        if axis.name not in atom.names or atom.kind not in ("max", "mod"):
+            return sym.of_atom(atom)
+        a, b = map(straight, atom.args)
+        if atom.kind == "mod":
+            a -= shapes.estimate(sym.substitute(a // b, middle)) * b
+            conditions.append(sym.within(a, b))
+            return a
+        chosen, other = (a, b) if shapes.estimate(sym.substitute(a - b, middle)) >= 0 else (b, a)
+        conditions.append(sym.le(other, chosen))
+        return chosen
+
+    result = straight(e)
+    return (result, sym.product(conditions)) if conditions else None
 
 
 def conjuncts(mask: Sym) -> list[Sym]:

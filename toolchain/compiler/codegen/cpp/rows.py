@@ -63,10 +63,9 @@ class RowEmitter:
         """Emits a reduction for several points of `axis` at once, each with its own accumulator (unroll and jam)."""
         emit, out, copies = self.emit, self.out, self.plan.copies
         ((k, reduction),) = loops.values_of(self.kernel, loops.Reduction).items()
-        dtype = self._accumulator(reduction)
-        out.line(f"{vector_type(dtype)} sums[{copies}];")
-        identity = syntax.constant(scalars.identity(reduction.kind, dtype), dtype)
-        out.line(f"TC_UNROLLED(copy, {copies}) sums[copy] = {identity};")
+        kind, first = self._accumulator(reduction)
+        out.line(f"{kind} sums[{copies}];")
+        out.line(f"TC_UNROLLED(copy, {copies}) sums[copy] = {first};")
 
         def each_copy(loop: str, body: Callable[[], None]) -> None:
             with emit.scope(loop):
@@ -75,7 +74,7 @@ class RowEmitter:
                 body()
 
         def update() -> None:
-            if dtype is DType.F32 and (factors := self._factors(reduction)):
+            if kind == vector_type(DType.F32) and (factors := self._factors(reduction)):
                 out.line(f"a{k} = fma({', '.join(map(emit.value, factors))}, a{k});")
             else:
                 self._update(k, reduction, emit.value(reduction.args[0]))
@@ -176,30 +175,29 @@ class RowEmitter:
         term = self.kernel.body[reduction.args[0]]
         return term.args if reduction.kind == "sum" and isinstance(term, loops.Apply) and term.name == "mul" else ()
 
-    def _accumulator(self, reduction: loops.Reduction | loops.Running) -> DType:
-        """Returns the accumulator's dtype, which is float64 for long float32 sums and for running sums and products."""
+    def _is_long_sum(self, reduction: loops.Reduction) -> bool:
+        """Whether a float32 sum has so many terms in a lane that it is kept as a `LongSum` of library/vector.h."""
+        if (reduction.kind, reduction.dtype) != ("sum", DType.F32) or isinstance(reduction, loops.SegmentReduction):
+            return False  # eager too sums a segment in its own type
+        terms = sym.bounds(sym.product(axis.extent for axis in self.inner))[1]
+        limit = LONG_CONVOLUTION if self.plan.jammed and self._factors(reduction) else LONG_SUM
+        return terms / (self.emit.width if self.lanes_along_row else 1) > limit
+
+    def _accumulator(self, reduction: loops.Reduction) -> tuple[str, str]:
+        """Returns the C++ type of the reduction's accumulator, and its first value."""
         dtype = self.kernel.body[reduction.args[0]].dtype
-        terms = sym.bounds(sym.product(axis.extent for axis in self.inner))[1] / (
-            self.emit.width if self.lanes_along_row else 1
-        )
-        if isinstance(reduction, loops.Running):  # as in eager
-            widens = reduction.kind in ("sum", "prod")
-        elif isinstance(reduction, loops.SegmentReduction):  # eager sums a segment in its own type
-            widens = False
-        else:
-            of_products = self.plan.jammed and self._factors(reduction)
-            widens = reduction.kind == "sum" and terms > (LONG_CONVOLUTION if of_products else LONG_SUM)
-        return DType.F64 if dtype is DType.F32 and widens else dtype
+        if self._is_long_sum(reduction):
+            return "LongSum", "{}"
+        return vector_type(dtype), syntax.constant(scalars.identity(reduction.kind, dtype), dtype)
 
     def _start(self, k: int, reduction: loops.Reduction) -> None:
-        dtype = self._accumulator(reduction)
-        self.out.line(f"{vector_type(dtype)} a{k} = {syntax.constant(scalars.identity(reduction.kind, dtype), dtype)};")
+        kind, first = self._accumulator(reduction)
+        self.out.line(f"{kind} a{k} = {first};")
         if reduction.kind in scalars.ARG_REDUCTIONS:
             self.out.line(f"vi64 at{k} = {{}};")
 
     def _update(self, k: int, reduction: loops.Reduction, x: str) -> None:
-        emit, dtype = self.emit, self._accumulator(reduction)
-        x = syntax.cast(x, self.kernel.body[reduction.args[0]].dtype, dtype)
+        emit, dtype = self.emit, self.kernel.body[reduction.args[0]].dtype
         if self.lanes_along_row and emit.lanes and emit.lanes.count:
             x = f"where(first_lanes(n), {x}, {syntax.constant(scalars.identity(reduction.kind, dtype), dtype)})"
         if reduction.kind not in scalars.ARG_REDUCTIONS:
@@ -213,16 +211,16 @@ class RowEmitter:
         self.out.line(f"at{k} = where(wins{k}, {here}, at{k});")
 
     def _finish(self, k: int, reduction: loops.Reduction) -> None:
-        dtype = self._accumulator(reduction)
+        dtype = self.kernel.body[reduction.args[0]].dtype
+        if self._is_long_sum(reduction):
+            self.emit.define(k, f"a{k}.{'across_lanes' if self.lanes_along_row else 'by_lane'}()")
+            return
         if reduction.kind in scalars.ARG_REDUCTIONS:
             best = f"best_position<{_is_argmax(reduction)}>({syntax.ordered(f'a{k}', dtype)}, at{k})"
             self.emit.define(k, best if self.lanes_along_row else f"at{k}")
             return
         combine = f"{syntax.function_name(scalars.COMBINE[reduction.kind], dtype)}<{vector_type(dtype)}>"
-        self.emit.define(
-            k,
-            syntax.cast(f"across_lanes(a{k}, {combine})" if self.lanes_along_row else f"a{k}", dtype, reduction.dtype),
-        )
+        self.emit.define(k, f"across_lanes(a{k}, {combine})" if self.lanes_along_row else f"a{k}")
 
     def _run_effects(self) -> None:
         for effect in self.kernel.effects:
@@ -231,7 +229,8 @@ class RowEmitter:
     def _scan(self) -> None:
         emit, out = self.emit, self.out
         k, running = next((k, v) for k, v in enumerate(self.kernel.body) if isinstance(v, loops.Running))
-        dtype = self._accumulator(running)
+        widens = running.dtype is DType.F32 and running.kind in ("sum", "prod")  # as in eager
+        dtype = DType.F64 if widens else running.dtype
         combine = syntax.function_name(scalars.COMBINE[running.kind], dtype)
         start = syntax.constant(scalars.identity(running.kind, dtype), dtype)
         out.line(f"auto carry = {start}{'[0]' if self.lanes_along_row else ''};")

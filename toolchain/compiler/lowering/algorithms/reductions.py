@@ -8,6 +8,8 @@ from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.target import Target
 
+_SHORTEST_CHUNK = 256
+
 
 def _needs_two_stages(target: Target, rows: Sym, length: Sym) -> bool:
     long = target.split_length * (1 if isinstance(length, int) else 16)
@@ -23,6 +25,12 @@ def reduce(b: Builder, target: Target, kind: str, x: Node, dims: tuple[int, ...]
     rows, length = sym.product(x.shape[d] for d in kept), sym.product(x.shape[d] for d in dims)
     if not _needs_two_stages(target, rows, length):
         return b.reduce(kind, x, dims)
+    if target.device == "cpu" and kind not in scalars.ARG_REDUCTIONS:
+        # Whole dimensions make better chunks: a flat position costs divisions in every lane if an operand is strided.
+        for count in range(1, len(dims)):
+            parts, rest = (sym.product(x.shape[d] for d in some) for some in (dims[:count], dims[count:]))
+            if sym.bounds(rows * parts)[0] >= target.min_rows and sym.bounds(rest)[0] >= _SHORTEST_CHUNK:
+                return b.reduce(kind, b.reduce(kind, x, dims[count:]), dims[:count])
 
     chunk = _chunk_length(target)
     lined = b.reshape(b.permute(x, [*kept, *dims]), [*(x.shape[d] for d in kept), length])

@@ -29,7 +29,9 @@ TC_INLINE Reals or_zero(Reals peak) { return peak == HIDDEN ? Reals{} : peak; }
 TC_INLINE Reals reciprocal(const Attention<Real>& a, Reals total) {
   return a.written_out ? 1 / total : total == 0 ? Reals{} : 1 / total;
 }
-TC_INLINE Reals biased(bool fills, Reals scores, Reals bias) { return !fills ? scores + bias : bias != 0 ? bias : scores; }
+TC_INLINE Reals biased(bool fills, Reals scores, Reals bias) {
+  return !fills ? scores + bias : bias != 0 ? bias : scores;
+}
 
 void scale(Real* data, int64_t count, int64_t step, Reals factor) {
   for (int64_t i = 0; i < count; ++i) store(data + i * step, load(data + i * step) * factor);
@@ -133,7 +135,8 @@ void many_queries(const void* context, int64_t task, void* scratch) {
       multiply_panel<Real>({keys, depth, all_queries + panel * depth * WIDTH, scores, WIDTH, seen, rows, a.depth});
       for (int64_t i = 0; i < rows; i += W) {
         if (a.fill_bias && a.same_bias) {
-          for (int64_t j = 0; j < seen; ++j) store(scores + j * WIDTH + i, biased(fills, load(scores + j * WIDTH + i), splat<Reals>(bias[j])));
+          for (int64_t j = 0; j < seen; ++j)
+            store(scores + j * WIDTH + i, biased(fills, load(scores + j * WIDTH + i), splat<Reals>(bias[j])));
         } else if (a.fill_bias) {
           transpose(bias + i * KEYS, KEYS, smaller(W, rows - i), seen, lying, W);
           for (int64_t j = 0; j < seen; ++j)

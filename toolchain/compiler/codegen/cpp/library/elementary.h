@@ -64,10 +64,9 @@ TC_BINARY(fmod)
 TC_BINARY(pow)
 TC_BINARY(atan2)
 TC_BINARY(hypot)
+TC_BINARY(nextafter)
 TC_BY_LANE(lgamma, double, __builtin_lgamma)
 TC_BY_LANE(lgamma, float, __builtin_lgammaf)
-TC_BY_LANE_2(nextafter, double, __builtin_nextafter)
-TC_BY_LANE_2(nextafter, float, __builtin_nextafterf)
 
 template <class V>
 TC_INLINE V rsqrt(V x) {

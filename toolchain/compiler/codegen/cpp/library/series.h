@@ -232,11 +232,20 @@ TC_SERIES log10(V x) {
   const Precise<V> result = precise_log(x) * inverse;
   return where_positive(x, result.high + result.low);
 }
+// A negative base takes only whole powers, and gives its sign to the odd ones.
 TC_SERIES pow(V x, V y) {
-  const Precise<V> power = precise_log(x) * Precise<V>{y, V{}};
-  const V result = Exponential<V>(power.high, magnitude(power.high) < 800 ? power.low : V{}).value();
-  const auto of_zero = (bits<Bits<V>>(x) == 0) & (y > 0), usual = (x > 0) & (x < INFINITE<V>)&(magnitude(y) < ROOMY<V>);
+  const V size = magnitude(x), half = y * lane<V>(0.5);
+  const Precise<V> power = precise_log(size) * Precise<V>{y, V{}};
+  V result = Exponential<V>(power.high, magnitude(power.high) < 800 ? power.low : V{}).value();
+  result = x > 0 ? result : round(y) != y ? all<V>(__builtin_nan("")) : round(half) != half ? -result : result;
+  const auto of_zero = (bits<Bits<V>>(x) == 0) & (y > 0);
+  const auto usual = (size > 0) & (size < INFINITE<V>)&(magnitude(y) < ROOMY<V>);
   return patched(of_zero ? V{} : result, usual | of_zero, TC_LIBRARY(pow(x, y)), x, y);
+}
+// The bits of floats of one sign count up with their size.
+TC_SERIES nextafter(V x, V y) {
+  const V least = bits<V>(Bits<V>{} + 1), moved = bits<V>(bits<Bits<V>>(x) + ((x < y) ^ (x > 0)) * 2 + 1);
+  return (x != x) | (y != y) ? x + y : x == y ? y : x == 0 ? with_sign_of(least, y) : moved;
 }
 
 // The sine and cosine of what is left of an angle after whole quarter turns, whose number is in `quarters`.

@@ -32,9 +32,11 @@ uint64_t* radix_sort(uint64_t* items, uint64_t* spare, int64_t count, int first,
   return items;
 }
 
-void insertion_sort(const uint64_t* keys, int64_t count, int64_t* order) {
-  for (int64_t i = 0; i < count; ++i) {
-    int64_t place = i;
+// Keeps the positions of the least `kept` keys in order.
+void insertion_sort(const uint64_t* keys, int64_t count, int64_t kept, int64_t* order) {
+  for (int64_t i = 0, held = 0; i < count; ++i) {
+    if (held == kept && keys[order[held - 1]] <= keys[i]) continue;
+    int64_t place = held < kept ? held++ : held - 1;
     for (; place > 0 && keys[order[place - 1]] > keys[i]; --place) order[place] = order[place - 1];
     order[place] = i;
   }
@@ -43,7 +45,7 @@ void insertion_sort(const uint64_t* keys, int64_t count, int64_t* order) {
 // Each item that is sorted holds a position in its low bits, and above it as many of a key's bits as fit. Bits in which
 // all keys agree are left out.
 void sort_all(const uint64_t* keys, int64_t count, int64_t* order, int64_t* spare) {
-  if (count <= FEW) return insertion_sort(keys, count, order);
+  if (count <= FEW) return insertion_sort(keys, count, count, order);
   uint64_t least = keys[0], greatest = keys[0], differing = 0;
   for (int64_t i = 0; i < count; ++i) {
     least = keys[i] < least ? keys[i] : least;
@@ -99,6 +101,7 @@ void select_least(uint64_t* keys, int64_t count, int64_t wanted, int64_t capacit
 
 void rank_keys(uint64_t* keys, int64_t count, int64_t wanted, int64_t* order, int64_t* spare) {
   if (wanted <= 0) return;
+  if (wanted <= FEW / 2 && count <= 100 * FEW) return insertion_sort(keys, count, wanted, order);
   const int64_t capacity = larger(2 * wanted, FEW);
   if (3 * capacity <= count) return select_least(keys, count, wanted, capacity, order, spare);
   sort_all(keys, count, order, spare);

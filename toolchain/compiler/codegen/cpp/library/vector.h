@@ -273,6 +273,43 @@ TC_INLINE V across_lanes(V v, F combine) {
   return splat<V>(v[0]);
 }
 
+// A float32 sum whose error does not grow with its length: each stretch of terms is added to a total in float64.
+struct LongSum {
+  static constexpr int STRETCH = 32;
+  typedef vector_of<double, W / 2>::type Totals;
+  vf32 recent;
+  int count;
+  Totals low, high;
+
+  __attribute__((always_inline)) void flush() {
+    struct Halves {
+      vector_of<float, W / 2>::type low, high;
+    };
+    low += convert<Totals>(bits<Halves>(recent).low);
+    high += convert<Totals>(bits<Halves>(recent).high);
+    recent = vf32{};
+    count = 0;
+  }
+  __attribute__((always_inline)) vf32 by_lane() {
+    flush();
+    vf32 result = {};
+    TC_UNROLLED(l, W / 2) result[l] = low[l], result[l + W / 2] = high[l];
+    return result;
+  }
+  __attribute__((always_inline)) vf32 across_lanes() {
+    flush();
+    const Totals both = low + high;
+    double total = 0;
+    TC_UNROLLED(l, W / 2) total += both[l];
+    return splat<vf32>(total);
+  }
+};
+TC_INLINE LongSum add(LongSum sum, vf32 term) {
+  sum.recent += term;
+  if (++sum.count == LongSum::STRETCH) sum.flush();
+  return sum;
+}
+
 TC_INLINE bool any_lane(vbool c) {
 #if TC_LANES == 16 && __has_builtin(__builtin_ia32_cvtd2mask512) && defined(__AVX512DQ__)
   return __builtin_ia32_cvtd2mask512(c) != 0;
