@@ -26,6 +26,7 @@ STAGES = (
     ("fusion",),
     ("planning",),
     ("codegen",),
+    ("explain",),
 )
 HEAVY = {"torch", "triton", "transformers", "sympy"}
 # Used where they are installed, so never at the top of a file. The last three come with the `hf` extra.

@@ -15,6 +15,8 @@ from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.codegen.sizes import analyse_sizes
 from toolchain.compiler.collector import young_collections_only
 from toolchain.compiler.dump import Dump
+from toolchain.compiler.explain.explained import explained
+from toolchain.compiler.explain.slow_operators import warn_of_slow_operators
 from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.ir.graph import Graph, Node
@@ -25,7 +27,6 @@ from toolchain.compiler.package import check_writable, package
 from toolchain.compiler.passes.history import History
 from toolchain.compiler.pipeline import Compilation, run_pipeline
 from toolchain.compiler.provenance import record_provenance, with_relative_paths
-from toolchain.compiler.slow_operators import warn_of_slow_operators
 from toolchain.compiler.target import Target
 from toolchain.errors import BuildError
 from toolchain.trace.record.origins import Fate
@@ -67,7 +68,7 @@ def plan_program(
     present = {name for node in done.graph.walk() for name in node.origins}
     fates = {name: fate for name, fate in done.fates.items() if name not in present or fate is Fate.MERGED}
     record = record_provenance(program, done.graph, done.names, {**fates, **program.fates}, done.plan, history)
-    return Planned(done.graph, done.names, done.plan, record)
+    return Planned(done.graph, done.names, done.plan, explained(record, program, done.names, done.plan, target))
 
 
 @cache.in_use()

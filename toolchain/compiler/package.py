@@ -18,6 +18,7 @@ from toolchain.compiler.codegen.build import native
 from toolchain.compiler.codegen.build.probe import probe_library
 from toolchain.compiler.codegen.host.wrapper import generate_wrapper, seal_library
 from toolchain.compiler.codegen.sizes import analyse_sizes
+from toolchain.compiler.explain.library_lines import annotate_library
 from toolchain.compiler.ir.plan import ALIGNMENT, Plan, Space
 from toolchain.compiler.ir.program import Port, Program
 from toolchain.compiler.make_manifest import make_manifest
@@ -67,7 +68,11 @@ def package(
         for kernel in manifest.kernels:
             if kernel.source is not None:
                 writer.add(kernel.source, code[kernel.name].source.encode())
-        writer.add(members.LIBRARY, seal_library(library.result(), weights_crc32), executable=True)
+        sealed = seal_library(library.result(), weights_crc32)
+        image, addresses = annotate_library(sealed, code, record if options.provenance else None)
+        writer.add(members.LIBRARY, image, executable=True)
+        if addresses:
+            writer.add(members.ADDRESSES, encode(addresses))
         for name, data in trace.files(trace.build_id).items():
             writer.add_beside(trace_folder(output) / name, data)
 

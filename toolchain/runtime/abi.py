@@ -2,10 +2,14 @@
 
 import _ctypes
 import ctypes
+import hashlib
 import os
 import tempfile
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from enum import IntEnum
+from pathlib import Path
+
+from toolchain.artifact.atomic import replacing
 
 ABI_VERSION = 3
 MAX_RANK = 16
@@ -185,7 +189,7 @@ def load_image(image: bytes) -> ctypes.CDLL:
 
 def open_library(image: bytes) -> ctypes.CDLL:
     """Loads a model's library, and declares its functions."""
-    library = load_image(image)
+    library = _open_for_perf(image) if "PERF_BUILDID_DIR" in os.environ else load_image(image)
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
@@ -194,6 +198,23 @@ def open_library(image: bytes) -> ctypes.CDLL:
 
 def close_library(library: ctypes.CDLL) -> None:
     _ctypes.dlclose(library._handle)  # type: ignore[attr-defined,unused-ignore]
+
+
+def _open_for_perf(image: bytes) -> ctypes.CDLL:
+    """Loads from a file that stays, since `perf` reads names and lines after the process has ended.
+
+    `perf record` tells the program that it starts where its own cache of libraries is.
+    """
+    folder = Path(os.environ["PERF_BUILDID_DIR"], "tc").absolute()
+    path = folder / f"model-{hashlib.sha256(image).hexdigest()[:24]}.so"
+    try:
+        if not (path.exists() and path.read_bytes() == image):
+            folder.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                file.write(image)
+        return ctypes.CDLL(str(path))
+    except OSError:  # the folder cannot be written
+        return load_image(image)
 
 
 def _open_from_file(image: bytes) -> ctypes.CDLL:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from toolchain.errors import RunError
@@ -72,6 +74,20 @@ class Bench:
             finally:
                 self._call.options.profiler = abi.Profiler()
         return times
+
+    @contextmanager
+    def native_hooks(self, begin: object, end: object, user: int) -> Iterator[None]:
+        """Runs in the block call these C functions around each launch."""
+        options = self._call.options
+        options.launch_begin, options.launch_end, options.launch_user = begin, end, user
+        try:
+            yield
+        finally:
+            options.launch_begin, options.launch_end, options.launch_user = abi.LaunchBegin(), abi.LaunchEnd(), None
+
+    def library_address(self) -> int:
+        """Returns the address of `tc_abi_version`, which shows where the model's library lies."""
+        return ctypes.cast(self._instance.library.tc_abi_version, ctypes.c_void_p).value or 0
 
     @property
     def timing_method(self) -> str:

@@ -13,6 +13,7 @@ from toolchain.artifact.reader import Artifact
 from toolchain.errors import ArtifactError
 from toolchain.tools.arguments import whole_number
 from toolchain.trace.inductor.summary import ForeignInspection
+from toolchain.trace.profile.findings import Finding, findings_of
 from toolchain.trace.query.build_view import Build
 from toolchain.trace.record.folder import stamped_build, trace_folder
 from toolchain.trace.record.json_io import Count
@@ -28,6 +29,7 @@ class Inspection(Manifest, frozen=True, kw_only=True):
     format: Literal["tc"]
     file_bytes: Count
     lacks: list[str]  # what the build cannot tell, in words
+    findings: list[Finding]  # costliest first, by estimate
 
 
 @contextmanager
@@ -75,6 +77,7 @@ def inspect_artifact(artifact: Artifact, record: Provenance | None) -> Inspectio
         lacks = ["pass history"] if record.history is None else []
     fields = asdict(artifact.manifest)
     fields["launches"] = summarize_launches(artifact.manifest, record)
+    fields["findings"] = findings_of(record)
     return Inspection(**fields, artifact=str(artifact.path), format="tc", file_bytes=artifact.file_bytes, lacks=lacks)
 
 

@@ -1,21 +1,18 @@
 """`toolchain.profile`: runs an artifact, times it and, with no rebuild, times each launch."""
 
-import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import get_args
 
-import numpy as np
 from msgspec.structs import asdict, replace
 
 from toolchain.artifact.atomic import Drafts
-from toolchain.artifact.manifest import Manifest
-from toolchain.artifact.tensor_files.formats import write_tensors
 from toolchain.errors import OptionError, ToolchainError
-from toolchain.runtime.model import Model, load
-from toolchain.runtime.probe.measure import measure_ceilings
+from toolchain.runtime.model import Model
+from toolchain.runtime.probe.measure import describe_machine, measure_ceilings
 from toolchain.tools.arguments import (
     PathArgument,
     as_path,
@@ -26,28 +23,29 @@ from toolchain.tools.arguments import (
     whole_number,
 )
 from toolchain.tools.builds import optional_record, summarize_launches
+from toolchain.tools.code_ids import code_id, kernel_ids
 from toolchain.tools.destinations import check_destinations
-from toolchain.tools.inputs import InputsArgument, copies, inputs_file, load_inputs
+from toolchain.tools.inputs import InputsArgument, inputs_file
 from toolchain.tools.memory import planned_memory
-from toolchain.tools.timing import Samples, sample
+from toolchain.tools.subject import Subject
+from toolchain.tools.timing import Samples, sample, sample_in_turns
 from toolchain.trace.profile.chrome import chrome_trace
 from toolchain.trace.profile.document import (
     PROFILE_VERSION,
     Gain,
     Grouping,
-    Latency,
-    Output,
     Profile,
     ProfileCeilings,
     ProfiledLaunch,
     Timing,
 )
+from toolchain.trace.profile.findings import findings_of
+from toolchain.trace.profile.splits import Split, measured_splits
 from toolchain.trace.profile.times import by_kernel, by_origin, launch_times, module_tree, quartiles
 from toolchain.trace.profile.work import Work, footprint, launch_work
-from toolchain.trace.record.formulas import solve
 from toolchain.trace.record.json_io import encode, encode_indented
 from toolchain.trace.record.launch import LaunchSummary
-from toolchain.trace.record.record import Provenance
+from toolchain.trace.record.record import Provenance, user_frame
 
 _LISTED_GAINS = 5
 
@@ -82,12 +80,12 @@ def profile(
     artifact, output_file = as_path("path", path), optional_path("output", output)
     save_file, trace_file = optional_path("save", save), optional_path("trace", trace)
     _check_files(artifact, inputs, output_file, save_file, trace_file)
-    with load(artifact, thread_count(threads), verify=verify) as model:
-        record = model.artifact.provenance() if by in ("line", "module") else optional_record(model.artifact)
-        timing, samples = _run(model, inputs, output_file, runs, with_launches=True)
-        result = _profile(model, record, timing, samples)
-    if by:
-        result = _grouped(result, record, by)
+    with ExitStack() as resources:
+        subject = Subject.open(artifact, inputs, output_file, thread_count(threads), verify, resources)
+        record = (
+            subject.model.artifact.provenance() if by in ("line", "module") else optional_record(subject.model.artifact)
+        )
+        result = _profile(subject, record, sample(subject.bench, subject.model.manifest.device, True, _runs(runs)), by)
     with Drafts() as drafts:
         if save_file:
             drafts.open(save_file).write(encode_indented(result) + b"\n")
@@ -102,8 +100,25 @@ def measure_latency(
 ) -> Timing:
     """Does what `profile` does, short of timing each launch."""
     _check_files(path, inputs, output)
-    with load(path, thread_count(threads), verify=verify) as model:
-        return _run(model, inputs, output, runs, with_launches=False)[0]
+    with ExitStack() as resources:
+        subject = Subject.open(path, inputs, output, thread_count(threads), verify, resources)
+        return subject.timing(sample(subject.bench, subject.model.manifest.device, False, _runs(runs)))
+
+
+def profile_in_turns(old: Path, new: Path) -> tuple[Profile, Profile]:
+    """Profiles two artifacts on their stored examples. They take turns, so that both meet the same noise."""
+    with ExitStack() as resources:
+        subjects = [Subject.open(path, None, None, None, True, resources) for path in (old, new)]
+        samples = sample_in_turns([subject.bench for subject in subjects])
+        first, second = (
+            _profile(subject, optional_record(subject.model.artifact), taken, None)
+            for subject, taken in zip(subjects, samples)
+        )
+    return first, second
+
+
+def _runs(runs: int | None) -> int | None:
+    return None if runs is None else whole_number("runs", runs, 1)
 
 
 def _check_files(
@@ -121,54 +136,11 @@ def _check_files(
     )
 
 
-def _run(
-    model: Model, inputs: InputsArgument | None, output: Path | None, runs: int | None, with_launches: bool
-) -> tuple[Timing, Samples]:
-    if runs is not None:
-        runs = whole_number("runs", runs, 1)
-    manifest, arrays = model.manifest, load_inputs(model.artifact, inputs)
-    outputs = model.run(copies(arrays))
-    if output:
-        write_tensors(output, outputs, {port.name for port in manifest.outputs if port.dtype == "bfloat16"})
-    with model.bench(arrays) as bench:
-        samples = sample(bench, manifest.device, with_launches, runs)
-    source = inputs_file(inputs)
-    timing = Timing(
-        artifact=str(model.artifact.path),
-        build_id=manifest.build_id,
-        device=manifest.device,
-        threads=model.threads if manifest.device == "cpu" else None,
-        sizes=_dynamic_sizes(manifest, arrays, outputs),
-        inputs_file=str(source) if source else None,
-        output_file=str(output) if output else None,
-        outputs=[Output(port.name, port.dtype, outputs[port.name].shape) for port in manifest.outputs],
-        runs=len(samples.latencies_us),
-        latency_ms=_latency_ms(samples.latencies_us),
-    )
-    return timing, samples
-
-
-def _dynamic_sizes(
-    manifest: Manifest, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]
-) -> dict[str, int]:
-    dimensions: list[tuple[int | str, int]] = []
-    for ports, arrays in ((manifest.inputs, inputs), (manifest.outputs, outputs)):
-        for port in ports:
-            if port.name in arrays:
-                dimensions += zip(port.shape, arrays[port.name].shape)
-    return solve(dimensions, manifest.example_sizes())
-
-
-def _latency_ms(times_us: Sequence[float]) -> Latency:
-    return Latency(
-        median=statistics.median(times_us) / 1e3,
-        p99=float(np.percentile(times_us, 99)) / 1e3,
-        min=min(times_us) / 1e3,
-        mean=statistics.fmean(times_us) / 1e3,
-    )
-
-
-def _profile(model: Model, record: Provenance | None, timing: Timing, samples: Samples) -> Profile:
+def _profile(subject: Subject, record: Provenance | None, samples: Samples, by: Grouping | None) -> Profile:
+    model, timing = subject.model, subject.timing(samples)
+    splits = measured_splits(record, subject.sample_statements()) if record else {}
+    if record:
+        record = record.with_splits({key: split.shares for key, split in splits.items()})
     manifest, table = model.manifest, model.artifact.buffer_table()
     memory, work, touched_bytes = None, [], 0
     if table:  # the earliest artifacts have none
@@ -178,11 +150,13 @@ def _profile(model: Model, record: Provenance | None, timing: Timing, samples: S
     ceilings = _ceilings(model, work, touched_bytes)
     times = launch_times(samples.profiles_us)
     total_us = sum(times.values())
-    launches = []
+    launches, kernels = [], kernel_ids(model.artifact)
     for position, summary in enumerate(summarize_launches(manifest, record)):
         launch = _timed(summary, samples, times.get(summary.key, 0.0), total_us)
-        launches.append(_with_work(launch, work[position], ceilings) if work else launch)
-    return Profile(
+        launch = _with_work(launch, work[position], ceilings) if work else launch
+        launch = replace(launch, code=code_id(kernels.get(launch.name, launch.name), launch))
+        launches.append(_with_split(launch, record, splits.get(launch.key)) if record else launch)
+    result = Profile(
         **asdict(timing),
         profile_version=PROFILE_VERSION,
         timing_method=samples.timing_method,
@@ -192,11 +166,25 @@ def _profile(model: Model, record: Provenance | None, timing: Timing, samples: S
         ceilings=ceilings,
         most_to_gain=_most_to_gain(launches),
         memory=memory,
+        attribution="measured" if splits else "estimated",
+        findings=findings_of(record, times, max(timing.latency_ms.median * 1e3 - total_us, 0.0)),
+        machine=describe_machine(manifest.device, ceilings),
     )
+    return _grouped(result, record, by) if by else result
+
+
+def _with_split(launch: ProfiledLaunch, record: Provenance, split: Split | None) -> ProfiledLaunch:
+    """Gives the launch its measured split, and the line and the module of the node that is charged the most."""
+    if split:
+        launch = replace(launch, split=split.shares, samples=split.samples)
+    for node, _ in record.charges(record.launch(launch.handle))[:1]:
+        launch = replace(launch, module=node.module, line=user_frame(node.stack) or launch.line)
+    return launch
 
 
 def _timed(launch: LaunchSummary, samples: Samples, time_us: float, total_us: float) -> ProfiledLaunch:
-    low, median, high = quartiles([run.get(launch.key, 0.0) for run in samples.profiles_us])
+    times = [run.get(launch.key, 0.0) for run in samples.profiles_us]
+    low, median, high = quartiles(times)
     return ProfiledLaunch(
         **asdict(launch),
         time_us=time_us,
@@ -208,6 +196,7 @@ def _timed(launch: LaunchSummary, samples: Samples, time_us: float, total_us: fl
         bound=None,
         ceiling_share=None,
         gain_us=None,
+        fastest=min(times) / time_us if time_us else None,
     )
 
 

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from toolchain.runtime.bench import Bench
 
@@ -13,6 +14,7 @@ _ROUND_SECONDS = 1.0
 _MIN_RUNS, _MAX_RUNS = 10, 5000
 _TARGET_UNCERTAINTY = 0.04  # another round is sampled while a median is less certain than this
 _MAX_ROUNDS = 4
+_SETTLING_SECONDS, _TURN_SECONDS, _MOST_IN_A_TURN = 0.002, 0.01, 50
 
 
 @dataclass
@@ -22,6 +24,14 @@ class Samples:
     calls: dict[str, int] = field(default_factory=dict)  # how often each launch runs in one run of the model
     timing_method: str = ""  # of the profiled runs
 
+    def add_latency(self, bench: Bench) -> None:
+        self.latencies_us.append(bench.time() * 1e6)
+
+    def add_profile(self, bench: Bench) -> None:
+        launches = bench.profile()
+        self.profiles_us.append({key: launch.microseconds for key, launch in launches.items()})
+        self.calls = {key: launch.count for key, launch in launches.items()}
+
 
 def sample(bench: Bench, device: str, profile: bool, runs: int | None) -> Samples:
     """Warms the model up and times it, `runs` times or, if that is None, until the median is steady."""
@@ -29,12 +39,10 @@ def sample(bench: Bench, device: str, profile: bool, runs: int | None) -> Sample
     totals: list[float] = []  # of each profiled run
 
     def plain() -> None:
-        samples.latencies_us.append(bench.time() * 1e6)
+        samples.add_latency(bench)
 
     def profiled() -> None:
-        launches = bench.profile()
-        samples.profiles_us.append({key: launch.microseconds for key, launch in launches.items()})
-        samples.calls = {key: launch.count for key, launch in launches.items()}
+        samples.add_profile(bench)
         totals.append(sum(samples.profiles_us[-1].values()))
 
     def both() -> None:
@@ -46,10 +54,7 @@ def sample(bench: Bench, device: str, profile: bool, runs: int | None) -> Sample
             profiled()
             plain()
 
-    deadline = time.perf_counter() + _WARM_UP_SECONDS
-    bench.time()
-    while time.perf_counter() < deadline:
-        bench.time()
+    _repeat_for(bench.time, _WARM_UP_SECONDS)
     if profile and device == "cpu":
         _repeat(both, runs, [samples.latencies_us, totals])  # in turns, so that both meet the same noise
     else:
@@ -60,6 +65,35 @@ def sample(bench: Bench, device: str, profile: bool, runs: int | None) -> Sample
     if profile:
         samples.timing_method = bench.timing_method
     return samples
+
+
+def sample_in_turns(benches: Sequence[Bench]) -> list[Samples]:
+    """Times and profiles several models in short turns. Each turn starts with a run that is not timed.
+
+    That run refills the caches, and lasts until the other model's threads have stopped spinning.
+    """
+    samples = [Samples() for _ in benches]
+    for bench in benches:
+        _repeat_for(bench.time, _WARM_UP_SECONDS)
+    # Profiled runs come last, because a GPU profiler slows every launch once it is attached.
+    for add, untimed in ((Samples.add_latency, Bench.time), (Samples.add_profile, Bench.profile)):
+        deadline, turns = time.perf_counter() + 2 * _ROUND_SECONDS, 0
+        while turns < _MIN_RUNS or time.perf_counter() < deadline:
+            turns += 1
+            for bench, taken in list(zip(benches, samples))[:: 1 if turns % 2 else -1]:
+                _repeat_for(partial(untimed, bench), _SETTLING_SECONDS)
+                _repeat_for(partial(add, taken, bench), _TURN_SECONDS, _MOST_IN_A_TURN)
+    for bench, taken in zip(benches, samples):
+        taken.timing_method = f"{bench.timing_method}, in turns"
+    return samples
+
+
+def _repeat_for(step: Callable[[], object], seconds: float, most: float = math.inf) -> None:
+    """Calls `step` once, and then until the time is up."""
+    deadline, count = time.perf_counter() + seconds, 0
+    while count == 0 or (count < most and time.perf_counter() < deadline):
+        step()
+        count += 1
 
 
 def _repeat(step: Callable[[], None], runs: int | None, series: Sequence[list[float]]) -> None:

@@ -1,7 +1,7 @@
 """Numbers and source locations as people read them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from toolchain.trace.record.launch import LaunchSummary
 from toolchain.trace.record.origins import Frame
@@ -97,3 +97,16 @@ def handles(keys: Sequence[str], most: int) -> str:
     """Writes `3,8,13 +9`: the handles of the first few keys, and how many more there are."""
     more = f" +{len(keys) - most}" if len(keys) > most else ""
     return ",".join(key.rpartition(":")[2] for key in keys[:most]) + more
+
+
+def listed(words: Iterable[str], most: int = 4) -> str:
+    """Writes `a, b and c`, with each word once. Those after the first few are only counted."""
+    shown = list(dict.fromkeys(words))
+    if len(shown) > most:
+        shown[most - 1 :] = [f"{len(shown) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def launches(keys: Sequence[str]) -> str:
+    """Writes the first key, and the handles of the next few."""
+    return " and ".join(filter(None, [*keys[:1], handles(keys[1:], 8)]))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from toolchain.artifact.manifest import Port
+from toolchain.cli.render.findings import print_findings
 from toolchain.cli.render.output import Column, Printer
 from toolchain.tools.builds import Inspection
 from toolchain.trace import units
@@ -43,6 +44,8 @@ def print_inspection(build: Inspection | ForeignInspection) -> None:
         out.table(_NAMED_ROWS, rows, "  ")
     out.heading("Launches")
     print_launches(out, build.launches)
+    if isinstance(build, Inspection):
+        print_findings(out, build.findings)
     print_lacks(out, build)
 
 

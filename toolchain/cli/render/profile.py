@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from toolchain.cli.render.findings import print_findings
 from toolchain.cli.render.output import Column, Printer
 from toolchain.trace import units
 from toolchain.trace.profile.document import Profile, ProfiledLaunch, Timing
@@ -33,6 +34,8 @@ def print_profile(profile: Profile, written: Sequence[str], top: int | None, wit
         _print_memory(out, profile.memory, top)
     if with_times and profile.most_to_gain:
         _print_most_to_gain(out, profile)
+    if with_times:
+        print_findings(out, profile.findings or ())
     out.line()
     out.fields([*_timing_summary(profile, written), *_profile_summary(profile)])
 
@@ -67,9 +70,11 @@ def _profile_summary(profile: Profile) -> Iterator[tuple[str, str]]:
             arena, live = units.size(memory.arena_bytes), units.size(memory.live_bytes)
             text += f"; of the {arena} arena, {live} is live at {memory.peak_key}"
         yield "memory", text
-    if profile.by in ("line", "module"):
-        yield "note", "a fused launch's time is split among its nodes by estimated cost"
-    elif any((launch.ceiling_share or 0) > 1.05 for launch in profile.launches):
+    if profile.attribution == "measured":
+        yield "split", "measured: each launch's time is split among its nodes by sampling the running kernels"
+    else:
+        yield "split", "estimated: each launch's time is split among its nodes by their operators, dtypes and strides"
+    if profile.by not in ("line", "module") and any((launch.ceiling_share or 0) > 1.05 for launch in profile.launches):
         yield "note", "a launch beats its ceiling if it saves work, as Winograd does, or if the machine was busy"
 
 

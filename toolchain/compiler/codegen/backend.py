@@ -1,6 +1,6 @@
 """What the wrapper and the packager need from a back end."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -10,6 +10,15 @@ from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Progress
 from toolchain.compiler.target import Target
+
+
+@dataclass(frozen=True)
+class MachineLines:
+    """A CPU kernel's machine code, in runs of bytes that belong to one statement."""
+
+    entry: str  # the symbol of the function that a launch calls
+    offsets: Sequence[int]  # from the entry: where each run starts, and last where the code ends
+    statements: Sequence[int | None]  # of each run: a position in `Kernel.items`, or None for loops and set-up
 
 
 @dataclass(frozen=True)
@@ -23,7 +32,8 @@ class KernelCode:
     details: Mapping[str, int | str] = field(default_factory=dict)  # for the manifest: block, registers, ...
     flags: tuple[str, ...] = ()  # that the declaration needs, if it holds the kernel's code
     include_dirs: tuple[Path, ...] = ()
-    tools: Mapping[str, str] = field(default_factory=dict)  # for the manifest: the versions of triton and ptxas
+    tools: Mapping[str, str] = field(default_factory=dict)  # for the manifest: the versions of what compiled it
+    machine_lines: MachineLines | None = None
 
 
 class Backend(Protocol):

@@ -5,13 +5,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from toolchain.compiler.ir import loops, scalars, shapes, sym
-from toolchain.compiler.ir.body import Body
+from toolchain.compiler.ir.body import Body, Item
 from toolchain.compiler.ir.loops import Axis, Kind, Role
 from toolchain.compiler.ir.plan import Buffer, Launch
 from toolchain.compiler.ir.sym import Sym
 
 MOST_VALUES = 400
 MOST_BUFFERS = 40
+FEWEST_TRANSPOSED, SHORTEST_TRANSPOSED = 1 << 18, 64  # elements in all, and along each of the two dimensions
 
 
 class CannotFuse(Exception):
@@ -82,6 +83,13 @@ def _transform_key(launch: Launch) -> Hashable:
     return replace(op, imaginary=False), tuple(values), tuple(buffers)
 
 
+def _with_layout(item: Item, layout: str) -> Item:
+    """Gives a load or a store the view that orders it, unless it has one."""
+    if layout and isinstance(item, loops.Load | loops.Store) and not item.origin.layout:
+        return replace(item, origin=loops.Origin(item.origin.node, layout))  # type: ignore[arg-type, return-value]
+    return item
+
+
 def joint_costs(launches: Sequence[Launch]) -> tuple[tuple[str, int], ...]:
     """Returns the cost of each post-grad node, summed over the launches."""
     costs: Counter[str] = Counter()
@@ -134,14 +142,17 @@ class FusedKernel:
         if self.members and len(self.body.buffers) + len(launch.buffers) > MOST_BUFFERS:
             raise CannotFuse("the kernel would touch too many buffers")
 
+        # If the launch read this kernel's results through a view, that view now orders its other accesses.
+        views = (load.origin.layout or self.full_stores[buffer].origin.layout for load, buffer in own.items())
+        layout = next(filter(None, views), "")
         moved: dict[int, int] = {}
         for k, value in enumerate(launch.kernel.body):
             if isinstance(value, loops.Load) and value in own:
                 moved[k] = self.full_stores[own[value]].value
             else:
-                moved[k] = self.body.add(self.body.copy(value, moved, variables, launch.buffers))
+                moved[k] = self.body.add(_with_layout(self.body.copy(value, moved, variables, launch.buffers), layout))
         for effect in launch.kernel.effects:
-            new = self.body.copy(effect, moved, variables, launch.buffers)
+            new = _with_layout(self.body.copy(effect, moved, variables, launch.buffers), layout)
             if alignment and alignment.inner and launch.kernel.kind is Kind.POINTWISE:
                 new = replace(new, inner=True)
             self.effects.append(new)
@@ -193,7 +204,20 @@ class FusedKernel:
                 or (ordered and along != _position(reduced))
             ):
                 raise CannotFuse("it reduces along other axes than that kernel")
+        if self.kind is Kind.REDUCTION and kernel.kind is Kind.POINTWISE and store.inner:
+            self._check_not_across_rows(launch, variables, store)
         return Alignment(variables, store.inner or bool(broadcast))
+
+    def _check_not_across_rows(self, launch: Launch, variables: Mapping[str, Sym], source: loops.Store) -> None:
+        """A row kernel would write a transposed result one element to a cache line. A pointwise one writes squares."""
+        rows = _varying([axis for axis in self.axes if axis.role is Role.REDUCE])
+        if len(rows) != 1 or shapes.estimate(_volume(self.axes)) < FEWEST_TRANSPOSED:
+            return
+        for effect in launch.kernel.effects:
+            line = sym.linear(sym.substitute(effect.formulas[0], variables), rows[0].name) if effect.formulas else None
+            is_across = line is not None and min(map(shapes.estimate, (line[0], rows[0].extent))) >= SHORTEST_TRANSPOSED
+            if is_across and loops.steps_by_one(source.offset, rows[0]):
+                raise CannotFuse("it stores the rows of that kernel transposed, which a kernel of its own does faster")
 
     def fused_into_reduction(self, launch: Launch) -> "FusedKernel":
         """Returns a new kernel: the reduction `launch`, with this pointwise kernel inside its loops."""

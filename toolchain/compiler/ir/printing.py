@@ -74,7 +74,8 @@ def _value(value: loops.Value) -> str:
     arguments = [f"v{k}" for k in value.operands]
     if isinstance(value, loops.Apply):
         return f"{value.name}({', '.join(arguments)})"
-    arguments += [f"{field.name}={getattr(value, field.name)}" for field in fields(value)[2:]]
+    own = fields(value)[len(fields(loops.Compound)) :]
+    arguments += [f"{field.name}={getattr(value, field.name)}" for field in own]
     return f"{type(value).__name__.lower()}({', '.join(arguments)})"
 
 

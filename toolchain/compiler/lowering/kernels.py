@@ -9,7 +9,7 @@ from toolchain.compiler.ir import loops, scalars, shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.loops import Axis, Kind, Role
-from toolchain.compiler.ir.plan import Buffer, Failure, Launch
+from toolchain.compiler.ir.plan import Buffer, Failure, Launch, Space
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.lowering.algorithms.products import conv_source
 from toolchain.compiler.lowering.ops import MergeRuns, SortKeys
@@ -69,11 +69,19 @@ def _by_role(axes: Sequence[Axis]) -> list[Axis]:
 def _launch(
     scalar: ScalarBody, kind: Kind, axes: Sequence[Axis], effect: loops.Effect, points: Sym, flops: Sym = 0
 ) -> Launch:
-    """The launch of a kernel with one effect. `points` is how often each value of the body is computed."""
-    count = shapes.estimate(points)
+    """The launch of a kernel with one effect. `points` is how often each value of the body is computed.
+
+    The root is the node that was charged last. It is the origin of each statement that has none yet.
+    """
+    count, root, buffers = shapes.estimate(points), scalar.last_charged, tuple(scalar.body.buffers)
+    written = buffers[effect.param] if isinstance(effect, loops.Store) else None
+    layout = written.layout if written else ""
+    forced = layout if written and written.space is Space.OUTPUT else ""  # it orders the loops, and so every access
+    origins = [loops.Origin(value.origin.node or root, forced or value.origin.layout) for value in scalar.body.values]
+    origins.append(loops.Origin(root, layout))
     return Launch(
-        kernel=scalar.body.kernel(kind, _by_role(axes), [effect]),
-        buffers=tuple(scalar.body.buffers),
+        kernel=scalar.body.kernel(kind, _by_role(axes), [effect]).with_origins(origins),
+        buffers=buffers,
         costs=tuple((name, cost * count) for name, cost in scalar.costs.items()),
         flops=flops if flops != 0 else points * sum(isinstance(v, loops.Compound) for v in scalar.body.values),
     )

@@ -12,6 +12,7 @@ from toolchain.compiler.ir.plan import Buffer, Space, Step
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.lowering import kernels
 from toolchain.compiler.lowering.kernels import Destination
+from toolchain.compiler.lowering.layouts import output_layout
 from toolchain.compiler.lowering.roots import MASKED_PARTS, choose_roots
 from toolchain.compiler.lowering.scalar_body import ScalarBody
 from toolchain.compiler.passes.weights import is_plain_view
@@ -28,10 +29,14 @@ class Lowered:
     weights: dict[g.Data, Buffer] = field(default_factory=dict)
     temporaries: int = 0
 
-    def temporary(self, kind: TensorType, order: Sequence[int] | None = None, node: str = "") -> Buffer:
+    def temporary(
+        self, kind: TensorType, order: Sequence[int] | None = None, node: str = "", layout: str = ""
+    ) -> Buffer:
         self.temporaries += 1
         strides = shapes.dense_strides(kind.shape, order)
-        return Buffer(f"buf{self.temporaries - 1}", Space.ARENA, kind.dtype, kind.shape, strides, node=node)
+        return Buffer(
+            f"buf{self.temporaries - 1}", Space.ARENA, kind.dtype, kind.shape, strides, node=node, layout=layout
+        )
 
 
 def _whole(buffer: Buffer) -> Destination:
@@ -72,8 +77,15 @@ class _RegionLowering:
             node: to.buffer
             for node, to in reversed(self.outputs)
             if node not in updated and (node.shape, to.strides) == (to.buffer.shape, to.buffer.strides)
-            if _is_dense(to.buffer) and to.buffer.space is Space.OUTPUT
+            if _is_dense(to.buffer) and to.buffer.space is Space.OUTPUT and self._suits_readers(node, to.buffer)
         }
+
+    def _suits_readers(self, node: Node, output: Buffer) -> bool:
+        """Whether a product that reads the node would find it contiguous along its sum, if it lay in `output`."""
+        order = self.roots.orders.get(node)
+        if not (order and output.layout):
+            return True
+        return node.shape[order[-1]] == 1 or output.strides[order[-1]] == 1
 
     def scalar_body(self) -> ScalarBody:
         return ScalarBody(self.buffer_of, self.skipped)
@@ -158,12 +170,16 @@ class _RegionLowering:
     def lower_tensor(self, node: Node) -> Buffer:
         op = node.op
         made: list[Buffer] = []
+        scalar = self.scalar_body()
 
         def allocate(order: Sequence[int]) -> Buffer:
             wanted = op.order if isinstance(op, g.Relayout) else self.roots.orders.get(node)
             if isinstance(op, g.Scatter | g.Matmul):
                 wanted = None
-            made.append(self.reserved.get(node) or self.lowered.temporary(node.type, wanted or order, node.origins[0]))
+            follows_operand = not wanted and list(order) != sorted(order) and not isinstance(op, g.Conv)
+            layout = scalar.layout() if follows_operand else ""
+            name = node.origins[0]
+            made.append(self.reserved.get(node) or self.lowered.temporary(node.type, wanted or order, name, layout))
             return made[0]
 
         if 0 in node.shape:
@@ -181,9 +197,9 @@ class _RegionLowering:
             self.steps.append(kernels.copy(self.scalar_body(), node.args[0], allocate, node))
             self.steps.append(kernels.scatter(self.scalar_body(), node, made[0]))
         elif build := kernels.builder_for(op):
-            self.steps.append(build(self.scalar_body(), node, allocate))
+            self.steps.append(build(scalar, node, allocate))
         else:
-            self.steps.append(kernels.copy(self.scalar_body(), node, allocate, node))
+            self.steps.append(kernels.copy(scalar, node, allocate, node))
         return made[0]
 
     def nested(
@@ -225,7 +241,8 @@ class _RegionLowering:
 
 def _port(space: Space, position: int, node: Node, strides: sym.Shape | None) -> Buffer:
     strides = shapes.dense_strides(node.shape) if strides is None else strides
-    return Buffer(f"{space}{position}", space, node.dtype, node.shape, strides, position)
+    layout = output_layout(node, strides) if space is Space.OUTPUT else ""
+    return Buffer(f"{space}{position}", space, node.dtype, node.shape, strides, position, layout=layout)
 
 
 def lower(graph: Graph) -> Lowered:

@@ -59,7 +59,8 @@ def _kernel_pattern(kernel: Kernel) -> tuple[Hashable, list[int]]:
             parts.append(item.dtype)
             continue
         formulas = _formula_fields(item)
-        fields = (_formula_pattern(v, offsets) if name in formulas else v for name, v in vars(item).items())
+        compared = {name: v for name, v in vars(item).items() if name != "origin"}
+        fields = (_formula_pattern(v, offsets) if name in formulas else v for name, v in compared.items())
         parts.append((type(item).__name__, *fields))
     return tuple(parts), offsets
 
@@ -119,7 +120,8 @@ class _Family:
             shape, node = (len(positions),), launch.costs[0][0]
             weights.append(Buffer(f"{name}_{dtype}", Space.WEIGHT, dtype, shape, (1,), data=data, node=node))
         counts = (values[self._numbers[launch.kernel]] for values in self._sizes)
-        return replace(launch, kernel=self._kernel, buffers=(*launch.buffers, *weights), sizes=(*launch.sizes, *counts))
+        kernel = self._kernel.with_origins(item.origin for item in launch.kernel.items)
+        return replace(launch, kernel=kernel, buffers=(*launch.buffers, *weights), sizes=(*launch.sizes, *counts))
 
 
 def share_kernels(steps: Sequence[Step]) -> tuple[Step, ...]:

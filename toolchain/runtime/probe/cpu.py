@@ -40,7 +40,7 @@ def measure_cpu(image: bytes, threads: int, arithmetic: Collection[str], footpri
         abi.close_library(library)
     if not bandwidth[-1].bytes_per_s or not all(peak.flops_per_s for peak in compute.values()):
         raise RunError("the machine is too busy")
-    return Ceilings(_name(), compute, bandwidth)
+    return Ceilings(processor_name(), compute, bandwidth)
 
 
 class _Probe:
@@ -84,7 +84,7 @@ class _Probe:
         return function(*map(ctypes.c_int64, arguments))
 
 
-def _name() -> str:
+def processor_name() -> str:
     with suppress(OSError):
         if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(errors="replace"), re.MULTILINE):
             return found[1]

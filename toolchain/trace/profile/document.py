@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from toolchain.trace.profile.findings import Finding
 from toolchain.trace.profile.memory import Memory
 from toolchain.trace.profile.roofline import Bound, Ceilings
 from toolchain.trace.profile.times import ModuleTime, TimeGroup
@@ -13,6 +14,7 @@ from toolchain.trace.record.launch import LaunchSummary
 PROFILE_VERSION = 1
 
 Grouping = Literal["kernel", "line", "module"]
+Attribution = Literal["measured", "estimated"]
 
 
 class Latency(msgspec.Struct, frozen=True):
@@ -59,6 +61,10 @@ class ProfiledLaunch(LaunchSummary, frozen=True, kw_only=True):
     bound: Bound | None  # the ceiling that sets `floor_us`
     ceiling_share: Quantity | None  # floor_us / median_us
     gain_us: Quantity | None  # median_us - floor_us
+    fastest: Quantity | None = None  # its least time in any run, as a part of `time_us`
+    code: str | None = None  # the same for launches that run the same code at the same sizes, in any build
+    split: list[Quantity] | None = None  # the part of its time in each statement, if it was sampled
+    samples: Count | None = None  # that `split` rests on
 
 
 class ProfileCeilings(Ceilings, frozen=True):
@@ -90,3 +96,6 @@ class Profile(Timing, frozen=True, kw_only=True, omit_defaults=True):
     by: Grouping | None = None
     groups: list[TimeGroup] | None = None  # with `by`, slowest first
     tree: ModuleTime | None = None  # when grouped by module
+    attribution: Attribution | None = None  # how a launch's time is split among its nodes, lines and modules
+    findings: list[Finding] | None = None  # costliest first
+    machine: str | None = None  # its processor or GPU, the number of processors, and the memory

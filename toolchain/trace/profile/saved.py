@@ -26,6 +26,11 @@ class LaunchTimes:
     latency_us: float  # the median of the unprofiled runs
     profile: Profile | None  # None if the file holds only times
 
+    @property
+    def splits(self) -> dict[str, list[float]]:
+        """The measured split of each launch that was sampled, for `Provenance.with_splits`."""
+        return {launch.key: launch.split for launch in self.profile.launches if launch.split} if self.profile else {}
+
 
 class _TimedLaunch(msgspec.Struct):
     key: str

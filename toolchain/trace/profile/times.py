@@ -71,13 +71,13 @@ def by_kernel(times: Mapping[str, float]) -> list[TimeGroup]:
 
 
 def by_origin(record: Provenance, times: Mapping[str, float], by: Literal["line", "module"]) -> list[TimeGroup]:
-    """Groups the times by line or by module. A fused launch is split among its nodes by estimated cost."""
+    """Groups the times by line or by module. A fused launch is split as `Provenance.charges` says."""
 
     def portions() -> Iterator[_Portion]:
         for launch in record.launches:
             if launch.key not in times:
                 continue
-            time, shares = times[launch.key], record.shares(launch)
+            time, shares = times[launch.key], record.charges(launch)
             if not shares:
                 yield _Portion("(copies)", None, launch.key, time)
             for node, share in shares:

@@ -92,8 +92,9 @@ def _stack_shares(record: Provenance, launch: LaunchRecord) -> list[tuple[tuple[
     """Returns each stack of a launch with its share of the launch's work."""
     if launch.stacks:
         return [(stack, 1 / len(launch.stacks)) for stack in launch.stacks]
-    shares = {node.name: share for node, share in record.shares(launch)}
-    return [(node.stack, shares.get(node.name, 0.0)) for node in record.origins(launch)]
+    shares = dict.fromkeys((node.name for node in record.origins(launch)), 0.0)
+    shares |= {node.name: share for node, share in record.charges(launch)}
+    return [(record.pre_grad[name].stack, share) for name, share in shares.items()]
 
 
 def _excerpts(source: Sequence[str], numbers: Collection[int]) -> dict[int, str]:

@@ -13,9 +13,10 @@ import msgspec
 from toolchain.trace import units
 from toolchain.trace.profile.saved import LaunchTimes
 from toolchain.trace.query.build_view import Build
-from toolchain.trace.query.match_builds import ComparedBuild, match_builds, operator_name
+from toolchain.trace.query.match_builds import ComparedBuild, match_builds
 from toolchain.trace.record.json_io import Key
 from toolchain.trace.record.launch import LaunchSummary
+from toolchain.trace.record.operators import operator_name
 from toolchain.trace.record.origins import Frame, PreGradNode
 from toolchain.trace.record.record import user_frame
 
@@ -70,7 +71,7 @@ class FusionChange(msgspec.Struct, frozen=True):
 
 class FigureChanges(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     launches: Pair  # a launch counts where its costliest node is
-    flops: Pair | None = None  # this and the next two are split among a launch's nodes by estimated cost
+    flops: Pair | None = None  # this and the next two are split among a launch's nodes, as in a profile
     bytes: Pair | None = None
     time_us: Pair | None = None
 
@@ -223,7 +224,7 @@ class BuildComparison:
                 return totals
             for launch in side.record.launches:
                 values = {name: self._figure(side, launch.key, name) for name in self._figures}
-                shares: list[tuple[PreGradNode | None, float]] = [*side.record.shares(launch)] or [(None, 1.0)]
+                shares: list[tuple[PreGradNode | None, float]] = [*side.record.charges(launch)] or [(None, 1.0)]
                 for position, (node, share) in enumerate(shares):
                     group, labels[group] = group_of(node, side.build.launches[launch.key])
                     if position == 0:

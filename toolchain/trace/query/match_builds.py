@@ -8,9 +8,10 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from toolchain.trace.query.build_view import Build
+from toolchain.trace.record.operators import operator_name
 from toolchain.trace.record.origins import Fate, PreGradNode
 from toolchain.trace.record.record import Provenance, user_frame
 
@@ -18,14 +19,6 @@ _WORKING_FATES = (Fate.COMPUTED, Fate.MERGED, Fate.CHECK, Fate.UNKNOWN)
 
 # The features by which an item may be recognised in the other build: a list for each round of matching, surest first.
 _Features = Sequence[Sequence[Hashable]]
-
-
-@lru_cache(maxsize=4096)
-def operator_name(op: str) -> str:
-    """Returns `linear` for `aten.linear.default`, and also for `torch.nn.functional.linear`."""
-    parts = op.split(".")
-    has_overload = len(parts) == 3 and parts[0] != "torch"
-    return (parts[1] if has_overload else parts[-1]).strip("_")
 
 
 class ComparedBuild:

@@ -7,15 +7,20 @@ a model (queries, profiles, reports, the tlparse files) is derived from it.
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from toolchain.trace.record import operators
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record.pass_history import Rewrite
 from toolchain.trace.record.pytorch_files import is_pytorch_file
+from toolchain.trace.record.statements import RecordedFinding, Statement
 
 _HEAVY_POST_GRAD = ("matmul", "conv", "attention")
 _HEAVY_PRE_GRAD = re.compile(r"linear|mm\b|matmul|mv\b|dot|conv|attention|einsum|lstm|gru|rnn")
+
+# For each launch that was sampled, by key: the part of its time that each statement took.
+Splits = Mapping[str, Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,12 @@ class LaunchRecord:
     # Another compiler may give these for the launch as a whole. tc's own follow from the post-grad nodes.
     stacks: tuple[tuple[Frame, ...], ...] = ()
     pre_grad: tuple[str, ...] = ()
+    # The line table. It is empty for a fallback, and in builds of the first release or of another compiler.
+    statements: tuple[Statement, ...] = ()
+    statement_nodes: tuple[str, ...] = ()  # the post-grad node whose work each statement is
+    layouts: Mapping[int, str] = field(default_factory=dict)  # for a strided access: the post-grad view that forced it
+    trips: int = 1  # how often it runs in one run of the model, as far as the build can tell
+    fixed_nanoseconds: float = 0.0  # an estimate of what one call costs besides its statements
 
     @property
     def key(self) -> str:
@@ -42,6 +53,11 @@ class LaunchRecord:
     @property
     def nodes(self) -> list[str]:
         return [node for node, _ in self.costs]
+
+    @property
+    def estimate_us(self) -> float:
+        """Its time in one run of the model, on a nominal device."""
+        return self.trips * (self.fixed_nanoseconds + sum(one.nanoseconds for one in self.statements)) / 1e3
 
 
 def is_user_file(file: str) -> bool:
@@ -76,6 +92,14 @@ class Provenance:
     launches: tuple[LaunchRecord, ...]  # in run order, which in a tc build is handle order
     history: Mapping[str, tuple[Rewrite, ...]] | None = None  # by pre-grad node; None below provenance level 2
     pass_descriptions: Mapping[str, str] = field(default_factory=dict)  # what each pass in `history` does, by name
+    findings: tuple[RecordedFinding, ...] = ()
+    splits: Splits = field(default_factory=dict)  # from a profile; never stored
+
+    def with_splits(self, splits: Splits) -> "Provenance":
+        """Returns the record with a profile's measured splits, by which it then charges lines and modules."""
+        counts = {launch.key: len(launch.statements) for launch in self.launches}
+        fitting = {key: split for key, split in splits.items() if len(split) == counts.get(key)}
+        return replace(self, splits=fitting) if fitting else self
 
     def launch(self, handle: int) -> LaunchRecord:
         return self.launches[handle - 1]
@@ -97,9 +121,48 @@ class Provenance:
     def _split(self, launch: LaunchRecord) -> list[tuple[PreGradNode, float]]:
         work: dict[str, float] = defaultdict(float, dict.fromkeys(launch.pre_grad, 1.0))
         for node, cost in launch.costs:
-            charged = self._charged_origins(self.post_grad[node])
+            charged = self.charged_origins(node)
             for name in charged:
                 work[name] += cost / len(charged)
+        return self._ranked(work)
+
+    def statement_shares(self, launch: LaunchRecord) -> list[float]:
+        """Returns the part of the launch's time that each statement takes: as sampled, or else as estimated."""
+        weights = self.splits.get(launch.key) or [statement.nanoseconds for statement in launch.statements]
+        total = sum(weights)
+        return [weight / total if total else 1 / len(weights) for weight in weights]
+
+    def charges(self, launch: LaunchRecord) -> list[tuple[PreGradNode, float]]:
+        """Splits the launch's time among the pre-grad nodes that cause it, costliest first.
+
+        Unlike `shares`, this knows dtypes and strides, and uses a profile's samples. A strided access is charged to the
+        view that forced it, which may be no node of this launch.
+        """
+        time: dict[str, float] = defaultdict(float)
+        for position, share in enumerate(self.statement_shares(launch)):
+            charged = self.causes_of(launch, position) if share else ()
+            for name in charged:
+                time[name] += share / len(charged)
+        return self._ranked(time) or self.shares(launch)
+
+    def causes_of(self, launch: LaunchRecord, position: int) -> list[str]:
+        """Returns the pre-grad nodes that a statement's time is charged to."""
+        if view := self.reordering_origin(launch.layouts.get(position, "")):
+            return [view]
+        return self.charged_origins(launch.statement_nodes[position])
+
+    def statement_line(self, launch: LaunchRecord, position: int) -> Frame | None:
+        """Returns the source line that a statement's time is charged to."""
+        return _first_line(self.pre_grad[name].stack for name in self.causes_of(launch, position))
+
+    def reordering_origin(self, view: str) -> str | None:
+        """Returns the origin of a post-grad view that changes the order of elements most, or None if it has none."""
+        origins = self.post_grad[view].origins if view else ()
+        kinds = (operators.gathers, operators.reorders, operators.skips)
+        ranked = (name for is_kind in kinds for name in origins if is_kind(self.pre_grad[name].op))
+        return next(ranked, origins[0] if origins else None)
+
+    def _ranked(self, work: Mapping[str, float]) -> list[tuple[PreGradNode, float]]:
         if not any(work.values()):
             work = dict.fromkeys(work, 1.0)
         total = sum(work.values())
@@ -128,7 +191,7 @@ class Provenance:
 
     def node_line(self, post_grad_node: str) -> Frame | None:
         """Returns the source line of a post-grad node, for example for the message of a failed check."""
-        return _first_line(self.pre_grad[name].stack for name in self._charged_origins(self.post_grad[post_grad_node]))
+        return _first_line(self.pre_grad[name].stack for name in self.charged_origins(post_grad_node))
 
     @cached_property
     def post_grad_lines(self) -> dict[str, int]:
@@ -163,8 +226,9 @@ class Provenance:
     def _positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.pre_grad)}
 
-    def _charged_origins(self, node: PostGradNode) -> list[str]:
+    def charged_origins(self, post_grad_node: str) -> list[str]:
         """Returns the origins that a node's cost is charged to. A batch norm folded into a convolution is not one."""
+        node = self.post_grad[post_grad_node]
         charged = [name for name in node.origins if self.fates[name] in (Fate.COMPUTED, Fate.CHECK)]
         if node.op in _HEAVY_POST_GRAD:
             charged = [name for name in charged if _HEAVY_PRE_GRAD.search(self.pre_grad[name].op)] or charged

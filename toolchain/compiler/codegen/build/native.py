@@ -212,6 +212,7 @@ def link_library(objects: Sequence[Path], machine: str | None = None) -> bytes:
             "-shared",
             "-static-libgcc",
             f"-Wl,--version-script={exports},--as-needed,-z,defs,-z,noexecstack,-Bsymbolic",
+            *(() if any(flag.startswith("-g") for flag in _words("TC_CXXFLAGS")) else ("-Wl,--strip-debug",)),
             *_words("TC_CXXFLAGS"),
             *map(str, dict.fromkeys(objects)),
             *("-pthread", "-ldl", "-lm"),

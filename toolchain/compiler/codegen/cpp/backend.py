@@ -1,9 +1,21 @@
 """The CPU back end: C++ kernels, compiled one by one or as part of the wrapper."""
 
-from toolchain.compiler.codegen.backend import KernelCode
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from toolchain.compiler.codegen.backend import KernelCode, MachineLines
+from toolchain.compiler.codegen.build.line_info import object_lines
 from toolchain.compiler.codegen.build.native import compile_objects, find_compiler
+from toolchain.compiler.codegen.build.processors import available_processors
 from toolchain.compiler.codegen.cpp.machines import find_machine
-from toolchain.compiler.codegen.cpp.source import LIBRARY, CppSource, kernel_flags, kernel_source, library_jobs
+from toolchain.compiler.codegen.cpp.source import (
+    LIBRARY,
+    CppSource,
+    kernel_flags,
+    kernel_source,
+    library_digest,
+    library_jobs,
+)
 from toolchain.compiler.codegen.cpp.tune import tuner
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
@@ -50,6 +62,11 @@ class CppBackend:
         shared = {name: library_jobs(kernel, self.machine) for name, kernel in plan.kernels.items()}
         jobs = list(dict.fromkeys(job for needed in (*shared.values(), *own.values()) for job in needed))
         objects = dict(zip(jobs, compile_objects(jobs, progress, "Compiling kernels")))
+        with ThreadPoolExecutor(available_processors()) as pool:
+            lines = {
+                name: pool.submit(_machine_lines, sources[name], objects[job]) for name in own for job in own[name]
+            }
+        tools = {"kernel_library": library_digest()}
         return {
             name: KernelCode(
                 language="cpp",
@@ -58,6 +75,8 @@ class CppBackend:
                 objects=tuple(objects[job] for job in (*own[name], *shared[name])),
                 flags=kernel_flags(self.machine) if inline else (),
                 include_dirs=(LIBRARY,) if inline else (),
+                tools=tools,
+                machine_lines=lines[name].result() if name in lines else None,
             )
             for name, source in sources.items()
         }
@@ -67,3 +86,11 @@ class CppBackend:
 
     def integers(self, launch: Launch) -> Shape:
         return launch.sizes
+
+
+def _machine_lines(source: CppSource, compiled: Path) -> MachineLines | None:
+    found = object_lines(compiled, source.symbol, source.machine.foreign)
+    if found is None:
+        return None
+    statements = dict(enumerate(source.statements, 1))
+    return MachineLines(source.symbol, found.offsets, [statements.get(line) for line in found.lines])

@@ -74,7 +74,8 @@ class BlockFunctions:
                 emit.hoist(early, [column])
                 emit.vector_loop(column, body, ranged=True, ragged=ragged)
             if by_columns and line:
-                out.line(f"store_by_columns(block, p{by_columns.param}, row_starts, {emit.text(line[0])});")
+                with out.statement(emit.position_of(by_columns)):
+                    out.line(f"store_by_columns(block, p{by_columns.param}, row_starts, {emit.text(line[0])});")
         return name
 
     def fill(
@@ -95,13 +96,30 @@ class BlockFunctions:
         def body() -> None:
             for k, line in zip(values, _LINES):
                 x = syntax.cast(self.emit.value(k), self.kernel.body[k].dtype, self.dtype)
-                self.out.line(f"store({line} + q * W, {x});")
+                with self.out.statement(k):
+                    self.out.line(f"store({line} + q * W, {x});")
             if rows_ahead:
                 self.emit.prefetch(
                     self.kernel.needed_for(values), {rows[0].name: sym.variable(rows[0].name) + rows_ahead}
                 )
 
         return self._function(name, rows, column, values, _LINES[: len(values)], body, ragged)
+
+    def fill_by_squares(self, name: str, k: int, row: Axis, column: Axis) -> str:
+        """Like `fill`, for a load that is contiguous along the rows. Squares of registers are transposed."""
+        out, load = self.out, self.kernel.body[k]
+        assert isinstance(load, loops.Load)
+        with self._block_scope(name), out.statement(k), out.block("for (int64_t c = start; c < stop; c += W)"):  # noqa: SIM117
+            with out.block("for (int64_t i = 0; i < block.rows; i += W)"):
+                out.line(f"const int64_t {row.name} = block.row + i, n = smaller(W, block.rows - i);")
+                out.line("vf32 square[W];")
+                with out.block("TC_EACH_LANE"):
+                    out.line(f"const int64_t {column.name} = c + l;")
+                    vector = f"load(p{load.param} + ({self.emit.text(load.offset)}), n)"
+                    out.line(f"square[l] = {column.name} < stop ? {vector} : vf32{{}};")
+                out.line("transpose_square(square);")
+                out.line("TC_EACH_LANE if (l < n) store(block.data + (i + l) * block.stride + c - start, square[l]);")
+        return name
 
     def finish(self, rows: Sequence[Axis], column: Axis, second: Mapping[int, bool] | None = None) -> str:
         """Emits the function that runs the epilogue, and returns its name.

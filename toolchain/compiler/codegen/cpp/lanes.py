@@ -118,13 +118,14 @@ class Emitter:
 
     def prefetch(self, values: Iterable[int], moved: Mapping[str, Sym] | None = None) -> None:
         """Emits a prefetch for each contiguous load among `values`, at its offset with `moved` substituted."""
-        for load in (self.kernel.body[k] for k in list(values)):
-            if isinstance(load, loops.Load):
+        for position in list(values):
+            if isinstance(load := self.kernel.body[position], loops.Load):
                 start = self._contiguous_from(self.in_lanes(sym.substitute(load.offset, moved or {})))
                 if start is not None:
                     for k in loops.lookups(load.offset):
                         self.value(k)
-                    self.out.line(f"__builtin_prefetch(p{load.param} + ({start}));")
+                    with self.out.statement(position):
+                        self.out.line(f"__builtin_prefetch(p{load.param} + ({start}));")
 
     def hoist(self, roots: Sequence[int], over: Sequence[Axis]) -> None:
         """Computes now whatever `roots` need that does not vary over these axes."""
@@ -137,14 +138,17 @@ class Emitter:
         """Returns the values that `roots` need and that are not in scope yet, in order."""
         return [k for k in self.kernel.needed_for(roots, self.known) if k not in self.known]
 
-    def define(self, k: int, expression: str) -> None:
-        self.out.line(f"const {vector_type(self.kernel.body[k].dtype)} v{k} = {expression};")
+    def define(self, k: int, expression: str, statement: int | None = None) -> None:
+        """Gives value `k` a variable. The line is that value's own, unless it belongs to another `statement`."""
+        with self.out.statement(k if statement is None else statement):
+            self.out.line(f"const {vector_type(self.kernel.body[k].dtype)} v{k} = {expression};")
         self.known[k] = None
 
     def value(self, k: int) -> str:
         """Emits value `k` and whatever it needs that is not in scope yet, and returns its variable."""
         for j in self.needed([k]):
-            self.define(j, self._expression(j))
+            with self.out.statement(j):
+                self.define(j, self._expression(j))
         return f"v{k}"
 
     def _expression(self, k: int) -> str:
@@ -248,12 +252,19 @@ class Emitter:
     def _guard(self, mask: Sym) -> str:
         return "" if mask == 1 else f"if ({self.condition(mask)}) "
 
+    def position_of(self, effect: loops.Effect) -> int:
+        return len(self.kernel.body) + self.kernel.effects.index(effect)
+
     def effect(self, effect: loops.Effect) -> None:
         for k in loops.reads(effect):
             self.value(k)
-        if isinstance(effect, loops.Store):
-            self._store(effect)
-            return
+        with self.out.statement(self.position_of(effect)):
+            if isinstance(effect, loops.Store):
+                self._store(effect)
+            else:
+                self._require(effect)
+
+    def _require(self, effect: loops.Require) -> None:
         detail = "0" if effect.detail is None else f"v{effect.detail}[l]"
         failure = f"args.cpu->fail(args.cpu, {effect.site}, {detail})"
         self.out.line(f"{self.each_lane(unrolled=False)} if (!v{effect.condition}[l]) {failure};")

@@ -75,7 +75,8 @@ class RowEmitter:
 
         def update() -> None:
             if kind == vector_type(DType.F32) and (factors := self._factors(reduction)):
-                out.line(f"a{k} = fma({', '.join(map(emit.value, factors))}, a{k});")
+                with out.statement(k):
+                    out.line(f"a{k} = fma({', '.join(map(emit.value, factors))}, a{k});")
             else:
                 self._update(k, reduction, emit.value(reduction.args[0]))
 
@@ -138,7 +139,8 @@ class RowEmitter:
                 for effect in stores:
                     emit.effect(effect)
                 for k, slot in keep.items():
-                    self.out.line(f"*{self._slot(k, slot)} = {emit.value(k)};")
+                    with self.out.statement(k):
+                        self.out.line(f"*{self._slot(k, slot)} = {emit.value(k)};")
 
             self._over_row(roots, body)
             self.kept.update(keep)
@@ -197,6 +199,10 @@ class RowEmitter:
             self.out.line(f"vi64 at{k} = {{}};")
 
     def _update(self, k: int, reduction: loops.Reduction, x: str) -> None:
+        with self.out.statement(k):
+            self._add_term(k, reduction, x)
+
+    def _add_term(self, k: int, reduction: loops.Reduction, x: str) -> None:
         emit, dtype = self.emit, self.kernel.body[reduction.args[0]].dtype
         if self.lanes_along_row and emit.lanes and emit.lanes.count:
             x = f"where(first_lanes(n), {x}, {syntax.constant(scalars.identity(reduction.kind, dtype), dtype)})"
@@ -235,6 +241,7 @@ class RowEmitter:
         start = syntax.constant(scalars.identity(running.kind, dtype), dtype)
         out.line(f"auto carry = {start}{'[0]' if self.lanes_along_row else ''};")
 
+        @out.statement(k)
         def body() -> None:
             out.line(f"{vector_type(dtype)} t{k} = {syntax.cast(emit.value(running.args[0]), running.dtype, dtype)};")
             if self.lanes_along_row:

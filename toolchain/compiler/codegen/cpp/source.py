@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 
+from toolchain.compiler.codegen.build.line_info import LINE_INFO_FLAGS, SOURCE_NAME
 from toolchain.compiler.codegen.build.native import Job
 from toolchain.compiler.codegen.cpp.machines import Machine
 from toolchain.compiler.codegen.cpp.schedule import schedule
@@ -48,6 +49,7 @@ class CppSource:
     preamble: str
     functions: str
     entry: str  # the body of the function that a launch calls
+    statements: tuple[int | None, ...]  # for each line of `functions`: the statement that it is part of
 
     @property
     def symbol(self) -> str:
@@ -55,10 +57,16 @@ class CppSource:
 
     def text(self, name: str) -> str:
         entry = f'extern "C" void {name}{_PARAMETERS} {self.entry}'
-        return f"{self.preamble}using namespace tc::kernels;\n\n{self.functions}{entry}"
+        return f"{self._head}{self.functions}{entry}"
+
+    @property
+    def _head(self) -> str:
+        return f"{self.preamble}using namespace tc::kernels;\n\n"
 
     def job(self) -> Job:
-        return Job(self.text(self.symbol), kernel_flags(self.machine), (LIBRARY,), self.machine.foreign)
+        """In the object's line information, line 1 is the first of `functions`."""
+        text = self.text(self.symbol).replace(self._head, f'{self._head}#line 1 "{SOURCE_NAME}"\n', 1)
+        return Job(text, (*kernel_flags(self.machine), *LINE_INFO_FLAGS), (LIBRARY,), self.machine.foreign)
 
     def declaration(self, name: str) -> str:
         return f'extern "C" tc_cpu_kernel {name} __asm__("{self.symbol}");'
@@ -88,12 +96,12 @@ def kernel_source(kernel: Kernel, machine: Machine, fast_math: bool = False, blo
         out.line("")
     if any(map(_is_elementary, kernel.body)):
         headers.append("elementary.h")
-    functions = out.text()
+    functions, statements = out.text(), tuple(out.statements)
     with out.block(""):
         entry()
     preamble = "#define TC_FAST_MATH\n" if fast_math else ""
     preamble += "".join(f'#include "{header}"\n' for header in headers)
-    return CppSource(machine, preamble, functions, out.text().removeprefix(functions))
+    return CppSource(machine, preamble, functions, out.text().removeprefix(functions), statements)
 
 
 def library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:
@@ -110,3 +118,9 @@ def library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:
     wanted += [("narrow", f"-DTC_STORED={NARROW_TYPES[dtype]}") for dtype in packed if dtype in NARROW_TYPES]
     flags = (*_FLAGS, *machine.flags, "-ffp-contract=fast")
     return [Job(f'#include "{file}.cpp"\n', (*flags, define), (LIBRARY,), machine.foreign) for file, define in wanted]
+
+
+def library_digest() -> str:
+    """Returns a hash of `library/`. Two builds run the same code for a kernel if this and its source are the same."""
+    files = sorted(path for path in LIBRARY.iterdir() if path.suffix in (".h", ".cpp"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files) + repr(_FLAGS).encode()).hexdigest()[:12]

@@ -14,8 +14,18 @@ class CppWriter:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._depth = 0
+        self._statement: int | None = None
+        self.statements: list[int | None] = []  # for each line: the position in `Kernel.items` that it is part of
+
+    @contextmanager
+    def statement(self, position: int) -> Iterator[None]:
+        """Lines that are written in the block belong to that statement of the kernel."""
+        outer, self._statement = self._statement, position
+        yield
+        self._statement = outer
 
     def line(self, text: str) -> None:
+        self.statements.append(self._statement)
         self._lines.append("  " * self._depth + text if text else "")
 
     @contextmanager

@@ -70,6 +70,11 @@ class _Tiles(BlockFunctions):
         every = {axis.name for axis in self.kernel.axes}
         return parts[0] if inner.isdisjoint(sym.names(rest)) and every.isdisjoint(sym.names(parts[0])) else None
 
+    def is_column_major(self, load: loops.Load) -> bool:
+        """Whether the left operand is a float32 matrix that lies in memory transposed."""
+        line = sym.linear(load.offset, self.rows[0].name)
+        return len(self.rows) == 1 and load.dtype is DType.F32 and line is not None and line[0] == 1
+
     def window_in_place(self, dots: Sequence[loops.Dot]) -> tuple[str, ...]:
         """Returns the fields `left_stride`, `tap_rows` and `line_rows`, if a convolution can read its input in place.
 
@@ -125,6 +130,8 @@ class _Tiles(BlockFunctions):
             left = f"nullptr, {window[0]}, nullptr"
         elif load and stride is not None:
             left = f"{self.address('left', load, self.real)}, {self.emit.text(stride)}, nullptr"
+        elif load and self.is_column_major(load):
+            left = f"nullptr, 0, {self.fill_by_squares('fill_left', dots[0].args[0], self.rows[0], self.depth)}"
         else:
             left = f"nullptr, 0, {self.fill('fill_left', dots[0].args[:1], self.rows, self.depth)}"
         right = ", ".join(self.weights(number, dot) for number, dot in enumerate(dots))

@@ -32,21 +32,24 @@ def emit_transposing(emit: Emitter, across: Axis) -> None:
             yield
 
     for k in loads:
-        with along_across():
+        with out.statement(k), along_across():
             out.line(f"square{k}[i] = {emit.value(k)};")
             emit.prefetch([k], {across.name: across.var + 2 * emit.width})  # too many streams for hardware prefetch
-        out.line(f"transpose_square(square{k});")
+        with out.statement(k):
+            out.line(f"transpose_square(square{k});")
     with emit.scope("for (int copy = 0; copy < copies; ++copy)"):
         out.line(f"const int64_t {across.name} = group * W + copy;")
         for k in loads:
             emit.define(k, f"square{k}[copy]")
         for k, effect in enumerate(kernel.effects, len(kernel.body)):
             if k in stores:
-                out.line(f"square{k}[copy] = {emit.value(stores[k].value)};")
+                with out.statement(k):
+                    out.line(f"square{k}[copy] = {emit.value(stores[k].value)};")
             else:
                 emit.effect(effect)
     for k, store in stores.items():
-        out.line(f"transpose_square(square{k});")
+        with out.statement(k):
+            out.line(f"transpose_square(square{k});")
         with along_across():
-            emit.define(store.value, f"square{k}[i]")
+            emit.define(store.value, f"square{k}[i]", k)
             emit.effect(store)

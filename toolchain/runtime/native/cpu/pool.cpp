@@ -134,6 +134,7 @@ int start_threads(Pool& pool) {
   pool.forked = false;
   sigset_t all, before;  // signals are for the application's own threads
   sigfillset(&all);
+  sigdelset(&all, SIGURG);  // but a profile samples with this one
   pthread_sigmask(SIG_SETMASK, &all, &before);
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);

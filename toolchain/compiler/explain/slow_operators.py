@@ -19,7 +19,8 @@ _QUICK_LOOPS = re.compile(
 )
 
 
-def _reason(node: Node, operator: str, device: str) -> str | None:
+def why_slow(node: Node, operator: str, device: str) -> str | None:
+    """Returns why the node is slow, or None. `operator` is that of a pre-grad node that it comes from."""
     op = node.op
     if not operator.startswith("aten."):
         return None
@@ -43,7 +44,7 @@ def warn_of_slow_operators(program: Program, device: str) -> None:
     messages: dict[str, None] = {}
     for node in program.graph.walk():
         for call in (calls[name] for name in node.origins):
-            if reason := _reason(node, call.op, device):
+            if reason := why_slow(node, call.op, device):
                 messages[f"this may be much slower than in eager PyTorch, since {reason}: {place(call)}"] = None
     for message in messages:
         warnings.warn(

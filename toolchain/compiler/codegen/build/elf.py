@@ -1,0 +1,93 @@
+"""Reads the sections and symbols of a 64-bit little-endian ELF file, and replaces those that are never loaded."""
+
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_SECTION = struct.Struct("<IIQQQQIIQQ")
+_SYMBOL = struct.Struct("<IBBHQQ")
+_SECTION_TABLE_AT, _SECTION_COUNT_AT = 0x28, 0x3C  # in the file's header; the index of the names follows the count
+_PROGBITS, _FUNCTION = 1, 2
+
+
+class Section(NamedTuple):
+    name: int  # an offset in the table of section names
+    type: int
+    flags: int
+    address: int
+    offset: int
+    size: int
+    link: int
+    info: int
+    alignment: int
+    entry_size: int
+
+
+class Function(NamedTuple):
+    name: str
+    address: int  # in an object file, from the start of its section
+    size: int
+    section: int
+    number: int  # in the symbol table
+
+
+class Elf:
+    def __init__(self, image: bytes) -> None:
+        self._image = image
+        (table,) = struct.unpack_from("<Q", image, _SECTION_TABLE_AT)
+        count, self._names = struct.unpack_from("<HH", image, _SECTION_COUNT_AT)
+        self.sections = [Section(*_SECTION.unpack_from(image, table + k * _SECTION.size)) for k in range(count)]
+        names = self._contents(self.sections[self._names])
+        self.numbers = {_string(names, section.name): number for number, section in enumerate(self.sections)}
+
+    def _contents(self, section: Section) -> bytes:
+        return self._image[section.offset : section.offset + section.size]
+
+    def read(self, name: str) -> bytes:
+        """Returns a section's contents, which are empty if the file has no such section."""
+        return self._contents(self.sections[self.numbers[name]]) if name in self.numbers else b""
+
+    def functions(self) -> list[Function]:
+        """Returns the functions that the file defines."""
+        names = self.read(".strtab")
+        return [
+            Function(_string(names, name), address, size, section, number)
+            for number, (name, info, _, section, address, size) in enumerate(_SYMBOL.iter_unpack(self.read(".symtab")))
+            if info & 15 == _FUNCTION and section
+        ]
+
+    def renamed_symbols(self, names: Mapping[int, str]) -> dict[str, bytes]:
+        """Returns the symbol table and its strings, with new names for the symbols of these numbers."""
+        symbols, strings = bytearray(self.read(".symtab")), bytearray(self.read(".strtab"))
+        for number, name in names.items():
+            struct.pack_into("<I", symbols, number * _SYMBOL.size, len(strings))
+            strings += name.encode() + b"\0"
+        return {".symtab": bytes(symbols), ".strtab": bytes(strings)} if names else {}
+
+    def with_sections(self, contents: Mapping[str, bytes]) -> bytes:
+        """Returns the file with these sections added or replaced. Only one that keeps its size may be a loaded one."""
+        image, sections = bytearray(self._image), list(self.sections)
+        names = self._contents(sections[self._names])
+
+        def placed(section: Section, data: bytes) -> Section:
+            if len(data) != section.size:
+                image.extend(bytes(-len(image) % 8))
+                section = section._replace(offset=len(image), size=len(data))
+            image[section.offset : section.offset + len(data)] = data
+            return section
+
+        for name, data in contents.items():
+            if name in self.numbers:
+                sections[self.numbers[name]] = placed(sections[self.numbers[name]], data)
+            else:
+                sections.append(placed(Section(len(names), _PROGBITS, 0, 0, 0, 0, 0, 0, 1, 0), data))
+                names += name.encode() + b"\0"
+        sections[self._names] = placed(sections[self._names], names)
+        image.extend(bytes(-len(image) % 8))
+        struct.pack_into("<Q", image, _SECTION_TABLE_AT, len(image))
+        struct.pack_into("<H", image, _SECTION_COUNT_AT, len(sections))
+        return bytes(image) + b"".join(_SECTION.pack(*section) for section in sections)
+
+
+def _string(table: bytes, offset: int) -> str:
+    return table[offset : table.index(0, offset)].decode(errors="replace")

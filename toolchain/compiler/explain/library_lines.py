@@ -1,0 +1,103 @@
+"""Leads from the machine code in a CPU model's library back to the model.
+
+Kernels compile under a hash, with no names or paths, so that the cache serves every model. After the link, this gives
+their functions the kernels' names and the model's lines, and lists the statement at each address for the sampler.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from toolchain.artifact.addresses import RUNTIME, SHARED, AddressTable
+from toolchain.compiler.codegen.backend import KernelCode, MachineLines
+from toolchain.compiler.codegen.build import dwarf
+from toolchain.compiler.codegen.build.elf import Elf, Function
+from toolchain.trace.record.record import LaunchRecord, Provenance
+
+_IN_KERNEL_LIBRARY = re.compile(r"_ZZ?NK?2tc7kernels")
+_STATIC_FUNCTION = re.compile(r"_ZL(\d+)(.+)")
+_BUILD_ID, _NOTE_HEADER_BYTES = ".note.gnu.build-id", 16
+
+
+class _PlacedKernel(NamedTuple):
+    name: str
+    addresses: list[int]  # where each run of `statements` starts, and last where the kernel ends
+    statements: Sequence[int | None]
+    functions: dict[Function, str]  # with their new names
+
+
+def annotate_library(
+    image: bytes, code: Mapping[str, KernelCode], record: Provenance | None
+) -> tuple[bytes, AddressTable | None]:
+    """Returns the library with its names, and with lines if there is a `record`. Its machine code stays as it is."""
+    elf = Elf(image)
+    functions = {function.name: function for function in elf.functions()}
+    lines = {name: kernel.machine_lines for name, kernel in code.items() if kernel.machine_lines}
+    if not lines or any(found.entry not in functions for found in lines.values()):
+        return image, None
+    kernels = _placed(lines, functions, elf.functions())
+    sections = elf.renamed_symbols({f.number: name for kernel in kernels for f, name in kernel.functions.items()})
+    if record and not elf.read(".debug_info"):  # with TC_CXXFLAGS=-g, the lines stay those of the generated code
+        first_launches = {launch.name: launch for launch in reversed(record.launches)}
+        units = (_unit(kernel, record, first_launches[kernel.name]) for kernel in kernels)
+        sections |= dwarf.debug_sections([unit for unit in units if unit])
+    if note := elf.read(_BUILD_ID):  # perf keeps a library's names and lines under this id
+        digest = hashlib.shake_128(b"".join([image, *sections.values()])).digest(len(note) - _NOTE_HEADER_BYTES)
+        sections[_BUILD_ID] = note[:_NOTE_HEADER_BYTES] + digest
+    is_complete = len(lines) == len(code)
+    table = _address_table(kernels, elf.functions(), functions["tc_abi_version"].address) if is_complete else None
+    return elf.with_sections(sections), table
+
+
+def _placed(
+    lines: Mapping[str, MachineLines], by_name: Mapping[str, Function], functions: Sequence[Function]
+) -> list[_PlacedKernel]:
+    """Kernels that differ only in what their C++ leaves out share their machine code. It gets the first one's name."""
+    kernels: dict[str, _PlacedKernel] = {}
+    for name, found in lines.items():
+        addresses = [by_name[found.entry].address + offset for offset in found.offsets]
+        inside = (function for function in functions if addresses[0] <= function.address < addresses[-1])
+        names = {function: new for function in inside if (new := _name(function.name, found.entry, name))}
+        kernels.setdefault(found.entry, _PlacedKernel(name, addresses, found.statements, names))
+    return list(kernels.values())
+
+
+def _name(symbol: str, entry: str, kernel: str) -> str | None:
+    """Returns `kernel` for its entry, and such as `kernel.finish` for the functions that it hands to a driver."""
+    if found := _STATIC_FUNCTION.match(symbol):
+        return f"{kernel}.{found[2][: int(found[1])]}"
+    return kernel if symbol == entry else None
+
+
+def _unit(kernel: _PlacedKernel, record: Provenance, launch: LaunchRecord) -> dwarf.Unit | None:
+    """A kernel that several launches share has the lines of the first."""
+    if (default := record.line(launch)) is None:
+        return None
+    rows: list[dwarf.Row] = []
+    for address, statement in zip(kernel.addresses, kernel.statements):
+        frame = (None if statement is None else record.statement_line(launch, statement)) or default
+        if not rows or rows[-1][1:] != (frame.file, frame.line):
+            rows.append(dwarf.Row(address, frame.file, frame.line))
+    subprograms = [dwarf.Subprogram(name, f.address, f.size) for f, name in kernel.functions.items()]
+    return dwarf.Unit(rows, kernel.addresses[-1], subprograms)
+
+
+def _address_table(kernels: Sequence[_PlacedKernel], functions: Sequence[Function], anchor: int) -> AddressTable:
+    runs = dict(sorted(dict(_runs(kernels, functions)).items()))
+    changes = [
+        (start, owner) for (start, owner), before in zip(runs.items(), [None, *runs.values()]) if owner != before
+    ]
+    end = max(function.address + function.size for function in functions)
+    return AddressTable(anchor, [*(start for start, _ in changes), end], [*(owner for _, owner in changes), RUNTIME])
+
+
+def _runs(kernels: Sequence[_PlacedKernel], functions: Sequence[Function]) -> Iterator[tuple[int, int]]:
+    """Yields addresses with their owners. Of two for one address, the later holds."""
+    own = {function for kernel in kernels for function in kernel.functions}
+    for function in functions:
+        is_kernel_code = _IN_KERNEL_LIBRARY.match(function.name) or _STATIC_FUNCTION.match(function.name)
+        if function not in own:
+            yield function.address, SHARED if is_kernel_code else RUNTIME
+    for kernel in kernels:
+        yield from zip(kernel.addresses, (SHARED if k is None else k for k in kernel.statements))

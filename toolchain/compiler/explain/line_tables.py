@@ -1,0 +1,168 @@
+"""Gives each launch of the record its line table: its statements, and the nodes that they come from."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from toolchain.compiler.codegen.sizes import SizeBindings
+from toolchain.compiler.explain import estimates
+from toolchain.compiler.explain.accesses import classify, varying_axes
+from toolchain.compiler.ir import loops, plan, sym
+from toolchain.compiler.ir.loops import Kernel, Role
+from toolchain.compiler.ir.plan import Launch, Plan, Step
+from toolchain.compiler.ir.sym import Sym
+from toolchain.errors import InternalError
+from toolchain.trace.record.record import LaunchRecord
+from toolchain.trace.record.statements import Statement, only_moves_data
+
+_TRIPS_OF_A_WHILE_LOOP = 8  # a guess, since the data decides
+
+
+def with_line_tables(
+    launches: Sequence[LaunchRecord], whole: Plan, sizes: SizeBindings, device: str, views: frozenset[str]
+) -> tuple[LaunchRecord, ...]:
+    """`views` names the post-grad nodes that only view their operand."""
+    described: dict[object, tuple[Statement, ...]] = {}  # equal layers are described once
+    result = []
+    for record, (site, trips) in zip(launches, _sites_with_trips(whole.steps, sizes, 1), strict=True):
+        record = replace(record, trips=trips, fixed_nanoseconds=_fixed_time(site, sizes, device))
+        if isinstance(site, Launch):
+            elements = tuple(sizes.example(sym.product(buffer.shape)) for buffer in site.buffers)
+            values = tuple(map(sizes.example, site.sizes))
+            if (key := (site.name, values, elements)) not in described:
+                described[key] = tuple(_describe(site.kernel, values, elements, device))
+            statements = described[key]
+            nodes, layouts = _nodes(site.kernel, record, views), _layouts(site, statements)
+            record = replace(record, statements=statements, statement_nodes=nodes, layouts=layouts)
+        result.append(record)
+    return tuple(result)
+
+
+def _fixed_time(site: plan.Site, sizes: SizeBindings, device: str) -> float:
+    """Nothing is known of a fallback's work, so it counts as a few passes over its operands."""
+    rates = estimates.RATES[device]
+    if not isinstance(site, plan.Callback):
+        return rates.launch
+    moved = sum(sizes.example(sym.product(buffer.shape)) * buffer.dtype.size for buffer in site.inputs + site.outputs)
+    return _rounded(estimates.CALLBACK + 4 * moved * rates.byte)
+
+
+def _sites_with_trips(steps: Sequence[Step], sizes: SizeBindings, trips: int) -> Iterator[tuple[plan.Site, int]]:
+    for step in steps:
+        if isinstance(step, plan.Site):
+            yield step, trips
+        count = _TRIPS_OF_A_WHILE_LOOP if isinstance(step, plan.Loop) else 1
+        if isinstance(step, plan.Repeat):
+            count = max(sizes.example(step.trips), 0)
+        for region in plan.regions(step):
+            yield from _sites_with_trips(region, sizes, min(trips * count, 1 << 40))
+
+
+def _describe(kernel: Kernel, sizes: Sequence[int], elements: Sequence[int], device: str) -> Iterator[Statement]:
+    """`sizes` are the values of the kernel's size parameters, and `elements` the lengths of its buffers."""
+    rates, accesses = estimates.RATES[device], classify(kernel)
+    values = {f"n{k}": value for k, value in enumerate(sizes)}
+
+    def number(e: Sym) -> int | None:
+        found = sym.substitute(e, values)
+        return found if isinstance(found, int) else None
+
+    extents = {axis.name: max(number(axis.extent) or 0, 0) for axis in kernel.axes}
+    inner = [extents[axis.name] for axis in kernel.with_role(Role.REDUCE, Role.DEPTH)]
+    for position, item in enumerate(kernel.items):
+        axes = varying_axes(kernel, position)
+        shape = tuple(extents[axis.name] for axis in axes)
+        points = math.prod(shape)
+        if isinstance(item, loops.Load | loops.Store):
+            dtype, access = kernel.params[item.param].dtype, accesses[position]
+            time = estimates.access_time(rates, dtype, access, points, elements[item.param])
+            strides = tuple(_stride(kernel, item.offset, axis.name, number) for axis in axes)
+            yield Statement(_label(item), str(dtype), shape, _rounded(time), access, strides, item.param)
+            continue
+        time = 0.0
+        if isinstance(item, loops.Apply):
+            scalar = estimates.is_scalar(item, device)
+            time = estimates.operator_time(rates, item, kernel.body[item.args[-1]].dtype, points, scalar)
+        elif isinstance(item, loops.Aggregate):
+            time = estimates.aggregate_time(rates, item, kernel.body[item.args[0]].dtype, points, inner)
+        elif not isinstance(item, loops.Const):
+            time = points * rates.instruction
+        yield Statement(_label(item), str(item.dtype) if isinstance(item, loops.Value) else "", shape, _rounded(time))
+
+
+def _rounded(time: float) -> float:
+    return float(f"{time:.3g}")
+
+
+def _stride(kernel: Kernel, offset: Sym, axis: str, number: Callable[[Sym], int | None]) -> int | None:
+    if any(axis in kernel.varies[k] for k in loops.lookups(offset)):
+        return None
+    line = sym.linear(offset, axis)
+    return number(line[0]) if line else None
+
+
+def _label(item: loops.Value | loops.Effect) -> str:
+    if isinstance(item, loops.Apply):
+        return item.name
+    if isinstance(item, loops.Running):
+        return f"running {item.kind}"
+    if isinstance(item, loops.Reduction):
+        return item.kind if item.kind.startswith("arg") else f"reduce {item.kind}"
+    return "attend" if isinstance(item, loops.Attend) else type(item).__name__.lower()
+
+
+def _nodes(kernel: Kernel, launch: LaunchRecord, views: frozenset[str]) -> tuple[str, ...]:
+    """Returns the post-grad node of each statement.
+
+    A statement of a view that the launch only reads or writes through goes to the launch's costliest node.
+    """
+    costs = dict(launch.costs)
+    costliest = max(costs, key=costs.__getitem__)
+    stored = {effect.value for effect in kernel.effects if isinstance(effect, loops.Store)}
+    nodes = []
+    for item in kernel.items:
+        node = item.origin.node
+        if not node:
+            raise InternalError(f"provenance is not exact: a statement of launch {launch.key} has no node")
+        if isinstance(item, loops.Store) and item.combine == "set":
+            maker = kernel.body[_first_of_chain(kernel, item.value, stored)]
+            if isinstance(maker, loops.Compound) or node in views:
+                node = maker.origin.node
+        copies = (name for name in costs if name.startswith(f"{node}_"))  # see `provenance._split_recomputed`
+        nodes.append(node if node in costs else next(copies, costliest))
+    return tuple(nodes)
+
+
+def _first_of_chain(kernel: Kernel, position: int, stored: set[int]) -> int:
+    """Follows a stored value back through pointwise operators that keep its size.
+
+    Without those operators, what they read would be stored instead. So the store is no part of their cost.
+    """
+    size = kernel.body[position].dtype.size
+    while isinstance(value := kernel.body[position], loops.Apply):
+        same = [
+            k
+            for k in value.args
+            if isinstance(kernel.body[k], loops.Compound) and k not in stored
+            if kernel.varies[k] == kernel.varies[position] and kernel.body[k].dtype.size >= size
+        ]
+        if not same:
+            break
+        position = min(same)
+    return position
+
+
+def _layouts(launch: Launch, statements: Sequence[Statement]) -> Mapping[int, str]:
+    """Returns the view that forced each strided or gathered access. How weights lie is the compiler's own choice.
+
+    A launch that only copies exists for that view, so all its statements are the view's.
+    """
+    layouts = {
+        position: item.origin.layout
+        for position, (item, statement) in enumerate(zip(launch.kernel.items, statements))
+        if isinstance(item, loops.Load | loops.Store) and not launch.kernel.params[item.param].constant
+        if item.origin.layout and statement.access != "contiguous"
+    }
+    if len(set(layouts.values())) == 1 and only_moves_data(statements):
+        return dict.fromkeys(range(len(statements)), *set(layouts.values()))
+    return layouts
