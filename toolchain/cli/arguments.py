@@ -34,6 +34,7 @@ def _remember_verbose(ctx: click.Context, param: click.Parameter, value: bool) -
 
 artifact_argument = click.argument("path", metavar="[ARTIFACT]", required=False, type=click.Path(path_type=Path))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+measure_option = click.option("--measure", is_flag=True, help="Run both artifacts in turns, in place of --profiles.")
 markdown_option = click.option("--markdown", "as_markdown", is_flag=True, help="Print Markdown, for a pull request.")
 graph_option = click.option(
     "--graph", type=click.IntRange(1), metavar="N", help="Which graph of a log or package that has several."

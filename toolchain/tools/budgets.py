@@ -34,15 +34,23 @@ class Budgets:
     limits: dict[str, int] = field(default_factory=dict)  # by figure
     baseline: Path | None = None
     max_growth: float = 0  # percent
+    max_slowdown: float | None = None  # percent
+    profiles: tuple[Path, Path] | None = None  # the baseline's and the artifact's
     file: Path | None = None  # the one that gave budgets
 
     def set(self, name: str, value: object, folder: Path = Path()) -> None:
-        """Takes one setting by its name in Python. A baseline's path is relative to `folder`."""
+        """Takes one setting by its name in Python. A path is relative to `folder`."""
         if name in LIMITED_FIGURES:
             figure = LIMITED_FIGURES[name]
             self.limits[figure] = parse_size(value) if figure.endswith("_bytes") else parse_count(value)
         elif name == "max_growth":
             self.max_growth = parse_percent(value)
+        elif name == "max_slowdown":
+            self.max_slowdown = parse_percent(value)
+        elif name == "profiles":
+            if not (isinstance(value, list) and len(value) == 2):
+                raise OptionError("expected two paths: the baseline's profile and the artifact's")
+            self.profiles = folder / as_path("profiles", value[0]), folder / as_path("profiles", value[1])
         else:
             self.baseline = folder / as_path("baseline", value)
 
@@ -86,7 +94,7 @@ def _budgets(file: Path, table: object, artifact: Path) -> Budgets:
 
 
 def _apply(budgets: Budgets, file: Path, title: str, table: object) -> None:
-    names = (*LIMITED_FIGURES, "max_growth", "baseline")
+    names = (*LIMITED_FIGURES, "max_growth", "baseline", "max_slowdown", "profiles")
     for key, value in _as_table(file, title, table).items():
         name = key.replace("-", "_")
         if name not in names:

@@ -1,7 +1,8 @@
 """`toolchain.check`: a gate for CI, on an artifact's integrity and budgets."""
 
 import re
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -12,7 +13,9 @@ from toolchain.errors import ArtifactError, OptionError
 from toolchain.tools.arguments import PathArgument, as_path, optional_path, reporting_os_errors, search_roots
 from toolchain.tools.budgets import LIMITED_FIGURES, configured_budgets
 from toolchain.tools.builds import artifact_totals
+from toolchain.tools.profile_argument import ProfileArgument, pair_of_profiles
 from toolchain.trace import units
+from toolchain.trace.query.causes import Cause
 from toolchain.trace.record.folder import read_trace_files, trace_folder
 from toolchain.trace.record.json_io import Count
 from toolchain.trace.record.origins import Fate
@@ -34,6 +37,7 @@ class CheckResult(msgspec.Struct, frozen=True):
     baseline: str | None
     totals: dict[str, Count]  # empty if the file is damaged
     checks: list[Check]
+    causes: list[Cause]  # of a slowdown that is over its limit, costliest first
 
 
 @reporting_os_errors()
@@ -47,16 +51,23 @@ def check(
     max_size: int | str | None = None,
     baseline: PathArgument | None = None,
     max_growth: float | str | None = None,
+    max_slowdown: float | str | None = None,
+    profiles: Sequence[ProfileArgument] | None = None,
+    measure: bool = False,
     config: PathArgument | None = None,
     no_config: bool = False,
 ) -> CheckResult:
     """Checks an artifact's integrity and budgets. Damage or a breach is reported in the result, and raises nothing.
 
-    None of the artifact's code is loaded. An argument overrides the same setting under `[tool.tc]` in pyproject.toml.
+    None of the artifact's code is loaded, unless `measure` asks for it. An argument overrides the same setting under
+    `[tool.tc]` in pyproject.toml.
 
     max_launches, max_fallbacks: limits on launch sites, and on those that call back into PyTorch.
     max_arena, max_weights, max_size: limits on intermediates, weights and the file: bytes, or text such as "64MiB".
     baseline: an earlier artifact. None of those five figures may exceed its by more than `max_growth` percent.
+    max_slowdown: the percentage by which the artifact may be slower than the baseline.
+    profiles: the baseline's profile and the artifact's, saved or from `toolchain.profile`.
+    measure: runs the baseline and the artifact in turns, on their stored examples, in place of `profiles`.
     config: the TOML file to read; by default the nearest pyproject.toml that has a `[tool.tc]`.
     no_config: reads no such file.
     """
@@ -72,19 +83,36 @@ def check(
         "max_size": max_size,
         "baseline": baseline,
         "max_growth": max_growth,
+        "max_slowdown": max_slowdown,
     }
     for name, value in arguments.items():
         if value is not None:
             budgets.set(name, value)
     if max_growth is not None and budgets.baseline is None:
         raise OptionError("--max-growth needs --baseline")
+    if profiles is None and not measure:
+        profiles = budgets.profiles
+    is_timed = profiles is not None or measure
+    if max_slowdown is not None and not is_timed:
+        raise OptionError("--max-slowdown needs --profiles OLD NEW, or --baseline and --measure")
+    if is_timed and budgets.max_slowdown is None:
+        raise OptionError("--profiles and --measure need --max-slowdown")
+    if budgets.max_slowdown is not None and not is_timed:
+        warnings.warn(f"max-slowdown in {budgets.file} is not checked: add --profiles or --measure", stacklevel=2)
 
     checks, totals = _check_integrity(artifact)
+    causes: list[Cause] = []
     if totals:
         limited = [figure for figure in LIMITED_FIGURES.values() if figure in budgets.limits]
         checks += [_check_limit(figure, totals[figure], budgets.limits[figure]) for figure in limited]
         if budgets.baseline:
             checks += _check_growth(totals, budgets.baseline, budgets.max_growth)
+        if is_timed and budgets.max_slowdown is not None and checks[-1].name != "baseline":
+            from toolchain.tools.slowdown import judge_slowdown  # slow to import
+
+            pair = pair_of_profiles(profiles, measure, budgets.baseline, artifact) or ()
+            passed, detail, causes = judge_slowdown(artifact, budgets.baseline, pair, budgets.max_slowdown)
+            checks.append(Check("slowdown", passed, detail))
     return CheckResult(
         artifact=str(artifact),
         passed=all(one.passed for one in checks),
@@ -92,6 +120,7 @@ def check(
         baseline=str(budgets.baseline) if budgets.baseline else None,
         totals=totals,
         checks=checks,
+        causes=causes,
     )
 
 

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 import msgspec
 
 from toolchain.artifact import members
-from toolchain.errors import OptionError
 from toolchain.tools.arguments import PathArgument, as_path, reporting_os_errors
 from toolchain.tools.builds import Inspection, artifact_totals, open_build
-from toolchain.tools.profile_argument import ProfileArgument, times_of
+from toolchain.tools.profile_argument import ProfileArgument, pair_of_profiles, times_of
 from toolchain.tools.quantities import parse_percent
 from toolchain.trace import units
 from toolchain.trace.inductor.summary import ForeignInspection
+from toolchain.trace.profile.comparison import ComparedTimes
+from toolchain.trace.query.build_view import Build
+from toolchain.trace.query.causes import Cause
 from toolchain.trace.query.diff import (
     BuildComparison,
-    ComparedTimes,
     FusionChange,
     LaunchChange,
     LineChange,
@@ -57,6 +58,7 @@ class DiffResult(msgspec.Struct, frozen=True, kw_only=True):
     settings: list[SettingChange]
     totals: dict[str, Pair]  # those that both builds state
     time: TimeChange | None  # with profiles
+    causes: list[Cause]  # of a slowdown, costliest first
     launches: list[LaunchChange]  # those that changed
     unchanged_launches: Count
     fusions: list[FusionChange]
@@ -71,19 +73,22 @@ def diff(
     new: PathArgument,
     *,
     profiles: Sequence[ProfileArgument] | None = None,
+    measure: bool = False,
     threshold: float | str = 10,
     graph: int | None = None,
 ) -> DiffResult:
-    """Compares two builds: signature, memory, fusions, launches and time. None of their code is loaded.
+    """Compares two builds: the causes of a slowdown, signature, memory, fusions, launches and time.
+
+    None of their code is loaded, unless `measure` asks for it.
 
     old, new: each is an artifact, a trace folder, an AOTInductor `.pt2` or a TORCH_TRACE log.
     profiles: one for each build, saved or from `toolchain.profile`. With them, times are compared too.
+    measure: runs two artifacts in turns, on their stored examples, in place of `profiles`.
     threshold: a change of time by a smaller percentage is taken for noise.
     graph: which graph of a log or a package that has several, from 1.
     """
     fraction = parse_percent(threshold) / 100
-    if profiles is not None and not (isinstance(profiles, tuple | list) and len(profiles) == 2):
-        raise OptionError("profiles is a pair: the old build's profile and the new one's")
+    profiles = pair_of_profiles(profiles, measure, as_path("old", old), as_path("new", new))
     with (
         open_build(as_path("old", old), graph) as (old_build, before),
         open_build(as_path("new", new), graph) as (new_build, after),
@@ -91,8 +96,11 @@ def diff(
         timings = time = None
         if profiles:
             old_times, new_times = times_of(profiles[0], old_build.launches), times_of(profiles[1], new_build.launches)
-            timings = ComparedTimes(old_times, new_times, fraction)
-            time = TimeChange(Pair(old_times.latency_us, new_times.latency_us), timings.totals)
+            timings = ComparedTimes(old_times, new_times, fraction, have_same_data(old_build, new_build))
+            time = TimeChange(
+                Pair(old_times.latency_us, new_times.latency_us), Pair(timings.old_total, timings.new_total)
+            )
+            old_build, new_build = old_build.with_splits(old_times.splits), new_build.with_splits(new_times.splits)
         comparison = BuildComparison(old_build, new_build, timings)
         launches = list(comparison.launches())
 
@@ -109,6 +117,7 @@ def diff(
         settings=_changed_settings(before, after),
         totals={name: Pair(value, new_totals[name]) for name, value in old_totals.items() if name in new_totals},
         time=time,
+        causes=comparison.causes(),
         launches=launches,
         unchanged_launches=len(after.launches) - sum(change.new is not None for change in launches),
         fusions=list(comparison.fusions()),
@@ -116,6 +125,10 @@ def diff(
         lines=comparison.lines(),
         lacks=Lacks(before.lacks, after.lacks),
     )
+
+
+def have_same_data(old: Build, new: Build) -> bool:
+    return all(old.checksums.get(name) == new.checksums.get(name) for name in (members.WEIGHTS, members.EXAMPLES))
 
 
 def _totals(build: Inspection | ForeignInspection) -> dict[str, int]:

@@ -13,14 +13,31 @@ from toolchain.tools.arguments import PathArgument, as_path, reporting_os_errors
 from toolchain.tools.builds import Inspection, open_build
 from toolchain.tools.profile_argument import ProfileArgument, times_of
 from toolchain.trace.inductor.summary import ForeignInspection
+from toolchain.trace.profile.document import Attribution
 from toolchain.trace.query.annotated_source import SourceListing, annotate_sources
 from toolchain.trace.query.build_view import Build
 from toolchain.trace.query.fusion_boundaries import FusionBoundary, fusion_boundaries
 from toolchain.trace.query.queries import Answer, ConsumerIndex, QueryKind, answer, files_named, keys_of
-from toolchain.trace.record.json_io import Key, Quantity
+from toolchain.trace.record.json_io import Count, Key, Quantity
 from toolchain.trace.record.launch import LaunchSummary
 from toolchain.trace.record.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record.record import LaunchRecord, Provenance, format_stack, user_frame
+from toolchain.trace.record.statements import Access
+
+
+class Operation(msgspec.Struct, frozen=True):
+    """One statement of a launch's kernel, at the example sizes."""
+
+    op: str  # "load", "store", a scalar operator such as "exp", or an aggregate such as "dot"
+    dtype: str
+    shape: tuple[Count, ...]  # the extents of the kernel's loops that it varies over
+    strides: tuple[
+        int | None, ...
+    ]  # of a load or a store, in elements, for each of those; null if it has no fixed step
+    access: Access | None  # of a load or a store
+    node: str  # the post-grad node whose work it is
+    line: Frame | None  # that its time is charged to
+    share: Quantity  # of the launch's time
 
 
 class TracedLaunch(LaunchSummary, frozen=True):
@@ -30,6 +47,8 @@ class TracedLaunch(LaunchSummary, frozen=True):
     post_grad_nodes: list[str]
     pre_grad_nodes: list[str]
     not_fused: list[FusionBoundary]
+    operations: list[Operation]  # in the order of the kernel, without its constants
+    attribution: Attribution  # of the operations' shares
     time_us: Quantity | None = None  # with a profile
 
 
@@ -128,7 +147,10 @@ def explain(
     with open_build(path, graph, needs_record=True) as (build, inspection):
         record = build.record
         assert record is not None
-        times = None if profile is None else times_of(profile, build.launches).times
+        times = None
+        if profile is not None:
+            measured = times_of(profile, build.launches)
+            times, record = measured.times, record.with_splits(measured.splits)
         try:
             found = answer(record, query)
         except QueryError as error:
@@ -176,9 +198,20 @@ def _launches(
             post_grad_nodes=launch.nodes,
             pre_grad_nodes=[node.name for node in record.origins(launch)],
             not_fused=boundaries[launch.key],
+            operations=_operations(record, launch),
+            attribution="measured" if launch.key in record.splits else "estimated",
             time_us=times[launch.key] if times else None,
         )
         for launch in launches
+    ]
+
+
+def _operations(record: Provenance, launch: LaunchRecord) -> list[Operation]:
+    rows = zip(launch.statements, launch.statement_nodes, record.statement_shares(launch))
+    return [
+        Operation(one.op, one.dtype, one.shape, one.strides, one.access, node, record.statement_line(launch, k), share)
+        for k, (one, node, share) in enumerate(rows)
+        if one.op != "const" or share
     ]
 
 

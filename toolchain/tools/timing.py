@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from toolchain.runtime.bench import Bench
+from toolchain.trace.profile.document import IN_TURNS
 
 _WARM_UP_SECONDS = 0.2
 _ROUND_SECONDS = 1.0
@@ -84,7 +85,7 @@ def sample_in_turns(benches: Sequence[Bench]) -> list[Samples]:
                 _repeat_for(partial(untimed, bench), _SETTLING_SECONDS)
                 _repeat_for(partial(add, taken, bench), _TURN_SECONDS, _MOST_IN_A_TURN)
     for bench, taken in zip(benches, samples):
-        taken.timing_method = f"{bench.timing_method}, in turns"
+        taken.timing_method = bench.timing_method + IN_TURNS
     return samples
 
 

@@ -1,4 +1,4 @@
-"""`tc check`: a gate for CI. It loads no code from the artifact."""
+"""`tc check`: a gate for CI. It loads no code from the artifact, but for `--measure`."""
 
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from toolchain.cli.arguments import (
     find_artifact,
     json_option,
     markdown_option,
+    measure_option,
 )
 from toolchain.cli.render.check import print_check, print_check_markdown
 from toolchain.cli.render.output import print_json
@@ -30,6 +31,9 @@ from toolchain.tools.check import check
 @click.option("--max-size", type=SIZE, help="The whole file.")
 @click.option("--baseline", type=FILE, help="An earlier artifact: none of those five figures may grow beyond its.")
 @click.option("--max-growth", type=PERCENT, help="Growth allowed.  [default: 0]")
+@click.option("--max-slowdown", type=PERCENT, help="How much slower than the baseline it may be.")
+@click.option("--profiles", nargs=2, type=FILE, metavar="OLD NEW", help="The two times, from `tc run --save`.")
+@measure_option
 @click.option("--config", type=FILE, help="A TOML file with [tool.tc].  [default: the nearest pyproject.toml]")
 @click.option("--no-config", is_flag=True, help="Take budgets from the flags alone.")
 @json_option

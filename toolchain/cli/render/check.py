@@ -3,6 +3,7 @@
 import click
 
 from toolchain.cli.render import markdown
+from toolchain.cli.render.causes import causes_markdown, print_causes
 from toolchain.cli.render.output import Column, Printer
 from toolchain.tools.check import CheckResult
 from toolchain.trace import units
@@ -12,6 +13,7 @@ def print_check(result: CheckResult) -> None:
     out = Printer()
     rows = [["ok" if check.passed else "FAILED", units.label(check.name), check.detail] for check in result.checks]
     out.table([Column("", style="bold"), Column(""), Column("", wraps=True)], rows)
+    print_causes(out, result.causes)
     if result.config:
         out.line((f"Budgets from {result.config}", "dim"))
     verdict, style = ("passes", "green") if result.passed else ("fails", "red")
@@ -25,4 +27,4 @@ def print_check_markdown(result: CheckResult) -> None:
         for check in result.checks
     ]
     title = f"### tc check: {markdown.code(result.artifact, in_table=False)} {verdict}"
-    click.echo("\n".join([title, "", *markdown.table(["", "check", "detail"], rows)]))
+    click.echo("\n".join([title, "", *markdown.table(["", "check", "detail"], rows), *causes_markdown(result.causes)]))

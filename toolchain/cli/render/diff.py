@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import click
 
 from toolchain.cli.render import markdown
+from toolchain.cli.render.causes import causes_markdown, print_causes
 from toolchain.cli.render.output import Column, Printer
 from toolchain.tools.diff import DiffResult
 from toolchain.trace import units
@@ -48,6 +49,7 @@ def print_diff(result: DiffResult, by: str, everything: bool) -> None:
     out.table([Column(""), *(Column(title, right=True) for title in ("old", "new", "change"))], _total_rows(result))
     if result.weights_differ:
         out.line("The weights differ.")
+    print_causes(out, result.causes)
     if result.settings:
         out.heading("Signature and options")
         out.fields([(name, f"{old} -> {new}") for name, old, new in _setting_rows(result)], "  ")
@@ -78,7 +80,7 @@ def print_diff(result: DiffResult, by: str, everything: bool) -> None:
 
     groups, remainder = _shortened(_groups(result, by), everything)
     if groups:
-        out.heading(f"By {by}, with fused launches split by estimated cost")
+        out.heading(f"By {by}")
         titles, rows = _group_table(groups)
         out.table([*(Column(title, right=True) for title in titles), Column(by, wraps=True)], rows)
     print_remainder(remainder)
@@ -99,6 +101,7 @@ def _markdown_lines(result: DiffResult, by: str, everything: bool) -> list[str]:
     lines += markdown.table(["", "old", "new", "change"], _total_rows(result), right=(1, 2, 3))
     if result.weights_differ:
         lines += ["The weights differ.", ""]
+    lines += causes_markdown(result.causes)
     lines += markdown.table(["setting", "old", "new"], ([*map(code, row)] for row in _setting_rows(result)))
 
     def section(title: str, table: list[str], remainder: str) -> list[str]:

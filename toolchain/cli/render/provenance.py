@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from toolchain.cli.render.inspection import print_lacks, print_launches
 from toolchain.cli.render.listing import print_listings
 from toolchain.cli.render.output import Column, Printer
-from toolchain.tools.provenance import Explanation, PassRewrite, ProvenanceResult, TracedLaunch, TracedNode
+from toolchain.tools.provenance import Explanation, Operation, PassRewrite, ProvenanceResult, TracedLaunch, TracedNode
 from toolchain.trace import units
 from toolchain.trace.record.origins import FATE_MEANINGS, Fate, Frame, PreGradNode
 from toolchain.trace.record.pass_history import DECOMPOSE
@@ -97,6 +97,7 @@ def _print_launch(out: Printer, record: Provenance, recorded: LaunchRecord, laun
         ],
         "  ",
     )
+    _print_operations(out, launch)
     _print_pre_grad(out, record, recorded, is_tc)
     _print_passes(out, record, recorded)
     _print_post_grad(out, record, recorded)
@@ -109,9 +110,39 @@ def _module_with_type(node: PreGradNode) -> str:
     return units.module(node.module) + (f"  [{class_name}]" if class_name else "")
 
 
+def _percent(share: float) -> str:
+    return "<1%" if share < 0.005 else f"{share:.0%}"
+
+
+def _print_operations(out: Printer, launch: TracedLaunch) -> None:
+    def strides(operation: Operation) -> str:
+        steps = ", ".join("*" if step is None else str(step) for step in operation.strides)
+        note = "" if operation.access == "contiguous" else f" {operation.access}"
+        return f"({steps}){note}" if operation.access else ""
+
+    rows = [
+        [
+            _percent(one.share),
+            one.op,
+            units.tensor(one.dtype, one.shape),
+            strides(one),
+            one.node,
+            units.location(one.line),
+        ]
+        for one in launch.operations
+    ]
+    if rows:
+        out.heading(f"Operations, with their {launch.attribution} share of the time")
+        columns = [Column("share", right=True), Column("operation"), Column("over"), Column("strides")]
+        out.table(
+            [*columns, Column("node", style="dim", wraps=True), Column("line", style="green", wraps=True)], rows, "  "
+        )
+
+
 def _print_pre_grad(out: Printer, record: Provenance, launch: LaunchRecord, has_costs: bool) -> None:
-    shares = {node.name: "<1%" if share < 0.005 else f"{share:.0%}" for node, share in record.shares(launch)}
-    out.heading("Pre-grad nodes, with their estimated share of the work" if has_costs else "Pre-grad nodes")
+    shares = {node.name: _percent(share) for node, share in record.charges(launch)}
+    attribution = "measured" if launch.key in record.splits else "estimated"
+    out.heading(f"Pre-grad nodes, with their {attribution} share of the time" if has_costs else "Pre-grad nodes")
     rows = []
     for node in record.origins(launch):
         share = shares.get(node.name, record.fates[node.name].value) if has_costs else ""

@@ -32,7 +32,7 @@ def with_line_tables(
             if (key := (site.name, values, elements)) not in described:
                 described[key] = tuple(_describe(site.kernel, values, elements, device))
             statements = described[key]
-            nodes, layouts = _nodes(site.kernel, record, views), _layouts(site, statements)
+            nodes, layouts = _nodes(site.kernel, record, statements, views), _layouts(site, statements)
             record = replace(record, statements=statements, statement_nodes=nodes, layouts=layouts)
         result.append(record)
     return tuple(result)
@@ -111,45 +111,56 @@ def _label(item: loops.Value | loops.Effect) -> str:
     return "attend" if isinstance(item, loops.Attend) else type(item).__name__.lower()
 
 
-def _nodes(kernel: Kernel, launch: LaunchRecord, views: frozenset[str]) -> tuple[str, ...]:
+def _nodes(
+    kernel: Kernel, launch: LaunchRecord, statements: Sequence[Statement], views: frozenset[str]
+) -> tuple[str, ...]:
     """Returns the post-grad node of each statement.
 
-    A statement of a view that the launch only reads or writes through goes to the launch's costliest node.
+    A chain of pointwise operators reads one tensor and writes one, however long it is. So those two accesses are no
+    part of a cheap link's cost: they go to the aggregate at either end of the chain, or else to its costliest link.
     """
+    nodes = [item.origin.node for item in kernel.items]
+    if not all(nodes):
+        raise InternalError(f"provenance is not exact: a statement of launch {launch.key} has no node")
+    stores = {k: item for k, item in enumerate(kernel.items) if isinstance(item, loops.Store) and item.combine == "set"}
+    stored = {store.value for store in stores.values()}
+    for position, store in stores.items():
+        *links, end = _chain(kernel, store.value, stored)
+        if isinstance(kernel.body[end], loops.Aggregate):
+            nodes[position] = nodes[end]
+        elif working := [k for k in (end, *reversed(links)) if isinstance(kernel.body[k], loops.Apply)]:
+            nodes[position] = nodes[max(working, key=lambda k: statements[k].nanoseconds)]
+            if isinstance(kernel.body[end], loops.Load) and statements[end].access == "contiguous":
+                nodes[end] = nodes[position]
+        elif nodes[position] in views:
+            nodes[position] = nodes[end]
+    for position, aggregate in loops.values_of(kernel, loops.Aggregate).items():
+        end = _chain(kernel, aggregate.args[0], set())[-1]
+        if isinstance(kernel.body[end], loops.Load) and statements[end].access == "contiguous":
+            nodes[end] = nodes[position]
+
+    # A view that the launch only reads or writes through is none of its nodes, and a recomputed node has been renamed.
     costs = dict(launch.costs)
     costliest = max(costs, key=costs.__getitem__)
-    stored = {effect.value for effect in kernel.effects if isinstance(effect, loops.Store)}
-    nodes = []
-    for item in kernel.items:
-        node = item.origin.node
-        if not node:
-            raise InternalError(f"provenance is not exact: a statement of launch {launch.key} has no node")
-        if isinstance(item, loops.Store) and item.combine == "set":
-            maker = kernel.body[_first_of_chain(kernel, item.value, stored)]
-            if isinstance(maker, loops.Compound) or node in views:
-                node = maker.origin.node
-        copies = (name for name in costs if name.startswith(f"{node}_"))  # see `provenance._split_recomputed`
-        nodes.append(node if node in costs else next(copies, costliest))
-    return tuple(nodes)
+    return tuple(
+        node if node in costs else next((name for name in costs if name.startswith(f"{node}_")), costliest)
+        for node in nodes
+    )
 
 
-def _first_of_chain(kernel: Kernel, position: int, stored: set[int]) -> int:
-    """Follows a stored value back through pointwise operators that keep its size.
-
-    Without those operators, what they read would be stored instead. So the store is no part of their cost.
-    """
-    size = kernel.body[position].dtype.size
-    while isinstance(value := kernel.body[position], loops.Apply):
-        same = [
+def _chain(kernel: Kernel, position: int, stored: set[int]) -> list[int]:
+    """Follows a value back through its first operands that are as large as it is, and are not `stored` themselves."""
+    chain, size = [position], kernel.body[position].dtype.size
+    while isinstance(value := kernel.body[chain[-1]], loops.Apply):
+        operands = [
             k
             for k in value.args
-            if isinstance(kernel.body[k], loops.Compound) and k not in stored
-            if kernel.varies[k] == kernel.varies[position] and kernel.body[k].dtype.size >= size
+            if k not in stored and kernel.varies[k] == kernel.varies[position] and kernel.body[k].dtype.size >= size
         ]
-        if not same:
+        if not operands:
             break
-        position = min(same)
-    return position
+        chain.append(min(operands, key=lambda k: (not isinstance(kernel.body[k], loops.Compound), k)))
+    return chain
 
 
 def _layouts(launch: Launch, statements: Sequence[Statement]) -> Mapping[int, str]:

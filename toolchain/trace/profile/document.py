@@ -12,6 +12,7 @@ from toolchain.trace.record.json_io import Count, Key, Quantity
 from toolchain.trace.record.launch import LaunchSummary
 
 PROFILE_VERSION = 1
+IN_TURNS = ", in turns with another build"  # ends the `timing_method` of such a profile
 
 Grouping = Literal["kernel", "line", "module"]
 Attribution = Literal["measured", "estimated"]

@@ -48,11 +48,11 @@ class _TimesOnly(msgspec.Struct):
     latency_ms: _Median | None = None
 
 
-def load_times(source: Path | Profile, keys: Iterable[str]) -> LaunchTimes:
-    """Returns the times in a profile, which must be of the build whose launches have these keys."""
+def load_times(source: Path | Profile, keys: Iterable[str] | None) -> LaunchTimes:
+    """Returns the times in a profile, which must be of the build whose launches have these keys, if any are given."""
     found = _read(source) if isinstance(source, Path) else source
     times = {launch.key: launch.time_us for launch in found.launches}
-    if times.keys() != set(keys):
+    if keys is not None and times.keys() != set(keys):
         name = source if isinstance(source, Path) else f"the profile of {source.artifact}"
         raise ToolchainError(f"{name} is the profile of another build: its launches are not this artifact's")
     latency_us = found.latency_ms.median * 1e3 if found.latency_ms else sum(times.values())

@@ -1,11 +1,11 @@
 """A build as the queries see it, whichever compiler made it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from toolchain.trace.record.launch import LaunchSummary
-from toolchain.trace.record.record import Provenance
+from toolchain.trace.record.record import Provenance, Splits
 
 BuildFormat = Literal["tc", "trace_folder", "aotinductor", "torch_trace"]
 
@@ -22,3 +22,7 @@ class Build:
     def is_inductor(self) -> bool:
         """Inductor's records have no module paths and no costs."""
         return self.format in ("aotinductor", "torch_trace")
+
+    def with_splits(self, splits: Splits) -> "Build":
+        """Returns the build with a profile's measured splits in its record."""
+        return replace(self, record=self.record.with_splits(splits)) if self.record else self

@@ -3,7 +3,6 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 from typing import Literal, TypedDict, TypeVar, cast
@@ -11,8 +10,9 @@ from typing import Literal, TypedDict, TypeVar, cast
 import msgspec
 
 from toolchain.trace import units
-from toolchain.trace.profile.saved import LaunchTimes
+from toolchain.trace.profile.comparison import ComparedTimes
 from toolchain.trace.query.build_view import Build
+from toolchain.trace.query.causes import Cause, find_causes
 from toolchain.trace.query.match_builds import ComparedBuild, match_builds
 from toolchain.trace.record.json_io import Key
 from toolchain.trace.record.launch import LaunchSummary
@@ -21,8 +21,6 @@ from toolchain.trace.record.origins import Frame, PreGradNode
 from toolchain.trace.record.record import user_frame
 
 FIGURE_LABELS = MappingProxyType({"launches": "launches", "flops": "work", "bytes": "moved", "time_us": "time"})
-
-_NEGLIGIBLE_SHARE = 0.001  # of a model's time
 
 _Figure = Literal["flops", "bytes", "time_us"]
 _Difference = Literal["operators", "flops", "bytes", "time_us", "code"]
@@ -71,9 +69,9 @@ class FusionChange(msgspec.Struct, frozen=True):
 
 class FigureChanges(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     launches: Pair  # a launch counts where its costliest node is
-    flops: Pair | None = None  # this and the next two are split among a launch's nodes, as in a profile
+    flops: Pair | None = None  # this and the next are split among a launch's nodes by estimated cost
     bytes: Pair | None = None
-    time_us: Pair | None = None
+    time_us: Pair | None = None  # split as in the profiles
 
 
 class ModuleChange(FigureChanges, frozen=True):
@@ -89,21 +87,6 @@ class _Figures(TypedDict, total=False):
     flops: Pair
     bytes: Pair
     time_us: Pair
-
-
-@dataclass(frozen=True)
-class ComparedTimes:
-    old: LaunchTimes
-    new: LaunchTimes
-    threshold: float  # the fraction by which a time must move to count as changed
-
-    @cached_property
-    def totals(self) -> Pair:
-        return Pair(sum(self.old.times.values()), sum(self.new.times.values()))
-
-    def differ(self, old: float, new: float) -> bool:
-        negligible = _NEGLIGIBLE_SHARE * min(self.totals.old, self.totals.new)
-        return abs(new - old) > max(self.threshold * old, negligible)
 
 
 def movement(figure: str, old: float, new: float) -> str:
@@ -134,6 +117,13 @@ class BuildComparison:
                 yield self._launch_change("added", launch, None, key)
             elif (change := self._launch_change("changed", launch, old_keys[key], key)).differences:
                 yield change
+
+    def causes(self) -> list[Cause]:
+        """Returns the edits that made the new build slower. Another compiler's build states no costs to go by."""
+        old, new = self._old.record, self._new.record
+        if old is None or new is None or not self._new.has_modules:
+            return []
+        return find_causes(old, new, self._matching.old_keys, self._timings)
 
     def fusions(self) -> Iterator[FusionChange]:
         for old_keys, new_keys in self._matching.regrouped:
@@ -176,7 +166,8 @@ class BuildComparison:
                 notes += [f"now computes {op}" for op in gained] + [f"no longer computes {op}" for op in lost]
             for name in self._figures:
                 pair = Pair(self._figure(self._old, old, name), self._figure(self._new, new, name))
-                if self._has_moved(name, pair):
+                is_timed = self._timings and name == "time_us"
+                if new in self._retimed if is_timed else pair.old != pair.new:
                     differences.append(name)
                     notes.append(f"{FIGURE_LABELS[name]} {movement(name, pair.old, pair.new)}")
             if self._code_changed(self._old.build.launches[old].name, launch.name):
@@ -197,9 +188,16 @@ class BuildComparison:
             return profile.times[key]
         return getattr(side.build.launches[key], name)
 
-    def _has_moved(self, name: str, pair: Pair) -> bool:
+    @cached_property
+    def _retimed(self) -> set[str]:
+        """The new launches whose time differs from their counterparts' by more than the noise."""
+        timings, pairs = self._timings, self._matching.old_keys.items()
+        return {new for new, old in pairs if timings and timings.launch_differs(old, new)}
+
+    def _has_moved(self, name: str, pair: Pair, is_quiet: bool) -> bool:
+        """A group `is_quiet` if each of its launches is in both builds, and has kept its time."""
         if self._timings and name == "time_us":
-            return self._timings.differ(pair.old, pair.new)
+            return not is_quiet and self._timings.differ(pair.old, pair.new)
         return pair.old != pair.new
 
     def _code_changed(self, old_name: str, new_name: str) -> bool:
@@ -217,6 +215,9 @@ class BuildComparison:
     ) -> list[tuple[_Label, _Figures]]:
         """Sums the figures by group. `group_of` gives what identifies a node's group in both builds, and its label."""
         labels: dict[Hashable, _Label] = {}
+        quiet = {new: old for new, old in self._matching.old_keys.items() if new not in self._retimed}
+        quiet_keys = {self._new: set(quiet), self._old: set(quiet.values())}
+        disturbed: set[Hashable] = set()
 
         def sums(side: ComparedBuild) -> dict[Hashable, dict[str, float]]:
             totals: dict[Hashable, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -224,13 +225,14 @@ class BuildComparison:
                 return totals
             for launch in side.record.launches:
                 values = {name: self._figure(side, launch.key, name) for name in self._figures}
-                shares: list[tuple[PreGradNode | None, float]] = [*side.record.charges(launch)] or [(None, 1.0)]
-                for position, (node, share) in enumerate(shares):
-                    group, labels[group] = group_of(node, side.build.launches[launch.key])
-                    if position == 0:
-                        totals[group]["launches"] += 1
-                    for name, value in values.items():
+                work: list[tuple[PreGradNode | None, float]] = [*side.record.shares(launch)] or [(None, 1.0)]
+                time: list[tuple[PreGradNode | None, float]] = [*side.record.charges(launch)] or [(None, 1.0)]
+                for name, value in {"launches": 1, **values}.items():
+                    for node, share in {"launches": [(work[0][0], 1.0)], "time_us": time}.get(name, work):
+                        group, labels[group] = group_of(node, side.build.launches[launch.key])
                         totals[group][name] += value * share
+                        if launch.key not in quiet_keys[side]:
+                            disturbed.add(group)
             return totals
 
         old, new = sums(self._old), sums(self._new)  # in this order, so that the new build's labels win
@@ -240,7 +242,7 @@ class BuildComparison:
             for name in ("launches", *self._figures):
                 before, after = old[group][name], new[group][name]
                 pairs[name] = Pair(before, after) if name == "time_us" else Pair(round(before), round(after))
-            if any(self._has_moved(name, pair) for name, pair in pairs.items()):
+            if any(self._has_moved(name, pair, group not in disturbed) for name, pair in pairs.items()):
                 changed.append((label, pairs))
         changed.sort(key=lambda entry: _greatest_change_first(entry[1]))
         return [(label, cast(_Figures, pairs)) for label, pairs in changed]

@@ -18,7 +18,7 @@ from toolchain.trace.record.record import Provenance, user_frame
 _WORKING_FATES = (Fate.COMPUTED, Fate.MERGED, Fate.CHECK, Fate.UNKNOWN)
 
 # The features by which an item may be recognised in the other build: a list for each round of matching, surest first.
-_Features = Sequence[Sequence[Hashable]]
+Features = Sequence[Sequence[Hashable]]
 
 
 class ComparedBuild:
@@ -75,14 +75,14 @@ class Matching:
 
 
 def match_builds(old: ComparedBuild, new: ComparedBuild) -> Matching:
-    old_names = _pair(_node_features(old), _node_features(new))
+    old_names = pair_up(_node_features(old), _node_features(new))
     # Launches are compared by the old names of their nodes. A node that is new gets a name that no old one has.
     old_features = _launch_features(old, {name: name for name in old.launches_of})
     new_features = _launch_features(new, {name: old_names.get(name, ("new", name)) for name in new.launches_of})
-    return Matching(_pair(old_features, new_features), _regrouped(old, new, old_names))
+    return Matching(pair_up(old_features, new_features), _regrouped(old, new, old_names))
 
 
-def _pair(old: Mapping[str, _Features], new: Mapping[str, _Features]) -> dict[str, str]:
+def pair_up(old: Mapping[str, Features], new: Mapping[str, Features]) -> dict[str, str]:
     """Returns the old name of each new item that has a counterpart. Items with the same feature pair up in order."""
     old_names: dict[str, str] = {}
     taken: set[str] = set()
@@ -106,10 +106,10 @@ def _pair(old: Mapping[str, _Features], new: Mapping[str, _Features]) -> dict[st
     return old_names
 
 
-def _node_features(side: ComparedBuild) -> dict[str, _Features]:
+def _node_features(side: ComparedBuild) -> dict[str, Features]:
     if side.record is None:
         return {}
-    features: dict[str, _Features] = {}
+    features: dict[str, Features] = {}
     for name in side.launches_of:
         node = side.record.pre_grad[name]
         line, operator = user_frame(node.stack), operator_name(node.op)
@@ -121,8 +121,8 @@ def _node_features(side: ComparedBuild) -> dict[str, _Features]:
     return features
 
 
-def _launch_features(side: ComparedBuild, common_names: Mapping[str, Hashable]) -> dict[str, _Features]:
-    features: dict[str, _Features] = {}
+def _launch_features(side: ComparedBuild, common_names: Mapping[str, Hashable]) -> dict[str, Features]:
+    features: dict[str, Features] = {}
     for key, launch in side.build.launches.items():
         nodes = [common_names[node.name] for node in side.nodes[key]]
         exclusive = [common_names[node.name] for node in side.nodes[key] if len(side.launches_of[node.name]) == 1]

@@ -189,7 +189,7 @@ class RowEmitter:
         """Returns the C++ type of the reduction's accumulator, and its first value."""
         dtype = self.kernel.body[reduction.args[0]].dtype
         if self._is_long_sum(reduction):
-            return "LongSum", "{}"
+            return "LongSum", "LongSum{}"
         return vector_type(dtype), syntax.constant(scalars.identity(reduction.kind, dtype), dtype)
 
     def _start(self, k: int, reduction: loops.Reduction) -> None:

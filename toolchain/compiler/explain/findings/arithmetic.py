@@ -59,7 +59,7 @@ def slow_operators(evidence: Evidence) -> Iterator[RecordedFinding]:
         if (origin := evidence.origin(node)) and (why := why_slow(node, evidence.operator(origin), evidence.device)):
             nodes = [node, *(inner for region in node.subgraphs for inner in region.walk())]
             name = operator_name(evidence.operator(origin))
-            advice = f"Compute it outside the model, or on a smaller tensor, or write it in other operators."
+            advice = "Compute it outside the model, or on a smaller tensor, or write it in other operators."
             message = f"`{name}` is slow, since {why}."
             yield RecordedFinding("slow_path", origin, message, advice, evidence.statements(nodes), WHEN_COSTLY)
 
