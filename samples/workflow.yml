@@ -26,10 +26,11 @@ jobs:
         with: { python-version: "3.12" }
       - name: Install
         run: pip install "$TC"
-      - name: Build both versions
+      - name: Build and profile both versions
         run: |
           for side in base head; do
             tc build "$side/$MODEL" -o "built/$side.tc" --arch avx2 --source-root "$side"
+            tc run "built/$side.tc" --save "built/$side.json" --top 10
           done
       - name: Compare with eager PyTorch
         run: tc verify "head/$MODEL" built/head.tc
@@ -50,7 +51,9 @@ jobs:
       - name: Install
         run: pip install --no-deps "$TC" && pip install click rich msgspec orjson numpy zlib-ng
       - name: Show what changed
-        run: tc diff built/base.tc built/head.tc --markdown >> "$GITHUB_STEP_SUMMARY"
+        run: tc diff built/base.tc built/head.tc --profiles built/base.json built/head.json --markdown >> "$GITHUB_STEP_SUMMARY"
       - name: Enforce the budgets
         working-directory: head
-        run: tc check ../built/head.tc --baseline ../built/base.tc --max-growth 5 --markdown | tee -a "$GITHUB_STEP_SUMMARY"
+        run: |
+          tc check ../built/head.tc --baseline ../built/base.tc --max-growth 5 \
+            --profiles ../built/base.json ../built/head.json --max-slowdown 10 --markdown | tee -a "$GITHUB_STEP_SUMMARY"

@@ -102,9 +102,35 @@ def _required_roots(graph: Graph) -> Roots:
     return roots
 
 
+def _before_barriers(graph: Graph) -> list[Node]:
+    """Returns the ends of pointwise chains whose readers all come after a branch, a loop, a callback or a size.
+
+    No launch is fused across such a step. Computed in its reader, the chain would not join the launch that feeds it.
+    """
+    stretches: dict[Node, int] = {}
+    users, count = graph.users(), 0
+    for node in graph.nodes:
+        count += isinstance(node.op, g.MultiResult | g.ReadSize)
+        stretches[node] = count
+
+    def continues_a_launch(node: Node) -> bool:
+        fed = (arg for arg in node.args if arg.shape == node.shape and not isinstance(arg.op, _STORED))
+        return any(stretches[arg] == stretches[node] and len(users[arg]) == 1 for arg in fed)
+
+    return [
+        node
+        for node in graph.nodes
+        if stretches[node] < count and isinstance(node.op, g.Pointwise) and not _is_free(node)
+        if all(stretches[user] > stretches[node] for user in users[node]) and continues_a_launch(node)
+    ]
+
+
 def choose_roots(graph: Graph) -> Roots:
     """Returns the required roots, and the nodes that inlining would compute twice or nest too deeply."""
     roots, cheap = _required_roots(graph), _cheap_nodes(graph)
+    for node in _before_barriers(graph):
+        if node not in cheap:
+            roots.reasons.setdefault(node, "its readers come after a step that ends fusion")
     # Each way in which a node is read: the path to it from a root, and whether that reads an element several times.
     readings: dict[Node, set[tuple[Hashable, bool]]] = {node: set() for node in graph.nodes}
     for k, node in enumerate(graph.results()):

@@ -228,7 +228,8 @@ class BuildComparison:
                 work: list[tuple[PreGradNode | None, float]] = [*side.record.shares(launch)] or [(None, 1.0)]
                 time: list[tuple[PreGradNode | None, float]] = [*side.record.charges(launch)] or [(None, 1.0)]
                 for name, value in {"launches": 1, **values}.items():
-                    for node, share in {"launches": [(work[0][0], 1.0)], "time_us": time}.get(name, work):
+                    parts = time if name == "time_us" else work
+                    for node, share in [(work[0][0], 1.0)] if name == "launches" else parts:
                         group, labels[group] = group_of(node, side.build.launches[launch.key])
                         totals[group][name] += value * share
                         if launch.key not in quiet_keys[side]:
