@@ -1,4 +1,4 @@
-"""`toolchain.report`: one self-contained HTML page about an artifact."""
+"""`toolchain.report`: one self-contained HTML page about an artifact, or about what changed between two builds."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,16 +10,20 @@ from toolchain.artifact.atomic import replacing
 from toolchain.artifact.manifest import Manifest
 from toolchain.artifact.reader import Artifact
 from toolchain.errors import OptionError
-from toolchain.tools.arguments import PathArgument, as_path, reporting_os_errors, search_roots
-from toolchain.tools.builds import summarize_launches
+from toolchain.tools.arguments import PathArgument, as_path, optional_path, reporting_os_errors, search_roots
+from toolchain.tools.builds import open_build, summarize_launches
 from toolchain.tools.destinations import check_destinations
+from toolchain.tools.diff import diff
 from toolchain.tools.memory import planned_memory
 from toolchain.tools.profile_argument import ProfileArgument, times_of
 from toolchain.trace import units
 from toolchain.trace.profile.document import Profile, ProfiledLaunch
+from toolchain.trace.profile.memory import live_buffers
 from toolchain.trace.profile.saved import LaunchTimes
 from toolchain.trace.record.launch import LaunchSummary
-from toolchain.trace.report.html import render_report
+from toolchain.trace.record.record import Provenance
+from toolchain.trace.report.diff_data import diff_data
+from toolchain.trace.report.html import render_diff, render_report
 from toolchain.trace.report.page_data import Overview, page_data
 
 
@@ -32,6 +36,8 @@ def report(
     run: bool = False,
     threads: int | None = None,
     source_root: PathArgument | None = None,
+    baseline: PathArgument | None = None,
+    profiles: Sequence[ProfileArgument] | None = None,
 ) -> Path:
     """Writes a page that links source lines, graphs, generated code and time, and returns its path.
 
@@ -39,42 +45,80 @@ def report(
     run: adds them by profiling the artifact now, on its example inputs. Only this loads the artifact's code.
     threads: for that run.
     source_root: where the model's sources are; by default at or above this folder or the artifact's.
+    baseline: an older build. The page then shows what `toolchain.diff` finds between it and this one.
+    profiles: for that page, the baseline's profile and this build's. `run` makes both instead.
     """
-    if profile is not None and run:
-        raise OptionError("--profile and --run exclude each other")
+    if profile is not None and baseline is not None:
+        raise OptionError("with --baseline, give both builds' profiles: --profiles OLD NEW")
+    if profiles is not None and baseline is None:
+        raise OptionError("--profiles needs --baseline; one build takes --profile FILE")
+    if run and (profile is not None or profiles is not None):
+        raise OptionError(f"{'--profile' if profiles is None else '--profiles'} and --run exclude each other")
     if threads is not None and not run:
         raise OptionError("--threads needs --run")
-    artifact_path, page = as_path("path", path), as_path("output", output)
-    saved = None if profile is None or isinstance(profile, Profile) else as_path("profile", profile)
-    check_destinations({"the report": page}, {"the artifact": artifact_path, "the profile": saved})
-    roots = search_roots(artifact_path, source_root)
+    new, old, page = as_path("path", path), optional_path("baseline", baseline), as_path("output", output)
+    read = {"the artifact": new, "the baseline": old, "the profile": _saved(profile)}
+    if isinstance(profiles, tuple | list):  # `diff` refuses anything but a pair
+        read |= dict(zip(("the baseline's profile", "the profile"), map(_saved, profiles)))
+    check_destinations({"the report": page}, read)
+    roots = search_roots(new, source_root)
 
-    with Artifact(artifact_path) as artifact:
-        record, manifest = artifact.provenance(), artifact.manifest
-        if run:
-            from toolchain.tools.profile import profile as measure  # it imports the runtime and NumPy
-
-            profile = measure(artifact_path, threads=threads)
-        timed = None if profile is None else times_of(profile, [launch.key for launch in manifest.launches])
-        measured = timed.profile if timed else None
-        launches = _with_measurements(summarize_launches(manifest, record), measured)
-        memory = measured.memory if measured else None
-        if memory is None and (table := artifact.buffer_table()):
-            memory = planned_memory(manifest, table, record, manifest.example_sizes())
-        overview = Overview(
-            timed=timed is not None,
-            about=" · ".join(_about(manifest, measured)),
-            figures=list(_figures(manifest, launches, timed)),
-            ceilings=measured.ceilings if measured else None,
-            memory=memory,
-            kernels={kernel.name: artifact.kernel_source(kernel.name) or "" for kernel in manifest.kernels},
-            wrapper=artifact.wrapper_source() or "",
-        )
-    costs = timed.times if timed else {launch.key: launch.flops for launch in manifest.launches}
-    title = os.fsencode(artifact_path.name).decode(errors="replace")
+    if old is None:
+        with Artifact(new) as artifact:
+            record = artifact.provenance()
+            text = _artifact_page(artifact, record, _measure(new, threads) if run else profile, roots)
+    else:
+        text = _diff_page(old, new, (_measure(old, threads), _measure(new, threads)) if run else profiles)
     with replacing(page) as file:
-        file.write(render_report(title, page_data(overview, record, launches, costs, roots)).encode())
+        file.write(text.encode())
     return page
+
+
+def _saved(profile: ProfileArgument | None) -> Path | None:
+    return None if isinstance(profile, Profile) else optional_path("profile", profile)
+
+
+def _measure(path: Path, threads: int | None) -> Profile:
+    from toolchain.tools.profile import profile  # it imports the runtime and NumPy
+
+    return profile(path, threads=threads)
+
+
+def _printable(name: str | Path) -> str:
+    return os.fsencode(name).decode(errors="replace")
+
+
+def _diff_page(old: Path, new: Path, profiles: Sequence[ProfileArgument] | None) -> str:
+    result = diff(old, new, profiles=profiles)
+    shown = replace(result, old=_printable(result.old), new=_printable(result.new), launches=[])
+    with open_build(old) as (old_build, _), open_build(new) as (new_build, _):
+        data = diff_data(shown, result.launches, old_build, new_build)
+    names = (old, new) if old.name == new.name else (old.name, new.name)
+    return render_diff(" → ".join(map(_printable, names)), data)
+
+
+def _artifact_page(
+    artifact: Artifact, record: Provenance, profile: ProfileArgument | None, roots: Sequence[Path]
+) -> str:
+    manifest, table = artifact.manifest, artifact.buffer_table()
+    timed = None if profile is None else times_of(profile, [launch.key for launch in manifest.launches])
+    measured = timed.profile if timed else None
+    launches = _with_measurements(summarize_launches(manifest, record), measured)
+    sizes = {**manifest.example_sizes(), **(measured.sizes if measured else {})}
+    overview = Overview(
+        timed=timed is not None,
+        attribution="estimated",
+        findings=[],
+        about=" · ".join(_about(manifest, measured)),
+        figures=list(_figures(manifest, launches, timed)),
+        ceilings=measured.ceilings if measured else None,
+        memory=planned_memory(manifest, table, record, sizes) if table else None,
+        buffers=live_buffers(table, sizes, record) if table else [],
+        kernels={kernel.name: artifact.kernel_source(kernel.name) or "" for kernel in manifest.kernels},
+        wrapper=artifact.wrapper_source() or "",
+    )
+    costs = timed.times if timed else {launch.key: launch.flops for launch in manifest.launches}
+    return render_report(_printable(artifact.path.name), page_data(overview, record, launches, costs, roots))
 
 
 def _with_measurements(launches: Sequence[LaunchSummary], profile: Profile | None) -> Sequence[LaunchSummary]:
@@ -103,6 +147,7 @@ def _figures(
     profiled = [launch for launch in launches if isinstance(launch, ProfiledLaunch)]
     if timed:
         yield "latency", units.duration(timed.latency_us)
+        yield "in launches", units.duration(sum(timed.times.values()))
     if floor_us := sum(launch.floor_us or 0 for launch in profiled):
         yield "at the ceilings", units.duration(floor_us)
     yield "launches", str(len(launches))

@@ -13,11 +13,30 @@ from toolchain.tools.report import report
 @click.option("--output", "-o", type=FILE, default="report.html", show_default=True, help="The page to write.")
 @click.option("--profile", "saved", type=FILE, help="Add times and ceilings, from a file that `tc run --save` wrote.")
 @click.option("--run", is_flag=True, help="Add them by profiling the artifact now, on its example inputs.")
+@click.option("--baseline", type=click.Path(path_type=Path), metavar="OLD", help="Show what changed since this build.")
+@click.option("--profiles", nargs=2, type=FILE, metavar="OLD NEW", help="With --baseline, compare times too.")
 @threads_option
 @source_root_option
 def command(
-    path: Path | None, output: Path, saved: Path | None, run: bool, threads: int | None, source_root: Path | None
+    path: Path | None,
+    output: Path,
+    saved: Path | None,
+    run: bool,
+    baseline: Path | None,
+    profiles: tuple[Path, Path] | None,
+    threads: int | None,
+    source_root: Path | None,
 ) -> None:
     """Write an HTML page that links source lines, graphs, code and time."""
-    report(find_artifact(path), output, profile=saved, run=run, threads=threads, source_root=source_root)
-    click.echo(f"Wrote {output}" + ("" if saved or run else ", with no times: --run or --profile FILE adds them"))
+    report(
+        find_artifact(path),
+        output,
+        profile=saved,
+        run=run,
+        threads=threads,
+        source_root=source_root,
+        baseline=baseline,
+        profiles=profiles,
+    )
+    hint = f", with no times: --run or {'--profiles OLD NEW' if baseline else '--profile FILE'} adds them"
+    click.echo(f"Wrote {output}" + ("" if saved or profiles or run else hint))

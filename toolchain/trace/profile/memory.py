@@ -35,6 +35,19 @@ class Memory(msgspec.Struct, frozen=True):
     lines: list[LineMemory]  # largest first; they sum to `peak_bytes`
 
 
+class LiveBuffer(msgspec.Struct, frozen=True):
+    """An intermediate result, which takes memory from one launch to another."""
+
+    name: str
+    dtype: str
+    shape: list[Count]
+    bytes: Count
+    first: Handle
+    last: Handle
+    node: str  # the post-grad node whose value it holds; "" if there is none
+    line: Frame | None
+
+
 class SizedBuffer(NamedTuple):
     """A buffer at the sizes of one call."""
 
@@ -49,6 +62,18 @@ def sized_buffers(table: BufferTable, sizes: Mapping[str, int], record: Provenan
         SizedBuffer(buffer, evaluate(buffer.bytes, sizes), evaluate(buffer.place, sizes), _line(buffer, record))
         for buffer in table.buffers
     ]
+
+
+def live_buffers(table: BufferTable, sizes: Mapping[str, int], record: Provenance | None) -> list[LiveBuffer]:
+    """Returns the buffers that make up a `Memory`'s timeline, at the sizes of one call."""
+    found = []
+    for buffer, count, _, line in sized_buffers(table, sizes, record):
+        if buffer.space == "arena" and count:
+            shape = [evaluate(extent, sizes) for extent in buffer.shape]
+            found.append(
+                LiveBuffer(buffer.name, buffer.dtype, shape, count, buffer.first, buffer.last, buffer.node, line)
+            )
+    return found
 
 
 def _line(buffer: BufferRecord, record: Provenance | None) -> Frame | None:

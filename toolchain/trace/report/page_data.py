@@ -1,21 +1,22 @@
 """The data that the report's page draws. Nodes, stacks and frames refer to each other by position."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from toolchain.trace import units
 from toolchain.trace.profile.document import ProfileCeilings, ProfiledLaunch
-from toolchain.trace.profile.memory import Memory
-from toolchain.trace.profile.times import ModuleTime, module_tree
-from toolchain.trace.query.annotated_source import SourceListing, annotate_sources
+from toolchain.trace.profile.memory import LiveBuffer, Memory
+from toolchain.trace.profile.times import ModuleTime, by_origin, module_tree
+from toolchain.trace.query.annotated_source import annotate_sources
 from toolchain.trace.record.launch import LaunchSummary
 from toolchain.trace.record.origins import FATE_MEANINGS, Fate, Frame
 from toolchain.trace.record.pass_history import DECOMPOSE
-from toolchain.trace.record.record import Provenance, node_lines
+from toolchain.trace.record.record import Provenance, node_lines, user_frame
 
-_MEASURED_FIELDS = ("calls", "median_us", "spread_us", "floor_us", "bound", "ceiling_share", "gain_us")
+_MEASURED_FIELDS = ("calls", "median_us", "spread_us", "floor_us", "bound")
 
 
 class _PreGradNode(msgspec.Struct):
@@ -24,6 +25,7 @@ class _PreGradNode(msgspec.Struct):
     fate: Fate
     module: str
     stack: int
+    line: int | None  # the frame that its cost goes to
     passes: list[str]
 
 
@@ -33,56 +35,49 @@ class _PostGradNode(msgspec.Struct):
     origins: list[int]
 
 
-class _Location(msgspec.Struct):
-    file: str
-    line: int
-
-
 class _Launch(LaunchSummary, frozen=True, omit_defaults=False):
     cost: float
     resources: str
     nodes: list[int]  # post-grad nodes, costliest first
-    costliest: int | None  # the costliest pre-grad node
+    shares: list[tuple[int, float]]  # the pre-grad nodes that its cost goes to, costliest first
     calls: int = 1
     median_us: float | None = None
     spread_us: float | None = None
     floor_us: float | None = None
     bound: str | None = None
+    # A profile's own fields of these names are of `median_us`. These are of `cost`, which is what the page shows.
     ceiling_share: float | None = None
     gain_us: float | None = None
 
 
-class _Line(msgspec.Struct):
-    line: int
-    text: str
-    launches: int
-    cost: float
-
-
 class _Source(msgspec.Struct):
     file: str
-    lines: list[_Line]
+    lines: list[tuple[int, str]]  # numbers and texts
 
 
 class Overview(msgspec.Struct):
     """What the page shows that does not come from the provenance record."""
 
     timed: bool  # whether costs are times, and not FLOPs
+    attribution: str  # how a fused launch's cost is split: "measured" or "estimated"
+    findings: Sequence[msgspec.Struct]
     about: str
     figures: list[tuple[str, str]]  # labels and values
     ceilings: ProfileCeilings | None
     memory: Memory | None
+    buffers: list[LiveBuffer]
     kernels: dict[str, str]  # the source of each, by name
     wrapper: str
 
 
-class PageData(Overview, rename={"pre_text": "preText", "post_text": "postText"}):
+class PageData(Overview, rename={"pre_text": "preText", "post_text": "postText", "line_costs": "lineCosts"}):
     pre_text: str
     post_text: str
     pre: list[_PreGradNode]
     post: list[_PostGradNode]
     stacks: list[list[int]]
-    frames: list[_Location]
+    frames: list[Frame]
+    line_costs: list[tuple[int, float]]  # frames, and what each line itself costs
     launches: list[_Launch]
     modules: ModuleTime
     sources: list[_Source]
@@ -110,20 +105,21 @@ def page_data(
     for name, node in record.pre_grad.items():
         stack = stack_positions.setdefault(node.stack, len(stack_positions))
         passes = [rewrite.name for rewrite in history.get(name, ()) if rewrite.name != DECOMPOSE]
-        pre.append(_PreGradNode(name, pre_rows.get(name), record.fates[name], node.module, stack, passes))
+        line = frame_positions[frame] if (frame := user_frame(node.stack)) else None
+        pre.append(_PreGradNode(name, pre_rows.get(name), record.fates[name], node.module, stack, line, passes))
 
     def describe(launch: LaunchSummary) -> _Launch:
         recorded = record.launch(launch.handle)
-        costliest = record.costliest_node(recorded)
-        fields = LaunchSummary.__struct_fields__ + (_MEASURED_FIELDS if isinstance(launch, ProfiledLaunch) else ())
         return _Launch(
-            **{name: getattr(launch, name) for name in fields},
+            **{name: getattr(launch, name) for name in LaunchSummary.__struct_fields__},
+            **(_measurements(launch, costs[launch.key]) if overview.timed else {}),
             cost=costs[launch.key],
             resources=units.resources(launch),
             nodes=[post_positions[name] for name, _ in sorted(recorded.costs, key=lambda pair: -pair[1])],
-            costliest=pre_positions[costliest.name] if costliest else None,
+            shares=[(pre_positions[node.name], share) for node, share in record.shares(recorded)],
         )
 
+    lines = [(group.line, group.time_us) for group in by_origin(record, costs, "line") if group.line]
     return PageData(
         **msgspec.structs.asdict(overview),
         pre_text=record.pre_grad_text,
@@ -134,14 +130,33 @@ def page_data(
             for name, node in record.post_grad.items()
         ],
         stacks=[[frame_positions[frame] for frame in stack] for stack in stack_positions],
-        frames=[_Location(frame.file, frame.line) for frame in frame_positions],
+        frames=record.frames,
+        line_costs=[(frame_positions[frame], cost) for frame, cost in lines],
         launches=[describe(launch) for launch in launches],
         modules=module_tree(record, costs),
-        sources=[_source(listing) for listing in annotate_sources(record, record.launches, costs, roots)],
+        sources=_sources(record, [frame for frame, _ in lines], roots),
         fates={**FATE_MEANINGS, Fate.COMPUTED: "computed"},
     )
 
 
-def _source(listing: SourceListing) -> _Source:
-    lines = [_Line(one.line, one.text.expandtabs(4), len(one.launches), one.time_us or 0.0) for one in listing.lines]
-    return _Source(listing.file, lines)
+def _measurements(launch: LaunchSummary, time_us: float) -> dict[str, Any]:
+    if not isinstance(launch, ProfiledLaunch):  # the profile holds only times
+        return {"calls": int(time_us > 0)}
+    fields = {name: getattr(launch, name) for name in _MEASURED_FIELDS}
+    if launch.floor_us is None or not time_us:
+        return fields | {"floor_us": None, "bound": None}
+    return fields | {"ceiling_share": launch.floor_us / time_us, "gain_us": max(time_us - launch.floor_us, 0.0)}
+
+
+def _sources(record: Provenance, charged: Iterable[Frame], roots: Sequence[Path]) -> list[_Source]:
+    """Returns the lines that lead to launches, and those that are charged for one."""
+    files = {
+        listing.file: {one.line: one.text for one in listing.lines}
+        for listing in annotate_sources(record, record.launches, None, roots)
+    }
+    for frame in charged:
+        files.setdefault(frame.file, {}).setdefault(frame.line, frame.text)
+    return [
+        _Source(file, [(number, texts[number].expandtabs(4)) for number in sorted(texts)])
+        for file, texts in files.items()
+    ]

@@ -1,0 +1,72 @@
+"""The page for a diff."""
+
+from pathlib import Path
+
+import pytest
+
+import toolchain
+from tests.report.driving import click_launch, details, go_back, listed_keys, quantity, table, texts
+
+
+@pytest.fixture(scope="module")
+def result(narrow, wide):
+    return toolchain.diff(narrow.path, wide.path, profiles=(narrow.saved, wide.saved))
+
+
+def test_it_lists_what_the_diff_finds(page, diff_page, result):
+    page.goto(diff_page)
+    rows = {row["Launch"]: row for row in table(page, "launches")}
+    assert {key: row["Was"] for key, row in rows.items()} == {one.new or one.old: one.change for one in result.launches}
+    assert {one.change for one in result.launches} == {"added", "removed", "changed"}
+    for change in result.launches:
+        growth = (change.time_us.new or 0) - (change.time_us.old or 0)
+        shown = rows[change.new or change.old]["Change"]
+        assert quantity(shown) == pytest.approx(abs(growth), rel=0.006) and shown.startswith("+") == (growth > 0)
+    assert {row["Line"].split("  ", 1)[1] for row in table(page, "lines")} == {one.line.text for one in result.lines}
+    assert {row["Module"] for row in table(page, "modules")} == {one.module or "(root)" for one in result.modules}
+    latency = page.locator("#figures div", has_text="latency").text_content().split("→")
+    assert [*map(quantity, latency)] == pytest.approx(
+        [result.time.latency_us.old, result.time.latency_us.new], rel=0.006
+    )
+
+
+def test_a_line_leads_to_the_operators_and_the_code_that_changed(page, diff_page, wide):
+    page.goto(diff_page)
+    everything = listed_keys(page)
+    page.locator("#lines .row", has_text="y.double()").click()
+    (key,) = listed_keys(page)
+    assert key in wide.keys("up")
+    click_launch(page, key)
+    assert any("gelu" in row and "f32" in row for row in texts(page, "#operators .removed"))
+    assert any("gelu" in row and "f64" in row for row in texts(page, "#operators .added"))
+    page.fill("#find-code", "double")
+    assert page.locator("#code .cursor.added").count() == 1
+    go_back(page)
+    go_back(page)
+    assert listed_keys(page) == everything
+
+
+def test_a_removed_launch_has_an_address_of_its_own(page, diff_page, narrow):
+    page.goto(diff_page)
+    (key,) = narrow.keys("norm")
+    page.locator("#modules .row", has_text="norm").click()
+    click_launch(page, key)
+    page.reload()
+    assert page.url.endswith(f"#module:norm&old:{key}") and details(page)["was"] == "removed"
+    assert texts(page, "#code .removed") and not texts(page, "#code .added")
+    page.click("#clear")
+    page.fill("#filter", "cumsum")
+    assert [row["Was"] for row in table(page, "launches") if "cumsum" in row["Launch"]] == ["added"]
+
+
+def test_equal_builds_say_so(page, narrow):
+    page.goto(narrow.write("same", "--baseline", narrow.path))
+    assert page.text_content("#verdict") == "The builds are identical." and listed_keys(page) == []
+
+
+def test_the_builds_may_be_of_other_formats(page, narrow, tmp_path):
+    foreign = Path(__file__).parents[1] / "trace" / "foreign"
+    for old, new in ((foreign / "aot.pt2", narrow.path), (narrow.path.with_suffix(".trace"), foreign / "jit.log")):
+        page.goto(toolchain.report(new, tmp_path / f"{old.name}.html", baseline=old).as_uri())
+        assert len(listed_keys(page)) == len(toolchain.diff(old, new).launches) > 0
+        assert "lacks" in page.text_content("#other")
