@@ -84,3 +84,17 @@ def norm():
 
 def empty():
     return nn.Identity(), (torch.ones(0),)
+
+
+class Transposed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(32, 1024)
+
+    def forward(self, x):
+        y = self.up(x)
+        return y.t().contiguous()
+
+
+def transposed():
+    return Transposed(), (torch.ones(1024, 32),)

@@ -42,7 +42,10 @@ def test_a_cuda_artifact_shows_its_grid_and_its_triton(page, tmp_path):
     built = Built(f"{MODELS}:norm", tmp_path / "norm.tc", "--arch", "sm_90")
     page.goto(built.write("cuda"))
     (key,) = listed_keys(page)
-    assert "cuda (sm_90)" in page.text_content("#about") and page.text_content("#module-title") == "Work by module"
+    assert (
+        "cuda (sm_90)" in page.text_content("#about")
+        and page.text_content("#module-title") == "Estimated time by module"
+    )
     assert "grid" in details(page)["resources"] and "registers" in details(page)["resources"]
     assert "tl.load(" in find_row(page, "code", "tl.load").text_content()
     page.click("#show-wrapper")

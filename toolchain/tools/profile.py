@@ -105,10 +105,10 @@ def measure_latency(
         return subject.timing(sample(subject.bench, subject.model.manifest.device, False, _runs(runs)))
 
 
-def profile_in_turns(old: Path, new: Path) -> tuple[Profile, Profile]:
+def profile_in_turns(old: Path, new: Path, threads: int | None = None) -> tuple[Profile, Profile]:
     """Profiles two artifacts on their stored examples. They take turns, so that both meet the same noise."""
     with ExitStack() as resources:
-        subjects = [Subject.open(path, None, None, None, True, resources) for path in (old, new)]
+        subjects = [Subject.open(path, None, None, thread_count(threads), True, resources) for path in (old, new)]
         samples = sample_in_turns([subject.bench for subject in subjects])
         first, second = (
             _profile(subject, optional_record(subject.model.artifact), taken, None)

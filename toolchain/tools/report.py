@@ -18,6 +18,7 @@ from toolchain.tools.memory import planned_memory
 from toolchain.tools.profile_argument import ProfileArgument, times_of
 from toolchain.trace import units
 from toolchain.trace.profile.document import Profile, ProfiledLaunch
+from toolchain.trace.profile.findings import findings_of
 from toolchain.trace.profile.memory import live_buffers
 from toolchain.trace.profile.saved import LaunchTimes
 from toolchain.trace.record.launch import LaunchSummary
@@ -63,12 +64,14 @@ def report(
     check_destinations({"the report": page}, read)
     roots = search_roots(new, source_root)
 
+    if run:
+        from toolchain.tools import profile as profiling  # it imports the runtime and NumPy
     if old is None:
         with Artifact(new) as artifact:
             record = artifact.provenance()
-            text = _artifact_page(artifact, record, _measure(new, threads) if run else profile, roots)
+            text = _artifact_page(artifact, record, profiling.profile(new, threads=threads) if run else profile, roots)
     else:
-        text = _diff_page(old, new, (_measure(old, threads), _measure(new, threads)) if run else profiles)
+        text = _diff_page(old, new, profiling.profile_in_turns(old, new, threads) if run else profiles)
     with replacing(page) as file:
         file.write(text.encode())
     return page
@@ -76,12 +79,6 @@ def report(
 
 def _saved(profile: ProfileArgument | None) -> Path | None:
     return None if isinstance(profile, Profile) else optional_path("profile", profile)
-
-
-def _measure(path: Path, threads: int | None) -> Profile:
-    from toolchain.tools.profile import profile  # it imports the runtime and NumPy
-
-    return profile(path, threads=threads)
 
 
 def _printable(name: str | Path) -> str:
@@ -103,12 +100,16 @@ def _artifact_page(
     manifest, table = artifact.manifest, artifact.buffer_table()
     timed = None if profile is None else times_of(profile, [launch.key for launch in manifest.launches])
     measured = timed.profile if timed else None
+    if timed:
+        record = record.with_splits(timed.splits)
+        findings = findings_of(record, timed.times, max(timed.latency_us - sum(timed.times.values()), 0.0))
+    else:
+        findings = findings_of(record)
     launches = _with_measurements(summarize_launches(manifest, record), measured)
     sizes = {**manifest.example_sizes(), **(measured.sizes if measured else {})}
     overview = Overview(
         timed=timed is not None,
-        attribution="estimated",
-        findings=[],
+        findings=findings,
         about=" · ".join(_about(manifest, measured)),
         figures=list(_figures(manifest, launches, timed)),
         ceilings=measured.ceilings if measured else None,
@@ -117,8 +118,8 @@ def _artifact_page(
         kernels={kernel.name: artifact.kernel_source(kernel.name) or "" for kernel in manifest.kernels},
         wrapper=artifact.wrapper_source() or "",
     )
-    costs = timed.times if timed else {launch.key: launch.flops for launch in manifest.launches}
-    return render_report(_printable(artifact.path.name), page_data(overview, record, launches, costs, roots))
+    data = page_data(overview, record, launches, timed.times if timed else None, roots)
+    return render_report(_printable(artifact.path.name), data)
 
 
 def _with_measurements(launches: Sequence[LaunchSummary], profile: Profile | None) -> Sequence[LaunchSummary]:

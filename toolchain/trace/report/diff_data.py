@@ -69,7 +69,7 @@ class _Side:
         if record is None or key is None:
             return []
         launch = self._recorded[key]
-        nodes = [*record.origins(launch), *(node for node, _ in record.shares(launch))]
+        nodes = [*record.origins(launch), *(node for node, _ in record.charges(launch))]
         return list({node.name: node for node in nodes}.values())
 
     def code(self, key: str | None) -> str:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from toolchain.trace import units
-from toolchain.trace.profile.document import ProfileCeilings, ProfiledLaunch
+from toolchain.trace.profile.document import Attribution, ProfileCeilings, ProfiledLaunch
+from toolchain.trace.profile.findings import Finding
 from toolchain.trace.profile.memory import LiveBuffer, Memory
 from toolchain.trace.profile.times import ModuleTime, by_origin, module_tree
 from toolchain.trace.query.annotated_source import annotate_sources
@@ -40,6 +41,7 @@ class _Launch(LaunchSummary, frozen=True, omit_defaults=False):
     resources: str
     nodes: list[int]  # post-grad nodes, costliest first
     shares: list[tuple[int, float]]  # the pre-grad nodes that its cost goes to, costliest first
+    is_measured: bool  # whether those shares are
     calls: int = 1
     median_us: float | None = None
     spread_us: float | None = None
@@ -58,9 +60,8 @@ class _Source(msgspec.Struct):
 class Overview(msgspec.Struct):
     """What the page shows that does not come from the provenance record."""
 
-    timed: bool  # whether costs are times, and not FLOPs
-    attribution: str  # how a fused launch's cost is split: "measured" or "estimated"
-    findings: Sequence[msgspec.Struct]
+    timed: bool
+    findings: list[Finding]
     about: str
     figures: list[tuple[str, str]]  # labels and values
     ceilings: ProfileCeilings | None
@@ -71,6 +72,8 @@ class Overview(msgspec.Struct):
 
 
 class PageData(Overview, rename={"pre_text": "preText", "post_text": "postText", "line_costs": "lineCosts"}):
+    cost: Literal["time", "estimate", "work"]  # microseconds, those of a nominal device, or FLOPs
+    attribution: Attribution
     pre_text: str
     post_text: str
     pre: list[_PreGradNode]
@@ -88,13 +91,18 @@ def page_data(
     overview: Overview,
     record: Provenance,
     launches: Sequence[LaunchSummary],
-    costs: Mapping[str, float],
+    times: Mapping[str, float] | None,
     roots: Sequence[Path],
 ) -> PageData:
     """Returns all that the page needs.
 
-    `costs` has each launch's time or, without a profile, its FLOPs. Sources are looked for under `roots`.
+    Without `times`, the build's estimates stand in, or else FLOPs in a build that has none. Sources are looked for
+    under `roots`.
     """
+    costs = times or {launch.key: launch.estimate_us for launch in record.launches}
+    has_times = times is not None or any(costs.values())
+    if not has_times:
+        costs = {launch.key: launch.flops or 0 for launch in launches}
     pre_positions = {name: position for position, name in enumerate(record.pre_grad)}
     post_positions = {name: position for position, name in enumerate(record.post_grad)}
     frame_positions = {frame: position for position, frame in enumerate(record.frames)}
@@ -110,18 +118,26 @@ def page_data(
 
     def describe(launch: LaunchSummary) -> _Launch:
         recorded = record.launch(launch.handle)
+        charges = record.charges(recorded)
+        fields = {name: getattr(launch, name) for name in LaunchSummary.__struct_fields__}
+        if times:
+            fields |= _measurements(launch, times[launch.key])
+        if times and charges:  # as in a profile, the node that is charged the most stands for the launch
+            fields |= {"module": charges[0][0].module, "line": user_frame(charges[0][0].stack) or launch.line}
         return _Launch(
-            **{name: getattr(launch, name) for name in LaunchSummary.__struct_fields__},
-            **(_measurements(launch, costs[launch.key]) if overview.timed else {}),
+            **fields,
             cost=costs[launch.key],
             resources=units.resources(launch),
             nodes=[post_positions[name] for name, _ in sorted(recorded.costs, key=lambda pair: -pair[1])],
-            shares=[(pre_positions[node.name], share) for node, share in record.shares(recorded)],
+            shares=[(pre_positions[node.name], share) for node, share in charges],
+            is_measured=launch.key in record.splits,
         )
 
     lines = [(group.line, group.time_us) for group in by_origin(record, costs, "line") if group.line]
     return PageData(
         **msgspec.structs.asdict(overview),
+        cost="time" if overview.timed else "estimate" if has_times else "work",
+        attribution="measured" if record.splits else "estimated",
         pre_text=record.pre_grad_text,
         post_text=record.post_grad_text,
         pre=pre,
@@ -134,7 +150,7 @@ def page_data(
         line_costs=[(frame_positions[frame], cost) for frame, cost in lines],
         launches=[describe(launch) for launch in launches],
         modules=module_tree(record, costs),
-        sources=_sources(record, [frame for frame, _ in lines], roots),
+        sources=_sources(record, [finding.line for finding in overview.findings if finding.line], roots),
         fates={**FATE_MEANINGS, Fate.COMPUTED: "computed"},
     )
 
@@ -148,13 +164,13 @@ def _measurements(launch: LaunchSummary, time_us: float) -> dict[str, Any]:
     return fields | {"ceiling_share": launch.floor_us / time_us, "gain_us": max(time_us - launch.floor_us, 0.0)}
 
 
-def _sources(record: Provenance, charged: Iterable[Frame], roots: Sequence[Path]) -> list[_Source]:
-    """Returns the lines that lead to launches, and those that are charged for one."""
+def _sources(record: Provenance, also: Iterable[Frame], roots: Sequence[Path]) -> list[_Source]:
+    """Returns the lines that lead to launches, and `also` those lines."""
     files = {
         listing.file: {one.line: one.text for one in listing.lines}
         for listing in annotate_sources(record, record.launches, None, roots)
     }
-    for frame in charged:
+    for frame in also:
         files.setdefault(frame.file, {}).setdefault(frame.line, frame.text)
     return [
         _Source(file, [(number, texts[number].expandtabs(4)) for number in sorted(texts)])

@@ -39,7 +39,7 @@ function addSplit(field, launch, split, selector) {
     addLink(row, place(frame), () => selector.chooseScope("line", lineId(frame))).title = frame.text;
     if (isSplit) row.append(` ${share(part)}`);
   }
-  if (isSplit) add(field, "small", `of this launch, ${launch.is_measured ? "measured" : "estimated"}`);
+  if (isSplit) add(field, "small", `of this launch, ${splitOf([launch])}`);
 }
 
 function scopeFields(scope, selector) {
@@ -51,9 +51,9 @@ function scopeFields(scope, selector) {
   const frame = scope.frame ?? (pres.length === 1 ? pres[0].line : null);
   return [
     ["source", frame?.text && ((field) => add(field, "code", frame.text))],
-    ["finding", finding?.message],
-    ["advice", finding?.advice],
-    ["costs", finding?.time_us && costAndShare(finding.time_us, launches)],
+    ["finding", messageField(finding?.message)],
+    ["advice", messageField(finding?.advice)],
+    ["costs", finding && `${findingCost(finding)}: on its line and on those that it affects`],
     ...parts,
     ["launches", launches.length ? whole + (noneRan(launches) ? "" : `: ${wholeLaunches}`) : "none"],
     ...findingFields(data.findings.filter(isLine), selector),
@@ -67,19 +67,24 @@ function scopeFields(scope, selector) {
 // What the scope itself costs, as opposed to the launches into which it is fused.
 function partFields({ noun, line, module, nodes, launches }) {
   const part = (cost, words) => `${costAndShare(cost, launches)}: ${words}`;
-  const own = `this ${noun}'s part of its launches, ${SPLIT}`;
+  const own = `this ${noun}'s part of its launches, ${splitOf(launches)}`;
   if (line) {
     return [
       ["own", line.isOwn && part(line.own, own)],
-      ["total", line.calls && part(line.total, line.isOwn ? "with the lines that it calls" : `the part of the lines that it calls, ${SPLIT}`)],
+      ["total", line.calls && part(line.total, line.isOwn ? "with the lines that it calls" : `the part of the lines that it calls, ${splitOf(launches)}`)],
     ];
   }
-  return noun ? [[COST, part(module?.time_us ?? sum(launches, (launch) => partOf(launch, nodes)), own)]] : [];
+  return noun ? [[data.cost === "work" ? "work" : "time", part(module?.time_us ?? sum(launches, (launch) => partOf(launch, nodes)), own)]] : [];
+}
+
+function findingCost({ keys, time_us: time, share: part }) {
+  if (noneRan(keys.map((key) => launchByKey.get(key)))) return NOT_RUN;
+  return data.timed ? `${duration(time)}, ${share(part)}` : `about ${share(part)}`;
 }
 
 function findingFields(findings, selector) {
   const choose = (finding) => selector.chooseScope("finding", data.findings.indexOf(finding) + 1);
-  return findings.map((finding) => ["finding", (field) => addLink(field, finding.message, () => choose(finding))]);
+  return findings.map((finding) => ["finding", (field) => addMessage(addLink(field, "", () => choose(finding)), finding.message)]);
 }
 
 function nodeFields(pres) {

@@ -9,10 +9,10 @@ function launchTable(currentScope, choose) {
   const columns = [
     key,
     data.timed && time,
-    numberColumn("Share", cost, ifRun((l) => percent(l.cost)), { fill: (l) => l.cost / most, help: `Of the ${COST} in all launches` }),
+    numberColumn(data.cost === "estimate" ? "Est. share" : "Share", cost, ifRun((l) => percent(l.cost)), { fill: (l) => l.cost / most, help: `Of the ${COST} in all launches` }),
     numberColumn("Its part", part, ifRun((l) => costText(part(l))), {
       isShown: () => Boolean(currentScope()?.noun),
-      help: `The chosen line's, module's or node's part of the launch (${SPLIT})`,
+      help: "The chosen line's, module's or node's part of the launch",
     }),
     data.launches.some((l) => l.calls > 1) && numberColumn("Calls", (l) => l.calls, ifRun((l) => `${l.calls}`)),
     data.ceilings && numberColumn("Of ceiling", (l) => l.ceiling_share ?? 0, ofCeiling, { help: "The least time that the machine allows, over the time" }),

@@ -39,14 +39,21 @@ for (const line of lines.values()) {
 
 const KINDS = new Map([["contraction", "matrix"], ["attention", "attention"], ["reduction", "reduce"], ["other", "other"]]);
 const NOT_RUN = "not run";
-const COST = data.timed ? "time" : "work";
-const SPLIT = data.attribution === "measured" ? "measured" : "estimated";
+const COST = { time: "time", estimate: "estimated time", work: "work" }[data.cost];
 const totalCost = sum(data.launches, (launch) => launch.cost) || 1;
 const noneRan = (launches) => launches.length > 0 && launches.every((launch) => !launch.calls);
-const costText = data.timed ? duration : flops;
 const percent = (cost) => share(cost / totalCost);
-const costAndShare = (cost, launches) => (noneRan(launches) ? NOT_RUN : `${costText(cost)}, ${percent(cost)}`);
+// An estimate is for a nominal device, so only its share means anything.
+const costText = { time: duration, estimate: percent, work: flops }[data.cost];
+const costAndShare = (cost, launches) => (noneRan(launches) ? NOT_RUN : unique([costText(cost), percent(cost)]).join(", "));
 const ofCeiling = (launch) => (launch.bound ? `${Math.round(100 * launch.ceiling_share)}% ${launch.bound}` : "");
+
+// How these launches are split among their nodes. One that is too short to sample is estimated, whatever the others are.
+function splitOf(launches) {
+  const kinds = unique(launches.filter((launch) => launch.calls && launch.shares.size > 1).map((launch) => launch.is_measured));
+  if (kinds.length === 1) return kinds[0] ? "measured" : "estimated";
+  return kinds.length ? "partly measured and partly estimated" : data.attribution;
+}
 
 function colour(element, kind) {
   element.style.setProperty("--kind", `var(--${KINDS.has(kind) ? kind : "other"})`);

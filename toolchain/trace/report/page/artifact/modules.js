@@ -9,7 +9,7 @@ class ModuleChart {
     this.zoom = this.cursor = [data.modules];
     this.hues = new Map();
     this.marked = new Set();
-    byId("module-title").textContent = data.timed ? "Time by module" : "Work by module";
+    byId("module-title").textContent = `${COST[0].toUpperCase()}${COST.slice(1)} by module`;
     this.element.addEventListener("keydown", (event) => this.press(event));
     for (const type of ["focus", "blur"]) this.element.addEventListener(type, () => this.describe());
     new ResizeObserver(() => this.draw()).observe(this.element);
@@ -50,7 +50,7 @@ class ModuleChart {
   }
 
   describe() {
-    const note = this.element.matches(":focus-visible") ? moduleLabel(this.cursor.at(-1)) : `the split of fused launches is ${SPLIT}`;
+    const note = this.element.matches(":focus-visible") ? moduleLabel(this.cursor.at(-1)) : `the split of fused launches is ${data.attribution}`;
     Object.assign(byId("module-note"), { textContent: note, title: note });
   }
 

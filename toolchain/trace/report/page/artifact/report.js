@@ -15,17 +15,13 @@ function show(scope, launch, origin, isNamed) {
   showDetails(scope, launch, selector);
 }
 
-function findingNote(finding) {
-  const isIdle = noneRan(finding.keys.map((key) => launchByKey.get(key)).filter(Boolean));
-  const cost = isIdle ? NOT_RUN : typeof finding.time_us === "number" && duration(finding.time_us);
-  return { ...finding, cost, label: kindName(finding), text: finding.message };
-}
+const findingNote = (finding) => ({ ...finding, cost: findingCost(finding), label: kindName(finding), text: finding.message });
 
 fillHeader(data.about, data.figures.map(([label, text]) => [label, text.replace(/ us$/, " µs")]));
 byId("roofline-title").textContent = data.timed ? "Roofline" : "Intensity";
 for (const [kind, word] of KINDS) colour(add(byId("legend"), "span", word, "dot"), kind);
 byId("findings-panel").hidden = !data.findings.length;
-byId("findings-note").textContent = data.timed ? "costliest first" : "a profile adds what each costs";
+byId("findings-note").textContent = data.timed ? "costliest first" : "costliest first, by estimate";
 
 const findings = new NoteList("findings", data.findings.map(findingNote), (position) => choose.scope("finding", position));
 const texts = new TextPanes(choose);

@@ -37,7 +37,7 @@ const SCOPES = {
   finding(name) {
     const finding = /^\d+$/.test(name) && data.findings[name - 1];
     if (!finding) return;
-    const launches = inRunOrder(finding.keys.map((key) => launchByKey.get(key)).filter(Boolean));
+    const launches = finding.keys.map((key) => launchByKey.get(key));
     const title = `finding ${name}, ${kindName(finding)}`;
     return { ...ofLaunches(launches), title, name: title, finding, position: Number(name), frame: finding.line };
   },

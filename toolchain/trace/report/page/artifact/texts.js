@@ -87,7 +87,7 @@ class TextPanes {
     }
     this.source.fill(rows);
     byId("margin-title").textContent = margin("own", "total", "");
-    byId("margin-title").title = `Shares of the model's ${COST}, ${SPLIT}: the line's own, and its total with the lines that it calls`;
+    byId("margin-title").title = `Shares of the model's ${COST}: the line's own, and its total with the lines that it calls. The split is ${data.attribution}.`;
     const nameFile = () => {
       const { scrollTop, clientHeight } = this.source.element;
       const file = rows[Math.min(Math.round((scrollTop + clientHeight / 4) / this.source.rowHeight), rows.length - 1)]?.file ?? "";

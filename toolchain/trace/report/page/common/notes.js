@@ -10,9 +10,9 @@ class NoteList {
       if (note.label) add(head, "span", note.label, "label");
       add(head, "span", place(note.line), "key");
       add(head, "code", note.line?.text ?? "");
-      add(head, "small", counted(note.keys.length, "launch"));
-      add(body, "span", note.text, "what");
-      if (note.advice) add(body, "span", note.advice, "advice");
+      if (note.keys.length) add(head, "small", counted(note.keys.length, "launch"));
+      addMessage(add(body, "span", "", "what"), note.text);
+      if (note.advice) addMessage(add(body, "span", "", "advice"), note.advice);
       return item;
     });
   }

@@ -18,6 +18,14 @@ function link(element, action) {
 
 const addLink = (parent, text, action) => link(add(parent, "button", text, "word"), action);
 
+// Appends one of tc's messages, in which backquotes surround code.
+function addMessage(element, message) {
+  message.split("`").forEach((part, k) => (k % 2 ? add(element, "code", part) : element.append(part)));
+  return element;
+}
+
+const messageField = (message) => message && ((field) => addMessage(field, message));
+
 // Fills a list of definitions. A value is a text, or a function that fills its element. Empty ones are left out.
 function fillFields(list, fields) {
   const hadFocus = list.contains(document.activeElement);

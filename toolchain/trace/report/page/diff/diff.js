@@ -1,6 +1,6 @@
 // The page for a diff: causes, lines and modules narrow the launches, and a launch shows its operators and its code.
 const { result } = data;
-const causes = result.causes ?? [];
+const causes = result.causes;
 // A removed launch's key may be that of another launch in the new build.
 const launches = data.launches.map(({ change, ...more }) => ({ ...change, ...more, key: change.new ?? `old:${change.old}` }));
 const COPIES = "(copies)";
@@ -53,7 +53,8 @@ const sourceField = (line) => ["source", line && ((field) => add(field, "code", 
 
 function launchFields(launch) {
   const fusions = result.fusions.filter((fusion) => fusion.new.includes(launch.new) || fusion.old.includes(launch.old));
-  const causeField = (cause) => ["cause", (field) => addLink(field, cause.reason, () => selector.chooseScope("cause", causes.indexOf(cause) + 1))];
+  const choose = (cause) => selector.chooseScope("cause", causes.indexOf(cause) + 1);
+  const causeField = (cause) => ["cause", (field) => addMessage(addLink(field, "", () => choose(cause)), cause.reason)];
   return [
     ["was", launch.change === "changed" ? launch.old !== launch.new && launch.old : launch.change],
     ...causes.filter((cause) => launchesNamed(cause.keys).includes(launch)).map(causeField),
@@ -72,7 +73,7 @@ function launchFields(launch) {
 
 function scopeFields({ cause, group }) {
   if (group) return [sourceField(group.line), ...figureFields(group)];
-  return [sourceField(cause.line), ["reason", cause.reason], ["lost", lostTime(cause)]];
+  return [sourceField(cause.line), ["reason", messageField(cause.reason)], ["lost", lostTime(cause)]];
 }
 
 function showListing(pane, position, absent) {
