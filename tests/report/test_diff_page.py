@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import toolchain
 from tests.report.driving import click_launch, details, go_back, listed_keys, quantity, table, texts
@@ -28,6 +29,31 @@ def test_it_lists_what_the_diff_finds(page, diff_page, result):
     assert [*map(quantity, latency)] == pytest.approx(
         [result.time.latency_us.old, result.time.latency_us.new], rel=0.006
     )
+
+
+@pytest.mark.parametrize("is_timed", [True, False])
+def test_the_causes_come_first_and_lead_to_their_launches(page, diff_page, result, narrow, wide, is_timed):
+    page.goto(diff_page if is_timed else wide.write("untimed-diff", "--baseline", narrow.path))
+    causes = (result if is_timed else toolchain.diff(narrow.path, wide.path)).causes
+    assert "y = y.double()" in [cause.line.text for cause in causes]
+    assert texts(page, "#causes .what") == [cause.reason.replace("`", "") for cause in causes]
+    assert texts(page, "#causes .advice") == [cause.advice.replace("`", "") for cause in causes if cause.advice]
+    for position, cause in enumerate(causes):
+        note = page.locator("#causes button").nth(position)
+        cost = quantity(note.locator(".cost").text_content())
+        assert cost == pytest.approx(cause.lost_us if is_timed else cause.slowdown, rel=0.006, abs=0.001)
+        note.press("Enter")
+        assert page.url.endswith(f"#cause:{position + 1}") and sorted(listed_keys(page)) == sorted(cause.keys)
+        assert cause.line.text in details(page)["source"]
+
+
+def test_a_cause_may_name_a_launch_that_did_not_change(page, narrow, wide, monkeypatch):
+    result = toolchain.diff(narrow.path, wide.path)
+    monkeypatch.setattr("toolchain.tools.report.diff", lambda *_, **__: replace(result, launches=[]))
+    page.goto(wide.write("waits", "--baseline", narrow.path) + "#cause:1")
+    rows = table(page, "launches")
+    assert [(row["Launch"], row["Was"]) for row in rows] == [(key, "unchanged") for key in result.causes[0].keys]
+    assert "aten." in page.text_content("#operators") and page.locator(".added, .removed").count() == 0
 
 
 def test_a_line_leads_to_the_operators_and_the_code_that_changed(page, diff_page, wide):
@@ -69,4 +95,4 @@ def test_the_builds_may_be_of_other_formats(page, narrow, tmp_path):
     for old, new in ((foreign / "aot.pt2", narrow.path), (narrow.path.with_suffix(".trace"), foreign / "jit.log")):
         page.goto(toolchain.report(new, tmp_path / f"{old.name}.html", baseline=old).as_uri())
         assert len(listed_keys(page)) == len(toolchain.diff(old, new).launches) > 0
-        assert "lacks" in page.text_content("#other")
+        assert "lacks" in page.text_content("#other") and "tc's own builds" in page.text_content("#verdict")

@@ -89,7 +89,7 @@ def _diff_page(old: Path, new: Path, profiles: Sequence[ProfileArgument] | None)
     result = diff(old, new, profiles=profiles)
     shown = replace(result, old=_printable(result.old), new=_printable(result.new), launches=[])
     with open_build(old) as (old_build, _), open_build(new) as (new_build, _):
-        data = diff_data(shown, result.launches, old_build, new_build)
+        data = diff_data(shown, result.launches, result.causes, old_build, new_build)
     names = (old, new) if old.name == new.name else (old.name, new.name)
     return render_diff(" → ".join(map(_printable, names)), data)
 

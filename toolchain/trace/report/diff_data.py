@@ -7,6 +7,7 @@ import msgspec
 
 from toolchain.trace import units
 from toolchain.trace.query.build_view import Build
+from toolchain.trace.query.causes import Cause
 from toolchain.trace.query.diff import LaunchChange
 from toolchain.trace.record.origins import Frame, PreGradNode
 from toolchain.trace.record.record import user_frame
@@ -28,7 +29,9 @@ class DiffData(msgspec.Struct):
     listings: list[list[str]]  # each line starts with "+", "-" or " "
 
 
-def diff_data(result: msgspec.Struct, changes: Iterable[LaunchChange], old: Build, new: Build) -> DiffData:
+def diff_data(
+    result: msgspec.Struct, changes: Sequence[LaunchChange], causes: Iterable[Cause], old: Build, new: Build
+) -> DiffData:
     before, after = _Side(old), _Side(new)
     positions: dict[tuple[str, str], int] = {}  # equal layers change equally, and share their listings
 
@@ -36,10 +39,12 @@ def diff_data(result: msgspec.Struct, changes: Iterable[LaunchChange], old: Buil
         return positions.setdefault((old_text, new_text), len(positions))
 
     launches = []
-    for change in changes:
+    for change in [*changes, *_unchanged(changes, causes, new)]:
         old_nodes, new_nodes = before.nodes(change.old), after.nodes(change.new)
         old_code, new_code = before.code(change.old), after.code(change.new)
-        if change.old and change.new:  # a kernel's name shifts with every kernel before it
+        if change.change == "changed" and not change.differences:
+            old_nodes, old_code = new_nodes, new_code
+        elif change.old and change.new:  # a kernel's name shifts with every kernel before it
             old_name, new_name = old.launches[change.old].name, new.launches[change.new].name
             old_code = old_code.replace(old_name, new_name) if "code" in change.differences else new_code
         frames = [change.line, *(user_frame(node.stack) for node in new_nodes + old_nodes)]
@@ -53,6 +58,14 @@ def diff_data(result: msgspec.Struct, changes: Iterable[LaunchChange], old: Buil
             )
         )
     return DiffData(result, launches, [list(_marked_lines(*texts)) for texts in positions])
+
+
+def _unchanged(changes: Iterable[LaunchChange], causes: Iterable[Cause], new: Build) -> Iterator[LaunchChange]:
+    """Yields a change with no differences for each other launch that a cause names, such as one before a new wait."""
+    named = {key for cause in causes for key in cause.keys} - {change.new for change in changes}
+    for key, launch in new.launches.items():
+        if key in named:
+            yield LaunchChange("changed", None, key, launch.module, launch.line, [], [], [], [])
 
 
 class _Side:

@@ -1,8 +1,9 @@
 // The page for a diff: causes, lines and modules narrow the launches, and a launch shows its operators and its code.
 const { result } = data;
-const causes = result.causes;
+const { causes } = result;
 // A removed launch's key may be that of another launch in the new build.
 const launches = data.launches.map(({ change, ...more }) => ({ ...change, ...more, key: change.new ?? `old:${change.old}` }));
+for (const launch of launches) if (launch.change === "changed" && !launch.differences.length) launch.change = "unchanged";
 const COPIES = "(copies)";
 const lineName = ({ line }) => (line ? lineId(line) : COPIES);
 const groupName = ({ module }) => (module === null ? COPIES : moduleName(module));
@@ -21,7 +22,7 @@ const SCOPES = {
     const cause = /^\d+$/.test(name) && causes[name - 1];
     if (!cause) return;
     const title = `cause ${name}${cause.line ? `, ${place(cause.line)}` : ""}`;
-    return { title, cause, position: Number(name), launches: launchesNamed(cause.keys) };
+    return { title, cause, position: Number(name), launches: cause.keys.map((key) => selector.byKey.get(key)) };
   },
 
   line(name) {
@@ -36,11 +37,6 @@ const SCOPES = {
     return group && { title: `module ${name}`, group, launches: launches.filter(has) };
   },
 };
-
-function launchesNamed(keys) {
-  const named = (key) => selector.byKey.get(key) ?? selector.byKey.get(`old:${key}`);
-  return unique(keys.map(named).filter(Boolean));
-}
 
 function matching(query) {
   const matches = matcher(query);
@@ -57,7 +53,7 @@ function launchFields(launch) {
   const causeField = (cause) => ["cause", (field) => addMessage(addLink(field, "", () => choose(cause)), cause.reason)];
   return [
     ["was", launch.change === "changed" ? launch.old !== launch.new && launch.old : launch.change],
-    ...causes.filter((cause) => launchesNamed(cause.keys).includes(launch)).map(causeField),
+    ...causes.filter((cause) => cause.keys.includes(launch.new)).map(causeField),
     ...figureFields(launch),
     ["gained", launch.gained.join(", ")],
     ["lost", launch.lost.join(", ")],
@@ -73,7 +69,7 @@ function launchFields(launch) {
 
 function scopeFields({ cause, group }) {
   if (group) return [sourceField(group.line), ...figureFields(group)];
-  return [sourceField(cause.line), ["reason", messageField(cause.reason)], ["lost", lostTime(cause)]];
+  return [sourceField(cause.line), ["reason", messageField(cause.reason)], ["advice", messageField(cause.advice)], ["costs", `${lostTime(cause)} of the old time`]];
 }
 
 function showListing(pane, position, absent) {
@@ -83,7 +79,7 @@ function showListing(pane, position, absent) {
   pane.mark([], undefined, Math.max(rows.findIndex((row) => row.style), 0));
 }
 
-// A scope shows the listings of its first launch in the table's order, until one is selected.
+// A scope shows the listings of the launch that grew most, until one is selected.
 function show(scope, launch) {
   const listed = launch ?? leading(scope?.launches ?? []);
   showListing(panes.operators, listed?.operators, listed ? "The builds name none for this launch." : "No launch is selected.");
@@ -97,7 +93,7 @@ function show(scope, launch) {
 
 const { change } = figureColumns(launches);
 const leading = (rows) => rows.reduce((a, b) => (change(b) > change(a) ? b : a), rows[0]);
-const lostTime = (cause) => typeof cause.lost_us === "number" && signed(cause.lost_us, duration);
+const lostTime = (cause) => (result.time ? `+${duration(cause.lost_us)}, ` : "about ") + `+${share(cause.slowdown)}`;
 
 function totals() {
   const times = result.time ? [["latency", result.time.latency_us, duration], ["in launches", result.time.launches_us, duration]] : [];
@@ -123,12 +119,17 @@ function otherChanges() {
   ];
 }
 
+function noCause() {
+  const isBlind = [...result.lacks.old, ...result.lacks.new].some((what) => what.includes("module paths"));
+  return isBlind ? "Causes need two of tc's own builds, with their provenance." : "No cause of a slowdown was found.";
+}
+
 fillHeader(`from ${result.old} to ${result.new}`, totals());
 fillFields(byId("other"), otherChanges());
 byId("other-panel").hidden = !byId("other").children.length;
-byId("unchanged").textContent = `and ${result.unchanged_launches} unchanged`;
+byId("unchanged").textContent = `${result.unchanged_launches} unchanged`;
 byId("causes-note").textContent = result.time ? "costliest first" : "costliest first, by estimate: --profiles or --run adds times";
-byId("verdict").textContent = causes.length ? "" : result.identical ? "The builds are identical." : "No cause of a slowdown was found.";
+byId("verdict").textContent = causes.length ? "" : result.identical ? "The builds are identical." : noCause();
 
 const causeNote = (cause) => ({ ...cause, cost: lostTime(cause), text: cause.reason });
 const causeList = new NoteList("causes", causes.map(causeNote), (position) => selector.chooseScope("cause", position));
@@ -141,10 +142,10 @@ const groups = [
 const selector = new Selector({
   table: launchTable(launches, (launch, isStep) => selector.chooseLaunch(launch, undefined, isStep)),
   launches,
-  first: leading(launches),
+  first: leading(causes[0]?.keys.length ? launches.filter((launch) => causes[0].keys.includes(launch.new)) : launches),
   scopes: SCOPES,
   matching,
-  noun: "changed launch",
+  noun: "listed launch",
   summary: (rows) => result.time && signed(sum(rows, (row) => growth(row.time_us)), duration),
   noRows: (scope) => (scope ? "None of its launches changed enough to be listed." : "No launch changed."),
   show,
