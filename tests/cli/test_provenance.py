@@ -109,3 +109,9 @@ def test_levels_differ_in_what_they_keep_and_not_in_code(tc, source, net, tmp_pa
         assert (b"self.first(x)" in path.read_bytes()) == bool(level)
     assert tc.json("provenance", "linear", net)["nodes"][0]["history"]
     assert keys(tc.json("provenance", "second", tmp_path / "0.trace")) == keys(tc.json("provenance", 2, net))
+
+
+@pytest.mark.parametrize("text", ["gone", "net.py", "other.py", "module", "cpp_fused_linear_relu_0"])
+def test_a_number_that_matches_nothing_suggests_that_launch_first(tc, net, text):
+    key = tc.json("inspect", net)["launches"][1]["key"]
+    assert f"Did you mean:\n  {key}\n" in tc("provenance", f"{text}:2", net, status=1).stderr

@@ -41,7 +41,8 @@ def answer(record: Provenance, query: str) -> Answer:
     if "key" in matches and not any(f"{node.module}.".startswith(f"{text}.") for node in record.pre_grad.values()):
         matches = {"key": matches["key"]}  # 5 is a handle, not the end of `layers.5`
     if not matches:
-        near = "".join(f"\n  {suggestion}" for suggestion in suggestions(record, text))
+        asked = query.strip() if text.isdecimal() else text  # `module:5` is a `text:N` too
+        near = "".join(f"\n  {suggestion}" for suggestion in suggestions(record, asked))
         hint = f"Did you mean:{near}" if near else "`tc inspect` lists the launches with their modules and lines."
         raise QueryError(f"no launch, kernel, node, module or source line matches {query!r}. {hint}")
     keys = set().union(*(match.keys for match in matches.values()))
@@ -186,7 +187,16 @@ def files_named(record: Provenance, name: str) -> set[str]:
 
 
 def suggestions(record: Provenance, text: str, count: int = 5) -> list[str]:
-    """Returns queries that would match, nearest to `text` first."""
+    """Returns queries that would match, nearest to `text` first.
+
+    Kernel names change from build to build more often than handles do, so launch N leads for any `text:N`.
+    """
+    number = _split_line(text)[1]
+    same_handle = [launch.key for launch in record.launches if launch.handle == number]
+    return list(dict.fromkeys(same_handle + _similar_queries(record, text, count)))[:count]
+
+
+def _similar_queries(record: Provenance, text: str, count: int) -> list[str]:
     import difflib
 
     name, number = _split_line(text)
@@ -208,6 +218,5 @@ def suggestions(record: Provenance, text: str, count: int = 5) -> list[str]:
         return difflib.get_close_matches(os.path.basename(name), known, count, cutoff=0)
     by_distance = sorted(record.launches, key=lambda launch: abs(launch.handle - number))
     same_kernel = [launch.key for launch in by_distance if launch.name == name]
-    same_handle = [launch.key for launch in by_distance if launch.handle == number]
     similar = difflib.get_close_matches(text, [launch.key for launch in record.launches], count, cutoff=0.4)
-    return list(dict.fromkeys(same_kernel[:2] + same_handle + similar))[:count]
+    return same_kernel[:2] + similar
