@@ -11,7 +11,7 @@ from pathlib import Path
 
 from toolchain.artifact.atomic import replacing
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 MAX_RANK = 16
 DYNAMIC = -1
 
@@ -108,6 +108,8 @@ class Launch(ctypes.Structure):
         ("reserved", c_int32),
         ("grid", c_int64 * 3),
         ("stream", c_void_p),
+        ("integers", POINTER(c_int64)),
+        ("integer_count", c_int64),
     )
 
 

@@ -26,6 +26,7 @@ class LaunchEvent(NamedTuple):
     inputs: tuple[Operand, ...]  # those that it only reads
     outputs: tuple[Operand, ...]  # those that it writes
     stream: int
+    integers: tuple[int, ...] = ()  # that a kernel takes after its tensors; an older artifact does not tell them
 
 
 Hook = Callable[[LaunchEvent], object]
@@ -71,6 +72,7 @@ def installed(hooks: Sequence[Hooks], options: abi.RunOptions) -> Iterator[None]
 
 
 def _event(launch: abi.Launch) -> LaunchEvent:
+    has_integers = launch.size > abi.Launch.integer_count.offset
     return LaunchEvent(
         launch.name.decode(),
         launch.handle,
@@ -79,6 +81,7 @@ def _event(launch: abi.Launch) -> LaunchEvent:
         tuple(map(_operand, launch.inputs[: launch.input_count])),
         tuple(map(_operand, launch.outputs[: launch.output_count])),
         launch.stream or 0,
+        tuple(launch.integers[: launch.integer_count]) if has_integers else (),
     )
 
 

@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 #define TC_API __attribute__((visibility("default")))
-#define TC_ABI_VERSION 3
+#define TC_ABI_VERSION 4
 #define TC_MAX_RANK 16
 #define TC_DYNAMIC (-1) /* a size or stride that is not known yet */
 
@@ -135,6 +135,9 @@ typedef struct tc_launch {
   int32_t reserved;
   int64_t grid[3]; /* a CUDA kernel's blocks; otherwise zeros */
   void* stream;
+  /* Since version 4. The integers that a kernel takes after its tensors, its size parameters first. */
+  const int64_t* integers;
+  int64_t integer_count;
 } tc_launch;
 
 /* Called around each launch; on CUDA, around queueing it. The end gets what the begin returned, and comes even if the

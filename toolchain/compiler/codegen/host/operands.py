@@ -3,12 +3,13 @@
 `Site::operands` in runtime/native/common/program.h gives the encoding.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from toolchain.compiler.codegen.host.c_syntax import c_dtype
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.ir import sym
-from toolchain.compiler.ir.plan import Buffer, Launch, Plan, SetsSymbol, accesses, walk
+from toolchain.compiler.ir.plan import Branch, Buffer, Launch, Plan, SetsSymbol, Step, accesses, regions
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.runtime.abi import DYNAMIC, MAX_RANK
 
@@ -34,15 +35,24 @@ def describe_operands(plan: Plan, sizes: SizeBindings) -> Operands:
             return e
         return -2 - formulas.setdefault(e, len(formulas)) if sym.names(e) <= known else DYNAMIC
 
-    for step in walk(plan.steps):
-        if isinstance(step, SetsSymbol):
-            known |= sym.names(step.symbol)
-        elif isinstance(step, Launch):
-            row: list[int | str] = []
-            for buffer, written in accesses(step):
-                shape, strides = _layout(buffer)
-                row += [int(written), c_dtype(buffer.dtype.value), len(shape), *map(code, (*shape, *strides))]
-            row_of[step.handle] = rows.setdefault(tuple(row), len(rows))
+    def visit(steps: Sequence[Step]) -> None:
+        nonlocal known
+        for step in steps:
+            if isinstance(step, SetsSymbol):
+                known = known | sym.names(step.symbol)
+            elif isinstance(step, Launch):
+                row: list[int | str] = []
+                for buffer, written in accesses(step):
+                    shape, strides = _layout(buffer)
+                    row += [int(written), c_dtype(buffer.dtype.value), len(shape), *map(code, (*shape, *strides))]
+                row_of[step.handle] = rows.setdefault(tuple(row), len(rows))
+            before = known
+            for region in regions(step):
+                if isinstance(step, Branch):  # one side knows nothing of the sizes that the other sets
+                    known = before
+                visit(region)
+
+    visit(plan.steps)
     return Operands(tuple(rows), row_of, tuple(formulas))
 
 

@@ -39,7 +39,7 @@ HookScope::HookScope(const Run& run, int handle, const tc_fallback_call& call) :
   begin(run, handle);
 }
 
-void HookScope::begin_kernel(const Run& run, int handle, Buffers buffers, int64_t blocks) {
+void HookScope::begin_kernel(const Run& run, int handle, Buffers buffers, Integers integers, bool has_grid) {
   const Site& site = program.sites[handle - 1];
   launch_ = {};
   launch_.inputs = hooks_->operands;
@@ -47,6 +47,9 @@ void HookScope::begin_kernel(const Run& run, int handle, Buffers buffers, int64_
   tc_tensor* outputs = hooks_->operands + launch_.input_count;
   launch_.outputs = outputs;
   launch_.output_count = describe_operands(run, site, buffers, true, outputs);
+  launch_.integers = integers.begin();
+  launch_.integer_count = static_cast<int64_t>(integers.size()) - has_grid;
+  const int64_t blocks = has_grid ? integers.end()[-1] : 0;
   launch_.grid[0] = blocks;
   launch_.grid[1] = launch_.grid[2] = blocks > 0 ? 1 : 0;
   begin(run, handle);

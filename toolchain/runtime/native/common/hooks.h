@@ -14,9 +14,9 @@ struct Hooks {
 // Calls `begin` in its constructor and `end` in its destructor, so the two pair up even if the launch fails.
 class HookScope {
  public:
-  // Around a kernel. `blocks` is its grid, or 0 on the CPU.
-  HookScope(const Run& run, int handle, Buffers buffers, int64_t blocks) : hooks_(run.hooks) {
-    if (hooks_) begin_kernel(run, handle, buffers, blocks);
+  // Around a kernel. With `has_grid`, the last of the integers is its number of blocks.
+  HookScope(const Run& run, int handle, Buffers buffers, Integers integers, bool has_grid) : hooks_(run.hooks) {
+    if (hooks_) begin_kernel(run, handle, buffers, integers, has_grid);
   }
 
   // Around a fallback.
@@ -29,7 +29,7 @@ class HookScope {
   HookScope(const HookScope&) = delete;
 
  private:
-  void begin_kernel(const Run& run, int handle, Buffers buffers, int64_t blocks);
+  void begin_kernel(const Run& run, int handle, Buffers buffers, Integers integers, bool has_grid);
   void begin(const Run& run, int handle);
 
   const Hooks* hooks_;

@@ -114,7 +114,7 @@ bool wait(Device*, tc_error*) { return true; }
 
 bool launch(Run& run, int handle, tc_cpu_kernel& kernel, Buffers buffers, Integers integers) {
   Device& device = *run.device;
-  const HookScope hooks(run, handle, buffers, 0);
+  const HookScope hooks(run, handle, buffers, integers, false);
   int64_t start = run.microseconds ? now_nanoseconds() : 0;
   kernel(&device.cpu, buffers.begin(), integers.begin());
   if (run.microseconds) record_time(run, handle, start);

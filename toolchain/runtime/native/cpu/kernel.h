@@ -11,6 +11,7 @@ struct tc_cpu;
 // One piece of a kernel's work. `context` is what the kernel gave to `parallel`.
 typedef void tc_task(const void* context, int64_t task, void* scratch);
 
+// Add fields only at the end: `tc repro` compiles the kernels of older artifacts with this header.
 struct tc_cpu {
   int threads;
   // Runs tasks 0 to count - 1, each once, on the caller and the pool, and returns when all have finished.

@@ -319,7 +319,7 @@ bool launch(Run& run, int handle, const CudaKernel& kernel, Buffers buffers, Int
   const Cubin* cubin = kernel.cubins;
   const int64_t rows = kernel.rows ? kernel.rows(integers.begin()) : 0, blocks = integers.end()[-1];
   while (rows > cubin->most_rows) ++cubin;
-  const HookScope hooks(run, handle, buffers, blocks);
+  const HookScope hooks(run, handle, buffers, integers, true);
 
   const size_t room = buffers.size() + integers.size() + kOptionalArguments + kHiddenArguments;
   PreparedLaunch launch = {
