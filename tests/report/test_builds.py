@@ -3,6 +3,7 @@
 import pytest
 
 from tests.report.driving import MODELS, Built, click_launch, click_row, details, find_row, listed_keys, table, texts
+from tests.support import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -57,3 +58,13 @@ def test_a_cuda_artifact_shows_its_grid_and_its_triton(page, tmp_path):
 def test_a_model_with_no_launch_has_a_page(page, tmp_path):
     page.goto(Built(f"{MODELS}:empty", tmp_path / "empty.tc").write("empty"))
     assert page.text_content("#launches .empty") == "The model has no launch."
+
+
+@pytest.mark.parametrize("build", ["jit.log", "aot.pt2"])
+def test_an_inductor_build_with_its_trace(page, tc, build, tmp_path):
+    path = ROOT / "tests" / "trace" / "foreign" / "profiled" / build
+    tc("report", path, "--profile", path.with_suffix(".json.gz"), "-o", tmp_path / "page.html")
+    page.goto((tmp_path / "page.html").as_uri())
+    assert len(table(page, "launches")) == 9 and "This build states no FLOPs." in page.inner_text("body")
+    click_row(page, "source", "self.second(x)")
+    assert sorted(key.rpartition(":")[2] for key in listed_keys(page)) == ["6", "7"]

@@ -13,7 +13,7 @@ from toolchain.runtime.hooks import Hooks, LaunchEvent
 if TYPE_CHECKING:
     import torch
 
-RUN_EVENT = "tc::run"
+RUN_EVENT = "tc::run"  # trace/profile/torch_runs.py looks for it
 
 
 def is_recording() -> bool:

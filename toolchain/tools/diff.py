@@ -95,7 +95,8 @@ def diff(
     ):
         timings = time = None
         if profiles:
-            old_times, new_times = times_of(profiles[0], old_build.launches), times_of(profiles[1], new_build.launches)
+            old_times = times_of(profiles[0], old_build.launches, old_build)
+            new_times = times_of(profiles[1], new_build.launches, new_build)
             timings = ComparedTimes(old_times, new_times, fraction, have_same_data(old_build, new_build))
             time = TimeChange(
                 Pair(old_times.latency_us, new_times.latency_us), Pair(timings.old_total, timings.new_total)

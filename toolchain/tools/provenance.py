@@ -14,6 +14,7 @@ from toolchain.tools.builds import Inspection, open_build
 from toolchain.tools.profile_argument import ProfileArgument, times_of
 from toolchain.trace.inductor.summary import ForeignInspection
 from toolchain.trace.profile.document import Attribution
+from toolchain.trace.profile.torch_runs import TraceMatch
 from toolchain.trace.query.annotated_source import SourceListing, annotate_sources
 from toolchain.trace.query.build_view import Build
 from toolchain.trace.query.fusion_boundaries import FusionBoundary, fusion_boundaries
@@ -94,6 +95,7 @@ class ProvenanceResult(msgspec.Struct, frozen=True, omit_defaults=True):
     kernels: list[KernelSource]
     lacks: list[str]  # what the build cannot tell, in words
     sources: list[SourceListing] | None = None  # for a query that names a file, and with `source`
+    trace: TraceMatch | None = None  # if the profile is a `torch.profiler` trace
 
 
 class Explanation(NamedTuple):
@@ -121,7 +123,7 @@ def provenance(
     path: an artifact, a trace folder, an AOTInductor `.pt2` or a TORCH_TRACE log.
     query: a key, a handle, a kernel, a node, a module, `file.py` or `file.py:LINE`.
     source: adds the source lines of the matches, with their launches.
-    profile: adds times, from a saved profile or from the result of `toolchain.profile`.
+    profile: adds times, from a saved profile, a `torch.profiler` trace or the result of `toolchain.profile`.
     all: lists whole source files, and not only the lines around the matches.
     code: includes the generated code of the matching kernels.
     source_root: where the model's sources are; by default at or above this folder or the artifact's.
@@ -147,10 +149,11 @@ def explain(
     with open_build(path, graph, needs_record=True) as (build, inspection):
         record = build.record
         assert record is not None
-        times = None
+        times = trace = None
         if profile is not None:
-            measured = times_of(profile, build.launches)
+            measured = times_of(profile, build.launches, build, warns=False)
             times, record = measured.times, record.with_splits(measured.splits)
+            trace = measured.trace
         try:
             found = answer(record, query)
         except QueryError as error:
@@ -171,6 +174,7 @@ def explain(
         kernels=kernels,
         lacks=inspection.lacks,
         sources=sources,
+        trace=trace,
     )
     return Explanation(result, record, inspection, None if times is None else sum(times.values()))
 

@@ -14,6 +14,7 @@ from toolchain.tools.arguments import PathArgument, as_path, optional_path, repo
 from toolchain.tools.builds import open_build, summarize_launches
 from toolchain.tools.destinations import check_destinations
 from toolchain.tools.diff import diff
+from toolchain.tools.foreign_report import foreign_page
 from toolchain.tools.memory import planned_memory
 from toolchain.tools.profile_argument import ProfileArgument, times_of
 from toolchain.trace import units
@@ -39,6 +40,7 @@ def report(
     source_root: PathArgument | None = None,
     baseline: PathArgument | None = None,
     profiles: Sequence[ProfileArgument] | None = None,
+    graph: int | None = None,
 ) -> Path:
     """Writes a page that links source lines, graphs, generated code and time, and returns its path.
 
@@ -48,6 +50,7 @@ def report(
     source_root: where the model's sources are; by default at or above this folder or the artifact's.
     baseline: an older build. The page then shows what `toolchain.diff` finds between it and this one.
     profiles: for that page, the baseline's profile and this build's. `run` makes both instead.
+    graph: which graph of Inductor's log or package, from 1. Such a build needs a `torch.profiler` trace as `profile`.
     """
     if profile is not None and baseline is not None:
         raise OptionError("with --baseline, give both builds' profiles: --profiles OLD NEW")
@@ -66,12 +69,14 @@ def report(
 
     if run:
         from toolchain.tools import profile as profiling  # it imports the runtime and NumPy
-    if old is None:
+    if old is not None:
+        text = _diff_page(old, new, profiling.profile_in_turns(old, new, threads) if run else profiles, graph)
+    elif (foreign := foreign_page(new, graph, profile, roots)) is not None:
+        text = foreign
+    else:
         with Artifact(new) as artifact:
             record = artifact.provenance()
             text = _artifact_page(artifact, record, profiling.profile(new, threads=threads) if run else profile, roots)
-    else:
-        text = _diff_page(old, new, profiling.profile_in_turns(old, new, threads) if run else profiles)
     with replacing(page) as file:
         file.write(text.encode())
     return page
@@ -85,10 +90,10 @@ def _printable(name: str | Path) -> str:
     return os.fsencode(name).decode(errors="replace")
 
 
-def _diff_page(old: Path, new: Path, profiles: Sequence[ProfileArgument] | None) -> str:
-    result = diff(old, new, profiles=profiles)
+def _diff_page(old: Path, new: Path, profiles: Sequence[ProfileArgument] | None, graph: int | None) -> str:
+    result = diff(old, new, profiles=profiles, graph=graph)
     shown = replace(result, old=_printable(result.old), new=_printable(result.new), launches=[])
-    with open_build(old) as (old_build, _), open_build(new) as (new_build, _):
+    with open_build(old, graph) as (old_build, _), open_build(new, graph) as (new_build, _):
         data = diff_data(shown, result.launches, result.causes, old_build, new_build)
     names = (old, new) if old.name == new.name else (old.name, new.name)
     return render_diff(" → ".join(map(_printable, names)), data)

@@ -29,7 +29,7 @@ def neutral(text, folder):
     return re.sub(r"(?s)\n// (Compile|Link) cmd.*", "\n", text)
 
 
-def copy_log(folder, name):
+def copy_log(folder, name, to=HERE):
     records = []
     for record in re.split(r"\n(?=V\d)", next((folder / name).glob("*.log")).read_text().removesuffix("\n")):
         header, _, payload = record.partition("\n\t")
@@ -39,14 +39,14 @@ def copy_log(folder, name):
             payload = neutral(payload.replace("\n\t", "\n"), folder)
             envelope["has_payload"] = hashlib.md5(payload.encode()).hexdigest()
             records += [f"{prefix}] {neutral(json.dumps(envelope), folder)}", "\t" + payload.replace("\n", "\n\t")]
-    (HERE / f"{name}.log").write_text("\n".join(records) + "\n")
+    (to / f"{name}.log").write_text("\n".join(records) + "\n")
 
 
-def copy_package(folder):
-    with zipfile.ZipFile(folder / "aot.pt2") as old, zipfile.ZipFile(HERE / "aot.pt2", "w") as new:
-        for name in old.namelist():
-            text = "" if name.endswith(".so") else neutral(old.read(name).decode(), folder)
-            new.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
+def copy_package(folder, name="aot", to=HERE):
+    with zipfile.ZipFile(folder / f"{name}.pt2") as old, zipfile.ZipFile(to / f"{name}.pt2", "w") as new:
+        for member in old.namelist():
+            text = neutral(old.read(member).decode(), folder) if member.endswith((".cpp", ".json")) else ""
+            new.writestr(zipfile.ZipInfo(member), text, zipfile.ZIP_DEFLATED)
 
 
 def main():

@@ -21,7 +21,7 @@ from toolchain.tools.diff import diff
 @click.command("diff")
 @click.argument("old_path", metavar="OLD", type=click.Path(path_type=Path))
 @click.argument("new_path", metavar="NEW", type=click.Path(path_type=Path))
-@click.option("--profiles", nargs=2, type=FILE, metavar="OLD NEW", help="Compare times too, from `tc run --save`.")
+@click.option("--profiles", nargs=2, type=FILE, metavar="OLD NEW", help="Compare times: profiles or torch traces.")
 @measure_option
 @click.option("--threshold", type=PERCENT, default=10, show_default=True, help="A smaller change of time is noise.")
 @click.option("--by", type=click.Choice(["module", "line"]), help="How to sum up.  [default: module, if known]")

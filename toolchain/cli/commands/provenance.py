@@ -23,7 +23,7 @@ _BUILD_SUFFIXES = (".tc", ".pt2", ".log", ".trace")
 @click.argument("query")
 @artifact_argument
 @click.option("--source", is_flag=True, help="Show the source lines of the matches, with launches in the margin.")
-@click.option("--profile", type=FILE, help="Add times, from a profile that `tc run --save` wrote.")
+@click.option("--profile", type=FILE, help="Add times, from `tc run --save` or a torch.profiler trace.")
 @click.option("--all", "everything", is_flag=True, help="Show every match in full, and whole source files.")
 @click.option("--code/--no-code", default=None, help="Show the generated code.  [default: if one kernel matches]")
 @source_root_option

@@ -30,6 +30,9 @@ def print_provenance(explanation: Explanation, everything: bool, always_code: bo
         for kernel in result.kernels:
             out.heading(f"Generated code of {kernel.name}")
             out.code(kernel.source, kernel.language)
+    if result.trace:
+        out.line()
+        out.paragraph(result.trace.described())
     print_lacks(out, explanation.inspection)
 
 

@@ -23,4 +23,5 @@ class CompiledGraph:
     device: str | None = None
     arch: str | None = None
     torch_version: str | None = None
+    compile_id: str | None = None  # of a graph that `torch.compile` made
     maps_damaged: bool = False  # the log held the maps, but they could not be used

@@ -24,6 +24,7 @@ class LaunchSite:
     handle: int
     map_key: str  # its key in Inductor's maps
     source_nodes: tuple[str, ...] = ()  # the pre-grad nodes that the wrapper's comment names
+    region: str = ""  # the subgraph that it is in
     nodes: list[str] = field(default_factory=list)  # post-grad
 
 
@@ -58,7 +59,7 @@ def _with_handles(calls: Sequence[WrapperCall], keys: Sequence[str]) -> list[Lau
                 continue
             handle = last_handle = last_handle + 1
         key = f"{call.name}:{handle}"
-        sites.setdefault(key, LaunchSite(call.name, handle, key, call.source_nodes))
+        sites.setdefault(key, LaunchSite(call.name, handle, key, call.source_nodes, call.region))
     return [*sites.values(), *(site for site in mapped if site.map_key not in sites)]
 
 
@@ -66,7 +67,7 @@ def _without_handles(calls: Sequence[WrapperCall], mapped_names: Iterable[str]) 
     """Numbers the calls in run order. A kernel of the maps whose call was not recognised comes last."""
     called = {call.name for call in calls}
     calls = [*calls, *(WrapperCall(name, None) for name in mapped_names if name not in called)]
-    return [LaunchSite(call.name, handle, call.name, call.source_nodes) for handle, call in enumerate(calls, 1)]
+    return [LaunchSite(call.name, k, call.name, call.source_nodes, call.region) for k, call in enumerate(calls, 1)]
 
 
 class _NodeAssignment:
@@ -78,7 +79,9 @@ class _NodeAssignment:
         mapped = [node for nodes in compiled.kernel_to_post.values() for node in nodes]
         # The operator of each node, in graph order. Without the graph, a node's name tells its operator.
         self._operators = {
-            node: _operator(graph[node].op if node in graph else re.sub(r"(_default|_tensor)?(_[0-9]+)?$", "", node))
+            node: operator_name(
+                graph[node].op if node in graph else re.sub(r"(_default|_tensor)?(_[0-9]+)?$", "", node)
+            )
             for node in [*graph, *compiled.post_to_pre, *mapped]
         }
         self._positions = {node: position for position, node in enumerate(self._operators)}
@@ -118,7 +121,7 @@ class _NodeAssignment:
     def _match_operators(self, calls: Sequence[LaunchSite], unassigned: Mapping[str, list[str]]) -> None:
         """Gives each library call one node of its operator: one that its comment names, or else the first."""
         for call in calls:
-            candidates = unassigned.get(_operator(call.name), [])
+            candidates = unassigned.get(operator_name(call.name), [])
             if candidates:
                 node = next((node for node in candidates if self._is_named(node, call)), candidates[0])
                 candidates.remove(node)
@@ -152,7 +155,7 @@ class _NodeAssignment:
         return any(origin in call.source_nodes for origin in self._compiled.post_to_pre.get(node, ()))
 
 
-def _operator(name: str) -> str:
+def operator_name(name: str) -> str:
     """Returns `mm` for `aten.mm.default`, `extern_kernels.mm` or `aoti_torch_cuda_mm_out`."""
     if prefix := _LIBRARY_PREFIX.match(name):
         name = name[prefix.end() :]

@@ -76,16 +76,16 @@ def read_log(path: Path) -> list[CompiledGraph]:
             earlier = latest.get(frame)
             if earlier is None or role in earlier:  # another AOT build, or the backward graph of the same frame
                 latest[frame] = {_PRE: earlier[_PRE]} if earlier and _PRE in earlier else {}
-                graphs.append((f"compile id {frame}" if frame else "ahead of time", latest[frame]))
+                graphs.append((frame, latest[frame]))
             latest[frame][role] = payload
-    return [_compiled_graph(label, texts, version) for label, texts in graphs if MAPPINGS in texts]
+    return [_compiled_graph(frame, texts, version) for frame, texts in graphs if MAPPINGS in texts]
 
 
-def _compiled_graph(label: str, texts: dict[str, str], version: str | None) -> CompiledGraph:
+def _compiled_graph(frame: str, texts: dict[str, str], version: str | None) -> CompiledGraph:
     maps = decode(texts[MAPPINGS] or "{}", _Maps)
     device = re.search(r'\](cpu|cuda|xpu|mps)[:"]', texts.get(_POST, ""))
     return CompiledGraph(
-        label,
+        f"compile id {frame}" if frame else "ahead of time",
         maps.kernel_to_post,
         decode(texts.get(STACK_TRACES) or "{}", NameLists),
         post_to_pre=maps.post_to_pre,
@@ -94,6 +94,7 @@ def _compiled_graph(label: str, texts: dict[str, str], version: str | None) -> C
         code=f"{texts.get(_KERNELS, '')}\n{texts.get(_WRAPPER, '')}",
         device=device[1] if device else None,
         torch_version=version,
+        compile_id=frame or None,
         maps_damaged=not texts[MAPPINGS],
     )
 

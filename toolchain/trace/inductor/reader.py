@@ -91,7 +91,8 @@ def _from_inductor(
             f"{path} is {what} with no provenance. Compile the model again with INDUCTOR_PROVENANCE=1, and with "
             "TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 so that nothing comes from Inductor's cache."
         )
-    counts = [len(launch_sites(one)) for one in graphs]
+    sites = [launch_sites(one) for one in graphs]
+    counts = list(map(len, sites))
     if not any(counts) and any(one.maps_damaged for one in graphs):
         raise ArtifactError(f"{path} is damaged: no record that lists its launches is whole")
     labels = [f"{one.label}, {count} launches" for one, count in zip(graphs, counts)]
@@ -120,7 +121,9 @@ def _from_inductor(
         graph=number,
         graphs=labels,
     )
-    return Build(kind, launches, record, checksums, partial(text.kernel_source, compiled.code)), inspection
+    regions = {f"{site.name}:{site.handle}": site.region for site in sites[number - 1] if site.region}
+    source = partial(text.kernel_source, compiled.code)
+    return Build(kind, launches, record, checksums, source, compiled.device, compiled.compile_id, regions), inspection
 
 
 def _from_trace_folder(path: Path, build_id: str) -> ForeignBuild:

@@ -6,12 +6,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from toolchain.trace.inductor.compiled_graph import CompiledGraph
-from toolchain.trace.inductor.launches import LaunchSite, launch_sites
+from toolchain.trace.inductor.launches import LaunchSite, is_library_call, launch_sites, operator_name
 from toolchain.trace.inductor.text import parse_graph, parse_stack
-from toolchain.trace.record.origins import Fate, PreGradNode
+from toolchain.trace.record.origins import Fate, Frame, PreGradNode
 from toolchain.trace.record.record import LaunchRecord, PostGradNode, Provenance
 
 _HEAVY = re.compile(r"mm\b|mm_|matmul|linear|conv(?!ert)|attention")
+# For a kind of library call, how the model's source spells it.
+_CALLS = (("attention", r"_attention\("), ("conv", r"conv\w*\("), ("mm|linear", r"(mm|matmul|einsum|linear)\(| @ "))
+
+_Stack = tuple[Frame, ...]
 
 
 def to_record(compiled: CompiledGraph) -> Provenance:
@@ -49,7 +53,25 @@ def _launch(
         origins = [graph[name] for node in site.nodes for name in compiled.post_to_pre.get(node, ()) if name in graph]
         lines = {(frame.file, frame.line) for origin in origins for frame in origin.stack}
         stacks = [stack for stack in stacks if (stack[-1].file, stack[-1].line) in lines] or stacks
-    return LaunchRecord(site.name, site.handle, costs, (), tuple(dict.fromkeys(stacks)), pre_grad)
+    stacks = list(dict.fromkeys(stacks))
+    charged = _operator_stacks(compiled, site, stacks, graph) if is_library_call(site.name) else stacks
+    shares = tuple((stack in charged) / len(charged) for stack in stacks)
+    return LaunchRecord(site.name, site.handle, costs, (), tuple(stacks), pre_grad, shares)
+
+
+def _operator_stacks(
+    compiled: CompiledGraph, site: LaunchSite, stacks: list[_Stack], graph: Mapping[str, PreGradNode]
+) -> list[_Stack]:
+    """Returns the stacks of a library call's operator. Inductor also lists those of the views that it reads through.
+
+    A package has no graph, so there the source text has to tell.
+    """
+    own = [node for node in site.nodes if operator_name(site.name) in node]
+    origins = [graph[name] for node in own for name in compiled.post_to_pre.get(node, ()) if name in graph]
+    lines = {(frame.file, frame.line) for origin in origins for frame in origin.stack[-1:]}
+    by_graph = [stack for stack in stacks if (stack[-1].file, stack[-1].line) in lines]
+    call = next((call for kind, call in _CALLS if re.search(kind, site.name)), None)
+    return by_graph or [stack for stack in stacks if call and re.search(call, stack[-1].text)][:1] or stacks
 
 
 def _unnumbered(name: str) -> str:

@@ -1,6 +1,6 @@
-"""Reads a profile that `tc run` saved, for the tools that join its times to a build."""
+"""Reads a profile that `tc run` saved, or a `torch.profiler` trace, for the tools that join its times to a build."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,16 +8,20 @@ import msgspec
 
 from toolchain.errors import ToolchainError
 from toolchain.trace.profile.document import PROFILE_VERSION, Profile
+from toolchain.trace.profile.torch_events import TorchTrace, read_torch_trace
+from toolchain.trace.profile.torch_runs import FoundRuns, TraceMatch, artifact_runs, summarize
 from toolchain.trace.record.json_io import (
     MissingFieldError,
     NewerVersionError,
     Quantity,
     decode,
     decode_versioned,
+    gunzip_limited,
     read_limited,
 )
 
 _LARGEST_PROFILE = 256 << 20
+_LARGEST_UNPACKED = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class LaunchTimes:
     times: Mapping[str, float]  # by key, in microseconds per run of the model
     latency_us: float  # the median of the unprofiled runs
     profile: Profile | None  # None if the file holds only times
+    trace: TraceMatch | None = None  # if they come from a `torch.profiler` trace
 
     @property
     def splits(self) -> dict[str, list[float]]:
@@ -48,9 +53,20 @@ class _TimesOnly(msgspec.Struct):
     latency_ms: _Median | None = None
 
 
-def load_times(source: Path | Profile, keys: Iterable[str] | None) -> LaunchTimes:
-    """Returns the times in a profile, which must be of the build whose launches have these keys, if any are given."""
+def load_times(
+    source: Path | Profile, keys: Iterable[str] | None, find_runs: Callable[[TorchTrace], FoundRuns] | None = None
+) -> LaunchTimes:
+    """Returns the times in a profile, which must be of the build whose launches have these keys, if any are given.
+
+    `find_runs` searches a `torch.profiler` trace for another compiler's build.
+    """
     found = _read(source) if isinstance(source, Path) else source
+    if isinstance(found, TorchTrace):
+        if keys is None:
+            raise ToolchainError(f"{source} is a torch.profiler trace, which can be read only beside its build")
+        keys = list(keys)
+        per_run, span_us, match = summarize(find_runs(found) if find_runs else artifact_runs(found, keys), keys)
+        return LaunchTimes(per_run, span_us, None, match)
     times = {launch.key: launch.time_us for launch in found.launches}
     if keys is not None and times.keys() != set(keys):
         name = source if isinstance(source, Path) else f"the profile of {source.artifact}"
@@ -59,13 +75,17 @@ def load_times(source: Path | Profile, keys: Iterable[str] | None) -> LaunchTime
     return LaunchTimes(times, latency_us, found if isinstance(found, Profile) else None)
 
 
-def _read(path: Path) -> Profile | _TimesOnly:
+def _read(path: Path) -> Profile | _TimesOnly | TorchTrace:
     data = read_limited(path, _LARGEST_PROFILE)
-    is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")  # PowerShell's `>` writes it
     try:
+        data = gunzip_limited(data, _LARGEST_UNPACKED) if data[:2] == b"\x1f\x8b" else data
+        is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")  # PowerShell's `>` writes it
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-        if "traceEvents" in decode(text, dict[str, msgspec.Raw]):
-            raise ToolchainError(f"{path} is a Chrome trace, not a profile: save one with `tc run --save FILE`")
+        fields = decode(text, dict[str, msgspec.Raw])
+        if b"timing_method" in bytes(fields.get("otherData", b"")):
+            raise ToolchainError(f"{path} is tc's Chrome trace, not a profile: save one with `tc run --save FILE`")
+        if "traceEvents" in fields:
+            return read_torch_trace(str(path), text)
         try:
             return decode_versioned(text, Profile, "profile_version", PROFILE_VERSION)
         except MissingFieldError:
@@ -74,5 +94,6 @@ def _read(path: Path) -> Profile | _TimesOnly:
         raise ToolchainError(f"{path} {error}") from None
     except ValueError as error:
         raise ToolchainError(
-            f"{path} is not the output of `tc run --profile --json` or of `tc run --save FILE` ({error})"
+            f"{path} is not the output of `tc run --profile --json` or of `tc run --save FILE`, nor a trace of "
+            f"`torch.profiler` ({error})"
         ) from error

@@ -78,6 +78,10 @@ def by_origin(record: Provenance, times: Mapping[str, float], by: Literal["line"
             if launch.key not in times:
                 continue
             time, shares = times[launch.key], record.charges(launch)
+            if by == "line" and launch.stacks:  # another compiler's nodes may have no stacks of their own
+                for frame, share in zip(map(user_frame, launch.stacks), launch.stack_shares):
+                    yield _Portion(line_label(frame), frame, launch.key, time * share)
+                continue
             if not shares:
                 yield _Portion("(copies)", None, launch.key, time)
             for node, share in shares:

@@ -91,7 +91,7 @@ def _line(number: int, text: str, totals: _LineTotals, is_timed: bool) -> Source
 def _stack_shares(record: Provenance, launch: LaunchRecord) -> list[tuple[tuple[Frame, ...], float]]:
     """Returns each stack of a launch with its share of the launch's work."""
     if launch.stacks:
-        return [(stack, 1 / len(launch.stacks)) for stack in launch.stacks]
+        return list(zip(launch.stacks, launch.stack_shares))
     shares = dict.fromkeys((node.name for node in record.origins(launch)), 0.0)
     shares |= {node.name: share for node, share in record.charges(launch)}
     return [(record.pre_grad[name].stack, share) for name, share in shares.items()]

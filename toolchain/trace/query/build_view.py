@@ -1,7 +1,7 @@
 """A build as the queries see it, whichever compiler made it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from toolchain.trace.record.launch import LaunchSummary
@@ -17,6 +17,10 @@ class Build:
     record: Provenance | None
     checksums: Mapping[str, int]  # of its parts, by name
     kernel_source: Callable[[str], str | None]  # takes a kernel's name
+    # Of an Inductor build, what it takes to find its runs in a trace.
+    device: str | None = None
+    compile_id: str | None = None
+    regions: Mapping[str, str] = field(default_factory=dict)  # by key, the branch or loop that a launch is in
 
     @property
     def is_inductor(self) -> bool:

@@ -45,6 +45,24 @@ def read_limited(path: Path, limit: int, error: type[ToolchainError] = Toolchain
     return b"".join(chunks)
 
 
+def gunzip_limited(data: bytes, limit: int) -> bytes:
+    """Unpacks gzip data. Raises a ValueError if it is damaged, or holds more than `limit` bytes."""
+    import gzip  # loading a model needs none of these
+    import io
+    import zlib
+
+    chunks: list[bytes] = []
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                chunks.append(chunk)
+                if file.tell() > limit:
+                    raise ValueError(f"it unpacks to more than the limit of {limit >> 20} MiB")
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"it cannot be unpacked: {error}") from error
+    return b"".join(chunks)
+
+
 def decode(text: bytes | str, kind: type[T]) -> T:
     """Parses JSON as the given type. Raises a ValueError that says what does not fit, and where.
 

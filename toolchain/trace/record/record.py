@@ -39,6 +39,7 @@ class LaunchRecord:
     # Another compiler may give these for the launch as a whole. tc's own follow from the post-grad nodes.
     stacks: tuple[tuple[Frame, ...], ...] = ()
     pre_grad: tuple[str, ...] = ()
+    stack_shares: tuple[float, ...] = ()  # of its work, for each of `stacks`
     # The line table. It is empty for a fallback, and in builds of the first release or of another compiler.
     statements: tuple[Statement, ...] = ()
     statement_nodes: tuple[str, ...] = ()  # the post-grad node whose work each statement is
@@ -175,6 +176,8 @@ class Provenance:
 
     def line(self, launch: LaunchRecord) -> Frame | None:
         """Returns the source line of the launch's costliest node that has one."""
+        if max(launch.stack_shares, default=0) == 1 and len(launch.stacks) > 1:
+            return user_frame(launch.stacks[launch.stack_shares.index(1)])
         return _first_line([*(node.stack for node, _ in self.shares(launch)), *launch.stacks])
 
     def modules(self, launch: LaunchRecord) -> list[str]:

@@ -42,6 +42,7 @@ class _Launch(LaunchSummary, frozen=True, omit_defaults=False):
     nodes: list[int]  # post-grad nodes, costliest first
     shares: list[tuple[int, float]]  # the pre-grad nodes that its cost goes to, costliest first
     is_measured: bool  # whether those shares are
+    stacks: list[tuple[list[int], float]]  # of another compiler's launch: the frames of each, and its share
     calls: int = 1
     median_us: float | None = None
     spread_us: float | None = None
@@ -122,7 +123,7 @@ def page_data(
         fields = {name: getattr(launch, name) for name in LaunchSummary.__struct_fields__}
         if times:
             fields |= _measurements(launch, times[launch.key])
-        if times and charges:  # as in a profile, the node that is charged the most stands for the launch
+        if times and charges and not recorded.stacks:  # as in a profile, the most charged node stands for the launch
             fields |= {"module": charges[0][0].module, "line": user_frame(charges[0][0].stack) or launch.line}
         return _Launch(
             **fields,
@@ -131,6 +132,10 @@ def page_data(
             nodes=[post_positions[name] for name, _ in sorted(recorded.costs, key=lambda pair: -pair[1])],
             shares=[(pre_positions[node.name], share) for node, share in charges],
             is_measured=launch.key in record.splits,
+            stacks=[
+                ([frame_positions[frame] for frame in stack], share)
+                for stack, share in zip(recorded.stacks, recorded.stack_shares)
+            ],
         )
 
     lines = [(group.line, group.time_us) for group in by_origin(record, costs, "line") if group.line]

@@ -33,7 +33,7 @@ class MemoryPanel {
   }
 
   draw(plot) {
-    if (!data.memory) return plot.say("The artifact is too old to say: build it again.");
+    if (!data.memory) return plot.say(isForeign ? "This build does not say." : "The artifact is too old to say: build it again.");
     if (!this.peak) return plot.say("No intermediate result is stored.");
     const { timeline, arena_bytes: arena, live_bytes: live } = data.memory;
     const { left, right, bottom } = plot.box;

@@ -37,7 +37,22 @@ for (const line of lines.values()) {
   line.total = line.own + sum(called, (node) => sum(node.charged, (launch) => launch.cost * launch.shares.get(node)));
 }
 
+// Another compiler gives stacks to whole launches, and its nodes may have none.
+if (data.launches.some((launch) => launch.stacks.length)) {
+  for (const line of lines.values()) Object.assign(line, { launches: [], total: 0 });
+  for (const launch of data.launches) {
+    for (const [stack, part] of launch.stacks) {
+      for (const line of unique(stack.map((k) => lines.get(lineId(data.frames[k]))))) {
+        if (line.launches.at(-1) !== launch) line.launches.push(launch);
+        line.total += launch.cost * part;
+      }
+    }
+  }
+  for (const line of lines.values()) Object.assign(line, { isOwn: line.own > 0, calls: line.total > line.own * 1.000001 });
+}
+
 const KINDS = new Map([["contraction", "matrix"], ["attention", "attention"], ["reduction", "reduce"], ["other", "other"]]);
+const isForeign = data.launches.some((launch) => launch.flops === null); // the build is another compiler's
 const NOT_RUN = "not run";
 const COST = { time: "time", estimate: "estimated time", work: "work" }[data.cost];
 const totalCost = sum(data.launches, (launch) => launch.cost) || 1;

@@ -14,7 +14,7 @@ function logScale(values, from, to, count) {
 function drawRoofline(plot) {
   const { left, right, top, bottom } = plot.box;
   const launches = data.launches.filter((launch) => launch.flops && launch.bytes && launch.cost);
-  if (!launches.length) return plot.say("No launch does arithmetic.");
+  if (!launches.length) return plot.say(isForeign ? "This build states no FLOPs." : "No launch does arithmetic.");
   const intensity = (launch) => launch.flops / launch.bytes;
   const height = (launch) => (data.timed ? (1e6 * launch.flops * launch.calls) / launch.cost : launch.flops);
   const unit = data.timed ? "FLOP/s" : "FLOP";

@@ -1,5 +1,6 @@
 // Numbers and source locations as people read them.
 function scaled(value, step, units) {
+  if (value === null) return "?"; // another compiler's build states no FLOPs or bytes
   let rank = 0;
   for (; Math.abs(value) >= 999.5 && rank + 1 < units.length; rank++) value /= step;
   return `${Number(value.toPrecision(3))} ${units[rank]}`;
