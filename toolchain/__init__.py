@@ -1,7 +1,8 @@
 """tc: an ahead-of-time compiler and profiler for PyTorch models.
 
 `build` compiles a model to one file, and `load` runs that file. `inspect`, `provenance`, `profile`, `diff`, `check`,
-`verify` and `report` do what the `tc` commands do, and return typed results. Only `build` and `verify` need PyTorch.
+`verify`, `report` and `repro` do what the `tc` commands do, and return typed results. Only `build` and `verify` need
+PyTorch.
 """
 
 import importlib
@@ -30,6 +31,7 @@ _MODULES = {
     "profile": "toolchain.tools.profile",
     "provenance": "toolchain.tools.provenance",
     "report": "toolchain.tools.report",
+    "repro": "toolchain.tools.repro.repro",
     "verify": "toolchain.tools.verify.verify",
 }
 
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from toolchain.tools.profile import profile
     from toolchain.tools.provenance import provenance
     from toolchain.tools.report import report
+    from toolchain.tools.repro.repro import repro
     from toolchain.tools.verify.verify import verify
 else:
 
@@ -73,5 +76,6 @@ __all__ = [
     "profile",
     "provenance",
     "report",
+    "repro",
     "verify",
 ]

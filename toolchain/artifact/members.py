@@ -13,6 +13,7 @@ ADDRESSES = "addresses.json"
 PROBE = "probe.so"
 SOURCES = "sources"
 WRAPPER = f"{SOURCES}/wrapper.cpp"
+RECIPES = f"{SOURCES}/recipes.json.gz"
 CHECKSUMS = "checksums.json"
 
 

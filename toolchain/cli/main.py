@@ -25,6 +25,7 @@ COMMANDS = (
     "diff",
     "check",
     "report",
+    "repro",
     "trace",
     "ops",
     "cache",

@@ -22,6 +22,7 @@ from toolchain.compiler.explain.library_lines import annotate_library
 from toolchain.compiler.ir.plan import ALIGNMENT, Plan, Space
 from toolchain.compiler.ir.program import Port, Program
 from toolchain.compiler.make_manifest import make_manifest
+from toolchain.compiler.make_recipes import make_recipes
 from toolchain.compiler.options import Options, Progress, no_progress
 from toolchain.compiler.planning.table import buffer_table
 from toolchain.compiler.target import Target
@@ -65,6 +66,7 @@ def package(
         if options.provenance:
             writer.add(members.PROVENANCE, trace.record_json)
             writer.add(members.WRAPPER, wrapper.encode())
+            writer.add(members.RECIPES, make_recipes(plan, code))
         for kernel in manifest.kernels:
             if kernel.source is not None:
                 writer.add(kernel.source, code[kernel.name].source.encode())

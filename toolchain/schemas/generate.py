@@ -18,6 +18,7 @@ from toolchain.tools.diff import DiffResult
 from toolchain.tools.doctor import DoctorResult
 from toolchain.tools.ops import OperatorList
 from toolchain.tools.provenance import ProvenanceResult
+from toolchain.tools.repro.result import ReproResult
 from toolchain.tools.verify.result import VerifyResult
 from toolchain.trace.inductor.summary import ForeignInspection
 from toolchain.trace.profile.document import Profile, Timing
@@ -35,6 +36,7 @@ DOCUMENTS: dict[str, tuple[type, ...]] = {
     "verify": (VerifyResult,),
     "diff": (DiffResult,),
     "check": (CheckResult,),
+    "repro": (ReproResult,),
     "ops": (OperatorList,),
     "cache": (CacheContents,),
     "doctor": (DoctorResult,),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from toolchain.artifact.recipes import Recipe
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape
@@ -34,6 +35,7 @@ class KernelCode:
     include_dirs: tuple[Path, ...] = ()
     tools: Mapping[str, str] = field(default_factory=dict)  # for the manifest: the versions of what compiled it
     machine_lines: MachineLines | None = None
+    recipe: Recipe | None = None  # how to compile it alone
 
 
 class Backend(Protocol):

@@ -8,6 +8,7 @@ from toolchain.compiler.codegen.build.line_info import object_lines
 from toolchain.compiler.codegen.build.native import compile_objects, find_compiler
 from toolchain.compiler.codegen.build.processors import available_processors
 from toolchain.compiler.codegen.cpp.machines import find_machine
+from toolchain.compiler.codegen.cpp.recipe import cpp_recipe
 from toolchain.compiler.codegen.cpp.source import (
     LIBRARY,
     CppSource,
@@ -77,6 +78,7 @@ class CppBackend:
                 include_dirs=(LIBRARY,) if inline else (),
                 tools=tools,
                 machine_lines=lines[name].result() if name in lines else None,
+                recipe=cpp_recipe(kernel_flags(self.machine), shared[name]),
             )
             for name, source in sources.items()
         }

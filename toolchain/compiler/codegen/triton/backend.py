@@ -6,6 +6,7 @@ from toolchain.compiler.codegen.backend import KernelCode
 from toolchain.compiler.codegen.build.native import compile_object
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.embedding import embed_cubins
+from toolchain.compiler.codegen.triton.compile.recipe import triton_recipe
 from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_to_fit
 from toolchain.compiler.codegen.triton.compile.versions import triton_version
 from toolchain.compiler.codegen.triton.emit.dependent_launch import weights_ahead
@@ -75,6 +76,7 @@ class TritonBackend:
                 objects=(embedded,),
                 details=_details(variants[name]),
                 tools={"triton": triton_version(), "ptxas": variants[name][0].cubin.ptxas},
+                recipe=triton_recipe(name, variants[name], self._gpu),
             )
             for name in kernels
         }

@@ -34,12 +34,15 @@ class Request:
     stages: int
     capability: int
 
-    def settings(self) -> str:
+    @property
+    def options(self) -> dict[str, int | bool]:
         # Eager rounds after every operation and keeps subnormals, so nothing may be fused or flushed unasked.
         exact = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
-        options = {"num_warps": self.warps, "num_stages": self.stages, **exact}
+        return {"num_warps": self.warps, "num_stages": self.stages, **exact}
+
+    def settings(self) -> str:
         return json.dumps(
-            {"entry": self.entry, "signature": self.signature, "capability": self.capability, "options": options}
+            {"entry": self.entry, "signature": self.signature, "capability": self.capability, "options": self.options}
         )
 
 

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 _PACKED_SUM = re.compile(
     r"(?P<guard>@!?%\w+\s+)?(?P<op>add|sub)\.(?P<sign>[su])16x2\s+(?P<to>%\w+),\s*(?P<a>[%\w-]+),\s*(?P<b>[%\w-]+);"
@@ -36,6 +37,17 @@ def without_packed_sums(ptx: str) -> str:
     return rewritten
 
 
+def mended_cubin(kernel: Any, target: Any, options: dict[str, int | bool]) -> bytes:
+    """The cubin of a kernel that Triton has compiled, assembled again if it has packed sums."""
+    import triton
+
+    ptx = without_packed_sums(kernel.asm["ptx"])
+    if ptx == kernel.asm["ptx"]:
+        return kernel.asm["cubin"]
+    backend = triton.compiler.make_backend(target)
+    return backend.make_cubin(ptx, {}, backend.parse_options(options), target.arch)
+
+
 def _compile(job: Path) -> dict[str, int | str]:
     """Compiles one job, writes its cubin, and returns the fields of `cubins.Cubin` other than the path."""
     import triton
@@ -56,12 +68,7 @@ def _compile(job: Path) -> dict[str, int | str]:
     if getattr(kernel.metadata, "profile_scratch_size", 0):
         raise RuntimeError("the kernel wants memory for a profiler, which the runtime does not pass")
     cubin = job.with_suffix(".cubin")
-    ptx = without_packed_sums(kernel.asm["ptx"])
-    if ptx == kernel.asm["ptx"]:
-        cubin.write_bytes(kernel.asm["cubin"])
-    else:
-        backend = triton.compiler.make_backend(target)
-        cubin.write_bytes(backend.make_cubin(ptx, {}, backend.parse_options(request["options"]), target.arch))
+    cubin.write_bytes(mended_cubin(kernel, target, request["options"]))
     usage = subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], capture_output=True, text=True)
     used = dict(re.findall(r"(REG|STACK):(\d+)", usage.stdout))
     entry = kernel.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
