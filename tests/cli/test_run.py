@@ -72,7 +72,10 @@ def test_groups_sum_to_the_launches(tc, transformer, by):
     assert all(launch["time_us"] > 0 and launch["calls"] == 1 for launch in document["launches"])
     total = sum(launch["time_us"] for launch in document["launches"])
     assert sum(group["time_us"] for group in document["groups"]) == pytest.approx(total)
-    assert ("estimated cost" in tc("run", transformer, "--by", by, "--runs", 1).stdout) == (by != "kernel")
+    assert (
+        document["attribution"] == "measured"
+        and "by sampling" in tc("run", transformer, "--by", by, "--runs", 1).stdout
+    )
 
 
 def test_the_profile_fits_80_columns_with_whole_keys(tc, transformer):

@@ -48,7 +48,9 @@ def test_samples_in_the_c_library_go_to_the_line_that_calls_it(slow):
     profile = toolchain.profile(slow, by="line", runs=3)
     assert profile.attribution == "measured" and profile.groups[0].line.text.endswith("# slow")
     assert sum(group.time_us for group in profile.groups) == pytest.approx(profile.total_us)
-    assert profile.launches[0].line == profile.groups[0].line and signal.getsignal(signal.SIGURG) == handler
+    assert (profile.launches[0].mostly_in or profile.launches[0].line) == profile.groups[0].line and signal.getsignal(
+        signal.SIGURG
+    ) == handler
     (launch,) = toolchain.provenance(slow, 1, profile=profile).launches
     assert launch.attribution == "measured" and max(launch.operations, key=lambda one: one.share).op == "lgamma"
 
@@ -89,9 +91,9 @@ def test_operations_have_their_strides_and_a_layout_is_the_transposes(build):
 
 
 def test_addr2line_gives_the_kernels_name_and_the_models_lines(slow, tmp_path):
-    (tmp_path / "model.so").write_bytes(image := library(slow))
+    shutil.unpack_archive(slow, tmp_path, "zip")
     name = toolchain.inspect(slow).launches[0].name
-    (finish,) = (function for function in Elf(image).functions() if function.name == f"{name}.finish")
+    (finish,) = (function for function in Elf(library(slow)).functions() if function.name == f"{name}.finish")
     addresses = [hex(finish.address + offset) for offset in range(finish.size)]
     answer = subprocess.check_output(["addr2line", "-f", "-e", tmp_path / "model.so", *addresses], text=True).split(
         "\n"
@@ -101,7 +103,7 @@ def test_addr2line_gives_the_kernels_name_and_the_models_lines(slow, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("gdb"), reason="needs gdb")
 def test_gdb_finds_a_line_of_the_model(slow, tmp_path):
-    (tmp_path / "model.so").write_bytes(library(slow))
+    shutil.unpack_archive(slow, tmp_path, "zip")
     query = f"info line test_lines.py:{line_of(gamma, '# slow')}"
     answer = subprocess.run(
         ["gdb", "-batch", "-nx", "-ex", query, tmp_path / "model.so"], capture_output=True, text=True
@@ -112,13 +114,12 @@ def test_gdb_finds_a_line_of_the_model(slow, tmp_path):
 def test_under_perf_the_library_outlives_the_process(slow, tmp_path):
     script = f"import toolchain; toolchain.load({str(slow)!r})"
     subprocess.run([sys.executable, "-c", script], env={**os.environ, "PERF_BUILDID_DIR": str(tmp_path)}, check=True)
-    assert [path.read_bytes() for path in (tmp_path / "tc").iterdir()] == [library(slow)]
+    assert [path.read_bytes() for path in tmp_path.glob("tc/*/model.so")] == [library(slow)]
 
 
 def test_level_0_has_the_same_code_and_no_paths_and_is_sampled_too(build):
     layer = nn.Linear(16, 512)
     full, bare = (build(lambda x, layer: layer(x).sin(), X, layer, provenance=level) for level in (2, 0))
-    assert Elf(library(full)).read(".text") == Elf(library(bare)).read(".text")
-    assert b"test_lines" in library(full) and b"test_lines" not in bare.read_bytes()
+    assert library(full) == library(bare) and b"test_lines" not in bare.read_bytes()
     assert os.fsencode(os.path.dirname(toolchain.__file__)) not in bare.read_bytes()
     assert toolchain.profile(bare, by="line", runs=2).attribution == "measured"

@@ -4,6 +4,7 @@ import msgspec
 
 MANIFEST = "manifest.json"
 LIBRARY = "model.so"
+DEBUG_FILE = "model.debug"
 HEADER = "tc_model.h"
 WEIGHTS = "weights.bin"
 EXAMPLES = "example_inputs.safetensors"

@@ -71,8 +71,10 @@ def package(
             if kernel.source is not None:
                 writer.add(kernel.source, code[kernel.name].source.encode())
         sealed = seal_library(library.result(), weights_crc32)
-        image, addresses = annotate_library(sealed, code, record if options.provenance else None)
+        image, debug_file, addresses = annotate_library(sealed, code, record)
         writer.add(members.LIBRARY, image, executable=True)
+        if debug_file and options.provenance:
+            writer.add(members.DEBUG_FILE, debug_file)
         if addresses:
             writer.add(members.ADDRESSES, encode(addresses))
         for name, data in trace.files(trace.build_id).items():

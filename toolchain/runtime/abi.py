@@ -1,14 +1,17 @@
 """native/tc_model.h in ctypes, and loading a model's library."""
 
 import _ctypes
+import atexit
 import ctypes
 import hashlib
 import os
 import tempfile
+from contextlib import ExitStack
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from enum import IntEnum
 from pathlib import Path
 
+from toolchain.artifact import members
 from toolchain.artifact.atomic import replacing
 
 ABI_VERSION = 4
@@ -178,20 +181,21 @@ _SIGNATURES = {
 }
 
 
-def load_image(image: bytes) -> ctypes.CDLL:
+def load_image(image: bytes, debug_file: bytes = b"") -> ctypes.CDLL:
     """Loads a library from its bytes, under a path that this process has never seen. Raises OSError.
 
-    `dlopen` answers a path that it knows with the library that it loaded from there before.
+    `dlopen` answers a path that it knows with the library that it loaded from there before. A debugger that is
+    attached finds `debug_file` beside it.
     """
     try:
-        return _open_from_file(image)
+        return _open_from_file(image, debug_file)
     except OSError:  # no temporary folder, or one that forbids running code
         return _open_from_memory(image)
 
 
-def open_library(image: bytes) -> ctypes.CDLL:
+def open_library(image: bytes, debug_file: bytes = b"") -> ctypes.CDLL:
     """Loads a model's library, and declares its functions."""
-    library = _open_for_perf(image) if "PERF_BUILDID_DIR" in os.environ else load_image(image)
+    library = (_open_for_perf if "PERF_BUILDID_DIR" in os.environ else load_image)(image, debug_file)
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
@@ -202,28 +206,32 @@ def close_library(library: ctypes.CDLL) -> None:
     _ctypes.dlclose(library._handle)  # type: ignore[attr-defined,unused-ignore]
 
 
-def _open_for_perf(image: bytes) -> ctypes.CDLL:
+def _open_for_perf(image: bytes, debug_file: bytes) -> ctypes.CDLL:
     """Loads from a file that stays, since `perf` reads names and lines after the process has ended.
 
     `perf record` tells the program that it starts where its own cache of libraries is.
     """
-    folder = Path(os.environ["PERF_BUILDID_DIR"], "tc").absolute()
-    path = folder / f"model-{hashlib.sha256(image).hexdigest()[:24]}.so"
+    folder = Path(os.environ["PERF_BUILDID_DIR"], "tc", hashlib.sha256(image).hexdigest()[:24]).absolute()
     try:
-        if not (path.exists() and path.read_bytes() == image):
-            folder.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
-                file.write(image)
-        return ctypes.CDLL(str(path))
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, data in ((folder / members.LIBRARY, image), (folder / members.DEBUG_FILE, debug_file)):
+            if data and not (path.exists() and path.read_bytes() == data):
+                with replacing(path) as file:
+                    file.write(data)
+        return ctypes.CDLL(str(folder / members.LIBRARY))
     except OSError:  # the folder cannot be written
-        return load_image(image)
+        return load_image(image, debug_file)
 
 
-def _open_from_file(image: bytes) -> ctypes.CDLL:
-    with tempfile.NamedTemporaryFile(prefix=f"tc-model-{os.urandom(8).hex()}-", suffix=".so") as file:
-        file.write(image)
-        file.flush()
-        return ctypes.CDLL(file.name)
+def _open_from_file(image: bytes, debug_file: bytes) -> ctypes.CDLL:
+    with ExitStack() as removal:
+        folder = removal.enter_context(tempfile.TemporaryDirectory(prefix=f"tc-model-{os.urandom(8).hex()}-"))
+        if b"\nTracerPid:\t0\n" not in Path("/proc/self/status").read_bytes():  # a debugger reads the files later too
+            atexit.register(removal.pop_all().close)
+        Path(folder, members.LIBRARY).write_bytes(image)
+        if debug_file:
+            Path(folder, members.DEBUG_FILE).write_bytes(debug_file)
+        return ctypes.CDLL(os.path.join(folder, members.LIBRARY))
 
 
 def _open_from_memory(image: bytes) -> ctypes.CDLL:

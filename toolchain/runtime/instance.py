@@ -162,7 +162,8 @@ class Instance:
                 f"{path} was built for {manifest.machine}, but this machine is {os.uname().machine}: rebuild it here"
             )
         try:
-            return abi.open_library(self.artifact.read(members.LIBRARY))
+            debug_file = self.artifact.read(members.DEBUG_FILE) if members.DEBUG_FILE in self.artifact.members else b""
+            return abi.open_library(self.artifact.read(members.LIBRARY), debug_file)
         except (OSError, AttributeError) as error:
             advice = ". Rebuild it on a system as old as this one" if "GLIBC" in str(error) else ""
             raise ArtifactError(f"cannot load the library of {path}: {error}{advice}") from error

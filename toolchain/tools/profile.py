@@ -45,6 +45,7 @@ from toolchain.trace.profile.times import by_kernel, by_origin, launch_times, mo
 from toolchain.trace.profile.work import Work, footprint, launch_work
 from toolchain.trace.record.json_io import encode, encode_indented
 from toolchain.trace.record.launch import LaunchSummary
+from toolchain.trace.record.origins import Frame
 from toolchain.trace.record.record import Provenance, user_frame
 
 _LISTED_GAINS = 5
@@ -174,12 +175,14 @@ def _profile(subject: Subject, record: Provenance | None, samples: Samples, by: 
 
 
 def _with_split(launch: ProfiledLaunch, record: Provenance, split: Split | None) -> ProfiledLaunch:
-    """Gives the launch its measured split, and the line and the module of the node that is charged the most."""
+    """Gives the launch its measured split, and names the line that takes most of its time if that is not its own."""
     if split:
         launch = replace(launch, split=split.shares, samples=split.samples)
-    for node, _ in record.charges(record.launch(launch.handle))[:1]:
-        launch = replace(launch, module=node.module, line=user_frame(node.stack) or launch.line)
-    return launch
+    by_line: dict[Frame | None, float] = defaultdict(float)
+    for node, share in record.charges(record.launch(launch.handle)):
+        by_line[user_frame(node.stack)] += share
+    most = next((line for line, share in by_line.items() if share > 0.5), None)
+    return replace(launch, mostly_in=most) if most != launch.line else launch
 
 
 def _timed(launch: LaunchSummary, samples: Samples, time_us: float, total_us: float) -> ProfiledLaunch:

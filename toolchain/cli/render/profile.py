@@ -134,10 +134,16 @@ def _print_launches(out: Printer, launches: Sequence[ProfiledLaunch], top: int |
     def cells(launch: ProfiledLaunch) -> list[str]:
         spread = f"{launch.spread_us / launch.median_us:.0%}" if launch.median_us else ""
         counts = [str(launch.calls or "not run"), spread, *_work_cells([launch])]
-        return [launch.key, *counts, *_location_cells(launch), units.resources(launch)]
+        return [
+            launch.key,
+            *counts,
+            units.location(launch.mostly_in),
+            *_location_cells(launch),
+            units.resources(launch),
+        ]
 
     counts = [Column(title, right=True, wraps=True) for title in ("calls", "spread")]
-    columns = [_KEY, *counts, *_WORK, _MODULE, _LINE, _RESOURCES]
+    columns = [_KEY, *counts, *_WORK, Column("mostly in", style="yellow", wraps=True), _MODULE, _LINE, _RESOURCES]
     _print_slowest_first(out, columns, [(launch, cells(launch)) for launch in launches], top)
 
 

@@ -6,9 +6,11 @@ their functions the kernels' names and the model's lines, and lists the statemen
 
 import hashlib
 import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from toolchain.artifact import members
 from toolchain.artifact.addresses import RUNTIME, SHARED, AddressTable
 from toolchain.compiler.codegen.backend import KernelCode, MachineLines
 from toolchain.compiler.codegen.build import dwarf
@@ -27,27 +29,36 @@ class _PlacedKernel(NamedTuple):
     functions: dict[Function, str]  # with their new names
 
 
-def annotate_library(
-    image: bytes, code: Mapping[str, KernelCode], record: Provenance | None
-) -> tuple[bytes, AddressTable | None]:
-    """Returns the library with its names, and with lines if there is a `record`. Its machine code stays as it is."""
+class AnnotatedLibrary(NamedTuple):
+    image: bytes  # with the kernels' names. It holds no path, and is the same at every provenance level
+    debug_file: bytes | None  # the model's lines, which `image` links to
+    addresses: AddressTable | None
+
+
+def annotate_library(image: bytes, code: Mapping[str, KernelCode], record: Provenance) -> AnnotatedLibrary:
+    """The library's machine code stays as it is."""
     elf = Elf(image)
     functions = {function.name: function for function in elf.functions()}
     lines = {name: kernel.machine_lines for name, kernel in code.items() if kernel.machine_lines}
-    if not lines or any(found.entry not in functions for found in lines.values()):
-        return image, None
+    if not lines or len(lines) < len(code) or any(found.entry not in functions for found in lines.values()):
+        return AnnotatedLibrary(image, None, None)
     kernels = _placed(lines, functions, elf.functions())
+    table = _address_table(kernels, elf.functions(), functions["tc_abi_version"].address)
+    first_launches = {launch.name: launch for launch in reversed(record.launches)}
+    units = [unit for kernel in kernels if (unit := _unit(kernel, record, first_launches[kernel.name]))]
+    debug = dwarf.debug_sections(units)
     sections = elf.renamed_symbols({f.number: name for kernel in kernels for f, name in kernel.functions.items()})
-    if record and not elf.read(".debug_info"):  # with TC_CXXFLAGS=-g, the lines stay those of the generated code
-        first_launches = {launch.name: launch for launch in reversed(record.launches)}
-        units = (_unit(kernel, record, first_launches[kernel.name]) for kernel in kernels)
-        sections |= dwarf.debug_sections([unit for unit in units if unit])
     if note := elf.read(_BUILD_ID):  # perf keeps a library's names and lines under this id
-        digest = hashlib.shake_128(b"".join([image, *sections.values()])).digest(len(note) - _NOTE_HEADER_BYTES)
-        sections[_BUILD_ID] = note[:_NOTE_HEADER_BYTES] + digest
-    is_complete = len(lines) == len(code)
-    table = _address_table(kernels, elf.functions(), functions["tc_abi_version"].address) if is_complete else None
-    return elf.with_sections(sections), table
+        contents = b"".join([image, *sections.values(), *debug.values()])
+        sections[_BUILD_ID] = note[:_NOTE_HEADER_BYTES] + hashlib.shake_128(contents).digest(
+            len(note) - _NOTE_HEADER_BYTES
+        )
+    if not debug or elf.read(".debug_info"):  # with TC_CXXFLAGS=-g, the lines stay those of the generated code
+        return AnnotatedLibrary(elf.with_sections(sections), None, table)
+    debug_file = Elf(elf.with_sections(sections | debug)).without_code()
+    name = members.DEBUG_FILE.encode()
+    sections[".gnu_debuglink"] = name + bytes(4 - len(name) % 4) + zlib.crc32(debug_file).to_bytes(4, "little")
+    return AnnotatedLibrary(elf.with_sections(sections), debug_file, table)
 
 
 def _placed(

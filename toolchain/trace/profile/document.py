@@ -10,6 +10,7 @@ from toolchain.trace.profile.roofline import Bound, Ceilings
 from toolchain.trace.profile.times import ModuleTime, TimeGroup
 from toolchain.trace.record.json_io import Count, Key, Quantity
 from toolchain.trace.record.launch import LaunchSummary
+from toolchain.trace.record.origins import Frame
 
 PROFILE_VERSION = 1
 IN_TURNS = ", in turns with another build"  # ends the `timing_method` of such a profile
@@ -66,6 +67,7 @@ class ProfiledLaunch(LaunchSummary, frozen=True, kw_only=True):
     code: str | None = None  # the same for launches that run the same code at the same sizes, in any build
     split: list[Quantity] | None = None  # the part of its time in each statement, if it was sampled
     samples: Count | None = None  # that `split` rests on
+    mostly_in: Frame | None = None  # the line that is charged over half its time, if that is not `line`
 
 
 class ProfileCeilings(Ceilings, frozen=True):

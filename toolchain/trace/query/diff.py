@@ -227,7 +227,7 @@ class BuildComparison:
                 values = {name: self._figure(side, launch.key, name) for name in self._figures}
                 work: list[tuple[PreGradNode | None, float]] = [*side.record.shares(launch)] or [(None, 1.0)]
                 time: list[tuple[PreGradNode | None, float]] = [*side.record.charges(launch)] or [(None, 1.0)]
-                for name, value in {"launches": 1, **values}.items():
+                for name, value in [("launches", 1.0), *values.items()]:
                     parts = time if name == "time_us" else work
                     for node, share in [(work[0][0], 1.0)] if name == "launches" else parts:
                         group, labels[group] = group_of(node, side.build.launches[launch.key])

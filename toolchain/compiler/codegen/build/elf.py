@@ -1,13 +1,14 @@
 """Reads the sections and symbols of a 64-bit little-endian ELF file, and replaces those that are never loaded."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _SECTION_TABLE_AT, _SECTION_COUNT_AT = 0x28, 0x3C  # in the file's header; the index of the names follows the count
-_PROGBITS, _FUNCTION = 1, 2
+_PROGBITS, _NOTE, _NOBITS, _FUNCTION, _LOADED = 1, 7, 8, 2, 2
+_HEADER_BYTES, _SEGMENT_BYTES, _SEGMENT_COUNT_AT = 64, 56, 0x38
 
 
 class Section(NamedTuple):
@@ -80,13 +81,30 @@ class Elf:
             if name in self.numbers:
                 sections[self.numbers[name]] = placed(sections[self.numbers[name]], data)
             else:
-                sections.append(placed(Section(len(names), _PROGBITS, 0, 0, 0, 0, 0, 0, 1, 0), data))
+                sections.append(placed(Section(len(names), _PROGBITS, 0, 0, 0, 0, 0, 0, 4, 0), data))
                 names += name.encode() + b"\0"
         sections[self._names] = placed(sections[self._names], names)
-        image.extend(bytes(-len(image) % 8))
-        struct.pack_into("<Q", image, _SECTION_TABLE_AT, len(image))
-        struct.pack_into("<H", image, _SECTION_COUNT_AT, len(sections))
-        return bytes(image) + b"".join(_SECTION.pack(*section) for section in sections)
+        return _with_section_table(image, sections)
+
+    def without_code(self) -> bytes:
+        """Returns the file as a separate debug file has it: the loaded sections keep their addresses, and are empty."""
+        (segments,) = struct.unpack_from("<H", self._image, _SEGMENT_COUNT_AT)
+        image, sections = bytearray(self._image[: _HEADER_BYTES + segments * _SEGMENT_BYTES]), self.sections[:1]
+        for section in self.sections[1:]:
+            if section.flags & _LOADED and section.type != _NOTE:
+                sections.append(section._replace(type=_NOBITS))
+                continue
+            image.extend(bytes(-len(image) % 8))
+            sections.append(section._replace(offset=len(image)))
+            image += self._contents(section)
+        return _with_section_table(image, sections)
+
+
+def _with_section_table(image: bytearray, sections: Sequence[Section]) -> bytes:
+    image.extend(bytes(-len(image) % 8))
+    struct.pack_into("<Q", image, _SECTION_TABLE_AT, len(image))
+    struct.pack_into("<H", image, _SECTION_COUNT_AT, len(sections))
+    return bytes(image) + b"".join(_SECTION.pack(*section) for section in sections)
 
 
 def _string(table: bytes, offset: int) -> str:
