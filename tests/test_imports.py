@@ -27,6 +27,7 @@ STAGES = (
     ("planning",),
     ("codegen",),
     ("explain",),
+    ("storage",),
 )
 HEAVY = {"torch", "triton", "transformers", "sympy"}
 # Used where they are installed, so never at the top of a file. The last three come with the `hf` extra.

@@ -3,15 +3,19 @@
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import msgspec
+from msgspec.structs import replace
 
 from toolchain.errors import ArtifactError
 from toolchain.trace.record.formulas import Size
-from toolchain.trace.record.json_io import Count, MissingFieldError, NewerVersionError, decode_versioned
+from toolchain.trace.record.json_io import Count, Handle, MissingFieldError, NewerVersionError, decode_versioned
 from toolchain.trace.record.launch import Launch
 
 FORMAT_VERSION = 1
 
 TREE_KINDS = ("tensor", "scalar", "constant", "tuple", "list", "dict", "namedtuple", "object")
+
+DEFAULT_FUNCTION = "forward"
+_SIGNATURE_FIELDS = ("symbols", "inputs", "outputs", "positional", "keywords", "result", "arena_bytes", "arena_formula")
 
 PlainValue = None | bool | int | float | str
 # Any string decodes, so that `validation` can advise an upgrade for a kind that a later release added.
@@ -63,8 +67,43 @@ class Kernel(msgspec.Struct, frozen=True):
     details: dict[str, int | str]  # on CUDA: block, registers, shared memory and so on
 
 
+class Function(msgspec.Struct, frozen=True):
+    """One way to call the model. Its fields mean what the manifest's of the same names do."""
+
+    name: str
+    symbols: tuple[Symbol, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    positional: tuple[tuple[str, Tree], ...]
+    keywords: tuple[tuple[str, Tree], ...]
+    result: Tree
+    arena_bytes: Count
+    arena_formula: Size
+    first_handle: Handle
+    launch_count: Count
+
+    @property
+    def handles(self) -> range:
+        return range(self.first_handle, self.first_handle + self.launch_count)
+
+    def signature(self) -> dict[str, Any]:
+        """Returns the fields that the manifest has too."""
+        return {name: getattr(self, name) for name in _SIGNATURE_FIELDS}
+
+
+class StateBuffer(msgspec.Struct, frozen=True):
+    """A buffer of the module that calls write."""
+
+    name: str
+    dtype: str
+    shape: tuple[Count, ...]
+
+
 class Manifest(msgspec.Struct, frozen=True):
-    """What an artifact holds, and how to call it. A field with a default is missing from older artifacts."""
+    """What an artifact holds, and how to call it. A field with a default is missing from older artifacts.
+
+    The signature and the arena are those of the first function, and all else is the whole artifact's.
+    """
 
     format_version: Annotated[int, msgspec.Meta(ge=1)]
     abi_version: Count
@@ -92,23 +131,35 @@ class Manifest(msgspec.Struct, frozen=True):
     math: str = "precise"  # or "fast"
     quantize: str | None = None  # "int8", if weights are stored so
     cuda_driver: str | None = None  # the oldest CUDA release whose driver runs it, such as "13.0"
+    functions: tuple[Function, ...] = ()
+    state: tuple[StateBuffer, ...] = ()
+    replaceable: bool = False  # its weights can be replaced
 
     def kernel(self, name: str) -> Kernel | None:
         """Returns the kernel of that name, or None for the name of a fallback."""
         return next((kernel for kernel in self.kernels if kernel.name == name), None)
 
     def example_sizes(self) -> dict[str, int]:
-        """Returns the value that each dynamic size has in the example inputs."""
-        return {symbol.name: symbol.example for symbol in self.symbols}
+        """Returns the value that each dynamic size has in the example inputs, those of other functions included."""
+        others = (symbol for function in self.functions for symbol in function.symbols)
+        return {symbol.name: symbol.example for symbol in (*others, *self.symbols)}
+
+    def function_of(self, handle: int) -> Function:
+        return next(function for function in self.functions if handle in function.handles)
 
 
 def decode_manifest(text: bytes) -> Manifest:
     """Parses manifest.json and checks its types. `validation` checks that its fields agree with one another."""
     try:
-        return decode_versioned(text, Manifest, "format_version", FORMAT_VERSION)
+        manifest = decode_versioned(text, Manifest, "format_version", FORMAT_VERSION)
     except NewerVersionError as error:
         raise ArtifactError(f"it {error}") from None
     except MissingFieldError as error:
         raise ArtifactError(f"its manifest lacks the field {error.field}") from error
     except ValueError as error:
         raise ArtifactError(f"its manifest is malformed: {error}") from error
+    if manifest.functions:
+        return manifest
+    signature = {name: getattr(manifest, name) for name in _SIGNATURE_FIELDS}  # the first release had one function
+    only = Function(DEFAULT_FUNCTION, **signature, first_handle=1, launch_count=len(manifest.launches))
+    return replace(manifest, functions=(only,))

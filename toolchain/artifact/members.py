@@ -7,6 +7,7 @@ LIBRARY = "model.so"
 DEBUG_FILE = "model.debug"
 HEADER = "tc_model.h"
 WEIGHTS = "weights.bin"
+WEIGHT_TABLE = "weights.json"
 EXAMPLES = "example_inputs.safetensors"
 PROVENANCE = "provenance.json"
 BUFFERS = "buffers.json"
@@ -16,6 +17,11 @@ SOURCES = "sources"
 WRAPPER = f"{SOURCES}/wrapper.cpp"
 RECIPES = f"{SOURCES}/recipes.json.gz"
 CHECKSUMS = "checksums.json"
+
+
+def examples_of(function: int) -> str:
+    """Returns the member that holds the example inputs of the function of that number."""
+    return f"example_inputs.{function}.safetensors" if function else EXAMPLES
 
 
 class Checksum(msgspec.Struct, frozen=True):

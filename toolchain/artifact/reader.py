@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import weakref
 import zlib
@@ -10,16 +11,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from toolchain.artifact import limits, members
-from toolchain.artifact.manifest import Manifest, decode_manifest
+from toolchain.artifact.manifest import Function, Manifest, decode_manifest
 from toolchain.artifact.validation import validate
 from toolchain.artifact.zip_index import ArtifactFile, Member, list_members
-from toolchain.errors import ArtifactError
+from toolchain.errors import ArtifactError, UnknownFunctionError
 from toolchain.trace.record.json_io import decode
 
 if TYPE_CHECKING:  # a load needs none of these, and they are slow to import
     import numpy as np
 
+    from toolchain.artifact.weight_table import WeightTable
     from toolchain.trace.record.buffers import BufferTable
     from toolchain.trace.record.folder import Trace
     from toolchain.trace.record.record import Provenance
@@ -37,6 +41,8 @@ class Artifact:
         self.file_bytes = self._file.bytes
         self._close = weakref.finalize(self, self._file.close)
         self._provenance: Provenance | None = None
+        self._original: Artifact | None = None
+        self.function_number = 0  # of the function whose signature and example this gives
         try:
             self.members: dict[str, Member] = list_members(self._file)
             self.manifest = self._read_manifest()
@@ -54,6 +60,28 @@ class Artifact:
     def close(self) -> None:
         self._close()
 
+    def reopened(self) -> Artifact:
+        """Opens the same contents again, to be closed on their own."""
+        other = Artifact(f"/proc/self/fd/{self.fileno()}")
+        other.path = other._file.path = self.path
+        return other
+
+    @property
+    def function(self) -> Function:
+        return self.manifest.functions[self.function_number]
+
+    def for_function(self, name: str | None) -> Artifact:
+        """Returns a view of the open file whose manifest has that function's signature. None leaves it as it is."""
+        if name is None:
+            return self
+        names = [function.name for function in self.manifest.functions]
+        if name not in names:
+            raise UnknownFunctionError(f"{self.path} has no function {name!r}: it has {', '.join(names)}")
+        view = copy.copy(self)
+        view._original, view.function_number = self, names.index(name)  # the file is closed with the original
+        view.manifest = replace(self.manifest, **view.function.signature())
+        return view
+
     def fileno(self) -> int:
         if self._file.closed:
             raise ArtifactError(f"{self.path} has been closed")
@@ -62,9 +90,9 @@ class Artifact:
     def read(self, name: str) -> bytes:
         """Returns a member's contents, checked against its checksum."""
         member, limit = self._member(name), _LIMITS.get(name, limits.MEMBER_BYTES)
-        if name not in (members.WEIGHTS, members.EXAMPLES) and member.bytes > limit:
+        if name not in (members.WEIGHTS, members.examples_of(self.function_number)) and member.bytes > limit:
             raise self._file.oversized(name, member.bytes, limit)
-        data = b"".join(self._chunks(member))
+        data = b"".join(self.read_part(name, 0, member.bytes))
         self._expect(name, zlib.crc32(data))
         return data
 
@@ -74,7 +102,7 @@ class Artifact:
 
         for name in names or self.members:
             checksum = 0
-            for chunk in self._chunks(self._member(name)):
+            for chunk in self.read_part(name, 0, self._member(name).bytes):
                 checksum = crc32(chunk, checksum)
             self._expect(name, checksum)
 
@@ -104,6 +132,21 @@ class Artifact:
             return None
         return decode_table(self.read(members.BUFFERS), len(self.manifest.launches))
 
+    def weight_table(self) -> WeightTable | None:
+        """Returns None if the artifact is older than the table, or has fixed weights at provenance level 0."""
+        from toolchain.artifact.weight_table import decode_weight_table
+
+        if members.WEIGHT_TABLE not in self.members:
+            return None
+        sizes = (self.members[name].bytes for name in (members.WEIGHTS, members.LIBRARY))
+        return decode_weight_table(self.read(members.WEIGHT_TABLE), *sizes)
+
+    def read_part(self, name: str, start: int, end: int) -> Iterator[bytes]:
+        """Yields some of a member's bytes, which no checksum covers. `verify` checks the whole."""
+        member = self._member(name)
+        for offset in range(start, min(end, member.bytes), _CHUNK_BYTES):
+            yield self._file.read_at(member.offset + offset, min(_CHUNK_BYTES, min(end, member.bytes) - offset))
+
     def wrapper_source(self) -> str | None:
         if members.WRAPPER in self.members:
             return self._text(members.WRAPPER)
@@ -130,18 +173,14 @@ class Artifact:
         """Returns the inputs that the model was exported with, by name, or None if the exported program had none."""
         from toolchain.artifact.tensor_files.formats import decode_safetensors
 
-        if members.EXAMPLES not in self.members:
+        if (name := members.examples_of(self.function_number)) not in self.members:
             return None
-        return decode_safetensors(bytearray(self.read(members.EXAMPLES)), f"the example inputs of {self.path}")
+        return decode_safetensors(bytearray(self.read(name)), f"the example inputs of {self.path}")
 
     def _member(self, name: str) -> Member:
         if name not in self.members:
             raise self._file.damaged(f"it lacks {name}")
         return self.members[name]
-
-    def _chunks(self, member: Member) -> Iterator[bytes]:
-        for start in range(0, member.bytes, _CHUNK_BYTES):
-            yield self._file.read_at(member.offset + start, min(_CHUNK_BYTES, member.bytes - start))
 
     def _expect(self, name: str, checksum: int) -> None:
         if checksum != self.members[name].crc32:

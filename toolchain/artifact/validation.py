@@ -4,26 +4,38 @@ from collections.abc import Sequence
 
 from toolchain.artifact import limits
 from toolchain.artifact.elements import ITEM_BYTES
-from toolchain.artifact.manifest import TREE_KINDS, Manifest, PlainValue, Port, Tree
+from toolchain.artifact.manifest import TREE_KINDS, Function, Manifest, PlainValue, Port, Tree
 from toolchain.artifact.zip_index import is_plain_name
 from toolchain.errors import ArtifactError
 
 
 def validate(manifest: Manifest) -> None:
-    for port in (*manifest.inputs, *manifest.outputs):
-        _require(port.dtype in ITEM_BYTES, f"{port.name!r} has the unknown dtype {port.dtype!r}")
-        _require(len(port.shape) == len(port.strides), f"{port.name!r} has not one stride for each dimension")
-    for port in manifest.inputs:
-        _require(not port.optional or _default_fits(port), f"{port.name!r} has a default that does not fit its dtype")
+    _validate_signature(manifest)
+    for function in manifest.functions:
+        _validate_signature(function)
     for handle, launch in enumerate(manifest.launches, 1):
         _require(launch.handle == handle and launch.key == f"{launch.name}:{handle}", f"launch {handle} is misnumbered")
         _require(max(launch.after, default=0) <= len(manifest.launches), f"launch {handle} waits for no launch")
     for kernel in manifest.kernels:
         _require(is_plain_name(kernel.name), f"the kernel name {kernel.name!r} could escape a folder")
-    arguments = (*manifest.positional, *manifest.keywords)
-    used = [index for _, tree in arguments for index in _port_indices(tree, manifest.inputs)]
-    _require(sorted(used) == list(range(len(manifest.inputs))), "the arguments do not hold each input once")
-    _port_indices(manifest.result, manifest.outputs)
+    starts = [function.first_handle for function in manifest.functions]
+    ends = [function.first_handle + function.launch_count for function in manifest.functions]
+    _require([*starts, len(manifest.launches) + 1] == [1, *ends], "its functions do not hold each launch once")
+    _require(len({function.name for function in manifest.functions}) == len(starts), "two functions have one name")
+    for buffer in manifest.state:
+        _require(buffer.dtype in ITEM_BYTES, f"{buffer.name!r} has the unknown dtype {buffer.dtype!r}")
+
+
+def _validate_signature(signature: Manifest | Function) -> None:
+    for port in (*signature.inputs, *signature.outputs):
+        _require(port.dtype in ITEM_BYTES, f"{port.name!r} has the unknown dtype {port.dtype!r}")
+        _require(len(port.shape) == len(port.strides), f"{port.name!r} has not one stride for each dimension")
+    for port in signature.inputs:
+        _require(not port.optional or _default_fits(port), f"{port.name!r} has a default that does not fit its dtype")
+    arguments = (*signature.positional, *signature.keywords)
+    used = [index for _, tree in arguments for index in _port_indices(tree, signature.inputs)]
+    _require(sorted(used) == list(range(len(signature.inputs))), "the arguments do not hold each input once")
+    _port_indices(signature.result, signature.outputs)
 
 
 def _default_fits(port: Port) -> bool:

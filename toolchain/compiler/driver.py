@@ -1,32 +1,33 @@
 """A build from start to end: export, import, the pipeline, code generation and packaging."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch.export import ExportedProgram
-
 from toolchain.compiler.codegen.backend import Backend
 from toolchain.compiler.codegen.build import cache, native
 from toolchain.compiler.codegen.build.probe import probe_library
 from toolchain.compiler.codegen.cpp.backend import CppBackend
+from toolchain.compiler.codegen.host.wrapper import PlannedFunction
 from toolchain.compiler.codegen.sizes import analyse_sizes
 from toolchain.compiler.collector import young_collections_only
 from toolchain.compiler.dump import Dump
 from toolchain.compiler.explain.explained import explained
 from toolchain.compiler.explain.slow_operators import warn_of_slow_operators
-from toolchain.compiler.export.export import export_program
-from toolchain.compiler.frontend.importer import import_program
-from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.export.functions import export_functions
+from toolchain.compiler.frontend.functions import import_functions
+from toolchain.compiler.ir.graph import Constant, Graph, Node
 from toolchain.compiler.ir.plan import Plan
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.options import Options, Progress, no_progress
 from toolchain.compiler.package import check_writable, package
 from toolchain.compiler.passes.history import History
+from toolchain.compiler.passes.pack_weights import tied_tables
 from toolchain.compiler.pipeline import Compilation, run_pipeline
-from toolchain.compiler.provenance import record_provenance, with_relative_paths
+from toolchain.compiler.planning.linkage import Linkage, joined_plan
+from toolchain.compiler.provenance import joined_record, record_provenance, with_relative_paths
 from toolchain.compiler.target import Target
 from toolchain.errors import BuildError
 from toolchain.trace.record.origins import Fate
@@ -59,15 +60,23 @@ def plan_program(
     dump: Dump | None = None,
     progress: Progress = no_progress,
     history: History | None = None,
+    linkage: Linkage | None = None,
 ) -> Planned:
     progress("Optimising, fusing and planning", 0, 0)
     if history:
         history.begin(program)
-    done = run_pipeline(Compilation(program.graph, target, program.pre_grad), dump=dump, history=history)
+    linkage = linkage or Linkage()
+    first_handle, start = (
+        linkage.handles + 1,
+        Compilation(program.graph, target, program.pre_grad, program.node_prefix, linkage),
+    )
+    done = run_pipeline(start, dump=dump, history=history)
     # A pass may have removed only a part of a pre-grad node. A merged node stays an origin of the node that it joined.
     present = {name for node in done.graph.walk() for name in node.origins}
     fates = {name: fate for name, fate in done.fates.items() if name not in present or fate is Fate.MERGED}
-    record = record_provenance(program, done.graph, done.names, {**fates, **program.fates}, done.plan, history)
+    record = record_provenance(
+        program, done.graph, done.names, {**fates, **program.fates}, done.plan, history, first_handle
+    )
     return Planned(done.graph, done.names, done.plan, explained(record, program, done.names, done.plan, target))
 
 
@@ -79,22 +88,37 @@ def build(
     device = options.device or ("cuda" if (options.arch or "").startswith("sm_") else None)
     backend = choose_backend(device, options) if device else None  # so that a wrong choice is reported at once
     check_writable(output)
-    if not isinstance(source, ExportedProgram):
-        progress("Exporting", 0, 0)
-    exported = export_program(source, dynamic_shapes)
+    exported = export_functions(source, dynamic_shapes, progress)
     progress("Lowering operators", 0, 0)
-    program = with_relative_paths(import_program(exported, options.allow_fallback), options.source_root)
-    backend = backend or choose_backend(program.device, options)
-    warn_of_slow_operators(program, backend.target.device)
+    imported = import_functions(exported, options.allow_fallback, options.replaceable)
+    programs = [with_relative_paths(program, options.source_root) for program in imported.programs]
+    backend = backend or choose_backend("cuda" if any(one.device == "cuda" for one in programs) else "cpu", options)
+    for program in programs:
+        warn_of_slow_operators(program, backend.target.device)
     with ThreadPoolExecutor(1) as pool:
         # The runtime depends on no model, so it compiles into the cache meanwhile. Packaging reports any failure.
         for job in native.runtime_jobs(backend.target.device, backend.target.machine):
             pool.submit(native.compile_object, *job)
         if backend.target.device == "cpu":
             pool.submit(probe_library, backend.target.machine)
-        history = History() if options.provenance == 2 else None
-        planned = plan_program(program, backend.target, Dump(options.dump), progress, history)
+        planned = _plan_functions(programs, backend.target, options, progress)
+    functions = [
+        PlannedFunction(program, one.plan, analyse_sizes(program, one.plan)) for program, one in zip(programs, planned)
+    ]
     if options.tune:
-        backend.tune(planned.plan, analyse_sizes(program, planned.plan), progress)
-    code = backend.compile(planned.plan, progress)
-    package(output, program, planned.plan, backend, code, planned.provenance, options, progress)
+        for function in functions:
+            backend.tune(function.plan, function.sizes, progress)
+    code = backend.compile(joined_plan([function.plan for function in functions]), progress)
+    record = joined_record({program.name: one.provenance for program, one in zip(programs, planned)})
+    package(output, functions, imported.tensors, backend, code, record, options, progress)
+
+
+def _plan_functions(programs: Sequence[Program], target: Target, options: Options, progress: Progress) -> list[Planned]:
+    tables = (table.op for program in programs if len(programs) > 1 for table in tied_tables(program.graph))
+    linkage = Linkage(frozenset(op.data for op in tables if isinstance(op, Constant)))
+    planned = []
+    for program in programs:
+        dump = Dump(options.dump / program.name if options.dump and len(programs) > 1 else options.dump)
+        history = History() if options.provenance == 2 else None
+        planned.append(plan_program(program, target, dump, progress, history, linkage))
+    return planned

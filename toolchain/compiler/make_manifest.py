@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import cast
 
 import orjson
@@ -10,10 +11,11 @@ import torch
 
 from toolchain.artifact import limits, manifest, members
 from toolchain.compiler.codegen.backend import Backend, KernelCode
+from toolchain.compiler.codegen.host.wrapper import PlannedFunction, StoredTensors
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.versions import needed_driver
 from toolchain.compiler.ir.plan import Callback, Launch, Plan
-from toolchain.compiler.ir.program import Port, Program, Tree
+from toolchain.compiler.ir.program import Port, Tree
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.options import Options
 from toolchain.errors import UnsupportedError
@@ -28,16 +30,18 @@ _SUFFIXES = {"cpp": "cpp", "triton": "py"}
 
 
 def make_manifest(
-    program: Program,
+    functions: Sequence[PlannedFunction],
     plan: Plan,
-    sizes: SizeBindings,
+    stored: StoredTensors,
     backend: Backend,
     code: Mapping[str, KernelCode],
     record: Provenance | None,
     options: Options,
 ) -> manifest.Manifest:
-    """Returns the manifest, with no build id yet. `record` is None at provenance level 0."""
-    signature, target = program.signature, backend.target
+    """Returns the manifest, with no build id yet. `plan` is the joined one, and `record` is None at level 0."""
+    target = backend.target
+    first_handles = accumulate((len(function.plan.sites()) for function in functions), initial=1)
+    described = tuple(map(_function, functions, first_handles))
     fallbacks = sorted({orjson.loads(site.call)["op"] for site in plan.sites() if isinstance(site, Callback)})
     tools = {tool: version for kernel in code.values() for tool, version in kernel.tools.items()}
     driver = needed_driver(tools["ptxas"]) if "ptxas" in tools else OLDEST_DRIVER
@@ -55,6 +59,32 @@ def make_manifest(
         provenance=options.provenance,
         needs_pytorch=bool(fallbacks),
         fallback_ops=tuple(fallbacks),
+        **described[0].signature(),
+        functions=described,
+        state=tuple(
+            manifest.StateBuffer(port.name, port.dtype, cast(tuple[int, ...], port.shape)) for port, _ in stored.states
+        ),
+        replaceable=stored.is_replaceable,
+        weight_bytes=plan.weight_bytes,
+        state_bytes=plan.state_bytes,
+        launches=tuple(_launch(site, one.sizes, backend, record) for one in functions for site in one.plan.sites()),
+        kernels=tuple(
+            manifest.Kernel(
+                name,
+                code[name].language,
+                f"{members.SOURCES}/{name}.{_SUFFIXES[code[name].language]}" if record else None,
+                dict(code[name].details),
+            )
+            for name in plan.kernels
+        ),
+    )
+
+
+def _function(function: PlannedFunction, first_handle: int) -> manifest.Function:
+    program, plan, sizes = function
+    signature = program.signature
+    return manifest.Function(
+        name=program.name,
         symbols=tuple(
             manifest.Symbol(one.name, _bound(one.lo), _bound(one.hi), sizes.examples[one.name], one in sizes.from_data)
             for one in sizes.symbols
@@ -66,18 +96,8 @@ def make_manifest(
         result=_stored_tree(signature.result),
         arena_bytes=sizes.example(plan.arena_bytes),
         arena_formula=_size(plan.arena_bytes),
-        weight_bytes=plan.weight_bytes,
-        state_bytes=plan.state_bytes,
-        launches=tuple(_launch(site, sizes, backend, record) for site in plan.sites()),
-        kernels=tuple(
-            manifest.Kernel(
-                name,
-                code[name].language,
-                f"{members.SOURCES}/{name}.{_SUFFIXES[code[name].language]}" if record else None,
-                dict(code[name].details),
-            )
-            for name in plan.kernels
-        ),
+        first_handle=first_handle,
+        launch_count=len(plan.sites()),
     )
 
 

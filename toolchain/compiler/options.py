@@ -27,6 +27,7 @@ class Options:
     arch: str | None = None  # None is this machine's processor or GPU
     tf32: bool = False
     allow_fallback: bool = False
+    replaceable: bool = False  # no code depends on a weight's value, and the library can prepare new weights
     math: str = "precise"  # "fast" picks cheaper exp, tanh and erf
     inline_kernels: bool = False  # on the CPU, compile the kernels as part of the wrapper
     quantize: str | None = None  # "int8" stores the weights of matrix products in 8 bits

@@ -36,6 +36,7 @@ from toolchain.compiler.passes.rewriting import Fates, in_every_graph, prune
 from toolchain.compiler.passes.simplify import simplify
 from toolchain.compiler.passes.sink_weights import sink_weights
 from toolchain.compiler.planning.in_place import write_in_place
+from toolchain.compiler.planning.linkage import Linkage
 from toolchain.compiler.planning.order import checks_first
 from toolchain.compiler.planning.planner import make_plan
 from toolchain.compiler.planning.sharing import share_kernels
@@ -61,6 +62,8 @@ class Compilation:
     graph: Graph  # after the graph passes, this is the post-grad graph
     target: Target
     pre_grad: Sequence[PreGradNode] = ()
+    node_prefix: str = ""  # of the post-grad nodes' names
+    linkage: Linkage = field(default_factory=Linkage)
     fates: Fates = field(default_factory=dict)  # of the pre-grad nodes that a pass removed
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
     names: dict[Node, str] = field(init=False)  # of the post-grad nodes
@@ -95,7 +98,7 @@ def step_pass(name: str, transform: Callable[[tuple[Step, ...], Compilation], tu
 
 
 def _expand(c: Compilation) -> None:
-    c.names = printing.node_names(c.graph)
+    c.names = printing.node_names(c.graph, c.node_prefix)
     c.expanded = expand(c.graph, c.names, c.target)
 
 
@@ -105,7 +108,7 @@ def _lower(c: Compilation) -> None:
 
 
 def _plan(c: Compilation) -> None:
-    c.plan = make_plan(c.steps, c.lowered, c.names, c.pre_grad, c.target)
+    c.plan = make_plan(c.steps, c.lowered, c.names, c.pre_grad, c.target, c.linkage)
 
 
 STAGES = (
@@ -148,7 +151,9 @@ STAGES = (
         "its weights were rounded to 8 bits, with a scale for each output",
     ),
     graph_pass(
-        "pack_weights", lambda graph, c: pack_weights(graph, c.target), "its weights were laid out for the kernel"
+        "pack_weights",
+        lambda graph, c: pack_weights(graph, c.target, c.linkage.tables),
+        "its weights were laid out for the kernel",
     ),
     Stage("expand", Level.EXPANDED, _expand),
     Stage("lower", Level.STEPS, _lower),
@@ -166,7 +171,7 @@ STAGES = (
 def run_pipeline(
     start: Compilation, stages: Sequence[Stage] = STAGES, dump: Dump | None = None, history: History | None = None
 ) -> Compilation:
-    """The compilation after `stages`. `start` is left as it is."""
+    """The compilation after `stages`. `start` is left as it is, but for its linkage."""
     dump = dump or Dump()
     try:
         return _run(start, stages, dump, history, verify_each=dump.is_on)
@@ -176,10 +181,15 @@ def run_pipeline(
         raise
 
 
+def plan_graph(graph: Graph, target: Target) -> Plan:
+    """Returns the plan of a graph as it is, with no graph pass."""
+    return run_pipeline(Compilation(graph, target), [stage for stage in STAGES if stage.level is not Level.GRAPH]).plan
+
+
 def _run(
     start: Compilation, stages: Sequence[Stage], dump: Dump, history: History | None, verify_each: bool
 ) -> Compilation:
-    c = Compilation(start.graph, start.target, start.pre_grad)
+    c = Compilation(start.graph, start.target, start.pre_grad, start.node_prefix, start.linkage)
     dump.write("imported", lambda: printing.print_graph(c.graph))
     with _blaming("the front end"):
         verify.verify_graph(c.graph)

@@ -43,6 +43,7 @@ def record_provenance(
     fates: Mapping[str, Fate],
     plan: Plan,
     history: History | None = None,
+    first_handle: int = 1,
 ) -> Provenance:
     """Returns the record, or raises an InternalError if a node is unaccounted for.
 
@@ -51,7 +52,7 @@ def record_provenance(
     pre_grad = {node.name: node for node in program.pre_grad}
     nodes = {names[node]: node for node in graph.walk()}
     sites = plan.sites()
-    _fail_on(_plan_problems(nodes, sites, plan.elided) + _unknown_origins(program.pre_grad, nodes))
+    _fail_on(_plan_problems(nodes, sites, plan.elided, first_handle) + _unknown_origins(program.pre_grad, nodes))
 
     launched = {name for site in sites for name, _ in site.costs}
     final = _final_fates(pre_grad, nodes, launched, {**program.fates, **fates})
@@ -71,6 +72,25 @@ def record_provenance(
     return _split_recomputed(record)
 
 
+def joined_record(records: Mapping[str, Provenance]) -> Provenance:
+    """Returns one record of an artifact's functions, which are given by name."""
+    parts = list(records.values())
+    if len(parts) == 1:
+        return parts[0]
+    histories = [part.history for part in parts if part.history is not None]
+    return Provenance(
+        pre_grad={name: node for part in parts for name, node in part.pre_grad.items()},
+        fates={name: fate for part in parts for name, fate in part.fates.items()},
+        post_grad={name: node for part in parts for name, node in part.post_grad.items()},
+        pre_grad_text="\n\n".join(f"# function {name}\n{part.pre_grad_text}" for name, part in records.items()),
+        post_grad_text="\n".join(f"# function {name}\n{part.post_grad_text}" for name, part in records.items()),
+        launches=tuple(launch for part in parts for launch in part.launches),
+        history={name: rewrites for one in histories for name, rewrites in one.items()} if histories else None,
+        pass_descriptions=parts[0].pass_descriptions,
+        findings=tuple(finding for part in parts for finding in part.findings),
+    )
+
+
 def _rewrites(history: History, names: Iterable[str]) -> dict[str, tuple[Rewrite, ...]]:
     return {name: tuple(history.rewrites[name]) for name in names if name in history.rewrites}
 
@@ -87,10 +107,10 @@ def _fail_on(problems: Sequence[str]) -> None:
 
 
 def _plan_problems(
-    nodes: Mapping[str, ir.Node], sites: Sequence[Launch | Callback], elided: frozenset[str]
+    nodes: Mapping[str, ir.Node], sites: Sequence[Launch | Callback], elided: frozenset[str], first_handle: int
 ) -> list[str]:
     problems = []
-    for position, site in enumerate(sites, 1):
+    for position, site in enumerate(sites, first_handle):
         if site.handle != position:
             problems.append(f"launch {site.key} is number {position} in the wrapper")
         if not site.costs:

@@ -14,7 +14,7 @@ from pathlib import Path
 from toolchain.artifact import members
 from toolchain.artifact.atomic import replacing
 
-ABI_VERSION = 4
+ABI_VERSION = 3
 MAX_RANK = 16
 DYNAMIC = -1
 
@@ -76,6 +76,10 @@ class Tensor(ctypes.Structure):
         ("shape", c_int64 * MAX_RANK),
         ("strides", c_int64 * MAX_RANK),
     )
+
+
+class NamedTensor(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("tensor", Tensor))
 
 
 class ModelInfo(ctypes.Structure):
@@ -164,7 +168,7 @@ class RunOptions(ctypes.Structure):
     )
 
 
-# tc_model_run is left out: its callers pass ready-made ctypes objects, which spares the conversions on every call.
+# The calls that run are left out: their callers pass ready-made ctypes objects, which spares all conversions.
 _SIGNATURES = {
     "tc_model_describe": (POINTER(ModelInfo), []),
     "tc_model_layout": (c_int32, [c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p]),
@@ -178,6 +182,16 @@ _SIGNATURES = {
     "tc_model_free": (None, [c_void_p, c_void_p]),
     "tc_model_upload": (c_int32, [c_void_p, c_void_p, c_void_p, c_int64, c_void_p]),
     "tc_model_download": (c_int32, [c_void_p, c_void_p, c_void_p, c_int64, c_void_p]),
+}
+
+
+_SIGNATURES_SINCE_3 = {
+    "tc_model_layout_function": (c_int32, [c_int32, c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p]),
+    "tc_model_create_instance": (c_int32, [c_void_p, c_void_p, c_void_p, c_void_p]),
+    "tc_model_read_state": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p]),
+    "tc_model_write_state": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p]),
+    "tc_model_load_weights": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p]),
+    "tc_model_prepare_block": (c_int32, [c_int32, c_void_p, c_int32, c_void_p, c_void_p]),
 }
 
 
@@ -196,7 +210,18 @@ def load_image(image: bytes, debug_file: bytes = b"") -> ctypes.CDLL:
 def open_library(image: bytes, debug_file: bytes = b"") -> ctypes.CDLL:
     """Loads a model's library, and declares its functions."""
     library = (_open_for_perf if "PERF_BUILDID_DIR" in os.environ else load_image)(image, debug_file)
-    for name, (result, arguments) in _SIGNATURES.items():
+    return _declared(library)
+
+
+def reopen_library(library: ctypes.CDLL) -> ctypes.CDLL:
+    """Returns one more reference to a loaded library, to be closed on its own."""
+    return _declared(ctypes.CDLL(library._name, os.RTLD_NOLOAD))
+
+
+def _declared(library: ctypes.CDLL) -> ctypes.CDLL:
+    for name, (result, arguments) in (
+        _SIGNATURES | (_SIGNATURES_SINCE_3 if library.tc_abi_version() >= 3 else {})
+    ).items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library

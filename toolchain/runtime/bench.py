@@ -29,9 +29,11 @@ class LaunchTime(NamedTuple):
 class Bench:
     """A context manager. Every run starts from the initial state and the given inputs, and leaving resets the state."""
 
-    def __init__(self, instance: Instance, lock: Callable[[], threading.RLock], inputs: Sequence[Array | None]) -> None:
+    def __init__(
+        self, instance: Instance, function: int, lock: Callable[[], threading.RLock], inputs: Sequence[Array | None]
+    ) -> None:
         self._instance, self._lock, self._open = instance, lock, True
-        call = self._call = PreparedCall(instance, inputs)
+        call = self._call = PreparedCall(instance, function, inputs)
         arrays = [array for array in inputs if array is not None]
         copies = [kind.copy_in(array, layout) for array, kind, layout in zip(arrays, call.kinds, call.layouts)]
         self._host_copies = [copy if kind.on_host else _to_host(copy) for copy, kind in zip(copies, call.kinds)]

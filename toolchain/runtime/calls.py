@@ -36,31 +36,34 @@ class PreparedCall:
     in `tensors` change from run to run.
     """
 
-    def __init__(self, instance: Instance, inputs: Sequence[Array | None], only_numbers: bool = False) -> None:
+    def __init__(
+        self, instance: Instance, function: int, inputs: Sequence[Array | None], only_numbers: bool = False
+    ) -> None:
         """An optional input that is left out is None in `inputs`. Runs then take only the others.
 
         `only_numbers` says that the caller passed no array, so the inputs do not decide the kind of the outputs.
         """
         manifest = instance.artifact.manifest
+        signature, (lay_out, run) = manifest.functions[function], instance.function_calls(function)
         self._instance = instance
         self._on_gpu = manifest.device != "cpu"
         self._hooks, self._has_fallbacks = instance.hooks, manifest.needs_pytorch
         given = {slot: array for slot, array in enumerate(inputs) if array is not None}
         arrays = list(given.values())
-        self._ports = [manifest.inputs[slot] for slot in given]
+        self._ports = [signature.inputs[slot] for slot in given]
         self.kinds = [self._kind(array, port.name) for array, port in zip(arrays, self._ports, strict=True)]
         self._output_kind = self._choose_output_kind(only_numbers)
         self.returns_torch = isinstance(self._output_kind, TorchArrays)
 
         # The C interface takes a tensor for every port, and one that is all zeros is left out.
-        input_count, output_count = len(manifest.inputs), len(manifest.outputs)
+        input_count, output_count = len(signature.inputs), len(signature.outputs)
         table = (abi.Tensor * (input_count + output_count + 1))()  # one spare, so that there is a first output
         slots = [*given, *range(input_count, input_count + output_count)]
         self.tensors = [table[slot] for slot in slots]
         self._describe(arrays)
         first_input, first_output = ctypes.byref(table), ctypes.byref(table[input_count])
         error = ctypes.byref(instance.error)
-        if instance.library.tc_model_layout(first_input, input_count, first_input, first_output, output_count, error):
+        if lay_out(first_input, input_count, first_input, first_output, output_count, error):
             raise instance.failure()
         self.layouts = [_layout(tensor) for tensor in self.tensors]
         self.mutated = [k for k, port in enumerate(self._ports) if port.mutated]
@@ -71,9 +74,7 @@ class PreparedCall:
             size=ctypes.sizeof(abi.RunOptions), flags=abi.RUN_WAIT, should_stop=instance.interrupts.should_stop
         )
         tensors = (first_input, input_count, first_output, output_count)
-        self._run: Callable[[], int] = functools.partial(
-            instance.library.tc_model_run, instance.handle, *tensors, ctypes.byref(self.options), error
-        )
+        self._run: Callable[[], int] = functools.partial(run, *tensors, ctypes.byref(self.options), error)
         # A tensor's address is its first word. A store through this view is much quicker than one to a ctypes field.
         self._words = memoryview(table).cast("B").cast("Q")
         self._plan_addresses(arrays, [slot * _WORDS_PER_TENSOR for slot in slots])

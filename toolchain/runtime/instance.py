@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toolchain.artifact import members
 from toolchain.artifact.reader import Artifact
@@ -28,29 +30,35 @@ class _Block(NamedTuple):
 class Instance:
     """It has one error record, so it is not thread-safe: `Model` holds a lock around every use."""
 
-    def __init__(self, artifact: Artifact, threads: int, device_index: int, flags: int) -> None:
-        self.artifact = artifact
+    def __init__(
+        self, artifact: Artifact, threads: int, device_index: int, flags: int, sibling: "Instance | None" = None
+    ) -> None:
+        """With a `sibling`, it shares that one's library and weights. The first release's libraries cannot."""
+        sibling = sibling if sibling and sibling.abi_version >= 3 else None
+        self.artifact, self.flags = artifact, flags
         self.device_index = device_index
         self.error = abi.Error()
         self.handle = ctypes.c_void_p()
+        self.prepared_calls: dict[int, dict[Hashable, Any]] = defaultdict(dict)  # `Model`'s, by function
+        self._in_use = {os.getpid(): threading.RLock()}
         self.hooks: list[hooks.Hooks] = []
         self.interrupts = Interrupts()
         self._runner = self._fallback_runner() if artifact.manifest.needs_pytorch else None
         self._callback = abi.Fallback(self._runner) if self._runner else abi.Fallback()
-        self.library = self._open_library()
+        self.library: ctypes.CDLL = abi.reopen_library(sibling.library) if sibling else self._open_library()
         self.abi_version: int = self.library.tc_abi_version()
         self._blocks: dict[Hashable, _Block] = {}
         self._destroy = weakref.finalize(self, _destroy, self.library, self.handle, self._blocks)
         self._destroy.atexit = False  # another thread may still be inside a run, and the process is ending anyway
         try:
-            self._create(threads, flags)
+            self._create(threads, flags, sibling)
         except BaseException:
             self.close()
             raise
 
-    def _create(self, threads: int, flags: int) -> None:
+    def _create(self, threads: int, flags: int, sibling: "Instance | None") -> None:
         artifact = self.artifact
-        if not flags & abi.CREATE_NO_CHECKSUM and not self._checks_weights():
+        if not sibling and not flags & abi.CREATE_NO_CHECKSUM and not self._checks_weights():
             artifact.verify(members.WEIGHTS)
             flags |= abi.CREATE_NO_CHECKSUM
         options = abi.CreateOptions(
@@ -62,7 +70,10 @@ class Instance:
             flags=flags,
             fallback=self._callback,
         )
-        if self.library.tc_model_create(ctypes.byref(options), ctypes.byref(self.handle), ctypes.byref(self.error)):
+        create = (
+            partial(self.library.tc_model_create_instance, sibling.handle) if sibling else self.library.tc_model_create
+        )
+        if create(ctypes.byref(options), ctypes.byref(self.handle), ctypes.byref(self.error)):
             message = self.error.message.decode(errors="replace")
             if self.error.status == abi.Status.WEIGHTS and not flags & abi.CREATE_NO_CHECKSUM:
                 artifact.verify(members.WEIGHTS)  # raises the same error as for any other damaged member
@@ -78,7 +89,25 @@ class Instance:
         return not self._destroy.alive
 
     def close(self) -> None:
-        self._destroy()
+        with self._lifetime_lock():
+            self._destroy()
+
+    def _lifetime_lock(self) -> threading.RLock:
+        return self._in_use.setdefault(os.getpid(), threading.RLock())  # a forked child needs its own
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps the instance open during the block, which need not hold `Model`'s lock and so delays no run."""
+        with self._lifetime_lock():
+            if self.closed:
+                raise RunError("the model has been closed")
+            yield
+
+    def call_beside_runs(self, function: str, *arguments: object) -> None:
+        """Like `call`, inside `in_use`, with an error record of its own."""
+        error = abi.Error()
+        if getattr(self.library, function)(self.handle, *arguments, ctypes.byref(error)):
+            raise _EXCEPTIONS.get(error.status, RunError)(error.message.decode(errors="replace"))
 
     def call(self, function: str, *arguments: object) -> None:
         """Calls a function of the C interface that takes the instance first and an error last."""
@@ -86,6 +115,15 @@ class Instance:
             raise RunError("the model has been closed")
         if getattr(self.library, function)(self.handle, *arguments, ctypes.byref(self.error)):
             raise self.failure()
+
+    def function_calls(self, number: int) -> tuple[Callable[..., int], Callable[..., int]]:
+        """Returns `tc_model_layout` and `tc_model_run` for a function. The second has the instance already."""
+        library = self.library
+        if number == 0:
+            return library.tc_model_layout, partial(library.tc_model_run, self.handle)
+        return partial(library.tc_model_layout_function, number), partial(
+            library.tc_model_run_function, self.handle, number
+        )
 
     @contextmanager
     def observed(self, options: abi.RunOptions) -> Iterator[None]:

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy import ndarray
@@ -24,6 +25,7 @@ from toolchain.runtime.instance import Instance
 
 if TYPE_CHECKING:
     from toolchain.runtime.bench import Bench
+    from toolchain.runtime.named_tensors import TensorSource
 
 _MOST_PREPARED_CALLS = 1024
 _MOST_THREADS = 4096
@@ -46,8 +48,7 @@ def load(
     copy_weights: on the CPU, reads large weights into private huge pages instead of mapping the file.
     cuda_graphs: replays the launches as a CUDA graph.
     """
-    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= threads <= _MOST_THREADS):
-        raise ValueError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+    _check_threads(threads)
     if device_index is not None and not (isinstance(device_index, numbers.Integral) and 0 <= device_index < 2**31):
         raise ValueError(f"device_index must be a whole number from 0, not {device_index!r}")
     flags = 0
@@ -66,24 +67,35 @@ def load(
         raise
 
 
+def _check_threads(threads: object) -> None:
+    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= _MOST_THREADS):
+        raise ValueError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+
+
 def _current_gpu() -> int:
     torch = sys.modules.get("torch")
     return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
 
 
 class Model:
-    """A loaded model, with a state of its own. Calls from several threads take turns."""
+    """A loaded model, with a state of its own. Calls from several threads take turns.
 
-    def __init__(self, instance: Instance) -> None:
-        self.artifact = instance.artifact
-        self.manifest = instance.artifact.manifest
-        self.threads: int = instance.library.tc_model_threads(instance.handle)
-        self._instance = instance
-        self._locks = {os.getpid(): threading.RLock()}
+    Calling it runs its first function. `model[name]` is the same instance, and calling that runs the named function.
+    """
+
+    def __init__(self, instance: Instance, function: str | None = None, first: Model | None = None) -> None:
+        self.artifact = instance.artifact.for_function(function)
+        self.manifest = self.artifact.manifest
+        self.functions = [one.name for one in self.manifest.functions]
+        self.threads: int = first.threads if first else instance.library.tc_model_threads(instance.handle)
+        self._instance, self._function = instance, self.artifact.function_number
+        self._locks: dict[int, threading.RLock] = first._locks if first else {os.getpid(): threading.RLock()}
+        self._process = os.getpid()  # in which `_calls` were prepared
+        self._others: dict[str, Model] = {}  # by function
         self._has_optional = any(port.optional for port in self.manifest.inputs)
         self._arguments = Arguments(self.manifest)
         self._has_structure = self.manifest.result["kind"] not in ("tensor", "scalar")
-        self._calls: dict[Hashable, PreparedCall] = {}  # by `_cache_key`
+        self._calls: dict[Hashable, PreparedCall] = instance.prepared_calls[self._function]  # by `_cache_key`
         self._builders: dict[bool, ResultBuilder] = {}  # by whether the outputs are torch's
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
@@ -98,6 +110,16 @@ class Model:
             result = build(call.enqueue(arrays))
             self._instance.call("tc_model_wait")
             return result
+
+    def __getitem__(self, function: str) -> Model:
+        if function == self.artifact.function.name:
+            return self
+        if function not in self._others:
+            self._others.setdefault(function, Model(self._instance, str(function), self))
+        return self._others[function]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.functions)
 
     def enqueue(self, /, *args: object, **kwargs: object) -> Any:
         """Like a call, but CUDA work is only queued on torch's current stream. `wait` reports its failed checks."""
@@ -118,7 +140,7 @@ class Model:
         with self._lock():
             self._check_open()
             if self._arguments.only_numbers:  # here they are arrays, which decide the outputs' kind as in no other call
-                outputs = PreparedCall(self._instance, leaves).run(_given(leaves))
+                outputs = PreparedCall(self._instance, self._function, leaves).run(_given(leaves))
             else:
                 call, arrays = self._prepare(leaves)
                 outputs = call.run(arrays)
@@ -131,7 +153,7 @@ class Model:
         leaves = self._by_name(inputs)
         with self._lock():
             self._check_open()
-            return Bench(self._instance, self._lock, leaves)
+            return Bench(self._instance, self._function, self._lock, leaves)
 
     @contextmanager
     def hooks(self, begin: Hook | None = None, end: Hook | None = None) -> Iterator[None]:
@@ -152,12 +174,63 @@ class Model:
         with self._lock():
             self._instance.call("tc_model_reset")
 
+    def new_instance(self, threads: int | None = None) -> Model:
+        """Returns a model that shares this one's weights, with its own arena and threads, and the initial state."""
+        _check_threads(threads)
+        own = self._instance
+        with own.in_use():
+            artifact = own.artifact.reopened()
+            try:
+                instance = Instance(artifact, int(threads or self.threads), own.device_index, own.flags, own)
+            except BaseException:
+                artifact.close()
+                raise
+        return Model(instance, self.artifact.function.name)
+
+    def state(self) -> dict[str, Any]:
+        """Returns a copy of each buffer that calls write, on the host. They are torch's if torch is loaded."""
+        from toolchain.runtime import state
+
+        with self._lock():
+            return {name: state.as_array(tensor) for name, tensor in state.read_state(self._instance).items()}
+
+    def save_state(self, path: str | os.PathLike[str]) -> None:
+        """Writes the state to a .safetensors file."""
+        from toolchain.runtime import state
+
+        with self._lock():
+            tensors = state.read_state(self._instance)
+        state.save_state(tensors, Path(path))
+
+    def load_state(self, source: TensorSource) -> None:
+        """Sets some or all of the state, from tensors by name or from a .safetensors file."""
+        from toolchain.runtime import state
+
+        with self._lock():
+            state.write_state(self._instance, source)
+
+    def load_weights(self, source: TensorSource) -> None:
+        """Replaces some or all of the weights, in every instance that shares them. Calls may go on meanwhile.
+
+        source: tensors by their names in the module's `state_dict`, or a .safetensors file, or a folder of those.
+        """
+        from toolchain.runtime.named_tensors import NamedTensors
+        from toolchain.runtime.weights import checked_weights, replaceable_table
+
+        with self._instance.in_use():
+            table = replaceable_table(self.artifact)
+            tensors = NamedTensors(
+                {table.weights[k].names[0]: new for k, new in checked_weights(table, source).items()}
+            )
+            self._instance.call_beside_runs("tc_model_load_weights", *tensors.arguments)
+
     def close(self) -> None:
         """Stops the threads, frees the memory and unloads the library. Earlier outputs stay valid."""
         if self._lock()._is_owned():  # type: ignore[attr-defined]
             raise RunError("a model cannot be closed during its own call, as by a hook or a signal handler")
         with self._lock():
-            self._calls.clear()
+            for calls in self._instance.prepared_calls.values():
+                calls.clear()
             self._instance.close()
             self.artifact.close()
 
@@ -178,9 +251,10 @@ class Model:
     def _lock(self) -> threading.RLock:
         """Each process has a lock of its own. In a forked child, the thread that held the parent's no longer exists."""
         process = os.getpid()
-        if process not in self._locks:
-            self._calls = {}  # that thread may have left one half changed
+        if process != self._process:
             self._locks.setdefault(process, threading.RLock())
+            self._calls.clear()  # that thread may have left one half changed
+            self._process = process
         return self._locks[process]
 
     def _prepare(self, leaves: Sequence[Any]) -> tuple[PreparedCall, Sequence[Array]]:
@@ -196,7 +270,7 @@ class Model:
             if len(self._calls) >= _MOST_PREPARED_CALLS:
                 oldest = next(iter(self._calls))
                 del self._calls[oldest]
-            self._calls[key] = PreparedCall(self._instance, inputs, self._arguments.only_numbers)
+            self._calls[key] = PreparedCall(self._instance, self._function, inputs, self._arguments.only_numbers)
         return self._calls[key], _given(inputs)
 
     def _builder(self, for_torch: bool) -> ResultBuilder:

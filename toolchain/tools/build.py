@@ -1,7 +1,7 @@
 """`toolchain.build`: from a model to an artifact and its trace folder."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Union
@@ -17,12 +17,12 @@ from toolchain.trace.record.json_io import Quantity
 if TYPE_CHECKING:
     import torch
 
-Source: TypeAlias = Union[
-    PathArgument,
+Program: TypeAlias = Union[
     "torch.export.ExportedProgram",
-    tuple["torch.nn.Module", Sequence[object]],
-    tuple["torch.nn.Module", Sequence[object], Mapping[str, object]],
+    tuple[Callable[..., object], Sequence[object]],
+    tuple[Callable[..., object], Sequence[object], Mapping[str, object]],
 ]
+Source: TypeAlias = Union[PathArgument, Program, Mapping[str, Program]]
 
 
 class BuildResult(Inspection, frozen=True, kw_only=True):
@@ -46,6 +46,7 @@ def build(
     allow_fallback: bool = False,
     math: str = "precise",
     quantize: str | None = None,
+    replaceable: bool = False,
     tune: bool = False,
     tuning: PathArgument | None = None,
     provenance: int = 2,
@@ -58,13 +59,15 @@ def build(
     """Compiles a model, and returns the artifact's path.
 
     program: an `ExportedProgram`, `(module, args)`, `(module, args, kwargs)`, or a SOURCE of `tc build`:
-        "model.pt2", "file.py[:name]" or "hf:ORG/NAME".
+        "model.pt2", "file.py[:name]" or "hf:ORG/NAME". A method or a function may stand for the module.
+        A dict of programs gives an artifact with those functions, which share their weights and state.
     device: a name or a `torch.device`; by default that of the inputs.
     arch: the processor or GPU to build for, such as "avx2" or "sm_90"; by default this machine's.
     inputs, dynamic, dtype: for a SOURCE, what `--input`, `--dynamic` and `--dtype` take.
-    dynamic_shapes: for `(module, args)`, what `torch.export.export` takes.
+    dynamic_shapes: for `(module, args)`, what `torch.export.export` takes. For a dict, that by function.
     tf32, math, quantize: trade accuracy for speed.
     allow_fallback: runs unsupported operators in PyTorch, which the artifact then needs.
+    replaceable: lets `Model.load_weights` and `toolchain.replace_weights` change the weights later.
     tune: on CUDA, times candidate schedules and adds the fastest to the `tuning` file.
     tuning: a file of measured schedules to use.
     provenance: 2 keeps everything, 1 drops the pass history, and 0 leaves only keys in the artifact.
@@ -84,6 +87,7 @@ def build(
         math=math,
         inline_kernels=inline_kernels,
         quantize=quantize,
+        replaceable=replaceable,
         tune=tune,
         tuning=tuning,
         provenance=provenance,
@@ -126,14 +130,14 @@ def _export_source(
     dynamic: str | Sequence[str],
     dtype: "str | torch.dtype | None",
     progress: Progress,
-) -> "torch.export.ExportedProgram":
+) -> dict[str, "torch.export.ExportedProgram"]:
     input_texts, dynamic_texts = _texts("inputs", inputs), _texts("dynamic", dynamic)
     _check_output(source, output)
     progress("Starting PyTorch", 0, 0)
     with needing_torch("building"):
         from toolchain.compiler.package import check_writable
         from toolchain.compiler.sources.input_specs import DynamicSpec, InputSpec
-        from toolchain.compiler.sources.load import load_source
+        from toolchain.compiler.sources.load import load_functions
 
     try:  # a malformed option is wrong usage, unlike one that does not fit the model
         for text in input_texts:
@@ -144,7 +148,8 @@ def _export_source(
         raise BuildOptionError(str(error)) from error
     check_writable(output)  # before a download and an export
     progress("Loading and exporting the model", 0, 0)
-    return load_source(source, input_texts, dynamic_texts, None if dtype is None else str(dtype).removeprefix("torch."))
+    dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
+    return load_functions(source, input_texts, dynamic_texts, dtype_name)
 
 
 def _texts(name: str, value: object) -> list[str]:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import mmap
 import operator
 import os
 import struct
@@ -24,6 +25,7 @@ from toolchain.errors import TensorFileError
 
 SUFFIXES = (".npz", ".safetensors")
 
+_LARGEST_HEADER = 100_000_000  # as in the safetensors library
 _CODES = {
     "bool": "BOOL",
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
@@ -40,6 +42,11 @@ DAMAGE_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, struct.error, TokenError, SyntaxError),
     *(ValueError, TypeError, EOFError, RuntimeError, OSError, OverflowError, MemoryError),
 )
+
+
+class StoredTensor(NamedTuple):
+    dtype: str
+    array: np.ndarray  # of its `dtypes.storage_dtype`
 
 
 class RawTensor(NamedTuple):
@@ -91,9 +98,16 @@ def encode_safetensors(tensors: Mapping[str, RawTensor]) -> Iterator[bytes | mem
 
 
 def decode_safetensors(data: bytearray, origin: str) -> dict[str, np.ndarray]:
+    return {name: dtypes.from_storage(array, dtype) for name, (dtype, array) in safetensors_views(data, origin).items()}
+
+
+def safetensors_views(data: bytearray | mmap.mmap, origin: str) -> dict[str, StoredTensor]:
+    """Returns views of a file's tensors, by name."""
     start = 8 + int.from_bytes(data[:8], "little")
     arrays = {}
     try:
+        if start > _LARGEST_HEADER:
+            raise ValueError
         header = orjson.loads(data[8:start])
         header.pop("__metadata__", None)
         for name, entry in header.items():
@@ -108,7 +122,7 @@ def decode_safetensors(data: bytearray, origin: str) -> dict[str, np.ndarray]:
             ):
                 raise TensorFileError(f"{origin} is damaged: the data of {name!r} is cut off or does not fit its shape")
             stored = np.frombuffer(data, dtypes.storage_dtype(dtype), count, start + first).reshape(entry["shape"])
-            arrays[name] = dtypes.from_storage(stored, dtype)
+            arrays[name] = StoredTensor(dtype, stored)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
         raise TensorFileError(f"{origin} is damaged: its safetensors header cannot be read") from error
     return arrays

@@ -55,6 +55,7 @@ def _architectures(ctx: click.Context, param: click.Parameter, typed: str) -> li
 @click.option(
     "--quantize", type=click.Choice(CHOICES["quantize"]), help="Store the weights of matrix products in 8 bits."
 )
+@click.option("--replaceable", is_flag=True, help="Let the weights be replaced later, with no rebuild.")
 @click.option("--tune", is_flag=True, help="On CUDA, time candidate schedules and add the fastest to the tuning file.")
 @click.option("--tuning", type=FILE, help="The tuning file to use.  [default with --tune: OUTPUT.tuning.json]")
 @click.option(
@@ -83,10 +84,12 @@ def command(source: str, output: Path, quiet: bool, as_json: bool, **options: An
     SOURCE is one of:
       model.pt2        a program saved by torch.export.save
       file.py[:name]   a function, `model` by default, that returns
-                       (module, args), (module, args, kwargs) or an ExportedProgram
+                       (module, args), (module, args, kwargs) or an ExportedProgram,
+                       or a dict of those, for an artifact with several functions
       hf:ORG/NAME      a model on Hugging Face
 
     --input and --dynamic may be repeated. Dimensions that are given the same SIZE name are tied together.
+    FUNCTION.NAME names the input of one function alone.
     """
     start = time.perf_counter()
     with redirect_stdout(sys.stderr), show_progress(quiet) as progress:  # the model's own prints are not tc's output

@@ -11,6 +11,7 @@ from torch.export.dynamic_shapes import _combine_args, _DimHint, _tree_map_with_
 from torch.utils import _pytree as pytree
 
 from toolchain.compiler.closeness import compare
+from toolchain.compiler.export.callables import Function
 from toolchain.compiler.export.containers import exportable
 from toolchain.errors import BuildError
 
@@ -23,13 +24,19 @@ DynamicDims: TypeAlias = dict[int, dict[int, Dim | _DimHint]]
 
 
 def split_call(program: object) -> tuple[torch.nn.Module, tuple[object, ...], dict[str, object]]:
-    """Checks that `program` is `(module, args)` or `(module, args, kwargs)`, and returns the three parts."""
-    if not (isinstance(program, tuple | list) and len(program) in (2, 3) and isinstance(program[0], torch.nn.Module)):
+    """Checks that `program` is `(module, args)` or `(module, args, kwargs)`, and returns the three parts.
+
+    A method or a function in the module's place is made a module.
+    """
+    is_call = isinstance(program, tuple | list) and len(program) in (2, 3)
+    if not (
+        isinstance(program, tuple | list) and is_call and callable(program[0]) and not isinstance(program[0], type)
+    ):
         given = type(program).__name__
         if isinstance(program, tuple | list):
             given = f"({', '.join(type(item).__name__ for item in program)})"
         raise BuildError(f"expected (module, args), (module, args, kwargs) or an ExportedProgram, but got {given}")
-    module, args = program[:2]
+    module, args = program[0] if isinstance(program[0], torch.nn.Module) else Function(program[0]), program[1]
     kwargs = program[2] if len(program) == 3 else None
     if isinstance(args, Mapping) and kwargs is None:  # such as a tokenizer's result
         args, kwargs = (), args

@@ -13,11 +13,13 @@ from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from toolchain.compiler.export import examples, patches
+from toolchain.compiler.export.callables import Function, drop_wrapper_from_names
 from toolchain.compiler.export.containers import dataclass_results
 from toolchain.compiler.export.examples import Arguments, DynamicShapes
 from toolchain.compiler.export.origins import OriginFinder, is_model_code
 from toolchain.compiler.export.small_sizes import BranchLog, find_refused_sizes
 from toolchain.compiler.export.state.buffer_assignments import LostStateError, StateWatcher
+from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 from toolchain.compiler.pytorch.eager_strides import may_lack_copies
 from toolchain.compiler.pytorch.export_notes import ExportNotes
 from toolchain.compiler.pytorch.internals import TRACING_LOCK, UntestedTorchError, set_private
@@ -100,7 +102,9 @@ def _trace(
         return attempt(defer_guards=True)
 
 
-def _export(module: torch.nn.Module, example: Arguments, shapes: DynamicShapes | None) -> ExportedProgram:
+def _export(
+    module: torch.nn.Module, example: Arguments, shapes: DynamicShapes | None, casts: DeferredCasts | None
+) -> ExportedProgram:
     dims = examples.dynamic_dims(module, example, shapes)
     traced_example = examples.for_tracing(example, dims)
     watcher = StateWatcher(module)
@@ -108,16 +112,21 @@ def _export(module: torch.nn.Module, example: Arguments, shapes: DynamicShapes |
     if may_lack_copies(exported.graph_module):
         with patches.recorded_contiguous():
             exported, branches = _trace(watcher, traced_example, shapes)
-    watcher.check(traced_example)
     minima = examples.stated_minima(exported, example, dims)
     ExportNotes(minima).attach_to(exported)  # the search for refused sizes needs the minima
-    ExportNotes(minima, find_refused_sizes(module, exported, branches)).attach_to(exported)
+    with casts or contextlib.nullcontext():  # these two may run the model
+        watcher.check(traced_example)
+        ExportNotes(minima, find_refused_sizes(module, exported, branches), casts=casts).attach_to(exported)
+    if isinstance(module, Function) and module.has_one_module:
+        drop_wrapper_from_names(exported)
     set_private(exported, "_example_inputs", example)
     return exported
 
 
 def export_program(
-    program: object, dynamic_shapes: DynamicShapes | ShapesCollection | AdditionalInputs | None = None
+    program: object,
+    dynamic_shapes: DynamicShapes | ShapesCollection | AdditionalInputs | None = None,
+    casts: DeferredCasts | None = None,
 ) -> ExportedProgram:
     """Exports `(module, args)` or `(module, args, kwargs)`. An `ExportedProgram` is returned as it is."""
     if isinstance(program, ExportedProgram):
@@ -129,8 +138,8 @@ def export_program(
         with TRACING_LOCK, dataclass_results(module):
             if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
                 # These know their tensors by identity, so they are resolved before any tensor is replaced.
-                return _export(module, (args, kwargs), dynamic_shapes.dynamic_shapes(module, args, kwargs))
-            return _export(module, (args, kwargs), dynamic_shapes)
+                return _export(module, (args, kwargs), dynamic_shapes.dynamic_shapes(module, args, kwargs), casts)
+            return _export(module, (args, kwargs), dynamic_shapes, casts)
     except (LostStateError, UntestedTorchError):
         raise
     except Exception as error:

@@ -32,7 +32,7 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.ir.program import Port, Program, Signature
+from toolchain.compiler.ir.program import ModelTensor, Port, Program, Signature
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.pytorch.arguments import OpValue, by_name
 from toolchain.compiler.pytorch.eager_strides import corrected_values
@@ -73,6 +73,7 @@ class _Importer:
         self.operands: dict[str, OpValue] = {}
         self.inputs: list[tuple[Node, Port, Ref | Symbolic]] = []
         self.weights: dict[Hashable, tuple[Node, Ref, torch.Tensor]] = {}
+        self.weight_names: dict[Hashable, list[str]] = defaultdict(list)
 
     def _weight(self, name: str, fake: torch.Tensor) -> Ref:
         tables: Sequence[Mapping[str, OpValue]] = (self.exported.state_dict, self.exported.constants)
@@ -94,6 +95,7 @@ class _Importer:
         """Returns the constant for a tensor. Tied weights get the same one."""
         address = tensor.data_ptr() or name
         key = (address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+        self.weight_names[key].append(name)
         if key not in self.weights:  # tied weights are one tensor
             node = self.builder.constant(stored_data(tensor), name)
             self.weights[key] = (node, stored(node, meta), tensor)
@@ -202,6 +204,16 @@ class _Importer:
         read = (s for s in specs if is_read(self.placeholders[s.arg.name]))
         return [str(s.target) for s in read if not self.operands[s.arg.name].storage.writer]
 
+    def model_tensors(self, written: Collection[Node]) -> tuple[ModelTensor, ...]:
+        """Returns the module's tensors. Export lists the unused ones too, and each name of a tied one."""
+        found = []
+        for key, (node, _, tensor) in self.weights.items():
+            assert isinstance(node.op, g.Constant)
+            names, dtype = tuple(self.weight_names[key]), str(tensor.dtype).removeprefix("torch.")
+            is_saved = any(name in self.exported.state_dict for name in names)
+            found.append(ModelTensor(names, dtype, tuple(tensor.shape), node.op.data, is_saved, node in written))
+        return tuple(found)
+
     def updates(self) -> list[tuple[Node, Node]]:
         """Returns each input or weight that was written, with its last value."""
         owners = [(node, ref) for node, _, ref in self.inputs] + [(n, ref) for n, ref, _ in self.weights.values()]
@@ -263,14 +275,15 @@ def _warn_if_training(exported: ExportedProgram, program: Program) -> None:
             return
 
 
-def import_program(exported: ExportedProgram, allow_fallback: bool = False) -> Program:
+def import_program(exported: ExportedProgram, allow_fallback: bool = False, pooled: Collection[int] = ()) -> Program:
     """Lowers an exported program to the tensor graph, and leaves `exported` as it was.
 
-    It raises one `UnsupportedError` that lists all the calls which cannot be compiled.
+    It raises one `UnsupportedError` that lists all the calls which cannot be compiled. The weights in each of the
+    `pooled` storages become views of one tensor.
     """
     with TRACING_LOCK:
         exported = _without_vmap(exported)
-        program = _import(exported, allow_fallback, ())
+        program = _import(exported, allow_fallback, pooled)
     _warn_if_training(exported, program)
     return program
 
@@ -286,8 +299,8 @@ def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[
         log.raise_certain_refusals()
         results = importer.apply_mutations(results)
         if shared := importer.changed_shared_storages():
-            if not pooled:  # import again, with the weights in these storages as views of one tensor
-                return _import(exported, allow_fallback, shared)
+            if not shared.keys() <= set(pooled):  # import again, with the weights in these storages as one tensor
+                return _import(exported, allow_fallback, {*pooled, *shared})
             written, other = next(iter(shared.values()))
             raise Refusal(
                 f"it writes to {written}, whose memory {other} reads in another way: as another dtype, as complex "
@@ -315,4 +328,5 @@ def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[
         {name: fate for name, fate in log.fates.items() if name not in computed},
         signature.examples(arguments),
         _device(exported),
+        tensors=importer.model_tensors(updated),
     )

@@ -46,10 +46,15 @@ class Builder:
         return self.add(g.Input(name, None if strides is None else tuple(strides)), (), dtype, shape)
 
     def constant(self, tensor: torch.Tensor, name: str = "") -> Node:
-        return self.add(g.Constant(g.Data(tensor.detach().cpu(), name)), (), DType.of(tensor.dtype), tensor.shape)
+        return self.stored(g.Data(tensor.detach(), name))
+
+    def stored(self, data: g.Data) -> Node:
+        source = data.source
+        dtype = source.dtype if isinstance(source, Node) else DType.of(source.dtype)
+        return self.add(g.Constant(data), (), dtype, source.shape)
 
     def state(self, initial: torch.Tensor, name: str) -> Node:
-        return self.add(g.State(g.Data(initial.detach().cpu(), name)), (), DType.of(initial.dtype), initial.shape)
+        return self.add(g.State(g.Data(initial.detach(), name)), (), DType.of(initial.dtype), initial.shape)
 
     def full(self, value: int | float, dtype: DType, shape: Sequence[Sym] = ()) -> Node:
         return self.add(g.Full(dtype.convert(value)), (), dtype, shape)

@@ -266,7 +266,7 @@ def evaluate_node(node: Node, args: Sequence[Tensor]) -> Tensor:
     shape = cast(tuple[int, ...], node.shape)
     match op:
         case g.Constant():
-            return op.data.tensor
+            return data_value(op.data)
         case g.Full():
             return torch.tensor(op.value, dtype=dtype.torch).expand(shape)
         case g.Iota():
@@ -283,6 +283,36 @@ def evaluate_node(node: Node, args: Sequence[Tensor]) -> Tensor:
     if dtype is DType.F32:
         args = [x.float() if x.is_floating_point() else x for x in args]
     return _arithmetic(op, [x.long() if x.dtype in _WIDE_UNSIGNED else x for x in args], shape).to(dtype.torch)
+
+
+def recipe_nodes(recipe: Node) -> list[Node]:
+    """Returns a node and all that it reads, operands first."""
+    done: dict[Node, None] = {}
+    waiting = [recipe]
+    while waiting:
+        if missing := [arg for arg in reversed(waiting[-1].args) if arg not in done]:
+            waiting += missing
+        else:
+            done[waiting.pop()] = None
+    return list(done)
+
+
+def constant_value(recipe: Node) -> Tensor:
+    """The value of a node that depends on constants alone. Each step's value is freed after its last use."""
+    nodes = recipe_nodes(recipe)
+    last_readers = {arg: node for node in nodes for arg in node.args}
+    values: dict[Node, Tensor] = {}
+    for node in nodes:
+        values[node] = evaluate_node(node, [values[arg] for arg in node.args])
+        for arg in set(node.args):
+            if last_readers[arg] is node:
+                del values[arg]
+    return values[recipe]
+
+
+def data_value(data: g.Data) -> Tensor:
+    """The value on the CPU. A recipe is evaluated anew in every call."""
+    return constant_value(data.source) if isinstance(data.source, Node) else data.source.cpu()
 
 
 def _with_sizes(node: Node, sizes: Mapping[str, int]) -> Node:
@@ -386,7 +416,7 @@ def evaluate_graph(
     values: dict[Node, Any] = {node: x.clone() for node, x in zip(graph.inputs, inputs)}
     for node in graph.nodes:
         if isinstance(node.op, g.State):
-            values[node] = state.get(node.op.initial, node.op.initial.tensor)
+            values[node] = state[node.op.initial] if node.op.initial in state else data_value(node.op.initial)
     results = []
     for output, value in zip(graph.outputs, _run(graph, values, sizes, fallback)):
         formulas = output.strides or shapes.dense_strides(value.shape)

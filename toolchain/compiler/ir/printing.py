@@ -21,13 +21,13 @@ def op_label(node: Node) -> str:
     return type(op).__name__.lower()
 
 
-def node_names(graph: Graph) -> dict[Node, str]:
+def node_names(graph: Graph, prefix: str = "") -> dict[Node, str]:
     """A name for each node that is unique across subgraphs, of a form that no pre-grad name has."""
     counts: Counter[str] = Counter()
     names = {}
     for node in graph.walk():
         label = op_label(node)
-        names[node] = f"{label}_p{counts[label]}"
+        names[node] = f"{prefix}{label}_p{counts[label]}"
         counts[label] += 1
     return names
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from toolchain.compiler.ir.graph import Graph
+from toolchain.compiler.ir.graph import Data, Graph
 from toolchain.compiler.ir.sym import Shape
 from toolchain.trace.record.origins import Fate, PreGradNode
 
@@ -43,10 +43,27 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class ModelTensor:
+    """A parameter, a buffer or a tensor attribute. In the graph, a complex one is real with a last dimension of 2."""
+
+    names: tuple[str, ...]  # tied weights have several
+    dtype: str  # PyTorch's name
+    shape: tuple[int, ...]
+    data: Data
+    is_saved: bool  # it is in the module's `state_dict`
+    is_state: bool = False  # a call writes it
+
+
+@dataclass(frozen=True)
 class Program:
+    """One function of an artifact."""
+
     graph: Graph
     signature: Signature
     pre_grad: tuple[PreGradNode, ...]  # in program order
     fates: Mapping[str, Fate]  # pre-grad nodes that are no graph node's origin, or were merged into an equal node
     examples: tuple[torch.Tensor, ...] | None  # one per input, on the CPU
     device: str  # where the exported program's tensors live: "cpu" or "cuda"
+    name: str = "forward"
+    node_prefix: str = ""  # of its nodes' names, which are so unique among an artifact's functions
+    tensors: tuple[ModelTensor, ...] = ()  # of its module

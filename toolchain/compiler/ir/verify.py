@@ -121,7 +121,8 @@ def verify_plan(whole: plan.Plan) -> None:
     """Checks the kernels, the handles, and that no buffer is read early or shares memory with a live one."""
     for kernel in whole.kernels.values():
         verify_kernel(kernel)
-    for handle, site in enumerate(whole.sites(), 1):
+    sites = whole.sites()
+    for handle, site in enumerate(sites, sites[0].handle if sites else 1):
         if site.handle != handle or any(earlier >= handle for earlier in site.after):
             raise InternalError(f"the plan has {site.key} in place {handle}, after {site.after}")
     intact: set[plan.Buffer] = set()

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import plan, shapes, sym
 from toolchain.compiler.ir.graph import Graph, Node, TensorType
@@ -153,10 +151,9 @@ class _RegionLowering:
         known = self.lowered.weights
         if data not in known:
             space = Space.WEIGHT if isinstance(node.op, g.Constant) else Space.STATE
-            tensor = data.tensor.resolve_neg().contiguous(memory_format=torch.contiguous_format)
             strides = shapes.dense_strides(node.shape)
             name, served = f"{space}{len(known)}", self.first_reader(node).origins[0]
-            known[data] = Buffer(name, space, node.dtype, node.shape, strides, data=tensor, node=served)
+            known[data] = Buffer(name, space, node.dtype, node.shape, strides, data=data, node=served)
         return known[data]
 
     def first_reader(self, node: Node) -> Node:

@@ -2,37 +2,23 @@
 
 from collections.abc import Hashable
 
-import torch
-
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.data import Identities
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import Fates, joined, rewrite, settle
 from toolchain.trace.record.origins import Fate
 
-COMPARED_BY_VALUE = 1 << 16  # elements; larger constants are equal only if they are the same memory
-
-
-def _operator_key(op: g.Op) -> Hashable:
-    """Returns a key that is the same for equal operators.
-
-    Small unnamed constants are compared by their bytes, and other constants by their address.
-    """
-    if not isinstance(op, g.Constant):
-        return op
-    tensor = op.data.tensor
-    if op.data.name or tensor.numel() > COMPARED_BY_VALUE:
-        return tensor.data_ptr(), tensor.stride()
-    return bytes(tensor.new_empty(tensor.shape).copy_(tensor).flatten().view(torch.uint8).numpy())
-
 
 def merge_equal_nodes(graph: Graph, fates: Fates) -> Graph:
+    identities = Identities()
     first: dict[Hashable, Node] = {}
     kept: dict[Node, Node] = {}
     copies: dict[Node, list[Node]] = {}
     for node in graph.nodes:
         unique = isinstance(node.op, g.Input | g.State | g.MultiResult)
-        key = node if unique else (_operator_key(node.op), tuple(kept[arg] for arg in node.args), node.type)
+        op = identities.key(node.op.data) if isinstance(node.op, g.Constant) else node.op
+        key = node if unique else (op, tuple(kept[arg] for arg in node.args), node.type)
         kept[node] = first.setdefault(key, node)
         copies.setdefault(kept[node], []).append(node)
     survivors = set(joined(*(node.origins for node in copies)))

@@ -1,20 +1,21 @@
 """Folds a per-channel scale and shift, such as an inference batch norm, into the convolution before it."""
 
-import torch
 
 from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import joined, prune, rewrite
-from toolchain.compiler.passes.weights import is_weight, weight_name, weight_origins, weight_value
+from toolchain.compiler.passes.weights import is_weight, store, weight_name, weight_origins, weight_value
 
 
 def _is_per_channel_weight(node: Node, conv: Node) -> bool:
-    """Whether `node` is a finite constant that varies along nothing but the channels of `conv`."""
+    """Whether `node` is a constant that varies only along the channels of `conv`, and is not known to be infinite."""
     shape = (1,) * (len(conv.shape) - len(node.shape)) + node.shape
     fits = len(shape) == len(conv.shape) and shape[1] in (1, conv.shape[1])
     flat = all(extent == 1 for d, extent in enumerate(shape) if d != 1)
-    return fits and flat and is_weight(node) and bool(weight_value(node).isfinite().all())
+    return fits and flat and is_weight(node) and ((value := weight_value(node)) is None or bool(value.isfinite().all()))
 
 
 def _is_pointwise(node: Node, name: str) -> bool:
@@ -36,16 +37,21 @@ def _chain(conv: Node, users: dict[Node, list[Node]], results: set[Node]) -> lis
 def _fold(b: Builder, x: Node, chain: list[Node]) -> Node:
     """Builds a convolution of `x` with scaled weights, and at most one addition, in place of `chain`."""
     conv, steps = chain[0], chain[1:]
-    scale = torch.ones(1, dtype=torch.float64)
-    shift = torch.zeros(1, dtype=torch.float64)
+    r, weight = Builder(), conv.args[1]
+    scale, shift = r.full(1, DType.F64, (1,)), r.full(0, DType.F64, (1,))
     for step in steps:
-        value = weight_value(step.args[1]).flatten().double()
-        scale, shift = (scale * value, shift * value) if _is_pointwise(step, "mul") else (scale, shift + value)
-    weight = weight_value(conv.args[1])
-    b.origins = joined(weight_origins(conv.args[1], *(s.args[1] for s in steps)), *(s.origins for s in steps))
-    scaled = weight * scale.to(weight.dtype).view(-1, *[1] * (weight.dim() - 1))
-    new_weight = b.constant(scaled, weight_name(conv.args[1]))
-    bias = b.constant(shift.to(weight.dtype).view(-1, *[1] * (weight.dim() - 2)))
+        value = r.cast(r.reshape(step.args[1], (sym.product(step.args[1].shape),)), DType.F64)
+        if _is_pointwise(step, "mul"):
+            scale, shift = r.pointwise("mul", scale, value), r.pointwise("mul", shift, value)
+        else:
+            shift = r.pointwise("add", shift, value)
+
+    def per_channel(x: Node, rank: int) -> Node:
+        return r.reshape(r.cast(x, weight.dtype), (x.shape[0], *[1] * (rank - 1)))
+
+    b.origins = joined(weight_origins(weight, *(s.args[1] for s in steps)), *(s.origins for s in steps))
+    new_weight = store(b, r.pointwise("mul", weight, per_channel(scale, len(weight.shape))), weight_name(weight))
+    bias = store(b, per_channel(shift, len(weight.shape) - 1))
     b.origins = conv.origins
     result = b.add(conv.op, (x, new_weight), conv.dtype, conv.shape)
     b.origins = joined(*(step.origins for step in steps if _is_pointwise(step, "add")))

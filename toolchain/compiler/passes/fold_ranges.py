@@ -12,6 +12,7 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import Fates, prune, rewrite, settle
+from toolchain.compiler.passes.weights import weight_value
 from toolchain.trace.record.origins import Fate
 
 Range = tuple[float, float]  # the least and the greatest element
@@ -26,8 +27,8 @@ def _range(node: Node, known: Mapping[Node, Range]) -> Range | None:
         return op.value, op.value
     if isinstance(op, g.Iota):
         return sym.bounds(op.value)
-    if isinstance(op, g.Constant):
-        return int(op.data.tensor.min()), int(op.data.tensor.max())
+    if isinstance(op, g.Constant) and (value := weight_value(node)) is not None:
+        return int(value.min()), int(value.max())
     if isinstance(op, g.View) and node.args[0] in known:
         ends = [*known[node.args[0]], *(() if op.mask == 1 else (op.fill.value,))]
         return min(ends), max(ends)

@@ -5,13 +5,12 @@ A gate and up pair is left as two nodes: fusion gives both one kernel, whose epi
 
 from dataclasses import dataclass
 
-import torch
-
 from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import joined, prune, rewrite
-from toolchain.compiler.passes.weights import is_weight, weight_name, weight_origins, weight_value
+from toolchain.compiler.passes.weights import is_weight, store, weight_name, weight_origins
 
 _GATE_SEARCH_DEPTH = 24  # pointwise operators after a product
 
@@ -48,29 +47,28 @@ def _is_gated_pair(products: list[Node], users: dict[Node, list[Node]]) -> bool:
     return len(products) == 2 and products[0].shape == products[1].shape and not reached[0].isdisjoint(reached[1])
 
 
-def _merge(b: Builder, x: Node, members: list[_Projection]) -> dict[Node, tuple[Node, int]]:
+def _merge(b: Builder, x: Node, members: list[_Projection]) -> dict[Node, tuple[Node, sym.Sym]]:
     """Builds the wide product. Returns, for the last node of each member, the wide result and its first column."""
     weights = [m.product.args[1] for m in members]
     b.origins = weight_origins(*weights)
-    stacked = torch.cat([weight_value(w).t() for w in weights]).t()
-    wide_weight = b.constant(stacked, "+".join(map(weight_name, weights)))
+    r = Builder()
+    stacked = r.permute(r.concat([r.permute(w, (1, 0)) for w in weights], 0), (1, 0))
+    wide_weight = store(b, stacked, "+".join(map(weight_name, weights)))
     b.origins = joined(*(m.product.origins for m in members))
     wide = b.matmul(x, wide_weight)
     ends = [m.biased or m.product for m in members]
     if biased := [m.biased for m in members if m.biased]:
         b.origins = weight_origins(*(node.args[1] for node in biased))
         # Adding -0.0 changes no value, not even a zero's sign.
-        zeros = [torch.full((weight_value(w).shape[1],), -0.0).to(wide.dtype.torch) for w in weights]
-        bias = b.constant(
-            torch.cat([weight_value(m.biased.args[1]) if m.biased else z for m, z in zip(members, zeros)])
-        )
+        parts = [m.biased.args[1] if m.biased else r.full(-0.0, wide.dtype, m.product.shape[-1:]) for m in members]
+        bias = store(b, r.concat(parts, 0))
         b.origins = joined(*(node.origins for node in biased))
         wide = b.pointwise("add", wide, bias)
     casts = [m.cast for m in members if m.cast]
     if len(casts) == len(members) and len({cast.dtype for cast in casts}) == 1:
         b.origins = joined(*(cast.origins for cast in casts))
         wide, ends = b.cast(wide, casts[0].dtype), casts
-    starts = [sum(weight_value(w).shape[1] for w in weights[:k]) for k in range(len(weights))]
+    starts = [sym.total(w.shape[1] for w in weights[:k]) for k in range(len(weights))]
     return {end: (wide, start) for end, start in zip(ends, starts)}
 
 
@@ -83,7 +81,7 @@ def merge_projections(graph: Graph) -> Graph:
         if node.dtype.is_float and is_weight(node.args[1]) and len(users[node.args[1]]) == 1:
             siblings.setdefault(node.args[0], []).append(node)
     groups = {nodes[0]: nodes for nodes in siblings.values() if len(nodes) > 1 and not _is_gated_pair(nodes, users)}
-    columns: dict[Node, tuple[Node, int]] = {}
+    columns: dict[Node, tuple[Node, sym.Sym]] = {}
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         if node in groups:

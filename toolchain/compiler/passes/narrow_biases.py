@@ -5,10 +5,23 @@ That is the form in which cuBLASLt takes a bias.
 
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import prune, rewrite
-from toolchain.compiler.passes.weights import is_weight, weight_name, weight_origins, weight_value
+from toolchain.compiler.passes.weights import is_plain_view, is_weight, store, weight_name, weight_origins, weight_value
 from toolchain.compiler.target import Target
+
+
+def _is_widened(node: Node, dtype: DType) -> bool:
+    """Whether `dtype` holds each element exactly. For a replaceable weight, that follows from how it is made."""
+    if (wide := weight_value(node)) is not None:
+        return wide.to(dtype.torch).to(wide.dtype).equal(wide)
+    if isinstance(node.op, g.Constant) and isinstance(node.op.data.source, Node):
+        return _is_widened(node.op.data.source, dtype)
+    if node.op == g.Pointwise("cast"):
+        return node.args[0].dtype is dtype
+    moves = isinstance(node.op, g.Concat) or (isinstance(node.op, g.View) and is_plain_view(node) and node.op.mask == 1)
+    return moves and all(_is_widened(arg, dtype) for arg in node.args)
 
 
 def narrow_biases(graph: Graph, target: Target) -> Graph:
@@ -18,12 +31,10 @@ def narrow_biases(graph: Graph, target: Target) -> Graph:
         (product, bias), dtype = args, args[0].args[0].dtype
         if not dtype.is_half or bias.shape != product.shape[-1:]:
             return None
-        wide = weight_value(bias)
-        narrow = wide.to(dtype.torch)
-        if not narrow.to(wide.dtype).equal(wide):
+        if not _is_widened(bias, dtype):
             return None
         b.origins = weight_origins(bias) or node.origins
-        stored = b.constant(narrow, weight_name(bias))
+        stored = store(b, Builder().cast(bias, dtype), weight_name(bias))
         b.origins = node.origins
         return b.pointwise("add", product, b.cast(stored, bias.dtype))
 

@@ -4,10 +4,8 @@ The operand becomes a view of the packed constant, so the graph still means the 
 ordered window first and channel last, to match channels-last activations.
 """
 
-import math
+from collections.abc import Container
 from dataclasses import replace
-
-import torch
 
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
@@ -15,7 +13,7 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import prune, rewrite
-from toolchain.compiler.passes.weights import is_weight, weight_name, weight_origins, weight_value
+from toolchain.compiler.passes.weights import is_weight, store, weight_name, weight_origins
 from toolchain.compiler.target import Target
 
 
@@ -29,34 +27,36 @@ def is_direct(conv: Node, target: Target) -> bool:
     return target.device == "cpu" and outputs <= 8 and 2 * outputs <= shapes.estimate(conv.shape[-1])
 
 
-def _panels(columns: torch.Tensor, panel: int) -> torch.Tensor:
-    """[groups, N, K] as [groups, ceil(N / panel), K, panel], padded with zeros."""
-    groups, count, depth = columns.shape
-    whole = count // panel
-    packed = columns.new_empty(groups, math.ceil(count / panel), depth, panel)
-    packed[:, :whole] = columns[:, : whole * panel].unflatten(1, (whole, panel)).transpose(2, 3)
-    if whole * panel < count:
-        packed[:, whole] = 0
-        packed[:, whole, :, : count - whole * panel] = columns[:, whole * panel :].transpose(1, 2)
-    return packed
+def _in_panels(r: Builder, columns: Node, panel: int) -> Node:
+    """[groups, N, *depth] as [groups, ceil(N / panel), *depth, panel], padded with zeros."""
+    groups, count, *depth = columns.shape
+    shape = (groups, sym.ceildiv(count, panel), *depth, panel)
+    group, which, *inner, within = shapes.axes(shape)
+    index = (group, which * panel + within, *inner)
+    return r.view(columns, shape, index, sym.product(map(sym.within, index, columns.shape)))
 
 
 def _pack(b: Builder, weight: Node, op: g.Matmul | g.Conv, panel: int) -> Node:
     """Stores the weight in the kernel's order, and returns a view of that with the weight's own shape and values."""
-    value, point = weight_value(weight), shapes.axes(weight.shape)
+    r, point, rank = Builder(), shapes.axes(weight.shape), len(weight.shape)
     group: sym.Sym
     if isinstance(op, g.Matmul):
-        columns = value.mT.reshape(-1, value.shape[-1], value.shape[-2])
-        group = shapes.flatten(point[:-2], shapes.dense_strides(weight.shape[:-2]))
+        *batch, length, width = weight.shape
+        columns = r.reshape(
+            r.permute(weight, (*range(rank - 2), rank - 1, rank - 2)), (sym.product(batch), width, length)
+        )
+        group = shapes.flatten(point[:-2], shapes.dense_strides(batch))
         depth, column = point[-2:]
     else:
-        width = value.shape[0] // op.groups
-        columns = value.movedim(1, -1).reshape(op.groups, width, -1)
+        width, window = weight.shape[0] // op.groups, (*weight.shape[2:], weight.shape[1])
+        columns = r.reshape(r.permute(weight, (0, *range(2, rank), 1)), (op.groups, width, *window))
         group, column = point[0] // width, point[0] % width
-        depth = shapes.flatten((*point[2:], point[1]), shapes.dense_strides((*weight.shape[2:], weight.shape[1])))
+        depth, length = shapes.flatten((*point[2:], point[1]), shapes.dense_strides(window)), sym.product(window)
     if not panel:
-        return b.view(b.constant(columns.contiguous(), weight_name(weight)), weight.shape, (group, column, depth))
-    packed = b.constant(_panels(columns, panel), weight_name(weight))
+        stored = store(b, r.reshape(columns, (columns.shape[0], width, length)), weight_name(weight))
+        return b.view(stored, weight.shape, (group, column, depth))
+    panels = _in_panels(r, columns, panel)
+    packed = store(b, r.reshape(panels, (*panels.shape[:2], length, panel)), weight_name(weight))
     return b.view(packed, weight.shape, (group, column // panel, depth, column % panel))
 
 
@@ -83,7 +83,8 @@ def tied_tables(graph: Graph) -> dict[Node, Node]:
     return tables
 
 
-def pack_weights(graph: Graph, target: Target) -> Graph:
+def pack_weights(graph: Graph, target: Target, packed_elsewhere: Container[g.Data] = ()) -> Graph:
+    """`packed_elsewhere` are the tied tables of the artifact's other functions."""
     done: dict[tuple[Node, int], Node] = {}
     tables = tied_tables(graph)
 
@@ -97,11 +98,17 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
             done[key] = _pack(b, weight, op, op.panel)
         return op, done[key]
 
+    def packed_table(b: Builder, table: Node) -> Node | None:
+        if table in tables:
+            return packed_for(b, tables[table])[1]
+        if not (isinstance(table.op, g.Constant) and table.op.data in packed_elsewhere):
+            return None
+        return _pack(b, Builder().permute(table, (1, 0)), g.Matmul(), 0 if table.dtype is DType.F64 else target.panel)
+
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         op = node.op
-        if isinstance(op, g.View) and len(args) > 1 and node.args[0] in tables:
+        if isinstance(op, g.View) and len(args) > 1 and (packed := packed_table(b, node.args[0])):
             # The lookup reads the packed copy, so that the table is stored once.
-            packed = packed_for(b, tables[node.args[0]])[1]
             assert isinstance(packed.op, g.View)
             b.origins, shape = node.origins, args[0].shape
             index = [sym.substitute(formula, shapes.bind(shapes.axes(shape)[::-1])) for formula in packed.op.index]
@@ -113,7 +120,7 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
         if isinstance(op, g.Conv) and is_direct(node, target):
             weight, rank = args[1], len(args[1].shape)
             b.origins = weight_origins(weight) or node.origins
-            stored = b.constant(weight_value(weight).movedim(0, -1).contiguous(), weight_name(weight))
+            stored = store(b, Builder().permute(weight, (*range(1, rank), 0)), weight_name(weight))
             packed = b.permute(stored, (rank - 1, *range(rank - 1)))
         else:
             op, packed = packed_for(b, node)

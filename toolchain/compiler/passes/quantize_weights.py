@@ -7,13 +7,13 @@ tied to such weights is looked up in the rounded copy, and so stays stored once.
 import torch
 
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import shapes
+from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.pack_weights import tied_tables
 from toolchain.compiler.passes.rewriting import prune, rewrite
-from toolchain.compiler.passes.weights import is_weight, weight_name, weight_origins, weight_value
+from toolchain.compiler.passes.weights import is_weight, store, weight_name, weight_origins, weight_value
 from toolchain.compiler.target import Target
 
 _LEVELS = 127
@@ -22,13 +22,16 @@ _FEWEST_WEIGHTS = 4096  # rounding fewer would lose accuracy and save nothing
 
 def _rounded(b: Builder, weight: Node) -> tuple[Node, Node] | None:
     """Returns int8 weights [K, N] and their scales [N], or None if the weights are too few or not finite."""
-    rows = weight_value(weight).t().float()
-    largest = rows.abs().amax(1)
-    if rows.numel() < _FEWEST_WEIGHTS or not largest.isfinite().all():
+    if shapes.estimate(sym.product(weight.shape)) < _FEWEST_WEIGHTS:
         return None
-    scales = (largest / _LEVELS).clamp_min(torch.finfo(torch.float32).tiny)
-    integers = b.constant((rows / scales[:, None]).round_().to(torch.int8), weight_name(weight))
-    return b.permute(integers, (1, 0)), b.constant(scales, f"{weight_name(weight)}.scale")
+    if (value := weight_value(weight)) is not None and not all(end.isfinite() for end in value.aminmax()):
+        return None
+    r = Builder()
+    rows = r.cast(r.permute(weight, (1, 0)), DType.F32)
+    largest = r.reduce("max", r.pointwise("abs", rows), (1,))
+    scales = r.pointwise("maximum", r.pointwise("div", largest, _LEVELS), torch.finfo(torch.float32).tiny)
+    integers = store(b, r.cast(r.pointwise("round", r.pointwise("div", rows, scales)), DType.I8), weight_name(weight))
+    return b.permute(integers, (1, 0)), store(b, r.reshape(scales, rows.shape[:1]), f"{weight_name(weight)}.scale")
 
 
 def quantize_weights(graph: Graph, target: Target) -> Graph:

@@ -57,9 +57,8 @@ def _without_bias(op: g.Attention, args: tuple[Node, ...]) -> g.Attention | None
     bias, queries, keys = args[3], args[0].shape[-2], args[1].shape[-2]
     if _literal(bias) == 0:
         return op
-    if not is_weight(bias):
+    if not is_weight(bias) or (value := weight_value(bias)) is None:
         return None
-    value = weight_value(bias)
     if not value.any():
         return op
     if bias.shape[-2:] != (queries, keys):

@@ -1,11 +1,12 @@
-"""Reads operands that are known at build time."""
+"""Reads and prepares operands that are known at build time."""
 
 import torch
 
+from toolchain.compiler.ir import data, shapes, sym
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Node
-from toolchain.compiler.ir.interpreter import evaluate_node
+from toolchain.compiler.ir.interpreter import constant_value
 from toolchain.compiler.passes.rewriting import joined
 
 
@@ -36,9 +37,14 @@ def is_weight(node: Node) -> bool:
     return isinstance(node.op, g.Constant | g.Full) and is_static(node)
 
 
-def weight_value(node: Node) -> torch.Tensor:
-    """Evaluates a node for which `is_weight` holds."""
-    return evaluate_node(node, [weight_value(arg) for arg in node.args])
+def weight_value(node: Node) -> torch.Tensor | None:
+    """Evaluates a node for which `is_weight` holds, unless it is replaceable: no code may depend on its value then."""
+    return None if data.is_replaceable(node) else constant_value(node)
+
+
+def store(b: Builder, recipe: Node, name: str = "") -> Node:
+    """Returns a constant with the value of `recipe`, which reads only constants and is no part of the graph."""
+    return b.stored(data.prepared(recipe, name))
 
 
 def weight_origins(*nodes: Node) -> tuple[str, ...]:

@@ -1,12 +1,12 @@
 """Lays out memory: one arena for the intermediates, in which buffers with separate lifetimes share space."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 
 from toolchain.compiler.ir import shapes, sym
-from toolchain.compiler.ir.plan import ALIGNMENT, Buffer, Space
+from toolchain.compiler.ir.plan import ALIGNMENT, Buffer
 from toolchain.compiler.ir.sym import Expr, Sym
 from toolchain.compiler.planning.order import Lifetime, LifetimeChain
 from toolchain.errors import UnsupportedError
@@ -61,20 +61,6 @@ class SizeBounds:
 
 def _padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
-
-
-def place_in_sequence(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, Sym], int]:
-    """Offsets for buffers that live as long as the model, and their total size. Tied weights are stored once."""
-    offsets: dict[Buffer, Sym] = {}
-    places: dict[Hashable, int] = {}
-    end = 0
-    for buffer in buffers:
-        assert buffer.data is not None
-        memory = (buffer.data.data_ptr(), buffer.data.nbytes) if buffer.space is Space.WEIGHT else buffer
-        if memory not in places:
-            places[memory], end = end, end + _padded(buffer.data.nbytes)
-        offsets[buffer] = places[memory]
-    return offsets, end
 
 
 class _Bank:

@@ -31,13 +31,13 @@ def _words(site: plan.Site, words: Mapping[str, str]) -> str:
 
 
 def name_kernels(
-    steps: Sequence[Step], words: Mapping[str, str], device: str
+    steps: Sequence[Step], words: Mapping[str, str], device: str, names: dict[Kernel | str, str]
 ) -> tuple[tuple[Step, ...], dict[str, Kernel]]:
     """Returns the steps with their names, and each distinct kernel by name.
 
     `words` gives each post-grad node the word of the operator that the user called, or "" if it only moves data.
+    `names` has those that earlier functions gave, and gains the new ones.
     """
-    names: dict[Kernel | str, str] = {}
 
     def name(step: Step) -> Step:
         if not isinstance(step, plan.Launch | plan.Callback):
@@ -52,4 +52,5 @@ def name_kernels(
         return replace(step, name=names[step.kernel])
 
     named = plan.map_steps(steps, name)
-    return named, {name: code for code, name in names.items() if isinstance(code, Kernel)}
+    used = {step.name for step in plan.walk(named) if isinstance(step, plan.Launch)}
+    return named, {name: code for code, name in names.items() if isinstance(code, Kernel) and name in used}

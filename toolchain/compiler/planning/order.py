@@ -19,11 +19,11 @@ def checks_first(steps: Sequence[Step]) -> tuple[Step, ...]:
     return tuple(sorted(steps, key=lambda step: not is_early(step)))
 
 
-def with_handles(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """Numbers the launches and callbacks, and gives each the handles that it must wait for."""
+def with_handles(steps: Sequence[Step], taken: int = 0) -> tuple[Step, ...]:
+    """Numbers the launches and callbacks after the `taken` handles, and gives each the handles that it waits for."""
     writer: dict[Buffer, int] = {}
     readers: dict[Buffer, list[int]] = {}
-    count = 0
+    count = taken
 
     def number(step: Step) -> Step:
         nonlocal count

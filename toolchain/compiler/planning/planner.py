@@ -11,7 +11,8 @@ from toolchain.compiler.ir.printing import op_label
 from toolchain.compiler.ir.sym import Expr, Sym
 from toolchain.compiler.lowering.steps import Lowered
 from toolchain.compiler.passes.weights import is_plain_view
-from toolchain.compiler.planning.arena import SizeBounds, place_in_arena, place_in_sequence
+from toolchain.compiler.planning.arena import SizeBounds, place_in_arena
+from toolchain.compiler.planning.linkage import Linkage
 from toolchain.compiler.planning.naming import name_kernels, operator_word
 from toolchain.compiler.planning.order import lifetimes, with_handles
 from toolchain.compiler.target import Target
@@ -35,7 +36,12 @@ def _costs_in_graph_order(step: Step, positions: Mapping[str, int]) -> Step:
 
 
 def make_plan(
-    steps: Sequence[Step], lowered: Lowered, names: Mapping[Node, str], pre_grad: Sequence[PreGradNode], target: Target
+    steps: Sequence[Step],
+    lowered: Lowered,
+    names: Mapping[Node, str],
+    pre_grad: Sequence[PreGradNode],
+    target: Target,
+    linkage: Linkage,
 ) -> Plan:
     """The plan that runs `steps`. `names` has every post-grad node, in order."""
     positions = {name: k for k, name in enumerate(names.values())}
@@ -43,11 +49,12 @@ def make_plan(
     called = {node.name: operator_word(node.op) for node in pre_grad}
     working = (node for node in names if node.origins and not is_plain_view(node))
     words = dict.fromkeys(names.values(), "") | {names[n]: called.get(n.origins[0], op_label(n)) for n in working}
-    steps, kernels = name_kernels(with_handles(steps), words, target.device)
+    steps, kernels = name_kernels(with_handles(steps, linkage.handles), words, target.device, linkage.kernel_names)
+    linkage.handles += sum(isinstance(step, plan.Site) for step in plan.walk(steps))
 
     lives, bounds = lifetimes(steps), SizeBounds(_late_sizes(steps))
-    weights, weight_bytes = place_in_sequence(b for b in lives if b.space is Space.WEIGHT)
-    states, state_bytes = place_in_sequence(b for b in lives if b.space is Space.STATE)
+    weights = linkage.weights.place(b for b in lives if b.space is Space.WEIGHT)
+    states = linkage.state.place(b for b in lives if b.space is Space.STATE)
     arena, arena_bytes = place_in_arena({b: life for b, life in lives.items() if b.space is Space.ARENA}, bounds)
     launched = {name for step in plan.walk(steps) if isinstance(step, plan.Site) for name, _ in step.costs}
     return Plan(
@@ -58,7 +65,7 @@ def make_plan(
         capacities=tuple(map(bounds.span_of, lowered.outputs)),
         offsets=weights | states | arena,
         arena_bytes=arena_bytes,
-        weight_bytes=weight_bytes,
-        state_bytes=state_bytes,
+        weight_bytes=linkage.weights.bytes,
+        state_bytes=linkage.state.bytes,
         elided=frozenset(lowered.elided - launched),
     )

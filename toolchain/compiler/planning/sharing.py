@@ -14,7 +14,7 @@ import torch
 
 from toolchain.compiler.ir import loops, plan, sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.graph import Full
+from toolchain.compiler.ir.graph import Data, Full
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Buffer, Launch, Space, Step
 from toolchain.compiler.ir.sym import Sym
@@ -118,7 +118,7 @@ class _Family:
         for dtype, positions in self._literals.items():
             data = torch.tensor([_literal(launch.kernel, k).value for k in positions], dtype=dtype.torch)
             shape, node = (len(positions),), launch.costs[0][0]
-            weights.append(Buffer(f"{name}_{dtype}", Space.WEIGHT, dtype, shape, (1,), data=data, node=node))
+            weights.append(Buffer(f"{name}_{dtype}", Space.WEIGHT, dtype, shape, (1,), data=Data(data), node=node))
         counts = (values[self._numbers[launch.kernel]] for values in self._sizes)
         kernel = self._kernel.with_origins(item.origin for item in launch.kernel.items)
         return replace(launch, kernel=kernel, buffers=(*launch.buffers, *weights), sizes=(*launch.sizes, *counts))

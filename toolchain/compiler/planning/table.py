@@ -9,6 +9,7 @@ from toolchain.trace.record.formulas import Size
 
 
 def buffer_table(whole: Plan) -> BufferTable:
+    """`whole` may be the joined plan of several functions."""
     spans = _spans(whole.steps)
     positions = {buffer: position for position, buffer in enumerate(spans)}
     buffers = [

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import sympy
 from torch.export import ExportedProgram
 
+from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
+
 # Export records `self.buffer = value` as a `copy_` at the end of the graph, in a node whose name starts with this.
 ASSIGNMENT_NAME = "copy__default"
 _META_KEY = "tc_export_notes"
@@ -24,6 +26,8 @@ class RefusedSize:
 class ExportNotes:
     minima: Mapping[sympy.Symbol, int] = field(default_factory=dict)  # from `Dim.AUTO(min=...)` and `Dim.DYNAMIC`
     refused_sizes: tuple[RefusedSize, ...] = ()
+    wrapper_prefix: str = ""  # that a wrapper of tc's own puts before the names of the module's tensors
+    casts: DeferredCasts | None = None  # the weights that have yet to be converted
 
     def attach_to(self, exported: ExportedProgram) -> None:
         exported.graph_module.meta[_META_KEY] = self

@@ -31,7 +31,7 @@ def parse_dtype(text: str) -> torch.dtype:
 
 @dataclass(frozen=True)
 class InputSpec:
-    name: str
+    input: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None
 
@@ -75,7 +75,7 @@ def example_for(spec: InputSpec, old: object) -> torch.Tensor:
     """Returns a tensor that fits `spec`. Integers and masks reuse the `old` values, which the model accepts."""
     like = old if isinstance(old, torch.Tensor) else torch.empty(0)
     dtype = spec.dtype or like.dtype
-    is_mask = "mask" in spec.name
+    is_mask = "mask" in spec.input
     if (dtype.is_floating_point or dtype.is_complex) and not is_mask:
         return torch.randn(spec.shape, generator=torch.Generator().manual_seed(0)).to(like.device, dtype)
     if like.numel() and like.dim() == len(spec.shape):
@@ -109,10 +109,10 @@ class Example:
     def with_inputs(self, specs: Sequence[InputSpec]) -> "Example":
         """Applies `--input`. An input that the example lacks is added, by position where it comes next."""
         leaves = self.leaves()
-        example = self.with_leaves({s.name: example_for(s, leaves[s.name]) for s in specs if s.name in leaves})
+        example = self.with_leaves({s.input: example_for(s, leaves[s.input]) for s in specs if s.input in leaves})
         parameters = inspect.signature(self.module.forward).parameters
         named = [name for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        added = {spec.name: example_for(spec, None) for spec in specs if spec.name not in leaves}
+        added = {spec.input: example_for(spec, None) for spec in specs if spec.input not in leaves}
         for name in added:
             if name not in named or any(leaf.startswith(f"{name}.") for leaf in leaves):
                 raise unknown_input("--input", name, dict.fromkeys([*leaves, *named]))

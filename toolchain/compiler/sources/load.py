@@ -8,15 +8,19 @@ import re
 import sys
 import traceback
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from toolchain.artifact.manifest import DEFAULT_FUNCTION
 from toolchain.compiler.export import patches
+from toolchain.compiler.export.functions import by_function, naming_function
+from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 from toolchain.compiler.export.examples import split_call
 from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend import signature
@@ -33,6 +37,9 @@ from toolchain.compiler.sources.input_specs import (
     unknown_input,
 )
 from toolchain.errors import BuildError
+
+Loaded: TypeAlias = Example | ExportedProgram
+Spec = TypeVar("Spec", InputSpec, DynamicSpec)
 
 _KINDS = "a SOURCE is model.pt2 (from torch.export.save), file.py[:function] or hf:ORG/NAME"
 
@@ -139,20 +146,20 @@ def _with_examples(exported: ExportedProgram, specs: Sequence[InputSpec]) -> Exp
     arguments = {argument.name: argument for argument in signature.arguments(exported)}
     values = {name: argument.example for name, argument in arguments.items()}
     for spec in specs:
-        if spec.name not in arguments or not isinstance(fake := arguments[spec.name].fake, torch.Tensor):
-            raise unknown_input("--input", spec.name, arguments)
+        if spec.input not in arguments or not isinstance(fake := arguments[spec.input].fake, torch.Tensor):
+            raise unknown_input("--input", spec.input, arguments)
         fixed = [isinstance(want, int) and want != have for want, have in zip(fake.shape, spec.shape)]
         if fake.dim() != len(spec.shape) or any(fixed) or spec.dtype not in (None, fake.dtype):
             raise BuildError(
-                f"--input: {spec.name} was exported as {fake.dtype}{list(fake.shape)}; export it again to change that"
+                f"--input: {spec.input} was exported as {fake.dtype}{list(fake.shape)}; export it again to change that"
             )
         for dim, (want, have) in enumerate(zip(fake.shape, spec.shape)):
             allowed = exported.range_constraints.get(want.node.expr) if isinstance(want, torch.SymInt) else None
             # Export raises a minimum of 0 or 1 to 2 in places, and tc runs such sizes all the same.
             if allowed is not None and (have > allowed.upper or max(have, 2) < allowed.lower):
                 limit = f"at most {allowed.upper}" if have > allowed.upper else f"at least {allowed.lower}"
-                raise BuildError(f"--input: dimension {dim} of {spec.name} was exported to be {limit}, not {have}")
-        values[spec.name] = example_for(InputSpec(spec.name, spec.shape, fake.dtype), values[spec.name])
+                raise BuildError(f"--input: dimension {dim} of {spec.input} was exported to be {limit}, not {have}")
+        values[spec.input] = example_for(InputSpec(spec.input, spec.shape, fake.dtype), values[spec.input])
     if missing := [n for n, x in values.items() if x is None and isinstance(arguments[n].fake, torch.Tensor)]:
         raise BuildError(f"--input: the program has no example of its own, so give {', '.join(missing)} too")
     exported.example_inputs = pytree.tree_unflatten(list(values.values()), exported.call_spec.in_spec)
@@ -167,59 +174,107 @@ def _seeded() -> Iterator[None]:
         yield
 
 
+def _float_dtype(text: str | None) -> torch.dtype | None:
+    dtype = None if text is None else parse_dtype(text)
+    if dtype is not None and not dtype.is_floating_point:
+        raise BuildError(f"--dtype {text}: choose float32, float16, bfloat16 or float64")
+    return dtype
+
+
 @_seeded()
-def _load(source: str, inputs: Sequence[str], dtype: str | None) -> Example | ExportedProgram:
-    specs = [InputSpec.parse(text) for text in inputs]
-    floats = None if dtype is None else parse_dtype(dtype)
-    if floats is not None and not floats.is_floating_point:
-        raise BuildError(f"--dtype {dtype}: choose float32, float16, bfloat16 or float64")
+def _load(source: str, inputs: Sequence[str], dtype: str | None, casts: DeferredCasts | None) -> dict[str, Loaded]:
+    specs, floats = [InputSpec.parse(text) for text in inputs], _float_dtype(dtype)
     if source.startswith("hf:"):
-        example = load_pretrained(source.removeprefix("hf:"), specs, floats)
-    elif isinstance(found := _load_file(source), ExportedProgram):
-        kept = {x.dtype for x in found.state_dict.values() if x.is_floating_point()}
-        fakes = [argument.fake for argument in signature.arguments(found)]
+        example = load_pretrained(source.removeprefix("hf:"), specs, floats, casts)
+        return {DEFAULT_FUNCTION: _with_float_inputs(example, specs, floats)}
+    programs = by_function(_load_file(source))
+    loaded: dict[str, Loaded] = {}
+    for name, program in programs.items():
+        with naming_function(name, len(programs)):
+            if isinstance(program, torch.nn.Module) and not specs:
+                raise BuildError(f"{source} gives a module with no example; return (module, args), or add --input")
+            call = (program, ()) if isinstance(program, torch.nn.Module) else program
+            loaded[name] = call if isinstance(call, ExportedProgram) else Example(*split_call(call))
+    for name, own in _share_out("--input", specs, loaded).items():
+        with naming_function(name, len(programs)):
+            loaded[name] = _adapted(source, loaded[name], own, floats)
+    return loaded
+
+
+def _share_out(option: str, specs: Sequence[Spec], loaded: Mapping[str, Loaded]) -> dict[str, list[Spec]]:
+    """Gives each spec to the function that it names, or else to all that have such an input."""
+    names = {name: _input_names(program) for name, program in loaded.items()}
+    shares: dict[str, list[Spec]] = {name: [] for name in loaded}
+    for spec in specs:
+        function, _, own_name = spec.input.partition(".")
+        if takers := [name for name in loaded if spec.input in names[name]]:
+            for name in takers:
+                shares[name].append(spec)
+        elif function in loaded and own_name:
+            shares[function].append(replace(spec, input=own_name))
+        elif len(loaded) == 1:
+            shares[next(iter(loaded))].append(spec)
+        else:
+            raise unknown_input(option, spec.input, (f"{name}.{one}" for name in loaded for one in names[name]))
+    return shares
+
+
+def _input_names(program: Loaded) -> list[str]:
+    if isinstance(program, ExportedProgram):
+        return [argument.name for argument in signature.arguments(program)]
+    return list(dict.fromkeys([*program.leaves(), *inspect.signature(program.module.forward).parameters]))
+
+
+def _adapted(source: str, program: Loaded, specs: Sequence[InputSpec], floats: torch.dtype | None) -> Loaded:
+    if isinstance(program, ExportedProgram):
+        kept = {x.dtype for x in program.state_dict.values() if x.is_floating_point()}
+        fakes = [argument.fake for argument in signature.arguments(program)]
         kept |= {x.dtype for x in fakes if isinstance(x, torch.Tensor) and x.is_floating_point()}
         if floats is not None and kept - {floats}:
             raise BuildError(f"--dtype: {source} is already exported; convert the model before torch.export.export")
-        return _with_examples(found, specs) if specs else found
-    else:
-        if isinstance(found, torch.nn.Module) and not specs:
-            raise BuildError(f"{source} gives a module with no example; return (module, args), or add --input")
-        call = (found, ()) if isinstance(found, torch.nn.Module) else found
-        example = Example(*split_call(call)).with_inputs(specs)
-        if floats is not None:
-            example.module._apply(lambda x: x.to(floats) if x.is_floating_point() else x)
+        return _with_examples(program, specs) if specs else program
+    if floats is not None:
+        program.module._apply(lambda x: x.to(floats) if x.is_floating_point() else x)
+    return _with_float_inputs(program.with_inputs(specs), specs, floats)
+
+
+def _with_float_inputs(example: Example, specs: Sequence[InputSpec], floats: torch.dtype | None) -> Example:
     if floats is None:
         return example
-    explicit = {spec.name: example.leaves()[spec.name] for spec in specs if spec.dtype is not None}
+    explicit = {spec.input: example.leaves()[spec.input] for spec in specs if spec.dtype is not None}
     return example.with_dtype(floats).with_leaves(explicit)
 
 
-def load_model(source: str, inputs: Sequence[str] = (), dtype: str | None = None) -> Any:
-    """Returns `(module, args, kwargs)` before any export, or the `ExportedProgram` if the source is one."""
-    found = _load(source, inputs, dtype)
-    return (found.module, found.args, found.kwargs) if isinstance(found, Example) else found
+def load_models(source: str, inputs: Sequence[str] = (), dtype: str | None = None) -> dict[str, Any]:
+    """Returns, by function, `(module, args, kwargs)` before any export, or the `ExportedProgram` if it is one."""
+    loaded = _load(source, inputs, dtype, None)
+    return {name: (one.module, one.args, one.kwargs) if isinstance(one, Example) else one for name, one in loaded.items()}
 
 
-def export_example(example: Example, specs: Sequence[DynamicSpec] = ()) -> ExportedProgram:
+def export_example(
+    example: Example, specs: Sequence[DynamicSpec] = (), casts: DeferredCasts | None = None
+) -> ExportedProgram:
     wrapper = example.module if isinstance(example.module, Pretrained) else None
     if wrapper is not None:
         specs = with_shared_dimensions(example, specs)
     example, shapes = example.with_dynamic(specs)
-    exported = export_program((example.module, example.args, example.kwargs), shapes if specs else None)
+    exported = export_program((example.module, example.args, example.kwargs), shapes if specs else None, casts)
     if wrapper is not None:
         wrapper.finish_export(exported)
     return exported
 
 
-def load_source(
+def load_functions(
     source: str, inputs: Sequence[str] = (), dynamic: Sequence[str] = (), dtype: str | None = None
-) -> ExportedProgram:
-    """Returns the program that SOURCE and the options `--input`, `--dynamic` and `--dtype` describe."""
+) -> dict[str, ExportedProgram]:
+    """Returns the programs that SOURCE and the options `--input`, `--dynamic` and `--dtype` describe, by name."""
     specs = [DynamicSpec.parse(text) for text in dynamic]
-    found = _load(source, inputs, dtype)
-    if isinstance(found, Example):
-        return export_example(found, specs)
-    if specs:
-        raise BuildError(f"--dynamic: {source} is already exported; pass dynamic_shapes to torch.export.export")
-    return found
+    casts = DeferredCasts() if source.startswith("hf:") else None
+    loaded, exported = _load(source, inputs, dtype, casts), {}
+    for name, own in _share_out("--dynamic", specs, loaded).items():
+        with naming_function(name, len(loaded)):
+            program = loaded[name]
+            if isinstance(program, ExportedProgram) and own:
+                raise BuildError(f"--dynamic: {source} is already exported; pass dynamic_shapes to torch.export.export")
+            exported[name] = export_example(program, own, casts) if isinstance(program, Example) else program
+    return exported

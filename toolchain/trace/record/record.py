@@ -103,7 +103,7 @@ class Provenance:
         return replace(self, splits=fitting) if fitting else self
 
     def launch(self, handle: int) -> LaunchRecord:
-        return self.launches[handle - 1]
+        return self.launches[handle - self.launches[0].handle]  # a function's own record may not start at 1
 
     def origins(self, launch: LaunchRecord) -> list[PreGradNode]:
         """Returns the launch's pre-grad nodes, in program order."""

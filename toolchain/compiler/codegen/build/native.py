@@ -202,6 +202,12 @@ def runtime_jobs(device: str, machine: str | None = None) -> list[Job]:
     return [Job(source, ("-O1",), machine=machine) for source in (common, *includes(device))]
 
 
+def replacement_jobs(device: str, machine: str | None = None) -> list[Job]:
+    """Returns the part of the runtime that only a replaceable model has. It runs CPU kernels, whatever the device."""
+    files = ["replace/preparer.cpp", "replace/swap.cpp", *(["cpu/pool.cpp"] if device != "cpu" else [])]
+    return [Job("".join(f'#include "{file}"\n' for file in files), ("-O2",), machine=machine)]
+
+
 def link_library(objects: Sequence[Path], machine: str | None = None) -> bytes:
     """Links a shared library that exports only names of the C interface's form, and needs only the C library."""
     with tempfile.TemporaryDirectory(prefix="tc-link-") as folder:

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
+from toolchain.compiler.codegen.build.cache import content_key
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.sym import Atom, Sym
 
@@ -81,3 +83,13 @@ def or_fail(call: str, guard: Sym = 1) -> str:
     """A statement that makes the call where `guard` holds, and returns false if the call does."""
     condition = f"!{call}" if guard == 1 else f"({c_expr(guard)}) && !{call}"
     return f"if ({condition}) return false;"
+
+
+def embedded_file(name: str, path: Path) -> list[str]:
+    """Returns C++ that defines `name` as an array of the file's bytes, and a zero after them."""
+    escaped = "".join(f"\\\\{byte:03o}" for byte in bytes(path))
+    return [
+        f"// {content_key(path.read_bytes())}",  # an object is cached by its text, which must change with the file
+        f'asm(".pushsection .rodata\\n.balign 64\\n{name}: .incbin \\"{escaped}\\"\\n.byte 0\\n.popsection");',
+        f'extern "C" __attribute__((visibility("hidden"))) const unsigned char {name}[];',
+    ]

@@ -54,7 +54,8 @@ def check_rank(name: str, rank: int) -> None:
 
 def size_check(check: CheckSizes, error: str, status: str) -> str:
     """A statement that fills `error` and returns false unless the condition holds."""
-    report = f"{error}, {status}, {c_string(check.node)}, {c_string(check.message)}, size, {c_symbols(check.condition)}"
+    texts = f"{c_string(check.node)}, {c_string(check.message)}"
+    report = f"function, {error}, {status}, {texts}, size, {c_symbols(check.condition)}"
     return f"if (!({c_expr(check.condition)})) return fail_check({report});"
 
 
@@ -68,7 +69,12 @@ class LaunchSequence:
         self._add_function(steps)
 
     def declaration(self) -> list[str]:
-        members = ["Run& run;", "int64_t* const size = run.symbols;", "bool flag = false;"]
+        members = [
+            "Run& run;",
+            "const Function& function = *run.function;",
+            "int64_t* const size = run.symbols;",
+            "bool flag = false;",
+        ]
         members += [f"bool {name}();" for name in self._bodies]
         return ["// tlparse knows a C++ wrapper by this name.", "struct AOTInductorModel {", *indented(members), "};"]
 

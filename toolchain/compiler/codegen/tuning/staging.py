@@ -8,6 +8,7 @@ import torch
 
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.ir import shapes
+from toolchain.compiler.ir.interpreter import data_value
 from toolchain.compiler.ir.plan import Buffer, Launch, Plan, Space, walk
 
 
@@ -28,8 +29,8 @@ def staged_memory(plan: Plan, sizes: SizeBindings, device: str) -> dict[Buffer, 
             memory[b] = spaces[b.space][starts[b] : starts[b] + spans[b]].view(b.dtype.torch)
         else:
             memory[b] = torch.ones(spans[b] // b.dtype.size, dtype=b.dtype.torch, device=device)
-        if b.data is not None and b.data.numel():
-            memory[b].copy_(b.data.flatten())
+        if b.data is not None and 0 not in b.shape:
+            memory[b].copy_(data_value(b.data).flatten())
         elif b.space is Space.INPUT and b.dtype.is_float:
             memory[b].normal_(generator=generator)
     return memory

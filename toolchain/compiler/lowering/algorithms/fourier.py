@@ -15,8 +15,8 @@ from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.interpreter import constant_value
 from toolchain.compiler.ir.sym import Shape, Sym
-from toolchain.compiler.passes.weights import weight_value
 from toolchain.compiler.target import Target
 
 Signal = Sequence[Node]  # the real part, and the imaginary part if there is one
@@ -62,7 +62,7 @@ class Transforms:
         angle = b.pointwise("div", angle, b.cast(b.iota(length), DType.F64))
         parts = [b.cast(b.pointwise(name, angle), dtype) for name in ("cos", "sin")]
         if isinstance(length, int) and sym.bounds(sym.product(shape))[1] <= _LARGEST_TABLE:
-            return [b.constant(weight_value(part)) for part in parts]
+            return [b.constant(constant_value(part)) for part in parts]
         return parts
 
     def _times(self, x: Signal, y: Signal, multiply: str = "mul") -> Signal:

@@ -96,8 +96,8 @@ def example_of(
     parameters = inspect.signature(model.forward).parameters
     accepted = [*(name for name, p in parameters.items() if p.kind is not p.VAR_KEYWORD), *extra]
     for spec in specs:
-        if spec.name not in accepted:
-            raise unknown_input("--input", spec.name, accepted)
+        if spec.input not in accepted:
+            raise unknown_input("--input", spec.input, accepted)
     found = _with_specs(usual, specs, (*_PER_TOKEN, *extra))
     if not found:
         raise BuildError(f"tc knows no example for a {type(model).__name__}; give {model.main_input_name} with --input")
@@ -116,8 +116,8 @@ def _with_specs(
     usual: Mapping[str, torch.Tensor], specs: Sequence[InputSpec], per_token: Collection[str]
 ) -> dict[str, torch.Tensor]:
     """Inputs that `specs` does not mention follow those that it does, in batch size and in length."""
-    given = {spec.name: spec for spec in specs}
-    tokens = next((spec.shape[:2] for spec in specs if spec.name in per_token), None)
+    given = {spec.input: spec for spec in specs}
+    tokens = next((spec.shape[:2] for spec in specs if spec.input in per_token), None)
     batch = next((spec.shape[:1] for spec in specs if spec.shape), (1,))
     found = dict(usual)
     for name in (*usual, *given):

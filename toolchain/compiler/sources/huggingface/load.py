@@ -1,11 +1,14 @@
 """Loads a Hugging Face model as the function that was published, with an example call."""
 
 import inspect
+import os
+from unittest import mock
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
+from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 from toolchain.compiler.sources.huggingface import checkpoint, images
 from toolchain.compiler.sources.huggingface.examples import example_of
 from toolchain.compiler.sources.huggingface.repository import Repository
@@ -19,19 +22,32 @@ from toolchain.errors import BuildError, ToolchainError
 _OLDEST_TRANSFORMERS = "5.5"
 
 
-def load_pretrained(name: str, specs: Sequence[InputSpec], dtype: torch.dtype | None) -> Example:
-    """`name` is ORG/NAME[@REVISION] on the hub, or a folder. Code that comes with a model is never run."""
+def load_pretrained(name: str, specs: Sequence[InputSpec], dtype: torch.dtype | None, casts: DeferredCasts | None = None) -> Example:
+    """`name` is ORG/NAME[@REVISION] on the hub, or a folder. Code that comes with a model is never run.
+
+    With `casts`, large weights that the checkpoint has in another dtype can be read only through that.
+    """
     _require_transformers()
     repository = Repository.parse(name)
     dtype = dtype or torch.float32
     with _loading(repository):
         stored, embedding = read_pipeline(repository, dtype)
         load = checkpoint.load_published if embedding is None else checkpoint.load_encoder
-        loaded = load(stored, dtype)
+        with _deferring(casts) if casts else nullcontext():
+            loaded = load(stored, dtype)
         accepted = inspect.signature(loaded.model.forward).parameters
         preprocessing = images.preprocessing(stored) if "pixel_values" in accepted else {}
         from_tokenizer = tokenizer_inputs(stored) if "input_ids" in accepted else {}
-    return example_of(loaded.model, specs, preprocessing, from_tokenizer, embedding, loaded.missing)
+    with casts or nullcontext():
+        return example_of(loaded.model, specs, preprocessing, from_tokenizer, embedding, loaded.missing)
+
+
+@contextmanager
+def _deferring(casts: DeferredCasts) -> Iterator[None]:
+    # A mode sees only its own thread, and transformers would convert the weights on others.
+    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), casts:
+        yield
+    casts.is_deferring = False
 
 
 def _require_transformers() -> None:

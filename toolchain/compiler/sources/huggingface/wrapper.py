@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.export import ExportedProgram
 
+from toolchain.compiler.export.callables import drop_wrapper_from_names
 from toolchain.compiler.frontend.signature import mark_optional
 from toolchain.compiler.sources.huggingface.checkpoint import listed
 from toolchain.compiler.sources.huggingface.sentence_embedding import SENTENCE, SentenceEmbedding
@@ -75,7 +76,7 @@ class Pretrained(torch.nn.Module):
     def finish_export(self, exported: ExportedProgram) -> None:
         """Checks the exported program, and records in it what export has no notion of."""
         self._refuse_missing_weights(exported)
-        _drop_wrapper_from_paths(exported)
+        drop_wrapper_from_names(exported)
         mark_optional(exported, self.inputs.defaults, [] if self.sentence_embedding is None else [SENTENCE])
 
     def _refuse_missing_weights(self, exported: ExportedProgram) -> None:
@@ -126,14 +127,3 @@ def _needed_nodes(graph: torch.fx.Graph) -> set[str]:
         if node.op == "output" or writes or node.name in needed:
             needed.update(operand.name for operand in node.all_input_nodes)
     return needed
-
-
-def _drop_wrapper_from_paths(exported: ExportedProgram) -> None:
-    """Makes module paths the model's own, without the wrapper's attribute `model`."""
-    for module in exported.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            if stack := node.meta.get("nn_module_stack"):
-                node.meta["nn_module_stack"] = {
-                    key: ("" if path == "model" else path.removeprefix("model."), kind)
-                    for key, (path, kind) in stack.items()
-                }

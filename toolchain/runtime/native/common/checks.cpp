@@ -49,10 +49,10 @@ struct Text {
     return add("]");
   }
 
-  Text& add_values(const int64_t* symbols, std::initializer_list<int> involved) {
+  Text& add_values(const Function& function, const int64_t* symbols, std::initializer_list<int> involved) {
     const char* separator = "";
     for (int k : involved) {
-      add("%s%s = %lld", separator, program.symbols[k].name, (long long)symbols[k]);
+      add("%s%s = %lld", separator, function.symbols[k].name, (long long)symbols[k]);
       separator = ", ";
     }
     return *this;
@@ -64,17 +64,17 @@ struct Text {
     return add("from %lld to %lld", (long long)lo, (long long)hi);
   }
 
-  Text& add_input(const tc_tensor* inputs, int input) {
-    add("input '%s' has shape ", program.info.inputs[input].name);
+  Text& add_input(const Function& function, const tc_tensor* inputs, int input) {
+    add("input '%s' has shape ", function.info.inputs[input].name);
     return add_list(inputs[input].shape, inputs[input].rank);
   }
 
   bool raise(tc_error* error, tc_status status) const { return fail(error, status, "%s", chars); }
 };
 
-bool check_type(const tc_tensor* inputs, int input, tc_error* error) {
+bool check_type(const Function& function, const tc_tensor* inputs, int input, tc_error* error) {
   const tc_tensor& tensor = inputs[input];
-  const tc_port& port = program.info.inputs[input];
+  const tc_port& port = function.info.inputs[input];
   if (tensor.dtype != port.dtype) {
     return fail(error, TC_ERROR_INPUT, "input '%s' has dtype %s, but the model takes %s", port.name,
                 dtype_info(tensor.dtype).name, dtype_info(port.dtype).name);
@@ -90,7 +90,7 @@ bool check_type(const tc_tensor* inputs, int input, tc_error* error) {
   for (int d = 0; d < tensor.rank; ++d) {
     int64_t size = tensor.shape[d];
     if (size < 0 || __builtin_mul_overflow(elements, size ? size : 1, &elements) || elements > kMostElements) {
-      return Text().add_input(inputs, input).add(", which no tensor can have").raise(error, TC_ERROR_INPUT);
+      return Text().add_input(function, inputs, input).add(", which no tensor can have").raise(error, TC_ERROR_INPUT);
     }
   }
   return true;
@@ -135,43 +135,43 @@ int64_t span_bytes(const tc_tensor& tensor) {
   return reach * element_bytes(tensor.dtype);
 }
 
-int required_inputs() { return program.info.input_count - program.info.optional_input_count; }
+int required_inputs(const Function& function) { return function.info.input_count - function.info.optional_input_count; }
 
-int required_outputs() { return program.info.output_count - program.info.optional_output_count; }
+int required_outputs(const Function& function) { return function.info.output_count - function.info.optional_output_count; }
 
-bool is_input_given(const tc_tensor* inputs, int input_count, int input) {
-  return input < required_inputs() || (input < input_count && inputs[input].dtype != 0);
+bool is_input_given(const Function& function, const tc_tensor* inputs, int input_count, int input) {
+  return input < required_inputs(function) || (input < input_count && inputs[input].dtype != 0);
 }
 
-bool check_output_count(int count, tc_error* error) {
-  if (count >= required_outputs() && count <= program.info.output_count) return true;
+bool check_output_count(const Function& function, int count, tc_error* error) {
+  if (count >= required_outputs(function) && count <= function.info.output_count) return true;
   Text text;
-  text.add("got %d outputs, but the model has %d", count, program.info.output_count);
-  if (program.info.optional_output_count > 0) text.add(", of which %d are required", required_outputs());
+  text.add("got %d outputs, but the model has %d", count, function.info.output_count);
+  if (function.info.optional_output_count > 0) text.add(", of which %d are required", required_outputs(function));
   return text.raise(error, TC_ERROR_USAGE);
 }
 
-bool check_shapes(const tc_tensor* inputs, int input_count, int64_t* symbols, tc_error* error) {
-  const tc_model_info& info = program.info;
-  if (input_count < required_inputs() || input_count > info.input_count) {
+bool check_shapes(const Function& function, const tc_tensor* inputs, int input_count, int64_t* symbols, tc_error* error) {
+  const tc_model_info& info = function.info;
+  if (input_count < required_inputs(function) || input_count > info.input_count) {
     Text text;
     text.add("got %d inputs, but the model takes %d", input_count, info.input_count);
     for (int k = 0; k < info.input_count; ++k) {
-      text.add("%s%s%s", k ? ", " : ": ", info.inputs[k].name, k < required_inputs() ? "" : " (optional)");
+      text.add("%s%s%s", k ? ", " : ": ", info.inputs[k].name, k < required_inputs(function) ? "" : " (optional)");
     }
     return text.raise(error, TC_ERROR_INPUT);
   }
   if (input_count > 0 && !inputs) return fail(error, TC_ERROR_USAGE, "the array of inputs is null");
   for (int k = 0; k < input_count; ++k) {
-    if (is_input_given(inputs, input_count, k) && !check_type(inputs, k, error)) return false;
+    if (is_input_given(function, inputs, input_count, k) && !check_type(function, inputs, k, error)) return false;
   }
-  memset(symbols, 0, program.symbol_count * sizeof *symbols);
-  return program.bind(inputs, input_count, symbols, error);
+  memset(symbols, 0, function.symbol_count * sizeof *symbols);
+  return function.bind(function, inputs, input_count, symbols, error);
 }
 
-bool check_memory(const tc_tensor* inputs, const tc_tensor* input_layouts, const tc_tensor* outputs,
+bool check_memory(const Function& function, const tc_tensor* inputs, const tc_tensor* input_layouts, const tc_tensor* outputs,
                   const tc_tensor* output_layouts, tc_error* error) {
-  const tc_model_info& info = program.info;
+  const tc_model_info& info = function.info;
   for (int k = 0; k < info.input_count; ++k) {
     const char* name = info.inputs[k].name;
     if (!check_address(inputs[k], input_layouts[k], "input", name, TC_ERROR_INPUT, error)) return false;
@@ -206,16 +206,16 @@ bool check_memory(const tc_tensor* inputs, const tc_tensor* input_layouts, const
   return true;
 }
 
-bool bind_symbol(const tc_tensor* inputs, int input, int dim, const char* formula, int symbol, int64_t scale,
+bool bind_symbol(const Function& function, const tc_tensor* inputs, int input, int dim, const char* formula, int symbol, int64_t scale,
                  int64_t offset, int64_t* symbols, tc_error* error) {
-  const Symbol& range = program.symbols[symbol];
+  const Symbol& range = function.symbols[symbol];
   int64_t scaled = inputs[input].shape[dim] - offset, value = scaled / scale;
   if (scaled % scale == 0 && value >= range.lo && value <= range.hi) {
     symbols[symbol] = value;
     return true;
   }
   Text text;
-  text.add_input(inputs, input).add(", but dimension %d must be ", dim);
+  text.add_input(function, inputs, input).add(", but dimension %d must be ", dim);
   if (strcmp(formula, range.name) == 0) {
     text.add_range(range.lo, range.hi).add(" (%s)", formula);
   } else {
@@ -224,27 +224,66 @@ bool bind_symbol(const tc_tensor* inputs, int input, int dim, const char* formul
   return text.raise(error, TC_ERROR_INPUT);
 }
 
-bool expect_size(const tc_tensor* inputs, int input, int dim, int64_t expected, const char* formula,
+bool expect_size(const Function& function, const tc_tensor* inputs, int input, int dim, int64_t expected, const char* formula,
                  const int64_t* symbols, std::initializer_list<int> involved, tc_error* error) {
   if (inputs[input].shape[dim] == expected) return true;
-  const tc_port& port = program.info.inputs[input];
+  const tc_port& port = function.info.inputs[input];
   Text text;
-  text.add_input(inputs, input).add(", but dimension %d must be %lld", dim, (long long)expected);
+  text.add_input(function, inputs, input).add(", but dimension %d must be %lld", dim, (long long)expected);
   if (formula) {
-    text.add(": it is %s, and other dimensions give ", formula).add_values(symbols, involved);
+    text.add(": it is %s, and other dimensions give ", formula).add_values(function, symbols, involved);
   } else {
     text.add(": the model was built for shape ").add_list(port.shape, port.rank, "?");
   }
   return text.raise(error, TC_ERROR_INPUT);
 }
 
+int find_port(const tc_port* ports, int count, const char* name) {
+  for (int k = 0; name && k < count; ++k) {
+    if (strcmp(ports[k].name, name) == 0) return k;
+  }
+  return -1;
+}
+
+bool check_named_tensors(const char* role, const tc_port* ports, int port_count, const tc_named_tensor* tensors,
+                         int count, tc_error* error) {
+  if (count < 0 || (count > 0 && !tensors)) return fail(error, TC_ERROR_USAGE, "the array of tensors is null");
+  Text text;
+  int problems = 0;
+  for (int k = 0; k < count; ++k) {
+    const char* const name = tensors[k].name ? tensors[k].name : "";
+    const tc_tensor& tensor = tensors[k].tensor;
+    auto problem = [&]() -> Text& { return text.add("%s%s '%s' ", problems++ ? "; " : "", role, name); };
+    const int position = find_port(ports, port_count, name);
+    if (position < 0) {
+      problem().add("is not one of the model's");
+      continue;
+    }
+    const tc_port& port = ports[position];
+    const tc_tensor layout = tc_contiguous(nullptr, port.dtype, port.rank, port.shape);
+    const int64_t alignment = element_bytes(port.dtype) / dtype_info(port.dtype).parts;
+    bool is_row_major = true;
+    for (int d = 0; d < port.rank; ++d) is_row_major &= port.shape[d] == 1 || tensor.strides[d] == layout.strides[d];
+    if (tensor.dtype != port.dtype) {
+      problem().add("has dtype %s, not %s", dtype_info(tensor.dtype).name, dtype_info(port.dtype).name);
+    } else if (tensor.rank != port.rank || memcmp(tensor.shape, port.shape, port.rank * sizeof *port.shape) != 0) {
+      problem().add("does not have the shape ").add_list(port.shape, port.rank);
+    } else if (span_bytes(layout) > 0 &&
+               !(tensor.data && is_row_major && reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0)) {
+      problem().add("needs data that is row-major, and aligned to its elements");
+    }
+  }
+  return problems == 0 || text.raise(error, TC_ERROR_INPUT);
+}
+
 bool check_read_size(Run& run, int symbol, const char* node) {
-  const Symbol& range = program.symbols[symbol];
+  const Function& function = *run.function;
+  const Symbol& range = function.symbols[symbol];
   int64_t value = run.symbols[symbol];
   if (value >= range.lo && value <= range.hi) return true;
   Text text;
   text.add("a size taken from the data is %lld, but must be ", (long long)value).add_range(range.lo, range.hi);
-  return fail_check(run.error, TC_ERROR_ASSERTION, node, text.chars, run.symbols, {});
+  return fail_check(function, run.error, TC_ERROR_ASSERTION, node, text.chars, run.symbols, {});
 }
 
 bool fail(tc_error* error, tc_status status, const char* format, ...) {
@@ -279,11 +318,11 @@ bool blame_launch(tc_error* error, int handle) {
   return false;
 }
 
-bool fail_check(tc_error* error, tc_status status, const char* node, const char* message, const int64_t* symbols,
+bool fail_check(const Function& function, tc_error* error, tc_status status, const char* node, const char* message, const int64_t* symbols,
                 std::initializer_list<int> involved) {
   Text text;
   text.add("%s", message);
-  if (involved.size() > 0) text.add(" (here ").add_values(symbols, involved).add(")");
+  if (involved.size() > 0) text.add(" (here ").add_values(function, symbols, involved).add(")");
   text.raise(error, status);
   error->node = node ? node : "";
   return false;

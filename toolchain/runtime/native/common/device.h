@@ -41,7 +41,15 @@ void release(Device* device, void* data);
 bool upload(Device* device, void* to, const void* from, size_t bytes, tc_error* error);
 bool download(Device* device, void* to, const void* from, size_t bytes, tc_error* error);
 
-// Calls `program.run(run)`, or replays a recording of it if `program.replayable`, after earlier runs' work even if
+// Puts bytes `start` to `start + bytes` of some source at `to`, which is memory of the host.
+typedef bool PieceReader(void* user, char* to, int64_t start, int64_t bytes, tc_error* error);
+// Uploads what `read` gives, in order. One piece is read while the one before is copied.
+bool upload_in_pieces(Device* device, void* to, int64_t bytes, PieceReader* read, void* user, tc_error* error);
+
+// Waits for all queued work. A failure that a kernel has recorded stays for `wait` to report.
+bool finish_work(Device* device, tc_error* error);
+
+// Calls the run's function, or replays a recording of it if that is `replayable`, after earlier runs' work even if
 // that is on another stream. `run` and what it points to live until `leave`.
 bool execute(Device* device, Run& run);
 

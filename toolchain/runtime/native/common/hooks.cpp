@@ -7,7 +7,7 @@ namespace {
 
 // Describes the operands that a kernel writes, or those that it only reads, and returns their count.
 int describe_operands(const Run& run, const Site& site, Buffers buffers, bool written, tc_tensor* tensors) {
-  auto extent = [&](int64_t code) { return code >= TC_DYNAMIC ? code : program.formula(-2 - code, run.symbols); };
+  auto extent = [&](int64_t code) { return code >= TC_DYNAMIC ? code : run.function->formula(-2 - code, run.symbols); };
   const int64_t* row = site.operands;
   int count = 0;
   for (void* buffer : buffers) {

@@ -50,7 +50,7 @@ WeightFile::~WeightFile() {
   if (descriptor_ >= 0) close(descriptor_);
 }
 
-bool WeightFile::open(const char* path, int64_t offset, int64_t bytes, tc_error* error) {
+bool WeightFile::open(const char* path, int64_t offset, int64_t bytes, int64_t expected_crc32, tc_error* error) {
   if (!path) return fail(error, TC_ERROR_WEIGHTS, "the model has weights: set weights_path to its weights.bin");
   struct stat status = {};
   descriptor_ = ::open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a named pipe would block
@@ -60,6 +60,7 @@ bool WeightFile::open(const char* path, int64_t offset, int64_t bytes, tc_error*
   if (!S_ISREG(status.st_mode)) return fail(error, TC_ERROR_WEIGHTS, "the weights %s are not a regular file", path);
   offset_ = offset;
   bytes_ = bytes;
+  expected_crc32_ = expected_crc32;
   return status.st_size - offset >= bytes ||
          fail(error, TC_ERROR_WEIGHTS, "%s has %lld bytes, but the model's weights reach to byte %llu", path,
               (long long)status.st_size, (unsigned long long)offset + bytes);
@@ -75,17 +76,27 @@ bool WeightFile::read(char* to, int64_t start, int64_t bytes, tc_error* error) c
   return true;
 }
 
+bool WeightFile::read_checked(char* to, int64_t start, int64_t bytes, tc_error* error) {
+  for (int64_t done = 0; done < bytes; done += kSliceBytes) {
+    const int64_t count = bytes - done < kSliceBytes ? bytes - done : kSliceBytes;
+    if (!read(to + done, start + done, count, error)) return false;
+    if (expected_crc32_ >= 0) crc32_ = crc32(crc32_, to + done, count);
+  }
+  checked_bytes_ = start + bytes;
+  return true;
+}
+
 // Reads instead of mapping, which would make every page resident.
-bool WeightFile::verify(uint32_t expected_crc32, tc_error* error) const {
+bool WeightFile::verify(tc_error* error) {
+  if (expected_crc32_ < 0) return true;
   char* slice = static_cast<char*>(allocate_host(kSliceBytes, error));
   bool ok = slice != nullptr;
-  uint32_t crc = 0;
-  for (int64_t start = 0; ok && start < bytes_; start += kSliceBytes) {
-    const int64_t count = bytes_ - start < kSliceBytes ? bytes_ - start : kSliceBytes;
-    if ((ok = read(slice, start, count, error))) crc = crc32(crc, slice, count);
+  while (ok && checked_bytes_ < bytes_) {
+    const int64_t left = bytes_ - checked_bytes_;
+    ok = read_checked(slice, checked_bytes_, left < kSliceBytes ? left : kSliceBytes, error);
   }
   free(slice);
-  return ok && (crc == expected_crc32 ||
+  return ok && (crc32_ == expected_crc32_ ||
                 fail(error, TC_ERROR_WEIGHTS,
                      "weights.bin does not match its checksum: it is damaged, or belongs to another build"));
 }
@@ -96,6 +107,11 @@ bool WeightFile::take(int64_t start, int64_t bytes, bool copy, FileBytes& part, 
     return true;
   part.data = static_cast<char*>(allocate_host(bytes, error));
   return part.data && read(part.data, start, bytes, error);
+}
+
+bool make_writable(FileBytes& part, tc_error* error) {
+  return !part.mapping || mprotect(part.mapping, part.mapped_bytes, PROT_READ | PROT_WRITE) == 0 ||
+         fail(error, TC_ERROR_MEMORY, "cannot make the weights writable: %s", strerror(errno));
 }
 
 void release_file_bytes(FileBytes& part) {

@@ -1,123 +1,26 @@
-// The C interface, on any device.
-#include <pthread.h>
-#include <sched.h>
+// The C interface's calls that describe and run a model's functions, on any device.
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/arrays.h"
 #include "common/checks.h"
-#include "common/device.h"
 #include "common/hooks.h"
-#include "common/host_memory.h"
-#include "common/omitted_tensors.h"
+#include "common/instance.h"
+#include "common/preparation.h"
 #include "common/processor.h"
 
 using namespace tc;
 
-struct tc_model {
-  tc_create_options options;
-  pthread_mutex_t mutex;
-  pid_t process;                 // in which `mutex` is valid; negated while a forked child is taking the instance over
-  bool changing_state;           // a run or a reset is in progress
-  bool state_is_partly_updated;  // the process forked during such a change
-  Device* device;
-  FileBytes weight_file;  // kept only where the device can read it in place
-  FileBytes initial_state;
-  char* device_weights;
-  char* state;
-  char* arena;
-  int64_t arena_bytes;
-  // Room for one run, so that a run allocates nothing. Inputs come first, then outputs.
-  tc_tensor* tensors;  // the caller's, with memory from `omitted` for those that it leaves out
-  OmittedTensor* omitted;
-  tc_tensor* layouts;
-  void** addresses;
-  int64_t* byte_counts;
-  int64_t* symbols;
-  double* microseconds;
-  int64_t* counts;
-  tc_tensor* operands;
-};
-
 namespace {
 
-constexpr int64_t kStateAlignment = 256;         // the initial state follows the weights in their file
-constexpr int64_t kAlwaysCopiedBytes = 4 << 20;  // cheap to copy, and then nothing depends on the file
-
-// Takes the fields that both the caller's version of a structure and ours have. The others stay zero.
-template <class Options>
-bool read_options(const Options* given, Options& options, tc_error* error) {
-  options = {};
-  if (!given) return true;
-  if (given->size < sizeof given->size) return fail(error, TC_ERROR_USAGE, "set the options' `size` to their sizeof");
-  memcpy(&options, given, given->size < sizeof options ? given->size : sizeof options);
-  return true;
+bool check_function(int32_t function, tc_error* error) {
+  return tc_model_describe_function(function) ||
+         fail(error, TC_ERROR_USAGE, "there is no function %d: the model has %d", function, program.info.function_count);
 }
 
-// Runs `action` with an error to fill, and turns its result into a status.
-template <class Action>
-tc_status with_status(tc_error* error, Action action) {
-  tc_error ignored;
-  if (!error) error = &ignored;
-  if (!action(error)) return error->status;
-  error->status = TC_OK;
-  error->handle = 0;
-  error->message[0] = '\0';
-  error->key = error->node = "";
-  return TC_OK;
+bool check_replaceable(tc_error* error) {
+  return program.preparation || fail(error, TC_ERROR_USAGE, "the weights are fixed: build the model with --replaceable");
 }
-
-void init_mutex(tc_model& model) {
-  pthread_mutexattr_t attributes;
-  pthread_mutexattr_init(&attributes);
-  pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ERRORCHECK);
-  pthread_mutex_init(&model.mutex, &attributes);
-  pthread_mutexattr_destroy(&attributes);
-}
-
-// A forked child has only the thread that forked, so the mutex may be held by one that will never release it. The
-// child's first call takes the instance over, while any other thread of the child waits.
-void take_over_if_forked(tc_model& model) {
-  const pid_t self = getpid();
-  for (pid_t owner; (owner = __atomic_load_n(&model.process, __ATOMIC_ACQUIRE)) != self;) {
-    if (owner == -self ||
-        !__atomic_compare_exchange_n(&model.process, &owner, -self, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED)) {
-      sched_yield();
-      continue;
-    }
-    init_mutex(model);
-    if (model.changing_state && program.info.state_bytes > 0) model.state_is_partly_updated = true;
-    reset_after_fork(model.device);
-    __atomic_store_n(&model.process, self, __ATOMIC_RELEASE);
-  }
-}
-
-// Like `with_status`, but `action` holds the instance's mutex, and runs between the device's `enter` and `leave`.
-template <class Action>
-tc_status on_instance(tc_model* model, tc_error* error, Action action) {
-  return with_status(error, [&](tc_error* error) {
-    if (!model) return fail(error, TC_ERROR_USAGE, "the model is null");
-    take_over_if_forked(*model);
-    if (pthread_mutex_lock(&model->mutex) != 0) {
-      return fail(error, TC_ERROR_USAGE, "a callback may not call the instance that it serves");
-    }
-    bool ok = enter(model->device, error);
-    if (ok) {
-      ok = action(error);
-      leave(model->device);
-    }
-    pthread_mutex_unlock(&model->mutex);
-    return ok;
-  });
-}
-
-bool check_arena(int64_t bytes, tc_error* error) {
-  return bytes >= 0 || fail(error, TC_ERROR_MEMORY, "the model's intermediate results are too large at these sizes");
-}
-
-// If the inputs' sizes are fixed, the arena is one of the device's reservations instead, and never grows.
-bool arena_grows() { return program.bound_symbols > 0; }
 
 bool grow_arena(tc_model& model, int64_t bytes, tc_error* error) {
   if (!check_arena(bytes, error)) return false;
@@ -137,84 +40,17 @@ bool grow_arena(tc_model& model, int64_t bytes, tc_error* error) {
   return false;
 }
 
-bool reset_state(tc_model& model, tc_error* error) {
-  int64_t bytes = program.info.state_bytes;
-  model.changing_state = true;
-  const bool ok = bytes == 0 || upload(model.device, model.state, model.initial_state.data, bytes, error);
-  model.changing_state = false;
-  if (ok) model.state_is_partly_updated = false;
-  return ok;
-}
-
-bool open_weights(tc_model& model, tc_error* error) {
-  const tc_model_info& info = program.info;
-  const tc_create_options& options = model.options;
-  const int64_t state_start = (info.weight_bytes + kStateAlignment - 1) / kStateAlignment * kStateAlignment;
-  const bool verify = info.weights_crc32 >= 0 && !(options.flags & TC_CREATE_NO_CHECKSUM);
-  if (info.weight_bytes == 0 && info.state_bytes == 0) return true;
-  WeightFile file;
-  auto take = [&](int64_t start, int64_t bytes, FileBytes& part) {
-    return file.take(start, bytes, (options.flags & TC_CREATE_COPY_WEIGHTS) || bytes <= kAlwaysCopiedBytes, part,
-                     error);
-  };
-  return file.open(options.weights_path, options.weights_offset, state_start + info.state_bytes, error) &&
-         (!verify || file.verify(static_cast<uint32_t>(info.weights_crc32), error)) &&
-         take(0, info.weight_bytes, model.weight_file) && take(state_start, info.state_bytes, model.initial_state);
-}
-
-bool load_weights(tc_model& model, tc_error* error) {
-  if (!open_weights(model, error)) return false;
-  if (model.device_weights) {
-    if (!upload(model.device, model.device_weights, model.weight_file.data, program.info.weight_bytes, error))
-      return false;
-    release_file_bytes(model.weight_file);
-  }
-  return reset_state(model, error);
-}
-
-bool set_up(tc_model& model, const tc_create_options* given, tc_error* error) {
-  const tc_model_info& info = program.info;
-  if (!check_processor(error) || !read_options(given, model.options, error)) return false;
-  if (model.options.threads < 0 || model.options.weights_offset < 0) {
-    return fail(error, TC_ERROR_USAGE, "neither `threads` nor `weights_offset` may be negative");
-  }
-  if (info.needs_fallback && !model.options.fallback) {
-    return fail(error, TC_ERROR_CALLBACK, "the model has operators that run in PyTorch: set the `fallback` callback");
-  }
-  int tensors = info.input_count + info.output_count;
-  bool ok = allocate_zeros(model.tensors, tensors, error) && allocate_zeros(model.omitted, tensors, error) &&
-            allocate_zeros(model.layouts, tensors, error) && allocate_zeros(model.addresses, tensors, error) &&
-            allocate_zeros(model.byte_counts, tensors, error) &&
-            allocate_zeros(model.symbols, program.symbol_count, error) &&
-            allocate_zeros(model.microseconds, info.launch_count, error) &&
-            allocate_zeros(model.counts, info.launch_count, error) &&
-            allocate_zeros(model.operands, program.most_operands, error);
-  if (!ok) return false;
-  model.arena_bytes = arena_grows() ? 0 : program.arena_bytes(model.symbols);
-  if (!check_arena(model.arena_bytes, error)) return false;
-  const bool weights_stay_on_host = strcmp(info.device, "cpu") == 0;
-  const Reservation reservations[] = {{&model.device_weights, weights_stay_on_host ? 0 : info.weight_bytes},
-                                      {&model.state, info.state_bytes},
-                                      {&model.arena, model.arena_bytes}};
-  model.device = open_device(model.options, reservations, error);
-  if (!model.device || !enter(model.device, error)) return false;
-  ok = load_weights(model, error);
-  leave(model.device);
-  model.options.weights_path = nullptr;  // the caller's string need not outlive this call
-  return ok;
-}
-
-void describe_inputs(const int64_t* symbols, tc_tensor* inputs) {
-  program.lay_out_inputs(symbols, inputs);
-  for (int k = 0; k < program.info.input_count; ++k) {
-    inputs[k].dtype = program.info.inputs[k].dtype;
+void describe_inputs(const Function& function, const int64_t* symbols, tc_tensor* inputs) {
+  function.lay_out_inputs(symbols, inputs);
+  for (int k = 0; k < function.info.input_count; ++k) {
+    inputs[k].dtype = function.info.inputs[k].dtype;
     inputs[k].bytes = span_bytes(inputs[k]);
   }
 }
 
-void describe_outputs(const int64_t* symbols, tc_tensor* outputs, bool finished) {
-  program.lay_out_outputs(symbols, outputs, finished);
-  for (int k = 0; k < program.info.output_count; ++k) outputs[k].dtype = program.info.outputs[k].dtype;
+void describe_outputs(const Function& function, const int64_t* symbols, tc_tensor* outputs, bool finished) {
+  function.lay_out_outputs(symbols, outputs, finished);
+  for (int k = 0; k < function.info.output_count; ++k) outputs[k].dtype = function.info.outputs[k].dtype;
 }
 
 // Writes the first `count` layouts to `to`, and leaves the `data` there alone.
@@ -227,28 +63,29 @@ void copy_layouts(const tc_tensor* layouts, int count, tc_tensor* to) {
 }
 
 // Fills `model.tensors` with the whole call. Its layouts are in `model` already.
-bool complete_call(tc_model& model, const tc_tensor* inputs, int input_count, const tc_tensor* outputs,
+bool complete_call(tc_model& model, const Function& function, const tc_tensor* inputs, int input_count, const tc_tensor* outputs,
                    int output_count, tc_error* error) {
+  OmittedTensor* const omitted = model.omitted + (&function - program.functions) * model.most_tensors;
   auto use_own_memory = [&](int position) {
     model.tensors[position] = model.layouts[position];
-    model.tensors[position].data = model.omitted[position].data;
+    model.tensors[position].data = omitted[position].data;
   };
-  for (int k = 0; k < program.info.input_count; ++k) {
-    if (k < required_inputs() || (is_input_given(inputs, input_count, k) && inputs[k].data)) {
+  for (int k = 0; k < function.info.input_count; ++k) {
+    if (k < required_inputs(function) || (is_input_given(function, inputs, input_count, k) && inputs[k].data)) {
       model.tensors[k] = inputs[k];
       continue;
     }
-    const int64_t value = program.input_defaults[k - required_inputs()];
-    if (!reserve_input(model.device, model.omitted[k], model.layouts[k], value, error)) return false;
+    const int64_t value = function.input_defaults[k - required_inputs(function)];
+    if (!reserve_input(model.device, omitted[k], model.layouts[k], value, error)) return false;
     use_own_memory(k);
   }
-  for (int k = 0; k < program.info.output_count; ++k) {
-    const int position = program.info.input_count + k;
-    if (k < required_outputs() || (k < output_count && outputs[k].data)) {
+  for (int k = 0; k < function.info.output_count; ++k) {
+    const int position = function.info.input_count + k;
+    if (k < required_outputs(function) || (k < output_count && outputs[k].data)) {
       model.tensors[position] = outputs[k];
       continue;
     }
-    if (!reserve_output(model.device, model.omitted[position], model.layouts[position].bytes, error)) return false;
+    if (!reserve_output(model.device, omitted[position], model.layouts[position].bytes, error)) return false;
     use_own_memory(position);
   }
   return true;
@@ -262,14 +99,15 @@ void report_profile(const tc_model& model, const tc_run_options& options) {
 }
 
 // Runs a call that has passed its checks, and whose tensors, symbols and layouts are in `model`.
-bool run_checked(tc_model& model, tc_tensor* outputs, int output_count, const tc_run_options& options,
+bool run_checked(tc_model& model, const Function& function, tc_tensor* outputs, int output_count, const tc_run_options& options,
                  tc_error* error) {
-  const int first_output = program.info.input_count;
-  for (int k = 0; k < first_output + program.info.output_count; ++k) {
+  const int first_output = function.info.input_count;
+  for (int k = 0; k < first_output + function.info.output_count; ++k) {
     model.addresses[k] = model.tensors[k].data;
     model.byte_counts[k] = model.layouts[k].bytes;
   }
   Run run = {};
+  run.function = &function;
   run.device = model.device;
   run.options = &model.options;
   run.error = error;
@@ -278,7 +116,7 @@ bool run_checked(tc_model& model, tc_tensor* outputs, int output_count, const tc
   run.outputs = model.addresses + first_output;
   run.input_bytes = model.byte_counts;
   run.output_bytes = model.byte_counts + first_output;
-  run.weights = model.device_weights ? model.device_weights : model.weight_file.data;
+  run.weights = model.weights->data();
   run.state = model.state;
   run.arena = model.arena;
   run.symbols = model.symbols;
@@ -303,7 +141,7 @@ bool run_checked(tc_model& model, tc_tensor* outputs, int output_count, const tc
   }
   if ((options.profiler || (options.flags & TC_RUN_WAIT)) && !wait(model.device, error)) return false;
   tc_tensor* results = model.layouts + first_output;
-  if (program.symbol_count > program.bound_symbols) describe_outputs(model.symbols, results, true);
+  if (function.symbol_count > function.bound_symbols) describe_outputs(function, model.symbols, results, true);
   for (int k = 0; k < output_count; ++k) {
     outputs[k].dtype = results[k].dtype;
     outputs[k].rank = results[k].rank;
@@ -325,21 +163,39 @@ int32_t tc_abi_version(void) { return TC_ABI_VERSION; }
 
 const tc_model_info* tc_model_describe(void) { return &program.info; }
 
+const tc_model_info* tc_model_describe_function(int32_t function) {
+  return function >= 0 && function < program.info.function_count ? &program.functions[function].info : nullptr;
+}
+
+int32_t tc_model_find_function(const char* name) {
+  for (int k = 0; name && k < program.info.function_count; ++k) {
+    if (strcmp(program.functions[k].info.name, name) == 0) return k;
+  }
+  return -1;
+}
+
 tc_status tc_model_layout(const tc_tensor* inputs, int32_t input_count, tc_tensor* layouts, tc_tensor* outputs,
                           int32_t output_count, tc_error* error) {
+  return tc_model_layout_function(0, inputs, input_count, layouts, outputs, output_count, error);
+}
+
+tc_status tc_model_layout_function(int32_t number, const tc_tensor* inputs, int32_t input_count, tc_tensor* layouts, tc_tensor* outputs,
+                          int32_t output_count, tc_error* error) {
   return with_status(error, [&](tc_error* error) {
+    if (!check_function(number, error)) return false;
+    const Function& function = program.functions[number];
     int64_t* symbols = nullptr;
     tc_tensor* all = nullptr;  // the caller's arrays have no room for the tensors that it leaves out
-    const bool ok = check_processor(error) && allocate_zeros(symbols, program.symbol_count, error) &&
-                    allocate_zeros(all, maximum(program.info.input_count, program.info.output_count), error) &&
-                    check_shapes(inputs, input_count, symbols, error) &&
-                    (!outputs || check_output_count(output_count, error));
+    const bool ok = check_processor(error) && allocate_zeros(symbols, function.symbol_count, error) &&
+                    allocate_zeros(all, maximum(function.info.input_count, function.info.output_count), error) &&
+                    check_shapes(function, inputs, input_count, symbols, error) &&
+                    (!outputs || check_output_count(function, output_count, error));
     if (ok && layouts) {
-      describe_inputs(symbols, all);
+      describe_inputs(function, symbols, all);
       copy_layouts(all, input_count, layouts);
     }
     if (ok && outputs) {
-      describe_outputs(symbols, all, false);
+      describe_outputs(function, symbols, all, false);
       copy_layouts(all, output_count, outputs);
     }
     free(symbols);
@@ -348,64 +204,35 @@ tc_status tc_model_layout(const tc_tensor* inputs, int32_t input_count, tc_tenso
   });
 }
 
-tc_status tc_model_create(const tc_create_options* options, tc_model** created, tc_error* error) {
-  return with_status(error, [&](tc_error* error) {
-    if (!created) return fail(error, TC_ERROR_USAGE, "the place for the model is null");
-    *created = nullptr;
-    tc_model* model;
-    if (!allocate_zeros(model, 1, error)) return false;
-    init_mutex(*model);
-    model->process = getpid();
-    if (!set_up(*model, options, error)) {
-      tc_model_destroy(model);
-      return false;
-    }
-    *created = model;
-    return true;
-  });
-}
-
-void tc_model_destroy(tc_model* model) {
-  if (!model) return;
-  if (model->device) {
-    on_instance(model, nullptr, [&](tc_error* error) {
-      wait(model->device, error);
-      if (arena_grows() && model->arena) release(model->device, model->arena);
-      for (int k = 0; k < program.info.input_count + program.info.output_count; ++k) {
-        release_omitted(model->device, model->omitted[k]);
-      }
-      return true;
-    });
-    close_device(model->device);
-  }
-  release_file_bytes(model->weight_file);
-  release_file_bytes(model->initial_state);
-  pthread_mutex_destroy(&model->mutex);
-  for (void* data : Buffers{model->tensors, model->omitted, model->layouts, model->addresses, model->byte_counts,
-                            model->symbols, model->microseconds, model->counts, model->operands, model}) {
-    free(data);
-  }
-}
-
 tc_status tc_model_run(tc_model* model, const tc_tensor* inputs, int32_t input_count, tc_tensor* outputs,
+                       int32_t output_count, const tc_run_options* options, tc_error* error) {
+  return tc_model_run_function(model, 0, inputs, input_count, outputs, output_count, options, error);
+}
+
+tc_status tc_model_run_function(tc_model* model, int32_t number, const tc_tensor* inputs, int32_t input_count, tc_tensor* outputs,
                        int32_t output_count, const tc_run_options* given, tc_error* error) {
   return on_instance(model, error, [&](tc_error* error) {
+    if (!check_function(number, error)) return false;
+    const Function& function = program.functions[number];
     tc_run_options options;
-    if (!read_options(given, options, error) || !check_shapes(inputs, input_count, model->symbols, error)) return false;
-    if (!check_output_count(output_count, error)) return false;
+    if (!read_options(given, options, error) || !check_shapes(function, inputs, input_count, model->symbols, error)) return false;
+    if (!check_output_count(function, output_count, error)) return false;
     if (output_count > 0 && !outputs) return fail(error, TC_ERROR_USAGE, "the array of outputs is null");
     if (model->state_is_partly_updated) {
       return fail(error, TC_ERROR_USAGE,
                   "this process was forked during a call of the model, so its state is partly updated: reset it first");
     }
-    tc_tensor* output_layouts = model->layouts + program.info.input_count;
-    describe_inputs(model->symbols, model->layouts);
-    describe_outputs(model->symbols, output_layouts, false);
-    return complete_call(*model, inputs, input_count, outputs, output_count, error) &&
-           check_memory(model->tensors, model->layouts, model->tensors + program.info.input_count, output_layouts,
+    if (model->weights->are_partly_replaced) {
+      return fail(error, TC_ERROR_WEIGHTS, "a fork or a failed copy left the weights partly replaced: load the model again");
+    }
+    tc_tensor* output_layouts = model->layouts + function.info.input_count;
+    describe_inputs(function, model->symbols, model->layouts);
+    describe_outputs(function, model->symbols, output_layouts, false);
+    return complete_call(*model, function, inputs, input_count, outputs, output_count, error) &&
+           check_memory(function, model->tensors, model->layouts, model->tensors + function.info.input_count, output_layouts,
                         error) &&
-           grow_arena(*model, program.arena_bytes(model->symbols), error) &&
-           run_checked(*model, outputs, output_count, options, error);
+           grow_arena(*model, function.arena_bytes(model->symbols), error) &&
+           run_checked(*model, function, outputs, output_count, options, error);
   });
 }
 
@@ -413,8 +240,19 @@ tc_status tc_model_wait(tc_model* model, tc_error* error) {
   return on_instance(model, error, [&](tc_error* error) { return wait(model->device, error); });
 }
 
-tc_status tc_model_reset(tc_model* model, tc_error* error) {
-  return on_instance(model, error, [&](tc_error* error) { return reset_state(*model, error); });
+tc_status tc_model_load_weights(tc_model* model, const tc_named_tensor* tensors, int32_t count, tc_error* error) {
+  return with_status(error, [&](tc_error* error) {
+    if (!model) return fail(error, TC_ERROR_USAGE, "the model is null");
+    return check_replaceable(error) && program.preparation->load(*model, tensors, count, error);
+  });
+}
+
+tc_status tc_model_prepare_block(int32_t block, const tc_named_tensor* tensors, int32_t count, void* data,
+                                 tc_error* error) {
+  return with_status(error, [&](tc_error* error) {
+    return check_replaceable(error) &&
+           program.preparation->prepare(block, tensors, count, static_cast<char*>(data), error);
+  });
 }
 
 int32_t tc_model_threads(tc_model* model) {

@@ -105,10 +105,16 @@ bool download(Device* device, void* to, const void* from, size_t bytes, tc_error
 
 bool execute(Device* device, Run& run) {
   begin_run(device->pool);
-  bool ok = program.run(run);
+  bool ok = run.function->run(run);
   end_run(device->pool);
   return ok;
 }
+
+bool upload_in_pieces(Device*, void* to, int64_t bytes, PieceReader* read, void* user, tc_error* error) {
+  return read(user, static_cast<char*>(to), 0, bytes, error);
+}
+
+bool finish_work(Device*, tc_error*) { return true; }
 
 bool wait(Device*, tc_error*) { return true; }
 

@@ -56,6 +56,7 @@ constexpr int kProcessorsAttribute = 16, kProcessorSharedAttribute = 81, kShared
 constexpr int kDependentLaunchAttribute = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 constexpr unsigned kMapped = 2, kNonBlocking = 1, kDisableTiming = 2;
 constexpr uint64_t kAlignment = 512;   // as the driver aligns its own small allocations
+constexpr int64_t kPieceBytes = 4 << 20;  // long enough for the link's full speed, and short enough for the cache
 constexpr int kOptionalArguments = 4;  // the workspace, the latch, the error record and the handle
 constexpr int kHiddenArguments = 2;    // Triton's: the scratch memory, and that of its profiler, which is never used
 
@@ -225,7 +226,7 @@ Device* open_device(const tc_create_options& options, const Reservation (&reserv
     return nullptr;
   }
   Driver& driver = device->driver;
-  device->use_graphs = program.replayable && !(options.flags & TC_CREATE_NO_CUDA_GRAPHS);
+  device->use_graphs = !(options.flags & TC_CREATE_NO_CUDA_GRAPHS);
   bool ok = driver.open(oldest_driver(), error) &&
             driver.find_device(options.device_index, device->gpu, device->capability, error) &&
             driver.check(driver.retain_context(&device->context, device->gpu), "open the GPU", error) &&
@@ -287,18 +288,40 @@ bool download(Device* device, void* to, const void* from, size_t bytes, tc_error
          finish_copy(*device, device->driver.download(to, from, bytes, device->copy_stream), error);
 }
 
+bool upload_in_pieces(Device* device, void* to, int64_t bytes, PieceReader* read, void* user, tc_error* error) {
+  const Driver& driver = device->driver;
+  auto done = [&](Result result) { return driver.check(result, "copy to the GPU", error); };
+  const int64_t piece = bytes < kPieceBytes ? bytes : kPieceBytes;
+  void* pinned;
+  if (!drain(*device, error) || !done(driver.allocate_host(&pinned, bytes > piece ? 2 * piece : piece, 0))) return false;
+  bool ok = true;
+  for (int64_t start = 0; ok && start < bytes; start += piece) {
+    char* const half = static_cast<char*>(pinned) + start / piece % 2 * piece;
+    const int64_t count = bytes - start < piece ? bytes - start : piece;
+    ok = read(user, half, start, count, error) && done(driver.synchronize(device->copy_stream)) &&
+         done(driver.upload(static_cast<char*>(to) + start, half, count, device->copy_stream));
+  }
+  const Result last = driver.synchronize(device->copy_stream);
+  driver.free_host(pinned);
+  return ok && done(last);
+}
+
+bool finish_work(Device* device, tc_error* error) { return drain(*device, error); }
+
 bool execute(Device* device, Run& run) {
   const Driver& driver = device->driver;
   int capture = 0;
   if (!driver.check(driver.is_capturing(run.stream, &capture), "use the stream", run.error)) return false;
   device->capturing = capture != 0;
+  const Function& function = *run.function;
   if (device->capturing) {
-    if (program.replayable && !run.microseconds) return program.run(run);
+    if (function.replayable && !run.microseconds) return function.run(run);
     return fail(run.error, TC_ERROR_USAGE, "the stream is being captured, but %s waits for the GPU between launches",
-                program.replayable ? "a profiled run" : "a model with control flow, sizes from data or fallbacks");
+                function.replayable ? "a profiled run" : "a model with control flow, sizes from data or fallbacks");
   }
   if (!move_to_stream(*device, run)) return false;
-  return device->use_graphs && !run.microseconds && !run.hooks ? device->graphs.replay(driver, run) : program.run(run);
+  const bool replays = device->use_graphs && function.replayable && !run.microseconds && !run.hooks;
+  return replays ? device->graphs.replay(driver, run) : function.run(run);
 }
 
 bool wait(Device* device, tc_error* error) {

@@ -15,10 +15,10 @@ constexpr uint64_t kPlaceholder = uint64_t{1} << 63;
 constexpr int kOffsetBits = 44;
 constexpr int kRelaxedCapture = 2;  // other threads may go on using the driver
 
-int tensor_count() { return program.info.input_count + program.info.output_count; }
+int tensor_count(const Run& run) { return run.function->info.input_count + run.function->info.output_count; }
 
 uint64_t address_of(const Run& run, int tensor) {
-  const int inputs = program.info.input_count;
+  const int inputs = run.function->info.input_count;
   return reinterpret_cast<uint64_t>(tensor < inputs ? run.inputs[tensor] : run.outputs[tensor - inputs]);
 }
 
@@ -88,26 +88,27 @@ bool PreparedLaunch::queue_product(Handle stream, tc_error* error) const {
 class Graph {
  public:
   bool has_shapes_of(const Run& run) const {
-    return memcmp(symbols_, run.symbols, program.bound_symbols * sizeof *symbols_) == 0;
+    return function_ == run.function && memcmp(symbols_, run.symbols, run.function->bound_symbols * sizeof *symbols_) == 0;
   }
 
   bool record(const Driver& driver, Run& run) {
     void** placeholders;
-    if (!allocate_zeros(symbols_, program.symbol_count, run.error) ||
+    function_ = run.function;
+    if (!allocate_zeros(symbols_, run.function->symbol_count, run.error) ||
         !driver.check(driver.create_graph(&graph_, 0), "create a CUDA graph", run.error) ||
-        !allocate_zeros(placeholders, tensor_count(), run.error)) {
+        !allocate_zeros(placeholders, tensor_count(run), run.error)) {
       return false;
     }
-    for (int k = 0; k < tensor_count(); ++k) {
+    for (int k = 0; k < tensor_count(run); ++k) {
       placeholders[k] = reinterpret_cast<void*>(kPlaceholder | static_cast<uint64_t>(k) << kOffsetBits);
     }
     Run with_placeholders = run;
     with_placeholders.inputs = placeholders;
-    with_placeholders.outputs = placeholders + program.info.input_count;
+    with_placeholders.outputs = placeholders + run.function->info.input_count;
     actual_ = &run;
-    bool ok = program.run(with_placeholders);
+    bool ok = run.function->run(with_placeholders);
     free(placeholders);
-    memcpy(symbols_, run.symbols, program.symbol_count * sizeof *symbols_);
+    memcpy(symbols_, run.symbols, run.function->symbol_count * sizeof *symbols_);
     return ok && (!last_ || driver.check(driver.instantiate(&executable_, graph_, 0), "build a CUDA graph", run.error));
   }
 
@@ -142,7 +143,7 @@ class Graph {
   }
 
   bool launch(const Driver& driver, Run& run) {
-    memcpy(run.symbols, symbols_, program.symbol_count * sizeof *symbols_);
+    memcpy(run.symbols, symbols_, run.function->symbol_count * sizeof *symbols_);
     for (int k = 0; k < patchable_count_; ++k) {
       PatchableNode& patchable = patchable_[k];
       if (patchable.update_addresses(run) && !patchable.patch(driver, executable_, run.error)) return false;
@@ -177,6 +178,7 @@ class Graph {
     return true;
   }
 
+  const Function* function_;
   int64_t* symbols_;  // as the recorded run left them
   Handle graph_, executable_, last_;
   bool last_is_product_;  // only kernel nodes can have programmatic edges

@@ -1,4 +1,4 @@
-// A run recorded as a CUDA graph, and a bounded cache of those, one for each set of input shapes.
+// A run recorded as a CUDA graph, and a bounded cache of those, one for each function and set of input shapes.
 #pragma once
 #include "cuda/blas.h"
 #include "cuda/driver.h"
@@ -24,7 +24,7 @@ class Graph;
 // All zeros is an empty cache.
 class GraphCache {
  public:
-  // Launches the graph for the run's shapes. If there is none yet, calls `program.run` to record it.
+  // Launches the graph for the run's shapes. If there is none yet, calls the function to record it.
   bool replay(const Driver& driver, Run& run);
   // While that happens, launches must go to `record`.
   bool recording() const { return recording_; }

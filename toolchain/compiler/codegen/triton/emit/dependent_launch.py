@@ -5,6 +5,7 @@ from enum import IntEnum
 
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
 from toolchain.compiler.ir import plan as p
+from toolchain.compiler.ir.data import byte_count
 from toolchain.compiler.ir.loops import Kernel, Kind
 from toolchain.compiler.ir.plan import Launch, Plan
 
@@ -38,7 +39,7 @@ def weights_ahead(plan: Plan) -> dict[int, tuple[int, int]]:
     products = [(launch, launch.buffers[k]) for launch in launches if (k := first_weight(launch.kernel)) is not None]
     found = {launch.handle: (0, 0) for launch, _ in products}
     for (launch, own), (following, _) in itertools.pairwise(products):
-        sizes = {b: b.data.nbytes for b in following.buffers if b.space is own.space and b.data is not None}
+        sizes = {b: byte_count(b.data) for b in following.buffers if b.space is own.space and b.data is not None}
         largest = max(sizes, key=lambda buffer: sizes[buffer])
         distance = plan.offsets[largest] - plan.offsets[own]
         if following.handle - launch.handle <= _FARTHEST and isinstance(distance, int):
