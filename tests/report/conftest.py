@@ -11,7 +11,7 @@ from tests.report.driving import MODELS, Built
 from tests.support import ROOT
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     api = pytest.importorskip("playwright.sync_api")
     if not (program := shutil.which("chromium")):
@@ -21,7 +21,7 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, ignore_default_args=["--hide-scrollbars"])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def window(browser):
     return browser.new_context(offline=True).new_page()
 
@@ -77,5 +77,5 @@ def wide(tmp_path_factory):
 @pytest.fixture(scope="session")
 def diff_page(tc, narrow, wide):
     file = wide.path.with_name("diff.html")
-    tc("report", wide.path, "--baseline", narrow.path, "--profiles", narrow.saved, wide.saved, "-o", file)
+    tc("report", wide.path, "--baseline", narrow.path, "--profiles", narrow.estimates, wide.estimates, "-o", file)
     return file.as_uri()

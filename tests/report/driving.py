@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tests.program import Tc
+from toolchain.artifact.reader import Artifact
 
 MODELS = Path(__file__).with_name("models.py")
 UNITS = {"µs": 1, "ms": 1e3, "s": 1e6, "B": 1, "KiB": 2**10, "MiB": 2**20, "%": 0.01}
@@ -22,6 +23,19 @@ class Built:
     def saved(self):
         file = self.path.with_suffix(".json")
         Tc()("run", self.path, "--runs", 3, "--threads", 1, "--by", "line", "--save", file)
+        return file
+
+    @cached_property
+    def record(self):
+        with Artifact(self.path) as artifact:
+            return artifact.provenance()
+
+    @cached_property
+    def estimates(self):
+        """A profile with no noise."""
+        file = self.path.with_suffix(".estimates.json")
+        times = [{"key": launch.key, "time_us": launch.estimate_us} for launch in self.record.launches]
+        file.write_text(json.dumps({"launches": times}))
         return file
 
     @property

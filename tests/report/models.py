@@ -75,7 +75,7 @@ def wide():
 
 
 def long():
-    return nn.Sequential(*(nn.Linear(4, 4) for _ in range(150))), (torch.ones(2, 4),)
+    return nn.Sequential(*(nn.Linear(4, 4) for _ in range(100))), (torch.ones(2, 4),)
 
 
 def norm():

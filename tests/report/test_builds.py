@@ -2,7 +2,19 @@
 
 import pytest
 
-from tests.report.driving import MODELS, Built, click_launch, click_row, details, find_row, listed_keys, table, texts
+import toolchain
+from tests.report.driving import (
+    MODELS,
+    Built,
+    click_launch,
+    click_row,
+    details,
+    find_row,
+    listed_keys,
+    quantity,
+    table,
+    texts,
+)
 from tests.support import ROOT
 
 
@@ -68,3 +80,9 @@ def test_an_inductor_build_with_its_trace(page, tc, build, tmp_path):
     assert len(table(page, "launches")) == 9 and "This build states no FLOPs." in page.inner_text("body")
     click_row(page, "source", "self.second(x)")
     assert sorted(key.rpartition(":")[2] for key in listed_keys(page)) == ["6", "7"]
+
+
+def test_an_artifact_of_the_first_release_counts_work(page, tmp_path):
+    page.goto(toolchain.report(ROOT / "tests" / "artifact" / "released" / "net.tc", tmp_path / "net.html").as_uri())
+    assert page.text_content("#module-title") == "Work by module"
+    assert sum(quantity(row["Share"]) for row in table(page, "launches")) == pytest.approx(1, abs=0.005)

@@ -11,7 +11,7 @@ from tests.report.driving import click_launch, details, go_back, listed_keys, qu
 
 @pytest.fixture(scope="module")
 def result(narrow, wide):
-    return toolchain.diff(narrow.path, wide.path, profiles=(narrow.saved, wide.saved))
+    return toolchain.diff(narrow.path, wide.path, profiles=(narrow.estimates, wide.estimates))
 
 
 def test_it_lists_what_the_diff_finds(page, diff_page, result):

@@ -38,7 +38,7 @@ def test_a_line_costs_what_the_profile_says(page, transformer):
 
 def test_each_of_a_lines_costs_says_what_it_is(page, transformer):
     page.goto(transformer.url)
-    click_row(page, "source", "gelu")
+    click_row(page, "source", "x + self.attention(")
     fields, rows = details(page), table(page, "launches")
     own, total, whole = (quantity(fields[name]) for name in ("own", "total", "launches"))
     assert own < total and total <= 1.01 * whole
@@ -47,7 +47,7 @@ def test_each_of_a_lines_costs_says_what_it_is(page, transformer):
     assert sum(quantity(row["Its part"]) for row in rows) == pytest.approx(total, rel=0.012)
     assert sum(quantity(row["Time"]) for row in rows) == pytest.approx(whole, rel=0.012)
     assert page.text_content("#margin-title").split() == ["own", "total"]
-    assert len(find_row(page, "source", "gelu").locator(".margin").text_content().split()) == 3
+    assert len(find_row(page, "source", "x + self.attention(").locator(".margin").text_content().split()) == 3
 
 
 def test_the_roofline_has_every_launch_that_computes(page, transformer):

@@ -45,7 +45,7 @@ def test_a_transpose_pays_for_the_store_of_a_product(page, tmp_path):
 def test_the_page_says_how_it_splits_a_launch(page, wide, attribution):
     profile = wide.profile
     (launch,) = (one for one in profile["launches"] if one["key"] in wide.keys("up"))
-    count = len(launch["split"])
+    count = len(wide.record.launch(launch["handle"]).statements)
     for one in profile["launches"]:
         one["split"] = None
     if attribution == "measured":

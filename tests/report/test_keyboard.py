@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.report.driving import address, listed_keys, selected_keys, texts
+from tests.report.driving import address, line_number, listed_keys, selected_keys, texts
+from tests.support import ROOT
 
 
 def tab_to(page, name):
@@ -30,6 +31,14 @@ def test_the_arrows_reach_lines_and_nodes(page, transformer, ups, pane, kind):
     assert seen[0] == seen[2] != seen[1]
     press(page, "Escape")
     assert page.text_content("#scope") == ""
+
+
+def test_the_arrows_pass_over_lines_that_lead_nowhere(page, transformer):
+    line = line_number(ROOT / "samples" / "transformer.py", "torch.rsqrt")
+    page.goto(f"{transformer.url}#line:transformer.py:{line}")
+    tab_to(page, "source")
+    press(page, "ArrowDown", "Enter")
+    assert "self.query(x)" in page.text_content("#details")
 
 
 def test_the_arrows_reach_modules(page, transformer):

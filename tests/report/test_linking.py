@@ -68,7 +68,7 @@ def test_a_launch_keeps_the_narrowing_only_if_it_is_within_it(page, transformer,
 
 
 def test_a_node_with_no_launch_says_why(page, narrow):
-    page.goto(narrow.url)
+    page.goto(narrow.write("untimed"))
     click_row(page, "pre", "tan:")
     assert listed_keys(page) == [] and "no output depends on it" in page.text_content("#launches .empty")
 

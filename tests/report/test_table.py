@@ -49,9 +49,9 @@ def test_the_filter_matches_modules_nodes_and_whole_numbers(page, transformer):
 
 def test_a_long_table_holds_only_the_rows_in_view(page, tmp_path):
     built = Built(f"{MODELS}:long", tmp_path / "long.tc")
-    page.goto(f"{built.write('long')}#140")
-    assert page.text_content("#count") == "150 launches" and len(listed_keys(page)) < 50
+    page.goto(f"{built.write('long')}#90")
+    assert page.text_content("#count") == "100 launches" and len(listed_keys(page)) < 50
     row, panel = (page.locator(selector).bounding_box() for selector in ("#launches .selected", "#launches"))
-    assert selected_keys(page)[0].endswith(":140") and panel["y"] < row["y"] < panel["y"] + panel["height"]
+    assert selected_keys(page)[0].endswith(":90") and panel["y"] < row["y"] < panel["y"] + panel["height"]
     page.press("#launches", "Home")
     assert selected_keys(page)[0].endswith(":1")

@@ -26,6 +26,7 @@ def _render(title: str, data: object, page: str, scripts: Sequence[str]) -> str:
     """Returns a page. Its security policy lets it run its own script and style alone, and fetch nothing."""
     style = _joined(["common/common", page], "css")
     body = _joined(["common/frame", page], "html")
+    body = body.replace("<!-- common/launches -->", _joined(["common/launches"], "html"))
     script = '"use strict";\n' + _joined([*(f"common/{name}" for name in _COMMON_SCRIPTS), *scripts, page], "js")
     embedded = encode(data).decode().replace("<", "\\u003c")
     policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"

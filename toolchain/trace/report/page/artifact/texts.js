@@ -3,7 +3,7 @@ class TextPanes {
   // `choose` has a function for a `scope` and one for a `launch`.
   constructor(choose) {
     this.choose = choose;
-    for (const id of ["source", "pre", "post", "code"]) this[id] = new Pane(id);
+    for (const id of ["source", "pre", "post", "code"]) this[id] = new Pane(id, id !== "code");
     this.sourceRows = new Map();
     this.wrapperRows = new Map();
     this.kernels = new Map();

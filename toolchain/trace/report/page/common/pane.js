@@ -22,8 +22,10 @@ class Pane extends RowList {
   query = "";
   matches = [];
 
-  constructor(id) {
+  // If it `skips`, the arrow keys pass over the rows that lead nowhere.
+  constructor(id, skips = false) {
     super(byId(id), "listbox");
+    this.skips = skips;
     const heading = this.element.closest("section").querySelector("h2");
     const name = heading.firstElementChild.textContent;
     this.element.setAttribute("aria-label", name);
@@ -64,10 +66,8 @@ class Pane extends RowList {
     this.rows[number].action(this);
   }
 
-  // Rows that lead nowhere are stepped over, unless they are many, as in a kernel's code.
   seek(start, direction) {
-    const found = super.seek(start, direction);
-    return Math.abs(found - start) < 8 ? found : undefined;
+    return this.skips ? super.seek(start, direction) : undefined;
   }
 
   makeRow(number) {

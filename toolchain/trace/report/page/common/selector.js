@@ -77,7 +77,7 @@ class Selector {
     if (isNewChoice) page.show(this.scope, launch, origin, Boolean(state.launch));
     if (isNewRows) {
       const rows = this.scope?.launches ?? page.launches;
-      if (isNewScope) page.table.measure(page.launches);
+      if (isNewScope) page.table.measure(rows);
       page.table.fill(filter.trim() ? rows.filter(page.matching(filter)) : rows, rows.length ? "No launch matches the filter." : page.noRows(this.scope));
     }
     page.table.mark(launch ? [launch] : []);

@@ -1,7 +1,7 @@
 // A table that a click on a heading sorts. Columns are as wide as their text. Where they do not fit side by side,
 // each row takes several lines, so none is cut off.
 const WIDEST_COLUMN = 60; // characters
-const NARROWEST = { path: 20, rest: 44 }; // these take the room that is left, and lose their start and their end
+const NARROWEST = { path: 30, rest: 44 }; // these take the room that is left, and lose their start and their end
 
 // A column has a title, a `text` and a `value` of each row, and the `group` with which it moves to a new line. It may
 // have a `style`, a `help` text, a `fill` from 0 to 1 that draws a bar, and `isShown`.

@@ -127,7 +127,8 @@ function noCause() {
 fillHeader(`from ${result.old} to ${result.new}`, totals());
 fillFields(byId("other"), otherChanges());
 byId("other-panel").hidden = !byId("other").children.length;
-byId("unchanged").textContent = `${result.unchanged_launches} unchanged`;
+byId("filter").placeholder = "Filter by key, module, line or change";
+byId("launches-note").textContent = `those that changed; ${result.unchanged_launches} did not`;
 byId("causes-note").textContent = result.time ? "costliest first" : "costliest first, by estimate: --profiles or --run adds times";
 byId("verdict").textContent = causes.length ? "" : result.identical ? "The builds are identical." : noCause();
 
@@ -145,7 +146,7 @@ const selector = new Selector({
   first: leading(causes[0]?.keys.length ? launches.filter((launch) => causes[0].keys.includes(launch.new)) : launches),
   scopes: SCOPES,
   matching,
-  noun: "listed launch",
+  noun: "launch",
   summary: (rows) => result.time && signed(sum(rows, (row) => growth(row.time_us)), duration),
   noRows: (scope) => (scope ? "None of its launches changed enough to be listed." : "No launch changed."),
   show,
