@@ -78,6 +78,7 @@ def test_an_inductor_build_with_its_trace(page, tc, build, tmp_path):
     tc("report", path, "--profile", path.with_suffix(".json.gz"), "-o", tmp_path / "page.html")
     page.goto((tmp_path / "page.html").as_uri())
     assert len(table(page, "launches")) == 9 and "This build states no FLOPs." in page.inner_text("body")
+    assert "Work" not in table(page, "launches")[0] and "work" not in details(page)
     click_row(page, "source", "self.second(x)")
     assert sorted(key.rpartition(":")[2] for key in listed_keys(page)) == ["6", "7"]
 

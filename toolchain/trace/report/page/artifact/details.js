@@ -12,7 +12,7 @@ function launchFields(launch, selector) {
   return [
     ["time", data.timed && time],
     ["ceiling", launch.bound && `${ofCeiling(launch)}; ${duration(launch.floor_us)} at best`],
-    ["work", `${flops(launch.flops)}, ${size(launch.bytes)} moved${launch.calls > 1 ? ", in each call" : ""}`],
+    ["work", !isForeign && `${flops(launch.flops)}, ${size(launch.bytes)} moved${launch.calls > 1 ? ", in each call" : ""}`],
     ["module", launch.module !== null && ((field) => addLink(field, moduleName(launch.module), () => selector.chooseScope("module", moduleName(launch.module))))],
     [split.length > 1 ? "lines" : "line", split.length && ((field) => addSplit(field, launch, split, selector))],
     ...findingFields(data.findings.filter((finding) => finding.keys.includes(launch.key)), selector),

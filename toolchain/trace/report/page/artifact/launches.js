@@ -17,10 +17,10 @@ function launchTable(currentScope, choose) {
     data.launches.some((l) => l.calls > 1) && numberColumn("Calls", (l) => l.calls, ifRun((l) => `${l.calls}`)),
     data.ceilings && numberColumn("Of ceiling", (l) => l.ceiling_share ?? 0, ofCeiling, { help: "The least time that the machine allows, over the time" }),
     data.ceilings && numberColumn("To gain", (l) => l.gain_us ?? 0, (l) => (l.gain_us ? duration(l.gain_us) : ""), { help: "The time, less that least time" }),
-    numberColumn("Work", (l) => l.flops, (l) => flops(l.flops), { help: "In one call" }),
-    numberColumn("Moved", (l) => l.bytes, (l) => size(l.bytes), { help: "In one call" }),
+    !isForeign && numberColumn("Work", (l) => l.flops, (l) => flops(l.flops), { help: "In one call" }),
+    !isForeign && numberColumn("Moved", (l) => l.bytes, (l) => size(l.bytes), { help: "In one call" }),
     textColumn("Line", (l) => place(l.line), { group: "where", help: "That of the launch's costliest node" }),
-    textColumn("Module", (l) => moduleName(l.module), { group: "where", style: "path" }),
+    !isForeign && textColumn("Module", (l) => moduleName(l.module), { group: "where", style: "path" }),
   ];
   const decorate = (row, launch) => colour(row, launch.kind).classList.toggle("idle", !launch.calls);
   return new Table("launches", { columns: columns.filter(Boolean), choose, decorate, follows: true, sortBy: data.timed ? time : key });

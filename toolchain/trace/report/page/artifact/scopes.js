@@ -5,7 +5,7 @@ const SCOPES = {
     const endings = lines.has(name) ? [name] : [...lines.keys()].filter((id) => id.endsWith(`/${name}`));
     if (endings.length !== 1) return;
     const line = lines.get(endings[0]);
-    return { ...ofNodes("line", place(line.frame), line.pres), line, frame: line.frame };
+    return { ...ofNodes("line", place(line.frame), line.pres), launches: line.launches, line, frame: line.frame };
   },
 
   module(name) {
