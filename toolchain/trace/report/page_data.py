@@ -119,18 +119,15 @@ def page_data(
 
     def describe(launch: LaunchSummary) -> _Launch:
         recorded = record.launch(launch.handle)
-        charges = record.charges(recorded)
         fields = {name: getattr(launch, name) for name in LaunchSummary.__struct_fields__}
         if times:
             fields |= _measurements(launch, times[launch.key])
-        if times and charges and not recorded.stacks:  # as in a profile, the most charged node stands for the launch
-            fields |= {"module": charges[0][0].module, "line": user_frame(charges[0][0].stack) or launch.line}
         return _Launch(
             **fields,
             cost=costs[launch.key],
             resources=units.resources(launch),
             nodes=[post_positions[name] for name, _ in sorted(recorded.costs, key=lambda pair: -pair[1])],
-            shares=[(pre_positions[node.name], share) for node, share in charges],
+            shares=[(pre_positions[node.name], share) for node, share in record.charges(recorded)],
             is_measured=launch.key in record.splits,
             stacks=[
                 ([frame_positions[frame] for frame in stack], share)
