@@ -1,8 +1,8 @@
 """tc: an ahead-of-time compiler and profiler for PyTorch models.
 
 `build` compiles a model to one file, and `load` runs that file. `inspect`, `provenance`, `profile`, `diff`, `check`,
-`verify`, `report` and `repro` do what the `tc` commands do, and return typed results. Only `build` and `verify` need
-PyTorch.
+`verify`, `report`, `repro`, `list_weights` and `replace_weights` do what the `tc` commands do, and return typed
+results. Only `build` and `verify` need PyTorch.
 """
 
 import importlib
@@ -28,6 +28,8 @@ _MODULES = {
     "check": "toolchain.tools.check",
     "diff": "toolchain.tools.diff",
     "inspect": "toolchain.tools.inspect",
+    "list_weights": "toolchain.tools.weights",
+    "replace_weights": "toolchain.tools.weights",
     "profile": "toolchain.tools.profile",
     "provenance": "toolchain.tools.provenance",
     "report": "toolchain.tools.report",
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
     from toolchain.tools.report import report
     from toolchain.tools.repro.repro import repro
     from toolchain.tools.verify.verify import verify
+    from toolchain.tools.weights import list_weights, replace_weights
 else:
 
     def __getattr__(name: str) -> object:
@@ -72,9 +75,11 @@ __all__ = [
     "check",
     "diff",
     "inspect",
+    "list_weights",
     "load",
     "profile",
     "provenance",
+    "replace_weights",
     "report",
     "repro",
     "verify",

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import toolchain
+from tests.frontend.sources import load_model, load_source
 from toolchain.compiler.sources.huggingface import checkpoint
 from toolchain.compiler.sources.huggingface.images import image_size
 from toolchain.compiler.sources.huggingface.repository import Repository
-from toolchain.compiler.sources.load import load_model, load_source
 from toolchain.errors import BuildError
 
 transformers = pytest.importorskip("transformers")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.frontend.reference import Evaluated
-from toolchain.compiler.sources.load import load_model, load_source
+from tests.frontend.sources import load_model, load_source
 from toolchain.errors import BuildError
 
 MODEL = """

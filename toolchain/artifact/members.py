@@ -24,6 +24,10 @@ def examples_of(function: int) -> str:
     return f"example_inputs.{function}.safetensors" if function else EXAMPLES
 
 
+def is_examples(name: str) -> bool:
+    return name.startswith("example_inputs.")
+
+
 class Checksum(msgspec.Struct, frozen=True):
     """What checksums.json holds for each other member."""
 

@@ -90,7 +90,7 @@ class Artifact:
     def read(self, name: str) -> bytes:
         """Returns a member's contents, checked against its checksum."""
         member, limit = self._member(name), _LIMITS.get(name, limits.MEMBER_BYTES)
-        if name not in (members.WEIGHTS, members.examples_of(self.function_number)) and member.bytes > limit:
+        if name != members.WEIGHTS and not members.is_examples(name) and member.bytes > limit:
             raise self._file.oversized(name, member.bytes, limit)
         data = b"".join(self.read_part(name, 0, member.bytes))
         self._expect(name, zlib.crc32(data))
@@ -158,6 +158,15 @@ class Artifact:
         if kernel and kernel.source:
             return self._text(kernel.source)
         return self._trace.kernels.get(name) if kernel and not isinstance(self._trace, ArtifactError) else None
+
+    def trace(self) -> Trace | None:
+        """Returns what a trace folder is made from, or None at provenance level 0 without that folder."""
+        from toolchain.trace.record.folder import Trace
+
+        if not self.manifest.provenance:
+            return None if isinstance(self._trace, ArtifactError) else self._trace
+        kernels = {kernel.name: self.kernel_source(kernel.name) or "" for kernel in self.manifest.kernels}
+        return Trace(self.provenance(), self.wrapper_source() or "", kernels)
 
     @cached_property
     def _trace(self) -> Trace | ArtifactError:

@@ -36,6 +36,9 @@ artifact_argument = click.argument("path", metavar="[ARTIFACT]", required=False,
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 measure_option = click.option("--measure", is_flag=True, help="Run both artifacts in turns, in place of --profiles.")
 markdown_option = click.option("--markdown", "as_markdown", is_flag=True, help="Print Markdown, for a pull request.")
+function_option = click.option(
+    "--function", metavar="NAME", help="Which of an artifact's functions.  [default: the first]"
+)
 graph_option = click.option(
     "--graph", type=click.IntRange(1), metavar="N", help="Which graph of a log or package that has several."
 )

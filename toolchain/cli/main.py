@@ -26,6 +26,7 @@ COMMANDS = (
     "check",
     "report",
     "repro",
+    "weights",
     "trace",
     "ops",
     "cache",

@@ -20,6 +20,7 @@ from toolchain.tools.ops import OperatorList
 from toolchain.tools.provenance import ProvenanceResult
 from toolchain.tools.repro.result import ReproResult
 from toolchain.tools.verify.result import VerifyResult
+from toolchain.tools.weights import Replacement, WeightList
 from toolchain.trace.inductor.summary import ForeignInspection
 from toolchain.trace.profile.document import Profile, Timing
 from toolchain.trace.record.json_io import encode_indented
@@ -37,6 +38,7 @@ DOCUMENTS: dict[str, tuple[type, ...]] = {
     "diff": (DiffResult,),
     "check": (CheckResult,),
     "repro": (ReproResult,),
+    "weights": (WeightList, Replacement),
     "ops": (OperatorList,),
     "cache": (CacheContents,),
     "doctor": (DoctorResult,),

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Union
 
-from toolchain.artifact.reader import Artifact
 from toolchain.compiler.collector import young_collections_only
 from toolchain.compiler.options import Progress, as_path, no_progress, options_from
-from toolchain.errors import ArtifactError, BuildError, BuildOptionError
+from toolchain.errors import BuildError, BuildOptionError
 from toolchain.tools.arguments import PathArgument
 from toolchain.tools.builds import Inspection
+from toolchain.tools.destinations import check_artifact_destination
 from toolchain.trace.record.json_io import Quantity
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ Program: TypeAlias = Union[
     tuple[Callable[..., object], Sequence[object]],
     tuple[Callable[..., object], Sequence[object], Mapping[str, object]],
 ]
-Source: TypeAlias = Union[PathArgument, Program, Mapping[str, Program]]
+Source: TypeAlias = PathArgument | Program | Mapping[str, Program]
 
 
 class BuildResult(Inspection, frozen=True, kw_only=True):
@@ -132,7 +132,7 @@ def _export_source(
     progress: Progress,
 ) -> dict[str, "torch.export.ExportedProgram"]:
     input_texts, dynamic_texts = _texts("inputs", inputs), _texts("dynamic", dynamic)
-    _check_output(source, output)
+    check_artifact_destination(output, [source, source.rpartition(":")[0]], BuildOptionError)
     progress("Starting PyTorch", 0, 0)
     with needing_torch("building"):
         from toolchain.compiler.package import check_writable
@@ -158,16 +158,3 @@ def _texts(name: str, value: object) -> list[str]:
     if not (isinstance(value, tuple | list) and all(isinstance(text, str) for text in value)):
         raise BuildOptionError(f"{name} is a string or a list of strings, as `tc build` takes them, not {value!r}")
     return list(value)
-
-
-def _check_output(source: str, output: Path) -> None:
-    """Refuses an output such as `model.pt2`, which would destroy a file. Any `.tc` file may be replaced."""
-    if not output.is_file():
-        return
-    if any(os.path.exists(file) and output.samefile(file) for file in (source, source.rpartition(":")[0])):
-        raise BuildOptionError(f"the output {output} is the source, which would be lost")
-    if output.suffix != ".tc" and output.stat().st_size:
-        try:
-            Artifact(output).close()
-        except ArtifactError:
-            raise BuildOptionError(f"the output {output} exists and is not an artifact, so it would be lost") from None

@@ -77,14 +77,24 @@ def inspect_artifact(artifact: Artifact, record: Provenance | None) -> Inspectio
         lacks = ["pass history"] if record.history is None else []
     fields = asdict(artifact.manifest)
     fields["launches"] = summarize_launches(artifact.manifest, record)
-    fields["findings"] = findings_of(record)
+    fields["findings"] = _findings(artifact.manifest, record)
     return Inspection(**fields, artifact=str(artifact.path), format="tc", file_bytes=artifact.file_bytes, lacks=lacks)
 
 
-def summarize_launches(manifest: Manifest, record: Provenance | None) -> tuple[LaunchSummary, ...]:
+def _findings(manifest: Manifest, record: Provenance | None) -> list[Finding]:
+    """Each finding's share is of its own function's time."""
+    found = (
+        one for function in manifest.functions for one in findings_of(record and record.narrowed(function.handles))
+    )
+    return sorted(found, key=lambda finding: -finding.share)
+
+
+def summarize_launches(
+    manifest: Manifest, record: Provenance | None, handles: range | None = None
+) -> tuple[LaunchSummary, ...]:
     details = {kernel.name: kernel.details for kernel in manifest.kernels}
     summaries = []
-    for launch in manifest.launches:
+    for launch in manifest.launches if handles is None else (manifest.launches[handle - 1] for handle in handles):
         fields, line = asdict(launch), None
         if record:
             recorded = record.launch(launch.handle)
@@ -104,7 +114,7 @@ def artifact_totals(manifest: Manifest, file_bytes: int) -> dict[str, int]:
         "fallbacks": sum(launch.kind == "fallback" for launch in manifest.launches),
         "flops": sum(launch.flops for launch in manifest.launches),
         "moved_bytes": sum(launch.bytes for launch in manifest.launches),
-        "arena_bytes": manifest.arena_bytes,
+        "arena_bytes": max(function.arena_bytes for function in manifest.functions),
         "weight_bytes": manifest.weight_bytes,
         "state_bytes": manifest.state_bytes,
         "file_bytes": file_bytes,

@@ -54,6 +54,7 @@ def check(
     max_slowdown: float | str | None = None,
     profiles: Sequence[ProfileArgument] | None = None,
     measure: bool = False,
+    function: str | None = None,
     config: PathArgument | None = None,
     no_config: bool = False,
 ) -> CheckResult:
@@ -68,6 +69,7 @@ def check(
     max_slowdown: the percentage by which the artifact may be slower than the baseline.
     profiles: the baseline's profile and the artifact's, saved or from `toolchain.profile`.
     measure: runs the baseline and the artifact in turns, on their stored examples, in place of `profiles`.
+    function: which function `measure` runs; by default each that both artifacts have.
     config: the TOML file to read; by default the nearest pyproject.toml that has a `[tool.tc]`.
     no_config: reads no such file.
     """
@@ -108,11 +110,18 @@ def check(
         if budgets.baseline:
             checks += _check_growth(totals, budgets.baseline, budgets.max_growth)
         if is_timed and budgets.max_slowdown is not None and checks[-1].name != "baseline":
-            from toolchain.tools.slowdown import judge_slowdown  # slow to import
+            from toolchain.tools.slowdown import common_functions, judge_slowdown  # slow to import
 
-            pair = pair_of_profiles(profiles, measure, budgets.baseline, artifact) or ()
-            passed, detail, causes = judge_slowdown(artifact, budgets.baseline, pair, budgets.max_slowdown)
-            checks.append(Check("slowdown", passed, detail))
+            names = [function]
+            if measure and function is None and budgets.baseline:
+                names = common_functions(budgets.baseline, artifact)
+            for one in names:
+                pair = pair_of_profiles(profiles, measure, budgets.baseline, artifact, one) or ()
+                verdict = judge_slowdown(artifact, budgets.baseline, pair, budgets.max_slowdown)
+                checks.append(
+                    Check("slowdown", verdict.passed, f"{one}: {verdict.detail}" if one else verdict.detail)
+                )
+                causes += verdict.causes
     return CheckResult(
         artifact=str(artifact),
         passed=all(one.passed for one in checks),

@@ -2,10 +2,11 @@
 
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from toolchain.errors import OptionError
+from toolchain.artifact.reader import Artifact
+from toolchain.errors import ArtifactError, OptionError, ToolchainError
 
 
 def check_destinations(written: Mapping[str, Path | None], read: Mapping[str, Path | None]) -> None:
@@ -20,6 +21,21 @@ def check_destinations(written: Mapping[str, Path | None], read: Mapping[str, Pa
         if _holds_a_model(path):
             raise OptionError(f"cannot write {role} to {path}: that is a model or an artifact, which would be lost")
         taken[f"also the file for {role}"] = path
+
+
+def check_artifact_destination(
+    output: Path, sources: Iterable[str | os.PathLike[str]], kind: type[ToolchainError]
+) -> None:
+    """Refuses an output such as `model.pt2`, which would destroy a file. Any `.tc` file may be replaced."""
+    if not output.is_file():
+        return
+    if any(os.path.exists(file) and output.samefile(file) for file in sources):
+        raise kind(f"the output {output} is the source, which would be lost")
+    if output.suffix != ".tc" and output.stat().st_size:
+        try:
+            Artifact(output).close()
+        except ArtifactError:
+            raise kind(f"the output {output} exists and is not an artifact, so it would be lost") from None
 
 
 def _is_same_file(path: Path, other: Path) -> bool:

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import msgspec
 
 from toolchain.artifact import members
+from toolchain.artifact.manifest import Function
+from toolchain.artifact.reader import Artifact
+from toolchain.artifact.weight_table import WeightTable
 from toolchain.tools.arguments import PathArgument, as_path, reporting_os_errors
 from toolchain.tools.builds import Inspection, artifact_totals, open_build
 from toolchain.tools.profile_argument import ProfileArgument, pair_of_profiles, times_of
@@ -26,7 +29,7 @@ from toolchain.trace.record.json_io import Count
 
 _Setting = str | bool | int | None
 
-_BUILD_OPTIONS = ("tf32", "math", "quantize", "provenance", "needs_pytorch")
+_BUILD_OPTIONS = ("tf32", "math", "quantize", "provenance", "needs_pytorch", "replaceable")
 
 
 class SettingChange(msgspec.Struct, frozen=True):
@@ -35,6 +38,14 @@ class SettingChange(msgspec.Struct, frozen=True):
     name: str
     old: _Setting
     new: _Setting
+
+
+class WeightChange(msgspec.Struct, frozen=True):
+    """A weight whose values or type differ. Its type is null in a build that lacks it."""
+
+    name: str
+    old: str | None
+    new: str | None
 
 
 class TimeChange(msgspec.Struct, frozen=True):
@@ -55,6 +66,7 @@ class DiffResult(msgspec.Struct, frozen=True, kw_only=True):
     identical: bool
     changed_members: list[str]  # empty for builds of different formats
     weights_differ: bool
+    changed_weights: list[WeightChange]  # by `state_dict` name, if both builds list theirs
     settings: list[SettingChange]
     totals: dict[str, Pair]  # those that both builds state
     time: TimeChange | None  # with profiles
@@ -74,6 +86,7 @@ def diff(
     *,
     profiles: Sequence[ProfileArgument] | None = None,
     measure: bool = False,
+    function: str | None = None,
     threshold: float | str = 10,
     graph: int | None = None,
 ) -> DiffResult:
@@ -84,11 +97,12 @@ def diff(
     old, new: each is an artifact, a trace folder, an AOTInductor `.pt2` or a TORCH_TRACE log.
     profiles: one for each build, saved or from `toolchain.profile`. With them, times are compared too.
     measure: runs two artifacts in turns, on their stored examples, in place of `profiles`.
+    function: which function `measure` runs; by default the first.
     threshold: a change of time by a smaller percentage is taken for noise.
     graph: which graph of a log or a package that has several, from 1.
     """
     fraction = parse_percent(threshold) / 100
-    profiles = pair_of_profiles(profiles, measure, as_path("old", old), as_path("new", new))
+    profiles = pair_of_profiles(profiles, measure, as_path("old", old), as_path("new", new), function)
     with (
         open_build(as_path("old", old), graph) as (old_build, before),
         open_build(as_path("new", new), graph) as (new_build, after),
@@ -104,6 +118,7 @@ def diff(
             old_build, new_build = old_build.with_splits(old_times.splits), new_build.with_splits(new_times.splits)
         comparison = BuildComparison(old_build, new_build, timings)
         launches = list(comparison.launches())
+        changed_weights = _changed_weights(_weight_table(before), _weight_table(after))
 
     old_sums, new_sums = old_build.checksums, new_build.checksums
     changed = [name for name in {**old_sums, **new_sums} if old_sums.get(name) != new_sums.get(name)]
@@ -115,6 +130,7 @@ def diff(
         identical=not changed,
         changed_members=changed_members,
         weights_differ=members.WEIGHTS in changed_members,
+        changed_weights=changed_weights,
         settings=_changed_settings(before, after),
         totals={name: Pair(value, new_totals[name]) for name, value in old_totals.items() if name in new_totals},
         time=time,
@@ -129,7 +145,31 @@ def diff(
 
 
 def have_same_data(old: Build, new: Build) -> bool:
-    return all(old.checksums.get(name) == new.checksums.get(name) for name in (members.WEIGHTS, members.EXAMPLES))
+    names = (
+        name for name in {**old.checksums, **new.checksums} if name == members.WEIGHTS or members.is_examples(name)
+    )
+    return all(old.checksums.get(name) == new.checksums.get(name) for name in names)
+
+
+def _weight_table(build: Inspection | ForeignInspection) -> WeightTable | None:
+    if not isinstance(build, Inspection):
+        return None
+    with Artifact(build.artifact) as artifact:
+        return artifact.weight_table()
+
+
+def _changed_weights(old: WeightTable | None, new: WeightTable | None) -> list[WeightChange]:
+    if old is None or new is None:
+        return []
+    before, after = (
+        {name: (units.tensor(one.dtype, one.shape), one.crc32) for one in table.weights for name in one.names}
+        for table in (old, new)
+    )
+    return [
+        WeightChange(name, before[name][0] if name in before else None, after[name][0] if name in after else None)
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
 
 
 def _totals(build: Inspection | ForeignInspection) -> dict[str, int]:
@@ -161,7 +201,15 @@ def _settings(build: Inspection | ForeignInspection) -> dict[str, _Setting]:
     settings: dict[str, _Setting] = {"format": build.format, "device": build.device, "arch": build.arch}
     if isinstance(build, Inspection):
         settings |= {name: getattr(build, name) for name in _BUILD_OPTIONS}
-    settings |= {f"input {port.name}": units.tensor(port.dtype, port.shape) for port in build.inputs}
-    settings |= {f"output {port.name}": units.tensor(port.dtype, port.shape) for port in build.outputs}
-    settings |= {f"size {symbol.name}": units.size_range(symbol.min, symbol.max) for symbol in build.symbols}
-    return settings
+        if len(build.functions) > 1:
+            settings["functions"] = ", ".join(function.name for function in build.functions)
+            for function in build.functions:
+                settings |= {f"{function.name}: {name}": value for name, value in _signature(function).items()}
+            return settings
+    return settings | _signature(build)
+
+
+def _signature(call: Inspection | ForeignInspection | Function) -> dict[str, _Setting]:
+    settings: dict[str, _Setting] = {f"input {port.name}": units.tensor(port.dtype, port.shape) for port in call.inputs}
+    settings |= {f"output {port.name}": units.tensor(port.dtype, port.shape) for port in call.outputs}
+    return settings | {f"size {symbol.name}": units.size_range(symbol.min, symbol.max) for symbol in call.symbols}

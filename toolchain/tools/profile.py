@@ -55,6 +55,7 @@ _LISTED_GAINS = 5
 def profile(
     path: PathArgument,
     *,
+    function: str | None = None,
     inputs: InputsArgument | None = None,
     output: PathArgument | None = None,
     threads: int | None = None,
@@ -68,6 +69,7 @@ def profile(
 
     The artifact holds native code, so profile only those that you trust.
 
+    function: which of the artifact's functions; by default the first.
     inputs: a file of inputs, or arrays and tensors by input name; by default the stored example.
     output: an `.npz` or `.safetensors` file for the outputs of the first call.
     threads: on the CPU; by default every processor that the process may use.
@@ -82,7 +84,7 @@ def profile(
     save_file, trace_file = optional_path("save", save), optional_path("trace", trace)
     _check_files(artifact, inputs, output_file, save_file, trace_file)
     with ExitStack() as resources:
-        subject = Subject.open(artifact, inputs, output_file, thread_count(threads), verify, resources)
+        subject = Subject.open(artifact, inputs, output_file, thread_count(threads), verify, resources, function)
         record = (
             subject.model.artifact.provenance() if by in ("line", "module") else optional_record(subject.model.artifact)
         )
@@ -97,19 +99,30 @@ def profile(
 
 @reporting_os_errors()
 def measure_latency(
-    path: Path, *, inputs: Path | None, output: Path | None, threads: int | None, runs: int | None, verify: bool
+    path: Path,
+    *,
+    function: str | None,
+    inputs: Path | None,
+    output: Path | None,
+    threads: int | None,
+    runs: int | None,
+    verify: bool,
 ) -> Timing:
     """Does what `profile` does, short of timing each launch."""
     _check_files(path, inputs, output)
     with ExitStack() as resources:
-        subject = Subject.open(path, inputs, output, thread_count(threads), verify, resources)
+        subject = Subject.open(path, inputs, output, thread_count(threads), verify, resources, function)
         return subject.timing(sample(subject.bench, subject.model.manifest.device, False, _runs(runs)))
 
 
-def profile_in_turns(old: Path, new: Path, threads: int | None = None) -> tuple[Profile, Profile]:
+def profile_in_turns(
+    old: Path, new: Path, threads: int | None = None, function: str | None = None
+) -> tuple[Profile, Profile]:
     """Profiles two artifacts on their stored examples. They take turns, so that both meet the same noise."""
     with ExitStack() as resources:
-        subjects = [Subject.open(path, None, None, thread_count(threads), True, resources) for path in (old, new)]
+        subjects = [
+            Subject.open(path, None, None, thread_count(threads), True, resources, function) for path in (old, new)
+        ]
         samples = sample_in_turns([subject.bench for subject in subjects])
         first, second = (
             _profile(subject, optional_record(subject.model.artifact), taken, None)
@@ -139,20 +152,22 @@ def _check_files(
 
 def _profile(subject: Subject, record: Provenance | None, samples: Samples, by: Grouping | None) -> Profile:
     model, timing = subject.model, subject.timing(samples)
+    handles, whole_record = model.artifact.function.handles, record
+    record = record and record.narrowed(handles)
     splits = measured_splits(record, subject.sample_statements()) if record else {}
     if record:
         record = record.with_splits({key: split.shares for key, split in splits.items()})
     manifest, table = model.manifest, model.artifact.buffer_table()
     memory, work, touched_bytes = None, [], 0
     if table:  # the earliest artifacts have none
-        memory = planned_memory(manifest, table, record, timing.sizes)
-        work = launch_work(table, timing.sizes, manifest.device, manifest.tf32)
+        memory = planned_memory(manifest, table, whole_record, timing.sizes, model.artifact.function)
+        work = launch_work(table, timing.sizes, manifest.device, manifest.tf32, handles)
         touched_bytes = footprint(work, manifest.weight_bytes, memory.peak_bytes - manifest.weight_bytes)
     ceilings = _ceilings(model, work, touched_bytes)
     times = launch_times(samples.profiles_us)
     total_us = sum(times.values())
     launches, kernels = [], kernel_ids(model.artifact)
-    for position, summary in enumerate(summarize_launches(manifest, record)):
+    for position, summary in enumerate(summarize_launches(manifest, record, handles)):
         launch = _timed(summary, samples, times.get(summary.key, 0.0), total_us)
         launch = _with_work(launch, work[position], ceilings) if work else launch
         launch = replace(launch, code=code_id(kernels.get(launch.name, launch.name), launch))

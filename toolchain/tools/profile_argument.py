@@ -29,10 +29,14 @@ def times_of(
     return timed
 
 
-def pair_of_profiles(profiles: object, measure: bool, old: Path | None, new: Path) -> Sequence[ProfileArgument] | None:
+def pair_of_profiles(
+    profiles: object, measure: bool, old: Path | None, new: Path, function: str | None
+) -> Sequence[ProfileArgument] | None:
     """Returns the profiles of the old and the new build: those that were given, or with `measure` two new ones."""
     if profiles is not None and not (isinstance(profiles, tuple | list) and len(profiles) == 2):
         raise OptionError("profiles is a pair: the old build's profile and the new one's")
+    if function is not None and not measure:
+        raise OptionError("--function goes with --measure; a saved profile is of one function already")
     if not measure:
         return profiles
     if profiles is not None:
@@ -41,4 +45,4 @@ def pair_of_profiles(profiles: object, measure: bool, old: Path | None, new: Pat
         raise OptionError("--measure needs --baseline")
     from toolchain.tools.profile import profile_in_turns  # slow to import
 
-    return profile_in_turns(old, new)
+    return profile_in_turns(old, new, function=function)

@@ -23,7 +23,6 @@ from toolchain.trace.profile.findings import findings_of
 from toolchain.trace.profile.memory import live_buffers
 from toolchain.trace.profile.saved import LaunchTimes
 from toolchain.trace.record.launch import LaunchSummary
-from toolchain.trace.record.record import Provenance
 from toolchain.trace.report.diff_data import diff_data
 from toolchain.trace.report.html import render_diff, render_report
 from toolchain.trace.report.page_data import Overview, page_data
@@ -34,6 +33,7 @@ def report(
     path: PathArgument,
     output: PathArgument = "report.html",
     *,
+    function: str | None = None,
     profile: ProfileArgument | None = None,
     run: bool = False,
     threads: int | None = None,
@@ -44,6 +44,7 @@ def report(
 ) -> Path:
     """Writes a page that links source lines, graphs, generated code and time, and returns its path.
 
+    function: shows only its launches. By default the page has the profiled function's, or else all.
     profile: adds times and ceilings, from a saved profile or from the result of `toolchain.profile`.
     run: adds them by profiling the artifact now, on its example inputs. Only this loads the artifact's code.
     threads: for that run.
@@ -70,13 +71,14 @@ def report(
     if run:
         from toolchain.tools import profile as profiling  # it imports the runtime and NumPy
     if old is not None:
-        text = _diff_page(old, new, profiling.profile_in_turns(old, new, threads) if run else profiles, graph)
+        text = _diff_page(old, new, profiling.profile_in_turns(old, new, threads, function) if run else profiles, graph)
     elif (foreign := foreign_page(new, graph, profile, roots)) is not None:
         text = foreign
     else:
         with Artifact(new) as artifact:
-            record = artifact.provenance()
-            text = _artifact_page(artifact, record, profiling.profile(new, threads=threads) if run else profile, roots)
+            artifact.provenance()  # a build that has none is refused before it is run
+            profile = profiling.profile(new, function=function, threads=threads) if run else profile
+            text = _artifact_page(artifact, function, profile, roots)
     with replacing(page) as file:
         file.write(text.encode())
     return page
@@ -100,26 +102,33 @@ def _diff_page(old: Path, new: Path, profiles: Sequence[ProfileArgument] | None,
 
 
 def _artifact_page(
-    artifact: Artifact, record: Provenance, profile: ProfileArgument | None, roots: Sequence[Path]
+    artifact: Artifact, function: str | None, profile: ProfileArgument | None, roots: Sequence[Path]
 ) -> str:
     manifest, table = artifact.manifest, artifact.buffer_table()
     timed = None if profile is None else times_of(profile, [launch.key for launch in manifest.launches])
     measured = timed.profile if timed else None
+    if measured and measured.function and function not in (None, measured.function):
+        raise OptionError(f"the profile is of the function {measured.function}, not of {function}")
+    function = function or (measured.function if measured else None)
+    shown = artifact.for_function(function).function if function else None
+    handles = shown.handles if shown else range(1, len(manifest.launches) + 1)
+    whole_record = artifact.provenance()
+    record = whole_record.narrowed(handles)
     if timed:
         record = record.with_splits(timed.splits)
         findings = findings_of(record, timed.times, max(timed.latency_us - sum(timed.times.values()), 0.0))
     else:
         findings = findings_of(record)
-    launches = _with_measurements(summarize_launches(manifest, record), measured)
+    launches = _with_measurements(summarize_launches(manifest, record, handles), measured)
     sizes = {**manifest.example_sizes(), **(measured.sizes if measured else {})}
     overview = Overview(
         timed=timed is not None,
         findings=findings,
-        about=" · ".join(_about(manifest, measured)),
+        about=" · ".join(_about(manifest, function, measured)),
         figures=list(_figures(manifest, launches, timed)),
         ceilings=measured.ceilings if measured else None,
-        memory=planned_memory(manifest, table, record, sizes) if table else None,
-        buffers=live_buffers(table, sizes, record) if table else [],
+        memory=planned_memory(manifest, table, whole_record, sizes, shown) if table else None,
+        buffers=[one for one in live_buffers(table, sizes, whole_record) if one.first in handles] if table else [],
         kernels={kernel.name: artifact.kernel_source(kernel.name) or "" for kernel in manifest.kernels},
         wrapper=artifact.wrapper_source() or "",
     )
@@ -136,7 +145,11 @@ def _with_measurements(launches: Sequence[LaunchSummary], profile: Profile | Non
     return [replace(measured[one.key], **{name: getattr(one, name) for name in own_fields}) for one in launches]
 
 
-def _about(manifest: Manifest, profile: Profile | None) -> Iterator[str]:
+def _about(manifest: Manifest, function: str | None, profile: Profile | None) -> Iterator[str]:
+    if len(manifest.functions) > 1:
+        for one in manifest.functions:
+            if function in (None, one.name) and one.handles:
+                yield f"{one.name}: launches {one.handles[0]} to {one.handles[-1]}"
     yield f"{manifest.device} ({manifest.arch})"
     if profile and profile.ceilings and profile.ceilings.processor:
         yield profile.ceilings.processor
@@ -157,11 +170,11 @@ def _figures(
     if floor_us := sum(launch.floor_us or 0 for launch in profiled):
         yield "at the ceilings", units.duration(floor_us)
     yield "launches", str(len(launches))
-    yield "kernels", str(len(manifest.kernels))
+    yield "kernels", str(len({launch.name for launch in launches if launch.kind != "fallback"}))
     if fallbacks := sum(launch.kind == "fallback" for launch in launches):
         yield "fallbacks", str(fallbacks)
     if profiled:
         yield "work", units.flops(sum(launch.flops * launch.calls for launch in profiled))
     else:
-        yield "work", units.flops(sum(launch.flops for launch in manifest.launches))
+        yield "work", units.flops(sum(launch.flops or 0 for launch in launches))
     yield "weights", units.size(manifest.weight_bytes)

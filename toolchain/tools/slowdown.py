@@ -28,6 +28,17 @@ class Verdict(NamedTuple):
     causes: list[Cause]
 
 
+def common_functions(baseline: Path, path: Path) -> list[str | None]:
+    """Returns the functions to compare. None stands for the only one of each artifact, whatever its name."""
+    with Artifact(baseline) as old, Artifact(path) as new:
+        before, after = ([function.name for function in one.manifest.functions] for one in (old, new))
+    if len(before) == len(after) == 1:
+        return [None]
+    if not set(before) & set(after):
+        raise ToolchainError(f"{baseline} and {path} have no function of the same name, so no times can be compared")
+    return [name for name in after if name in before]
+
+
 def judge_slowdown(path: Path, baseline: Path | None, profiles: Sequence[ProfileArgument], percent: float) -> Verdict:
     """With no `baseline`, the artifact that the old profile names serves as one, if it is still there."""
     with open_build(path) as (new_build, inspection):

@@ -42,10 +42,12 @@ class Subject:
         threads: int | None,
         verify: bool,
         resources: ExitStack,
+        function: str | None = None,
     ) -> "Subject":
         """Loads an artifact until `resources` is closed. The first call's outputs are written to `output`."""
         outlasting, others = resources.enter_context(ExitStack()), worker_threads()
         model = resources.enter_context(load(path, threads, verify=verify))
+        model = model if function is None else model[function]
         workers, ports = worker_threads() - others, model.manifest.outputs
         arrays = load_inputs(model.artifact, inputs)
         results = model.run(copies(arrays))
@@ -69,6 +71,7 @@ class Subject:
             outputs=self.outputs,
             runs=len(samples.latencies_us),
             latency_ms=_latency_ms(samples.latencies_us),
+            function=self.model.artifact.function.name if len(manifest.functions) > 1 else None,
         )
 
     def sample_statements(self) -> SampleCounts:
@@ -93,7 +96,7 @@ def _dynamic_sizes(
         for port in ports:
             if port.name in arrays:
                 dimensions += zip(port.shape, arrays[port.name].shape)
-    return solve(dimensions, manifest.example_sizes())
+    return solve(dimensions, {symbol.name: symbol.example for symbol in manifest.symbols})
 
 
 def _latency_ms(times_us: Sequence[float]) -> Latency:

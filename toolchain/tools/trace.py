@@ -5,16 +5,13 @@ from pathlib import Path
 from toolchain.artifact.atomic import Drafts
 from toolchain.artifact.reader import Artifact
 from toolchain.errors import ArtifactError
-from toolchain.trace.record.folder import Trace
 
 
 def write_trace_folder(path: Path, folder: Path) -> None:
     with Artifact(path) as artifact:
         manifest = artifact.manifest
-        if not manifest.provenance:
+        if not manifest.provenance or (trace := artifact.trace()) is None:
             raise ArtifactError(f"{path} was built at provenance level 0, so only its build could write the folder")
-        kernels = {kernel.name: artifact.kernel_source(kernel.name) or "" for kernel in manifest.kernels}
-        trace = Trace(artifact.provenance(), artifact.wrapper_source() or "", kernels)
     with Drafts() as drafts:
         for name, data in trace.files(manifest.build_id).items():
             drafts.open(folder / name).write(data)

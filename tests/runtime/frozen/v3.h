@@ -82,6 +82,7 @@ typedef struct tc_port {
   int64_t strides[TC_MAX_RANK]; /* likewise */
 } tc_port;
 
+/* One function of the model. Launches, weights and state are the whole model's. */
 typedef struct tc_model_info {
   size_t size;
   const char* device; /* "cpu" or "cuda" */
@@ -99,7 +100,20 @@ typedef struct tc_model_info {
   /* Since version 3. So many of the last inputs and outputs may be left out of a call: see tc_model_run. */
   int32_t optional_input_count;
   int32_t optional_output_count;
+  const char* name; /* of the function */
+  int32_t function_count;
+  int32_t state_count;
+  const tc_port* states;  /* the buffers that calls write, under the module's own names */
+  const tc_port* weights; /* those of its state_dict, if it was built with --replaceable */
+  int32_t weight_count;
+  int32_t is_replaceable;
 } tc_model_info;
+
+/* Since version 3. A row-major tensor in the host's memory, under a name of tc_model_info's states or weights. */
+typedef struct tc_named_tensor {
+  const char* name;
+  tc_tensor tensor; /* its `bytes` is not read */
+} tc_named_tensor;
 
 /* An operator that tc did not compile. Its tensors are contiguous; the callback fills the outputs. */
 typedef struct tc_fallback_call {
@@ -135,6 +149,9 @@ typedef struct tc_launch {
   int32_t reserved;
   int64_t grid[3]; /* a CUDA kernel's blocks; otherwise zeros */
   void* stream;
+  /* Since version 3. The integers that a kernel takes after its tensors, its size parameters first. */
+  const int64_t* integers;
+  int64_t integer_count;
 } tc_launch;
 
 /* Called around each launch; on CUDA, around queueing it. The end gets what the begin returned, and comes even if the
@@ -181,7 +198,7 @@ typedef struct tc_run_options {
   void* should_stop_user;
 } tc_run_options;
 
-/* An instance: weights, state, arena and threads. Calls on one instance take turns; instances are independent. */
+/* An instance: state, arena and threads. Calls on one instance take turns, and those on others run beside them. */
 typedef struct tc_model tc_model;
 
 /* The TC_ABI_VERSION that the library was built with. */
@@ -220,6 +237,39 @@ TC_API tc_status tc_model_wait(tc_model* model, tc_error* error);
 
 /* Gives the state its initial values again. */
 TC_API tc_status tc_model_reset(tc_model* model, tc_error* error);
+
+/* Since version 3, down to tc_model_prepare_block. Functions count from 0, which is the one that the calls above mean.
+ * tc_model_describe_function returns NULL, and tc_model_find_function -1, if there is no such function.
+ */
+TC_API const tc_model_info* tc_model_describe_function(int32_t function);
+TC_API int32_t tc_model_find_function(const char* name);
+TC_API tc_status tc_model_layout_function(int32_t function, const tc_tensor* inputs, int32_t input_count,
+                                          tc_tensor* layouts, tc_tensor* outputs, int32_t output_count,
+                                          tc_error* error);
+TC_API tc_status tc_model_run_function(tc_model* model, int32_t function, const tc_tensor* inputs, int32_t input_count,
+                                       tc_tensor* outputs, int32_t output_count, const tc_run_options* options,
+                                       tc_error* error);
+
+/* Makes an instance that shares the weights of `model`, and has the initial state. They may be destroyed in any order.
+ * With NULL for `options` it takes those of `model`. It always takes its weights and its GPU.
+ */
+TC_API tc_status tc_model_create_instance(tc_model* model, const tc_create_options* options, tc_model** instance,
+                                          tc_error* error);
+
+/* Copy some or all of the state to or from the host, between two runs. If a tensor does not fit, nothing is copied. */
+TC_API tc_status tc_model_read_state(tc_model* model, const tc_named_tensor* tensors, int32_t count, tc_error* error);
+TC_API tc_status tc_model_write_state(tc_model* model, const tc_named_tensor* tensors, int32_t count, tc_error* error);
+
+/* Replaces some or all of the weights, in every instance that shares them. A run sees the old ones or the new ones.
+ * If a tensor does not fit, or others are needed with it, nothing changes. A state's name sets its initial value.
+ */
+TC_API tc_status tc_model_load_weights(tc_model* model, const tc_named_tensor* tensors, int32_t count, tc_error* error);
+
+/* Makes one block of weights.bin, as weights.json numbers them, with no instance and on any processor of the library's
+ * family. `data` holds the block's old bytes, which are kept where they come from a tensor that is not given.
+ */
+TC_API tc_status tc_model_prepare_block(int32_t block, const tc_named_tensor* tensors, int32_t count, void* data,
+                                        tc_error* error);
 
 /* The threads that a run uses on the CPU, the caller's included. */
 TC_API int32_t tc_model_threads(tc_model* model);

@@ -34,6 +34,7 @@ from toolchain.tools.check import check
 @click.option("--max-slowdown", type=PERCENT, help="How much slower than the baseline it may be.")
 @click.option("--profiles", nargs=2, type=FILE, metavar="OLD NEW", help="The two times, from `tc run --save`.")
 @measure_option
+@click.option("--function", metavar="NAME", help="Which function --measure runs.  [default: each that both have]")
 @click.option("--config", type=FILE, help="A TOML file with [tool.tc].  [default: the nearest pyproject.toml]")
 @click.option("--no-config", is_flag=True, help="Take budgets from the flags alone.")
 @json_option

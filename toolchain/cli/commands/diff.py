@@ -8,6 +8,7 @@ from toolchain.cli.arguments import (
     FILE,
     PERCENT,
     check_one_format,
+    function_option,
     graph_option,
     json_option,
     markdown_option,
@@ -23,6 +24,7 @@ from toolchain.tools.diff import diff
 @click.argument("new_path", metavar="NEW", type=click.Path(path_type=Path))
 @click.option("--profiles", nargs=2, type=FILE, metavar="OLD NEW", help="Compare times: profiles or torch traces.")
 @measure_option
+@function_option
 @click.option("--threshold", type=PERCENT, default=10, show_default=True, help="A smaller change of time is noise.")
 @click.option("--by", type=click.Choice(["module", "line"]), help="How to sum up.  [default: module, if known]")
 @click.option("--all", "everything", is_flag=True, help="List every change, however many there are.")
@@ -34,6 +36,7 @@ def command(
     new_path: Path,
     profiles: tuple[Path, Path] | None,
     measure: bool,
+    function: str | None,
     threshold: float,
     by: str | None,
     everything: bool,
@@ -46,7 +49,9 @@ def command(
     Each is an artifact, its trace folder, an AOTInductor .pt2 or a TORCH_TRACE log.
     """
     check_one_format(as_json, as_markdown)
-    result = diff(old_path, new_path, profiles=profiles, measure=measure, threshold=threshold, graph=graph)
+    result = diff(
+        old_path, new_path, profiles=profiles, measure=measure, function=function, threshold=threshold, graph=graph
+    )
     by = by or ("module" if result.modules else "line")
     if as_json:
         print_json(result)

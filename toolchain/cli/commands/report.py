@@ -17,6 +17,7 @@ from toolchain.tools.report import report
 
 @click.command("report")
 @artifact_argument
+@click.option("--function", metavar="NAME", help="Show only this function.  [default: the profiled one, or all]")
 @click.option("--output", "-o", type=FILE, default="report.html", show_default=True, help="The page to write.")
 @click.option("--profile", "saved", type=FILE, help="Add times, from `tc run --save` or a torch.profiler trace.")
 @click.option("--run", is_flag=True, help="Add them by profiling the artifact now, on its example inputs.")
@@ -27,6 +28,7 @@ from toolchain.tools.report import report
 @graph_option
 def command(
     path: Path | None,
+    function: str | None,
     output: Path,
     saved: Path | None,
     run: bool,
@@ -40,6 +42,7 @@ def command(
     report(
         find_artifact(path),
         output,
+        function=function,
         profile=saved,
         run=run,
         threads=threads,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from toolchain.cli.arguments import FILE, artifact_argument, find_artifact, json_option, threads_option
+from toolchain.cli.arguments import FILE, artifact_argument, find_artifact, function_option, json_option, threads_option
 from toolchain.cli.render.output import print_json
 from toolchain.cli.render.profile import print_profile, print_timing
 from toolchain.tools.profile import measure_latency, profile
@@ -13,6 +13,7 @@ from toolchain.trace.profile.document import Grouping, Profile, Timing
 
 @click.command("run")
 @artifact_argument
+@function_option
 @click.option(
     "--inputs", type=FILE, help="An .npz, .npy, .safetensors, JSON or torch.save file.  [default: the example]"
 )
@@ -29,6 +30,7 @@ from toolchain.trace.profile.document import Grouping, Profile, Timing
 @json_option
 def command(
     path: Path | None,
+    function: str | None,
     inputs: Path | None,
     output: Path | None,
     threads: int | None,
@@ -47,10 +49,21 @@ def command(
     result: Timing
     if any([with_profile, by, memory, top, save, trace]):
         result = profile(
-            path, inputs=inputs, output=output, threads=threads, runs=runs, by=by, save=save, trace=trace, verify=verify
+            path,
+            function=function,
+            inputs=inputs,
+            output=output,
+            threads=threads,
+            runs=runs,
+            by=by,
+            save=save,
+            trace=trace,
+            verify=verify,
         )
     else:
-        result = measure_latency(path, inputs=inputs, output=output, threads=threads, runs=runs, verify=verify)
+        result = measure_latency(
+            path, function=function, inputs=inputs, output=output, threads=threads, runs=runs, verify=verify
+        )
 
     written = [str(file) for file in (output, save, trace) if file]
     if as_json:

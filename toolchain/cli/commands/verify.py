@@ -15,6 +15,7 @@ from toolchain.tools.verify.verify import verify
 @click.command("verify")
 @click.argument("source")
 @artifact_argument
+@click.option("--function", metavar="NAME", help="Compare only this function.  [default: all in turn]")
 @click.option("--inputs", type=FILE, help="Start from this file of inputs.  [default: the example]")
 @click.option("--trials", type=click.IntRange(0), metavar="N", default=3, help="Sets of new inputs.  [default: 3]")
 @click.option("--seed", type=click.IntRange(0, 2**63 - 1), metavar="N", default=0, help="Of the new inputs.")
@@ -25,6 +26,7 @@ from toolchain.tools.verify.verify import verify
 def command(
     source: str,
     path: Path | None,
+    function: str | None,
     inputs: Path | None,
     trials: int,
     seed: int,
@@ -41,7 +43,15 @@ def command(
     path = find_artifact(path)
     with redirect_stdout(sys.stderr):  # the model's own prints are not tc's output
         result = verify(
-            source, path, inputs=inputs, trials=trials, seed=seed, tolerance=tolerance, dtype=dtype, threads=threads
+            source,
+            path,
+            function=function,
+            inputs=inputs,
+            trials=trials,
+            seed=seed,
+            tolerance=tolerance,
+            dtype=dtype,
+            threads=threads,
         )
     if as_json:
         print_json(result)

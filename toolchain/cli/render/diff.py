@@ -1,7 +1,7 @@
 """The text and the Markdown that `tc diff` prints."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
@@ -22,6 +22,7 @@ from toolchain.trace.query.diff import (
     movement,
 )
 
+_MOST_WEIGHTS = 12
 _MOST_ROWS = 20
 _MOST_HANDLES = 12
 _MARKS = MappingProxyType({"removed": ("-", "red"), "added": ("+", "green"), "changed": ("~", "yellow")})
@@ -47,8 +48,8 @@ def print_diff(result: DiffResult, by: str, everything: bool) -> None:
     out.fields([("old", result.old), ("new", result.new)])
     out.line()
     out.table([Column(""), *(Column(title, right=True) for title in ("old", "new", "change"))], _total_rows(result))
-    if result.weights_differ:
-        out.line("The weights differ.")
+    if result.weights_differ or result.changed_weights:
+        out.paragraph(_changed_weights(result, everything, str))
     print_causes(out, result.causes)
     if result.settings:
         out.heading("Signature and options")
@@ -99,8 +100,8 @@ def _markdown_lines(result: DiffResult, by: str, everything: bool) -> list[str]:
     if result.identical and not result.time:
         return [*lines, "The builds are identical.", ""]
     lines += markdown.table(["", "old", "new", "change"], _total_rows(result), right=(1, 2, 3))
-    if result.weights_differ:
-        lines += ["The weights differ.", ""]
+    if result.weights_differ or result.changed_weights:
+        lines += [_changed_weights(result, everything, code), ""]
     lines += causes_markdown(result.causes)
     lines += markdown.table(["setting", "old", "new"], ([*map(code, row)] for row in _setting_rows(result)))
 
@@ -242,3 +243,13 @@ def _lacks(result: DiffResult) -> list[tuple[str, str]]:
     """Returns what each build lacks, unless that is only the pass history, which a comparison does not use."""
     lacking = {result.old: result.lacks.old, result.new: result.lacks.new}
     return [(path, "; ".join(lacks)) for path, lacks in lacking.items() if set(lacks) - {"pass history"}]
+
+
+def _changed_weights(result: DiffResult, everything: bool, quoted: Callable[[str], str]) -> str:
+    texts = []
+    for one in result.changed_weights[: None if everything else _MOST_WEIGHTS]:
+        note = "added" if one.old is None else "removed" if one.new is None else f"{one.old} -> {one.new}"
+        texts.append(quoted(one.name) + ("" if one.old == one.new else f" ({note})"))
+    if rest := len(result.changed_weights) - len(texts):
+        texts.append(f"and {rest} more, which --all lists")
+    return f"The weights differ{': ' if texts else ''}{', '.join(texts)}."

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from toolchain.artifact.manifest import Port
+from toolchain.artifact.manifest import Function, Port
 from toolchain.cli.render.findings import print_findings
 from toolchain.cli.render.output import Column, Printer
 from toolchain.tools.builds import Inspection
@@ -30,23 +30,37 @@ _LAUNCH_COLUMNS = (
 def print_inspection(build: Inspection | ForeignInspection) -> None:
     out = Printer()
     out.fields(overview(build) if isinstance(build, Inspection) else _foreign_overview(build))
-    for title, ports in (("Inputs", build.inputs), ("Outputs", build.outputs)):
+    if isinstance(build, Inspection) and len(build.functions) > 1:
+        for function in build.functions:
+            launches = [build.launches[handle - 1] for handle in function.handles]
+            _print_function(out, function, launches, f" of {function.name}")
+    else:
+        _print_function(out, build, build.launches, "")
+    if isinstance(build, Inspection):
+        if build.state:
+            out.heading("State")
+            out.table(_NAMED_ROWS, [[one.name, units.tensor(one.dtype, one.shape), ""] for one in build.state], "  ")
+        print_findings(out, build.findings)
+    print_lacks(out, build)
+
+
+def _print_function(
+    out: Printer, call: Inspection | ForeignInspection | Function, launches: Sequence[LaunchSummary], whose: str
+) -> None:
+    for title, ports in (("Inputs", call.inputs), ("Outputs", call.outputs)):
         if ports:
-            out.heading(title)
+            out.heading(title + whose)
             rows = [[port.name, units.tensor(port.dtype, port.shape), _port_note(port)] for port in ports]
             out.table(_NAMED_ROWS, rows, "  ")
-    if build.symbols:
-        out.heading("Dynamic sizes (the other figures are for the example's)")
+    if call.symbols:
+        out.heading(f"Dynamic sizes{whose} (the other figures are for the example's)")
         rows = []
-        for symbol in build.symbols:
+        for symbol in call.symbols:
             note = "depends on the data" if symbol.from_data else f"example {symbol.example}"
             rows.append([symbol.name, units.size_range(symbol.min, symbol.max), note])
         out.table(_NAMED_ROWS, rows, "  ")
-    out.heading("Launches")
-    print_launches(out, build.launches)
-    if isinstance(build, Inspection):
-        print_findings(out, build.findings)
-    print_lacks(out, build)
+    out.heading("Launches" + whose)
+    print_launches(out, launches)
 
 
 def _port_note(port: Port | ForeignPort) -> str:
@@ -64,12 +78,16 @@ def overview(build: Inspection) -> list[tuple[str, str]]:
         traits.append("fast math")
     if build.quantize:
         traits.append(f"{build.quantize} weights")
+    if build.replaceable:
+        traits.append("replaceable weights")
+    arena_bytes = max(function.arena_bytes for function in build.functions)
     launches, kernels = units.counted(len(build.launches), "launch"), units.counted(len(build.kernels), "kernel")
     work = units.flops(sum(launch.flops or 0 for launch in build.launches))
-    memory = {"of weights": build.weight_bytes, "arena": build.arena_bytes, "of state": build.state_bytes}
+    memory = {"of weights": build.weight_bytes, "arena": arena_bytes, "of state": build.state_bytes}
     return [
         ("artifact", f"{build.artifact}, {units.size(build.file_bytes)}"),
         ("device", f"{build.device} ({', '.join(traits)}) on {build.machine}"),
+        ("functions", ", ".join(function.name for function in build.functions) if len(build.functions) > 1 else ""),
         ("work", f"{launches} of {kernels}, {work}"),
         ("memory", ", ".join(f"{units.size(count)} {label}" for label, count in memory.items() if count)),
         ("runtime", f"needs PyTorch, for {', '.join(build.fallback_ops)}" if build.needs_pytorch else "standalone"),

@@ -44,6 +44,7 @@ def _timing_summary(timing: Timing, written: Sequence[str]) -> list[tuple[str, s
     median, p99 = units.duration(timing.latency_ms.median * 1e3), units.duration(timing.latency_ms.p99 * 1e3)
     where = units.counted(timing.threads, "thread") if timing.threads else timing.device
     return [
+        ("function", timing.function or ""),
         ("inputs", timing.inputs_file or "the example inputs stored at build time"),
         ("outputs", ", ".join(f"{one.name} {units.tensor(one.dtype, one.shape)}" for one in timing.outputs)),
         ("written to", ", ".join(written)),

@@ -31,7 +31,8 @@ def print_verification(result: VerifyResult) -> None:
 
 
 def _rows(trial: Trial) -> Iterator[list[str]]:
-    name = " ".join([trial.name, *(f"{symbol}={size}" for symbol, size in trial.sizes.items())])
+    name = f"{trial.function}: {trial.name}" if trial.function else trial.name
+    name = " ".join([name, *(f"{symbol}={size}" for symbol, size in trial.sizes.items())])
     if not trial.outputs:
         yield [_STATUS_WORDS[trial.status], name, "", "", "", trial.note]
     for output in trial.outputs:

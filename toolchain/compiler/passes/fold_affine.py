@@ -1,6 +1,5 @@
 """Folds a per-channel scale and shift, such as an inference batch norm, into the convolution before it."""
 
-
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.builder import Builder

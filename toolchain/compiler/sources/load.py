@@ -19,11 +19,11 @@ from torch.utils import _pytree as pytree
 
 from toolchain.artifact.manifest import DEFAULT_FUNCTION
 from toolchain.compiler.export import patches
-from toolchain.compiler.export.functions import by_function, naming_function
-from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 from toolchain.compiler.export.examples import split_call
 from toolchain.compiler.export.export import export_program
+from toolchain.compiler.export.functions import by_function, naming_function
 from toolchain.compiler.frontend import signature
+from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 from toolchain.compiler.pytorch.internals import TRACING_LOCK
 from toolchain.compiler.sources.huggingface.examples import with_shared_dimensions
 from toolchain.compiler.sources.huggingface.load import load_pretrained
@@ -248,7 +248,9 @@ def _with_float_inputs(example: Example, specs: Sequence[InputSpec], floats: tor
 def load_models(source: str, inputs: Sequence[str] = (), dtype: str | None = None) -> dict[str, Any]:
     """Returns, by function, `(module, args, kwargs)` before any export, or the `ExportedProgram` if it is one."""
     loaded = _load(source, inputs, dtype, None)
-    return {name: (one.module, one.args, one.kwargs) if isinstance(one, Example) else one for name, one in loaded.items()}
+    return {
+        name: (one.module, one.args, one.kwargs) if isinstance(one, Example) else one for name, one in loaded.items()
+    }
 
 
 def export_example(

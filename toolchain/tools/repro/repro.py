@@ -51,9 +51,10 @@ def repro(
         source, table = artifact.kernel_source(launch.name), artifact.buffer_table()
         if source is None or table is None or launch.name not in recipes.kernels:
             raise ArtifactError(f"{artifact_path} is damaged: it lacks the source or the recipe of {launch.name}")
-        arrays = load_inputs(artifact, inputs)
+        function = manifest.function_of(launch.handle).name
+        arrays = load_inputs(artifact.for_function(function), inputs)
     with load(artifact_path) as model:
-        found = capture(model, table, launch.handle, arrays, call)
+        found = capture(model[function], table, launch.handle, arrays, call)
 
     recipe = recipes.kernels[launch.name]
     schedule = schedule_of(recipe, found) if isinstance(recipe, TritonRecipe) else None

@@ -4,7 +4,7 @@ A buffer may differ from PyTorch's value and do no harm, as where a mask hides i
 outputs that are wrong, and follows the data back only through buffers that are wrong too, or cannot be compared.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -38,13 +38,13 @@ class Blame:
 
 
 def blame(
-    model: Model, eager: Eager, record: Provenance | None, runs: Sequence[TrialRun], tolerance: float
+    model: Model, eagers: Mapping[str, Eager], record: Provenance | None, runs: Sequence[TrialRun], tolerance: float
 ) -> Blame | None:
     """Searches the last of `runs`, which failed or gave NaN.
 
-    For a model with state the earlier runs are replayed too, so `eager` must be in its initial state.
+    For a model with state the earlier runs are replayed too, so `eagers` must be in their initial state.
     """
-    manifest, table, run = model.manifest, model.artifact.buffer_table(), runs[-1]
+    manifest, table, run = model[runs[-1].function].manifest, model.artifact.buffer_table(), runs[-1]
     if table is None:
         raise ArtifactError(f"{model.artifact.path} was built by an earlier tc: build it again")
     has_failed = run.trial.status == "failed"
@@ -55,8 +55,9 @@ def blame(
     calls = [one for one in runs if one.trial.status != "skipped"] if manifest.state_bytes else [run]
     for call in calls:
         if record and expected:
-            eager_values = compute_node_values(eager, manifest, record, wanted, call.inputs)
-        replay.call(call.inputs, eager_values)
+            artifact = model[call.function].artifact
+            eager_values = compute_node_values(eagers[call.function], artifact, record, wanted, call.inputs)
+        replay.call(call.function, call.inputs, eager_values)
 
     ports = {port.name: ("output", k) for k, port in enumerate(manifest.outputs)}
     ports |= {port.name + MUTATED: ("input", k) for k, port in enumerate(manifest.inputs)}

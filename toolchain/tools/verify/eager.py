@@ -1,10 +1,10 @@
 """Loads the model that an artifact is compared with."""
 
-import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +12,19 @@ from torch.utils import _pytree as pytree
 
 from toolchain.artifact.manifest import Manifest
 from toolchain.compiler.export.examples import split_call
-from toolchain.compiler.sources.load import load_model
+from toolchain.compiler.export.functions import by_function
+from toolchain.compiler.export.state.module_snapshot import Snapshot, TensorCopier
+from toolchain.compiler.sources.load import load_models
 from toolchain.errors import BuildError, OptionError
 from toolchain.runtime.call_structure import result_builder
 from toolchain.tools.build import Source
+
+
+class Call(NamedTuple):
+    """One function of the artifact, with the inputs to start from."""
+
+    manifest: Manifest
+    example: Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -42,43 +51,70 @@ def exact_inference() -> Iterator[None]:
         yield
 
 
-def load_eager(source: Source, manifest: Manifest, example: Mapping[str, np.ndarray], dtype: str | None) -> Eager:
-    """Returns the model as the artifact was built from it."""
+@contextmanager
+def loaded_eager(source: Source, calls: Mapping[str, Call], dtype: str | None) -> Iterator[dict[str, Eager]]:
+    """Gives the functions that `calls` names, as the artifact was built from them."""
     if isinstance(source, str | os.PathLike):
-        return _from_source(os.fspath(source), manifest, example, dtype)
+        yield _from_source(os.fspath(source), calls, dtype)
+        return
     if dtype is not None:
         raise OptionError("dtype goes with a SOURCE such as 'model.py'. Convert a module yourself, as for its build")
-    model = source if isinstance(source, torch.export.ExportedProgram) else split_call(source)
-    eager = _describe(model, has_own_inputs=True)
-    if manifest.state_bytes:  # calls advance the state, and the caller's module must keep its own
-        return replace(eager, module=copy.deepcopy(eager.module))
-    return eager
+    eagers = {
+        name: _describe(one if isinstance(one, torch.export.ExportedProgram) else split_call(one), has_own_inputs=True)
+        for name, one in _chosen(by_function(source), calls).items()
+    }
+    snapshot = Snapshot(torch.nn.ModuleList(eager.module for eager in eagers.values()))
+    try:
+        if any(call.manifest.state_bytes for call in calls.values()):  # the caller's module must keep its own state
+            snapshot.copy_tensors(TensorCopier())
+        yield eagers
+    finally:
+        snapshot.restore()
 
 
-def _from_source(source: str, manifest: Manifest, example: Mapping[str, np.ndarray], dtype: str | None) -> Eager:
+def _chosen(programs: Mapping[str, Any], calls: Mapping[str, Call]) -> dict[str, Any]:
+    if len(programs) == len(calls) == 1:
+        return dict(zip(calls, programs.values()))
+    if missing := [name for name in calls if name not in programs]:
+        raise OptionError(
+            f"the source has no function {missing[0]!r}, only {', '.join(programs)}: "
+            "give the source of the build, or pick one of the artifact's functions with --function"
+        )
+    return {name: programs[name] for name in calls}
+
+
+def _from_source(source: str, calls: Mapping[str, Call], dtype: str | None) -> dict[str, Eager]:
     """Loads a SOURCE. The build's `--input` and `--dtype` are not recorded, so the signature stands in for them."""
 
-    def load(inputs: Sequence[str], as_dtype: str | None) -> Eager:
-        return _describe(load_model(source, inputs, as_dtype), has_own_inputs=not inputs)
+    def load(inputs: Sequence[str], as_dtype: str | None) -> dict[str, Eager]:
+        models = _chosen(load_models(source, inputs, as_dtype), calls)
+        return {name: _describe(model, has_own_inputs=not inputs) for name, model in models.items()}
 
-    ports = (port for port in manifest.inputs if port.name in example)
-    signature = [f"{port.name}={'x'.join(map(str, example[port.name].shape))}:{port.dtype}" for port in ports]
+    signature = [text for name, call in calls.items() for text in _input_options(name, call)]
     inputs = signature if source.startswith("hf:") else []  # such a model is given only the arguments that are named
     try:
-        eager = load(inputs, dtype)
+        eagers = load(inputs, dtype)
     except BuildError as error:
         if inputs:
             raise
         inputs = signature  # a source that has no example of its own needs them
         try:
-            eager = load(inputs, dtype)
+            eagers = load(inputs, dtype)
         except BuildError:
             raise error from error.__cause__
-    floats = {port.dtype for port in manifest.inputs + manifest.outputs if "float" in port.dtype}
-    if dtype is None and len(floats) == 1 and not floats & eager.dtypes:
+    ports = [port for call in calls.values() for port in call.manifest.inputs + call.manifest.outputs]
+    floats = {port.dtype for port in ports if "float" in port.dtype}
+    if dtype is None and len(floats) == 1 and not any(floats & eager.dtypes for eager in eagers.values()):
         with suppress(BuildError):  # an exported program cannot be converted, so the build did not convert it
             return load(inputs, floats.pop())
-    return eager
+    return eagers
+
+
+def _input_options(function: str, call: Call) -> Iterator[str]:
+    prefix = f"{function}." if len(call.manifest.functions) > 1 else ""
+    for port in call.manifest.inputs:
+        if port.name in call.example:
+            yield f"{prefix}{port.name}={'x'.join(map(str, call.example[port.name].shape))}:{port.dtype}"
 
 
 def _describe(

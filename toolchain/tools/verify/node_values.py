@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from toolchain.artifact.manifest import Manifest
+from toolchain.artifact.reader import Artifact
 from toolchain.compiler.frontend.pre_grad import pre_grad_node, target_name
 from toolchain.compiler.sources.input_specs import Example
 from toolchain.compiler.sources.load import export_example
@@ -36,14 +36,16 @@ class NodeValues:
 
 
 def compute_node_values(
-    eager: Eager, manifest: Manifest, record: Provenance, wanted: Collection[str], inputs: Sequence[torch.Tensor]
+    eager: Eager, artifact: Artifact, record: Provenance, wanted: Collection[str], inputs: Sequence[torch.Tensor]
 ) -> NodeValues:
     """Returns the values of the `wanted` nodes. It advances the eager model's state, as a call does."""
-    args, kwargs = eager.arguments(manifest, eager.copies(inputs))
+    args, kwargs = eager.arguments(artifact.manifest, eager.copies(inputs))
     module = eager.module if eager.program else export_example(Example(eager.module, args, kwargs)).module()
     assert isinstance(module, fx.GraphModule)
-    names = _pair(record.pre_grad.values(), dict(_nodes(module, (), None)))
-    found = NodeValues(missing=set(wanted) - set(names.values()))
+    prefix = f"{artifact.function.name}." if len(artifact.manifest.functions) > 1 else ""
+    own = {name: node for name, node in record.pre_grad.items() if name.startswith(prefix)}
+    names = _pair(own.values(), dict(_nodes(module, (), None)))
+    found = NodeValues(missing=(own.keys() & set(wanted)) - set(names.values()))
 
     def keep(path: _Path, value: object) -> None:
         if names.get(path) in wanted:

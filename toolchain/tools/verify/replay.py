@@ -43,9 +43,9 @@ class Replay:
             for k in work.written:
                 self._writers[work.operands[k]].append(handle)
 
-    def call(self, inputs: Sequence[torch.Tensor], eager_values: NodeValues) -> None:
+    def call(self, function: str, inputs: Sequence[torch.Tensor], eager_values: NodeValues) -> None:
         """Runs the model once, and records its writes. A run that fails a check keeps those that came before."""
-        model = self._model
+        model = self._model[function]
         calls: Counter[int] = Counter()  # by handle
         earlier_nans: dict[int, torch.Tensor] = {}  # where the running launch's outputs held NaN before it
         self._latest = {k: write for k, write in self._latest.items() if self._table.buffers[k].space == "state"}

@@ -20,6 +20,7 @@ class Trial(msgspec.Struct, frozen=True):
     status: TrialStatus
     note: str
     outputs: list[Comparison]  # mutated inputs too
+    function: str | None = None  # if the artifact has several
 
 
 class Culprit(msgspec.Struct, frozen=True):

@@ -14,7 +14,6 @@ from toolchain.compiler.closeness import Comparison, compare
 from toolchain.errors import InputError, RunError
 from toolchain.runtime.call_structure import dict_key
 from toolchain.runtime.model import Model
-from toolchain.tools.inputs import copies
 from toolchain.tools.verify.eager import Eager, exact_inference
 from toolchain.tools.verify.result import Trial, TrialStatus
 from toolchain.trace.record.formulas import evaluate
@@ -29,6 +28,7 @@ class TrialRun:
     """A trial, with what is needed to run it again."""
 
     trial: Trial
+    function: str
     inputs: Sequence[torch.Tensor]
     raised: bool  # the artifact raised an error, and eager did not
 
@@ -45,8 +45,6 @@ def run_trials(
 ) -> Iterator[TrialRun]:
     """Yields the example's trial, then `trials` more. Both models keep their state from one to the next."""
     manifest = model.manifest
-    model.run(copies(example))  # refuses an example that does not fit
-    model.reset()
     first = [_tensor(example[port.name], port) for port in manifest.inputs]
     generator = torch.Generator().manual_seed(seed)
     for number in range(trials + 1):
@@ -59,7 +57,10 @@ def run_trials(
             inputs = [_padded(x, generator) if "mask" in port.name else x for x, port in zip(inputs, manifest.inputs)]
         outcome = _compare_call(model, eager, inputs, tolerance, may_skip=number > 0)
         name = f"new inputs {number}" if number else "example"
-        yield TrialRun(Trial(name, sizes, outcome.status, outcome.note, list(outcome.outputs)), inputs, outcome.raised)
+        function = model.artifact.function.name
+        shown = function if len(model.functions) > 1 else None
+        trial = Trial(name, sizes, outcome.status, outcome.note, list(outcome.outputs), shown)
+        yield TrialRun(trial, function, inputs, outcome.raised)
 
 
 def _tensor(array: np.ndarray, port: Port) -> torch.Tensor:

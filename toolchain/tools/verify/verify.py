@@ -5,7 +5,8 @@ from __future__ import annotations
 import numbers
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from toolchain.errors import OptionError, ToolchainError
@@ -13,7 +14,7 @@ from toolchain.runtime.model import Model, load
 from toolchain.tools.arguments import PathArgument, as_path, reporting_os_errors, thread_count, whole_number
 from toolchain.tools.build import Source, needing_torch
 from toolchain.tools.builds import optional_record, summarize_launches
-from toolchain.tools.inputs import InputsArgument, load_inputs
+from toolchain.tools.inputs import InputsArgument, copies, load_inputs
 from toolchain.tools.verify.result import Culprit, VerifyResult
 from toolchain.trace.record.origins import Frame
 from toolchain.trace.record.record import Provenance, user_frame
@@ -30,6 +31,7 @@ def verify(
     source: Source,
     path: PathArgument,
     *,
+    function: str | None = None,
     inputs: InputsArgument | None = None,
     trials: int = 3,
     seed: int = 0,
@@ -42,6 +44,7 @@ def verify(
     A mismatch is reported in the result, with the first launch that goes wrong, and raises nothing.
 
     source: what the artifact was built from, in any form that `toolchain.build` takes.
+    function: which one to compare; by default all in turn, or with `inputs` the first.
     inputs: a file of inputs, or arrays and tensors by input name, to start from; by default the stored example.
     trials, seed: how many sets of new inputs, and their seed.
     tolerance: the relative L2 error allowed; by default it depends on the dtype and on the build's options.
@@ -53,19 +56,28 @@ def verify(
         raise OptionError(f"tolerance is a number from 0, not {tolerance!r}")
     dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
     with load(as_path("path", path), thread_count(threads)) as model:
-        example = load_inputs(model.artifact, inputs)
+        names = model.functions if function is None and inputs is None else [function or model.functions[0]]
+        examples = {name: load_inputs(model[name].artifact, inputs) for name in names}
         with needing_torch("verifying"):
-            from toolchain.tools.verify.eager import load_eager
+            from toolchain.tools.verify.eager import Call, loaded_eager
             from toolchain.tools.verify.trials import default_tolerance, run_trials
 
-        eager = load_eager(source, model.manifest, example, dtype_name)
-        limit = default_tolerance(model.manifest, eager) if tolerance is None else float(tolerance)
-        runs = list(run_trials(model, eager, example, trials, seed, limit))
-        culprit = None
-        if suspect_runs := _up_to_first_fault(runs):
-            if model.manifest.state_bytes:  # the search replays the calls from the initial state
-                eager = load_eager(source, model.manifest, example, dtype_name)
-            culprit = _find_culprit(model, eager, suspect_runs, limit)
+        calls = {name: Call(model[name].manifest, example) for name, example in examples.items()}
+        with ExitStack() as loaded:
+            eagers = loaded.enter_context(loaded_eager(source, calls, dtype_name))
+            for name, example in examples.items():
+                model[name].run(copies(example))  # refuses an example that does not fit
+            model.reset()
+            runs: list[TrialRun] = []
+            limits, culprit = {}, None
+            for name, eager in eagers.items():
+                limits[name] = default_tolerance(calls[name].manifest, eager) if tolerance is None else float(tolerance)
+                runs += run_trials(model[name], eager, examples[name], trials, seed, limits[name])
+            if suspect_runs := _up_to_first_fault(runs):
+                if model.manifest.state_bytes:  # the search replays the calls from the initial state
+                    loaded.close()
+                    eagers = loaded.enter_context(loaded_eager(source, calls, dtype_name))
+                culprit = _find_culprit(model, eagers, suspect_runs, limits[suspect_runs[-1].function])
     if isinstance(source, str | os.PathLike):
         source_name = os.fspath(source)
     else:
@@ -90,13 +102,15 @@ def _up_to_first_fault(runs: Sequence[TrialRun]) -> Sequence[TrialRun]:
     return runs[: first + 1] if has_evidence else []
 
 
-def _find_culprit(model: Model, eager: Eager, runs: Sequence[TrialRun], tolerance: float) -> Culprit | None:
+def _find_culprit(
+    model: Model, eagers: Mapping[str, Eager], runs: Sequence[TrialRun], tolerance: float
+) -> Culprit | None:
     """Returns the first wrong launch. If the search fails it only warns, since the verdict stands without it."""
     from toolchain.tools.verify.blame import blame
 
     record = optional_record(model.artifact)
     try:
-        found = blame(model, eager, record, runs, tolerance)
+        found = blame(model, eagers, record, runs, tolerance)
     except ToolchainError as error:
         warnings.warn(f"the first wrong launch was not found: {error}", stacklevel=2)
         return None

@@ -52,7 +52,7 @@ def chrome_trace(profile: Profile) -> ChromeTrace:
         events += _slices(_MODULES, [path[depth] if depth < len(path) else "" for path in paths], starts_us)
     events += _slices(_LINES, [units.location(launch.line) for launch in launches], starts_us)
     if profile.memory:
-        live_bytes = [profile.memory.timeline[launch.handle - 1] for launch in launches]
+        live_bytes = [profile.memory.timeline[launch.handle - profile.launches[0].handle] for launch in launches]
         for start, count in zip(starts_us, [*live_bytes, 0]):
             events.append(_event("C", "live intermediates", _LAUNCHES, start, {"bytes": count}))
     events.sort(key=lambda event: event.start_us)

@@ -94,7 +94,8 @@ class ComparedTimes:
         after = sum(self.new.times[key] for key in new_keys)
         if self.profiles is None:
             return Loss(after - before, 0.0)
-        olds, news = [self._old[key] for key in old_keys], [self._new[key] for key in new_keys]
+        olds = [self._old[key] for key in old_keys if key in self._old]  # a profile lists one function's launches
+        news = [self._new[key] for key in new_keys if key in self._new]
         if self.drift is None:
             scale = self.old_total / (sum(map(_least, self._old.values())) or 1.0)
             return Loss((sum(map(_least, news)) - sum(map(_least, olds))) * scale, 0.0)
@@ -190,6 +191,8 @@ def _least(launch: ProfiledLaunch) -> float:
 def _conditions(profile: Profile) -> dict[str, str]:
     """Returns what a profile's times depend on besides the build, by the plural that an error message uses."""
     found = {"devices": profile.device}
+    if profile.function:
+        found["functions"] = profile.function
     if profile.machine:
         found["machines"] = profile.machine
     if profile.ceilings:

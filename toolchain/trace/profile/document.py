@@ -45,6 +45,7 @@ class Timing(msgspec.Struct, frozen=True, kw_only=True):
     outputs: list[Output]
     runs: Count
     latency_ms: Latency  # of the unprofiled runs
+    function: str | None = None  # if the artifact has several
 
 
 class ProfiledLaunch(LaunchSummary, frozen=True, kw_only=True):
@@ -92,7 +93,7 @@ class Profile(Timing, frozen=True, kw_only=True, omit_defaults=True):
     timing_method: str
     profiled_runs: Count
     total_us: Quantity  # the sum of the launches' `time_us`
-    launches: list[ProfiledLaunch]  # in handle order
+    launches: list[ProfiledLaunch]  # the function's, in handle order
     ceilings: ProfileCeilings | None
     most_to_gain: list[Gain]
     memory: Memory | None

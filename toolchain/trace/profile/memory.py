@@ -31,7 +31,7 @@ class Memory(msgspec.Struct, frozen=True):
     live_bytes: Count  # the most bytes of intermediate results that are live at once
     peak_handle: Handle | None  # the launch during which they are
     peak_key: Key | None
-    timeline: list[Count]  # live bytes during each launch, in handle order
+    timeline: list[Count]  # live bytes during each launch of the function, in handle order
     lines: list[LineMemory]  # largest first; they sum to `peak_bytes`
 
 
@@ -86,19 +86,20 @@ def _line(buffer: BufferRecord, record: Provenance | None) -> Frame | None:
     return line
 
 
-def memory_use(buffers: Sequence[SizedBuffer], keys: Sequence[str], arena_bytes: int, stored_bytes: int) -> Memory:
+def memory_use(buffers: Sequence[SizedBuffer], keys: Mapping[int, str], arena_bytes: int, stored_bytes: int) -> Memory:
     """Returns the timeline of live bytes and what is held at its peak.
 
-    `keys` are the launches in order. `stored_bytes` is the size of the weights and the state, with their padding.
+    `keys` are those of consecutive launches, by handle.
+    `stored_bytes` is the size of the weights and the state, with their padding.
     """
-    changes = [0] * (len(keys) + 2)
+    first, changes = min(keys, default=1), [0] * (len(keys) + 2)
     for buffer in buffers:
         if buffer.record.space == "arena":
-            changes[buffer.record.first - 1] += buffer.bytes
-            changes[buffer.record.last] -= buffer.bytes
+            changes[buffer.record.first - first] += buffer.bytes
+            changes[buffer.record.last - first + 1] -= buffer.bytes
     timeline = list(accumulate(changes[: len(keys)]))
     live_bytes = max(timeline, default=0)
-    peak = timeline.index(live_bytes) + 1 if live_bytes else None
+    peak = timeline.index(live_bytes) + first if live_bytes else None
 
     lines = _by_line(_held_during(peak, buffers))
     arena_gaps = max(arena_bytes - live_bytes, 0)
@@ -106,7 +107,7 @@ def memory_use(buffers: Sequence[SizedBuffer], keys: Sequence[str], arena_bytes:
     if arena_gaps or padding:
         lines.append(LineMemory("(gaps and padding)", None, arena_gaps + padding, arena_gaps, padding, 0))
     lines.sort(key=lambda line: -line.bytes)
-    peak_key = keys[peak - 1] if peak else None
+    peak_key = keys[peak] if peak else None
     return Memory(sum(line.bytes for line in lines), arena_bytes, live_bytes, peak, peak_key, timeline, lines)
 
 

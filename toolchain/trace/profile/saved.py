@@ -68,6 +68,9 @@ def load_times(
         per_run, span_us, match = summarize(find_runs(found) if find_runs else artifact_runs(found, keys), keys)
         return LaunchTimes(per_run, span_us, None, match)
     times = {launch.key: launch.time_us for launch in found.launches}
+    if keys is not None and isinstance(found, Profile) and found.function:
+        keys = list(keys)
+        times = dict.fromkeys(keys, 0.0) | times  # the other functions' launches did not run
     if keys is not None and times.keys() != set(keys):
         name = source if isinstance(source, Path) else f"the profile of {source.artifact}"
         raise ToolchainError(f"{name} is the profile of another build: its launches are not this artifact's")

@@ -15,10 +15,10 @@ class Work:
     arithmetic: str  # "float32", "float64", or for matrix products also "bfloat16", "float16", "tf32" and "tf32x3"
 
 
-def launch_work(table: BufferTable, sizes: Mapping[str, int], device: str, tf32: bool) -> list[Work]:
-    """Returns the work of one call of each launch, in handle order."""
+def launch_work(table: BufferTable, sizes: Mapping[str, int], device: str, tf32: bool, handles: range) -> list[Work]:
+    """Returns the work of one call of each of those launches."""
     found = []
-    for launch in table.launches:
+    for launch in (table.launches[handle - 1] for handle in handles):
         operands = [table.buffers[k] for k in launch.operands]
         moved = evaluate(launch.bytes, sizes)
         other_bytes = sum(evaluate(buffer.bytes, sizes) for buffer in operands if buffer.space != "weight")

@@ -102,6 +102,13 @@ class Provenance:
         fitting = {key: split for key, split in splits.items() if len(split) == counts.get(key)}
         return replace(self, splits=fitting) if fitting else self
 
+    def narrowed(self, handles: range) -> "Provenance":
+        """Returns the record with only one function's launches and findings."""
+        if len(handles) == len(self.launches):
+            return self
+        findings = tuple(one for one in self.findings if any(handle in handles for handle in one.statements))
+        return replace(self, launches=tuple(map(self.launch, handles)), findings=findings)
+
     def launch(self, handle: int) -> LaunchRecord:
         return self.launches[handle - self.launches[0].handle]  # a function's own record may not start at 1
 

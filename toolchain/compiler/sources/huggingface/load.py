@@ -2,9 +2,9 @@
 
 import inspect
 import os
-from unittest import mock
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import torch
 
@@ -22,7 +22,9 @@ from toolchain.errors import BuildError, ToolchainError
 _OLDEST_TRANSFORMERS = "5.5"
 
 
-def load_pretrained(name: str, specs: Sequence[InputSpec], dtype: torch.dtype | None, casts: DeferredCasts | None = None) -> Example:
+def load_pretrained(
+    name: str, specs: Sequence[InputSpec], dtype: torch.dtype | None, casts: DeferredCasts | None = None
+) -> Example:
     """`name` is ORG/NAME[@REVISION] on the hub, or a folder. Code that comes with a model is never run.
 
     With `casts`, large weights that the checkpoint has in another dtype can be read only through that.

@@ -1,7 +1,8 @@
 // Live memory: a bar for each launch, with the peak marked, and the buffers that are live during one launch.
 class MemoryPanel {
   constructor(choose) {
-    this.peak = data.launches[data.memory?.peak_handle - 1];
+    this.first = data.launches[0]?.handle;
+    this.peak = data.launches[data.memory?.peak_handle - this.first];
     this.plot = new LaunchPlot("memory", (plot) => this.draw(plot), (launch, isStep) => choose.launch(launch, undefined, isStep));
     byId("memory-list").hidden = !this.peak;
     if (!this.peak) return;
@@ -12,7 +13,7 @@ class MemoryPanel {
       textColumn("Line", (buffer) => place(buffer.line), { style: "path", help: "The line that computes it" }),
     ];
     const decorate = (row, { name, first, last, line }) => (row.title = `${name}, live from launch ${first} to ${last}\n${line?.text ?? ""}`);
-    const follow = ({ node, first }) => (SCOPES.post(node) ? choose.scope("post", node, this) : choose.launch(data.launches[first - 1], this));
+    const follow = ({ node, first }) => (SCOPES.post(node) ? choose.scope("post", node, this) : choose.launch(data.launches[first - this.first], this));
     this.table = new Table("buffers", { columns, decorate, choose: follow, sortBy: bytes });
     const { live_bytes: live, arena_bytes: arena, lines: held } = data.memory;
     byId("memory-note").textContent = `in an arena of ${size(arena)}`;
@@ -48,19 +49,19 @@ class MemoryPanel {
       const launch = data.launches[Math.floor((clientX - ground.getBoundingClientRect().left) / width)];
       if (launch) plot.choose(launch, false);
     });
-    const held = (launch) => timeline[launch.handle - 1];
-    for (const group of groupBy(data.launches, (launch) => Math.floor((launch.handle - 0.5) * width))) {
-      const x = left + (group[0].handle - 1) * width;
+    const held = (launch) => timeline[launch.handle - this.first];
+    for (const group of groupBy(data.launches, (launch) => Math.floor((launch.handle - this.first + 0.5) * width))) {
+      const x = left + (group[0].handle - this.first) * width;
       const bytes = held(group.sort((a, b) => held(b) - held(a))[0]);
       const at = { class: "live", x, y: y(bytes), width: group.length * width - (width > 4), height: bottom - y(bytes) };
       plot.plot(group, "rect", at, `${size(bytes)} live`);
     }
-    const [x, tip] = [left + (this.peak.handle - 0.5) * width, y(live) - 2];
+    const [x, tip] = [left + (this.peak.handle - this.first + 0.5) * width, y(live) - 2];
     link(shape(plot.svg, "polygon", { class: "peak", points: `${x},${tip} ${x - 6},${tip - 10} ${x + 6},${tip - 10}` }), () => plot.choose(this.peak, false));
     const isLeft = x < (left + right) / 2;
     shape(plot.svg, "text", { class: "peak", x: x + (isLeft ? 9 : -9), y: tip - 3, "text-anchor": isLeft ? "start" : "end" }, "peak");
-    plot.label(left, bottom + 13, "1", "start");
+    plot.label(left, bottom + 13, `${this.first}`, "start");
     plot.label((left + right) / 2, bottom + 13, "launch", "middle");
-    plot.label(right, bottom + 13, `${timeline.length}`);
+    plot.label(right, bottom + 13, `${data.launches.at(-1).handle}`);
   }
 }
