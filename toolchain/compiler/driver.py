@@ -96,5 +96,5 @@ def build(
         planned = plan_program(program, backend.target, Dump(options.dump), progress, history)
     if options.tune:
         backend.tune(planned.plan, analyse_sizes(program, planned.plan), progress)
-    code = backend.compile(planned.plan, progress)
+    code = backend.compile(planned.plan, progress, planned.provenance if options.provenance else None)
     package(output, program, planned.plan, backend, code, planned.provenance, options, progress)

@@ -18,6 +18,7 @@ from toolchain.compiler.codegen.build import native
 from toolchain.compiler.codegen.build.probe import probe_library
 from toolchain.compiler.codegen.host.wrapper import generate_wrapper, seal_library
 from toolchain.compiler.codegen.sizes import analyse_sizes
+from toolchain.compiler.explain.instruction_table import instruction_table
 from toolchain.compiler.explain.library_lines import annotate_library
 from toolchain.compiler.ir.plan import ALIGNMENT, Plan, Space
 from toolchain.compiler.ir.program import Port, Program
@@ -77,6 +78,8 @@ def package(
             writer.add(members.DEBUG_FILE, debug_file)
         if addresses:
             writer.add(members.ADDRESSES, encode(addresses))
+        if instructions := instruction_table(image, code, record):
+            writer.add(members.INSTRUCTIONS, encode(instructions))
         for name, data in trace.files(trace.build_id).items():
             writer.add_beside(trace_folder(output) / name, data)
 

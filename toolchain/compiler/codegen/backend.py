@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from toolchain.artifact.instructions import CubinTable
 from toolchain.artifact.recipes import Recipe
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Progress
 from toolchain.compiler.target import Target
+from toolchain.trace.record.record import Provenance
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class MachineLines:
     entry: str  # the symbol of the function that a launch calls
     offsets: Sequence[int]  # from the entry: where each run starts, and last where the code ends
     statements: Sequence[int | None]  # of each run: a position in `Kernel.items`, or None for loops and set-up
+
+
+class CubinLines(NamedTuple):
+    image: bytes
+    table: CubinTable  # as if the cubin were the whole library
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class KernelCode:
     include_dirs: tuple[Path, ...] = ()
     tools: Mapping[str, str] = field(default_factory=dict)  # for the manifest: the versions of what compiled it
     machine_lines: MachineLines | None = None
+    cubin_lines: tuple[CubinLines, ...] = ()
     recipe: Recipe | None = None  # how to compile it alone
 
 
@@ -45,8 +53,11 @@ class Backend(Protocol):
     def tune(self, plan: Plan, sizes: SizeBindings, progress: Progress) -> None:
         """Time candidate schedules at the example's sizes, and keep the winners for `compile`."""
 
-    def compile(self, plan: Plan, progress: Progress) -> dict[str, KernelCode]:
-        """Generate and compile the plan's kernels, in parallel and through the build cache."""
+    def compile(self, plan: Plan, progress: Progress, record: Provenance | None = None) -> dict[str, KernelCode]:
+        """Generate and compile the plan's kernels, in parallel and through the build cache.
+
+        Cubins get the lines of `record`. A CPU library gets them after the link.
+        """
 
     def integers(self, launch: Launch) -> Shape:
         """What the kernel takes after its buffers. The launch's sizes come first."""

@@ -11,6 +11,7 @@ _ABBREVIATIONS = bytes.fromhex("01 11 01 0308 130b 1101 1207 1017 0000  02 2e 00
 _LANGUAGE_C99 = 12
 # Instruction length, operations in each, is_stmt, line base, line range, opcode base, the opcodes' operand counts.
 _LINE_PARAMETERS = bytes([1, 1, 1, 0, 1, 13, 0, 1, 1, 1, 1, 0, 0, 0, 1, 0, 0, 1])
+_PTXAS_PARAMETERS = bytes([1, 1, 251, 14, 10, 0, 1, 1, 1, 1, 0, 0, 0, 1])  # DWARF 2 has no count of operations
 _COPY, _ADVANCE_PC, _ADVANCE_LINE, _SET_FILE = (bytes([code]) for code in (1, 2, 3, 4))
 _SET_ADDRESS, _END_SEQUENCE = bytes([0, 9, 2]), bytes([0, 1, 1])
 
@@ -45,6 +46,16 @@ def debug_sections(units: Sequence[Unit]) -> dict[str, bytes]:
     return {".debug_abbrev": _ABBREVIATIONS, ".debug_info": bytes(info), ".debug_line": bytes(lines)} if units else {}
 
 
+def relocatable_lines(rows: Sequence[Row], end: int) -> tuple[bytes, int]:
+    """Returns a line table alone, in the form that ptxas gives it, and where in it the first row's address lies."""
+    paths = [os.path.split(file) for file in dict.fromkeys(row.file for row in rows)]
+    folders = {folder: k for k, folder in enumerate(dict.fromkeys(folder or "." for folder, _ in paths), 1)}
+    files = b"".join(_string(name) + _leb128(folders[folder or "."]) + bytes(2) for folder, name in paths)
+    header = _PTXAS_PARAMETERS + b"".join(map(_string, folders)) + b"\0" + files + b"\0"
+    start = struct.pack("<H", 2) + _with_length(header)
+    return _with_length(start + _rows(rows, end)), 4 + len(start) + len(_SET_ADDRESS)
+
+
 def _unit_info(unit: Unit, line_program: int) -> bytes:
     start = unit.rows[0].address
     body = struct.pack("<HIB", 4, 0, 8) + b"\1" + _string(unit.rows[0].file)
@@ -55,16 +66,21 @@ def _unit_info(unit: Unit, line_program: int) -> bytes:
 
 
 def _line_program(unit: Unit) -> bytes:
-    files = {file: number for number, file in enumerate(dict.fromkeys(row.file for row in unit.rows), 1)}
+    files = dict.fromkeys(row.file for row in unit.rows)
     header = _LINE_PARAMETERS + b"\0" + b"".join(_string(file) + bytes(3) for file in files) + b"\0"
-    address, line = unit.rows[0].address, 1
+    return _with_length(struct.pack("<H", 4) + _with_length(header) + _rows(unit.rows, unit.end))
+
+
+def _rows(rows: Sequence[Row], end: int) -> bytes:
+    """Files are numbered in the order in which the rows name them."""
+    files = {file: number for number, file in enumerate(dict.fromkeys(row.file for row in rows), 1)}
+    address, line = rows[0].address, 1
     program = bytearray(_SET_ADDRESS + struct.pack("<Q", address))
-    for row in unit.rows:
+    for row in rows:
         program += _SET_FILE + _leb128(files[row.file]) + _ADVANCE_PC + _leb128(row.address - address)
         program += _ADVANCE_LINE + _leb128(row.line - line) + _COPY
         address, line = row.address, row.line
-    program += _ADVANCE_PC + _leb128(unit.end - address) + _END_SEQUENCE
-    return _with_length(struct.pack("<H", 4) + _with_length(header) + program)
+    return bytes(program + _ADVANCE_PC + _leb128(end - address) + _END_SEQUENCE)
 
 
 def _with_length(data: bytes) -> bytes:

@@ -8,6 +8,7 @@ _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _SECTION_TABLE_AT, _SECTION_COUNT_AT = 0x28, 0x3C  # in the file's header; the index of the names follows the count
 _PROGBITS, _NOTE, _NOBITS, _FUNCTION, _LOADED = 1, 7, 8, 2, 2
+_SEGMENT_TABLE_AT = 0x20
 _HEADER_BYTES, _SEGMENT_BYTES, _SEGMENT_COUNT_AT = 64, 56, 0x38
 
 
@@ -85,6 +86,31 @@ class Elf:
                 names += name.encode() + b"\0"
         sections[self._names] = placed(sections[self._names], names)
         return _with_section_table(image, sections)
+
+    def with_resized_sections(self, contents: Mapping[str, bytes]) -> bytes:
+        """Returns the file with other contents in these sections, which no segment holds. What follows each moves."""
+        image, sections = bytearray(self._image), list(self.sections)
+        (count,) = struct.unpack_from("<H", image, _SEGMENT_COUNT_AT)
+        tables = list(struct.unpack_from("<QQ", image, _SEGMENT_TABLE_AT))  # of the segments and of the sections
+        segments = [struct.unpack_from("<Q", image, tables[0] + k * _SEGMENT_BYTES + 8)[0] for k in range(count)]
+        alignment = max(8, *(section.alignment for section in sections if section.type != _NOBITS))
+        for name, data in contents.items():
+            old = sections[self.numbers[name]]
+            padded, end = data + bytes((old.size - len(data)) % alignment), old.offset + old.size
+            image[old.offset : end] = padded
+            shift = len(padded) - old.size
+            tables, segments = ([at + shift if at >= end else at for at in offsets] for offsets in (tables, segments))
+            for k, section in enumerate(sections):
+                if (section.offset, section.size) == (old.offset, old.size):  # two sections may share their bytes
+                    sections[k] = section._replace(size=len(data))
+                elif section.offset >= end:
+                    sections[k] = section._replace(offset=section.offset + shift)
+        struct.pack_into("<QQ", image, _SEGMENT_TABLE_AT, *tables)
+        for k, offset in enumerate(segments):
+            struct.pack_into("<Q", image, tables[0] + k * _SEGMENT_BYTES + 8, offset)
+        for k, section in enumerate(sections):
+            _SECTION.pack_into(image, tables[1] + k * _SECTION.size, *section)
+        return bytes(image)
 
     def without_code(self) -> bytes:
         """Returns the file as a separate debug file has it: the loaded sections keep their addresses, and are empty."""

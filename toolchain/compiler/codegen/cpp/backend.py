@@ -25,6 +25,7 @@ from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Options, Progress
 from toolchain.compiler.target import Target
+from toolchain.trace.record.record import Provenance
 
 
 class CppBackend:
@@ -56,7 +57,7 @@ class CppBackend:
         blocking = tuner.stored_blocking(kernel, self.machine, self._winners)
         return kernel_source(kernel, self.machine, self._options.math == "fast", str(blocking))
 
-    def compile(self, plan: Plan, progress: Progress) -> dict[str, KernelCode]:
+    def compile(self, plan: Plan, progress: Progress, record: Provenance | None = None) -> dict[str, KernelCode]:
         inline = self._options.inline_kernels
         sources = {name: self._source(kernel) for name, kernel in plan.kernels.items()}
         own = {name: [] if inline else [source.job()] for name, source in sources.items()}

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from toolchain.compiler.codegen.backend import KernelCode
+from toolchain.compiler.codegen.backend import CubinLines, KernelCode
 from toolchain.compiler.codegen.build.native import compile_object
 from toolchain.compiler.codegen.sizes import SizeBindings
+from toolchain.compiler.codegen.triton.compile.cubin_lines import model_lines, with_lines
 from toolchain.compiler.codegen.triton.compile.embedding import embed_cubins
 from toolchain.compiler.codegen.triton.compile.recipe import triton_recipe
 from toolchain.compiler.codegen.triton.compile.variants import Variant, compile_to_fit
@@ -22,6 +23,7 @@ from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Options, Progress
 from toolchain.compiler.target import Target
 from toolchain.errors import BuildError
+from toolchain.trace.record.record import Provenance
 
 
 class TritonBackend:
@@ -62,9 +64,9 @@ class TritonBackend:
             if self._options.tuning:
                 add_winners(self._options.tuning, found)
 
-    def compile(self, plan: Plan, progress: Progress) -> dict[str, KernelCode]:
+    def compile(self, plan: Plan, progress: Progress, record: Provenance | None = None) -> dict[str, KernelCode]:
         kernels = plan.kernels
-        variants = self._compile(kernels, progress)
+        variants, lines = self._with_lines(self._compile(kernels, progress), record)
         self._ahead = weights_ahead(plan) if self._gpu.overlaps_launches else {}
         self._variants.update({kernels[name]: variants[name] for name in kernels})
         embedded = compile_object(embed_cubins(variants, self._gpu), machine=self._gpu.host_machine)
@@ -76,6 +78,7 @@ class TritonBackend:
                 objects=(embedded,),
                 details=_details(variants[name]),
                 tools={"triton": triton_version(), "ptxas": variants[name][0].cubin.ptxas},
+                cubin_lines=lines[name],
                 recipe=triton_recipe(name, variants[name], self._gpu),
             )
             for name in kernels
@@ -104,6 +107,18 @@ class TritonBackend:
         for (name, *_), variant in zip(wanted, compile_to_fit(wanted, self._gpu, progress)):
             variants[name].append(variant)
         return variants
+
+    def _with_lines(
+        self, variants: Mapping[str, Sequence[Variant]], record: Provenance | None
+    ) -> tuple[dict[str, list[Variant]], dict[str, tuple[CubinLines, ...]]]:
+        """A kernel that several launches share has the lines of the first."""
+        first = {launch.name: launch for launch in reversed(record.launches)} if record else {}
+        shipped, lines = {}, {}
+        for name, compiled in variants.items():
+            place_of = model_lines(record, first[name]) if record else None
+            pairs = [with_lines(variant, place_of, self._gpu.capability) for variant in compiled]
+            shipped[name], lines[name] = [variant for variant, _ in pairs], tuple(one for _, one in pairs if one)
+        return shipped, lines
 
 
 def _shown_source(name: str, variants: Sequence[Variant]) -> str:

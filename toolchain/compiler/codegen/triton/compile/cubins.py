@@ -92,7 +92,9 @@ def _tools_key() -> str:
     replaced = {name: os.environ[name] for name in _TOOL_PATHS if name in os.environ}
     files = [os.stat(found) for path in replaced.values() if (found := shutil.which(path, os.F_OK))]
     stamps = [(file.st_size, file.st_mtime_ns) for file in files]
-    return repr([triton_version(), replaced, stamps, _WORKER.read_text()])
+    return repr(
+        [triton_version(), replaced, stamps, _WORKER.read_text(), _WORKER.with_name("ptx_lines.py").read_text()]
+    )
 
 
 def _environment(folder: Path) -> dict[str, str]:
@@ -102,7 +104,7 @@ def _environment(folder: Path) -> dict[str, str]:
     its key the same.
     """
     kept = {name: value for name, value in os.environ.items() if name in _TOOL_PATHS or _HARMLESS.fullmatch(name)}
-    return kept | {"TRITON_CACHE_DIR": str(folder), "TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "0"}
+    return kept | {"TRITON_CACHE_DIR": str(folder), "TRITON_STORE_BINARY_ONLY": "0"}
 
 
 def _run(folder: Path, requests: Mapping[str, Request]) -> Generator[str, None, None]:

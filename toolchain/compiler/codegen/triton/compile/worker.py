@@ -8,6 +8,7 @@ import importlib.util
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 import traceback
@@ -104,8 +105,16 @@ def _warm_up() -> None:
     triton.compiler.make_backend(GPUTarget("cuda", 90, 32)).hash()  # asks ptxas for its version
 
 
+def _keep_kernel_lines() -> None:
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    wrap = runpy.run_path(str(Path(__file__).with_name("ptx_lines.py")))["with_kernel_lines"]
+    CUDABackend.make_ptx = wrap(CUDABackend.make_ptx)
+
+
 def main(folder: str, processes: str, *jobs: str) -> None:
     _warm_up()
+    _keep_kernel_lines()
     waiting = [Path(folder, job) for job in reversed(jobs)]
     running: dict[int, Path] = {}
     while waiting or running:

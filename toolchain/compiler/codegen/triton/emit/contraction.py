@@ -114,10 +114,11 @@ class _Product:
         for (k, total), right in zip(totals.items(), rights):
             if self.one_row:
                 a, b = (operators.cast(x, self.dtype, self.dots[k].dtype) for x in (left, right))
-                fused = f"tl.fma({a}, {b}, {total})" if self.dtype.is_float else f"{a} * {b} + {total}"
-                self.writer.line(f"{total} = {fused}")
+                added = f"tl.fma({a}, {b}, {total})" if self.dtype.is_float else f"{a} * {b} + {total}"
             else:
-                self.writer.line(f"{total} = {dot(left, right, total, self.dtype, self.schedule)}")
+                added = dot(left, right, total, self.dtype, self.schedule)
+            with self.writer.statement(k):
+                self.writer.line(f"{total} = {added}")
 
     def _looped(self, tile: Tile, scope: Scope) -> dict[int, str]:
         """Emits the loop over the reduce axes, and returns the accumulator of each Dot."""
@@ -163,7 +164,8 @@ class _Product:
                 dtype, fill = working_type(self.kernel, value), identity_of(self.kernel, value)
                 partial, *rest = (s.tile(value.args[0], dtype, s.lanes, s.spans[-1].inside, fill) for s in steps)
                 for terms in rest:
-                    partial = self.writer.let("partial", f"combine_{value.kind}({partial}, {terms})")
+                    with self.writer.statement(k):
+                        partial = self.writer.let("partial", f"combine_{value.kind}({partial}, {terms})")
                 text = f"tl.reduce({partial}, None, combine_{value.kind})"
                 rows.define(k, operators.cast(text, dtype, value.dtype), rows.lanes)
                 for step in steps:
@@ -182,7 +184,8 @@ class _Product:
             assert isinstance(effect, Store)
             if self.descriptors.stores(effect):
                 stored = operators.stored_as(self.kernel.params[effect.param].dtype)
-                self.descriptors.store(tile, effect, scope.tile(effect.value, stored, scope.lanes, 1, 0))
+                with scope.effect(effect):
+                    self.descriptors.store(tile, effect, scope.tile(effect.value, stored, scope.lanes, 1, 0))
             elif not effect.inner:
                 scope.store(effect, scope.value(effect.value))
 

@@ -56,12 +56,18 @@ class Source:
     signature: tuple[tuple[str, str], ...]  # (argument, Triton's name for its type)
     body: str
     grid: Sym  # over the kernel's size parameters
+    statements: tuple[int | None, ...]  # of each line of the body: a position in `Kernel.items`, or None
 
     def function(self, name: str) -> str:
         return f"@triton.jit\ndef {name}({', '.join(argument for argument, _ in self.signature)}):\n{self.body}"
 
     def module(self, name: str) -> str:
         return "\n\n\n".join([_IMPORTS, *_device_functions(self.body), self.function(name)]) + "\n"
+
+    def statements_by_line(self) -> dict[int, int]:
+        """Returns the statement of each line of the module that has one. Lines count from 1."""
+        first = self.module("kernel").count("\n") - len(self.statements) + 1
+        return {line: position for line, position in enumerate(self.statements, first) if position is not None}
 
 
 def reports_failures(kernel: Kernel) -> bool:
@@ -88,7 +94,7 @@ def emit(kernel: Kernel, schedule: Schedule) -> Source:
         signature.append(("workspace", "*i32"))
     if reports_failures(kernel):
         signature += [("latch", "*i32"), ("error", "*i64"), ("handle", "i64")]
-    return Source(tuple(signature), "\n".join(writer.lines), grid)
+    return Source(tuple(signature), "\n".join(writer.lines), grid, tuple(writer.statements))
 
 
 def _signature_type(dtype: DType) -> str:

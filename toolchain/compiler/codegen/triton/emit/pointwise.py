@@ -26,7 +26,8 @@ def emit_pointwise(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     )
     scope.begin(schedule, effect_roots(kernel))
     if store := combining_store(kernel):
-        _combine(scope, store)
+        with scope.effect(store):
+            _combine(scope, store)
     else:
         scope.run_effects(inner=False)
         scope.run_effects(inner=True)

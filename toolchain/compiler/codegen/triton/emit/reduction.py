@@ -123,11 +123,12 @@ def _reduce(rows: RowBlock, stage: dict[int, Reduction]) -> None:
                 partial[k].append(writer.let("found_at", operators.constant(index.highest, index, rows.shape)))
     with rows.sweep([value.args[0] for value in stage.values()]) as scope:
         for k, value in stage.items():
-            terms = _terms(scope, value)
-            if k in partial:
-                writer.line(f"{', '.join(partial[k])} = combine_{value.kind}({', '.join(partial[k] + terms)})")
-            else:
-                partial[k] = terms
+            with writer.statement(k):
+                terms = _terms(scope, value)
+                if k in partial:
+                    writer.line(f"{', '.join(partial[k])} = combine_{value.kind}({', '.join(partial[k] + terms)})")
+                else:
+                    partial[k] = terms
     for k, value in stage.items():
         if value.kind in scalars.ARG_REDUCTIONS:
             text = f"{rows.across_lanes('({}, {})'.format(*partial[k]), value.kind)}[1].to(tl.int64)"
@@ -148,7 +149,7 @@ def emit_scan(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
         carry = writer.let(
             "carry", operators.constant(identity_of(kernel, value), dtype, writer.shape(rows.outer.lanes))
         )
-    with rows.sweep([*value.args, *effect_roots(kernel)]) as scope:
+    with rows.sweep([*value.args, *effect_roots(kernel)]) as scope, writer.statement(k):
         (terms,) = _terms(scope, value)
         running = terms if rows.block == 1 else f"tl.associative_scan({terms}, {writer.rank - 1}, {combine})"
         if carry:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from toolchain.compiler.codegen.triton.emit import operators
@@ -16,6 +17,7 @@ from toolchain.compiler.ir.loops import (
     Apply,
     Axis,
     Const,
+    Effect,
     Index,
     Kernel,
     Load,
@@ -116,7 +118,12 @@ class Scope:
         return sym.substitute(e, {**self._coordinates, **looked_up})
 
     def define(self, k: int, text: str, lanes: Lanes) -> None:
-        self.known[k] = self.writer.let(f"v{k}", text, lanes, wide=True)
+        with self.writer.statement(k):
+            self.known[k] = self.writer.let(f"v{k}", text, lanes, wide=True)
+
+    def effect(self, effect: Effect) -> AbstractContextManager[None]:
+        """The lines of the block belong to that effect."""
+        return self.writer.statement(len(self.kernel.body) + self.kernel.effects.index(effect))
 
     def _needed_for(self, roots: Iterable[int]) -> list[int]:
         """As `Kernel.needed_for`, without the values that an idiom steps over."""
@@ -134,7 +141,8 @@ class Scope:
         if k not in self.known:
             for needed in self._needed_for([k]):
                 if needed not in self.known:
-                    self.define(needed, *self._compute(needed))
+                    with self.writer.statement(needed):
+                        self.define(needed, *self._compute(needed))
         return self.known[k]
 
     def tile(self, k: int, dtype: DType, lanes: Lanes, inside: Sym, fill: int | float) -> str:
@@ -193,12 +201,14 @@ class Scope:
             if effect.inner == inner and isinstance(effect, Store):
                 self.store(effect, self.value(effect.value))
             elif effect.inner == inner and isinstance(effect, Require):
-                self._require(effect)
+                with self.effect(effect):
+                    self._require(effect)
 
     def store(self, store: Store, name: str, condition: Sym = 1) -> None:
-        pointers, mask, _ = self.access(store.param, store.offset, store.mask, self.lanes, condition)
         dtype = self.kernel.params[store.param].dtype
-        self.writer.line(f"tl.store({pointers}, {operators.cast(name, dtype, operators.stored_as(dtype))}{mask})")
+        with self.effect(store):
+            pointers, mask, _ = self.access(store.param, store.offset, store.mask, self.lanes, condition)
+            self.writer.line(f"tl.store({pointers}, {operators.cast(name, dtype, operators.stored_as(dtype))}{mask})")
 
     def binds(self, k: int) -> bool:
         """Whether the spans give a position to every axis that value `k` varies over."""

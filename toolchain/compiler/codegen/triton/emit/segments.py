@@ -26,7 +26,7 @@ def emit_segments(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     longest = f"tl.max({stop} - {start})" if outer.lanes else f"{stop} - {start}"
     dtype, identity = working_type(kernel, reduction), identity_of(kernel, reduction)
     total = writer.let("total", operators.constant(identity, dtype, rows.shape))
-    with writer.block(f"for passed in range(0, {longest}, {schedule.reduce})"):
+    with writer.block(f"for passed in range(0, {longest}, {schedule.reduce})"), writer.statement(k):
         position = sym.size(writer.let("position", f"{start} + passed + {writer.integer(rows.lane)}", lanes, wide=True))
         inside = sym.lt(position, sym.size(stop))
         terms = outer.within(Span(rows.axes, position, lanes, inside)).tile(

@@ -32,6 +32,8 @@ class Writer:
         self.overflows = False
         self.rank = 1
         self.lines: list[str] = []
+        self.statements: list[int | None] = []  # of each line: a position in `Kernel.items`, or None for set-up
+        self._statement: int | None = None
         self._variables: dict[str, Variable] = {}
         self._lanes: dict[str, tuple[int, int]] = {}  # (dimension, size)
         self._uses: Counter[str] = Counter()
@@ -51,6 +53,14 @@ class Writer:
 
     def line(self, text: str) -> None:
         self.lines.append("    " * (self.depth + 1) + text)
+        self.statements.append(self._statement)
+
+    @contextmanager
+    def statement(self, position: int) -> Iterator[None]:
+        """The lines of the block belong to that statement, except those of a statement inside it."""
+        outer, self._statement = self._statement, position
+        yield
+        self._statement = outer
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
