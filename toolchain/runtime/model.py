@@ -59,14 +59,14 @@ def load(
         flags |= abi.CREATE_NO_CHECKSUM
     artifact = Artifact(path)
     try:
-        index = _current_gpu() if device_index is None else int(device_index)
+        index = current_gpu() if device_index is None else int(device_index)
         return Model(Instance(artifact, int(threads or 0), index, flags))
     except BaseException:
         artifact.close()
         raise
 
 
-def _current_gpu() -> int:
+def current_gpu() -> int:
     torch = sys.modules.get("torch")
     return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
 

@@ -14,6 +14,7 @@ from toolchain.artifact.tensor_files.formats import write_tensors
 from toolchain.errors import ToolchainError
 from toolchain.runtime.bench import Bench
 from toolchain.runtime.model import Model, load
+from toolchain.runtime.probe.gpu_sampler import can_sample_gpu, sample_gpu
 from toolchain.runtime.probe.sampler import SampleCounts, Sampler, can_sample, worker_threads
 from toolchain.tools.inputs import InputsArgument, copies, inputs_file, load_inputs
 from toolchain.tools.timing import Samples
@@ -29,6 +30,7 @@ class Subject:
     bench: Bench
     workers: set[int]  # the ids of its threads
     outlasting: ExitStack  # what is closed only after the model
+    inputs: Mapping[str, np.ndarray]
     sizes: dict[str, int]
     outputs: list[Output]
     inputs_file: Path | None
@@ -54,7 +56,7 @@ class Subject:
         outputs = [Output(port.name, port.dtype, results[port.name].shape) for port in ports]
         sizes = _dynamic_sizes(model.manifest, arrays, results)
         bench = resources.enter_context(model.bench(arrays))
-        return Subject(model, bench, workers, outlasting, sizes, outputs, inputs_file(inputs), output)
+        return Subject(model, bench, workers, outlasting, arrays, sizes, outputs, inputs_file(inputs), output)
 
     def timing(self, samples: Samples) -> Timing:
         manifest = self.model.manifest
@@ -76,9 +78,11 @@ class Subject:
 
         Returns nothing, with a warning, if the system allows no sampling: a profile is worth having without it.
         """
-        if not can_sample(self.model):
-            return {}
         try:
+            if can_sample_gpu(self.model):
+                return sample_gpu(self.model, self.inputs, _SAMPLING_SECONDS, self.bench.time())
+            if not can_sample(self.model):
+                return {}
             return Sampler(self.model, self.bench, self.workers, self.outlasting).run(_SAMPLING_SECONDS)
         except ToolchainError as error:
             warnings.warn(f"the kernels were not sampled, so their splits are estimates: {error}", stacklevel=2)

@@ -8,7 +8,9 @@ from toolchain.trace.record.record import LaunchRecord, Provenance
 
 _ENOUGH_ALONE = 200  # a launch with fewer samples shares those of the launches that run the same code
 _FEWEST = 8  # and with fewer than this in all, its split stays an estimate
-_DRIVEN = frozenset({"dot", "attend", "fourier", "factored", "ranking"})  # what a shared driver computes
+_DRIVEN = frozenset(
+    {"dot", "attend", "fourier", "factored", "ranking", "sorted", "merged"}
+)  # what shared code computes
 
 
 class Split(NamedTuple):
