@@ -13,6 +13,7 @@ from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import choose, varying_rows
 from toolchain.compiler.codegen.triton.tune.launcher import Launcher
 from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.interpreter import data_value
 from toolchain.compiler.ir.plan import Launch, Space
 from toolchain.compiler.options import no_progress
 from toolchain.compiler.pipeline import STAGES, Compilation, Level, run_pipeline
@@ -65,7 +66,7 @@ def run_graph(launcher, graph, inputs, sizes=None, **changes):
 
     def storage(buffer):
         if buffer.space is Space.WEIGHT:
-            return buffer.data.to(launcher.device)
+            return data_value(buffer.data).to(launcher.device)
         length = number(shapes.span(buffer.shape, buffer.strides)) * buffer.dtype.size
         return torch.full((length,), 255, dtype=torch.uint8, device=launcher.device).view(buffer.dtype.torch)
 

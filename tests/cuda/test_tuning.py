@@ -21,6 +21,7 @@ from toolchain.compiler.codegen.triton.tune import launcher, tuner, tuning_run
 from toolchain.compiler.codegen.triton.tune.candidates import candidates, is_valid
 from toolchain.compiler.codegen.tuning.staging import staged_memory
 from toolchain.compiler.codegen.tuning.tuning_file import Winner, add_winners
+from toolchain.compiler.ir.data import elements
 from toolchain.compiler.options import Options
 from toolchain.errors import BuildError
 from toolchain.runtime.cuda_driver import Driver
@@ -52,7 +53,7 @@ def test_each_product_fetches_the_weights_of_the_next():
     plan = plan_of(stack(), random(8, 64, dtype=BF16))
     first, second, third = plan.steps
     ahead = weights_ahead(plan)
-    (weights,) = (buffer for buffer in second.buffers if buffer.data is not None and buffer.data.numel() == 96 * 128)
+    (weights,) = (buffer for buffer in second.buffers if buffer.data is not None and elements(buffer.data) == 96 * 128)
     start = plan.offsets[first.buffers[first_weight(first.kernel)]]
     assert ahead[first.handle] == (plan.offsets[weights] - start, 96 * 128 * 2)
     assert ahead[third.handle] == (0, 0)

@@ -6,9 +6,11 @@ import torch
 
 from toolchain.compiler.codegen.backend import KernelCode
 from toolchain.compiler.codegen.build import native
+from toolchain.compiler.codegen.host.wrapper import PlannedFunction
+from toolchain.compiler.codegen.sizes import analyse_sizes
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.graph import Graph
+from toolchain.compiler.ir.graph import Data, Graph
 from toolchain.compiler.ir.loops import Kernel, Kind, Param
 from toolchain.compiler.ir.plan import Buffer, Callback, Launch, Plan, Space, walk
 from toolchain.compiler.ir.program import Port, Program, Signature
@@ -163,7 +165,9 @@ class Handmade:
         return buffer
 
     def weight(self, data, space=Space.WEIGHT):
-        return self._buffer(space, "weight", tuple(data.shape), DType.of(data.dtype).value, data=data)
+        return self._buffer(
+            space, "weight", tuple(data.shape), DType.of(data.dtype).value, data=None if data is None else Data(data)
+        )
 
     def temporary(self, shape, dtype="float32"):
         return self._buffer(Space.ARENA, "temporary", shape, dtype)
@@ -208,7 +212,8 @@ class Handmade:
         signature = replace(Signature(inputs, outputs, positional, (), result), **trees)
         program = Program(Graph((), (), ()), signature, (), {}, examples, "cpu")
         backend = HandBackend(arch)
-        package(path, program, plan, backend, backend.compile(kernels), _record(plan), Options(provenance=provenance))
+        functions = [PlannedFunction(program, plan, analyse_sizes(program, plan))]
+        package(path, functions, (), backend, backend.compile(kernels), _record(plan), Options(provenance=provenance))
         return path
 
 

@@ -108,8 +108,9 @@ def build(
     if options.tune:
         for function in functions:
             backend.tune(function.plan, function.sizes, progress)
-    code = backend.compile(joined_plan([function.plan for function in functions]), progress)
     record = joined_record({program.name: one.provenance for program, one in zip(programs, planned)})
+    plan = joined_plan([function.plan for function in functions])
+    code = backend.compile(plan, progress, record if options.provenance else None)
     package(output, functions, imported.tensors, backend, code, record, options, progress)
 
 

@@ -60,7 +60,7 @@ def load(
         flags |= abi.CREATE_NO_CHECKSUM
     artifact = Artifact(path)
     try:
-        index = _current_gpu() if device_index is None else int(device_index)
+        index = current_gpu() if device_index is None else int(device_index)
         return Model(Instance(artifact, int(threads or 0), index, flags))
     except BaseException:
         artifact.close()
@@ -72,7 +72,7 @@ def _check_threads(threads: object) -> None:
         raise ValueError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
 
 
-def _current_gpu() -> int:
+def current_gpu() -> int:
     torch = sys.modules.get("torch")
     return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
 

@@ -118,9 +118,7 @@ def check(
             for one in names:
                 pair = pair_of_profiles(profiles, measure, budgets.baseline, artifact, one) or ()
                 verdict = judge_slowdown(artifact, budgets.baseline, pair, budgets.max_slowdown)
-                checks.append(
-                    Check("slowdown", verdict.passed, f"{one}: {verdict.detail}" if one else verdict.detail)
-                )
+                checks.append(Check("slowdown", verdict.passed, f"{one}: {verdict.detail}" if one else verdict.detail))
                 causes += verdict.causes
     return CheckResult(
         artifact=str(artifact),

@@ -137,7 +137,9 @@ int64_t span_bytes(const tc_tensor& tensor) {
 
 int required_inputs(const Function& function) { return function.info.input_count - function.info.optional_input_count; }
 
-int required_outputs(const Function& function) { return function.info.output_count - function.info.optional_output_count; }
+int required_outputs(const Function& function) {
+  return function.info.output_count - function.info.optional_output_count;
+}
 
 bool is_input_given(const Function& function, const tc_tensor* inputs, int input_count, int input) {
   return input < required_inputs(function) || (input < input_count && inputs[input].dtype != 0);
@@ -151,7 +153,8 @@ bool check_output_count(const Function& function, int count, tc_error* error) {
   return text.raise(error, TC_ERROR_USAGE);
 }
 
-bool check_shapes(const Function& function, const tc_tensor* inputs, int input_count, int64_t* symbols, tc_error* error) {
+bool check_shapes(const Function& function, const tc_tensor* inputs, int input_count, int64_t* symbols,
+                  tc_error* error) {
   const tc_model_info& info = function.info;
   if (input_count < required_inputs(function) || input_count > info.input_count) {
     Text text;
@@ -169,8 +172,8 @@ bool check_shapes(const Function& function, const tc_tensor* inputs, int input_c
   return function.bind(function, inputs, input_count, symbols, error);
 }
 
-bool check_memory(const Function& function, const tc_tensor* inputs, const tc_tensor* input_layouts, const tc_tensor* outputs,
-                  const tc_tensor* output_layouts, tc_error* error) {
+bool check_memory(const Function& function, const tc_tensor* inputs, const tc_tensor* input_layouts,
+                  const tc_tensor* outputs, const tc_tensor* output_layouts, tc_error* error) {
   const tc_model_info& info = function.info;
   for (int k = 0; k < info.input_count; ++k) {
     const char* name = info.inputs[k].name;
@@ -206,8 +209,8 @@ bool check_memory(const Function& function, const tc_tensor* inputs, const tc_te
   return true;
 }
 
-bool bind_symbol(const Function& function, const tc_tensor* inputs, int input, int dim, const char* formula, int symbol, int64_t scale,
-                 int64_t offset, int64_t* symbols, tc_error* error) {
+bool bind_symbol(const Function& function, const tc_tensor* inputs, int input, int dim, const char* formula, int symbol,
+                 int64_t scale, int64_t offset, int64_t* symbols, tc_error* error) {
   const Symbol& range = function.symbols[symbol];
   int64_t scaled = inputs[input].shape[dim] - offset, value = scaled / scale;
   if (scaled % scale == 0 && value >= range.lo && value <= range.hi) {
@@ -224,8 +227,8 @@ bool bind_symbol(const Function& function, const tc_tensor* inputs, int input, i
   return text.raise(error, TC_ERROR_INPUT);
 }
 
-bool expect_size(const Function& function, const tc_tensor* inputs, int input, int dim, int64_t expected, const char* formula,
-                 const int64_t* symbols, std::initializer_list<int> involved, tc_error* error) {
+bool expect_size(const Function& function, const tc_tensor* inputs, int input, int dim, int64_t expected,
+                 const char* formula, const int64_t* symbols, std::initializer_list<int> involved, tc_error* error) {
   if (inputs[input].shape[dim] == expected) return true;
   const tc_port& port = function.info.inputs[input];
   Text text;
@@ -318,8 +321,8 @@ bool blame_launch(tc_error* error, int handle) {
   return false;
 }
 
-bool fail_check(const Function& function, tc_error* error, tc_status status, const char* node, const char* message, const int64_t* symbols,
-                std::initializer_list<int> involved) {
+bool fail_check(const Function& function, tc_error* error, tc_status status, const char* node, const char* message,
+                const int64_t* symbols, std::initializer_list<int> involved) {
   Text text;
   text.add("%s", message);
   if (involved.size() > 0) text.add(" (here ").add_values(function, symbols, involved).add(")");

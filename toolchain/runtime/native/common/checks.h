@@ -16,11 +16,12 @@ int required_outputs(const Function& function);
 bool check_output_count(const Function& function, int count, tc_error* error);
 
 // Checks counts, dtypes, ranks and sizes, and sets the bound symbols.
-bool check_shapes(const Function& function, const tc_tensor* inputs, int input_count, int64_t* symbols, tc_error* error);
+bool check_shapes(const Function& function, const tc_tensor* inputs, int input_count, int64_t* symbols,
+                  tc_error* error);
 
 // Compares the caller's memory with the layouts that the model needs.
-bool check_memory(const Function& function, const tc_tensor* inputs, const tc_tensor* input_layouts, const tc_tensor* outputs,
-                  const tc_tensor* output_layouts, tc_error* error);
+bool check_memory(const Function& function, const tc_tensor* inputs, const tc_tensor* input_layouts,
+                  const tc_tensor* outputs, const tc_tensor* output_layouts, tc_error* error);
 
 // The position of the port of that name, or -1.
 int find_port(const tc_port* ports, int count, const char* name);

@@ -93,7 +93,8 @@ bool read_weights(tc_model& model, tc_error* error) {
   };
   const int64_t crc32 = options.flags & TC_CREATE_NO_CHECKSUM ? -1 : info.weights_crc32;
   return file.open(options.weights_path, options.weights_offset, state_start() + info.state_bytes, crc32, error) &&
-         (!weights.on_device || upload_in_pieces(model.device, weights.on_device, info.weight_bytes, read, &file, error)) &&
+         (!weights.on_device ||
+          upload_in_pieces(model.device, weights.on_device, info.weight_bytes, read, &file, error)) &&
          file.verify(error) && (weights.on_device || take(0, info.weight_bytes, weights.on_host)) &&
          take(state_start(), info.state_bytes, weights.initial_state);
 }
@@ -239,7 +240,8 @@ tc_status tc_model_create(const tc_create_options* options, tc_model** created, 
 
 tc_status tc_model_create_instance(tc_model* first, const tc_create_options* options, tc_model** created,
                                    tc_error* error) {
-  if (!first) return with_status(error, [](tc_error* error) { return fail(error, TC_ERROR_USAGE, "the model is null"); });
+  if (!first)
+    return with_status(error, [](tc_error* error) { return fail(error, TC_ERROR_USAGE, "the model is null"); });
   take_over_if_forked(*first);
   return create(first->weights, created, error, [&](tc_model& model, tc_error* error) {
     model.options = first->options;

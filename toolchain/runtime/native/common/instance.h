@@ -15,10 +15,10 @@ struct SharedWeights {
   pthread_mutex_t replacing;  // held from the start of a replacement to its end
   pid_t process;              // as in an instance
   tc_model* instances;
-  int32_t holding_back;       // a replacement waits for the calls in progress, so no other may start
-  bool writing;               // it is copying the new weights in
-  bool are_partly_replaced;   // the process forked meanwhile, or the copy failed
-  FileBytes on_host;          // kept only where the device can read it in place
+  int32_t holding_back;      // a replacement waits for the calls in progress, so no other may start
+  bool writing;              // it is copying the new weights in
+  bool are_partly_replaced;  // the process forked meanwhile, or the copy failed
+  FileBytes on_host;         // kept only where the device can read it in place
   FileBytes initial_state;
   char* on_device;
   Device* owner;  // of `on_device`: the first instance's, which stays open after that instance
@@ -31,8 +31,8 @@ struct SharedWeights {
 struct tc_model {
   tc_create_options options;
   pthread_mutex_t mutex;
-  pid_t process;     // in which `mutex` is valid; negated while a forked child is taking the instance over
-  pthread_t caller;  // the thread that is inside a call, or 0
+  pid_t process;                 // in which `mutex` is valid; negated while a forked child is taking the instance over
+  pthread_t caller;              // the thread that is inside a call, or 0
   bool changing_state;           // a run, a reset or a write is in progress
   bool state_is_partly_updated;  // the process forked during such a change
   tc::SharedWeights* weights;

@@ -15,11 +15,13 @@ namespace {
 
 bool check_function(int32_t function, tc_error* error) {
   return tc_model_describe_function(function) ||
-         fail(error, TC_ERROR_USAGE, "there is no function %d: the model has %d", function, program.info.function_count);
+         fail(error, TC_ERROR_USAGE, "there is no function %d: the model has %d", function,
+              program.info.function_count);
 }
 
 bool check_replaceable(tc_error* error) {
-  return program.preparation || fail(error, TC_ERROR_USAGE, "the weights are fixed: build the model with --replaceable");
+  return program.preparation ||
+         fail(error, TC_ERROR_USAGE, "the weights are fixed: build the model with --replaceable");
 }
 
 bool grow_arena(tc_model& model, int64_t bytes, tc_error* error) {
@@ -63,8 +65,8 @@ void copy_layouts(const tc_tensor* layouts, int count, tc_tensor* to) {
 }
 
 // Fills `model.tensors` with the whole call. Its layouts are in `model` already.
-bool complete_call(tc_model& model, const Function& function, const tc_tensor* inputs, int input_count, const tc_tensor* outputs,
-                   int output_count, tc_error* error) {
+bool complete_call(tc_model& model, const Function& function, const tc_tensor* inputs, int input_count,
+                   const tc_tensor* outputs, int output_count, tc_error* error) {
   OmittedTensor* const omitted = model.omitted + (&function - program.functions) * model.most_tensors;
   auto use_own_memory = [&](int position) {
     model.tensors[position] = model.layouts[position];
@@ -99,8 +101,8 @@ void report_profile(const tc_model& model, const tc_run_options& options) {
 }
 
 // Runs a call that has passed its checks, and whose tensors, symbols and layouts are in `model`.
-bool run_checked(tc_model& model, const Function& function, tc_tensor* outputs, int output_count, const tc_run_options& options,
-                 tc_error* error) {
+bool run_checked(tc_model& model, const Function& function, tc_tensor* outputs, int output_count,
+                 const tc_run_options& options, tc_error* error) {
   const int first_output = function.info.input_count;
   for (int k = 0; k < first_output + function.info.output_count; ++k) {
     model.addresses[k] = model.tensors[k].data;
@@ -179,8 +181,8 @@ tc_status tc_model_layout(const tc_tensor* inputs, int32_t input_count, tc_tenso
   return tc_model_layout_function(0, inputs, input_count, layouts, outputs, output_count, error);
 }
 
-tc_status tc_model_layout_function(int32_t number, const tc_tensor* inputs, int32_t input_count, tc_tensor* layouts, tc_tensor* outputs,
-                          int32_t output_count, tc_error* error) {
+tc_status tc_model_layout_function(int32_t number, const tc_tensor* inputs, int32_t input_count, tc_tensor* layouts,
+                                   tc_tensor* outputs, int32_t output_count, tc_error* error) {
   return with_status(error, [&](tc_error* error) {
     if (!check_function(number, error)) return false;
     const Function& function = program.functions[number];
@@ -209,13 +211,15 @@ tc_status tc_model_run(tc_model* model, const tc_tensor* inputs, int32_t input_c
   return tc_model_run_function(model, 0, inputs, input_count, outputs, output_count, options, error);
 }
 
-tc_status tc_model_run_function(tc_model* model, int32_t number, const tc_tensor* inputs, int32_t input_count, tc_tensor* outputs,
-                       int32_t output_count, const tc_run_options* given, tc_error* error) {
+tc_status tc_model_run_function(tc_model* model, int32_t number, const tc_tensor* inputs, int32_t input_count,
+                                tc_tensor* outputs, int32_t output_count, const tc_run_options* given,
+                                tc_error* error) {
   return on_instance(model, error, [&](tc_error* error) {
     if (!check_function(number, error)) return false;
     const Function& function = program.functions[number];
     tc_run_options options;
-    if (!read_options(given, options, error) || !check_shapes(function, inputs, input_count, model->symbols, error)) return false;
+    if (!read_options(given, options, error) || !check_shapes(function, inputs, input_count, model->symbols, error))
+      return false;
     if (!check_output_count(function, output_count, error)) return false;
     if (output_count > 0 && !outputs) return fail(error, TC_ERROR_USAGE, "the array of outputs is null");
     if (model->state_is_partly_updated) {
@@ -223,14 +227,15 @@ tc_status tc_model_run_function(tc_model* model, int32_t number, const tc_tensor
                   "this process was forked during a call of the model, so its state is partly updated: reset it first");
     }
     if (model->weights->are_partly_replaced) {
-      return fail(error, TC_ERROR_WEIGHTS, "a fork or a failed copy left the weights partly replaced: load the model again");
+      return fail(error, TC_ERROR_WEIGHTS,
+                  "a fork or a failed copy left the weights partly replaced: load the model again");
     }
     tc_tensor* output_layouts = model->layouts + function.info.input_count;
     describe_inputs(function, model->symbols, model->layouts);
     describe_outputs(function, model->symbols, output_layouts, false);
     return complete_call(*model, function, inputs, input_count, outputs, output_count, error) &&
-           check_memory(function, model->tensors, model->layouts, model->tensors + function.info.input_count, output_layouts,
-                        error) &&
+           check_memory(function, model->tensors, model->layouts, model->tensors + function.info.input_count,
+                        output_layouts, error) &&
            grow_arena(*model, function.arena_bytes(model->symbols), error) &&
            run_checked(*model, function, outputs, output_count, options, error);
   });

@@ -99,18 +99,18 @@ using Integers = std::initializer_list<int64_t>;
 bool fail(tc_error* error, tc_status status, const char* format, ...) __attribute__((format(printf, 3, 4)));
 bool fail_launch(tc_error* error, int handle, int site, int64_t detail);  // failure `site` of a kernel
 bool blame_launch(tc_error* error, int handle);                           // adds the launch to a filled error
-bool fail_check(const Function& function, tc_error* error, tc_status status, const char* node, const char* message, const int64_t* symbols,
-                std::initializer_list<int> involved);
+bool fail_check(const Function& function, tc_error* error, tc_status status, const char* node, const char* message,
+                const int64_t* symbols, std::initializer_list<int> involved);
 
 // Steps of `Function::bind`.
 // False for an optional input that the call leaves out.
 bool is_input_given(const Function& function, const tc_tensor* inputs, int input_count, int input);
 // Dimension `dim` of input `input` is `scale * symbol + offset`, written `formula`.
-bool bind_symbol(const Function& function, const tc_tensor* inputs, int input, int dim, const char* formula, int symbol, int64_t scale,
-                 int64_t offset, int64_t* symbols, tc_error* error);
+bool bind_symbol(const Function& function, const tc_tensor* inputs, int input, int dim, const char* formula, int symbol,
+                 int64_t scale, int64_t offset, int64_t* symbols, tc_error* error);
 // `formula` is null for a fixed size.
-bool expect_size(const Function& function, const tc_tensor* inputs, int input, int dim, int64_t expected, const char* formula,
-                 const int64_t* symbols, std::initializer_list<int> involved, tc_error* error);
+bool expect_size(const Function& function, const tc_tensor* inputs, int input, int dim, int64_t expected,
+                 const char* formula, const int64_t* symbols, std::initializer_list<int> involved, tc_error* error);
 
 void lay_out(tc_tensor& tensor, Integers shape, Integers strides, int64_t bytes);
 tc_tensor contiguous(void* data, tc_dtype dtype, Integers shape);

@@ -55,10 +55,10 @@ namespace {
 constexpr int kProcessorsAttribute = 16, kProcessorSharedAttribute = 81, kSharedLimitAttribute = 97;
 constexpr int kDependentLaunchAttribute = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 constexpr unsigned kMapped = 2, kNonBlocking = 1, kDisableTiming = 2;
-constexpr uint64_t kAlignment = 512;   // as the driver aligns its own small allocations
+constexpr uint64_t kAlignment = 512;      // as the driver aligns its own small allocations
 constexpr int64_t kPieceBytes = 4 << 20;  // long enough for the link's full speed, and short enough for the cache
-constexpr int kOptionalArguments = 4;  // the workspace, the latch, the error record and the handle
-constexpr int kHiddenArguments = 2;    // Triton's: the scratch memory, and that of its profiler, which is never used
+constexpr int kOptionalArguments = 4;     // the workspace, the latch, the error record and the handle
+constexpr int kHiddenArguments = 2;       // Triton's: the scratch memory, and that of its profiler, which is never used
 
 const CudaKernel& kernel_at(int k) { return *static_cast<const CudaKernel*>(program.kernels[k]); }
 
@@ -293,7 +293,8 @@ bool upload_in_pieces(Device* device, void* to, int64_t bytes, PieceReader* read
   auto done = [&](Result result) { return driver.check(result, "copy to the GPU", error); };
   const int64_t piece = bytes < kPieceBytes ? bytes : kPieceBytes;
   void* pinned;
-  if (!drain(*device, error) || !done(driver.allocate_host(&pinned, bytes > piece ? 2 * piece : piece, 0))) return false;
+  if (!drain(*device, error) || !done(driver.allocate_host(&pinned, bytes > piece ? 2 * piece : piece, 0)))
+    return false;
   bool ok = true;
   for (int64_t start = 0; ok && start < bytes; start += piece) {
     char* const half = static_cast<char*>(pinned) + start / piece % 2 * piece;

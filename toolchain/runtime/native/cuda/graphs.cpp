@@ -88,7 +88,8 @@ bool PreparedLaunch::queue_product(Handle stream, tc_error* error) const {
 class Graph {
  public:
   bool has_shapes_of(const Run& run) const {
-    return function_ == run.function && memcmp(symbols_, run.symbols, run.function->bound_symbols * sizeof *symbols_) == 0;
+    return function_ == run.function &&
+           memcmp(symbols_, run.symbols, run.function->bound_symbols * sizeof *symbols_) == 0;
   }
 
   bool record(const Driver& driver, Run& run) {
