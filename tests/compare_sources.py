@@ -102,7 +102,8 @@ def sources_at(commit, folder):
     environment = os.environ | {"PYTHONPATH": str(folder if commit else ROOT)}
     subprocess.run([sys.executable, "-P", __file__, "--write", folder], env=environment, check=True)
     generated = folder / "generated"
-    return {str(path.relative_to(generated)): path.read_text() for path in generated.rglob("*") if path.is_file()}
+    files = (path for path in generated.rglob("*") if path.is_file() and path.suffix != ".gz")  # not the recipes
+    return {str(path.relative_to(generated)): path.read_text() for path in files}
 
 
 def differences(old, new):
