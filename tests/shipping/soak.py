@@ -1,7 +1,8 @@
 """`python -m tests.shipping.soak [CALLS LOADS]`: serves two models beside PyTorch, and watches the process grow.
 
 Eight threads make CALLS calls in all (100,000), a tenth of them with bad input. Half the threads have instances of
-their own, and the others share a pair. Then the models are loaded and unloaded LOADS times (1,000).
+their own, and the others share a pair. All instances of a model share its weights, which the threads keep swapping,
+and they make and close further instances. Then the models are loaded and unloaded LOADS times (1,000).
 """
 
 import ctypes
@@ -57,17 +58,24 @@ def growth(work, count):
 
 class Served:
     def __init__(self, path, width):
-        self.module = nn.Sequential(nn.Embedding(WORDS, width), Layer(width, 2)).eval().requires_grad_(False)
+        versions = [nn.Sequential(nn.Embedding(WORDS, width), Layer(width, 2)) for _ in range(2)]
+        self.module = versions[0].eval().requires_grad_(False)
+        self.weights = [version.state_dict() for version in versions]
         self.inputs = [torch.randint(WORDS, (2, length)) for length in range(1, LONGEST + 1)]
-        self.answers = [self.module(ids).numpy() for ids in self.inputs]
+        self.answers = [[version(ids).detach().numpy() for version in versions] for ids in self.inputs]
         length = ({1: torch.export.Dim("length", max=LONGEST)},)
-        self.path = toolchain.build((self.module, (self.inputs[3],)), path, dynamic_shapes=length)
+        self.path = toolchain.build((self.module, (self.inputs[3],)), path, dynamic_shapes=length, replaceable=True)
 
     def ask(self, model, rng):
         k = rng.randrange(LONGEST)
         ids = self.inputs[k]
         answer = model(rng.choice([ids, ids.numpy(), np.asfortranarray(ids.numpy())]))
-        assert np.abs(np.asarray(answer) - self.answers[k]).max() < 1e-4
+        assert min(np.abs(np.asarray(answer) - one).max() for one in self.answers[k]) < 1e-4
+
+    def swap(self, model, rng):
+        with model.new_instance() as other:
+            other.load_weights(rng.choice(self.weights))
+            self.ask(other, rng)
 
     def ask_wrongly(self, model, rng):
         ids = rng.choice(self.inputs).numpy()
@@ -91,7 +99,8 @@ class Served:
 def soak(folder, calls, loads):
     torch.manual_seed(0)
     served = [Served(folder / "a.tc", 8), Served(folder / "b.tc", 16)]
-    pairs = [[toolchain.load(one.path, 1 + k % 2) for one in served] for k in range(THREADS // 2 + 1)]
+    firsts = [toolchain.load(one.path) for one in served]
+    pairs = [[first.new_instance(1 + k % 2) for first in firsts] for k in range(THREADS // 2 + 1)]
     rngs = [random.Random(thread) for thread in range(THREADS)]
 
     together = threading.Barrier(THREADS)
@@ -103,14 +112,17 @@ def soak(folder, calls, loads):
             which = rng.randrange(2)
             one = served[which]
             (one.ask if call % 10 else one.ask_wrongly)(models[which], rng)
+            if call % 50 == 2:
+                one.swap(models[which], rng)
             if call % 100 == 1:  # on one input: PyTorch keeps buffers for each size that it meets
-                assert np.abs(served[0].module(served[0].inputs[5]).numpy() - served[0].answers[5]).max() < 1e-4
+                assert np.abs(served[0].module(served[0].inputs[5]).numpy() - served[0].answers[5][0]).max() < 1e-4
 
     def reload(count):
         for k in range(count):
             with toolchain.load(served[k % 2].path, 2) as model:
                 served[k % 2].ask(model, rngs[0])
                 served[k % 2].ask_wrongly(model, rngs[0])
+                served[k % 2].swap(model, rngs[0])
 
     with ThreadPoolExecutor(THREADS) as pool:
         calling = growth(lambda count: list(pool.map(serve, range(THREADS), [count // THREADS] * THREADS)), calls)
