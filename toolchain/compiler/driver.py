@@ -117,6 +117,7 @@ def build(
 def _plan_functions(programs: Sequence[Program], target: Target, options: Options, progress: Progress) -> list[Planned]:
     tables = (table.op for program in programs if len(programs) > 1 for table in tied_tables(program.graph))
     linkage = Linkage(frozenset(op.data for op in tables if isinstance(op, Constant)))
+    linkage.place_blank_state(dict.fromkeys(x.data for program in programs for x in program.tensors if x.is_state))
     planned = []
     for program in programs:
         dump = Dump(options.dump / program.name if options.dump and len(programs) > 1 else options.dump)

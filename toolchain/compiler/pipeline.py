@@ -22,6 +22,7 @@ from toolchain.compiler.ir.plan import Plan, Step
 from toolchain.compiler.lowering.expand import expand
 from toolchain.compiler.lowering.steps import Lowered, lower
 from toolchain.compiler.passes.cse import merge_equal_nodes
+from toolchain.compiler.passes.find_key_ranges import find_key_ranges
 from toolchain.compiler.passes.fold_affine import fold_affine
 from toolchain.compiler.passes.fold_constants import fold_constants
 from toolchain.compiler.passes.fold_ranges import fold_ranges
@@ -133,6 +134,11 @@ STAGES = (
     ),
     graph_pass(
         "fuse_attention", lambda graph, c: fuse_attention(graph, c.target), "it became a part of one attention kernel"
+    ),
+    graph_pass(
+        "find_key_ranges",
+        lambda graph, c: find_key_ranges(graph),
+        "it skips the keys that its mask hides at either end",
     ),
     graph_pass("merge_projections", lambda graph, c: merge_projections(graph), "products of the same input became one"),
     graph_pass(

@@ -82,7 +82,9 @@ def _readers(artifact: Artifact) -> dict[int, set[int]]:
     for handle, launch in enumerate(table.launches if table else (), 1):
         for buffer in (table.buffers[position] for position in launch.operands if table):
             if buffer.space in starts and isinstance(buffer.place, int):
-                readers[starts[buffer.space] + buffer.place].add(handle)
+                offset = starts[buffer.space] + buffer.place
+                if buffer.space == "weight" or offset >= artifact.manifest.weight_bytes:  # blank state is not stored
+                    readers[offset].add(handle)
     return readers
 
 

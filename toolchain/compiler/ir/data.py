@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import cast
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from toolchain.compiler.ir import graph as g
@@ -53,6 +54,10 @@ def byte_count(data: Data) -> int:
 def stored_bytes(data: Data) -> memoryview:
     """Returns the value's bytes in row-major order."""
     return tensor_bytes(data_value(data))
+
+
+def is_all_zero_bits(data: Data) -> bool:
+    return not np.frombuffer(stored_bytes(data), np.uint8).max(initial=0)
 
 
 def tensor_bytes(tensor: torch.Tensor) -> memoryview:

@@ -256,7 +256,7 @@ def _arithmetic(op: g.Op, args: Sequence[Tensor], shape: Sequence[int]) -> Tenso
         case g.Conv():
             return _conv(op, x, args[1], shape)
         case g.Attention():
-            return _attention(op, *args)
+            return _attention(op, *args[:4])
     raise InternalError(f"{type(op).__name__} has no value of its own")
 
 

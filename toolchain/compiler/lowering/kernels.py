@@ -281,12 +281,12 @@ def conv(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
 
 
 def attention(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
-    op, (q, k, v, *bias) = node.op, node.args
+    op, (q, k, *_) = node.op, node.args
     assert isinstance(op, g.Attention)
     batch = _axes(node.shape[:-2], Role.PARALLEL)
     row, column = Axis("m0", node.shape[-2], Role.ROW), Axis("c0", node.shape[-1], Role.COLUMN)
     key, depth = Axis("r0", k.shape[-2], Role.REDUCE), Axis("d0", q.shape[-1], Role.DEPTH)
-    reads = zip((q, k, v, *bias), ((row, depth), (key, depth), (key, column), (row, key)))
+    reads = zip(node.args, ((row, depth), (key, depth), (key, column), (row, key), (row, key), (row, key)))
     operands = tuple(scalar.read(x, shapes.broadcast_index(x.shape, _point([*batch, *last]))) for x, last in reads)
     attend = loops.Attend(node.dtype, operands, op.scale, op.causal)
     if isinstance(op, g.WrittenAttention):

@@ -148,7 +148,7 @@ def choose_roots(graph: Graph) -> Roots:
         for position, arg in enumerate(node.args):
             pointwise = isinstance(node.op, g.Pointwise)
             if isinstance(node.op, g.Attention):
-                readings[arg].add(((node, position), position == 3))  # a bias is shared by heads
+                readings[arg].add(((node, position), position >= 3))  # heads share a bias and a range
                 continue
             spread = isinstance(node.op, g.Pointwise | g.View) and _numel(node) > _numel(arg)
             if spread and is_plain_view(node) and _only_pads_or_shares_heads(node, ways):

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from toolchain.compiler.ir.data import Identities, byte_count
+from toolchain.compiler.ir.data import Identities, byte_count, is_all_zero_bits
 from toolchain.compiler.ir.graph import Data
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import ALIGNMENT, Buffer, Plan
 from toolchain.compiler.ir.sym import Sym
+
+_SMALLEST_BLANK = 1 << 12  # bytes
 
 
 class StoredMemory:
@@ -18,15 +20,14 @@ class StoredMemory:
         self._identities = Identities()
         self._offsets: dict[bytes, int] = {}
 
+    def offset_of(self, data: Data) -> int:
+        if (key := self._identities.key(data)) not in self._offsets:
+            self._offsets[key] = self.bytes
+            self.bytes += -(-byte_count(data) // ALIGNMENT) * ALIGNMENT
+        return self._offsets[key]
+
     def place(self, buffers: Iterable[Buffer]) -> dict[Buffer, Sym]:
-        offsets: dict[Buffer, Sym] = {}
-        for buffer in buffers:
-            assert buffer.data is not None
-            if (key := self._identities.key(buffer.data)) not in self._offsets:
-                self._offsets[key] = self.bytes
-                self.bytes += -(-byte_count(buffer.data) // ALIGNMENT) * ALIGNMENT
-            offsets[buffer] = self._offsets[key]
-        return offsets
+        return {buffer: self.offset_of(buffer.data) for buffer in buffers if buffer.data is not None}
 
 
 @dataclass
@@ -38,6 +39,14 @@ class Linkage:
     kernel_names: dict[Kernel | str, str] = field(default_factory=dict)  # a callback's call stands for its kernel
     weights: StoredMemory = field(default_factory=StoredMemory)
     state: StoredMemory = field(default_factory=StoredMemory)
+    blank_state_bytes: int = 0
+
+    def place_blank_state(self, initial_values: Iterable[Data]) -> None:
+        """Puts the large buffers that start as zeros, such as caches, at the start of the state. They are not stored."""
+        for data in initial_values:
+            if byte_count(data) >= _SMALLEST_BLANK and not data.is_replaceable and is_all_zero_bits(data):
+                self.state.offset_of(data)
+        self.blank_state_bytes = self.state.bytes
 
 
 def joined_plan(plans: Sequence[Plan]) -> Plan:

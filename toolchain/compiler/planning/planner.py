@@ -68,4 +68,5 @@ def make_plan(
         weight_bytes=linkage.weights.bytes,
         state_bytes=linkage.state.bytes,
         elided=frozenset(lowered.elided - launched),
+        blank_state_bytes=linkage.blank_state_bytes,
     )

@@ -1,4 +1,4 @@
-"""The blocks of weights.bin: the weights, and then the initial state at the next aligned offset."""
+"""The blocks of weights.bin: the weights, and at the next aligned offset the initial state, less its blank part."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -24,7 +24,8 @@ class Block(NamedTuple):
 
 
 def state_start(plan: Plan) -> int:
-    return -(-plan.weight_bytes // ALIGNMENT) * ALIGNMENT
+    """Returns where in weights.bin the state would start, if its blank part were stored."""
+    return -(-plan.weight_bytes // ALIGNMENT) * ALIGNMENT - plan.blank_state_bytes
 
 
 def stored_blocks(plan: Plan) -> list[Block]:
@@ -33,7 +34,10 @@ def stored_blocks(plan: Plan) -> list[Block]:
     for buffer, offset in plan.offsets.items():
         if buffer.data is not None and byte_count(buffer.data):
             assert isinstance(offset, int)
-            placed[offset + (state_start(plan) if buffer.space is Space.STATE else 0)] = buffer.data
+            if buffer.space is not Space.STATE:
+                placed[offset] = buffer.data
+            elif offset >= plan.blank_state_bytes:
+                placed[state_start(plan) + offset] = buffer.data
     return [Block(offset, placed[offset]) for offset in sorted(placed)]
 
 

@@ -194,9 +194,19 @@ class _Tiles(BlockFunctions):
         fields += [self.fill("fill_matrix", aggregate.args[:1], self.rows, self.column), triangle]
         return f"factorize<{self.real}>(args, {_initializer([*fields, self.finish(self.rows, self.column)])});"
 
+    def key_range(self, first: int, stop: int) -> str:
+        """Emits a function that gives a query's range of keys, and returns its name."""
+        emit = self.emit
+        with emit.scope("static KeyRange key_range(const Args& args, int64_t batch, int64_t query)"):
+            self.enter_batch("batch")
+            emit.decode("query", self.rows)
+            self.out.line(f"return {{{emit.value(first)}[0], {emit.value(stop)}[0]}};")
+        self.out.line("")
+        return "key_range"
+
     def attention(self, aggregate: loops.Attend) -> str:
         key, (depth,) = self.depth, self.kernel.with_role(Role.DEPTH)
-        q, k, v, *bias = aggregate.args
+        q, k, v, *bias = aggregate.args[:4]
         fields = [
             *(self.count(*axes) for axes in (self.batch, self.rows, [key], [depth], [self.column])),
             syntax.literal(self.dtype.convert(aggregate.scale), self.dtype),
@@ -206,6 +216,7 @@ class _Tiles(BlockFunctions):
             self.fill("fill_keys", [k], [key], depth),
             self.fill("fill_values", [v], [key], self.column),
             self.fill("fill_bias", bias, self.rows, key, ragged=True) if bias else "nullptr",
+            self.key_range(*aggregate.args[4:]) if aggregate.args[4:] else "nullptr",
             self.finish(self.rows, self.column),
         ]
         if isinstance(aggregate, loops.WrittenAttend):

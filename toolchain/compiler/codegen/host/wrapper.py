@@ -259,6 +259,5 @@ def _is_replayable(plan: Plan) -> bool:
 def _program(whole: Plan, stored: StoredTensors) -> list[str]:
     most_operands = max((len(site.buffers) for site in whole.sites() if isinstance(site, Launch)), default=0)
     tables = f"function_table[0].info, function_table, site_table, kernel_table, {len(whole.kernels)}, {most_operands}"
-    return [
-        f"const Program tc::program = {{{tables}, state_offsets, {'&preparation' if stored.is_replaceable else 0}}};"
-    ]
+    preparation = "&preparation" if stored.is_replaceable else "nullptr"
+    return [f"const Program tc::program = {{{tables}, state_offsets, {preparation}, {whole.blank_state_bytes}}};"]

@@ -24,7 +24,7 @@ def _is_shared(x: Node, group: int) -> bool:
 
 
 def with_heads_as_rows(b: Builder, op: g.Attention, node: Node, args: tuple[Node, ...]) -> Node | None:
-    q, k, v, *bias = args
+    q, k, v, *by_query = args
     if op.causal or len(q.shape) < 3 or sym.bounds(k.shape[-2])[1] < _FEWEST_KEYS:
         return None
     *batch, heads, rows, _ = q.shape
@@ -40,5 +40,5 @@ def with_heads_as_rows(b: Builder, op: g.Attention, node: Node, args: tuple[Node
 
     k, v = (b.slice(x, len(batch), 0, heads // group, group) for x in (k, v))
     q = stacked(q, q.shape[-1])
-    operands = (q, k, v, *(stacked(x, k.shape[-2]) for x in bias))
+    operands = (q, k, v, *map(stacked, by_query, (k.shape[-2], 1, 1)))
     return b.reshape(b.add(op, operands, node.dtype, (*q.shape[:-1], v.shape[-1])), node.shape)

@@ -40,6 +40,8 @@ void release(Device* device, void* data);
 // Copies come after all work of earlier runs and of the current one, and are complete on return.
 bool upload(Device* device, void* to, const void* from, size_t bytes, tc_error* error);
 bool download(Device* device, void* to, const void* from, size_t bytes, tc_error* error);
+// Writes zeros, at the time at which a copy would be made.
+bool clear(Device* device, void* data, size_t bytes, tc_error* error);
 
 // Puts bytes `start` to `start + bytes` of some source at `to`, which is memory of the host.
 typedef bool PieceReader(void* user, char* to, int64_t start, int64_t bytes, tc_error* error);

@@ -82,7 +82,7 @@ bool read_weights(tc_model& model, tc_error* error) {
   const tc_model_info& info = program.info;
   const tc_create_options& options = model.options;
   SharedWeights& weights = *model.weights;
-  if (info.weight_bytes == 0 && info.state_bytes == 0) return true;
+  if (info.weight_bytes == 0 && stored_state_bytes() == 0) return true;
   WeightFile file;
   auto take = [&](int64_t start, int64_t bytes, FileBytes& part) {
     const bool copy = (options.flags & TC_CREATE_COPY_WEIGHTS) || bytes <= kAlwaysCopiedBytes;
@@ -92,11 +92,11 @@ bool read_weights(tc_model& model, tc_error* error) {
     return static_cast<WeightFile*>(file)->read_checked(to, start, bytes, error);
   };
   const int64_t crc32 = options.flags & TC_CREATE_NO_CHECKSUM ? -1 : info.weights_crc32;
-  return file.open(options.weights_path, options.weights_offset, state_start() + info.state_bytes, crc32, error) &&
+  return file.open(options.weights_path, options.weights_offset, state_start() + stored_state_bytes(), crc32, error) &&
          (!weights.on_device ||
           upload_in_pieces(model.device, weights.on_device, info.weight_bytes, read, &file, error)) &&
          file.verify(error) && (weights.on_device || take(0, info.weight_bytes, weights.on_host)) &&
-         take(state_start(), info.state_bytes, weights.initial_state);
+         take(state_start(), stored_state_bytes(), weights.initial_state);
 }
 
 // Makes an instance of these weights, or of new ones if they are null, and has `set_up` finish it.
@@ -163,6 +163,8 @@ void leave_weights(tc_model& model) {
 }  // namespace
 
 int64_t state_start() { return (program.info.weight_bytes + kStateAlignment - 1) / kStateAlignment * kStateAlignment; }
+
+int64_t stored_state_bytes() { return program.info.state_bytes - program.blank_state_bytes; }
 
 void init_mutex(pthread_mutex_t& mutex) {
   pthread_mutexattr_t attributes;

@@ -56,8 +56,9 @@ struct tc_model {
 
 namespace tc {
 
-// The initial state follows the weights in their file.
+// The initial state follows the weights in their file, less its blank part.
 int64_t state_start();
+int64_t stored_state_bytes();
 
 void init_mutex(pthread_mutex_t& mutex);
 

@@ -88,6 +88,7 @@ struct Program {
   int most_operands;               // of any kernel
   const int64_t* state_offsets;    // of each of info.states
   const Preparation* preparation;  // null unless the weights are replaceable
+  int64_t blank_state_bytes;       // so many of the state's first bytes start as zeros, and are not stored
 };
 
 extern const Program program;

@@ -21,9 +21,11 @@ bool for_each_state(tc_model& model, const tc_named_tensor* tensors, int count, 
 }  // namespace
 
 bool reset_state(tc_model& model, tc_error* error) {
-  const int64_t bytes = program.info.state_bytes;
+  const int64_t blank = program.blank_state_bytes, stored = stored_state_bytes();
   model.changing_state = true;
-  const bool ok = bytes == 0 || upload(model.device, model.state, model.weights->initial_state.data, bytes, error);
+  const bool ok =
+      (blank == 0 || clear(model.device, model.state, blank, error)) &&
+      (stored == 0 || upload(model.device, model.state + blank, model.weights->initial_state.data, stored, error));
   model.changing_state = false;
   if (ok) model.state_is_partly_updated = false;
   return ok;

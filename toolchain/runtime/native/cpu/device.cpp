@@ -103,6 +103,11 @@ bool download(Device* device, void* to, const void* from, size_t bytes, tc_error
   return upload(device, to, from, bytes, error);
 }
 
+bool clear(Device*, void* data, size_t bytes, tc_error*) {
+  memset(data, 0, bytes);
+  return true;
+}
+
 bool execute(Device* device, Run& run) {
   begin_run(device->pool);
   bool ok = run.function->run(run);

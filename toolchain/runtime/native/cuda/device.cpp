@@ -288,6 +288,10 @@ bool download(Device* device, void* to, const void* from, size_t bytes, tc_error
          finish_copy(*device, device->driver.download(to, from, bytes, device->copy_stream), error);
 }
 
+bool clear(Device* device, void* data, size_t bytes, tc_error* error) {
+  return drain(*device, error) && zero(*device, data, bytes, error);
+}
+
 bool upload_in_pieces(Device* device, void* to, int64_t bytes, PieceReader* read, void* user, tc_error* error) {
   const Driver& driver = device->driver;
   auto done = [&](Result result) { return driver.check(result, "copy to the GPU", error); };

@@ -1,6 +1,7 @@
 // Flash attention, for element type TC_REAL. A task takes a block of queries through the keys, a block at a time, and
 // keeps a running maximum and sum for each query, so that the scores never leave the cache. Keys that the causal mask
-// or a bias of -inf hides from all of a panel's queries are skipped, if they end their block.
+// or a bias of -inf hides from all of a panel's queries are skipped, if they end their block. Keys outside the ranges
+// of all of a task's queries are not even read.
 //
 // Lanes run along the queries: scores are [key][query], so softmax needs no step across lanes. Only a few queries, as
 // in decoding, would leave most lanes idle, and then lanes run along the keys.
@@ -50,6 +51,25 @@ struct Parts {
     return at;
   }
 };
+
+// The keys that any of these queries may see.
+KeyRange keys_seen(const Work& w, int64_t batch, int64_t query, int64_t rows) {
+  if (!w.a.key_range) return {0, w.a.keys};
+  KeyRange all{w.a.keys, 0};
+  for (int64_t i = 0; i < (w.a.same_bias ? 1 : rows); ++i) {
+    const KeyRange own = w.a.key_range(w.args, batch, query + i);
+    all = {smaller(all.first, own.first), larger(all.stop, own.stop)};
+  }
+  return all;
+}
+
+// Fills a block of keys or values. A block starts at a whole vector of keys, and those before `first` become zeros.
+void fill_from(const Work& w, BlockFunction<Real> fill, int64_t first, Block<Real> block) {
+  const int64_t skipped = larger(first - block.row, 0);
+  __builtin_memset(block.data, 0, skipped * block.stride * sizeof(Real));
+  block.row += skipped, block.rows -= skipped, block.data += skipped * block.stride;
+  if (block.rows > 0) fill(w.args, block);
+}
 
 // Fills bias[rows][KEYS], or one row if all are the same, and returns the number of keys up to the last that is seen.
 int64_t read_bias(const Work& w, int64_t batch, int64_t query, int64_t rows, int64_t key, int64_t count, Real* bias) {
@@ -115,19 +135,25 @@ void many_queries(const void* context, int64_t task, void* scratch) {
     begun[panel] = false;
   }
 
-  const int64_t last_key = a.causal ? smaller(a.keys, (vectors.first + vectors.count) * W) : a.keys;
-  for (int64_t key = 0; key < last_key; key += KEYS) {
+  const int64_t last_query = (vectors.first + vectors.count) * W;
+  const KeyRange range = keys_seen(w, batch, vectors.first * W, smaller(last_query, a.queries) - vectors.first * W);
+  const int64_t last_key = a.causal ? smaller(range.stop, last_query) : range.stop;
+  for (int64_t key = range.first / W * W; key < last_key; key += KEYS) {
     int64_t count = smaller(KEYS, last_key - key);
     if (a.fill_bias && a.same_bias) count = read_bias(w, batch, 0, 1, key, count, bias);
     bool filled = false;
     for (int64_t panel = 0, first; panel < panels; ++panel) {
       const int64_t rows = queries_of(panel, first);
       int64_t seen = a.causal ? smaller(count, round_up(first + rows, W) - key) : count;
+      if (a.key_range && !a.same_bias) {
+        const KeyRange own = keys_seen(w, batch, first, rows);
+        seen = own.first < key + count ? smaller(seen, own.stop - key) : 0;
+      }
       if (seen > 0 && a.fill_bias && !a.same_bias) seen = read_bias(w, batch, first, rows, key, seen, bias);
       if (seen <= 0) continue;
       if (!filled) {
-        a.fill_keys(w.args, {batch, 0, key, count, 0, a.depth, keys, depth});
-        a.fill_values(w.args, {batch, 0, key, count, 0, a.width, lying, width});
+        fill_from(w, a.fill_keys, range.first, {batch, 0, key, count, 0, a.depth, keys, depth});
+        fill_from(w, a.fill_values, range.first, {batch, 0, key, count, 0, a.width, lying, width});
         transpose(lying, width, count, a.width, values, KEYS);
         filled = true;
       }
@@ -207,13 +233,14 @@ void few_queries(const void* context, int64_t batch, void* scratch) {
   __builtin_memset(gathered, 0, rows * width * sizeof(Real));
   for (int64_t i = 0; i < rows; ++i) statistics[i] = HIDDEN, statistics[rows + i] = 0;
 
-  const int64_t last_key = a.causal ? smaller(a.keys, W) : a.keys;
-  for (int64_t key = 0; key < last_key; key += KEYS) {
+  const KeyRange range = keys_seen(w, batch, 0, rows);
+  const int64_t last_key = a.causal ? smaller(range.stop, W) : range.stop;
+  for (int64_t key = range.first / W * W; key < last_key; key += KEYS) {
     int64_t count = smaller(KEYS, last_key - key);
     if (a.fill_bias) count = read_bias(w, batch, 0, rows, key, count, bias);
     if (a.causal) count = smaller(count, rows);
     if (count == 0) continue;
-    a.fill_keys(w.args, {batch, 0, key, count, 0, a.depth, operand, depth});
+    fill_from(w, a.fill_keys, range.first, {batch, 0, key, count, 0, a.depth, operand, depth});
     for (int64_t i = 0; i < rows; ++i) {
       Real *row = scores + i * KEYS, &peak = statistics[i], &total = statistics[rows + i];
       const int64_t seen = a.causal ? smaller(count, i + 1) : count;
@@ -235,7 +262,7 @@ void few_queries(const void* context, int64_t batch, void* scratch) {
       total = total * factor[0] + across_lanes(sum, add<Reals>)[0];
       scale(gathered + i * width, width / W, W, factor);
     }
-    a.fill_values(w.args, {batch, 0, key, count, 0, a.width, operand, width});
+    fill_from(w, a.fill_values, range.first, {batch, 0, key, count, 0, a.width, operand, width});
     for (int64_t i = 0; i < rows; ++i) {
       int64_t e = 0;
       for (; e + 4 * W <= width; e += 4 * W)

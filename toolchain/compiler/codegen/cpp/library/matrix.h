@@ -127,13 +127,19 @@ struct Factorization {
   BlockFunction<T> fill, fill_triangle, finish;
 };
 
+struct KeyRange {
+  int64_t first, stop;
+};
+
 template <class T>
 struct Attention {
   int64_t batches, queries, keys, depth, width;
   T scale;
   bool causal;
   bool same_bias;  // for every query
-  BlockFunction<T> fill_queries, fill_keys, fill_values, fill_bias, finish;
+  BlockFunction<T> fill_queries, fill_keys, fill_values, fill_bias;
+  KeyRange (*key_range)(const Args& args, int64_t batch, int64_t query);  // null if every key may be seen
+  BlockFunction<T> finish;
   bool written_out;  // see `graph.WrittenAttention`
   bool bias_fills;
 };

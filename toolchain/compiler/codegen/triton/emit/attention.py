@@ -1,6 +1,7 @@
 """Flash attention: a program takes a block of queries, and keeps a running softmax over blocks of keys."""
 
 import math
+from dataclasses import replace
 
 from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.contraction import dot, in_last_part, partial_sums
@@ -8,10 +9,12 @@ from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, program_id
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent
 from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Attend, Kernel, Role, WrittenAttend, values_of
 from toolchain.compiler.ir.sym import Sym
 
 _LOG2_E = math.log2(math.e)
+_FEWEST_SHARED_KEYS = 256  # of a part of a range: fewer take less time than joining the parts does
 
 
 def emit_attention(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
@@ -45,6 +48,7 @@ class _Flash:
         # usual stand-in for a mask, would overflow, and so would any 32-bit score that fusing leaves unrounded.
         plain = len(self.attend.args) == 3 and not isinstance(self.attend, WrittenAttend)
         self.scales_late = plain and self.attend.scale > 0 and self.dtype.is_half
+        self.range: tuple[Sym, Sym] | None = None  # the first key that the program reads, and the one after the last
         self.depth_steps = block_count(self.depth, schedule.depth)
 
     def emit(self) -> Sym:
@@ -64,19 +68,62 @@ class _Flash:
             stop = sym.minimum(count, sym.ceildiv(self.first_row + schedule.rows, schedule.reduce))
         if unmasked != stop and sym.bounds(unmasked)[1] < 4:
             unmasked = 0
-        for start, end, whole in ((0, unmasked, True), (unmasked, stop, False)):
-            if start == end:
-                continue
-            if schedule.split > 1:
-                share = sym.ceildiv(count, schedule.split)
-                start, end = sym.maximum(start, self.part * share), sym.minimum(end, (self.part + 1) * share)
-            with writer.loop("step", count, start, end) as step:
-                self._step(queries, step, whole)
+        first_step, last_step = self._read_range(count) if self.attend.args[4:] else (0, count)
+        parts: Sym = schedule.split
         if schedule.split > 1:
-            self._join_parts()
-        else:
-            self._finish(f"total * {self._reciprocal('weight')}[:, None]")
+            share = sym.ceildiv(last_step - first_step, schedule.split)
+            if self.attend.args[4:]:
+                share = sym.maximum(share, sym.ceildiv(_FEWEST_SHARED_KEYS, schedule.reduce))
+                used = sym.maximum(sym.ceildiv(last_step - first_step, share), 1)
+                parts = writer.counter("used_parts", writer.integer(used), schedule.split + 1)
+            first_step += self.part * share
+            last_step = sym.minimum(last_step, first_step + share)
+        for start, end, whole in ((0, unmasked, True), (unmasked, stop, False)):
+            if start != end:
+                with writer.loop("step", count, sym.maximum(start, first_step), sym.minimum(end, last_step)) as step:
+                    self._step(queries, step, whole)
+        self._conclude(parts)
         return self.grid
+
+    def _read_range(self, count: Sym) -> tuple[Sym, Sym]:
+        """Emits the range of the keys that any of the program's queries sees, and returns it in steps."""
+        writer, keys = self.writer, extent(self.keys)
+
+        def limit(stem: str, k: int, combine: str, neutral: int) -> Sym:
+            value = self.tile.value(k)
+            if lanes := writer.lanes(value):
+                value = f"{combine}({self.tile.tile(k, DType.I32, lanes, self.rows.inside, neutral)})"
+            return writer.counter(stem, writer.as_index(value), keys + 1)
+
+        first = limit("first_key", self.attend.args[4], "tl.min", DType.I32.convert(DType.I32.highest))
+        self.range = first, limit("stop_key", self.attend.args[5], "tl.max", 0)
+        steps = {
+            "first_step": first // self.schedule.reduce,
+            "last_step": sym.ceildiv(self.range[1], self.schedule.reduce),
+        }
+        first_step, last_step = (writer.counter(stem, writer.integer(e), count + 1) for stem, e in steps.items())
+        return first_step, last_step
+
+    def _in_range(self, keys: Span) -> Span:
+        """Masks the loads of keys and values outside the range: a cache may hold anything there."""
+        if self.range is None:
+            return keys
+        first, stop = self.range
+        return replace(keys, inside=sym.le(first, keys.position) * sym.lt(keys.position, stop))
+
+    def _conclude(self, parts: Sym) -> None:
+        """`parts` is how many programs share the keys. Any further ones have nothing to do."""
+        writer = self.writer
+        if parts == 1:
+            self._finish(f"total * {self._reciprocal('weight')}[:, None]")
+        elif isinstance(parts, int):
+            self._join_parts(parts)
+        else:
+            with writer.block(f"if {writer.integer(self.part)} < {writer.integer(parts)}"):
+                with writer.block(f"if {writer.integer(parts)} == 1"):
+                    self._conclude(1)
+                with writer.block("else"):
+                    self._join_parts(parts)
 
     def _reciprocal(self, weight: str) -> str:
         """Returns source for 1 / `weight`, the softmax's denominator.
@@ -96,10 +143,11 @@ class _Flash:
         return f"{scores} + {bias}" if step == "add" else f"tl.where({bias} != 0, {bias}, {scores})"
 
     def _finish(self, result: str) -> None:
-        self.tile.define(self.result, result, self.tile.lanes)
-        self.tile.run_effects(inner=False)
+        scope = self.tile.within()
+        scope.define(self.result, result, scope.lanes)
+        scope.run_effects(inner=False)
 
-    def _join_parts(self) -> None:
+    def _join_parts(self, parts: Sym) -> None:
         """Emits the end of a split attention.
 
         Each part stores its sums in the workspace. The last to finish rescales them to one maximum, and adds them in
@@ -110,21 +158,28 @@ class _Flash:
         sums = writer.let("sums", writer.address(partial_sums(dtype), self.number * split * size))
         places = {"total": self.row * columns + self.column, "peak": rows * columns + self.row}
         places["weight"] = places["peak"] + rows
-        used = "" if self.rows.inside == 1 else f", mask={writer.condition(self.rows.inside)}"
 
-        def load(name: str, part: Sym) -> str:
-            return f'tl.load({writer.address(sums, part * size + places[name])}{used}, cache_modifier=".cg")'
+        def masked(inside: Sym) -> str:
+            return "" if inside == 1 else f", mask={writer.condition(inside)}"
+
+        def load(name: str, part: Sym, inside: Sym = 1) -> str:
+            address = writer.address(sums, part * size + places[name])
+            other = "" if inside == 1 else ', other=float("-inf")'
+            return f'tl.load({address}{masked(self.rows.inside * inside)}{other}, cache_modifier=".cg")'
 
         for name, place in places.items():
             value = name if name == "total" else f"{name}[:, None]"
-            writer.line(f"tl.store({writer.address(sums, self.part * size + place)}, {value}{used})")
-        with in_last_part(writer, self.number, split):
-            writer.line(f"peaks = {load('peak', writer.lane('parts', split, 1))}")
+            writer.line(
+                f"tl.store({writer.address(sums, self.part * size + place)}, {value}{masked(self.rows.inside)})"
+            )
+        with in_last_part(writer, self.number, parts):
+            each_part = writer.lane("parts", split, 1)
+            writer.line(f"peaks = {load('peak', each_part, sym.lt(each_part, parts))}")
             writer.line("highest = tl.max(peaks, 1, keep_dims=True)")
             writer.line('highest = tl.where(highest == float("-inf"), 0.0, highest)')
             writer.line(f"joined = {operators.constant(0, dtype, [rows, columns])}")
             writer.line(f"joined_weight = {operators.constant(0, dtype, [rows, 1])}")
-            with writer.loop("other", split, unroll=min(split, 8)) as other:
+            with writer.loop("other", split, stop=parts, unroll=min(split, 8)) as other:
                 factor = 1.0 if self.scales_late else _LOG2_E
                 writer.line(f"share = flushed_exp2(({load('peak', other)} - highest) * {factor!r})")
                 writer.line(f"joined += {load('total', other)} * share")
@@ -151,14 +206,15 @@ class _Flash:
     def _step(self, queries: str | None, step: Sym, whole: bool) -> None:
         """Emits the online softmax update for one block of keys. A `whole` block needs no mask."""
         writer, schedule, attend = self.writer, self.schedule, self.attend
-        keys, v_keys = (span(self.keys, schedule.reduce, step, lane, whole) for lane in (self.k_key, self.v_key))
-        scores = self._products(queries, keys)
+        keys = span(self.keys, schedule.reduce, step, self.k_key, whole)
+        v_keys = self._in_range(span(self.keys, schedule.reduce, step, self.v_key, whole))
+        scores = self._products(queries, self._in_range(keys))
         fused = self.scales_late
         if isinstance(attend, WrittenAttend):
             for written in attend.steps:
                 writer.line(f"{scores} = {self._written_step(written, scores, keys)}")
         elif not fused:
-            bias = "".join(f" + {self.tile.within(keys).value(k)}" for k in attend.args[3:])
+            bias = "".join(f" + {self.tile.within(keys).value(k)}" for k in attend.args[3:4])
             writer.line(f"{scores} = {scores} * {attend.scale!r}{bias}")
         visible = keys.inside * (sym.le(keys.position, self.rows.position) if attend.causal and not whole else 1)
         if visible != 1:

@@ -45,11 +45,11 @@ def partial_sums(dtype: DType) -> str:
 
 
 @contextmanager
-def in_last_part(writer: Writer, tile_number: Sym, split: int) -> Iterator[None]:
+def in_last_part(writer: Writer, tile_number: Sym, split: Sym) -> Iterator[None]:
     """A block that only the last of a tile's programs runs, once all have stored their partial sums."""
     writer.line("tl.debug_barrier()")
     counter = writer.let("counter", writer.address("workspace", tile_number))
-    with writer.block(f'if tl.atomic_add({counter}, 1, sem="acq_rel") == {split - 1}'):
+    with writer.block(f'if tl.atomic_add({counter}, 1, sem="acq_rel") == {writer.integer(split - 1)}'):
         writer.line(f"tl.store({counter}, 0)")
         yield
 

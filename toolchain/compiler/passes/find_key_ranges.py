@@ -1,0 +1,83 @@
+"""Gives an attention the range of keys that its mask leaves to each query, so that it visits no others.
+
+The range is computed from the bias, on the device and in each call, once for all the layers that share the mask. So one
+rule serves a cache that is partly filled, padding and sliding windows, however the model writes them.
+"""
+
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.passes.rewriting import rewrite
+from toolchain.compiler.passes.weights import is_plain_view
+
+_FEWEST_KEYS = 256  # fewer take one or two steps of a kernel, so skipping would not pay for the launch
+_MOST_KEYS = 2**31 - 1
+
+
+def _gap(scores: DType) -> float:
+    """Returns how far below its row's greatest a bias must be to hide its key. It is half of float16's range."""
+    return 2.0**15 if scores is DType.F16 else 2.0**100
+
+
+def _masks(graph: Graph, gap: float) -> set[Node]:
+    """Returns the nodes that are made from a literal which is low enough to hide a key."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        op = node.op
+        literal = op if isinstance(op, g.Full) else op.fill if isinstance(op, g.View) else None
+        passes_on = isinstance(op, g.Pointwise | g.View | g.Concat | g.Relayout) and not found.isdisjoint(node.args)
+        if node.dtype.is_float and (passes_on or (literal is not None and literal.value <= -gap)):
+            found.add(node)
+    return found
+
+
+def _is_cache(node: Node) -> bool:
+    """Whether the node is state, perhaps with some new rows, seen through views and casts."""
+    while isinstance(node.op, g.View | g.Scatter) or node.op == g.Pointwise("cast"):
+        node = node.args[0]
+    return isinstance(node.op, g.State)
+
+
+def _may_skip(node: Node) -> bool:
+    """Attention that is written out passes on a NaN in a hidden value, as eager does, unless that lies in a cache."""
+    if not isinstance(node.op, g.Attention) or len(node.args) != 4 or node.op.causal:
+        return False
+    keys, bias = node.args[1].shape[-2], node.args[3]
+    if bias.shape[-1:] != (keys,) or sym.bounds(keys)[0] < 1:
+        return False
+    if isinstance(node.op, g.WrittenAttention):
+        steps = node.op.steps
+        if not _is_cache(node.args[2]) or "scale" in steps[steps.index("add" if "add" in steps else "fill") :]:
+            return False
+    return _FEWEST_KEYS <= sym.bounds(keys)[1] <= _MOST_KEYS
+
+
+def _key_range(b: Builder, bias: Node, gap: float) -> tuple[Node, Node]:
+    """A row in which every key is hidden, or which holds a NaN, gets all the keys."""
+    source = bias
+    while is_plain_view(source):
+        source = source.args[0]
+    b.origins = source.origins or b.origins
+    last, keys = (len(bias.shape) - 1,), bias.shape[-1]
+    hidden = b.pointwise("lt", bias, b.pointwise("sub", b.reduce("max", bias, last), gap))
+    position = b.cast(b.iota(shapes.axes((keys,))[0], (keys,)), DType.I32)
+    first = b.reduce("min", b.pointwise("where", hidden, _MOST_KEYS, position), last)
+    return first, b.reduce("max", b.pointwise("where", hidden, 0, b.pointwise("add", position, 1)), last)
+
+
+def find_key_ranges(graph: Graph) -> Graph:
+    gaps = {node: _gap(node.args[0].dtype) for node in graph.nodes if _may_skip(node)}
+    masks = {gap: _masks(graph, gap) for gap in set(gaps.values())}
+    ranges: dict[tuple[Node, float], tuple[Node, Node]] = {}
+
+    def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
+        if node not in gaps or node.args[3] not in masks[gaps[node]]:
+            return None
+        if (key := (args[3], gaps[node])) not in ranges:
+            ranges[key] = _key_range(b, *key)
+        b.origins = node.origins
+        return b.add(node.op, (*args, *ranges[key]), node.dtype, node.shape)
+
+    return rewrite(graph, rule) if gaps else graph
