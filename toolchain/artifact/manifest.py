@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 TREE_KINDS = ("tensor", "scalar", "constant", "tuple", "list", "dict", "namedtuple", "object")
 
 DEFAULT_FUNCTION = "forward"
+RANDOM_STATE = "_random"  # the state of a model that draws random numbers: its seed, and how many streams it has used
 _SIGNATURE_FIELDS = ("symbols", "inputs", "outputs", "positional", "keywords", "result", "arena_bytes", "arena_formula")
 
 PlainValue = None | bool | int | float | str
@@ -134,6 +135,10 @@ class Manifest(msgspec.Struct, frozen=True):
     functions: tuple[Function, ...] = ()
     state: tuple[StateBuffer, ...] = ()
     replaceable: bool = False  # its weights can be replaced
+
+    @property
+    def draws_random_numbers(self) -> bool:
+        return any(buffer.name == RANDOM_STATE for buffer in self.state)
 
     def kernel(self, name: str) -> Kernel | None:
         """Returns the kernel of that name, or None for the name of a fallback."""

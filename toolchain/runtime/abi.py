@@ -190,6 +190,7 @@ _SIGNATURES_SINCE_3 = {
     "tc_model_create_instance": (c_int32, [c_void_p, c_void_p, c_void_p, c_void_p]),
     "tc_model_read_state": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p]),
     "tc_model_write_state": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p]),
+    "tc_model_seed": (c_int32, [c_void_p, c_uint64, c_void_p]),
     "tc_model_load_weights": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p]),
     "tc_model_prepare_block": (c_int32, [c_int32, c_void_p, c_int32, c_void_p, c_void_p]),
 }

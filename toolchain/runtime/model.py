@@ -174,6 +174,14 @@ class Model:
         with self._lock():
             self._instance.call("tc_model_reset")
 
+    def seed(self, seed: int) -> None:
+        """Starts this instance's random numbers afresh. Equal seeds give equal results, at any number of threads."""
+        if isinstance(seed, bool) or not (isinstance(seed, numbers.Integral) and -(2**63) <= seed < 2**64):
+            raise ValueError(f"a seed is a whole number of at most 64 bits, not {seed!r}")
+        with self._lock():
+            if self.manifest.draws_random_numbers:
+                self._instance.call("tc_model_seed", int(seed) % 2**64)
+
     def new_instance(self, threads: int | None = None) -> Model:
         """Returns a model that shares this one's weights, with its own arena and threads, and the initial state."""
         _check_threads(threads)

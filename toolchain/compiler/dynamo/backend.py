@@ -16,6 +16,7 @@ from torch import fx
 from torch.autograd.function import FunctionCtx
 from torch.export import ExportedProgram
 
+from toolchain.artifact.manifest import RANDOM_STATE
 from toolchain.compiler import driver
 from toolchain.compiler.codegen.build import cache
 from toolchain.compiler.dynamo.capture import capture
@@ -91,12 +92,15 @@ class _Variant:
         self.weights = [args[k].detach() for k in frozen]  # held, so that no other tensor gets their addresses
         self.passed = sorted(set(range(len(args))) - set(frozen))
         written = {port.name for port in model.manifest.inputs if port.mutated}
+        self.draws = model.manifest.draws_random_numbers
         self.written = [k for k, x in enumerate(part.inputs) if x.name in written]
 
     def has_current_weights(self, args: Sequence[OpValue]) -> bool:
         return _weight_versions(args, self.frozen) == self.versions
 
     def __call__(self, args: Sequence[OpValue]) -> Sequence[OpValue]:
+        if self.draws:  # so that `torch.manual_seed` decides, as in eager
+            self.model.seed(int(torch.randint(2**63 - 1, (), device="cpu")))
         return self.model(*[args[k] for k in self.passed])
 
 
@@ -164,7 +168,7 @@ class _CompiledPart:
         parameters = [k for k in weights if self.part.inputs[k].is_parameter]
         for frozen in dict.fromkeys(map(tuple, (weights, parameters, ()))):
             model = self._build_most_general(args, frozen)
-            if not (frozen and model.manifest.state_bytes):
+            if not (frozen and any(buffer.name != RANDOM_STATE for buffer in model.manifest.state)):
                 break
             model.close()
         return _Variant(self.part, model, args, frozen)

@@ -49,7 +49,7 @@ class Decomposer(TorchDispatchMode):
         super().__init__()
         self.env = ShapeEnv(duck_shape=False)
         self.fake_mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self.sizes = SizeEnv(outer.builder, outer.symbols, self.env.var_to_range)
+        self.sizes = SizeEnv(outer.builder, outer.symbols, self.env.var_to_range, outer.streams)
         self.call_op, self.active = call_op, active
         self.refs: dict[int, tuple[torch.Tensor, Ref]] = {}
         self.variables: dict[str, torch.SymInt] = {}

@@ -137,8 +137,6 @@ def call_op(
         result = _lower(c, entry, op, args, kwargs, is_complex)
         if result is not NotImplemented:
             return wrap_results(c, result, fake)
-    if operator_table.is_random(op):
-        raise Refusal(registry.RANDOM)
     if fake is not None and (functional := operator_table.functional_form(op)):
         return _call_functional_form(c, op, functional, args, kwargs, fake, active)
     if active.count(op) < _MAX_RECURSION:
@@ -172,7 +170,13 @@ def _call_functional_form(
     """Lowers an in-place, `out=` or `*_copy` variant: it computes the result, and then writes or copies it."""
     outs = [a.name for a in op._schema.arguments if a.is_out]
     targets = [kwargs[name] for name in outs] if outs else args[0]
-    result = call_op(c.sizes, functional, args, {k: v for k, v in kwargs.items() if k not in outs}, fake, active)
+    # The functional form may have other defaults, or none.
+    defaults = {a.name: a.default_value for a in op._schema.arguments[len(args) :] if a.has_default_value()}
+    own = {parameter.name: parameter.default for parameter in _parameters(functional)}
+    named = {k: v for k, v in defaults.items() if own.get(k, v) != v} | {
+        k: v for k, v in kwargs.items() if k not in outs
+    }
+    result = call_op(c.sizes, functional, args, named, fake, active)
     if not op._schema.is_mutable:
         return mapped(lambda ref: Ref.fresh(ref.read(c), ref.meta), result)
     if functional.is_view:

@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch.export import ExportedProgram
 
+from toolchain.artifact.manifest import RANDOM_STATE
 from toolchain.compiler.export.functions import naming_function
+from toolchain.compiler.frontend.core.random_streams import initial_random_state
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
@@ -49,10 +51,10 @@ def import_functions(exported: Mapping[str, ExportedProgram], allow_fallback: bo
 
 
 def _imported(exported: Mapping[str, ExportedProgram], allow_fallback: bool, pooled: set[int]) -> dict[str, Program]:
-    programs = {}
+    programs, random_state = {}, initial_random_state()
     for name, program in exported.items():
         with naming_function(name, len(exported)):
-            programs[name] = import_program(program, allow_fallback, pooled)
+            programs[name] = import_program(program, allow_fallback, pooled, random_state)
     return programs
 
 
@@ -97,7 +99,8 @@ def _declare(
     is_ambiguous = len(set(named)) > len(dict(named))
     groups: dict[Hashable, list[tuple[str, str, ModelTensor]]] = defaultdict(list)
     for function, name, tensor in uses:
-        groups[_memory(tensor)].append((function, f"{function}.{name}" if is_ambiguous else name, tensor))
+        is_qualified = is_ambiguous and name != RANDOM_STATE
+        groups[_memory(tensor)].append((function, f"{function}.{name}" if is_qualified else name, tensor))
     declared = {}
     for memory, group in groups.items():
         function, name, first = group[0]

@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from toolchain.compiler.frontend.core.functionalize import Ref, stored
 from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.op_builder import OpCall
+from toolchain.compiler.frontend.core.random_streams import RegionStreams
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, scalar_node
 from toolchain.compiler.frontend.core.symbols import Symbolic
 from toolchain.compiler.frontend.core.values import Number, Refusal
@@ -69,6 +70,7 @@ class _Subgraph(NamedTuple):
     graph: Graph
     written: dict[int, Node]
     writers: dict[int, tuple[str, ...]]  # the pre-grad nodes that made those writes
+    streams: RegionStreams
 
     def returning(self, positions: Sequence[int]) -> Graph:
         """Returns the graph with the operands at `positions` as further outputs."""
@@ -89,7 +91,8 @@ class _SubgraphOperands:
     def lower(self, outer: Scope, call: PreGradNode, label: str, body: fx.GraphModule) -> _Subgraph:
         """Lowers `body` to a graph of its own, whose inputs are these operands."""
         builder = Builder()
-        sizes = outer.sizes.nested(builder)
+        streams = RegionStreams(is_loop_test=label == "test")
+        sizes = outer.sizes.nested(builder, streams)
         inputs = [builder.input(f"operand{k}", x.dtype, x.shape) for k, x in enumerate(self.nodes)]
         sizes.scalars = {symbol: (node, ()) for symbol, node in zip(self.scalars, inputs[len(self.passed) :])}
         operands: list[OpValue] = [replace(x, sizes=sizes) if isinstance(x, Symbolic) else x for x in self.operands]
@@ -111,7 +114,15 @@ class _SubgraphOperands:
             builder.finish(inputs, outputs),
             {k: storage.value for k, storage in changed.items()},
             {k: storage.writer for k, storage in changed.items()},
+            streams,
         )
+
+    def with_seed(self, c: OpCall, *regions: _Subgraph) -> Sequence[_Subgraph]:
+        """If any of the regions draws random numbers, gives them all a seed as their last operand."""
+        if not any(region.streams.used for region in regions):
+            return regions
+        self.nodes.append(c.sizes.streams.new_seed(c))
+        return [region._replace(graph=region.streams.with_seed_input(region.graph)) for region in regions]
 
     def write_back(self, c: OpCall, position: int, node: Node) -> None:
         """Writes an operand's value after the branch or the loop to the caller's tensor."""
@@ -128,7 +139,8 @@ def _unpack_results(
     results = iter(nodes)
     own = wrap_results(c, mapped(lambda x: None if x is None else from_node(c, next(results), x), fake), fake)
     for position, node in zip(written, results, strict=True):
-        passed.write_back(c, position, node)
+        if position < len(passed.passed):  # any other is a seed
+            passed.write_back(c, position, node)
     return own
 
 
@@ -142,6 +154,7 @@ def _cond(outer: Scope, call: PreGradNode, args: Sequence[OpValue], fake: Fake) 
     outside = set(c.sizes.symbols.examples)
     yes = passed.lower(outer, call, "then", then)
     no = passed.lower(outer, call, "else", otherwise)
+    yes, no = passed.with_seed(c, yes, no)
     written = sorted({*yes.written, *no.written})
     branches = yes.returning(written), no.returning(written)
     merged: dict[tuple[sym.Sym, sym.Sym], sym.Expr] = {}
@@ -179,12 +192,22 @@ def _first_write(outer: Scope, body: _Subgraph) -> str:
     return next((f", at {place(node)}" for node in outer.log.nodes if node.name in writers), "")
 
 
+def _with_next_seed(body: _Subgraph, call: PreGradNode) -> _Subgraph:
+    """Makes a loop's body change its seed, so that every trip draws anew."""
+    builder = Builder()
+    builder.nodes, builder.origins = list(body.graph.nodes), (call.name,)
+    written = {**body.written, len(body.graph.inputs) - 1: body.streams.new_seed(builder)}
+    return body._replace(graph=replace(body.graph, nodes=tuple(builder.nodes)), written=written)
+
+
 def _while(outer: Scope, call: PreGradNode, args: Sequence[OpValue], fake: Fake) -> OpValue:
     test, body, carried, fixed = args
     c = OpCall(outer.sizes)
     passed = _SubgraphOperands(c, [*carried, *fixed], len(carried))
     test = passed.lower(outer, call, "test", test)
     body = passed.lower(outer, call, "body", body)
+    test, body = passed.with_seed(c, test, body)
+    body = _with_next_seed(body, call) if test.streams.used or body.streams.used else body
     written = sorted(body.written)
     if test.written:
         raise Refusal(
@@ -224,7 +247,8 @@ def _scan(outer: Scope, call: PreGradNode, args: Sequence[OpValue], fake: Fake) 
         ]
         operands = list(map(stored, [*(x.node for x in state[: len(initial)]), *current], metas))
         operands += [stored(*tensor) if tensor else x for tensor, x in zip(shared, fixed)]
-        results = _inline(replace(outer, sizes=outer.sizes.nested(builder)), call, body, operands)
+        sizes = outer.sizes.nested(builder, outer.sizes.streams.for_trips(step.node))
+        results = _inline(replace(outer, sizes=sizes), call, body, operands)
         _require_unchanged(operands)
         new = [as_node(c, x) for x in leaves(results)]
         for k in range(len(initial), len(new)):

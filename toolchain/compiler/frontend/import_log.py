@@ -8,7 +8,6 @@ from torch import fx
 
 from toolchain.compiler.frontend.core.functionalize import Ref
 from toolchain.compiler.frontend.core.op_builder import OpCall
-from toolchain.compiler.frontend.core.registry import RANDOM
 from toolchain.compiler.frontend.core.values import Refusal, Value
 from toolchain.compiler.frontend.dispatch import NoLowering
 from toolchain.compiler.frontend.pre_grad import place
@@ -70,6 +69,6 @@ class ImportLog:
             lines += [f"  {op}: {reason}", *(f"    at {place}" for place in list(found)[:_PLACES_SHOWN])]
             if len(found) > _PLACES_SHOWN:
                 lines.append(f"    and at {len(found) - _PLACES_SHOWN} more lines")
-        if not self.allow_fallback and any(isinstance(r, NoLowering) or str(r) == RANDOM for _, r in self.refusals):
+        if not self.allow_fallback and any(isinstance(r, NoLowering) for _, r in self.refusals):
             lines.append("With --allow-fallback, operators that have no lowering run through PyTorch.")
         raise UnsupportedError("\n".join(lines))

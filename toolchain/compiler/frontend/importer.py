@@ -11,11 +11,13 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from toolchain.artifact.manifest import RANDOM_STATE
 from toolchain.compiler.export.state.source_check import refuse_lost_state
 from toolchain.compiler.frontend import signature
 from toolchain.compiler.frontend.core.functionalize import Ref, Reindex, stored, stored_data
 from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.op_builder import OpCall
+from toolchain.compiler.frontend.core.random_streams import ModelStreams, initial_random_state
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, expression_node
 from toolchain.compiler.frontend.core.symbols import SizeEnv, Symbolic, SymbolTable
 from toolchain.compiler.frontend.core.values import Refusal
@@ -62,11 +64,14 @@ def _require_supported(name: str, fake: torch.Tensor, sizes: SizeEnv) -> None:
 
 
 class _Importer:
-    def __init__(self, exported: ExportedProgram, allow_fallback: bool, pooled: Collection[int]) -> None:
+    def __init__(
+        self, exported: ExportedProgram, allow_fallback: bool, pooled: Collection[int], random_state: torch.Tensor
+    ) -> None:
         """The weights in each of the `pooled` storages become views of one tensor, and so see each other change."""
         self.exported, self.pooled = exported, pooled
         self.builder = Builder()
-        self.sizes = SizeEnv(self.builder, SymbolTable(expression_node), exported.range_constraints)
+        self.streams = ModelStreams(random_state)
+        self.sizes = SizeEnv(self.builder, SymbolTable(expression_node), exported.range_constraints, self.streams)
         self.sizes.symbols.upper_bounds = find_upper_bounds(exported.graph_module, exported.range_constraints)
         self.log = ImportLog(allow_fallback, ModulePaths(exported), corrected=corrected_values(exported.graph_module))
         self.placeholders = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
@@ -212,6 +217,8 @@ class _Importer:
             names, dtype = tuple(self.weight_names[key]), str(tensor.dtype).removeprefix("torch.")
             is_saved = any(name in self.exported.state_dict for name in names)
             found.append(ModelTensor(names, dtype, tuple(tensor.shape), node.op.data, is_saved, node in written))
+        if self.streams.used:
+            found.append(ModelTensor((RANDOM_STATE,), "int64", (2,), self.streams.data, is_saved=False, is_state=True))
         return tuple(found)
 
     def updates(self) -> list[tuple[Node, Node]]:
@@ -220,11 +227,12 @@ class _Importer:
         changed = [
             (node, ref.storage) for node, ref in owners if isinstance(ref, Ref) and ref.storage.value is not node
         ]
-        return [
+        updates = [
             (node, self._with_copy(storage.value, storage.writer))
             for node, storage in changed
             if isinstance(storage.value, Node)
         ]
+        return [*updates, self.streams.add_update(self.builder)] if self.streams.used else updates
 
 
 def _with_state(graph: Graph) -> Graph:
@@ -275,21 +283,29 @@ def _warn_if_training(exported: ExportedProgram, program: Program) -> None:
             return
 
 
-def import_program(exported: ExportedProgram, allow_fallback: bool = False, pooled: Collection[int] = ()) -> Program:
+def import_program(
+    exported: ExportedProgram,
+    allow_fallback: bool = False,
+    pooled: Collection[int] = (),
+    random_state: torch.Tensor | None = None,
+) -> Program:
     """Lowers an exported program to the tensor graph, and leaves `exported` as it was.
 
     It raises one `UnsupportedError` that lists all the calls which cannot be compiled. The weights in each of the
-    `pooled` storages become views of one tensor.
+    `pooled` storages become views of one tensor. The functions of one artifact are given the same `random_state`.
     """
+    random_state = initial_random_state() if random_state is None else random_state
     with TRACING_LOCK:
         exported = _without_vmap(exported)
-        program = _import(exported, allow_fallback, pooled)
+        program = _import(exported, allow_fallback, pooled, random_state)
     _warn_if_training(exported, program)
     return program
 
 
-def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[int]) -> Program:
-    importer = _Importer(exported, allow_fallback, pooled)
+def _import(
+    exported: ExportedProgram, allow_fallback: bool, pooled: Collection[int], random_state: torch.Tensor
+) -> Program:
+    importer = _Importer(exported, allow_fallback, pooled, random_state)
     log = importer.log
     try:
         arguments = signature.arguments(exported)
@@ -300,7 +316,7 @@ def _import(exported: ExportedProgram, allow_fallback: bool, pooled: Collection[
         results = importer.apply_mutations(results)
         if shared := importer.changed_shared_storages():
             if not shared.keys() <= set(pooled):  # import again, with the weights in these storages as one tensor
-                return _import(exported, allow_fallback, {*pooled, *shared})
+                return _import(exported, allow_fallback, {*pooled, *shared}, random_state)
             written, other = next(iter(shared.values()))
             raise Refusal(
                 f"it writes to {written}, whose memory {other} reads in another way: as another dtype, as complex "

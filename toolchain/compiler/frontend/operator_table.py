@@ -57,10 +57,6 @@ def is_composite(op: OpOverload) -> bool:
     return op._can_decompose()
 
 
-def is_random(op: OpOverload) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags and not is_composite(op)
-
-
 @cache
 def _aten_forms_of_prims() -> Mapping[OpOverload, Callable[..., object]]:
     """Returns, for each primitive operator that PyTorch's decompositions use, its definition in ATen operators."""
@@ -75,7 +71,7 @@ def decompositions(op: OpOverload) -> list[Callable[..., object]]:
         found.append(op.decompose)
     elif op.namespace == "prims" and op in _aten_forms_of_prims():
         found.append(_aten_forms_of_prims()[op])
-    elif op in decomposition_table and not is_random(op):
+    elif op in decomposition_table and torch.Tag.nondeterministic_seeded not in op.tags:
         found.append(decomposition_table[op])
     return found
 
@@ -112,7 +108,6 @@ def supported_operators() -> dict[str, str]:
     for name in sorted(name.removeprefix("aten::") for name in names if name.startswith("aten::")):
         forms = [functional_form(op) or op for op in _overloads("aten", name)]
         known = [op for op in forms if torch._C._dispatch_has_kernel(op.name())]
-        known = [op for op in known if torch.Tag.nondeterministic_seeded not in op.tags]
         if any(lowerings(op) or lowerings(op, is_complex=True) for op in forms):
             found[f"aten.{name}"] = "lowered"
         elif not _DEAD_ENDS.search(name) and any(decompositions(op) for op in known):

@@ -45,11 +45,23 @@ def _unsigned64(name: str, a: Tensor, b: Tensor) -> Tensor:
     return result.view(torch.int64) * (1 if name == "shr" else b != 0)
 
 
+def _philox(seed: Tensor, stream: Tensor, position: Tensor) -> Tensor:
+    word = 0xFFFFFFFF
+    (k0, k1), (c2, c3), (c0, c1) = ((x & word, x >> 32 & word) for x in (seed, stream, position))
+    for _ in range(10):
+        first, second = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = (second >> 32 ^ c1 ^ k0) & word, second & word, (first >> 32 ^ c3 ^ k1) & word, first & word
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return c1 << 32 | c0
+
+
 def _pointwise(name: str, args: Sequence[Tensor], dtype: DType) -> Tensor:
     if name == "cast":
         return _cast(args[0], dtype)
     if name == "bitcast":
         return args[0].view(dtype.torch)
+    if name == "philox":
+        return _philox(*args)
     if args[-1].dtype in _WIDE_UNSIGNED:
         signed = [x if x.dtype is torch.bool else x.long() for x in args]
         differs = name in ("lt", "le", "maximum", "minimum", "shr", "truncdiv", "fmod")

@@ -9,6 +9,8 @@ Operands of one operator have one type; promotion is spelt out with casts. No op
 - `cast` to bool is `x != 0`. From a float to an integer it truncates, and goes through int64 for unsigned types and
   types narrower than 32 bits. To a 16-bit float it goes through float32 and rounds to nearest even.
 - `bitcast` keeps the bits of a type of equal width; neither side is bool. `where` takes (condition, if true, if false).
+- `philox` takes (seed, stream, position) to 64 random bits: the first two words of Philox 4x32-10, with the seed as its
+  key, and the position and then the stream as its counter. Low words come first.
 """
 
 from collections.abc import Sequence
@@ -56,6 +58,7 @@ SCALAR_OPS = MappingProxyType(
     | _ops("shl shr", ScalarOp(2, INTEGERS, 1))
     | _ops("eq ne lt le", ScalarOp(2, ORDERED, 1, compares=True))
     | _ops("where", ScalarOp(3, ANY, 1))
+    | _ops("philox", ScalarOp(3, frozenset({DType.I64}), 64))
 )
 
 # How two partial results combine, for each kind of reduction, scan and scatter. On bool, "max" is any and "min" is all.

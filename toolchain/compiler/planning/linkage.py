@@ -42,7 +42,7 @@ class Linkage:
     blank_state_bytes: int = 0
 
     def place_blank_state(self, initial_values: Iterable[Data]) -> None:
-        """Puts the large buffers that start as zeros, such as caches, at the start of the state. They are not stored."""
+        """Puts large buffers that start as zeros, such as caches, first in the state. They are not stored."""
         for data in initial_values:
             if byte_count(data) >= _SMALLEST_BLANK and not data.is_replaceable and is_all_zero_bits(data):
                 self.state.offset_of(data)

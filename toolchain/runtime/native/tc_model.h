@@ -260,6 +260,9 @@ TC_API tc_status tc_model_create_instance(tc_model* model, const tc_create_optio
 TC_API tc_status tc_model_read_state(tc_model* model, const tc_named_tensor* tensors, int32_t count, tc_error* error);
 TC_API tc_status tc_model_write_state(tc_model* model, const tc_named_tensor* tensors, int32_t count, tc_error* error);
 
+/* Starts the instance's random numbers afresh from `seed`. A new or reset instance has the seed 0. */
+TC_API tc_status tc_model_seed(tc_model* model, uint64_t seed, tc_error* error);
+
 /* Replaces some or all of the weights, in every instance that shares them. A run sees the old ones or the new ones.
  * If a tensor does not fit, or others are needed with it, nothing changes. A state's name sets its initial value.
  */

@@ -44,6 +44,16 @@ class Eager:
     def copies(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [tensor.to(self.device, copy=True) for tensor in inputs]
 
+    @contextmanager
+    def state_kept(self) -> Iterator[None]:
+        """Undoes what calls inside the block do to the module's buffers."""
+        snapshot = Snapshot(self.module)
+        try:
+            snapshot.copy_tensors(TensorCopier(copies_parameters=False))
+            yield
+        finally:
+            snapshot.restore()
+
 
 @contextmanager
 def exact_inference() -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from toolchain.compiler.closeness import Comparison, compare
 from toolchain.errors import InputError, RunError
 from toolchain.runtime.call_structure import dict_key
 from toolchain.runtime.model import Model
+from toolchain.tools.verify.distributions import SEEDS, Samples
 from toolchain.tools.verify.eager import Eager, exact_inference
 from toolchain.tools.verify.result import Trial, TrialStatus
 from toolchain.trace.record.formulas import evaluate
@@ -55,7 +57,8 @@ def run_trials(
             inputs = [_similar(tensor, shape, generator) for tensor, shape in zip(first, shapes)]
         if number > 1:
             inputs = [_padded(x, generator) if "mask" in port.name else x for x, port in zip(inputs, manifest.inputs)]
-        outcome = _compare_call(model, eager, inputs, tolerance, may_skip=number > 0)
+        compare_call = _compare_draws if manifest.draws_random_numbers else _compare_call
+        outcome = compare_call(model, eager, inputs, tolerance, may_skip=number > 0)
         name = f"new inputs {number}" if number else "example"
         function = model.artifact.function.name
         shown = function if len(model.functions) > 1 else None
@@ -114,7 +117,38 @@ def _padded(mask: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 def _compare_call(
     model: Model, eager: Eager, inputs: Sequence[torch.Tensor], tolerance: float, may_skip: bool
 ) -> _Outcome:
-    """Calls both models and compares them. With `may_skip` the inputs are made up, and either may reject them."""
+    pairs = _call_both(model, eager, inputs, may_skip)
+    if isinstance(pairs, _Outcome):
+        return pairs
+    return _outcome([compare(ours, theirs, tolerance, name) for name, (ours, theirs) in pairs.items()])
+
+
+def _compare_draws(
+    model: Model, eager: Eager, inputs: Sequence[torch.Tensor], tolerance: float, may_skip: bool
+) -> _Outcome:
+    """Calls both models with many seeds, each time from the initial state."""
+    samples: dict[str, Samples] = defaultdict(Samples)
+    for seed in range(SEEDS):
+        model.reset()
+        model.seed(seed)
+        with eager.state_kept(), torch.random.fork_rng([eager.device] if eager.device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            pairs = _call_both(model, eager, inputs, may_skip)
+        if isinstance(pairs, _Outcome):
+            return pairs
+        for name, pair in pairs.items():
+            samples[name].add(*pair)
+    return _outcome([one.compare(tolerance, name) for name, one in samples.items()])
+
+
+def _outcome(comparisons: Sequence[Comparison]) -> _Outcome:
+    return _Outcome("passed" if all(one.passed for one in comparisons) else "failed", outputs=comparisons)
+
+
+def _call_both(
+    model: Model, eager: Eager, inputs: Sequence[torch.Tensor], may_skip: bool
+) -> _Outcome | dict[str, tuple[torch.Tensor, object]]:
+    """Returns the artifact's and eager's value of each output. With `may_skip`, either may reject the inputs."""
     manifest = model.manifest
     our_inputs, eager_inputs = [tensor.clone() for tensor in inputs], eager.copies(inputs)
     failure = None
@@ -139,15 +173,13 @@ def _compare_call(
     except (LookupError, AttributeError, TypeError, ValueError):
         return _Outcome("failed", "eager's result has another structure than the artifact's")
 
-    comparisons = [
-        compare(torch.as_tensor(outputs[port.name]), expected[position], tolerance, port.name)
+    pairs = {
+        port.name: (torch.as_tensor(outputs[port.name]), expected[position])
         for position, port in enumerate(manifest.outputs)
         if position in expected
-    ]
-    for port, ours, theirs in zip(manifest.inputs, our_inputs, eager_inputs):
-        if port.mutated:
-            comparisons.append(compare(ours, theirs, tolerance, port.name + MUTATED))
-    return _Outcome("passed" if all(one.passed for one in comparisons) else "failed", outputs=comparisons)
+    }
+    written = zip(manifest.inputs, our_inputs, eager_inputs)
+    return pairs | {port.name + MUTATED: (ours, theirs) for port, ours, theirs in written if port.mutated}
 
 
 def default_tolerance(manifest: Manifest, eager: Eager) -> float:

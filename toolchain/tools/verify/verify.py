@@ -73,7 +73,7 @@ def verify(
             for name, eager in eagers.items():
                 limits[name] = default_tolerance(calls[name].manifest, eager) if tolerance is None else float(tolerance)
                 runs += run_trials(model[name], eager, examples[name], trials, seed, limits[name])
-            if suspect_runs := _up_to_first_fault(runs):
+            if not model.manifest.draws_random_numbers and (suspect_runs := _up_to_first_fault(runs)):
                 if model.manifest.state_bytes:  # the search replays the calls from the initial state
                     loaded.close()
                     eagers = loaded.enter_context(loaded_eager(source, calls, dtype_name))

@@ -18,7 +18,6 @@ from typing import TypeVar
 from toolchain.compiler.pytorch.arguments import OpValue
 
 IMPLIED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
-RANDOM = "it draws random numbers; if it is dropout or the like, call model.eval() before the export"
 Function = TypeVar("Function", bound=Callable[..., object])
 
 

@@ -16,6 +16,7 @@ import torch
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from toolchain.compiler.frontend.core.random_streams import Streams
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import sym
@@ -113,13 +114,16 @@ class SizeEnv:
     builder: Builder
     symbols: SymbolTable
     ranges: Mapping[sympy.Expr, ValueRanges]
+    streams: Streams  # of the random operators in that graph
     known: dict[sympy.Basic, Sym] = field(default_factory=dict)  # the expressions that have a formula by now
     # The symbols that stand for the result of an `item()`: the 0-d node that holds each, and the origins of that call.
     scalars: dict[sympy.Symbol, tuple[Node, tuple[str, ...]]] = field(default_factory=dict)
 
-    def nested(self, builder: Builder) -> "SizeEnv":
+    def nested(self, builder: Builder, streams: Streams | None = None) -> "SizeEnv":
         """Returns a copy for a subgraph, so that the symbols which the subgraph defines stay inside it."""
-        return SizeEnv(builder, self.symbols, self.ranges, dict(self.known), dict(self.scalars))
+        return SizeEnv(
+            builder, self.symbols, self.ranges, streams or self.streams, dict(self.known), dict(self.scalars)
+        )
 
     def is_new(self, expr: sympy.Basic) -> bool:
         """Whether `expr` is a symbol that has been given no meaning yet."""

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any
 
-from toolchain.compiler.frontend.core import registry
 from toolchain.compiler.frontend.core.op_builder import OpCall, static
 from toolchain.compiler.frontend.core.registry import Table
-from toolchain.compiler.frontend.core.values import Operand, Refusal
+from toolchain.compiler.frontend.core.values import Operand
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
@@ -164,9 +164,9 @@ def _shared_heads(c: OpCall, x: Node, heads: Sym) -> Node:
 @ops.lower("scaled_dot_product_attention")
 def attention(
     c: OpCall, q: Node, k: Node, v: Node, mask: Any, dropout: float, causal: bool, *, scale: Any, enable_gqa: bool
-) -> Node:
+) -> Node | NotImplementedType:
     if dropout:
-        raise Refusal(registry.RANDOM)
+        return NotImplemented
     if 0 in (*c.shape, k.shape[-2]):
         return c.full(0, c.dtype, c.shape)
     q, k, v = _factors(c, q, k, v)

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from toolchain.compiler.frontend.core import registry
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
-from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.ops.products import linear
+from toolchain.compiler.frontend.ops.support.draws import dropped_out
 from toolchain.compiler.frontend.ops.support.looping import counted_loop
 from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.ir import shapes, sym
@@ -108,8 +107,6 @@ def _layers(cell: Cell) -> Callable[..., list[Node]]:
         bidirectional: bool,
         batch_first: bool,
     ) -> list[Node]:
-        if train and dropout and layers > 1:
-            raise Refusal(registry.RANDOM)
         initial = initial if isinstance(initial, list) else [initial]
         x = c.transpose(x, 0, 1) if batch_first else x
         c.require(sym.le(1, x.shape[0]), "a recurrent layer needs a sequence of at least one step")
@@ -119,6 +116,7 @@ def _layers(cell: Cell) -> Callable[..., list[Node]]:
         weights = [_Weights(*own) if has_biases else _Weights(own[0], own[1], None, None, *own[2:]) for own in groups]
         last = []
         for first in range(0, layers * directions, directions):
+            x = dropped_out(c, x, dropout)[0] if first and train and dropout else x
             states = [c.slice(state, 0, first, directions) for state in initial]
             x, *states = _layer(c, cell, x, states, _side_by_side(c, weights[first : first + directions]))
             last.append(states)

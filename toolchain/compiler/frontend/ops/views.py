@@ -112,11 +112,6 @@ def dropout(c: OpCall, x: Ref, p: float, train: bool) -> Ref | NotImplementedTyp
     return NotImplemented if train and p else x
 
 
-@ops.lower("native_dropout")
-def native_dropout(c: OpCall, x: Node, p: float, train: bool | None) -> tuple[Node, Node] | NotImplementedType:
-    return NotImplemented if train is not False and p else (x, c.full(True, DType.BOOL, x.shape))
-
-
 @ops.view("permute prims::transpose")
 def permute(c: OpCall, x: Node, order: Sequence[int]) -> Node:
     return c.permute(x, [wrap_dim(d, len(order)) for d in order])

@@ -57,3 +57,11 @@ tc_status tc_model_write_state(tc_model* model, const tc_named_tensor* tensors, 
     return ok;
   });
 }
+
+tc_status tc_model_seed(tc_model* model, uint64_t seed, tc_error* error) {
+  uint64_t seed_and_streams[] = {seed, 0};
+  const int64_t shape[] = {2};
+  const tc_named_tensor state = {"_random", tc_contiguous(seed_and_streams, TC_INT64, 1, shape)};
+  const bool draws = find_port(program.info.states, program.info.state_count, state.name) >= 0;
+  return tc_model_write_state(model, &state, draws ? 1 : 0, error);
+}

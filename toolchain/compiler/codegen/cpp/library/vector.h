@@ -460,6 +460,32 @@ TC_INLINE V shift_right(V a, V n) {
   return (n < 0) | (n > last) ? (is_signed<lane<V>> ? a >> last : V{}) : a >> (n & last);
 }
 
+// The full products of the low halves of one register's 64-bit lanes.
+template <class V>
+TC_INLINE V widening_product(V a, uint32_t factor) {
+  typedef typename vector_of<int32_t, W>::type Words;
+#if TC_LANES == 16 && __has_builtin(__builtin_ia32_pmuludq512_mask)
+  return (V)__builtin_ia32_pmuludq512_mask((Words)a, splat<Words>(factor), vector_of<long long, 8>::type{}, -1);
+#elif TC_LANES == 8 && defined(__AVX2__) && __has_builtin(__builtin_ia32_pmuludq256)
+  return (V)__builtin_ia32_pmuludq256((Words)a, splat<Words>(factor));
+#else
+  return (a & 0xffffffffu) * factor;
+#endif
+}
+// Each 32-bit word lies in the low half of a lane. What gathers in the high halves never reaches a low one.
+TC_INLINE vi64 philox(vi64 seed, vi64 stream, vi64 position) {
+  auto rounds = [](auto k0, auto c2, auto c0) __attribute__((always_inline)) {
+    auto k1 = k0 >> 32, c1 = c0 >> 32, c3 = c2 >> 32;
+    TC_UNROLLED(round, 10) {
+      const auto first = widening_product(c0, 0xd2511f53), second = widening_product(c2, 0xcd9e8d57);
+      c0 = (second >> 32) ^ c1 ^ k0, c2 = (first >> 32) ^ c3 ^ k1, c1 = second, c3 = first;
+      k0 += 0x9e3779b9, k1 += 0xbb67ae85;
+    }
+    return c1 << 32 | (c0 & 0xffffffffu);
+  };
+  return bits<vi64>(by_registers(rounds, bits<vu64>(seed), bits<vu64>(stream), bits<vu64>(position)));
+}
+
 // Memory for one task: the thread's scratch space if that is enough, else the heap. `data` is null if neither is.
 struct Scratch {
   char* data;

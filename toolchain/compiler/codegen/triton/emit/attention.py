@@ -95,7 +95,7 @@ class _Flash:
                 value = f"{combine}({self.tile.tile(k, DType.I32, lanes, self.rows.inside, neutral)})"
             return writer.counter(stem, writer.as_index(value), keys + 1)
 
-        first = limit("first_key", self.attend.args[4], "tl.min", DType.I32.convert(DType.I32.highest))
+        first = limit("first_key", self.attend.args[4], "tl.min", int(DType.I32.highest))
         self.range = first, limit("stop_key", self.attend.args[5], "tl.max", 0)
         steps = {
             "first_step": first // self.schedule.reduce,

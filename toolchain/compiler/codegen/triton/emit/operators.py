@@ -33,6 +33,7 @@ _INTEGER = MappingProxyType(
         "pow": "integer_power({0}, {1})",
         "shl": "shift_left({0}, {1})",
         "shr": "shift_right({0}, {1})",
+        "philox": "random_bits({0}, {1}, {2})",
     }
 )
 # Any other float operator is libdevice's function of the same name.

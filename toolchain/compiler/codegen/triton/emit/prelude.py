@@ -114,6 +114,22 @@ def shift_right(a, b):
 
 
 @triton.jit
+def random_bits(seed, stream, position):
+    zero = (seed ^ stream ^ position) * 0  # has the shape to which the three broadcast
+    seed, stream, position = seed + zero, stream + zero, position + zero
+    k0, k1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    c0, c1 = position.to(tl.uint32), (position >> 32).to(tl.uint32)
+    c2, c3 = stream.to(tl.uint32), (stream >> 32).to(tl.uint32)
+    for _ in tl.static_range(10):
+        first = c0.to(tl.uint64) * tl.full([], 0xD2511F53, tl.uint64)
+        second = c2.to(tl.uint64) * tl.full([], 0xCD9E8D57, tl.uint64)
+        c0, c2 = (second >> 32).to(tl.uint32) ^ c1 ^ k0, (first >> 32).to(tl.uint32) ^ c3 ^ k1
+        c1, c3 = second.to(tl.uint32), first.to(tl.uint32)
+        k0, k1 = k0 + tl.full([], 0x9E3779B9, tl.uint32), k1 + tl.full([], 0xBB67AE85, tl.uint32)
+    return (c1.to(tl.int64) << 32) | c0.to(tl.int64)
+
+
+@triton.jit
 def combine_sum(a, b):
     return a + b
 

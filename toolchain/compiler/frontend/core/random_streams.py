@@ -1,0 +1,86 @@
+"""Gives each random operator a stream of its own.
+
+A random element is `philox(seed, stream, position)`, a pure function, so no pass needs to know that it is random. The
+model's state holds the seed and the number of streams that earlier calls have used.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+
+from toolchain.artifact.manifest import RANDOM_STATE
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes
+from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.graph import Graph, Node
+
+_TEST_STREAMS = 1 << 32  # where the streams of a loop's condition start; those of its body start at 0
+
+
+@dataclass
+class Streams:
+    """The streams of one graph or region. `start` builds its seed and the number of its first stream."""
+
+    start: Callable[[Builder], tuple[Node, Node]]
+    used: int = 0
+    last_origins: tuple[str, ...] = ()
+
+    def take(self, b: Builder) -> tuple[Node, Node]:
+        """Returns the seed, and the number of a stream that nothing else uses."""
+        self.used, self.last_origins = self.used + 1, b.origins
+        return self._numbered(b, self.used - 1)
+
+    def _numbered(self, b: Builder, number: int) -> tuple[Node, Node]:
+        seed, first = self.start(b)
+        return seed, b.pointwise("add", first, number)
+
+    def new_seed(self, b: Builder) -> Node:
+        """Returns a seed for a region."""
+        return b.pointwise("philox", *self.take(b), 0)
+
+    def for_trips(self, step: Node) -> "Streams":
+        """Returns the streams of a loop's body that reads the nodes around it. `step` is the number of the trip."""
+
+        @cache
+        def number() -> int:
+            self.used += 1
+            return self.used - 1
+
+        def start(b: Builder) -> tuple[Node, Node]:
+            self.last_origins = b.origins
+            return b.pointwise("philox", *self._numbered(b, number()), step), b.full(0, DType.I64)
+
+        return Streams(start)
+
+
+class RegionStreams(Streams):
+    """A region gets its seed as a last operand, but only if it draws."""
+
+    def __init__(self, is_loop_test: bool) -> None:
+        self.seed = Builder().input("seed", DType.I64, ())
+        super().__init__(lambda b: (self.seed, b.full(_TEST_STREAMS if is_loop_test else 0, DType.I64)))
+
+    def with_seed_input(self, graph: Graph) -> Graph:
+        return replace(graph, nodes=(self.seed, *graph.nodes), inputs=(*graph.inputs, self.seed))
+
+
+class ModelStreams(Streams):
+    """The streams of a whole function. `state` joins its graph only if it draws."""
+
+    def __init__(self, initial: torch.Tensor) -> None:
+        self.data = g.Data(initial, RANDOM_STATE)
+        self.state = Builder().stored(self.data)
+        super().__init__(lambda b: (b.view(self.state, (), (0,)), b.view(self.state, (), (1,))))
+
+    def add_update(self, b: Builder) -> tuple[Node, Node]:
+        """Adds the state to the graph, and returns it with its value after a call."""
+        b.nodes.insert(0, self.state)
+        b.origins = self.last_origins
+        return self.state, b.pointwise("add", self.state, b.iota(self.used * shapes.axes((2,))[0], (2,)))
+
+
+def initial_random_state() -> torch.Tensor:
+    return torch.zeros(2, dtype=torch.int64)
