@@ -12,7 +12,7 @@ import pytest
 from tests.support import ROOT
 
 # Each may import itself and those before it.
-LAYERS = ("version", "errors", "trace", "artifact", "runtime", "compiler", "tools", "cli")
+LAYERS = ("version", "errors", "trace", "artifact", "runtime", "generation", "compiler", "tools", "cli")
 # The same within compiler/. The modules that put the stages together come after them all.
 STAGES = (
     ("options", "target", "dump", "closeness"),
@@ -30,10 +30,13 @@ STAGES = (
     ("storage",),
 )
 HEAVY = {"torch", "triton", "transformers", "sympy"}
-# Used where they are installed, so never at the top of a file. The last three come with the `hf` extra.
-OPTIONAL = {"ml_dtypes", "huggingface_hub", "packaging", "safetensors"}
+# Used where they are installed, so never at the top of a file. All but the first come with the extras.
+OPTIONAL = {"ml_dtypes", "huggingface_hub", "packaging", "safetensors", "tokenizers", "jinja2"}
 # `toolchain.verify` imports these only when it is called.
-NEED_TORCH = {f"tools/verify/{name}.py" for name in ("blame", "eager", "expected", "node_values", "replay", "trials")}
+NEED_TORCH = {
+    f"tools/verify/{name}.py"
+    for name in ("blame", "distributions", "eager", "generation", "expected", "node_values", "replay", "trials")
+}
 
 
 def imports(source):
@@ -71,7 +74,7 @@ def faults(path, source):
         if "_inductor" in module.split("."):
             yield f"imports {module}: Inductor is the peer"
         elif top in HEAVY:
-            if layer == "trace" or (at_once and layer != "compiler" and path not in NEED_TORCH):
+            if layer == "trace" or (at_once and layer not in ("generation", "compiler") and path not in NEED_TORCH):
                 yield f"imports {top}, which the light install lacks"
         elif top != "toolchain":
             if top not in declared and top not in sys.stdlib_module_names and (at_once or top not in OPTIONAL):

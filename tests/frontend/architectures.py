@@ -129,11 +129,10 @@ def _shrunk(config_class, overrides):
     return settings | {name: value for name, value in overrides.items() if name not in config_class.sub_configs}
 
 
-def make(name):
+def small_model(name, overrides):
     """The model with weights that show errors: initial ones hide them behind zeros and tiny scales."""
     torch.manual_seed(0)
     kind = getattr(transformers, name)
-    overrides = ARCHITECTURES.get(name, {})
     settings = _shrunk(kind.config_class, overrides)
     with torch.device("meta"):
         weights = sum(p.numel() for p in kind(kind.config_class(**settings)).parameters())
@@ -142,6 +141,11 @@ def make(name):
     model = kind(kind.config_class(**settings)).eval()
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * (parameter[0].numel() ** -0.5 if parameter.dim() > 1 else 0.1)
+    return model
+
+
+def make(name):
+    model = small_model(name, ARCHITECTURES.get(name, {}))
     shapes = {key: tuple(x.shape[1:]) for key, x in example_inputs(model, {}).items()}
     smaller = {"input_ids": (11,), "attention_mask": (11,), "decoder_input_ids": (5,)}
     if "input_values" in shapes and shapes["input_values"][-1] == 16000:

@@ -100,6 +100,27 @@ class StateBuffer(msgspec.Struct, frozen=True):
     shape: tuple[Count, ...]
 
 
+class Speech(msgspec.Struct, frozen=True):
+    """The sound that a model transcribes."""
+
+    rate: Handle  # samples a second
+    samples: Handle  # the length that `encode` takes; shorter sound is padded with zeros
+    languages: tuple[Count, ...]  # if any, the second start token is whichever of these the model finds likeliest
+    earlier_text_token: Count | None  # marks text that came before the sound
+
+
+class Generation(msgspec.Struct, frozen=True):
+    """What a caller needs to know to drive the functions of an artifact that generates."""
+
+    context: Handle  # the most tokens that the cache holds for a sequence
+    batch: Handle
+    vocabulary: Handle
+    stop_tokens: tuple[int, ...]
+    last_token: int | None  # replaces the last token of a text that is cut short
+    start_tokens: tuple[Count, ...]  # the decoder's prompt, if there is an encoder
+    speech: Speech | None
+
+
 class Manifest(msgspec.Struct, frozen=True):
     """What an artifact holds, and how to call it. A field with a default is missing from older artifacts.
 
@@ -135,6 +156,7 @@ class Manifest(msgspec.Struct, frozen=True):
     functions: tuple[Function, ...] = ()
     state: tuple[StateBuffer, ...] = ()
     replaceable: bool = False  # its weights can be replaced
+    generation: Generation | None = None  # if it was built with --task generate
 
     @property
     def draws_random_numbers(self) -> bool:

@@ -17,6 +17,8 @@ PROBE = "probe.so"
 SOURCES = "sources"
 WRAPPER = f"{SOURCES}/wrapper.cpp"
 RECIPES = f"{SOURCES}/recipes.json.gz"
+TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.json"
 CHECKSUMS = "checksums.json"
 
 
@@ -34,3 +36,10 @@ class Checksum(msgspec.Struct, frozen=True):
 
     bytes: int
     crc32: int
+
+
+class ChatTemplate(msgspec.Struct, frozen=True):
+    """What chat_template.json holds."""
+
+    template: str  # in Jinja
+    special_tokens: dict[str, str]  # variables of the template, such as bos_token

@@ -24,6 +24,9 @@ def validate(manifest: Manifest) -> None:
     _require(len({function.name for function in manifest.functions}) == len(starts), "two functions have one name")
     for buffer in manifest.state:
         _require(buffer.dtype in ITEM_BYTES, f"{buffer.name!r} has the unknown dtype {buffer.dtype!r}")
+    if manifest.generation:
+        needed = {"prefill", "decode", "greedy", "sample", *(["encode"] if manifest.generation.start_tokens else [])}
+        _require(needed <= {function.name for function in manifest.functions}, "it lacks a function of generation")
 
 
 def _validate_signature(signature: Manifest | Function) -> None:

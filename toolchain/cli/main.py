@@ -19,6 +19,7 @@ from toolchain.version import VERSION
 COMMANDS = (
     "build",
     "run",
+    "generate",
     "provenance",
     "inspect",
     "verify",

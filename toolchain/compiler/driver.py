@@ -28,6 +28,7 @@ from toolchain.compiler.passes.pack_weights import tied_tables
 from toolchain.compiler.pipeline import Compilation, run_pipeline
 from toolchain.compiler.planning.linkage import Linkage, joined_plan
 from toolchain.compiler.provenance import joined_record, record_provenance, with_relative_paths
+from toolchain.compiler.sources.generation.export import ExportedGeneration
 from toolchain.compiler.target import Target
 from toolchain.errors import BuildError
 from toolchain.trace.record.origins import Fate
@@ -88,7 +89,8 @@ def build(
     device = options.device or ("cuda" if (options.arch or "").startswith("sm_") else None)
     backend = choose_backend(device, options) if device else None  # so that a wrong choice is reported at once
     check_writable(output)
-    exported = export_functions(source, dynamic_shapes, progress)
+    generation = source if isinstance(source, ExportedGeneration) else None
+    exported = export_functions(generation.programs if generation else source, dynamic_shapes, progress)
     progress("Lowering operators", 0, 0)
     imported = import_functions(exported, options.allow_fallback, options.replaceable)
     programs = [with_relative_paths(program, options.source_root) for program in imported.programs]
@@ -111,7 +113,7 @@ def build(
     record = joined_record({program.name: one.provenance for program, one in zip(programs, planned)})
     plan = joined_plan([function.plan for function in functions])
     code = backend.compile(plan, progress, record if options.provenance else None)
-    package(output, functions, imported.tensors, backend, code, record, options, progress)
+    package(output, functions, imported.tensors, backend, code, record, options, progress, generation)
 
 
 def _plan_functions(programs: Sequence[Program], target: Target, options: Options, progress: Progress) -> list[Planned]:

@@ -28,6 +28,7 @@ from toolchain.compiler.options import Options, Progress, no_progress
 from toolchain.compiler.pipeline import plan_graph
 from toolchain.compiler.planning.linkage import joined_plan
 from toolchain.compiler.planning.table import buffer_table
+from toolchain.compiler.sources.generation.export import ExportedGeneration
 from toolchain.compiler.storage.block_maker import BlockMaker
 from toolchain.compiler.storage.blocks import named_tensors, named_weights, stored_blocks, weight_blocks, weight_chunks
 from toolchain.compiler.storage.preparation import PreparationCompiler
@@ -50,6 +51,7 @@ def package(
     record: Provenance,
     options: Options,
     progress: Progress = no_progress,
+    generation: ExportedGeneration | None = None,
 ) -> None:
     """Writes `output` and its trace folder, both whole or not at all."""
     output, plan = Path(output), joined_plan([function.plan for function in functions])
@@ -62,7 +64,7 @@ def package(
     wrapper = generate_wrapper(functions, plan, backend, code, stored)
     manifest = make_manifest(functions, plan, stored, backend, code, record if options.provenance else None, options)
     trace = Trace(record, wrapper, {name: code[name].source for name in plan.kernels})
-    manifest = replace(manifest, build_id=trace.build_id)
+    manifest = replace(manifest, build_id=trace.build_id, generation=generation.description if generation else None)
     has_table = options.provenance or options.replaceable
     with _writing(output), ThreadPoolExecutor(1) as pool, ArtifactWriter(output) as writer:
         library = pool.submit(_build_library, wrapper, [code[name] for name in plan.kernels], objects, backend.target)
@@ -73,6 +75,8 @@ def package(
         writer.add(members.MANIFEST, encode(manifest))
         writer.add(members.HEADER, (native.RUNTIME_FOLDER / members.HEADER).read_bytes())
         writer.add(members.BUFFERS, encode(buffer_table(plan)))
+        for name, data in generation.files.items() if generation else ():
+            writer.add(name, data)
         if manifest.device == "cpu":
             writer.add(members.PROBE, probe_library(backend.target.machine))
         for number, (program, _, _) in enumerate(functions):

@@ -25,6 +25,7 @@ from toolchain.runtime.instance import Instance
 
 if TYPE_CHECKING:
     from toolchain.runtime.bench import Bench
+    from toolchain.runtime.generation.generator import Generated, Generator, TextListener
     from toolchain.runtime.named_tensors import TensorSource
 
 _MOST_PREPARED_CALLS = 1024
@@ -97,6 +98,7 @@ class Model:
         self._has_structure = self.manifest.result["kind"] not in ("tensor", "scalar")
         self._calls: dict[Hashable, PreparedCall] = instance.prepared_calls[self._function]  # by `_cache_key`
         self._builders: dict[bool, ResultBuilder] = {}  # by whether the outputs are torch's
+        self._generator: Generator | None = None
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """Takes and returns the original structure. Outputs are torch's if inputs are, and otherwise NumPy's."""
@@ -145,6 +147,49 @@ class Model:
                 call, arrays = self._prepare(leaves)
                 outputs = call.run(arrays)
         return {port.name: output for port, output in zip(self.manifest.outputs, outputs)}
+
+    def generate(
+        self,
+        prompts: object = None,
+        max_new_tokens: int = 20,
+        temperature: float = 0,
+        ignore_eos: bool = False,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        chat: bool = False,
+        audio: object = None,
+        on_text: TextListener | None = None,
+    ) -> Generated:
+        """Generates from one prompt or a list of them. The artifact must have been built with `task="generate"`.
+
+        prompts: each is a string, token ids, or a list of messages such as `{"role": "user", "content": "Hello"}`.
+        temperature: 0 takes the likeliest token. Above 0 a token is drawn, within `top_k` and `top_p`.
+        ignore_eos: goes on past the stop tokens.
+        seed: calls `seed` first.
+        chat: makes a string a user's message, in the model's chat template.
+        audio: for a model of speech, a WAV file's path or samples, or a list of those.
+        on_text: is called with `(number of the prompt, piece of text)` as the text grows.
+        """
+        from toolchain.runtime.generation.generator import checked_sampling
+
+        sampling = checked_sampling(max_new_tokens, temperature, top_k, top_p, ignore_eos)
+        with self.generator() as generator:
+            read = generator.prompts.read(prompts, chat, audio)
+            if seed is not None:
+                self.seed(seed)
+            return generator.run(read, sampling, on_text)
+
+    @contextmanager
+    def generator(self) -> Iterator[Generator]:
+        """Gives tc's own tools the parts of `generate`. No other call runs during the block."""
+        from toolchain.runtime.generation.generator import Generator
+
+        with self._lock():
+            self._check_open()
+            self._generator = self._generator or Generator(self._instance)
+            yield self._generator
 
     def bench(self, inputs: Mapping[str, object]) -> Bench:
         """Times and profiles runs on flat inputs: `with model.bench(inputs) as bench: bench.time()`."""

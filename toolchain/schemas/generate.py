@@ -16,6 +16,7 @@ from toolchain.tools.cache import CacheContents
 from toolchain.tools.check import CheckResult
 from toolchain.tools.diff import DiffResult
 from toolchain.tools.doctor import DoctorResult
+from toolchain.tools.generate import GenerateResult
 from toolchain.tools.ops import OperatorList
 from toolchain.tools.provenance import ProvenanceResult
 from toolchain.tools.repro.result import ReproResult
@@ -32,6 +33,7 @@ DOCUMENTS: dict[str, tuple[type, ...]] = {
     "manifest": (Manifest,),
     "build": (BuildResult,),
     "run": (Profile, Timing),
+    "generate": (GenerateResult,),
     "inspect": (Inspection, ForeignInspection),
     "provenance": (ProvenanceResult,),
     "verify": (VerifyResult,),

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeAlias, Union
 
 from toolchain.compiler.collector import young_collections_only
 from toolchain.compiler.options import Progress, as_path, no_progress, options_from
-from toolchain.errors import BuildError, BuildOptionError
-from toolchain.tools.arguments import PathArgument
+from toolchain.errors import BuildError, BuildOptionError, OptionError
+from toolchain.tools.arguments import PathArgument, whole_number
 from toolchain.tools.builds import Inspection
 from toolchain.tools.destinations import check_artifact_destination
 from toolchain.trace.record.json_io import Quantity
@@ -17,12 +17,17 @@ from toolchain.trace.record.json_io import Quantity
 if TYPE_CHECKING:
     import torch
 
+    from toolchain.compiler.sources.generation.export import ExportedGeneration
+    from toolchain.generation import LanguageModel
+
+MOST_CONTEXT, MOST_BATCH = 1 << 24, 4096
+
 Program: TypeAlias = Union[
     "torch.export.ExportedProgram",
     tuple[Callable[..., object], Sequence[object]],
     tuple[Callable[..., object], Sequence[object], Mapping[str, object]],
 ]
-Source: TypeAlias = PathArgument | Program | Mapping[str, Program]
+Source: TypeAlias = Union[PathArgument, Program, Mapping[str, Program], "torch.nn.Module", "LanguageModel"]
 
 
 class BuildResult(Inspection, frozen=True, kw_only=True):
@@ -42,6 +47,9 @@ def build(
     dynamic: str | Sequence[str] = (),
     dtype: "str | torch.dtype | None" = None,
     dynamic_shapes: Mapping[str, object] | Sequence[object] | None = None,
+    task: str | None = None,
+    context: int | None = None,
+    batch: int | None = None,
     tf32: bool = False,
     allow_fallback: bool = False,
     math: str = "precise",
@@ -65,6 +73,9 @@ def build(
     arch: the processor or GPU to build for, such as "avx2" or "sm_90"; by default this machine's.
     inputs, dynamic, dtype: for a SOURCE, what `--input`, `--dynamic` and `--dtype` take.
     dynamic_shapes: for `(module, args)`, what `torch.export.export` takes. For a dict, that by function.
+    task: "generate" builds a language model for `Model.generate`. It is given with no example: as a SOURCE, a model of
+        transformers, a module with `forward(input_ids, step)`, or a `toolchain.generation.LanguageModel`.
+    context, batch: with that task, the most tokens in a sequence, and how many sequences run together.
     tf32, math, quantize: trade accuracy for speed.
     allow_fallback: runs unsupported operators in PyTorch, which the artifact then needs.
     replaceable: lets `Model.load_weights` and `toolchain.replace_weights` change the weights later.
@@ -95,10 +106,19 @@ def build(
         source_root=source_root,
         dump=dump,
     )
-    if isinstance(program, str | os.PathLike):
+    exported: object = program
+    if task not in (None, "generate"):
+        raise BuildOptionError(f"task is 'generate' or left out, not {task!r}")
+    if task:
+        if inputs or dynamic or dynamic_shapes is not None:
+            raise BuildOptionError("--task generate chooses the inputs and their sizes: give --context and --batch")
+        exported = _export_generation(program, path, context, batch, dtype, progress)
+    elif context is not None or batch is not None:
+        raise BuildOptionError("--context and --batch go with --task generate")
+    elif isinstance(program, str | os.PathLike):
         if dynamic_shapes is not None:
             raise BuildError("dynamic_shapes goes with (module, args). For a SOURCE, give dynamic=['NAME:DIM=SIZE']")
-        program = _export_source(os.fspath(program), path, inputs, dynamic, dtype, progress)
+        exported = _export_source(os.fspath(program), path, inputs, dynamic, dtype, progress)
     elif inputs or dynamic or dtype is not None:
         raise BuildError(
             "inputs, dynamic and dtype go with a SOURCE such as 'model.py' or 'hf:ORG/NAME'. "
@@ -107,7 +127,7 @@ def build(
     with needing_torch("building"):
         from toolchain.compiler import driver
 
-    driver.build(program, path, options, dynamic_shapes, progress)
+    driver.build(exported, path, options, dynamic_shapes, progress)
     return path
 
 
@@ -150,6 +170,32 @@ def _export_source(
     progress("Loading and exporting the model", 0, 0)
     dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
     return load_functions(source, input_texts, dynamic_texts, dtype_name)
+
+
+@young_collections_only()
+def _export_generation(
+    source: Source, output: Path, context: int | None, batch: int | None, dtype: object, progress: Progress
+) -> "ExportedGeneration":
+    try:
+        context = None if context is None else whole_number("context", context, 2, MOST_CONTEXT)
+        batch = 1 if batch is None else whole_number("batch", batch, 1, MOST_BATCH)
+    except OptionError as error:
+        raise BuildOptionError(str(error)) from None
+    text = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    check_artifact_destination(output, [text, text.rpartition(":")[0]], BuildOptionError)
+    progress("Starting PyTorch", 0, 0)
+    with needing_torch("building"):
+        from toolchain.compiler.package import check_writable
+        from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
+        from toolchain.compiler.sources.generation.export import export_generation
+        from toolchain.compiler.sources.generation.load import load_language_model
+
+    check_writable(output)
+    progress("Loading and exporting the model", 0, 0)
+    casts = DeferredCasts() if text.startswith("hf:") else None
+    dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
+    loaded = load_language_model(source, context, batch, dtype_name, casts)
+    return export_generation(loaded.model, loaded.context, batch, casts)
 
 
 def _texts(name: str, value: object) -> list[str]:

@@ -45,6 +45,11 @@ def _architectures(ctx: click.Context, param: click.Parameter, typed: str) -> li
 @click.option(
     "--dynamic", multiple=True, metavar="NAME:DIM=SIZE[:MIN..MAX]", help="A size that varies: input_ids:1=seq:1..512."
 )
+@click.option("--task", type=click.Choice(["generate"]), help="Build a language model for `tc generate`.")
+@click.option(
+    "--context", type=int, metavar="N", help="The most tokens in a sequence.  [default: the model's, up to 4096]"
+)
+@click.option("--batch", type=int, metavar="N", help="How many sequences are generated together.  [default: 1]")
 @click.option("--tf32", is_flag=True, help="On CUDA, let float32 matrix products use TF32.")
 @click.option(
     "--allow-fallback", is_flag=True, help="Run unsupported operators in PyTorch, which the artifact then needs."
@@ -113,6 +118,12 @@ def _print_summary(result: BuildResult, dump: Path | None) -> None:
     fields += [
         ("trace", result.trace_folder),
         ("IR dumps", str(dump) if dump else ""),
-        ("next", f"tc run {shlex.quote(result.artifact)} --profile"),
+        ("next", f"{_first_command(result)} {shlex.quote(result.artifact)} --profile"),
     ]
     out.fields(fields, "  ")
+
+
+def _first_command(result: BuildResult) -> str:
+    if result.generation is None:
+        return "tc run"
+    return "tc generate --audio FILE.wav" if result.generation.speech else "tc generate PROMPT"

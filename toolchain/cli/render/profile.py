@@ -1,6 +1,7 @@
 """The text that `tc run` prints."""
 
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from toolchain.cli.render.findings import print_findings
 from toolchain.cli.render.output import Column, Printer
@@ -16,6 +17,14 @@ _WORK = (Column("work", right=True, wraps=True), Column("moved", right=True, wra
 _MODULE, _LINE = Column("module", wraps=True), Column("line", style="green", wraps=True)
 _RESOURCES = Column("resources", style="dim", wraps=True)
 _SOURCE = (Column("line", style="green"), Column("source", clips=True))
+
+
+class Timed(Protocol):
+    @property
+    def time_us(self) -> float: ...
+
+    @property
+    def share(self) -> float: ...
 
 
 def print_timing(timing: Timing, written: Sequence[str]) -> None:
@@ -87,18 +96,22 @@ def _print_times(out: Printer, profile: Profile, top: int | None) -> None:
     elif profile.by == "kernel":
         _print_kernels(out, profile.launches, profile.groups, top)
     else:
-        _print_slowest_first(out, _SOURCE, [(group, _source_cells(group)) for group in profile.groups], top)
+        print_lines(out, profile.groups, top)
 
 
-def _print_slowest_first(
+def print_lines(out: Printer, lines: Sequence[TimeGroup], top: int | None) -> None:
+    print_slowest_first(out, _SOURCE, [(group, _source_cells(group)) for group in lines], top)
+
+
+def print_slowest_first(
     out: Printer,
     columns: Sequence[Column],
-    rows: Sequence[tuple[ProfiledLaunch | TimeGroup, list[str]]],
+    rows: Sequence[tuple[Timed, list[str]]],
     top: int | None,
 ) -> None:
     """Prints each entry's time and share, and then its cells. Rows beyond `top` are summed into one."""
 
-    def time_cells(entries: Sequence[ProfiledLaunch | TimeGroup]) -> list[str]:
+    def time_cells(entries: Sequence[Timed]) -> list[str]:
         return [units.duration(sum(one.time_us for one in entries)), f"{sum(one.share for one in entries):.1%}"]
 
     ordered = sorted(rows, key=lambda row: -row[0].time_us)
@@ -145,7 +158,7 @@ def _print_launches(out: Printer, launches: Sequence[ProfiledLaunch], top: int |
 
     counts = [Column(title, right=True, wraps=True) for title in ("calls", "spread")]
     columns = [_KEY, *counts, *_WORK, Column("mostly in", style="yellow", wraps=True), _MODULE, _LINE, _RESOURCES]
-    _print_slowest_first(out, columns, [(launch, cells(launch)) for launch in launches], top)
+    print_slowest_first(out, columns, [(launch, cells(launch)) for launch in launches], top)
 
 
 def _print_kernels(
@@ -160,7 +173,7 @@ def _print_kernels(
         return [slowest.key, calls, *_work_cells(members), units.location(slowest.line), units.resources(slowest)]
 
     columns = [Column("kernel:its slowest launch", style="cyan"), Column("calls", right=True, wraps=True)]
-    _print_slowest_first(out, [*columns, *_WORK, _LINE, _RESOURCES], [(group, cells(group)) for group in groups], top)
+    print_slowest_first(out, [*columns, *_WORK, _LINE, _RESOURCES], [(group, cells(group)) for group in groups], top)
 
 
 def _print_modules(out: Printer, root: ModuleTime, total_us: float, top: int | None) -> None:

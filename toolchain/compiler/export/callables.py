@@ -22,9 +22,10 @@ class Function(torch.nn.Module):
     One module gives its own names. Several give theirs after the names of the variables that hold them.
     """
 
-    def __init__(self, function: Callable[..., object]) -> None:
+    def __init__(self, function: Callable[..., object], modules: Mapping[str, torch.nn.Module] | None = None) -> None:
+        """By default it finds the modules itself."""
         super().__init__()
-        modules = _outermost(dict(_modules_in(function, "", _DEEPEST, set())))
+        modules = modules or _outermost(dict(_modules_in(function, "", _DEEPEST, set())))
         self.has_one_module = len(modules) == 1
         for name, module in ({_ONLY_MODULE: next(iter(modules.values()))} if self.has_one_module else modules).items():
             self._modules[name] = module  # a variable may have a name that `add_module` refuses

@@ -125,7 +125,7 @@ def _run_file(path: Path, name: str) -> object:
         raise _raised(path, error) from error
 
 
-def _load_file(source: str) -> object:
+def load_file(source: str) -> object:
     file, name = source, ""
     if ".py:" in source and not Path(source).exists():
         file, _, name = source.rpartition(":")
@@ -167,27 +167,27 @@ def _with_examples(exported: ExportedProgram, specs: Sequence[InputSpec]) -> Exp
 
 
 @contextlib.contextmanager
-def _seeded() -> Iterator[None]:
+def seeded() -> Iterator[None]:
     """A file that makes random weights gives the same ones to `tc build` and to `tc verify`."""
     with TRACING_LOCK, torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         yield
 
 
-def _float_dtype(text: str | None) -> torch.dtype | None:
+def float_dtype(text: str | None) -> torch.dtype | None:
     dtype = None if text is None else parse_dtype(text)
     if dtype is not None and not dtype.is_floating_point:
         raise BuildError(f"--dtype {text}: choose float32, float16, bfloat16 or float64")
     return dtype
 
 
-@_seeded()
+@seeded()
 def _load(source: str, inputs: Sequence[str], dtype: str | None, casts: DeferredCasts | None) -> dict[str, Loaded]:
-    specs, floats = [InputSpec.parse(text) for text in inputs], _float_dtype(dtype)
+    specs, floats = [InputSpec.parse(text) for text in inputs], float_dtype(dtype)
     if source.startswith("hf:"):
         example = load_pretrained(source.removeprefix("hf:"), specs, floats, casts)
         return {DEFAULT_FUNCTION: _with_float_inputs(example, specs, floats)}
-    programs = by_function(_load_file(source))
+    programs = by_function(load_file(source))
     loaded: dict[str, Loaded] = {}
     for name, program in programs.items():
         with naming_function(name, len(programs)):

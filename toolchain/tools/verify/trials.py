@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -182,7 +182,7 @@ def _call_both(
     return pairs | {port.name + MUTATED: (ours, theirs) for port, ours, theirs in written if port.mutated}
 
 
-def default_tolerance(manifest: Manifest, eager: Eager) -> float:
+def default_tolerance(manifest: Manifest, eager_dtypes: Iterable[str]) -> float:
     """Returns the tolerance of the build's least accurate dtype or option, since its error reaches every output."""
     tolerances = [1e-3 if manifest.device == "cuda" else 1e-4]
     if manifest.math == "fast":
@@ -191,7 +191,7 @@ def default_tolerance(manifest: Manifest, eager: Eager) -> float:
         tolerances.append(1e-2)
     if manifest.quantize:
         tolerances.append(0.1)
-    dtypes = eager.dtypes.union(port.dtype for port in manifest.inputs + manifest.outputs)
+    dtypes = {*eager_dtypes, *(port.dtype for port in manifest.inputs + manifest.outputs)}
     return max(tolerances + [_HALF_TOLERANCES[dtype] for dtype in dtypes if dtype in _HALF_TOLERANCES])
 
 

@@ -42,6 +42,7 @@ def verify(
     """Runs an artifact and the eager model on the example, and then on new inputs with similar values.
 
     A mismatch is reported in the result, with the first launch that goes wrong, and raises nothing.
+    An artifact that generates is compared by its logits, at each step of some generations.
 
     source: what the artifact was built from, in any form that `toolchain.build` takes.
     function: which one to compare; by default all in turn, or with `inputs` the first.
@@ -56,6 +57,17 @@ def verify(
         raise OptionError(f"tolerance is a number from 0, not {tolerance!r}")
     dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
     with load(as_path("path", path), thread_count(threads)) as model:
+        if model.manifest.generation:
+            if function is not None or inputs is not None:
+                raise OptionError(
+                    "an artifact that generates is verified as a whole: leave out the function and inputs"
+                )
+            with needing_torch("verifying"):
+                from toolchain.tools.verify.generation import generation_trials
+
+            found = list(generation_trials(source, model, trials, seed, tolerance, dtype_name))
+            name = os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
+            return VerifyResult(str(model.artifact.path), name, all(t.status == "passed" for t in found), found, None)
         names = model.functions if function is None and inputs is None else [function or model.functions[0]]
         examples = {name: load_inputs(model[name].artifact, inputs) for name in names}
         with needing_torch("verifying"):
@@ -71,7 +83,9 @@ def verify(
             runs: list[TrialRun] = []
             limits, culprit = {}, None
             for name, eager in eagers.items():
-                limits[name] = default_tolerance(calls[name].manifest, eager) if tolerance is None else float(tolerance)
+                limits[name] = (
+                    default_tolerance(calls[name].manifest, eager.dtypes) if tolerance is None else float(tolerance)
+                )
                 runs += run_trials(model[name], eager, examples[name], trials, seed, limits[name])
             if not model.manifest.draws_random_numbers and (suspect_runs := _up_to_first_fault(runs)):
                 if model.manifest.state_bytes:  # the search replays the calls from the initial state

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 from unittest import mock
 
 import torch
@@ -13,7 +14,7 @@ from toolchain.compiler.sources.huggingface import checkpoint, images
 from toolchain.compiler.sources.huggingface.examples import example_of
 from toolchain.compiler.sources.huggingface.repository import Repository
 from toolchain.compiler.sources.huggingface.sentence_embedding import read_pipeline
-from toolchain.compiler.sources.huggingface.tokenizer_inputs import tokenizer_inputs
+from toolchain.compiler.sources.huggingface.tokenizer_inputs import load_tokenizer, tokenizer_inputs
 from toolchain.compiler.sources.input_specs import Example, InputSpec
 from toolchain.errors import BuildError, ToolchainError
 
@@ -42,6 +43,22 @@ def load_pretrained(
         from_tokenizer = tokenizer_inputs(stored) if "input_ids" in accepted else {}
     with casts or nullcontext():
         return example_of(loaded.model, specs, preprocessing, from_tokenizer, embedding, loaded.missing)
+
+
+def load_generating(name: str, dtype: torch.dtype | None, casts: DeferredCasts | None) -> tuple[Any, Any, Any]:
+    """Returns the model, and its tokenizer and its feature extractor for sound. Either of those may be None."""
+    _require_transformers()
+    import transformers
+
+    repository = Repository.parse(name)
+    with _loading(repository):
+        with _deferring(casts) if casts else nullcontext():
+            loaded = checkpoint.load_published(repository, dtype or torch.float32)
+        if loaded.missing:
+            raise BuildError(f"{repository} lacks weights, which would be random: {checkpoint.listed(loaded.missing)}")
+        hears = loaded.model.main_input_name == "input_features" and repository.find("preprocessor_config.json")
+        extractor = hears and transformers.AutoFeatureExtractor.from_pretrained(repository.name, **repository.options)
+        return loaded.model, load_tokenizer(repository, "The artifact will take only token ids."), extractor or None
 
 
 @contextmanager

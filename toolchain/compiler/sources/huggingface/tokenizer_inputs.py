@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,21 +19,24 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "voc
 _PROBE_TOKENS = 16
 
 
-def tokenizer_inputs(repository: Repository) -> dict[str, tuple[int, ...]]:
-    """Returns each input that the tokenizer gives for every token, with the shape of one token's value."""
+def load_tokenizer(repository: Repository, consequence: str) -> Any:
+    """Returns None if the model has no tokenizer. If it cannot be loaded, a warning ends with `consequence`."""
     import transformers
 
     if not any(map(repository.find, _TOKENIZER_FILES)):  # transformers would make up a tokenizer
-        return {}
+        return None
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(repository.name, **repository.options)
+        return transformers.AutoTokenizer.from_pretrained(repository.name, **repository.options)
     except Exception as error:  # the tokenizers library raises plain Exception
         reason = str(error).strip().partition("\n")[0]
-        warnings.warn(
-            f"the tokenizer of {repository} could not be loaded ({reason}). If it gives inputs other than input_ids "
-            "and attention_mask, add them with --input.",
-            stacklevel=1,
-        )
+        warnings.warn(f"the tokenizer of {repository} could not be loaded ({reason}). {consequence}", stacklevel=1)
+        return None
+
+
+def tokenizer_inputs(repository: Repository) -> dict[str, tuple[int, ...]]:
+    """Returns each input that the tokenizer gives for every token, with the shape of one token's value."""
+    advice = "If it gives inputs other than input_ids and attention_mask, add them with --input."
+    if (tokenizer := load_tokenizer(repository, advice)) is None:
         return {}
     try:
         encoded = tokenizer("a")

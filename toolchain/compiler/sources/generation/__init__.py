@@ -1,0 +1,1 @@
+"""Loads and exports a model for `--task generate`."""

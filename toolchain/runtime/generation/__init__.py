@@ -1,0 +1,1 @@
+"""Drives the functions of an artifact that generates. Like the rest of the runtime, it needs no PyTorch."""
