@@ -32,7 +32,7 @@ def test_it_is_a_plain_zip_with_aligned_weights(built):
     assert set(files) == {
         *("manifest.json", "model.so", "tc_model.h", "weights.bin", "example_inputs.safetensors", "checksums.json"),
         *("buffers.json", "probe.so", "provenance.json", "sources/wrapper.cpp", "sources/add_floats.cpp"),
-        "sources/recipes.json.gz",
+        *("sources/recipes.json.gz", "weights.json"),
     }
     with Artifact(built) as artifact:
         artifact.verify()

@@ -98,7 +98,7 @@ def test_a_branch_must_be_taken_and_its_result_starts_unwritten(tc, built, tmp_p
     key = key_of(artifact, "*.sin")
     assert "branch that was not taken" in tc("repro", key, artifact, "-o", tmp_path, status=1).stderr
     result = toolchain.repro(artifact, key, tmp_path, inputs={"args_0": -torch.ones(8)})
-    assert [file for file in result.files if "data" in file] == ["data/p0.bin", "data/p1.expected.bin"]
+    assert sorted(file for file in result.files if "data" in file) == ["data/p0.bin", "data/p1.expected.bin"]
     assert torch.allclose(floats(tmp_path, "p1.expected.bin"), -torch.ones(16).sin())
     source = (tmp_path / "kernel.cpp").read_text().partition('extern "C"')[0]
     entry = (

@@ -18,7 +18,11 @@ def test_the_schemas_are_those_of_the_types():
 
 
 def test_every_json_option_has_a_schema():
-    with_json = {name for name in COMMANDS if any("--json" in p.opts for p in main.get_command(None, name).params)}
+    def has_json(command):
+        parts = getattr(command, "commands", {}).values()
+        return any("--json" in option.opts for option in command.params) or any(map(has_json, parts))
+
+    with_json = {name for name in COMMANDS if has_json(main.get_command(None, name))}
     assert {name.removesuffix(".schema.json") for name in registry()} == with_json | {"manifest", "common"}
     for name in registry():
         Draft202012Validator.check_schema(registry().contents(name))

@@ -52,7 +52,7 @@ def test_overlapping_live_buffers_are_rejected(plan):
 
 
 def test_handles_out_of_order_are_rejected(plan):
-    with pytest.raises(InternalError, match="in place 1"):
+    with pytest.raises(InternalError, match=":2 in place 4"):
         verify_plan(replace(plan, steps=plan.steps[::-1]))
 
 

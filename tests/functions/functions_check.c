@@ -7,6 +7,7 @@
 #define REQUIRE(condition)                                         \
   if (!(condition)) {                                              \
     printf("line %d: %s\n", __LINE__, error.message);              \
+    fflush(stdout);                                                \
     return 1;                                                      \
   }
 
@@ -20,6 +21,7 @@ int main(int argc, char** argv) {
   tc_named_tensor state, weights[2];
   int k, read = tc_model_find_function("read");
   for (k = 0; k < 24; ++k) x[k] = 1;
+  output.bytes = sizeof sum;
 
   REQUIRE(argc == 2 && read == 1 && tc_model_find_function("none") == -1 && !tc_model_describe_function(3));
   REQUIRE(tc_model_describe()->function_count == 3 && !strcmp(tc_model_describe_function(2)->name, "look"));
@@ -48,6 +50,7 @@ int main(int argc, char** argv) {
 
   input = tc_contiguous(y, TC_FLOAT32, 2, y_shape);
   output = tc_contiguous(scores, TC_FLOAT32, 2, scores_shape);
+  output.bytes = sizeof scores;
   REQUIRE(tc_model_run_function(other, 3, &input, 1, &output, 1, NULL, &error));
   REQUIRE(!tc_model_run_function(other, read, &input, 1, &output, 1, NULL, &error));
   REQUIRE(!memcmp(scores + 16, bias, sizeof bias));

@@ -89,12 +89,11 @@ def package(
         for kernel in manifest.kernels:
             if kernel.source is not None:
                 writer.add(kernel.source, code[kernel.name].source.encode())
-        places = tuple(checksum_places(library.result(), len(functions)))
+        image, debug_file, addresses = annotate_library(library.result(), code, record)
+        places = tuple(checksum_places(image, len(functions)))
         if has_table:
             writer.add(members.WEIGHT_TABLE, encode(WeightTable(named.result(), tuple(blocks.values()), places)))
-        sealed = with_checksum(library.result(), places, weights_crc32)
-        image, debug_file, addresses = annotate_library(sealed, code, record)
-        writer.add(members.LIBRARY, image, executable=True)
+        writer.add(members.LIBRARY, with_checksum(image, places, weights_crc32), executable=True)
         if debug_file and options.provenance:
             writer.add(members.DEBUG_FILE, debug_file)
         if addresses:

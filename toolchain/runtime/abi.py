@@ -99,6 +99,13 @@ class ModelInfo(ctypes.Structure):
         ("weights_crc32", c_int64),
         ("optional_input_count", c_int32),
         ("optional_output_count", c_int32),
+        ("name", c_char_p),
+        ("function_count", c_int32),
+        ("state_count", c_int32),
+        ("states", c_void_p),
+        ("weights", c_void_p),
+        ("weight_count", c_int32),
+        ("is_replaceable", c_int32),
     )
 
 

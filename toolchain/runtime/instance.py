@@ -39,7 +39,6 @@ class Instance:
         self.device_index = device_index
         self.error = abi.Error()
         self.handle = ctypes.c_void_p()
-        self.prepared_calls: dict[int, dict[Hashable, Any]] = defaultdict(dict)  # `Model`'s, by function
         self._in_use = {os.getpid(): threading.RLock()}
         self.hooks: list[hooks.Hooks] = []
         self.interrupts = Interrupts()

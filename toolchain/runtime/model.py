@@ -96,7 +96,8 @@ class Model:
         self._has_optional = any(port.optional for port in self.manifest.inputs)
         self._arguments = Arguments(self.manifest)
         self._has_structure = self.manifest.result["kind"] not in ("tensor", "scalar")
-        self._calls: dict[Hashable, PreparedCall] = instance.prepared_calls[self._function]  # by `_cache_key`
+        self._all_calls: dict[int, dict[Hashable, PreparedCall]] = first._all_calls if first else {}  # by function
+        self._calls = self._all_calls.setdefault(self._function, {})  # by `_cache_key`
         self._builders: dict[bool, ResultBuilder] = {}  # by whether the outputs are torch's
         self._generator: Generator | None = None
 
@@ -282,7 +283,7 @@ class Model:
         if self._lock()._is_owned():  # type: ignore[attr-defined]
             raise RunError("a model cannot be closed during its own call, as by a hook or a signal handler")
         with self._lock():
-            for calls in self._instance.prepared_calls.values():
+            for calls in self._all_calls.values():
                 calls.clear()
             self._instance.close()
             self.artifact.close()

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -21,6 +20,7 @@ from toolchain.errors import BuildError, ToolchainError
 # Before 5.3, a config.json could name kernel code on the hub, and have it run (CVE-2026-4372). Before 5.5, one could
 # switch `trust_remote_code` on (CVE-2026-5241).
 _OLDEST_TRANSFORMERS = "5.5"
+_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def load_pretrained(
@@ -64,8 +64,14 @@ def load_generating(name: str, dtype: torch.dtype | None, casts: DeferredCasts |
 @contextmanager
 def _deferring(casts: DeferredCasts) -> Iterator[None]:
     # A mode sees only its own thread, and transformers would convert the weights on others.
-    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), casts:
-        yield
+    before = os.environ.get(_ONE_THREAD)
+    os.environ[_ONE_THREAD] = "1"
+    try:
+        with casts:
+            yield
+    finally:
+        del os.environ[_ONE_THREAD]
+        os.environ.update({} if before is None else {_ONE_THREAD: before})
     casts.is_deferring = False
 
 
