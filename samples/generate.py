@@ -1,4 +1,4 @@
-"""Greedy text generation from a compiled language model whose key-value cache is the artifact's own state.
+"""A generation loop of your own, on tc's caches. For the usual loop, `tc build --task generate` needs no code at all.
 
 python samples/generate.py "What is the capital of France?" [--tokens 40] [--device cuda] [--verify]
 
@@ -14,69 +14,32 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
 import toolchain
+from toolchain.generation import Step, TransformersModel
 
 
-class StaticCache(nn.Module):
-    """One layer's keys and values. A buffer that the model writes to becomes state, kept from call to call."""
-
-    keys: torch.Tensor
-    values: torch.Tensor
-
-    def __init__(self, heads: int, length: int, width: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.register_buffer("keys", torch.zeros(1, heads, length, width, dtype=dtype))
-        self.register_buffer("values", torch.zeros(1, heads, length, width, dtype=dtype))
-
-    def forward(self, keys: torch.Tensor, values: torch.Tensor, at: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.keys.index_copy_(2, at, keys), self.values.index_copy_(2, at, values)
-
-
-class Decoder(nn.Module):
+class Decoder(torch.nn.Module):
     """Takes the tokens that follow those it has seen, and gives the scores of the next one."""
 
     seen: torch.Tensor
 
     def __init__(self, model: Any, length: int) -> None:
         super().__init__()
-        config = model.config
-        self.model, self.length = model, length
-        shape = (config.num_key_value_heads, length, config.head_dim)
-        self.caches = nn.ModuleList(StaticCache(*shape, model.dtype) for _ in range(config.num_hidden_layers))
-        self.register_buffer("seen", torch.zeros((), dtype=torch.int64))
+        self.model, self.length = TransformersModel(model.eval()), length
+        self.register_buffer("seen", torch.zeros((), dtype=torch.int64, device=model.device))
+        with torch.no_grad():  # the caches take their shapes from a first call
+            self.model(self.seen.view(1, 1), Step(length, self.seen, 1))
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-        count, device = input_ids.shape[1], input_ids.device
-        at = self.seen + torch.arange(count, device=device)
-        self.seen.add_(count)
-        visible = (torch.arange(self.length, device=device) <= at[:, None])[None, None]
-        body = self.model.model
-        hidden = body.embed_tokens(input_ids)
-        rotation = body.rotary_emb(hidden, at[None])
-        for layer, cache in zip(body.layers, self.caches):
-            hidden = self.block(layer, cache, hidden, rotation, at, visible)
-        return self.model.lm_head(body.norm(hidden[:, -1]))
-
-    @staticmethod
-    def block(layer: Any, cache: nn.Module, hidden: torch.Tensor, rotation: Any, at: Any, visible: Any) -> torch.Tensor:
-        attention, x = layer.self_attn, layer.input_layernorm(hidden)
-        q, k, v = (
-            project(x).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
-            for project in (attention.q_proj, attention.k_proj, attention.v_proj)
-        )
-        q, k = transformers.models.llama.modeling_llama.apply_rotary_pos_emb(q, k, *rotation)
-        keys, values = cache(k, v, at)
-        mixed = nn.functional.scaled_dot_product_attention(q, keys, values, visible, enable_gqa=True)
-        hidden = hidden + attention.o_proj(mixed.transpose(1, 2).flatten(2))
-        return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        step = Step(self.length, self.seen.clone(), input_ids.shape[1])
+        self.seen.add_(step.count)
+        return self.model(input_ids, step)
 
 
-def compile_decoder(model: Any, length: int, output: Path, device: str = "cpu") -> Any:
-    """`model` is of the Llama family. The cache has room for `length` tokens."""
+def compile_decoder(model: Any, length: int, output: Path, device: str = "cpu") -> toolchain.Model:
     shapes = {"input_ids": {1: torch.export.Dim("tokens", min=1, max=length)}}
-    example = (Decoder(model, length).eval(), (torch.zeros(1, 1, dtype=torch.int64),))
+    example = (Decoder(model, length), (torch.zeros(1, 2, dtype=torch.int64),))
     return toolchain.load(toolchain.build(example, output, device=device, dynamic_shapes=shapes))
 
 
@@ -101,7 +64,7 @@ def main() -> int:
         parser.error("--tokens must be at least 1")
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
-    model: Any = transformers.LlamaForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     text = options.prompt
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": text}]

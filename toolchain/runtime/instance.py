@@ -4,11 +4,10 @@ import ctypes
 import os
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from toolchain.artifact import members
 from toolchain.artifact.reader import Artifact

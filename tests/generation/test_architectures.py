@@ -1,0 +1,57 @@
+"""One model of each kind. `python -m tests.generation.architectures` runs them all."""
+
+import pytest
+import torch
+import transformers
+
+import toolchain
+from tests.frontend.architectures import small_model
+from tests.generation.architectures import ARCHITECTURES, check, greedy_tokens
+from toolchain.errors import BuildError, UnsupportedError
+
+KINDS = ("Gemma3ForCausalLM", "MixtralForCausalLM", "MambaForCausalLM", "Lfm2ForCausalLM", "T5ForConditionalGeneration")
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_greedy_tokens_equal_those_of_transformers(name, device):
+    check(name, device, batch=1 + KINDS.index(name) % 2 * 2)
+
+
+def test_the_models_own_options_apply(tmp_path):
+    model = small_model("BartForConditionalGeneration", {})
+    prompts = [[5, 9, 70, 33], [8, 8]]
+    plain = [greedy_tokens(model, prompt) for prompt in prompts]
+    model.generation_config.update(
+        repetition_penalty=1.05,
+        no_repeat_ngram_size=2,
+        forced_bos_token_id=11,
+        min_length=5,
+        suppress_tokens=[plain[0][2]],
+        bad_words_ids=[[plain[1][0]]],
+    )
+    wanted = [greedy_tokens(model, prompt, 30) for prompt in prompts]
+    assert wanted[0][:12] != plain[0]
+    with toolchain.load(toolchain.build(model, tmp_path / "m.tc", task="generate", context=40, batch=2)) as loaded:
+        assert loaded.generate(prompts, 30).tokens == wanted
+
+
+def test_a_context_beyond_the_learned_positions_is_refused(tmp_path):
+    with pytest.raises(BuildError, match="--context is at most 1024"):
+        toolchain.build(small_model("GPT2LMHeadModel", {}), tmp_path / "m.tc", task="generate", context=1025)
+
+
+def test_a_model_with_no_head_is_refused(tmp_path):
+    with pytest.raises(BuildError, match="language-model head"):
+        toolchain.build(small_model("LlamaModel", {}), tmp_path / "m.tc", task="generate")
+
+
+def test_a_model_that_misreads_the_cache_is_refused(tmp_path):
+    class Forgetful(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, position_ids=None, past_key_values=None, **options):
+            start = torch.arange(input_ids.shape[1])[None]
+            return super().forward(input_ids, position_ids=start, past_key_values=past_key_values, **options)
+
+    model = small_model("LlamaForCausalLM", ARCHITECTURES["LlamaForCausalLM"])
+    model.__class__ = Forgetful
+    with pytest.raises(UnsupportedError, match="other logits with a cache"):
+        toolchain.build(model, tmp_path / "m.tc", task="generate", context=32)
