@@ -103,7 +103,11 @@ def _trace(
 
 
 def _export(
-    module: torch.nn.Module, example: Arguments, shapes: DynamicShapes | None, casts: DeferredCasts | None
+    module: torch.nn.Module,
+    example: Arguments,
+    shapes: DynamicShapes | None,
+    casts: DeferredCasts | None,
+    tries_small_sizes: bool,
 ) -> ExportedProgram:
     dims = examples.dynamic_dims(module, example, shapes)
     traced_example = examples.for_tracing(example, dims)
@@ -116,7 +120,8 @@ def _export(
     ExportNotes(minima).attach_to(exported)  # the search for refused sizes needs the minima
     with casts or contextlib.nullcontext():  # these two may run the model
         watcher.check(traced_example)
-        ExportNotes(minima, find_refused_sizes(module, exported, branches), casts=casts).attach_to(exported)
+        refused = find_refused_sizes(module, exported, branches) if tries_small_sizes else ()
+        ExportNotes(minima, refused, casts=casts).attach_to(exported)
     if isinstance(module, Function) and module.has_one_module:
         drop_wrapper_from_names(exported)
     set_private(exported, "_example_inputs", example)
@@ -127,8 +132,12 @@ def export_program(
     program: object,
     dynamic_shapes: DynamicShapes | ShapesCollection | AdditionalInputs | None = None,
     casts: DeferredCasts | None = None,
+    tries_small_sizes: bool = True,
 ) -> ExportedProgram:
-    """Exports `(module, args)` or `(module, args, kwargs)`. An `ExportedProgram` is returned as it is."""
+    """Exports `(module, args)` or `(module, args, kwargs)`. An `ExportedProgram` is returned as it is.
+
+    Without `tries_small_sizes`, the caller vouches that the graph holds at the dynamic sizes 0 and 1.
+    """
     if isinstance(program, ExportedProgram):
         if dynamic_shapes is not None:
             raise BuildError("an ExportedProgram has its shapes already; pass dynamic_shapes to torch.export.export")
@@ -138,8 +147,14 @@ def export_program(
         with TRACING_LOCK, dataclass_results(module):
             if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
                 # These know their tensors by identity, so they are resolved before any tensor is replaced.
-                return _export(module, (args, kwargs), dynamic_shapes.dynamic_shapes(module, args, kwargs), casts)
-            return _export(module, (args, kwargs), dynamic_shapes, casts)
+                return _export(
+                    module,
+                    (args, kwargs),
+                    dynamic_shapes.dynamic_shapes(module, args, kwargs),
+                    casts,
+                    tries_small_sizes,
+                )
+            return _export(module, (args, kwargs), dynamic_shapes, casts, tries_small_sizes)
     except (LostStateError, UntestedTorchError):
         raise
     except Exception as error:

@@ -88,6 +88,8 @@ class _Exporter:
         # Weights and modules keep the names that they have in the model.
         own = dict(module.named_children()) if isinstance(module, TransformersModel) else {"model": module}
         self.modules, self.casts = own | {"generation": functions.progress}, casts
+        # Trying one token would copy and compare the caches. transformers only takes short cuts for it.
+        self.tries_one_token = not isinstance(module, TransformersModel)
         self.programs: dict[str, ExportedProgram] = {}
 
     def add(
@@ -99,7 +101,9 @@ class _Exporter:
         shapes = ({1: length}, *[None] * (len(inputs) - 1)) if length else None
         example = tuple(x.clone() for x in inputs.values())
         with naming_function(name, 2):
-            exported = export_program((Function(function, self.modules), example), shapes, self.casts)
+            exported = export_program(
+                (Function(function, self.modules), example), shapes, self.casts, self.tries_one_token
+            )
         drop_wrapper_from_names(exported)
         mark_optional(exported, {key: 0 for key in inputs if key in _OPTIONAL}, [])
         self.programs[name] = exported
