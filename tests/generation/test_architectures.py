@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import toolchain
+from tests.cuda.conftest import driver, fake_driver  # noqa: F401
 from tests.frontend.architectures import small_model
 from tests.generation.architectures import ARCHITECTURES, check, greedy_tokens
 from toolchain.errors import BuildError, UnsupportedError
@@ -55,3 +56,12 @@ def test_a_model_that_misreads_the_cache_is_refused(tmp_path):
     model.__class__ = Forgetful
     with pytest.raises(UnsupportedError, match="other logits with a cache"):
         toolchain.build(model, tmp_path / "m.tc", task="generate", context=32)
+
+
+def test_the_kernels_for_a_gpu_generate_the_same_tokens(driver, tmp_path):  # noqa: F811
+    model = small_model("MistralForCausalLM", {"num_hidden_layers": 1})
+    prompts = [list(range(5, 25)), [9]]
+    path = toolchain.build(model, tmp_path / "m.tc", task="generate", context=600, batch=2, arch="sm_90")
+    with toolchain.load(path) as loaded:
+        wanted = [greedy_tokens(model, prompt, 3) for prompt in prompts]
+        assert loaded.generate(prompts, 3).tokens == loaded.generate(prompts, 3, 1.0, top_k=1).tokens == wanted

@@ -32,10 +32,20 @@ def _numel(node: Node) -> int:
     return shapes.estimate(sym.product(node.shape))
 
 
+def _is_slice(node: Node) -> bool:
+    """Whether the node is a plain view, or a part of the state that one index picks, as a row of a cache is."""
+    if not isinstance(node.op, g.View) or any(sym.product(lookup.shape) != 1 for lookup in node.args[1:]):
+        return False
+    source = node.args[0]
+    while len(node.args) > 1 and isinstance(source.op, g.Scatter):
+        source = source.args[0]
+    return len(node.args) == 1 or isinstance(source.op, g.State)
+
+
 def _is_free(node: Node) -> bool:
-    """Whether recomputing the node costs nothing: it is a widening cast, a plain view, a literal or an iota."""
+    """Whether recomputing the node costs nothing: it is a widening cast, a slice, a literal or an iota."""
     widening = node.op == g.Pointwise("cast") and node.dtype.size > node.args[0].dtype.size
-    return widening or is_plain_view(node) or isinstance(node.op, g.Full | g.Iota)
+    return widening or _is_slice(node) or isinstance(node.op, g.Full | g.Iota)
 
 
 def _cheap_nodes(graph: Graph) -> set[Node]:
@@ -89,7 +99,7 @@ def _required_roots(graph: Graph) -> Roots:
             roots.reasons.setdefault(_with_bias_and_cast(node, users), "it is a product's own bias or cast")
         for operand, order in _buffer_operands(node):
             source, single_use = operand, True
-            while is_plain_view(source):
+            while is_plain_view(source) or (isinstance(node.op, g.Attention) and _is_slice(source)):
                 source = source.args[0]
                 single_use = single_use and len(users[source]) == 1
             if isinstance(source.op, (*_STORED, g.Full)):
