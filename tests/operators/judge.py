@@ -1,6 +1,7 @@
 """Decides whether a compiled sample's results are eager's."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import TOLERANCES
 
@@ -79,8 +80,28 @@ def _type_difference(got, want):
     return None
 
 
+class _DrawDetector(TorchDispatchMode):
+    found = False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def generators():
+            return torch.cat([torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if on_gpu else ())])
+
+        on_gpu = torch.cuda.is_initialized()
+        before = generators() if torch.Tag.nondeterministic_seeded in func.tags else None
+        result = func(*args, **(kwargs or {}))
+        self.found |= before is not None and not torch.equal(before, generators())
+        return result
+
+
+def draws_random_numbers(sample):
+    with _DrawDetector() as detector:
+        sample(sample.tensors())
+    return detector.found
+
+
 def difference(sample, got, want):
-    """How the values, types or shapes differ, or None."""
+    """How the values, types or shapes differ, or None. Random values are judged in test_random.py."""
     if len(got) != len(want):
         return f"{len(got)} results for {len(want)}"
     for k, pair in enumerate(zip(got, want)):
@@ -89,6 +110,8 @@ def difference(sample, got, want):
     for k, (ours, theirs) in enumerate(zip(_defined(sample, got), _defined(sample, want))):
         if not isinstance(theirs, torch.Tensor) or (close := _close(ours, theirs, theirs.dtype)).all():
             continue
+        if draws_random_numbers(sample):
+            return None
         precise = _precise(sample) if theirs.is_floating_point() or theirs.is_complex() else None
         if precise is None or not _nearer_the_truth(ours, theirs, precise[k]):
             first = f"{ours[~close][0].item()} for {theirs[~close][0].item()}"

@@ -83,7 +83,7 @@ def test_the_core_operators_are_covered():
     packets = {name for name, _, _ in names if "::" not in name and "backward" not in name}
     found = [getattr(torch.ops.aten, name) for name in sorted(packets) if hasattr(torch.ops.aten, name)]
     overloads = [getattr(packet, overload) for packet in found for overload in packet.overloads()]
-    core = [op for op in overloads if torch.Tag.core in op.tags and not operator_table.is_random(op)]
+    core = [op for op in overloads if torch.Tag.core in op.tags]
     assert len(core) > 150
 
     def has_a_way(op):

@@ -59,7 +59,9 @@ def _compare(samples, results, inputs):
         theirs = sample.tensors()
         want = sample(theirs)
         got, results = results[: len(want)], results[len(want) :]
-        if problem := judge.difference(sample, got, want) or judge.input_difference(ours, theirs):
+        if problem := judge.difference(sample, got, want):
+            raise Fault("wrong", f"{sample}: {problem}")
+        if (problem := judge.input_difference(ours, theirs)) and not judge.draws_random_numbers(sample):
             raise Fault("wrong", f"{sample}: {problem}")
         if problem := judge.stride_difference(got, want):
             layouts.append(f"{sample}: {problem}")
