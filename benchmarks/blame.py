@@ -38,7 +38,7 @@ def compare(name: str, old: Path, new: Path, runs: int | None, in_turns: bool) -
     """Prints a row, and returns whether all is as it should be."""
 
     def passes(path: Path, **times: object) -> bool:
-        return toolchain.check(path, baseline=old, max_growth=1e9, max_slowdown=_LIMIT, no_config=True, **times).passed
+        return toolchain.check(path, baseline=old, max_growth=1e8, max_slowdown=_LIMIT, no_config=True, **times).passed
 
     before, again, after = (toolchain.profile(path, runs=runs) for path in (old, old, new))
     profiled = toolchain.diff(old, new, profiles=(before, after))

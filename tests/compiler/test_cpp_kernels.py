@@ -216,3 +216,12 @@ def test_a_tied_embedding_is_stored_once():
     model[1].weight = model[0].weight
     loaded = check(model, torch.randint(0, 1000, (3, 50)), device=torch.device("cpu"))
     assert loaded.manifest.weight_bytes < 1.1 * 1000 * 40 * 4
+
+
+@pytest.mark.parametrize("rows", [5, 37])
+def test_a_transposed_left_operand(rows):
+    check(lambda a, b: a.t() @ b, torch.randn(45, rows), torch.randn(45, 33))
+
+
+def test_long_windows_that_run_several_at_a_time():
+    check(lambda x: x.unfold(0, 3000, 1).mean(-1), torch.randn(3020, 40) + 1)

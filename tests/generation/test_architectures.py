@@ -62,6 +62,7 @@ def test_the_kernels_for_a_gpu_generate_the_same_tokens(driver, tmp_path):  # no
     model = small_model("MistralForCausalLM", {"num_hidden_layers": 1})
     prompts = [list(range(5, 25)), [9]]
     path = toolchain.build(model, tmp_path / "m.tc", task="generate", context=600, batch=2, arch="sm_90")
+    assert toolchain.inspect(path).findings == []
     with toolchain.load(path) as loaded:
         wanted = [greedy_tokens(model, prompt, 3) for prompt in prompts]
         assert loaded.generate(prompts, 3).tokens == loaded.generate(prompts, 3, 1.0, top_k=1).tokens == wanted

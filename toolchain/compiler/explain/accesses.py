@@ -1,10 +1,11 @@
-"""How each load and store of a kernel visits memory. Both back ends are fast on the same accesses."""
+"""How each load and store of a kernel visits memory."""
 
 from toolchain.compiler.ir import loops, shapes, sym
 from toolchain.compiler.ir.loops import Axis, Kernel, Kind, Role
 from toolchain.trace.record.statements import Access
 
 _SHORTEST_VECTOR = 8  # neither back end runs its lanes along a shorter axis if it has a longer one
+_FEW_POINTS = 64  # so few take the same time however they lie
 
 _Accesses = dict[int, loops.Load | loops.Store]
 
@@ -19,12 +20,13 @@ def varying_axes(kernel: Kernel, position: int) -> list[Axis]:
     return [axis for axis in kernel.axes if axis.name in names]
 
 
-def classify(kernel: Kernel) -> dict[int, Access]:
+def classify(kernel: Kernel, device: str) -> dict[int, Access]:
     """Returns the kind of each access, by its position in `kernel.items`."""
     accesses = {k: item for k, item in enumerate(kernel.items) if isinstance(item, loops.Load | loops.Store)}
     if kernel.with_role(Role.COLUMN):
-        return {k: _in_matrix_kernel(kernel, access) for k, access in accesses.items()}
-    axis = _vector_axis(kernel, accesses)
+        return {k: _in_matrix_kernel(kernel, access, device) for k, access in accesses.items()}
+    is_tiny = sym.bounds(sym.product(axis.extent for axis in kernel.axes))[1] <= _FEW_POINTS
+    axis = None if is_tiny else _vector_axis(kernel, accesses)
     return {k: _along(kernel, access, axis) if axis else "contiguous" for k, access in accesses.items()}
 
 
@@ -54,13 +56,17 @@ def _vector_axis(kernel: Kernel, accesses: _Accesses) -> Axis | None:
     return min(choices, key=elements_apart, default=None)
 
 
-def _in_matrix_kernel(kernel: Kernel, access: loops.Load | loops.Store) -> Access:
-    """An operand may be contiguous along the sum or the columns, and an epilogue's access along the columns."""
+def _in_matrix_kernel(kernel: Kernel, access: loops.Load | loops.Store, device: str) -> Access:
+    """An operand may be contiguous along the sum or the columns, and an epilogue's access along the columns.
+
+    A GPU turns a tile round before it stores it, so there a store may be contiguous along the rows too.
+    """
     names = sym.names(access.offset).union(*(kernel.varies[k] for k in loops.lookups(access.offset)))
     if kernel.kind in (Kind.FOURIER, Kind.FACTOR):
         choices = list(kernel.axes)  # these transpose their blocks in any case
     else:
         choices = [*kernel.with_role(Role.REDUCE)[-1:], *kernel.with_role(Role.DEPTH, Role.COLUMN)]
+        choices += kernel.with_role(Role.ROW)[-1:] if device == "cuda" and isinstance(access, loops.Store) else ()
     kinds = {_along(kernel, access, axis) for axis in choices if axis.name in names}
     if not kinds or "contiguous" in kinds:
         return "contiguous"

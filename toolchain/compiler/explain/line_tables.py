@@ -60,7 +60,7 @@ def _sites_with_trips(steps: Sequence[Step], sizes: SizeBindings, trips: int) ->
 
 def _describe(kernel: Kernel, sizes: Sequence[int], elements: Sequence[int], device: str) -> Iterator[Statement]:
     """`sizes` are the values of the kernel's size parameters, and `elements` the lengths of its buffers."""
-    rates, accesses = estimates.RATES[device], classify(kernel)
+    rates, accesses = estimates.RATES[device], classify(kernel, device)
     values = {f"n{k}": value for k, value in enumerate(sizes)}
 
     def number(e: Sym) -> int | None:
