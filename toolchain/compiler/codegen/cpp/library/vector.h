@@ -463,7 +463,7 @@ TC_INLINE V shift_right(V a, V n) {
 // The full products of the low halves of one register's 64-bit lanes.
 template <class V>
 TC_INLINE V widening_product(V a, uint32_t factor) {
-  typedef typename vector_of<int32_t, W>::type Words;
+  typedef typename vector_of<int32_t, W>::type Words [[maybe_unused]];
 #if TC_LANES == 16 && __has_builtin(__builtin_ia32_pmuludq512_mask)
   return (V)__builtin_ia32_pmuludq512_mask((Words)a, splat<Words>(factor), vector_of<long long, 8>::type{}, -1);
 #elif TC_LANES == 8 && defined(__AVX2__) && __has_builtin(__builtin_ia32_pmuludq256)
