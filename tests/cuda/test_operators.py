@@ -52,7 +52,7 @@ def test_operators_on_edge_values(launcher, dtype):
     x, y = (t.contiguous() for t in torch.meshgrid(values, values, indexing="ij"))
 
     def make(chosen, b, x, y):
-        return [b.pointwise(name, *(x, y)[: SCALAR_OPS[name].arity]) for name in chosen]
+        return [b.pointwise(name, *(x, y, x)[: SCALAR_OPS[name].arity]) for name in chosen]
 
     exact = [name for name in names if dtype.is_float and name in EXACT]
     others = [name for name in names if name not in exact]

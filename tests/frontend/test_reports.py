@@ -82,11 +82,11 @@ def test_nodes_that_compute_nothing_have_their_fates():
 def test_a_refused_write_matters_only_if_its_tensor_is_read():
     def function(x, read):
         scratch = x + 1
-        scratch[0].uniform_()
+        torch.special.airy_ai(x[0], out=scratch[0])
         return scratch.sum() if read else x * 2
 
     assert Evaluated(exported(function, torch.ones(2, 2), False))(torch.ones(2, 2), False)[0].sum() == 8
-    with pytest.raises(UnsupportedError, match="uniform_"):
+    with pytest.raises(UnsupportedError, match="airy_ai"):
         import_program(exported(function, torch.ones(2, 2), True))
 
 
@@ -98,7 +98,7 @@ def test_a_decomposition_keeps_the_origin_of_its_operator():
 def test_every_refusal_is_listed_with_its_line():
     def function(x):
         y = mystery(x)
-        z = F.dropout(y, training=True)
+        z = torch.special.airy_ai(y)
         return mystery(z), torch.ones(x.sum().long().item())
 
     with pytest.raises(UnsupportedError) as caught:
@@ -106,8 +106,7 @@ def test_every_refusal_is_listed_with_its_line():
     for text in (
         "y = mystery(x)",
         "return mystery(z)",
-        "z = F.dropout(y",
-        "eval()",
+        "z = torch.special.airy_ai(y)",
         "no upper bound",
         "--allow-fallback",
     ):

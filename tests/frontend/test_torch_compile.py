@@ -146,11 +146,11 @@ def test_results_come_with_gradients_enabled_and_asking_for_one_is_an_error(comp
 
 
 def test_a_refusal_names_the_line_and_the_option_that_helps(compiled):
-    def noisy(x):
-        return x + torch.rand_like(x)
+    def airy(x):
+        return x + torch.special.airy_ai(x)
 
-    with pytest.raises(UnsupportedError, match=r'(?s)return x \+ torch.rand_like.*"allow_fallback": True'):
-        compiled(noisy)(torch.zeros(8))
-    assert compiled(noisy, allow_fallback=True)(torch.zeros(8)).unique().numel() == 8
+    with pytest.raises(UnsupportedError, match=r'(?s)return x \+ torch.special.airy_ai.*"allow_fallback": True'):
+        compiled(airy)(torch.zeros(8))
+    torch.testing.assert_close(compiled(airy, allow_fallback=True)(torch.zeros(8)), airy(torch.zeros(8)))
     with pytest.raises(Exception, match=r"no option 'frozen'; it takes .*freeze"):
-        compiled(noisy, frozen=True)(torch.zeros(8))
+        compiled(airy, frozen=True)(torch.zeros(8))

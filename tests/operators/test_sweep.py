@@ -98,5 +98,5 @@ def test_the_core_operators_are_covered():
 
 def test_the_list_of_operators_leaves_out_what_is_refused():
     listed = {name.removeprefix("aten.") for name in operator_table.supported_operators()}
-    assert {"lstm", "einsum", "grid_sampler_2d", "linalg_inv", "add_", "fft_rfft"} <= listed
-    assert not listed & {"linalg_svd", "linalg_eigh", "linalg_eigvals", "to_sparse", "rand", "histogram", "ctc_loss"}
+    assert {"lstm", "einsum", "grid_sampler_2d", "linalg_inv", "add_", "fft_rfft", "rand"} <= listed
+    assert not listed & {"linalg_svd", "linalg_eigh", "linalg_eigvals", "to_sparse", "histogram", "ctc_loss"}

@@ -85,7 +85,7 @@ def test_it_builds_and_agrees_with_eager(tc, source):
 
 
 def test_training_mode_is_named(tc):
-    assert "call model.eval()" in tc("build", "mon réseau.py:dropping", status=1).stderr
+    assert "call model.eval()" in tc("build", "mon réseau.py:dropping", "-q").stderr
     assert tc("build", "mon réseau.py:norming", "-q").stderr.startswith("warning: the model is in training mode")
 
 

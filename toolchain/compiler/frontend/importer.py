@@ -138,6 +138,8 @@ class _Importer:
             elif spec.kind is not InputKind.USER_INPUT:
                 what = "has side effects that export orders by a token"
                 if spec.kind is InputKind.CUSTOM_OBJ:
+                    if isinstance(self.exported.constants.get(str(spec.target)), torch.Generator):
+                        raise Refusal("it draws from a torch.Generator of its own: remove that, and call model.seed")
                     what = f"holds the TorchScript object {spec.target}"
                 raise Refusal(f"it {what}; an artifact can hold only tensors and numbers")
             else:
