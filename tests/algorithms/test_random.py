@@ -186,6 +186,23 @@ def test_verify_finds_another_distribution(tmp_path, other):
     assert not toolchain.verify((other, (x,)), path, trials=0).passed
 
 
+@pytest.mark.parametrize(
+    "noisy",
+    [lambda x: x + 1e-3 * torch.randn_like(x), lambda x: x * torch.rand_like(x).round(), lambda x: x + torch.randn(())],
+)
+def test_verify_finds_the_right_values_in_the_wrong_places(tmp_path, noisy):
+    x = torch.linspace(-2, 2, 500)
+    path = toolchain.build((noisy, (x,)), tmp_path / "m.tc")
+    assert toolchain.verify((noisy, (x,)), path).passed
+    assert not toolchain.verify((lambda x: noisy(x).flip(0), (x,)), path, trials=0).passed
+
+
+def test_a_generator_of_the_models_own_is_refused():
+    generator = torch.Generator()
+    with pytest.raises(UnsupportedError, match=r"(?i)generator.*model\.seed"):
+        planned(lambda x: x.clone().uniform_(generator=generator), torch.ones(2))
+
+
 def test_bad_weights_are_an_error():
     model = compiled(lambda p: torch.multinomial(p, 1), torch.ones(2, 3))
     with pytest.raises(RunError, match="negative weight"):
