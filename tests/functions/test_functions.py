@@ -169,3 +169,20 @@ def test_exported_programs_of_one_module_share_its_state(tmp_path):
 def test_a_wrong_dict_is_refused(functions, options, message, tmp_path):
     with pytest.raises(toolchain.BuildError, match=message):
         toolchain.build(functions, tmp_path / "m.tc", **options)
+
+
+def test_programs_from_separate_files_warn_that_they_share_no_state(tmp_path):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(4))
+
+        def forward(self, x):
+            return self.count.add_(x) * 2
+
+    torch.export.save(torch.export.export(Counter(), (torch.ones(4),)), tmp_path / "m.pt2")
+    loaded = {name: torch.export.load(tmp_path / "m.pt2") for name in ("first", "second")}
+    with pytest.warns(UserWarning, match="first and second each have their own count"):
+        toolchain.build(loaded, tmp_path / "m.tc")
+    loaded["second"].state_dict["count"] = loaded["first"].state_dict["count"]
+    assert list(toolchain.load(toolchain.build(loaded, tmp_path / "m.tc")).state()) == ["count"]

@@ -13,6 +13,7 @@ from samples.transformer import Layer
 from tests.functions.nets import Memory, programs, randomised
 from tests.support import assert_same
 from toolchain.artifact.reader import Artifact
+from toolchain.errors import UnsupportedError
 
 
 class Folded(nn.Module):
@@ -168,3 +169,15 @@ def test_a_call_sees_the_old_weights_or_the_new(device, tmp_path):
             model.load_weights(versions[swap % 2].state_dict())
         done.set(), [thread.join() for thread in threads]
     assert seen and all(answer in answers for answer in seen)
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda weight: weight[2:]])
+def test_a_stored_view_of_a_weight_is_refused(tmp_path, view):
+    class Tied(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) @ self.back.t()
+
+    net = Tied(8, 8).requires_grad_(False)
+    net.back = view(net.weight)
+    with pytest.raises(UnsupportedError, match="back is a view of it"):
+        toolchain.build((net, (torch.ones(2, 8),)), tmp_path / "m.tc", replaceable=True)

@@ -1,8 +1,9 @@
 """Imports the functions of one artifact. Their weights and state are declared once, over all of them."""
 
 import re
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -42,6 +43,9 @@ def import_functions(exported: Mapping[str, ExportedProgram], allow_fallback: bo
             )
     notes = {name: notes_of(program) or ExportNotes() for name, program in exported.items()}
     declared = _declare(programs, notes, replaceable)
+    _warn_of_copied_state({name: programs[name] for name, one in exported.items() if notes_of(one) is None})
+    if replaceable:
+        _refuse_views_of_weights([tensor for program in programs.values() for tensor in program.tensors])
     linked = []
     for name, program in programs.items():
         own = {tensor.data: declared[_memory(tensor)] for tensor in program.tensors}
@@ -80,6 +84,44 @@ def _partly_shared_state(programs: Mapping[str, Program]) -> dict[int, tuple[str
         if storage and first.is_state and others:
             found[storage] = first.names[0], others[0].names[0]
     return found
+
+
+def _warn_of_copied_state(programs: Mapping[str, Program]) -> None:
+    """Programs that were saved and loaded no longer show which of their buffers were one."""
+    by_name: dict[tuple[object, ...], dict[Hashable, tuple[str, bool]]] = defaultdict(dict)
+    for function, program in programs.items():
+        for tensor in program.tensors:
+            copies = by_name[tensor.names[0], tensor.dtype, tensor.shape]
+            if tensor.is_state or _memory(tensor) not in copies:
+                copies[_memory(tensor)] = function, tensor.is_state
+    for (name, *_), copies in by_name.items():
+        if len(copies) > 1 and any(is_state for _, is_state in copies.values()):
+            warnings.warn(
+                f"the functions {' and '.join(function for function, _ in copies.values())} each have their own "
+                f"{name}, so none sees what another writes. To share it, give them the same tensor in their "
+                "state_dict or constants, or build from the module",
+                stacklevel=1,
+            )
+            return
+
+
+def _refuse_views_of_weights(tensors: Collection[ModelTensor]) -> None:
+    """Such a view follows its weight in eager, and would keep the old values here."""
+
+    def span(tensor: ModelTensor) -> range:
+        x = _tensor(tensor)
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+        return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size() if x.numel() else 0)
+
+    followed = {_memory(tensor) for tensor in tensors if tensor.is_saved or tensor.is_state}
+    weights = [(tensor, span(tensor)) for tensor in tensors if tensor.is_saved]
+    for view, own in ((tensor, span(tensor)) for tensor in tensors if _memory(tensor) not in followed):
+        for weight, other in weights:
+            if max(own.start, other.start) < min(own.stop, other.stop):
+                raise UnsupportedError(
+                    f"tc cannot make {weight.names[0]} replaceable: {view.names[0]} is a view of it that the "
+                    "state_dict leaves out. Take the view in forward"
+                )
 
 
 def _declare(
