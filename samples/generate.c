@@ -1,4 +1,5 @@
-/* Generates greedily from token ids, on the CPU or on a GPU, and prints the new ids.
+/* Generates greedily from token ids, on the CPU or on a GPU, and prints the new ids. The prompt and the new tokens
+ * must fit the model's context.
  *
  *   tc build hf:openai-community/gpt2 --task generate -o gpt2.tc
  *   unzip gpt2.tc -d gpt2
@@ -40,6 +41,10 @@ static void call(const char* name, const tc_tensor* inputs, int32_t count, tc_te
 int main(int argc, char** argv) {
   if (argc < 4) {
     fprintf(stderr, "usage: %s weights.bin NEW_TOKENS ID...\n", argv[0]);
+    return 2;
+  }
+  if (tc_model_find_function("encode") >= 0) {
+    fprintf(stderr, "this sample is for models with no encoder\n");
     return 2;
   }
   tc_create_options options = {.size = sizeof options, .weights_path = argv[1]};

@@ -10,7 +10,7 @@ CONTEXT = 600  # more than one chunk
 TEMPLATE = """{{ bos_token }}{% for message in messages %}
 {% if message.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}
 [{{ message.role }}]{% generation %}{{ message.content | tojson }}{% endgeneration %}
-{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"""
+{% endfor %}{% if tools is not none %}[tools]{% endif %}{% if add_generation_prompt %}[assistant]{% endif %}"""
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ import toolchain
 from tests.cuda.conftest import driver, fake_driver  # noqa: F401
 from tests.frontend.architectures import small_model
 from tests.generation.architectures import ARCHITECTURES, check, greedy_tokens
+from toolchain.compiler.sources.generation.load import load_language_model
 from toolchain.errors import BuildError, UnsupportedError
 
 KINDS = ("Gemma3ForCausalLM", "MixtralForCausalLM", "MambaForCausalLM", "Lfm2ForCausalLM", "T5ForConditionalGeneration")
@@ -56,6 +57,30 @@ def test_a_model_that_misreads_the_cache_is_refused(tmp_path):
     model.__class__ = Forgetful
     with pytest.raises(UnsupportedError, match="other logits with a cache"):
         toolchain.build(model, tmp_path / "m.tc", task="generate", context=32)
+
+
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+ONLY_IN_A_SMALL_CONTEXT = {
+    "GPTNeoForCausalLM": {
+        "attention_types": [[["global", "local"], 1]],
+        "attention_layers": ["global", "local"],
+        "window_size": 64,
+    },
+    "Phi3ForCausalLM": {
+        "original_max_position_embeddings": 64,
+        "rope_parameters": LONG_ROPE | {"original_max_position_embeddings": 64},
+    },
+    "Llama4ForCausalLM": ARCHITECTURES["Llama4ForCausalLM"]
+    | {"floor_scale": 65, "attn_scale": 1.0, "no_rope_layers": [1, 0]},
+}
+
+
+@pytest.mark.parametrize("name", ONLY_IN_A_SMALL_CONTEXT)
+def test_a_model_that_is_right_only_in_a_small_context_is_refused_with_that_size(name):
+    model = small_model(name, ONLY_IN_A_SMALL_CONTEXT[name])
+    with pytest.raises(UnsupportedError, match="--context 64 or less"):
+        load_language_model(model, 200, 2, None)
+    assert load_language_model(model, 64, 2, None).context == 64
 
 
 def test_the_kernels_for_a_gpu_generate_the_same_tokens(driver, tmp_path):  # noqa: F811

@@ -20,6 +20,7 @@ from tests.support import ROOT, compiled
 from toolchain.artifact.reader import Artifact
 from toolchain.artifact.writer import ArtifactWriter
 from toolchain.errors import BuildError, InputError, RunError
+from toolchain.runtime.generation.text import TextStream
 
 PROMPT = [7, 99, 120, 5]
 
@@ -56,6 +57,19 @@ def test_text_is_streamed_in_whole_characters(model, eager, tokenizer):
     assert done.text == tokenizer.batch_decode(done.tokens, skip_special_tokens=True) == list(map("".join, pieces))
     assert len(pieces[0]) > 20
     assert model.generate(texts[0]).tokens == [greedy_tokens(eager, tokenizer(texts[0]).input_ids, 20)]
+
+
+def test_a_long_run_of_byte_tokens_is_streamed_whole():
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    tokenizer = transformers.LlamaTokenizer(vocab={name: k for k, name in enumerate(names)}, merges=[("▁", "a")])
+    stream, text = TextStream(tokenizer), "a 你好世界你好世界  a 😀é"
+    assert "".join(map(stream.add, tokenizer(text, add_special_tokens=False).input_ids)) + stream.rest() == text
+
+
+def test_a_text_cannot_start_inside_another(model):
+    with pytest.raises(RunError, match="new_instance"):
+        model.generate("abc", 40, on_text=lambda row, piece: model.generate(PROMPT))
+    assert model.generate(PROMPT, 1).tokens
 
 
 def test_a_chat_is_rendered_as_transformers_does(model, tokenizer):

@@ -1,6 +1,7 @@
 """Whisper from a WAV file, and the files that people have."""
 
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,9 @@ import transformers
 
 import toolchain
 from tests.frontend.architectures import small_model
+from toolchain.artifact.manifest import Speech
 from toolchain.errors import InputError
+from toolchain.runtime.generation.prompts import PromptReader
 from toolchain.runtime.generation.wav import read_wav
 
 RATE = 16000
@@ -104,3 +107,13 @@ def test_whisper_detects_the_language_and_transcribes(tc, device, tmp_path):
     (tmp_path / "a.wav").write_bytes(wav(sounds[0], kind=3, width=4))
     assert tc.json("generate", "--audio", tmp_path / "a.wav", path, "--max-tokens", 12)["tokens"] == wanted[:1]
     assert toolchain.verify(eager, path, trials=0).passed
+
+
+def test_earlier_text_starts_with_one_space():
+    generation = SimpleNamespace(context=40, start_tokens=(1,), speech=Speech(RATE, 100, (), 2))
+    text = SimpleNamespace(encode=lambda text, add_special_tokens: list(text.encode()))
+    reader = PromptReader(SimpleNamespace(functions=()), generation, text)
+    for given in ("Hi", " Hi\n"):
+        assert reader.read(given, False, np.zeros(9))[0].tokens == [2, *b" Hi", 1]
+    with pytest.raises(InputError, match="no samples"):
+        reader.read(None, False, [])

@@ -190,7 +190,8 @@ class Model:
         with self._lock():
             self._check_open()
             self._generator = self._generator or Generator(self._instance)
-            yield self._generator
+            with self._generator.held():
+                yield self._generator
 
     def bench(self, inputs: Mapping[str, object]) -> Bench:
         """Times and profiles runs on flat inputs: `with model.bench(inputs) as bench: bench.time()`."""

@@ -60,5 +60,7 @@ def reporting_os_errors() -> Iterator[None]:
     """Decorates a tool, so that a file which cannot be read or written raises one of tc's errors."""
     try:
         yield
+    except BrokenPipeError:  # whoever reads the output has stopped, which is no fault
+        raise
     except OSError as error:
         raise ToolchainError(describe_os_error(error)) from error

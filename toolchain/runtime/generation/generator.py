@@ -3,7 +3,8 @@
 import math
 import numbers
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 import msgspec
@@ -57,6 +58,18 @@ class Generator:
             raise RunError(f"{artifact.path} does not generate: build it with --task generate")
         self._instance, self._generation, self.text = instance, artifact.manifest.generation, Text(artifact)
         self.prompts = PromptReader(artifact.manifest, self._generation, self.text)
+        self._is_held = False
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """The model's lock lets its holder in again, and a second text would overwrite the cache of the first."""
+        if self._is_held:
+            raise RunError("this instance is in the middle of a text: generate another with model.new_instance()")
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
 
     def loop(self, log: LaunchLog | None = None, runs_ahead: bool = False) -> Loop:
         return Loop(Calls(self._instance, log), self._generation, runs_ahead)

@@ -96,6 +96,8 @@ class PromptReader:
         if own[:1] != [start[0]]:  # else the caller has chosen the language and the task
             if own and speech.earlier_text_token is None:
                 raise InputError(f"a prompt for this model must begin with its start token, {start[0]}")
+            if own and isinstance(given[0], str):  # the model learned earlier text with a space before it
+                own = self._tokens(f" {given[0].strip()}", chat, add_special_tokens=False)
             earlier = [speech.earlier_text_token or 0, *own] if own else []
             own, slot = [*earlier, *start], len(earlier) + 1 if speech.languages else None
         if len(own) > self._generation.context:
@@ -110,6 +112,8 @@ def _sound(clip: object, speech: Speech) -> np.ndarray:
         name, samples = "the sound", np.asarray(clip)
         if samples.ndim != 1 or samples.dtype.kind != "f":
             raise InputError(f"sound is a WAV file's path, or floats from -1 to 1 at {speech.rate} samples a second")
+        if not len(samples):
+            raise InputError("the sound has no samples")
         check_length(name, len(samples), speech.rate, speech.samples)
     if not np.isfinite(samples).all():
         raise InputError(f"{name} holds samples that are NaN or infinite")

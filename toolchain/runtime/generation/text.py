@@ -15,7 +15,6 @@ from toolchain.artifact.reader import Artifact
 from toolchain.errors import ArtifactError, InputError
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
-_LOOK_BACK = 8  # tokens that are decoded again, since a token's text may depend on those before it
 
 
 @contextmanager
@@ -79,7 +78,8 @@ class Text:
         environment = _sandbox()
         try:
             template = environment.from_string(stored.template)
-            return template.render({**stored.special_tokens, "messages": messages, "add_generation_prompt": True})
+            given = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+            return template.render({**stored.special_tokens, **given})
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"the chat template of {self._artifact.path} failed: {error}") from error
 
@@ -97,7 +97,8 @@ class TextStream:
         piece = self.rest()
         if piece.endswith(_UNFINISHED) or not piece:
             return ""
-        self._tokens = self._tokens[max(self._shown - _LOOK_BACK, 0) :]
+        # A token's text may depend on those before it. This piece's stay, since they start with a whole character.
+        self._tokens = self._tokens[self._shown :]
         self._shown = len(self._tokens)
         return piece
 

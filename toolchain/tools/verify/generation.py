@@ -46,7 +46,8 @@ def generation_trials(
         for row, prompt in enumerate(prompts):
             with exact_inference():
                 wanted = _eager_logits(eager, generation, prompt, tokens[row])
-            steps = [compare(x, wanted[k], tolerance, f"logits {k + 1}") for k, x in logits[row].items()]
+            name = f"row {row}, logits" if len(prompts) > 1 else "logits"
+            steps = [compare(x, wanted[k], tolerance, f"{name} {k + 1}") for k, x in logits[row].items()]
             outputs.append(max(steps, key=lambda step: np.inf if step.error is None else step.error))
         status = "passed" if all(output.passed for output in outputs) else "failed"
         yield Trial(f"generation {number + 1}", {"prompt": length, "new": new}, status, "", outputs)  # type: ignore[arg-type]

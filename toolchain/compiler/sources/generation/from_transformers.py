@@ -66,7 +66,7 @@ def language_model_of(given: LanguageModel, extractor: Any, context: int, batch:
             rules=_rules(options, stop_tokens) if given.rules == Rules() else given.rules,
             encoder=_encoder(model, features, context) if model.config.is_encoder_decoder else None,
         )
-        return checked_chunks(described, batch)
+        return checked_chunks(described, context, batch)
     except UnsupportedError as error:
         raise UnsupportedError(f"tc cannot make {name} generate: {error}") from error
     except (ToolchainError, MemoryError):

@@ -3,7 +3,8 @@
 A model may read its cache in ways that tc's stand-in does not serve. This turns such a wrong result into a refusal.
 """
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +14,8 @@ from toolchain.errors import UnsupportedError
 from toolchain.generation import LanguageModel, RecurrentState, TransformersModel
 from toolchain.generation.functions import Functions
 
-_TOKENS, _CONTEXT, _PADDING = 12, 20, 3
+_TOKENS = 12
+_SMALLEST_ADVISED = 24  # context
 _RECURRENT_CHUNK = 64
 
 
@@ -27,10 +29,13 @@ class _Check:
         is_half = any(x.element_size() < 4 for x in self.module.parameters() if x.is_floating_point())
         self.tolerance = 0.2 if is_half else 2e-3
 
-    def states_after(self, counts: Sequence[int], padded: bool = False) -> list[torch.Tensor] | None:
-        """Feeds the tokens in calls of these sizes. Returns the recurrent states, or None if any logits were wrong."""
-        functions, zero = Functions(self.model, _CONTEXT, 2 if padded else 1), self.tokens.new_zeros(())
-        padding = _PADDING if padded and self.source is None else 0
+    def states_after(self, context: int, counts: Sequence[int], padded: bool = False) -> list[torch.Tensor] | None:
+        """Feeds the tokens in calls of these sizes. Returns the recurrent states, or None if any logits were wrong.
+
+        With padding, the tokens lie in the last slots of the cache.
+        """
+        functions, zero = Functions(self.model, context, 2 if padded else 1), self.tokens.new_zeros(())
+        padding = context - sum(counts) if padded and self.source is None else 0
         row = (zero + 1, zero + padding) if padded else ()
         if self.source is not None:
             functions.encode(self.source, *row[:1])
@@ -42,20 +47,53 @@ class _Check:
                 return None
         return [part.value.clone() for part in self.module.modules() if isinstance(part, RecurrentState)]
 
+    def ignores_later_positions(self, context: int) -> bool:
+        """Whether the logits of the first tokens stay the same when the last token is at the end of the context."""
+        if self.source is not None or "position_ids" not in self.module.accepted:
+            return True
+        positions = self.tokens.new_tensor([[*range(_TOKENS - 1), context - 1]])
+        given = {"position_ids": positions, "attention_mask": torch.ones_like(positions)}
+        logits = self.module.model(self.tokens, **given, use_cache=False, return_dict=True).logits
+        return compare(logits[0, :-1].float(), self.wanted[:-1], self.tolerance).passed
 
-def checked_chunks(model: LanguageModel, batch: int) -> LanguageModel:
+
+def _require(is_right: Callable[[int], object], context: int, fault: str, *ways_out: str) -> None:
+    """`is_right` takes a context. The refusal gives the largest for which it holds."""
+    if is_right(context):
+        return
+    smaller = range(_SMALLEST_ADVISED, context)
+    if smaller and is_right(smaller[0]):
+        largest = smaller[bisect.bisect(smaller, False, key=lambda size: not is_right(size)) - 1]
+        ways_out = (*ways_out, f"--context {largest} or less")
+    raise UnsupportedError(f"{fault}. Build it with {', or with '.join(ways_out)}" if ways_out else fault)
+
+
+def checked_chunks(model: LanguageModel, context: int, batch: int) -> LanguageModel:
     """Returns the model with the sizes of call that it computes correctly, or raises if there are none."""
-    check = _Check(model)
+    check, context = _Check(model), max(context, _TOKENS)
     is_recurrent = any(isinstance(part, RecurrentState) for part in model.module.modules())
     single, mixed = [1] * (_TOKENS // 2), [2, 3, 1]
-    states = check.states_after(single if is_recurrent else [*mixed, 5, 1])
-    if states is None:
-        raise UnsupportedError("it gives other logits with a cache of a fixed size than with none")
-    if batch > 1 and check.states_after(single if is_recurrent else mixed, padded=True) is None:
-        raise UnsupportedError("it gives other logits for a prompt that is padded. Build it with --batch 1")
+    counts = single if is_recurrent else [*mixed, 5, 1]
+    _require(
+        check.ignores_later_positions,
+        context,
+        "it encodes a token's position by the length of the whole text, so a long text outdates the cache",
+    )
+    _require(
+        lambda size: check.states_after(size, counts) is not None,
+        context,
+        "it gives other logits with a cache of a fixed size than with none",
+    )
+    if batch > 1:
+        _require(
+            lambda size: check.states_after(size, counts, padded=True) is not None,
+            context,
+            "it gives other logits for a prompt that is padded",
+            "--batch 1",
+        )
     if not is_recurrent:
         return model
     # Recurrent layers loop in Python, so the number of tokens cannot vary. Some take only one once they have a state.
-    chunked = check.states_after(mixed)
-    agree = chunked is not None and all(compare(a, b, check.tolerance).passed for a, b in zip(chunked, states))
+    states, chunked = (check.states_after(_TOKENS, sizes) for sizes in (single, mixed))
+    agree = states and chunked and all(compare(a, b, check.tolerance).passed for a, b in zip(chunked, states))
     return replace(model, chunk=min(model.chunk, _RECURRENT_CHUNK) if agree else 1, only_whole_chunks=True)
