@@ -82,11 +82,11 @@ def test_nodes_that_compute_nothing_have_their_fates():
 def test_a_refused_write_matters_only_if_its_tensor_is_read():
     def function(x, read):
         scratch = x + 1
-        torch.special.airy_ai(x[0], out=scratch[0])
+        scratch[0].polygamma_(1)
         return scratch.sum() if read else x * 2
 
     assert Evaluated(exported(function, torch.ones(2, 2), False))(torch.ones(2, 2), False)[0].sum() == 8
-    with pytest.raises(UnsupportedError, match="airy_ai"):
+    with pytest.raises(UnsupportedError, match="polygamma_"):
         import_program(exported(function, torch.ones(2, 2), True))
 
 
