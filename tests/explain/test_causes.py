@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.planted import PLANTED
@@ -14,6 +15,8 @@ from toolchain.compiler.driver import plan_program
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.options import Options
 from toolchain.compiler.target import Target
+from toolchain.trace.profile.comparison import ComparedTimes
+from toolchain.trace.profile.saved import LaunchTimes
 from toolchain.trace.query.build_view import Build
 from toolchain.trace.query.diff import BuildComparison
 from toolchain.trace.record.launch import LaunchSummary
@@ -111,3 +114,37 @@ def test_a_baseline_with_no_line_tables():
     bare = tuple(replace(launch, statements=(), statement_nodes=()) for launch in old.record.launches)
     (cause,) = causes(replace(old, record=replace(old.record, launches=bare)), new)
     assert cause.line.text.endswith("# CAUSE") and "float64" in cause.reason
+
+
+def test_a_reshape_that_makes_attention_slower():
+    def attention(x, heads):
+        y = x.view(1, 256, 3, heads, -1)
+        q, k, v = y.permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q, k, v)
+
+    x = torch.randn(256, 192)
+    (cause,) = causes(
+        planned(Function(lambda x: attention(x, 1)), (x,)), planned(Function(lambda x: attention(x, 16)), (x,))
+    )
+    assert "x.view" in cause.line.text and "f32[1, 1, 256, 64] -> f32[1, 16, 256, 4]" in cause.reason
+
+
+@pytest.mark.parametrize("channels", [32, 64])
+def test_other_arguments_are_blamed_and_not_the_edit_beside_them(channels):
+    def dense(x, layer):
+        return F.conv2d(x, layer.weight, padding=1)
+
+    def dilated(x, layer):
+        x = (x - 0.5).tanh()
+        return F.conv2d(x, layer.weight, padding=2, dilation=2)
+
+    layer, x = nn.Conv2d(channels, channels, 3), torch.randn(1, channels, 32, 32)
+    old, new = (planned(Function(function, layer), (x,)) for function in (dense, dilated))
+    times = [
+        LaunchTimes(dict(zip(build.launches, (10, slowest), strict=True)), 10 + slowest, None)
+        for build, slowest in ((old, 200), (new, 300))
+    ]
+    (cause,) = BuildComparison(old, new, ComparedTimes(*times, 0.1)).causes()
+    assert "dilation=2" in cause.line.text and "other arguments" in cause.reason and cause.lost_us > 80
+    if channels == 64:  # it loses Winograd's method, which the builds alone show
+        assert causes(old, new)[0].line == cause.line

@@ -209,3 +209,9 @@ def test_inspect_and_profile_give_them(build):
     (estimated,), (measured,) = toolchain.inspect(path).findings, profile.findings
     assert (estimated.kind, estimated.line, estimated.keys) == (measured.kind, measured.line, measured.keys)
     assert estimated.time_us is None and 0 < measured.time_us < profile.total_us
+
+
+@pytest.mark.parametrize("method", ["softmax", "cumsum"])
+def test_the_advice_for_a_dtype_argument_names_it(method):
+    (found,) = findings(lambda x, up, down: down(getattr(up(x), method)(-1, dtype=torch.float64).float()))
+    assert found.kind == "float64" and "`dtype` argument" in found.advice

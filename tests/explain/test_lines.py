@@ -123,3 +123,29 @@ def test_level_0_has_the_same_code_and_no_paths_and_is_sampled_too(build):
     assert library(full) == library(bare) and b"test_lines" not in bare.read_bytes()
     assert os.fsencode(os.path.dirname(toolchain.__file__)) not in bare.read_bytes()
     assert toolchain.profile(bare, by="line", runs=2).attribution == "measured"
+
+
+def test_a_rare_call_of_the_c_library_lies_inside_its_statement(build):
+    def huge_angles(x, layer):
+        y = layer(x) * 2.0**30
+        return y.cos() + y.double().sin().float() + y.fmod(0.37)
+
+    path = build(huge_angles, X, nn.Linear(16, 64))
+    names = [function.name for function in Elf(library(path)).functions()]
+    assert not [name for name in names if "series" in name or re.fullmatch(r"_ZL\d+finish.*cold", name)]
+
+
+def test_a_layout_that_the_compiler_chose_counts_for_the_line_that_stores(build):
+    def separable(x, pointwise, depthwise):
+        y = pointwise(x).relu()
+        return depthwise(y)  # here
+
+    layers = nn.Conv2d(32, 64, 1), nn.Conv2d(64, 64, 3, padding=1, groups=64)
+    path = build(separable, torch.randn(1, 32, 16, 16), *layers)
+    (launch,) = toolchain.provenance(path, len(toolchain.inspect(path).launches)).launches
+    assert launch.operations[-1].access == "strided"
+    assert all(one.line.text.endswith("# here") for one in launch.operations)
+    with Artifact(path) as artifact:  # neighbouring points are stored together
+        assert "TC_UNROLLED(copy, 8)" in artifact.kernel_source(artifact.manifest.launches[-1].name)
+    x = torch.randn(1, 32, 16, 16)
+    torch.testing.assert_close(toolchain.load(path)(x), separable(x, *layers))

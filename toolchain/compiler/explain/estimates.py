@@ -39,6 +39,7 @@ RATES = MappingProxyType(
 CALLBACK = 100_000  # a call back into PyTorch
 HOST_WAIT = 15_000  # the host waits for a GPU, and reads a value
 UNRECORDED_LAUNCH = 2_000  # what a launch costs more outside a CUDA graph
+WINOGRAD = 0.6  # the part of a 3x3 convolution's time that is left by Winograd's method
 
 _ELEMENTARY = 16  # the `ScalarOp.cost` of a series, or of an integer division
 
@@ -65,14 +66,17 @@ def operator_time(rates: Rates, value: loops.Apply, operand: DType, points: int,
     return points * rates.instruction * cost * size / 4 * longer
 
 
-def aggregate_time(rates: Rates, value: loops.Aggregate, operand: DType, points: int, extents: list[int]) -> float:
-    """`points` is the number of its results, and `extents` are those of the kernel's reduce and depth axes."""
+def aggregate_time(
+    rates: Rates, value: loops.Aggregate, operand: DType, points: int, extents: list[int], columns: int
+) -> float:
+    """`points` is the number of its results, in rows of `columns`. `extents` are those of the reduce and depth axes."""
     terms, multiply_add = math.prod(extents), rates.multiply_add[operand.size]
     if isinstance(value, loops.Dot):
         is_grouped = len(value.args) == 3
         return points * math.prod(extents[:-1] if is_grouped else extents) * multiply_add
     if isinstance(value, loops.Attend):
-        return points * extents[0] * multiply_add * (1.5 if value.causal else 3)
+        scores = points / max(columns, 1) * extents[0] * (0.5 if value.causal else 1)
+        return scores * (2.75 * columns * multiply_add + _ELEMENTARY * rates.instruction)
     if isinstance(value, loops.Fourier):
         return points * terms.bit_length() * 4 * rates.instruction
     if isinstance(value, loops.Factored):

@@ -21,5 +21,5 @@ def explained(
     """Returns the record with its line tables and findings. `names` has every post-grad node, in order."""
     sizes = analyse_sizes(program, plan)
     views = frozenset(name for node, name in names.items() if is_plain_view(node))
-    record = replace(record, launches=with_line_tables(record.launches, plan, sizes, target.device, views))
+    record = replace(record, launches=with_line_tables(record, plan, sizes, target.device, views))
     return replace(record, findings=find(Evidence(record, names, plan, sizes, target.device)))

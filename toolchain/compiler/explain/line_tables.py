@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
+from toolchain.compiler.codegen.cpp.tiles import is_convolution_3x3
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.explain import estimates
 from toolchain.compiler.explain.accesses import classify, varying_axes
@@ -12,19 +14,21 @@ from toolchain.compiler.ir.loops import Kernel, Role
 from toolchain.compiler.ir.plan import Launch, Plan, Step
 from toolchain.compiler.ir.sym import Sym
 from toolchain.errors import InternalError
-from toolchain.trace.record.record import LaunchRecord
+from toolchain.trace.record import operators
+from toolchain.trace.record.origins import Fate
+from toolchain.trace.record.record import LaunchRecord, Provenance
 from toolchain.trace.record.statements import Statement, only_moves_data
 
 _TRIPS_OF_A_WHILE_LOOP = 8  # a guess, since the data decides
 
 
 def with_line_tables(
-    launches: Sequence[LaunchRecord], whole: Plan, sizes: SizeBindings, device: str, views: frozenset[str]
+    provenance: Provenance, whole: Plan, sizes: SizeBindings, device: str, views: frozenset[str]
 ) -> tuple[LaunchRecord, ...]:
     """`views` names the post-grad nodes that only view their operand."""
     described: dict[object, tuple[Statement, ...]] = {}  # equal layers are described once
     result = []
-    for record, (site, trips) in zip(launches, _sites_with_trips(whole.steps, sizes, 1), strict=True):
+    for record, (site, trips) in zip(provenance.launches, _sites_with_trips(whole.steps, sizes, 1), strict=True):
         record = replace(record, trips=trips, fixed_nanoseconds=_fixed_time(site, sizes, device))
         if isinstance(site, Launch):
             elements = tuple(sizes.example(sym.product(buffer.shape)) for buffer in site.buffers)
@@ -32,7 +36,8 @@ def with_line_tables(
             if (key := (site.name, values, elements)) not in described:
                 described[key] = tuple(_describe(site.kernel, values, elements, device))
             statements = described[key]
-            nodes, layouts = _nodes(site.kernel, record, statements, views), _layouts(site, statements)
+            nodes = _nodes(site.kernel, record, statements, views)
+            layouts = _layouts(site, statements, partial(_is_forced, provenance, record))
             record = replace(record, statements=statements, statement_nodes=nodes, layouts=layouts)
         result.append(record)
     return tuple(result)
@@ -69,6 +74,7 @@ def _describe(kernel: Kernel, sizes: Sequence[int], elements: Sequence[int], dev
 
     extents = {axis.name: max(number(axis.extent) or 0, 0) for axis in kernel.axes}
     inner = [extents[axis.name] for axis in kernel.with_role(Role.REDUCE, Role.DEPTH)]
+    columns = math.prod(extents[axis.name] for axis in kernel.with_role(Role.COLUMN))
     for position, item in enumerate(kernel.items):
         axes = varying_axes(kernel, position)
         shape = tuple(extents[axis.name] for axis in axes)
@@ -84,7 +90,8 @@ def _describe(kernel: Kernel, sizes: Sequence[int], elements: Sequence[int], dev
             scalar = estimates.is_scalar(item, device)
             time = estimates.operator_time(rates, item, kernel.body[item.args[-1]].dtype, points, scalar)
         elif isinstance(item, loops.Aggregate):
-            time = estimates.aggregate_time(rates, item, kernel.body[item.args[0]].dtype, points, inner)
+            time = estimates.aggregate_time(rates, item, kernel.body[item.args[0]].dtype, points, inner, columns)
+            time *= estimates.WINOGRAD if device == "cpu" and is_convolution_3x3(kernel) else 1
         elif not isinstance(item, loops.Const):
             time = points * rates.instruction
         yield Statement(_label(item), str(item.dtype) if isinstance(item, loops.Value) else "", shape, _rounded(time))
@@ -163,7 +170,17 @@ def _chain(kernel: Kernel, position: int, stored: set[int]) -> list[int]:
     return chain
 
 
-def _layouts(launch: Launch, statements: Sequence[Statement]) -> Mapping[int, str]:
+def _is_forced(provenance: Provenance, launch: LaunchRecord, view: str) -> bool:
+    """Whether the model asked for a view's layout. One inside an earlier layer is the compiler's choice."""
+    origin = provenance.reordering_origin(view)
+    if origin is None or provenance.fates[origin] is not Fate.COMPUTED:
+        return True
+    op = provenance.pre_grad[origin].op
+    is_spelled_out = operators.moves(op) or operators.operator_name(op) == "einsum"
+    return is_spelled_out or any(origin in provenance.post_grad[node].origins for node in launch.nodes)
+
+
+def _layouts(launch: Launch, statements: Sequence[Statement], is_forced: Callable[[str], bool]) -> Mapping[int, str]:
     """Returns the view that forced each strided or gathered access. How weights lie is the compiler's own choice.
 
     A launch that only copies exists for that view, so all its statements are the view's.
@@ -172,7 +189,7 @@ def _layouts(launch: Launch, statements: Sequence[Statement]) -> Mapping[int, st
         position: item.origin.layout
         for position, (item, statement) in enumerate(zip(launch.kernel.items, statements))
         if isinstance(item, loops.Load | loops.Store) and not launch.kernel.params[item.param].constant
-        if item.origin.layout and statement.access != "contiguous"
+        if item.origin.layout and statement.access != "contiguous" and is_forced(item.origin.layout)
     }
     if len(set(layouts.values())) == 1 and only_moves_data(statements):
         return dict.fromkeys(range(len(statements)), *set(layouts.values()))

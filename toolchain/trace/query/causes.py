@@ -124,7 +124,7 @@ class _Comparison:
 
         def root(node: str) -> str:
             found = self.edits.root(node)
-            return found if self.edits.is_edit(found) or suspect is None else suspect
+            return found if self.edits.is_edit(found) else suspect or self.edits.reshaper(found) or found
 
         work_of: dict[str, list[Work]] = defaultdict(list)
         for work in added:
@@ -135,17 +135,19 @@ class _Comparison:
                 weights[root(node)] -= work.microseconds * self._speed_ratio(group)
         weights = {node: weight for node, weight in weights.items() if weight > 0 and node}
         total = sum(weights.values())
-        extra = len(group.new) - len(group.old)
+        extra, unexplained = len(group.new) - len(group.old), lost
         for node, weight in weights.items():
             share = lost * weight / total
             if self._after.has_statements and all(work.is_simple for work in work_of[node]):
                 share = min(share, _MOST_OF_ITS_WORK * weight)
+            unexplained -= share
             launches = min(sum(work.statement.op == "launch" for work in work_of[node]), extra)
             self._blame_of(node).add(share, work_of[node], launches, node == suspect and self._splits_a_launch(group))
-        if not weights and self._timings and lost > self._timings.threshold * sum(map(self._before.time, group.old)):
+        if self._timings and unexplained > max(noise, self._timings.threshold * sum(map(self._before.time, group.old))):
             slowest = max(group.new, key=self._after.time)
             if owner := suspect or next((node.name for node, _ in self._record.charges(slowest)), None):
-                self._blame_of(owner).add(lost, [], extra, False)
+                owner = suspect or root(owner)
+                self._blame_of(owner).add(unexplained, [], 0 if weights else extra, False)
                 self._blame_of(owner).keys.update(dict.fromkeys(launch.key for launch in group.new))
 
     def _loss(self, group: _Group) -> tuple[float, float]:
@@ -200,7 +202,9 @@ class _Comparison:
             blame = self._blame_of(finding.node)
             blame.waits = True
             blame.add(max(lost, 0.0) * finding.host_nanoseconds / 1e3 / estimate, [], 0, False)
-            blame.keys.update(dict.fromkeys(self._record.launch(handle).key for handle in finding.statements))
+            blame.keys.update(
+                dict.fromkeys(one.key for one in self._record.launches if one.handle in finding.statements)
+            )
 
     def _blame_of(self, node: str) -> Blame:
         line = user_frame(self._record.pre_grad[node].stack)

@@ -30,6 +30,10 @@ def result_kind(node: PreGradNode) -> TensorKind:
     return TensorKind(found[1], math.prod(int(e) if e.isdecimal() and len(e) < 20 else _TYPICAL_SIZE for e in extents))
 
 
+def _shapes(node: PreGradNode) -> list[str]:
+    return [shape for _, shape in _TENSOR.findall(node.result)]
+
+
 class _Program:
     def __init__(self, record: Provenance) -> None:
         self.nodes = {name: node for name, node in record.pre_grad.items() if "assert_tensor_metadata" not in node.op}
@@ -78,7 +82,29 @@ class Edits:
         """Whether the node is new, or has other constants or another result than before."""
         if name not in self.old_names:
             return name in self._new.nodes
-        return self._is_altered(name) or self._new.constants(name) != self._old.constants(self.old_names[name])
+        return self._is_altered(name) or self.has_other_constants(name)
+
+    def has_other_constants(self, name: str) -> bool:
+        return name in self.old_names and self._new.constants(name) != self._old.constants(self.old_names[name])
+
+    def reshaped_operand(self, name: str) -> tuple[PreGradNode, PreGradNode] | None:
+        """Returns the old and the new form of the first operand that has another shape than before."""
+        if name not in self.old_names:
+            return None
+        for old_name, new_name in zip(self._old.operands[self.old_names[name]], self._new.operands[name]):
+            before, after = self._old.nodes.get(old_name), self._new.nodes.get(new_name)
+            if before and after and _shapes(before) != _shapes(after):
+                return before, after
+        return None
+
+    def reshaper(self, name: str) -> str | None:
+        """Returns the first of the edits that gave a node's operand another shape, or None if none did."""
+        found, seen = None, set()
+        while name not in seen and (operand := self.reshaped_operand(name)):
+            seen.add(name)
+            name = operand[1].name
+            found = name if self.is_edit(name) else found
+        return found
 
     def neighbours(self, name: str) -> list[str]:
         return [

@@ -11,6 +11,7 @@ from toolchain.trace.record.record import LaunchRecord, Provenance
 from toolchain.trace.record.statements import Statement
 
 _MOVES = ("load", "store", "launch")
+_PRODUCTS = ("dot", "attend")
 _SIMPLE = frozenset(
     "const index cast bitcast add sub mul div neg abs maximum minimum where eq ne lt le and or xor not".split()  # noqa: SIM905
 )
@@ -69,7 +70,7 @@ class Side:
                 own = min(own, _MOST_FOR_SIMPLE * statement.nanoseconds * scale)
             node = next(iter(record.causes_of(launch, position)), "")
             points = math.prod(statement.shape) * launch.trips
-            if statement.op in ("dot", "attend"):  # its shape leaves out the length of the sum
+            if statement.op in _PRODUCTS:  # its shape leaves out the length of the sum
                 points = round(statement.nanoseconds * 1e3) * launch.trips
             yield Work(launch.key, node, statement, points, own)
 
@@ -86,10 +87,15 @@ def unmatched(old: Sequence[Work], new: Sequence[Work], edits: Edits) -> tuple[l
 
     Work cancels against the same work of the same node. An access also cancels against a like one of any node, since
     which node of a fused launch loads or stores a value is arbitrary. Nodes that are no edit cancel theirs first.
+    A product or an attention with other arguments or shapes is other work, however many operations it has.
     """
-    gone, added = _cancel(
-        old, new, lambda one: (one.node, one.form), lambda one: (edits.old_names.get(one.node), one.form)
-    )
+
+    def as_before(one: Work) -> Hashable:
+        if one.statement.op in _PRODUCTS and (edits.has_other_constants(one.node) or edits.reshaped_operand(one.node)):
+            return id(one)
+        return edits.old_names.get(one.node), one.form
+
+    gone, added = _cancel(old, new, lambda one: (one.node, one.form), as_before)
 
     def move(one: Work) -> Hashable:
         return one.form if one.statement.op in _MOVES else id(one)

@@ -48,6 +48,7 @@ class Blame:
 
 def reason_for(blame: Blame, record: Provenance, edits: Edits) -> str:
     clauses = [*_changes_of_tensors(blame, record, edits), *_changes_of_layout(blame, record)]
+    clauses = clauses or list(_changes_of_shape(blame, record, edits))
     if not clauses and (added := [name for name in blame.roots if not edits.counterpart(name)]):
         clauses.append(f"adds {_operators(record, sorted(added, key=lambda name: -blame.time_of(name)))}")
     elif not clauses and (edited := [name for name in blame.roots if edits.is_edit(name)]):
@@ -88,6 +89,14 @@ def _changes_of_tensors(blame: Blame, record: Provenance, edits: Edits) -> Itera
         assert before is not None
         change = f"{before.result} -> {record.pre_grad[largest].result}"
         yield f"makes {_operators(record, grown)} {round(grown[largest], 1):g} times as large ({change})"
+
+
+def _changes_of_shape(blame: Blame, record: Provenance, edits: Edits) -> Iterator[str]:
+    """Speaks of the node with the most new work, if the line has only given its operand another shape."""
+    node = max((work.node for work in blame.work), key=blame.time_of, default="")
+    if node not in blame.roots and edits.reshaper(node) in blame.roots and (operand := edits.reshaped_operand(node)):
+        change = f"{operand[0].result} -> {operand[1].result}"
+        yield f"changes the shape on which {_operators(record, [node])} works ({change})"
 
 
 def _changes_of_layout(blame: Blame, record: Provenance) -> Iterator[str]:

@@ -7,6 +7,7 @@ _REORDERS = re.compile(r"t|mT|mH|numpy_T|transpose|permute|swap\w+|move\w+|flip\
 _SKIPS = frozenset({"slice", "select", "unbind", "diagonal", "unfold", "as_strided", "narrow"})
 _GATHERS = frozenset({"index", "index_select", "gather", "take", "take_along_dim"})
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack"})
+_RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "contiguous", "clone", "chunk", "split", "getitem"})
 _REPEATS = frozenset({"expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave", "tile"})
 
 
@@ -37,3 +38,8 @@ def joins(op: str) -> bool:
 
 def repeats(op: str) -> bool:
     return operator_name(op) in _REPEATS
+
+
+def moves(op: str) -> bool:
+    """Whether the operator only picks, arranges or copies elements."""
+    return any(test(op) for test in (reorders, skips, gathers, joins, repeats)) or operator_name(op) in _RESHAPES

@@ -90,7 +90,8 @@ def _transposing_axis(kernel: Kernel, vector: Axis, width: int) -> Axis | None:
 def _unroll_and_jam(kernel: Kernel, vector: Axis) -> tuple[Axis | None, int]:
     """Returns the parallel axis of which several points are reduced together, and how many, or (None, 1).
 
-    Sums that run side by side hide each other's latency, and share the loads that they have in common.
+    Sums that run side by side hide each other's latency, and share the loads that they have in common. Short
+    ones gain only if their results are stored across the lanes: neighbouring points then fill a cache line together.
     """
     reductions = loops.values_of(kernel, loops.Reduction).values()
     if kernel.kind is not Kind.REDUCTION or vector.role is not Role.PARALLEL or len(reductions) != 1:
@@ -98,14 +99,17 @@ def _unroll_and_jam(kernel: Kernel, vector: Axis) -> tuple[Axis | None, int]:
     if any(effect.inner for effect in kernel.effects) or any(r.kind in ARG_REDUCTIONS for r in reductions):
         return None, 1
     terms = sym.product(axis.extent for axis in kernel.with_role(Role.REDUCE))
-    if shapes.estimate(terms) < FEWEST_JAMMED_TERMS or len(kernel.body) > MOST_JAMMED_VALUES:
+    axes = kernel.with_role(Role.PARALLEL)
+    if shapes.estimate(terms) < FEWEST_JAMMED_TERMS:
+        axes = tuple(axis for axis in axes if any(k >= len(kernel.body) for k in transposed(kernel, vector, axis)))
+    if len(kernel.body) > MOST_JAMMED_VALUES:
         return None, 1
     looped = kernel.needed_for([k for reduction in reductions for k in reduction.args])
     vector_loads = [kernel.varies[k] for k in looped if isinstance(kernel.body[k], loops.Load)]
     vector_loads = [names for names in vector_loads if vector.name in names]
     choices = [
         (axis, copies)
-        for axis in reversed(kernel.with_role(Role.PARALLEL))
+        for axis in reversed(axes)
         if axis is not vector and isinstance(axis.extent, int)
         for copies in (8, 7, 6, 5, 4, 3, 2)
         if axis.extent % copies == 0

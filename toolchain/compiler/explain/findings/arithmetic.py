@@ -33,14 +33,20 @@ def accidental_float64(evidence: Evidence) -> Iterator[RecordedFinding]:
         assert origin is not None
         is_cast = operator_name(evidence.operator(origin)) in _CASTS
         others = evidence.operators(n for n in nodes if n.dtype is DType.F64 and not (is_cast and n is source))
-        advice = (
-            "Make the float64 operand float32, with `.float()` or `dtype=torch.float32`. NumPy's default is float64."
-        )
+        if is_cast:
+            advice = "Remove the cast, or write `.float()` in its place."
+        elif "torch.float64" in evidence.record.pre_grad[origin].arguments:
+            advice = "Leave out the `dtype` argument, or make it `torch.float32`."
+        else:
+            advice = (
+                "Make the float64 operand float32, with `.float()` or `dtype=torch.float32`. "
+                "NumPy's default is float64."
+            )
         yield RecordedFinding(
             "float64",
             origin,
             "This line widens a tensor to float64" + (f", which makes {others} float64 too." if others else "."),
-            "Remove the cast, or write `.float()` in its place." if is_cast else advice,
+            advice,
             evidence.statements(nodes),
             WHEN_NOTICEABLE,
         )

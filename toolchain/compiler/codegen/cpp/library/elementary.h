@@ -4,12 +4,12 @@
 #include "vector_math.h"
 
 #define TC_BY_LANE(name, T, call)                  \
-  static inline vec<T> name(vec<T> x) {            \
+  TC_INLINE vec<T> name(vec<T> x) {                \
     for (int l = 0; l < W; ++l) x[l] = call(x[l]); \
     return x;                                      \
   }
 #define TC_BY_LANE_2(name, T, call)                      \
-  static inline vec<T> name(vec<T> x, vec<T> y) {        \
+  TC_INLINE vec<T> name(vec<T> x, vec<T> y) {            \
     for (int l = 0; l < W; ++l) x[l] = call(x[l], y[l]); \
     return x;                                            \
   }

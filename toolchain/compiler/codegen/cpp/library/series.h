@@ -72,9 +72,10 @@ TC_INLINE Doubles sqrt(Doubles x) {
 #endif
 }
 
+// It is inlined, and not cold, because only the code inside a kernel's functions leads back to a statement.
 template <class V, class F>
-static __attribute__((noinline, cold)) V by_library(V result, Bits<V> covered, F function, V x, V y) {
-  for (unsigned l = 0; l < sizeof(V) / sizeof(lane<V>); ++l) {
+TC_INLINE V by_library(V result, Bits<V> covered, F function, V x, V y) {
+  _Pragma("GCC unroll 1") for (unsigned l = 0; l < sizeof(V) / sizeof(lane<V>); ++l) {
     if (!covered[l]) result[l] = function(x[l], y[l]);
   }
   return result;
@@ -82,9 +83,11 @@ static __attribute__((noinline, cold)) V by_library(V result, Bits<V> covered, F
 // `result`, but `function` of the operands in the lanes that are not `covered`.
 template <class V, class F>
 TC_INLINE V patched(V result, Bits<V> covered, F function, V x, V y = V{}) {
-  return any_lane(~bits<vbool>(covered)) ? by_library(result, covered, function, x, y) : result;
+  const bool is_needed = __builtin_expect_with_probability(any_lane(~bits<vbool>(covered)), true, 0.001);
+  return is_needed ? by_library(result, covered, function, x, y) : result;
 }
-#define TC_LIBRARY(call) [](double x, [[maybe_unused]] double y) { return __builtin_##call; }
+#define TC_LIBRARY(call) \
+  [](double x, [[maybe_unused]] double y) __attribute__((always_inline)) { return __builtin_##call; }
 
 // The sum of coefficient(k) * x^k, for k from First up to Count.
 template <double (*coefficient)(int), int Count, int First = 0, class V>
