@@ -28,6 +28,7 @@ class Check(msgspec.Struct, frozen=True, omit_defaults=True):
     value: Count | None = None  # of a budget
     limit: Count | None = None
     baseline: Count | None = None  # the baseline's value, for a limit on growth
+    inconclusive: bool = False  # the gate on time passed, but the profiles leave room for a breach
 
 
 class CheckResult(msgspec.Struct, frozen=True):
@@ -118,8 +119,18 @@ def check(
             for one in names:
                 pair = pair_of_profiles(profiles, measure, budgets.baseline, artifact, one) or ()
                 verdict = judge_slowdown(artifact, budgets.baseline, pair, budgets.max_slowdown)
-                checks.append(Check("slowdown", verdict.passed, f"{one}: {verdict.detail}" if one else verdict.detail))
+                judged = one or verdict.function
+                detail = f"{judged}: {verdict.detail}" if judged else verdict.detail
+                checks.append(Check("slowdown", verdict.passed, detail, inconclusive=verdict.inconclusive))
                 causes += verdict.causes
+                if verdict.inconclusive:
+                    warnings.warn("the gate on time is inconclusive: use --baseline and --measure", stacklevel=2)
+                if verdict.unjudged and not measure:
+                    warnings.warn(
+                        f"the profiles are of {judged} alone, and {', '.join(verdict.unjudged)} may have changed "
+                        "speed too: use --baseline and --measure, which time every function",
+                        stacklevel=2,
+                    )
     return CheckResult(
         artifact=str(artifact),
         passed=all(one.passed for one in checks),

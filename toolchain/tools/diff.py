@@ -1,5 +1,6 @@
 """`toolchain.diff`: what changed between two builds."""
 
+import warnings
 from collections.abc import Sequence
 
 import msgspec
@@ -51,6 +52,7 @@ class WeightChange(msgspec.Struct, frozen=True):
 class TimeChange(msgspec.Struct, frozen=True):
     latency_us: Pair
     launches_us: Pair  # the sum over all launches
+    function: str | None = None  # the one that was timed, if a build has several
 
 
 class Lacks(msgspec.Struct, frozen=True):
@@ -70,7 +72,7 @@ class DiffResult(msgspec.Struct, frozen=True, kw_only=True):
     settings: list[SettingChange]
     totals: dict[str, Pair]  # those that both builds state
     time: TimeChange | None  # with profiles
-    causes: list[Cause]  # of a slowdown, costliest first
+    causes: list[Cause]  # of a slowdown, costliest first; the estimates for functions that were not timed follow
     launches: list[LaunchChange]  # those that changed
     unchanged_launches: Count
     fusions: list[FusionChange]
@@ -111,9 +113,15 @@ def diff(
         if profiles:
             old_times = times_of(profiles[0], old_build.launches, old_build)
             new_times = times_of(profiles[1], new_build.launches, new_build)
+            if old_times.function and new_times.function and old_times.function != new_times.function:
+                warnings.warn(
+                    f"the times are of different functions: {old_times.function} and {new_times.function}", stacklevel=2
+                )
             timings = ComparedTimes(old_times, new_times, fraction, have_same_data(old_build, new_build))
             time = TimeChange(
-                Pair(old_times.latency_us, new_times.latency_us), Pair(timings.old_total, timings.new_total)
+                Pair(old_times.latency_us, new_times.latency_us),
+                Pair(timings.old_total, timings.new_total),
+                new_times.function or old_times.function,
             )
             old_build, new_build = old_build.with_splits(old_times.splits), new_build.with_splits(new_times.splits)
         comparison = BuildComparison(old_build, new_build, timings)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from toolchain.artifact.manifest import Function
 from toolchain.artifact.reader import Artifact
 from toolchain.errors import ArtifactError, ToolchainError
 from toolchain.tools.builds import open_build
@@ -26,6 +27,9 @@ class Verdict(NamedTuple):
     passed: bool
     detail: str
     causes: list[Cause]
+    inconclusive: bool = False  # it passed, but may well be over the limit
+    function: str | None = None  # the one that was judged, if the artifact has several
+    unjudged: Sequence[str] = ()  # the other functions whose code changed, or may have
 
 
 def common_functions(baseline: Path, path: Path) -> list[str | None]:
@@ -45,15 +49,23 @@ def judge_slowdown(path: Path, baseline: Path | None, profiles: Sequence[Profile
         new = _times_of_build(profiles[1], new_build, getattr(inspection, "build_id", None), path)
         old = times_of(profiles[0], None)
         baseline = baseline or _artifact_of(old)
+        functions: Sequence[Function] = getattr(inspection, "functions", ())
+        others = [function for function in functions if new.function not in (None, function.name)]
         if baseline is None:
-            return _verdict(ComparedTimes(old, new, _THRESHOLD, same_data=_is_one_build(old, new)), None, None, percent)
+            is_one_build = _is_one_build(old, new)
+            verdict = _verdict(ComparedTimes(old, new, _THRESHOLD, same_data=is_one_build), None, None, percent)
+            return verdict._replace(function=new.function, unjudged=[one.name for one in others if not is_one_build])
         with open_build(baseline) as (old_build, inspection):
             old = _times_of_build(profiles[0], old_build, getattr(inspection, "build_id", None), baseline)
             timings = ComparedTimes(old, new, _THRESHOLD, have_same_data(old_build, new_build))
             measured = BuildComparison(old_build.with_splits(old.splits), new_build.with_splits(new.splits), timings)
             has_records = old_build.record and new_build.record
-            expected = BuildComparison(old_build, new_build).causes() if has_records else None
-            return _verdict(timings, measured.causes(), expected, percent)
+            estimated, timed = BuildComparison(old_build, new_build), (old.timed_keys, new.timed_keys)
+            expected = estimated.causes_among(*timed) if has_records else None
+            verdict = _verdict(timings, measured.causes_among(*timed), expected, percent)
+            changed = {new_build.launches[one.new].handle for one in estimated.launches() if one.new} if others else ()
+            unjudged = [one.name for one in others if any(handle in changed for handle in one.handles)]
+            return verdict._replace(function=new.function, unjudged=unjudged)
 
 
 def _times_of_build(profile: ProfileArgument, build: Build, build_id: str | None, path: Path) -> LaunchTimes:
@@ -89,18 +101,34 @@ def _verdict(
     before, after, limit = timings.old.latency_us, timings.new.latency_us, percent / 100
     slowdown = lost / (before or 1.0)
     detail = f"{units.duration(before)} -> {units.duration(after)}"
-    if timings.profiles and not lost:
+    if timings.only_the_machine_differs:
         return Verdict(True, f"{detail}; both run the same code, so the difference is the machine's", [])
     detail += f", {slowdown:+.1%}"
     if abs(after - before - lost) > 0.02 * before:
         detail += " without the machine's drift"
-    if slowdown <= limit:
-        return Verdict(True, f"{detail}, within the limit of {percent:g}%", [])
     may_drift = timings.profiles is not None and not timings.in_turns and timings.profiles[1].device == "cpu"
+    if slowdown <= limit:
+        detail += f", within the limit of {percent:g}%"
+        if may_drift and (doubt := _doubt(timings, expected or [], slowdown, limit)):
+            return Verdict(True, f"{detail}, but {doubt}: --measure would tell", [], inconclusive=True)
+        return Verdict(True, detail, [])
     is_explained = expected is None or any(cause.slowdown > limit / 5 for cause in expected)
     if lost <= noise or (may_drift and not is_explained and slowdown <= limit + _UNEXPLAINED_DRIFT):
-        return Verdict(True, f"{detail}, which this machine's noise may explain: --measure would tell", [])
+        return Verdict(
+            True, f"{detail}, which this machine's noise may explain: --measure would tell", [], inconclusive=True
+        )
     return Verdict(False, f"{detail}, over the limit of {percent:g}%{_culprit(timings, causes)}", causes or [])
+
+
+def _doubt(timings: ComparedTimes, expected: list[Cause], slowdown: float, limit: float) -> str | None:
+    """Returns why a slowdown within the limit may only mean that the machine was faster for the new profile."""
+    estimate = sum(cause.slowdown for cause in expected)
+    if estimate > max(limit, slowdown + _UNEXPLAINED_DRIFT):
+        return f"the builds alone suggest {estimate:+.0%}, from {units.location(expected[0].line) or 'an edit'}"
+    speed = 1 / timings.hint_of_drift
+    if speed > 1 + _UNEXPLAINED_DRIFT and (1 + slowdown) * speed > 1 + limit:
+        return f"launches that did not change ran {speed:.1f} times as fast"
+    return None
 
 
 def _culprit(timings: ComparedTimes, causes: list[Cause] | None) -> str:

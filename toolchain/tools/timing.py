@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -69,24 +69,44 @@ def sample(bench: Bench, device: str, profile: bool, runs: int | None) -> Sample
 
 
 def sample_in_turns(benches: Sequence[Bench]) -> list[Samples]:
-    """Times and profiles several models in short turns. Each turn starts with a run that is not timed.
+    """Times and profiles two models in short turns. Each turn starts with a run that is not timed.
 
     That run refills the caches, and lasts until the other model's threads have stopped spinning.
     """
     samples = [Samples() for _ in benches]
     for bench in benches:
         _repeat_for(bench.time, _WARM_UP_SECONDS)
-    # Profiled runs come last, because a GPU profiler slows every launch once it is attached.
-    for add, untimed in ((Samples.add_latency, Bench.time), (Samples.add_profile, Bench.profile)):
-        deadline, turns = time.perf_counter() + 2 * _ROUND_SECONDS, 0
-        while turns < _MIN_RUNS or time.perf_counter() < deadline:
-            turns += 1
-            for bench, taken in list(zip(benches, samples))[:: 1 if turns % 2 else -1]:
-                _repeat_for(partial(untimed, bench), _SETTLING_SECONDS)
-                _repeat_for(partial(add, taken, bench), _TURN_SECONDS, _MOST_IN_A_TURN)
-    for bench, taken in zip(benches, samples):
-        taken.timing_method = bench.timing_method + IN_TURNS
+    medians: list[list[float]] = [[] for _ in benches]
+    for k in _turns():
+        turn = Samples()
+        _repeat_for(benches[k].time, _SETTLING_SECONDS)
+        _repeat_for(partial(turn.add_latency, benches[k]), _TURN_SECONDS, _MOST_IN_A_TURN)
+        medians[k].append(statistics.median(turn.latencies_us))
+    for k in _turns():  # last, because a GPU profiler slows every launch once it is attached
+        _repeat_for(benches[k].profile, _SETTLING_SECONDS)
+        _repeat_for(partial(samples[k].add_profile, benches[k]), _TURN_SECONDS, _MOST_IN_A_TURN)
+    for bench, taken, latencies in zip(benches, samples, steady_turns(*medians)):
+        taken.latencies_us, taken.timing_method = latencies, bench.timing_method + IN_TURNS
     return samples
+
+
+def _turns() -> Iterator[int]:
+    """Yields which of two models runs next. Each gets as many turns, and goes first as often."""
+    deadline, rounds = time.perf_counter() + 2 * _ROUND_SECONDS, 0
+    while rounds < _MIN_RUNS or time.perf_counter() < deadline:
+        rounds += 1
+        yield from (0, 1) if rounds % 2 else (1, 0)
+
+
+def steady_turns(old: Sequence[float], new: Sequence[float]) -> tuple[list[float], list[float]]:
+    """Keeps the half of the pairs of turns whose ratios are most typical.
+
+    In the others, the machine may have changed its speed between the two. If it has two speeds, they could put one
+    model's median at each.
+    """
+    pairs = sorted(zip(old, new, strict=True), key=lambda pair: pair[1] / (pair[0] or 1.0))
+    kept = pairs[len(pairs) // 4 : len(pairs) - len(pairs) // 4]
+    return [before for before, _ in kept], [after for _, after in kept]
 
 
 def _repeat_for(step: Callable[[], object], seconds: float, most: float = math.inf) -> None:

@@ -48,6 +48,8 @@ def print_diff(result: DiffResult, by: str, everything: bool) -> None:
     out.fields([("old", result.old), ("new", result.new)])
     out.line()
     out.table([Column(""), *(Column(title, right=True) for title in ("old", "new", "change"))], _total_rows(result))
+    if result.time and result.time.function:
+        out.paragraph(_timed_function(result.time.function))
     if result.weights_differ or result.changed_weights:
         out.paragraph(_changed_weights(result, everything, str))
     print_causes(out, result.causes)
@@ -100,6 +102,8 @@ def _markdown_lines(result: DiffResult, by: str, everything: bool) -> list[str]:
     if result.identical and not result.time:
         return [*lines, "The builds are identical.", ""]
     lines += markdown.table(["", "old", "new", "change"], _total_rows(result), right=(1, 2, 3))
+    if result.time and result.time.function:
+        lines += [_timed_function(code(result.time.function, in_table=False)), ""]
     if result.weights_differ or result.changed_weights:
         lines += [_changed_weights(result, everything, code), ""]
     lines += causes_markdown(result.causes)
@@ -136,6 +140,13 @@ def _total_rows(result: DiffResult) -> list[list[str]]:
         for label, pair in (("latency", result.time.latency_us), ("time in launches", result.time.launches_us)):
             rows.append([label, units.duration(pair.old), units.duration(pair.new), _growth(pair)])
     return rows
+
+
+def _timed_function(name: str) -> str:
+    return (
+        f"The times are those of the function {name}. The others were not run, so their causes are estimates: "
+        "--measure --function NAME times another."
+    )
 
 
 def _growth(pair: Pair) -> str:
@@ -184,7 +195,8 @@ def _launch_notes(change: LaunchChange) -> list[str]:
     words = [*change.gained, *change.lost]
     for name, pair in (("flops", change.flops), ("time_us", change.time_us)):
         if pair:
-            words += [units.figure(name, value) for value in (pair.old, pair.new) if value is not None]
+            values = [value for value in (pair.old, pair.new) if value is not None]
+            words += [units.figure(name, value) if value or name != "time_us" else "not run" for value in values]
     return [", ".join(words)]
 
 
@@ -226,10 +238,14 @@ def _group_table(groups: Sequence[ModuleChange | LineChange]) -> tuple[list[str]
             figures.append(name)
     rows = []
     for group in groups:
-        cells = [movement(name, getattr(group, name).old, getattr(group, name).new) for name in figures]
+        cells = [_cell(name, getattr(group, name)) for name in figures]
         label = units.module(group.module) if isinstance(group, ModuleChange) else units.quoted_line(group.line)
         rows.append([*cells, label or "(copies)"])
     return [FIGURE_LABELS[name] for name in figures], rows
+
+
+def _cell(figure: str, pair: Pair) -> str:
+    return "" if figure == "time_us" and not (pair.old or pair.new) else movement(figure, pair.old, pair.new)
 
 
 def _shortened(items: Sequence[_Item], everything: bool) -> tuple[Sequence[_Item], str]:

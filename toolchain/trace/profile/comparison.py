@@ -49,13 +49,9 @@ class ComparedTimes:
         pairs = self._same_code
         if self.profiles is None:
             return {}
-        old, new = self.profiles
-        if (
-            len(pairs) == len(old.launches) == len(new.launches)
-            and self.same_data
-            and old.inputs_file == new.inputs_file
-        ):
-            return pairs  # nothing differs but the machine
+        new = self.profiles[1]
+        if self._is_same_work:
+            return pairs
         typical = self._typical_ratio(pairs.items())
 
         def is_slower(new_key: str, old_key: str) -> bool:
@@ -76,6 +72,21 @@ class ComparedTimes:
         before = sum(self.old.times[key] for key in self.unchanged.values())
         after = sum(self.new.times[key] for key in self.unchanged)
         return after / before if after and before > _LEAST_CONTROL * self.old_total else None
+
+    @cached_property
+    def hint_of_drift(self) -> float:
+        """The drift in the fastest runs of the unchanged launches, if those are too short to be the control. Else 1."""
+        before = sum(_least(self._old[key]) for key in self.unchanged.values())
+        after = sum(_least(self._new[key]) for key in self.unchanged)
+        return after / before if self.drift is None and before and after else 1.0
+
+    @cached_property
+    def only_the_machine_differs(self) -> bool:
+        if self.profiles is None:
+            return False
+        waits = [sum(finding.kind == "host_wait" for finding in one.findings or ()) for one in self.profiles]
+        is_same = self._is_same_work if self.in_turns else len(self.unchanged) == len(self._old) == len(self._new)
+        return is_same and waits[0] == waits[1]
 
     @cached_property
     def old_total(self) -> float:
@@ -115,16 +126,12 @@ class ComparedTimes:
 
     def slowdown(self) -> Loss:
         """Returns what the whole model has lost, of `old.latency_us`."""
-        if self.profiles is None:
-            return Loss(self.new.latency_us - self.old.latency_us, 0.0)
-        old, new = self.profiles
-        old_keys = self._old.keys() - self.unchanged.values()
-        new_keys = self._new.keys() - self.unchanged.keys()
-        waits = [sum(finding.kind == "host_wait" for finding in one.findings or ()) for one in (old, new)]
-        if not old_keys and not new_keys and waits[0] == waits[1]:
+        if self.only_the_machine_differs:
             return Loss(0.0, 0.0)
-        lost, noise = self.loss(old_keys, new_keys)
-        if new.device == "cuda":  # the gaps between launches count too
+        if self.profiles is None or self.in_turns:
+            return Loss(self.new.latency_us - self.old.latency_us, 0.0)
+        lost, noise = self.loss(self._old.keys() - self.unchanged.values(), self._new.keys() - self.unchanged.keys())
+        if self.profiles[1].device == "cuda":  # the gaps between launches count too
             return Loss(self.new.latency_us - self.old.latency_us, noise)
         scale = self.old.latency_us / (self.old_total or 1.0)
         return Loss(lost * scale, noise * scale)
@@ -148,6 +155,13 @@ class ComparedTimes:
     @cached_property
     def _new(self) -> dict[str, ProfiledLaunch]:
         return {launch.key: launch for launch in self.profiles[1].launches} if self.profiles else {}
+
+    @cached_property
+    def _is_same_work(self) -> bool:
+        """Whether both profiles ran the same code on the same data."""
+        if self.profiles is None or self.profiles[0].inputs_file != self.profiles[1].inputs_file:
+            return False
+        return self.same_data and len(self._same_code) == len(self._old) == len(self._new)
 
     @cached_property
     def _same_code(self) -> dict[str, str]:

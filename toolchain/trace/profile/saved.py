@@ -32,6 +32,16 @@ class LaunchTimes:
     trace: TraceMatch | None = None  # if they come from a `torch.profiler` trace
 
     @property
+    def function(self) -> str | None:
+        """The function that was timed, if the artifact has several."""
+        return self.profile.function if self.profile else None
+
+    @property
+    def timed_keys(self) -> set[str]:
+        """That function's launches, or else all."""
+        return {launch.key for launch in self.profile.launches} if self.profile else set(self.times)
+
+    @property
     def splits(self) -> dict[str, list[float]]:
         """The measured split of each launch that was sampled, for `Provenance.with_splits`."""
         return {launch.key: launch.split for launch in self.profile.launches if launch.split} if self.profile else {}

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from functools import cached_property
 from types import MappingProxyType
 from typing import Literal, TypedDict, TypeVar, cast
@@ -119,11 +119,25 @@ class BuildComparison:
                 yield change
 
     def causes(self) -> list[Cause]:
-        """Returns the edits that made the new build slower. Another compiler's build states no costs to go by."""
+        """Returns the edits that made the new build slower. Those of functions that were not timed come last."""
+        old, new = set(self._old.build.launches), set(self._new.build.launches)
+        if self._timings is None:
+            return self.causes_among(old, new)
+        old_timed, new_timed = self._timings.old.timed_keys, self._timings.new.timed_keys
+        return self.causes_among(old_timed, new_timed) + self._causes(old - old_timed, new - new_timed, None)
+
+    def causes_among(self, old_keys: Collection[str], new_keys: Collection[str]) -> list[Cause]:
+        """Returns the edits that made some launches slower, such as one function's."""
+        return self._causes(old_keys, new_keys, self._timings)
+
+    def _causes(
+        self, old_keys: Collection[str], new_keys: Collection[str], timings: ComparedTimes | None
+    ) -> list[Cause]:
+        """Another compiler's build states no costs to go by."""
         old, new = self._old.record, self._new.record
-        if old is None or new is None or not self._new.has_modules:
+        if old is None or new is None or not self._new.has_modules or (old.launches and not old_keys):
             return []
-        return find_causes(old, new, self._matching.old_keys, self._timings)
+        return find_causes(old.among(old_keys), new.among(new_keys), self._matching.old_keys, timings)
 
     def fusions(self) -> Iterator[FusionChange]:
         for old_keys, new_keys in self._matching.regrouped:

@@ -6,7 +6,7 @@ a model (queries, profiles, reports, the tlparse files) is derived from it.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -102,15 +102,19 @@ class Provenance:
         fitting = {key: split for key, split in splits.items() if len(split) == counts.get(key)}
         return replace(self, splits=fitting) if fitting else self
 
-    def narrowed(self, handles: range) -> "Provenance":
-        """Returns the record with only one function's launches and findings."""
+    def narrowed(self, handles: Sequence[int]) -> "Provenance":
+        """Returns the record with only the launches and findings of some functions."""
         if len(handles) == len(self.launches):
             return self
         findings = tuple(one for one in self.findings if any(handle in handles for handle in one.statements))
         return replace(self, launches=tuple(map(self.launch, handles)), findings=findings)
 
+    def among(self, keys: Collection[str]) -> "Provenance":
+        """Returns the record with only these launches, and their findings."""
+        return self.narrowed([launch.handle for launch in self.launches if launch.key in keys])
+
     def launch(self, handle: int) -> LaunchRecord:
-        return self.launches[handle - self.launches[0].handle]  # a function's own record may not start at 1
+        return self._by_handle[handle]
 
     def origins(self, launch: LaunchRecord) -> list[PreGradNode]:
         """Returns the launch's pre-grad nodes, in program order."""
@@ -231,6 +235,10 @@ class Provenance:
     @cached_property
     def _shares(self) -> dict[str, list[tuple[PreGradNode, float]]]:
         return {}
+
+    @cached_property
+    def _by_handle(self) -> dict[int, LaunchRecord]:
+        return {launch.handle: launch for launch in self.launches}
 
     @cached_property
     def _positions(self) -> dict[str, int]:

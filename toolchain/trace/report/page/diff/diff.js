@@ -93,10 +93,10 @@ function show(scope, launch) {
 
 const { change } = figureColumns(launches);
 const leading = (rows) => rows.reduce((a, b) => (change(b) > change(a) ? b : a), rows[0]);
-const lostTime = (cause) => (result.time ? `+${duration(cause.lost_us)}, ` : "about ") + `+${share(cause.slowdown)}`;
+const lostTime = (cause) => (cause.lost_us != null ? `+${duration(cause.lost_us)}, ` : "about ") + `+${share(cause.slowdown)}`;
 
 function totals() {
-  const times = result.time ? [["latency", result.time.latency_us, duration], ["in launches", result.time.launches_us, duration]] : [];
+  const times = result.time ? [[result.time.function ? `latency of ${result.time.function}` : "latency", result.time.latency_us, duration], ["in launches", result.time.launches_us, duration]] : [];
   const others = Object.entries(result.totals).map(([name, pair]) => {
     const text = name.endsWith("bytes") ? size : name === "flops" ? flops : String;
     return [name === "flops" ? "work" : name.replace("_bytes", ""), pair, text];

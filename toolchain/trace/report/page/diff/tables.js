@@ -9,6 +9,7 @@ const FIGURES = [
 const growth = (pair) => (pair ? (pair.new ?? 0) - (pair.old ?? 0) : 0);
 const signed = (value, text) => (value ? `${value > 0 ? "+" : "−"}${text(Math.abs(value))}` : "");
 const trend = (value) => (value > 0 ? "worse" : value < 0 ? "better" : "");
+const wasNotRun = (row) => row.key && row.time_us && !row.time_us.old && !row.time_us.new;
 
 function movement(pair, text) {
   if (!pair) return "";
@@ -19,7 +20,7 @@ function movement(pair, text) {
 // A column for each figure that moved in some row. The first of them also has one for its growth, and ranks the rows.
 function figureColumns(rows) {
   const moved = FIGURES.filter(({ name }) => rows.some((row) => growth(row[name])));
-  const columns = moved.map(({ name, title, text }) => numberColumn(title, (row) => growth(row[name]), (row) => movement(row[name], text)));
+  const columns = moved.map(({ name, title, text }) => numberColumn(title, (row) => growth(row[name]), (row) => (name === "time_us" && wasNotRun(row) ? "not run" : movement(row[name], text))));
   if (!moved.length) return { columns, change: () => 0 };
   const [{ name, text }] = moved;
   const change = (row) => growth(row[name]);
