@@ -63,6 +63,8 @@ FILES = {
 
 @pytest.fixture
 def tc(tmp_path, monkeypatch):
+    for name in ("nets", "helpers"):  # another test's SOURCE may have had the name
+        monkeypatch.delitem(sys.modules, name, raising=False)
     folder, before = tmp_path / "mes modèles", set(sys.modules)
     for name, text in FILES.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
