@@ -150,6 +150,13 @@ def test_the_command_streams_with_no_pytorch(path, model):
     assert printed.decode() == model.generate("hé", 9, chat=True).text[0] + "\n"
 
 
+def test_a_reader_that_stops_early_causes_no_message(path):
+    command = [sys.executable, "-m", "toolchain", "generate", "abc", path, "--max-tokens", "40", "--ignore-eos"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
 def test_the_profile_covers_each_function_of_a_real_generation(tc, path, model):
     arguments = ("generate", "7, 99,120 5", path, "--ids", "--max-tokens", "6", "--ignore-eos", "--profile")
     result = tc.json(*arguments)
