@@ -147,14 +147,10 @@ def export_program(
         with TRACING_LOCK, dataclass_results(module):
             if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
                 # These know their tensors by identity, so they are resolved before any tensor is replaced.
-                return _export(
-                    module,
-                    (args, kwargs),
-                    dynamic_shapes.dynamic_shapes(module, args, kwargs),
-                    casts,
-                    tries_small_sizes,
-                )
-            return _export(module, (args, kwargs), dynamic_shapes, casts, tries_small_sizes)
+                shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+            else:
+                shapes = dynamic_shapes
+            return _export(module, (args, kwargs), shapes, casts, tries_small_sizes)
     except (LostStateError, UntestedTorchError):
         raise
     except Exception as error:

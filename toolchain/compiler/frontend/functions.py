@@ -14,6 +14,7 @@ from toolchain.compiler.export.functions import naming_function
 from toolchain.compiler.frontend.core.random_streams import initial_random_state
 from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Data, Graph, Node
@@ -108,14 +109,15 @@ def _warn_of_copied_state(programs: Mapping[str, Program]) -> None:
 def _refuse_views_of_weights(tensors: Collection[ModelTensor]) -> None:
     """Such a view follows its weight in eager, and would keep the old values here."""
 
-    def span(tensor: ModelTensor) -> range:
+    def addresses(tensor: ModelTensor) -> range:
         x = _tensor(tensor)
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-        return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size() if x.numel() else 0)
+        elements = shapes.span(tuple(x.shape), x.stride())
+        assert isinstance(elements, int)
+        return range(x.data_ptr(), x.data_ptr() + elements * x.element_size())
 
     followed = {_memory(tensor) for tensor in tensors if tensor.is_saved or tensor.is_state}
-    weights = [(tensor, span(tensor)) for tensor in tensors if tensor.is_saved]
-    for view, own in ((tensor, span(tensor)) for tensor in tensors if _memory(tensor) not in followed):
+    weights = [(tensor, addresses(tensor)) for tensor in tensors if tensor.is_saved]
+    for view, own in ((tensor, addresses(tensor)) for tensor in tensors if _memory(tensor) not in followed):
         for weight, other in weights:
             if max(own.start, other.start) < min(own.stop, other.stop):
                 raise UnsupportedError(

@@ -34,12 +34,14 @@ def _numel(node: Node) -> int:
 
 def _is_slice(node: Node) -> bool:
     """Whether the node is a plain view, or a part of the state that one index picks, as a row of a cache is."""
+    if is_plain_view(node):
+        return True
     if not isinstance(node.op, g.View) or any(sym.product(lookup.shape) != 1 for lookup in node.args[1:]):
         return False
     source = node.args[0]
-    while len(node.args) > 1 and isinstance(source.op, g.Scatter):
+    while isinstance(source.op, g.Scatter):
         source = source.args[0]
-    return len(node.args) == 1 or isinstance(source.op, g.State)
+    return isinstance(source.op, g.State)
 
 
 def _is_free(node: Node) -> bool:

@@ -20,9 +20,8 @@ def _scaled(values: torch.Tensor) -> torch.Tensor:
     return values.nan_to_num().asinh()
 
 
-def _summary(x: torch.Tensor) -> torch.Tensor:
+def _summary(values: torch.Tensor) -> torch.Tensor:
     """Returns the number of elements, the share of NaN, and the mean and some quantiles of all elements together."""
-    values = _values(x)
     ordered = _scaled(values).sort().values if values.numel() else values.new_zeros(1)
     quantiles = (float(ordered[int(q * len(ordered))]) for q in _QUANTILES)
     return torch.tensor([len(values), float(values.isnan().sum()) / len(ordered), float(ordered.mean()), *quantiles])
@@ -51,7 +50,7 @@ class _Placement:
         if len(set(self._sizes)) > 1:  # a random size, so that elements do not correspond
             self._along.clear()
             return
-        a, b = _scaled(_values(ours)), _scaled(_values(theirs))
+        a, b = _scaled(ours), _scaled(theirs)
         if len(self._sizes) <= SEEDS:
             self._direction = self._direction + (a - b)
         else:
@@ -79,9 +78,10 @@ class Samples:
         self._first = self._first or (ours, theirs.clone() if isinstance(theirs, torch.Tensor) else theirs)
         if isinstance(theirs, torch.Tensor) and (theirs.dtype, theirs.dim()) == (ours.dtype, ours.dim()):
             self._varies |= not all(compare(x, first, 1e-6).passed for x, first in zip((ours, theirs), self._first))
-            self._ours.append(_summary(ours))
-            self._theirs.append(_summary(theirs))
-            self._placement.add(ours, theirs)
+            our_values, their_values = _values(ours), _values(theirs)
+            self._ours.append(_summary(our_values))
+            self._theirs.append(_summary(their_values))
+            self._placement.add(our_values, their_values)
 
     def compare(self, tolerance: float, name: str) -> Comparison:
         """An output that no seed changes is compared by its values, like any other."""

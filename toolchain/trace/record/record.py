@@ -106,7 +106,8 @@ class Provenance:
         """Returns the record with only the launches and findings of some functions."""
         if len(handles) == len(self.launches):
             return self
-        findings = tuple(one for one in self.findings if any(handle in handles for handle in one.statements))
+        kept = set(handles)
+        findings = tuple(one for one in self.findings if not kept.isdisjoint(one.statements))
         return replace(self, launches=tuple(map(self.launch, handles)), findings=findings)
 
     def among(self, keys: Collection[str]) -> "Provenance":
