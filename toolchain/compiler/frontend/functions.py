@@ -111,9 +111,7 @@ def _refuse_views_of_weights(tensors: Collection[ModelTensor]) -> None:
 
     def addresses(tensor: ModelTensor) -> range:
         x = _tensor(tensor)
-        elements = shapes.span(tuple(x.shape), x.stride())
-        assert isinstance(elements, int)
-        return range(x.data_ptr(), x.data_ptr() + elements * x.element_size())
+        return range(x.data_ptr(), x.data_ptr() + shapes.span(x.shape, x.stride()) * x.element_size())
 
     followed = {_memory(tensor) for tensor in tensors if tensor.is_saved or tensor.is_state}
     weights = [(tensor, addresses(tensor)) for tensor in tensors if tensor.is_saved]

@@ -17,6 +17,7 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
+from toolchain.compiler.ir import shapes
 from toolchain.compiler.pytorch.arguments import OpValue, leaves, mapped
 from toolchain.compiler.pytorch.fakes import SYMBOLIC, TYPICAL_SIZE, dense_order
 
@@ -64,11 +65,6 @@ def _has_size_from_data(x: torch.Tensor) -> bool:
     return any(isinstance(n, SYMBOLIC) and n.node.hint is None for n in x.shape)
 
 
-def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Returns how many elements of storage a tensor with this layout reaches over."""
-    return 1 + sum((n - 1) * step for n, step in zip(shape, strides)) if all(shape) else 0
-
-
 def _can_run_in_eager(op: OpOverload, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> bool:
     if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or _PRODUCTS.search(op._opname):
         return False
@@ -76,7 +72,7 @@ def _can_run_in_eager(op: OpOverload, operands: Sequence[torch.Tensor], results:
         indexed = len(operands) > 1 and any(x.dtype in (torch.int32, torch.int64) for x in operands)
         if indexed or not torch.cuda.is_available() or op._opname in ("one_hot", "repeat_interleave"):
             return False
-    return all(0 < _span(*_layout(x)) <= _MAX_ELEMENTS for x in (*operands, *results))
+    return all(0 < shapes.span(*_layout(x)) <= _MAX_ELEMENTS for x in (*operands, *results))
 
 
 def _with_layout(fake: FakeTensor, layout: Layout | None) -> torch.Tensor:
@@ -233,7 +229,7 @@ class _StrideCorrector:
         def real(x: object) -> object:
             if not isinstance(x, torch.Tensor):
                 return _example(x)
-            count = _span(*_layout(x))
+            count = shapes.span(*_layout(x))
             if distinct:
                 return torch.arange(count, device=x.device).to(x.dtype).as_strided(*_layout(x))
             is_index = x.dtype in (torch.int32, torch.int64)

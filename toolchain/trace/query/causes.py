@@ -146,9 +146,9 @@ class _Comparison:
         if self._timings and unexplained > max(noise, self._timings.threshold * sum(map(self._before.time, group.old))):
             slowest = max(group.new, key=self._after.time)
             if owner := suspect or next((node.name for node, _ in self._record.charges(slowest)), None):
-                owner = suspect or root(owner)
-                self._blame_of(owner).add(unexplained, [], 0 if weights else extra, False)
-                self._blame_of(owner).keys.update(dict.fromkeys(launch.key for launch in group.new))
+                blame = self._blame_of(suspect or root(owner))
+                blame.add(unexplained, [], 0 if weights else extra, False)
+                blame.keys.update(dict.fromkeys(launch.key for launch in group.new))
 
     def _loss(self, group: _Group) -> tuple[float, float]:
         if self._timings:

@@ -98,12 +98,12 @@ def _unroll_and_jam(kernel: Kernel, vector: Axis) -> tuple[Axis | None, int]:
         return None, 1
     if any(effect.inner for effect in kernel.effects) or any(r.kind in ARG_REDUCTIONS for r in reductions):
         return None, 1
+    if len(kernel.body) > MOST_JAMMED_VALUES:
+        return None, 1
     terms = sym.product(axis.extent for axis in kernel.with_role(Role.REDUCE))
     axes = kernel.with_role(Role.PARALLEL)
     if shapes.estimate(terms) < FEWEST_JAMMED_TERMS:
         axes = tuple(axis for axis in axes if any(k >= len(kernel.body) for k in transposed(kernel, vector, axis)))
-    if len(kernel.body) > MOST_JAMMED_VALUES:
-        return None, 1
     looped = kernel.needed_for([k for reduction in reductions for k in reduction.args])
     vector_loads = [kernel.varies[k] for k in looped if isinstance(kernel.body[k], loops.Load)]
     vector_loads = [names for names in vector_loads if vector.name in names]

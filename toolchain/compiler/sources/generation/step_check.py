@@ -57,7 +57,7 @@ class _Check:
         return compare(logits[0, :-1].float(), self.wanted[:-1], self.tolerance).passed
 
 
-def _require(is_right: Callable[[int], object], context: int, fault: str, *ways_out: str) -> None:
+def _require(is_right: Callable[[int], bool], context: int, fault: str, *ways_out: str) -> None:
     """`is_right` takes a context. The refusal gives the largest for which it holds."""
     if is_right(context):
         return
