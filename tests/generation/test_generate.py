@@ -13,7 +13,7 @@ import transformers
 
 import toolchain
 from tests.frontend.architectures import small_model
-from tests.generation.architectures import greedy_tokens
+from tests.generation.architectures import ARCHITECTURES, greedy_tokens
 from tests.generation.conftest import CONTEXT
 from tests.runtime.test_c_interface import compile_c, output_of
 from tests.support import ROOT, compiled
@@ -181,7 +181,9 @@ def test_the_other_commands_take_the_artifact(tc, path, tmp_path):
 def test_verify_compares_the_logits(tc, source, path):
     assert len(tc.json("verify", source, path)["trials"]) == 4
     other = small_model("LlamaForCausalLM", {"vocab_size": 258, "rope_theta": 500.0})
-    assert not toolchain.verify(other, path, trials=0).passed
+    result = toolchain.verify(other, path, trials=0)
+    assert not result.passed
+    assert [output.name.partition(", logits")[0] for output in result.trials[0].outputs] == ["row 0", "row 1"]
 
 
 def test_the_c_sample(path, model, tmp_path):
@@ -190,3 +192,12 @@ def test_the_c_sample(path, model, tmp_path):
     printed = output_of(compile_c(ROOT / "samples/generate.c", tmp_path), tmp_path / "weights.bin", 100, *PROMPT)
     wanted = model.generate(PROMPT, 100).tokens[0]
     assert list(map(int, printed.split())) == wanted and len(wanted) < 100
+
+
+def test_the_c_sample_refuses_a_model_with_an_encoder(tmp_path):
+    eager = small_model("T5ForConditionalGeneration", ARCHITECTURES["T5ForConditionalGeneration"])
+    with zipfile.ZipFile(toolchain.build(eager, tmp_path / "m.tc", task="generate", context=32)) as archive:
+        archive.extractall(tmp_path)
+    program = compile_c(ROOT / "samples/generate.c", tmp_path)
+    refused = subprocess.run([program, tmp_path / "weights.bin", "3", "7"], capture_output=True, text=True)
+    assert (refused.returncode, refused.stdout) == (2, "") and "no encoder" in refused.stderr
