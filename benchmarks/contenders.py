@@ -45,8 +45,10 @@ def enters(contender: str, case: Case) -> bool:
     return contender != "tc-dynamic" or case.model == "minilm"
 
 
-def compile_here(module: torch.nn.Module, args: Inputs, patience: int) -> Callable[[], Any]:
-    """`torch.compile`'s max-autotune kernels, with frozen weights.
+def compile_here(
+    module: torch.nn.Module, args: Inputs, patience: int, mode: str = "max-autotune-no-cudagraphs"
+) -> Callable[[], Any]:
+    """`torch.compile`'s kernels, with frozen weights.
 
     Its own CUDA graphs check guards in Python at each call, and are skipped if a frozen model has state. So it gets the
     same bare replay as AOTInductor.
@@ -56,12 +58,12 @@ def compile_here(module: torch.nn.Module, args: Inputs, patience: int) -> Callab
         torch._inductor.async_compile.shutdown_compile_workers()
         raise TimeoutError(f"not compiled in {patience} s")
 
-    compiled = torch.compile(module, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
+    compiled = torch.compile(module, mode=mode, dynamic=False, fullgraph=True)
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(patience)
     try:
         with torch._inductor.config.patch(freezing=True, autotune_num_choices_displayed=0):
-            return _replayed(compiled, args)
+            return replayed(compiled, args)
     finally:
         signal.alarm(0)
 
@@ -78,12 +80,12 @@ def load_contender(contender: str, package: str, args: Inputs, threads: int, arc
         from torch._inductor import aoti_load_package
 
         peer = aoti_load_package(package, run_single_threaded=contender == "aoti-graph")
-        return _replayed(peer, args) if contender == "aoti-graph" else lambda: peer(*args)
+        return replayed(peer, args) if contender == "aoti-graph" else lambda: peer(*args)
     model = toolchain.load(package, threads=threads)
     return lambda: model(*args)
 
 
-def _replayed(model: Callable[..., Any], args: Inputs) -> Callable[[], Any]:
+def replayed(model: Callable[..., Any], args: Inputs) -> Callable[[], Any]:
     """The peer's best case: the inputs stay where they were captured, so a call is the replay and nothing else."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

@@ -35,7 +35,7 @@ class Comparison:
         self._eager = functools.partial(self._module, *self._args)
         # In 16 bits nothing matches float32 closely, so the yardstick is eager's own error.
         exact = case.dtype == "float32"
-        self._limit = _FLOAT32_LIMITS[case.device] if exact else 2 * _error(self._eager(), self._reference)
+        self._limit = _FLOAT32_LIMITS[case.device] if exact else 2 * relative_error(self._eager(), self._reference)
         self._calls: dict[str, Callable[[], Any]] = {"eager": self._eager}
         self._results: dict[str, dict[str, Any]] = {name: {} for name in contenders}
         if "max-autotune" in contenders:
@@ -61,7 +61,7 @@ class Comparison:
             memory["device_bytes"] = memory_needed(start)
         else:
             start()
-        error = _error(self._calls[name](), self._reference)
+        error = relative_error(self._calls[name](), self._reference)
         accurate = error <= _LOSSY_LIMITS.get(name, self._limit)
         self._results[name] = {"error": error, "accurate": accurate, "build": build, **memory}
 
@@ -75,7 +75,7 @@ class Comparison:
                 with self._excused(name):
                     self._check(name, build, threads)
         calls = {name: self._calls[name] for name in self.contenders if "failed" not in results[name]}
-        for name, times in _time_interleaved(calls, case.device, rounds).items():
+        for name, times in time_interleaved(calls, case.device, rounds, _TURN_SECONDS[case.device]).items():
             results[name] |= {"median_ms": statistics.median(times), "min_ms": min(times), "calls": len(times)}
         if "tc" in calls:
             results["tc"]["profile"] = _profile(builds["tc"]["path"], threads)
@@ -83,7 +83,7 @@ class Comparison:
         return {"model": case.model, "batch": case.batch, "error_limit": self._limit, "contenders": results, **floor}
 
 
-def _error(actual: Any, reference: torch.Tensor) -> float:
+def relative_error(actual: Any, reference: torch.Tensor) -> float:
     """The relative L2 error."""
     actual = torch.as_tensor(actual).to(reference.device)
     if actual.shape != reference.shape:
@@ -91,7 +91,9 @@ def _error(actual: Any, reference: torch.Tensor) -> float:
     return float((actual.double() - reference.double()).norm() / reference.double().norm())
 
 
-def _time_interleaved(calls: Mapping[str, Callable[[], Any]], device: str, rounds: int) -> dict[str, list[float]]:
+def time_interleaved(
+    calls: Mapping[str, Callable[[], Any]], device: str, rounds: int, turn_seconds: float
+) -> dict[str, list[float]]:
     """The wall time in ms of single calls, each followed by a synchronise on CUDA."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -101,7 +103,7 @@ def _time_interleaved(calls: Mapping[str, Callable[[], Any]], device: str, round
                 time.sleep(_SETTLE_SECONDS)
             call()  # wakes its threads and refills the caches
             wait()
-            deadline, count = time.perf_counter() + _TURN_SECONDS[device], 0
+            deadline, count = time.perf_counter() + turn_seconds, 0
             while count < 2 or time.perf_counter() < deadline:
                 start = time.perf_counter()
                 call()

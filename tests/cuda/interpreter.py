@@ -18,9 +18,12 @@ import triton
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import make_backend
 from triton.runtime import interpreter as ti
 from triton.runtime.jit import JITFunction
+
+from tests.cuda.simulated_gluon import Gluon
+from toolchain.compiler.codegen.triton.compile.worker import source_of
 
 _BUILDER = ti.InterpreterBuilder
 
@@ -65,6 +68,9 @@ def _assembly(regions, text, constraints, args, dtype, *_):
     if text.startswith("ex2.approx.ftz.f32"):
         result = np.exp2(args[0].handle.data)
         return _tensor(np.where(result < 2.0**-126, np.float32(0), result), dtype, not args[0].type.is_block())
+    if text.startswith("cvt.rn.bf16x2.f32"):
+        result = torch.tensor(args[0].handle.data).bfloat16().float().view(torch.int32).numpy()
+        return _tensor(result, dtype, not args[0].type.is_block())
     if "prefetch" in text:
         address, count = (int(arg.handle.data.item()) for arg in args)
         assert count <= 0 or address % 16 == count % 16 == 0
@@ -127,7 +133,7 @@ def _check_types(kernel, signature):
     ir.load_dialects(context)
     backend.load_dialects(context)
     helpers = backend.get_codegen_implementation(options), backend.get_module_map()
-    ASTSource(kernel, dict(signature)).make_ir(target, options, *helpers, context)
+    source_of(kernel, dict(signature)).make_ir(target, options, *helpers, context)
 
 
 class Interpreter:
@@ -137,7 +143,10 @@ class Interpreter:
 
     def run(self, text, entry, signature, grid, arguments, regions):
         """`arguments` are integers, addresses included. `regions` lists the (address, bytes) that may be touched."""
-        kernel = self._load(text, entry, signature)[entry]
+        module = self._load(text, entry, signature)
+        kernel = module[entry]
+        if kernel.is_gluon():
+            module.update(Gluon(regions).names)
         with self._mended(kernel, regions), np.errstate(all="ignore"):
             values = [_argument(kind, value) for (_, kind), value in zip(signature, arguments, strict=True)]
             ti.interpreter_builder.set_grid_dim(grid, 1, 1)

@@ -54,12 +54,15 @@ def _numbers(arguments):
 
 
 def plan_for(graph, gpu):
-    target = Target("cuda", gpu.arch, 0, gpu.processors, 16384, joins_neighbours=True)
+    target = Target("cuda", gpu.arch, 0, gpu.processors, 16384, joins_neighbours=True, specialises_warps=True)
     return run_pipeline(Compilation(graph, target), [stage for stage in STAGES if stage.level is not Level.GRAPH]).plan
 
 
-def run_graph(launcher, graph, inputs, sizes=None, **changes):
-    """The outputs of a graph with no control flow, and its error record. `changes` are made to every schedule."""
+def run_graph(launcher, graph, inputs, sizes=None, kind=None, **changes):
+    """The outputs of a graph with no control flow, and its error record.
+
+    `changes` are made to every schedule, or to those of one `kind` of kernel.
+    """
 
     def number(e):
         return sym.substitute(e, sizes or {})
@@ -84,7 +87,7 @@ def run_graph(launcher, graph, inputs, sizes=None, **changes):
         values = {f"n{i}": number(size) for i, size in enumerate(step.sizes)}
         rows = sym.substitute(varying_rows(step.kernel), values)
         choice = next(c for c in choose(step.kernel, launcher.gpu, False) if rows <= c.most_rows)
-        schedule = replace(choice.schedule, **changes)
+        schedule = replace(choice.schedule, **changes) if kind in (None, step.kernel.kind) else choice.schedule
         source = emit(step.kernel, schedule)
         named = values | {"workspace": workspace, "latch": latch, "error": error, "handle": step.handle}
         named |= {"ahead": 0, "ahead_bytes": 0}

@@ -21,6 +21,7 @@ from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.plan import Plan, Step
 from toolchain.compiler.lowering.expand import expand
 from toolchain.compiler.lowering.steps import Lowered, lower
+from toolchain.compiler.passes.causal_masks import recognise_causal_masks
 from toolchain.compiler.passes.cse import merge_equal_nodes
 from toolchain.compiler.passes.find_key_ranges import find_key_ranges
 from toolchain.compiler.passes.fold_affine import fold_affine
@@ -136,8 +137,11 @@ STAGES = (
         "fuse_attention", lambda graph, c: fuse_attention(graph, c.target), "it became a part of one attention kernel"
     ),
     graph_pass(
+        "causal_masks", lambda graph, c: recognise_causal_masks(graph, c.fates), "its causal mask became a flag"
+    ),
+    graph_pass(
         "find_key_ranges",
-        lambda graph, c: find_key_ranges(graph),
+        lambda graph, c: find_key_ranges(graph, c.target),
         "it skips the keys that its mask hides at either end",
     ),
     graph_pass("merge_projections", lambda graph, c: merge_projections(graph), "products of the same input became one"),

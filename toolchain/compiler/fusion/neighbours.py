@@ -17,6 +17,7 @@ from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.target import Target
 
 _LONGEST_ROW = 8192  # a program holds the row in registers
+_MOST_PRODUCTS = 0
 
 
 def join_neighbours(steps: Sequence[Step], target: Target) -> tuple[Step, ...]:
@@ -91,8 +92,11 @@ def _row_variables(rows: Launch, product: Launch) -> dict[str, Sym]:
         or kinds & {*scalars.ARG_REDUCTIONS}
     ):
         raise CannotFuse("the kernel before it does not work along the same rows")
-    count, _, length = (sym.bounds(axis.extent)[1] for axis in product.kernel.axes)
-    if count > 1 or length > _LONGEST_ROW:
+    count, columns, length = (sym.bounds(axis.extent)[1] for axis in product.kernel.axes)
+    dots = loops.values_of(product.kernel, loops.Dot).values()
+    is_half = all(product.kernel.body[dot.args[0]].dtype.is_half for dot in dots)
+    is_small = is_half and length <= 1024 and max(count, 16) * columns * length * len(dots) <= _MOST_PRODUCTS
+    if length > _LONGEST_ROW or (count > 1 and not is_small):
         raise CannotFuse("repeating the kernel before it for each block of columns would cost more than a launch")
     return {axis.name: own.var for axis, own in zip(theirs, ours)}
 

@@ -286,7 +286,7 @@ def attention(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     batch = _axes(node.shape[:-2], Role.PARALLEL)
     row, column = Axis("m0", node.shape[-2], Role.ROW), Axis("c0", node.shape[-1], Role.COLUMN)
     key, depth = Axis("r0", k.shape[-2], Role.REDUCE), Axis("d0", q.shape[-1], Role.DEPTH)
-    reads = zip(node.args, ((row, depth), (key, depth), (key, column), (row, key), (row, key), (row, key)))
+    reads = zip(node.args, ((row, depth), (key, depth), (key, column), *[(row, key)] * 4))
     operands = tuple(scalar.read(x, shapes.broadcast_index(x.shape, _point([*batch, *last]))) for x, last in reads)
     attend = loops.Attend(node.dtype, operands, op.scale, op.causal)
     if isinstance(op, g.WrittenAttention):

@@ -11,12 +11,13 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import rewrite
 from toolchain.compiler.passes.weights import is_plain_view
+from toolchain.compiler.target import Target
 
 _FEWEST_KEYS = 256  # fewer take one or two steps of a kernel, so skipping would not pay for the launch
 _MOST_KEYS = 2**31 - 1
 
 
-def _gap(scores: DType) -> float:
+def hiding_gap(scores: DType) -> float:
     """Returns how far below its row's greatest a bias must be to hide its key. It is half of float16's range."""
     return 2.0**15 if scores is DType.F16 else 2.0**100
 
@@ -54,7 +55,19 @@ def _may_skip(node: Node) -> bool:
     return _FEWEST_KEYS <= sym.bounds(keys)[1] <= _MOST_KEYS
 
 
-def _key_range(b: Builder, bias: Node, gap: float) -> tuple[Node, Node]:
+def _only_hides(bias: Node, masks: set[Node]) -> bool:
+    """Whether no other tensor is added to the mask, so that the bias is likely to be zero wherever it hides no key."""
+    pending, seen = [bias], set()
+    while pending:
+        seen.add(node := pending.pop())
+        is_sum = node.op in (g.Pointwise("add"), g.Pointwise("sub"))
+        if is_sum and not masks.issuperset(node.args):
+            return False
+        pending += masks.intersection(node.args) - seen
+    return True
+
+
+def _key_range(b: Builder, bias: Node, gap: float, with_zeros: bool) -> tuple[Node, ...]:
     """A row in which every key is hidden, or which holds a NaN, gets all the keys."""
     source = bias
     while is_plain_view(source):
@@ -64,19 +77,24 @@ def _key_range(b: Builder, bias: Node, gap: float) -> tuple[Node, Node]:
     hidden = b.pointwise("lt", bias, b.pointwise("sub", b.reduce("max", bias, last), gap))
     position = b.cast(b.iota(shapes.axes((keys,))[0], (keys,)), DType.I32)
     first = b.reduce("min", b.pointwise("where", hidden, _MOST_KEYS, position), last)
-    return first, b.reduce("max", b.pointwise("where", hidden, 0, b.pointwise("add", position, 1)), last)
+    stop = b.reduce("max", b.pointwise("where", hidden, 0, b.pointwise("add", position, 1)), last)
+    if not with_zeros:
+        return first, stop
+    passed = b.pointwise("or", b.pointwise("lt", position, first), b.pointwise("eq", bias, 0))
+    return first, stop, b.pointwise("minimum", b.reduce("min", b.pointwise("where", passed, _MOST_KEYS, position), last), stop)
 
 
-def find_key_ranges(graph: Graph) -> Graph:
-    gaps = {node: _gap(node.args[0].dtype) for node in graph.nodes if _may_skip(node)}
+def find_key_ranges(graph: Graph, target: Target) -> Graph:
+    gaps = {node: hiding_gap(node.args[0].dtype) for node in graph.nodes if _may_skip(node)}
     masks = {gap: _masks(graph, gap) for gap in set(gaps.values())}
-    ranges: dict[tuple[Node, float], tuple[Node, Node]] = {}
+    ranges: dict[tuple[Node, float], tuple[Node, ...]] = {}
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         if node not in gaps or node.args[3] not in masks[gaps[node]]:
             return None
         if (key := (args[3], gaps[node])) not in ranges:
-            ranges[key] = _key_range(b, *key)
+            skips_zeros = target.specialises_warps and node.args[0].dtype.is_half and sym.bounds(node.shape[-2])[1] > 64
+            ranges[key] = _key_range(b, *key, skips_zeros and _only_hides(node.args[3], masks[gaps[node]]))
         b.origins = node.origins
         return b.add(node.op, (*args, *ranges[key]), node.dtype, node.shape)
 

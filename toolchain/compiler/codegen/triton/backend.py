@@ -55,6 +55,7 @@ class TritonBackend:
             tallest_panel=TALLEST_PANEL,
             tf32=self._options.tf32,
             joins_neighbours=True,
+            specialises_warps=gpu.specialises_warps,
             machine=gpu.host_machine,
         )
 

@@ -5,10 +5,11 @@ from toolchain.compiler.ir import scalars, shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
-from toolchain.compiler.ir.sym import Sym
+from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.target import Target
 
 _SHORTEST_CHUNK = 256
+_HELD_CHUNK = 128
 
 
 def _needs_two_stages(target: Target, rows: Sym, length: Sym) -> bool:
@@ -88,8 +89,48 @@ def softmax(b: Builder, target: Target, op: g.Softmax, x: Node) -> Node:
     return apply("sub", apply("sub", x, largest), apply("log", total))
 
 
+def _moments(b: Builder, x: Node, dims: tuple[int, ...]) -> tuple[Node, Node]:
+    """Returns the mean and the variance over the last dimensions, and reads `x` only once.
+
+    Chunks of the last dimension are short enough to be held for two passes. Each gives its mean and its squared
+    deviations from that, which are then pooled, as Chan, Golub and LeVeque do. No large sums are subtracted.
+    """
+    apply, last, length = b.pointwise, len(x.shape) - 1, x.shape[-1]
+    means, squares, size = x, None, 1  # `size` is how many elements of `x` an entry stands for
+
+    def counts(shape: Shape, entry: Sym, size: int) -> Node:
+        count = sym.minimum(sym.maximum(length - entry * size, 0), size)
+        return b.cast(b.iota(count, shape), x.dtype)
+
+    def pooled(means: Node, squares: Node | None, weights: Node, total: Node, over: tuple[int, ...]) -> list[Node]:
+        mean = apply("div", b.reduce("sum", apply("mul", means, weights), over), total)
+        deviation = apply("mul", apply("sub", means, mean), weights)
+        spread = apply("mul", deviation, apply("sub", means, mean))
+        return [mean, b.reduce("sum", spread if squares is None else apply("add", spread, squares), over)]
+
+    while size == 1 or shapes.estimate(sym.product(means.shape[d] for d in dims)) > 8 * _HELD_CHUNK:
+        if size > 1 and shapes.estimate(means.shape[-1]) < 16:
+            break
+        chunk = min(_HELD_CHUNK, 1 << (shapes.estimate(means.shape[-1]) - 1).bit_length())
+        parts, rests = b.chunks(means, chunk, 0), squares and b.chunks(squares, chunk, 0)
+        which, within = shapes.axes(parts.shape[-2:])
+        weights = counts(parts.shape[-2:], which * chunk + within, size)
+        size *= chunk
+        found = pooled(parts, rests, weights, counts((parts.shape[-2], 1), which, size), (last + 1,))
+        means, squares = (b.reshape(node, parts.shape[:-1]) for node in found)
+    total = b.cast(b.iota(sym.product(x.shape[d] for d in dims)), x.dtype)
+    weights = counts(means.shape[-1:], shapes.axes(means.shape[-1:])[0], size)
+    mean, spread = pooled(means, squares, weights, total, dims)
+    return mean, apply("div", spread, total)
+
+
 def norm(b: Builder, target: Target, op: g.Norm, x: Node) -> Node:
     apply = b.pointwise
+    is_long = shapes.estimate(sym.product(x.shape[d] for d in op.dims)) >= target.split_length
+    by_chunks = op.dims[-1] == len(x.shape) - 1 and shapes.estimate(x.shape[-1]) >= _HELD_CHUNK
+    if target.device == "cuda" and op.centered and is_long and by_chunks:
+        mean, variance = _moments(b, x, op.dims)
+        return apply("mul", apply("sub", x, mean), apply("rsqrt", apply("add", variance, op.eps)))
     if op.centered:
         x = apply("sub", x, _mean(b, target, x, op.dims))
     return apply("mul", x, apply("rsqrt", apply("add", _mean(b, target, apply("mul", x, x), op.dims), op.eps)))

@@ -16,7 +16,6 @@ LAUNCHES_PER_GRAPH = 20
 def compile_kernel(launch: captured.Json) -> Any:
     """Compiles for fixed argument types, as tc does. Calling the function itself would specialise it on its values."""
     import triton
-    from triton.compiler import ASTSource
 
     sys.dont_write_bytecode = True  # a cached module could hide a quick edit
     spec = importlib.util.spec_from_file_location("kernel", FOLDER / "kernel.py")
@@ -24,9 +23,8 @@ def compile_kernel(launch: captured.Json) -> Any:
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     function = getattr(module, launch["name"])
     types = {argument["name"]: argument["type"] for argument in launch["arguments"]}
-    aligned = {(k,): [["tt.divisibility", 16]] for k, kind in enumerate(types.values()) if kind.startswith("*")}
     target = triton.runtime.driver.active.get_current_target()
-    kernel = triton.compile(ASTSource(function, types, attrs=aligned), target=target, options=launch["options"])
+    kernel = triton.compile(worker.source_of(function, types), target=target, options=launch["options"])
     kernel.kernel = worker.mended_cubin(kernel, target, launch["options"])
     return kernel
 

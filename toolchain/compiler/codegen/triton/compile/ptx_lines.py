@@ -16,11 +16,12 @@ _INSTRUCTION = re.compile(r"\n\t([a-z][\w.]*)\s+(%\w+),(.*)")  # its opcode, its
 _REGISTER = re.compile(r"%\w+")
 
 
-def with_kernel_lines(make_ptx: Callable[..., str]) -> Callable[..., str]:
-    """Wraps Triton's step from LLVM's IR to PTX."""
+def with_kernel_lines(make_ptx: Callable[..., str], module: str) -> Callable[..., str]:
+    """Wraps Triton's step from LLVM's IR to PTX, for the kernel whose source is `module`."""
+    forks = {f"line: {k}" for k, line in enumerate(module.splitlines(), 1) if "gl.warp_specialize(" in line}
 
     def changed(backend: object, llvm_ir: str, *rest: object) -> str:
-        ptx = make_ptx(backend, _with_outermost_lines(llvm_ir), *rest)
+        ptx = make_ptx(backend, _with_outermost_lines(llvm_ir, forks), *rest)
         # The labels of scopes can change the order that ptxas gives the instructions, and the lines need none.
         ptx = _SCOPES.sub("", ptx)
         # Triton 3.9's LLVM counts the lines of inline assembly on from the line that holds it, into other statements.
@@ -30,14 +31,20 @@ def with_kernel_lines(make_ptx: Callable[..., str]) -> Callable[..., str]:
     return changed
 
 
-def _with_outermost_lines(llvm_ir: str) -> str:
-    """The IR with the line of the kernel's own call on all inlined code, and with no file's path."""
+def _with_outermost_lines(llvm_ir: str, forks: set[str]) -> str:
+    """The IR with the line of the kernel's own call on all inlined code, and with no file's path.
+
+    The functions that one of the `forks` starts count as the kernel's own.
+    """
     locations = {name: (fields, caller) for name, _, fields, caller in _LOCATION.findall(llvm_ir)}
 
     def outermost(found: re.Match[str]) -> str:
         fields, caller = locations[found[1]]
         while caller:
-            fields, caller = locations[caller]
+            inner, (fields, caller) = fields.partition(",")[0], locations[caller]
+            line, _, rest = fields.partition(",")
+            if not caller and line in forks and inner.startswith("line: "):
+                fields = f"{inner},{rest}"
         return f"{found[1]} = {found[2] or ''}!DILocation({fields})"
 
     return _FILE.sub('!DIFile(filename: "kernel.py", directory: "")', _LOCATION.sub(outermost, llvm_ir))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from toolchain.compiler.codegen.triton.compile.cubins import Cubin, Request, compile_cubins
-from toolchain.compiler.codegen.triton.emit.contraction import workspace_bytes
+from toolchain.compiler.codegen.triton.emit.contraction import SPLIT_TILES, uses_workspace, workspace_bytes
 from toolchain.compiler.codegen.triton.emit.dependent_launch import Start
 from toolchain.compiler.codegen.triton.emit.kernel import Source, emit
 from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
@@ -34,7 +34,7 @@ class Variant:
     def workspace_bytes(self) -> int:
         kernel, schedule = self.kernel, self.choice.schedule
         if schedule.split == 1:
-            return 0
+            return 4 * SPLIT_TILES if uses_workspace(kernel, schedule) else 0
         if kernel.kind is Kind.ATTENTION:
             return workspace_bytes(kernel, schedule, int(sym.bounds(self.source.grid)[1]))
         batch, columns = (sym.bounds(extent(kernel.with_role(role)))[1] for role in (Role.PARALLEL, Role.COLUMN))
@@ -55,7 +55,8 @@ class Variant:
             return Start.AFTER
         if self.kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION) and schedule.rows > 1:
             return Start.EARLY_SPREAD
-        return Start.EARLY_BESIDE if typical(self.kernel, self.source.grid) <= 8 * gpu.processors else Start.EARLY
+        streams = schedule.strip > 1 or typical(self.kernel, self.source.grid) > 8 * gpu.processors
+        return Start.EARLY if streams else Start.EARLY_BESIDE
 
     @property
     def library(self) -> tuple[int, ...] | None:

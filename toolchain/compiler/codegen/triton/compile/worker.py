@@ -49,12 +49,20 @@ def mended_cubin(kernel: Any, target: Any, options: dict[str, int | bool]) -> by
     return backend.make_cubin(ptx, {}, backend.parse_options(options), target.arch)
 
 
+def source_of(function: Any, signature: dict[str, str]) -> Any:
+    """What Triton compiles for a kernel in either of its languages. Every pointer is aligned to 16 bytes."""
+    from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
+    return (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, attrs=aligned)
+
+
 def _compile(job: Path) -> dict[str, int | str]:
     """Compiles one job, writes its cubin, and returns the fields of `cubins.Cubin` other than the path."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import get_ptxas
-    from triton.compiler import ASTSource
 
     request = json.loads(job.with_suffix(".json").read_text())
     spec = importlib.util.spec_from_file_location("kernel", job.with_suffix(".py"))
@@ -62,8 +70,8 @@ def _compile(job: Path) -> dict[str, int | str]:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     signature = dict(request["signature"])
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
-    source = ASTSource(getattr(module, request["entry"]), signature, attrs=aligned)
+    source = source_of(getattr(module, request["entry"]), signature)
+    _keep_kernel_lines(job.with_suffix(".py").read_text())
     target = GPUTarget("cuda", request["capability"], 32)
     kernel = triton.compile(source, target=target, options=request["options"])
     if getattr(kernel.metadata, "profile_scratch_size", 0):
@@ -101,20 +109,20 @@ def _warm_up() -> None:
     from triton.runtime import cache
 
     importlib.import_module("triton.compiler.code_generator")
+    importlib.import_module("triton.experimental.gluon._runtime")
     getattr(cache, "triton_key", str)()  # hashes all of Triton
     triton.compiler.make_backend(GPUTarget("cuda", 90, 32)).hash()  # asks ptxas for its version
 
 
-def _keep_kernel_lines() -> None:
+def _keep_kernel_lines(module: str) -> None:
     from triton.backends.nvidia.compiler import CUDABackend
 
     wrap = runpy.run_path(str(Path(__file__).with_name("ptx_lines.py")))["with_kernel_lines"]
-    CUDABackend.make_ptx = wrap(CUDABackend.make_ptx)
+    CUDABackend.make_ptx = wrap(CUDABackend.make_ptx, module)
 
 
 def main(folder: str, processes: str, *jobs: str) -> None:
     _warm_up()
-    _keep_kernel_lines()
     waiting = [Path(folder, job) for job in reversed(jobs)]
     running: dict[int, Path] = {}
     while waiting or running:

@@ -13,7 +13,7 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Attend, Kernel, Role, WrittenAttend, values_of
 from toolchain.compiler.ir.sym import Sym
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 _FEWEST_SHARED_KEYS = 256  # of a part of a range: fewer take less time than joining the parts does
 
 
@@ -180,7 +180,7 @@ class _Flash:
             writer.line(f"joined = {operators.constant(0, dtype, [rows, columns])}")
             writer.line(f"joined_weight = {operators.constant(0, dtype, [rows, 1])}")
             with writer.loop("other", split, stop=parts, unroll=min(split, 8)) as other:
-                factor = 1.0 if self.scales_late else _LOG2_E
+                factor = 1.0 if self.scales_late else LOG2_E
                 writer.line(f"share = flushed_exp2(({load('peak', other)} - highest) * {factor!r})")
                 writer.line(f"joined += {load('total', other)} * share")
                 writer.line(f"joined_weight += {load('weight', other)} * share")
@@ -219,7 +219,7 @@ class _Flash:
         visible = keys.inside * (sym.le(keys.position, self.rows.position) if attend.causal and not whole else 1)
         if visible != 1:
             writer.line(f'{scores} = tl.where({writer.condition(visible)}, {scores}, float("-inf"))')
-        factor = repr(_LOG2_E * attend.scale if fused else _LOG2_E)
+        factor = repr(LOG2_E * attend.scale if fused else LOG2_E)
         row_max = f"tl.max({scores}, 1) * {factor}" if fused else f"tl.max({scores}, 1)"
         top = writer.let("top", f"tl.maximum(peak, {row_max})")
         shift = writer.let("shift", f'tl.where({top} == float("-inf"), 0.0, {top})')

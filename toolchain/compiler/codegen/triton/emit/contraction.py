@@ -29,6 +29,11 @@ def dot(a: str, b: str, total: str, dtype: DType, schedule: Schedule) -> str:
     return f"tl.dot({a}, {b}, {total}{options.get(dtype, '')})"
 
 
+def uses_workspace(kernel: Kernel, schedule: Schedule) -> bool:
+    """A specialised attention draws its tiles from the first counter."""
+    return schedule.split > 1 or (schedule.consumers > 0 and kernel.kind is Kind.ATTENTION)
+
+
 def workspace_bytes(kernel: Kernel, schedule: Schedule, programs: int) -> int:
     """Returns the size of the workspace that `programs` programs of a split kernel need.
 
@@ -166,7 +171,8 @@ class _Product:
                 for terms in rest:
                     with self.writer.statement(k):
                         partial = self.writer.let("partial", f"combine_{value.kind}({partial}, {terms})")
-                text = f"tl.reduce({partial}, None, combine_{value.kind})"
+                along = "None" if self.one_row else "1, keep_dims=True"
+                text = f"tl.reduce({partial}, combine_fn=combine_{value.kind}, axis={along})"
                 rows.define(k, operators.cast(text, dtype, value.dtype), rows.lanes)
                 for step in steps:
                     step.known[k] = rows.known[k]

@@ -18,4 +18,8 @@ def match_idiom(kernel: Kernel, value: Apply) -> Idiom | None:
         for inner in args:
             if isinstance(inner, Apply) and inner.name == "erf":
                 return Idiom("one_plus_erf", inner.args[0])
+    if value.name == "cast" and value.dtype is DType.F32 and args[0].dtype is DType.BF16:
+        (inner,) = args
+        if isinstance(inner, Apply) and inner.name == "cast" and kernel.body[inner.args[0]].dtype is DType.F32:
+            return Idiom("rounded_to_bfloat16", inner.args[0])
     return None

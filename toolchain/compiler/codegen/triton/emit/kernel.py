@@ -9,7 +9,7 @@ from pathlib import Path
 from types import MappingProxyType
 
 from toolchain.compiler.codegen.triton.emit.attention import emit_attention
-from toolchain.compiler.codegen.triton.emit.contraction import emit_contraction
+from toolchain.compiler.codegen.triton.emit.contraction import emit_contraction, uses_workspace
 from toolchain.compiler.codegen.triton.emit.dependent_launch import fetches_ahead, first_weight
 from toolchain.compiler.codegen.triton.emit.factor import emit_factor
 from toolchain.compiler.codegen.triton.emit.fourier import emit_fourier
@@ -20,6 +20,9 @@ from toolchain.compiler.codegen.triton.emit.reduction import emit_reduction, emi
 from toolchain.compiler.codegen.triton.emit.scope import pointer_name
 from toolchain.compiler.codegen.triton.emit.segments import emit_segments
 from toolchain.compiler.codegen.triton.emit.sort import emit_sort
+from toolchain.compiler.codegen.triton.emit.specialised.attention import emit_specialised_attention
+from toolchain.compiler.codegen.triton.emit.specialised.product import emit_specialised_product
+from toolchain.compiler.codegen.triton.emit.strips import emit_strips
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
 from toolchain.compiler.ir import sym
@@ -42,7 +45,15 @@ _EMITTERS = MappingProxyType(
         Kind.ATTENTION: emit_attention,
     }
 )
+_SPECIALISED = MappingProxyType({Kind.CONTRACTION: emit_specialised_product, Kind.ATTENTION: emit_specialised_attention})
 _IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
+_GLUON_IMPORTS = f"""{_IMPORTS}
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+bulk_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6"""
 
 
 @dataclass(frozen=True)
@@ -56,13 +67,18 @@ class Source:
     signature: tuple[tuple[str, str], ...]  # (argument, Triton's name for its type)
     body: str
     grid: Sym  # over the kernel's size parameters
-    statements: tuple[int | None, ...]  # of each line of the body: a position in `Kernel.items`, or None
+    statements: tuple[int | None, ...]  # of each of the module's last lines: a position in `Kernel.items`, or None
+    partitions: str = ""  # the functions of a warp-specialised kernel's warps. Such a kernel is in Gluon.
 
     def function(self, name: str) -> str:
-        return f"@triton.jit\ndef {name}({', '.join(argument for argument, _ in self.signature)}):\n{self.body}"
+        header = f"def {name}({', '.join(argument for argument, _ in self.signature)}):"
+        return f"{self.partitions}@{'gluon' if self.partitions else 'triton'}.jit\n{header}\n{self.body}"
 
     def module(self, name: str) -> str:
-        return "\n\n\n".join([_IMPORTS, *_device_functions(self.body), self.function(name)]) + "\n"
+        text = "\n\n\n".join([*_device_functions(self.partitions + self.body), self.function(name)]) + "\n"
+        if self.partitions:  # Gluon shares Triton's operators, but for this one
+            return f"{_GLUON_IMPORTS}\n\n\n{text.replace('tl.full(', 'gl.full(')}"
+        return f"{_IMPORTS}\n\n\n{text}"
 
     def statements_by_line(self) -> dict[int, int]:
         """Returns the statement of each line of the module that has one. Lines count from 1."""
@@ -77,11 +93,12 @@ def reports_failures(kernel: Kernel) -> bool:
 def emit(kernel: Kernel, schedule: Schedule) -> Source:
     """Returns the kernel's source. Its indices are 32-bit if the bounds of every formula allow, and else 64-bit."""
     for wide in (False, True):
-        writer = Writer(wide)
+        writer = Writer(wide, is_gluon=schedule.consumers > 0)
         sizes = [writer.declare(f"n{i}") for i in range(len(kernel.sizes))]
         if fetches_ahead(kernel, schedule):
             writer.line(f"fetch_ahead({pointer_name(kernel, first_weight(kernel) or 0)}, ahead, ahead_bytes)")
-        grid = _EMITTERS[kernel.kind](writer, kernel, schedule)
+        emitter = emit_strips if schedule.strip > 1 else (_SPECIALISED if schedule.consumers else _EMITTERS)[kernel.kind]
+        grid = emitter(writer, kernel, schedule)
         if not writer.overflows and all(sym.bounds(size)[1] < 2**30 for size in kernel.sizes):
             break
     signature = [
@@ -90,11 +107,13 @@ def emit(kernel: Kernel, schedule: Schedule) -> Source:
     signature += [(size, "i64" if wide else "i32") for size in sizes]
     if fetches_ahead(kernel, schedule):
         signature += [("ahead", "i64"), ("ahead_bytes", "i32")]
-    if schedule.split > 1:
+    if uses_workspace(kernel, schedule):
         signature.append(("workspace", "*i32"))
     if reports_failures(kernel):
         signature += [("latch", "*i32"), ("error", "*i64"), ("handle", "i64")]
-    return Source(tuple(signature), "\n".join(writer.lines), grid, tuple(writer.statements))
+    statements = (*(statement for _, statement in writer.functions), None, None, *writer.statements)
+    partitions = "".join(f"{line}\n" for line, _ in writer.functions)
+    return Source(tuple(signature), "\n".join(writer.lines), grid, statements, partitions)
 
 
 def _signature_type(dtype: DType) -> str:
@@ -105,7 +124,9 @@ def _signature_type(dtype: DType) -> str:
 def _prelude() -> Mapping[str, str]:
     text = Path(__file__).with_name("prelude.py").read_text()
     functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
-    return MappingProxyType({node.name: f"@triton.jit\n{ast.get_source_segment(text, node)}" for node in functions})
+    return MappingProxyType(
+        {node.name: f"@{ast.unparse(node.decorator_list[0])}\n{ast.get_source_segment(text, node)}" for node in functions}
+    )
 
 
 def _device_functions(body: str) -> list[str]:

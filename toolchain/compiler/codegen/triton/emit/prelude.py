@@ -3,6 +3,8 @@
 
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 
 @triton.jit
@@ -41,6 +43,14 @@ def flushed_exp2(x):
     else:
         result = tl.exp2(x)
     return result
+
+
+@triton.jit
+def rounded_to_bfloat16(x):
+    """One instruction, which rounds `x` into the upper half of a word. Two casts take two, of which one is slow."""
+    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.int32, True, 1).to(
+        tl.float32, bitcast=True
+    )
 
 
 @triton.jit
@@ -250,3 +260,35 @@ def report_failure(failed, detail, latch, error, handle, site):
             tl.store(error + 2, example)
             tl.store(error + 1, site)
             tl.store(error, handle)
+
+
+@gluon.jit
+def in_halves(x):
+    """The left and the right half of a tile. No element leaves its thread."""
+    return gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute([0, 2, 1]))
+
+
+@gluon.jit
+def in_column_order(x, layout: gl.constexpr):
+    """Undoes the order in which TMA fetched a product's columns. No element leaves its thread."""
+    groups = x.reshape([x.shape[0], x.shape[1] // 32, 4, 4, 2]).permute([0, 1, 3, 2, 4])
+    return gl.convert_layout(groups.reshape([x.shape[0], x.shape[1]]), layout, assert_trivial=True)
+
+
+@gluon.jit
+def next_tile(counter, tiles):
+    """Draws the number of a tile, or a higher one if none is left. The last draw of a launch resets the counter."""
+    drawn = tl.atomic_add(counter, 1, sem="relaxed")
+    if drawn == tiles - 1:
+        tl.store(counter, 0)
+    return drawn + tl.num_programs(0)
+
+
+@gluon.jit
+def write_note(place, value):
+    place.store(gl.full([1], value, tl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+
+
+@gluon.jit
+def read_note(place):
+    return gl.max(place.load(gl.BlockedLayout([1], [32], [4], [0])), 0)

@@ -44,10 +44,10 @@ class Span:
     inside: Sym  # the mask of the lanes that lie inside the axes
 
     def coordinates(self) -> dict[str, Sym]:
-        return dict(zip([axis.name for axis in self.axes], _digits(self.position, [a.extent for a in self.axes])))
+        return dict(zip([axis.name for axis in self.axes], digits(self.position, [a.extent for a in self.axes])))
 
 
-def _digits(position: Sym, extents: Sequence[Sym]) -> list[Sym]:
+def digits(position: Sym, extents: Sequence[Sym]) -> list[Sym]:
     """Returns the coordinates of a row-major position. The first is not wrapped to its extent."""
     quotients = [position // sym.product(extents[i + 1 :]) for i in range(len(extents))]
     return quotients[:1] + [quotient % size for quotient, size in zip(quotients[1:], extents[1:])]
@@ -69,8 +69,8 @@ def program_ids(writer: Writer, **counts: Sym) -> tuple[Sym, list[Sym]]:
 
 def named_digits(writer: Writer, number: Sym, counts: Mapping[str, Sym]) -> list[Sym]:
     """Splits a row-major `number` into one coordinate for each count, and emits a variable for each."""
-    digits = _digits(number, list(counts.values()))
-    return [writer.counter(stem, writer.integer(e), counts[stem]) for stem, e in zip(counts, digits)]
+    coordinates = digits(number, list(counts.values()))
+    return [writer.counter(stem, writer.integer(e), counts[stem]) for stem, e in zip(counts, coordinates)]
 
 
 def pointer_name(kernel: Kernel, param: int) -> str:
@@ -119,7 +119,8 @@ class Scope:
 
     def define(self, k: int, text: str, lanes: Lanes) -> None:
         with self.writer.statement(k):
-            self.known[k] = self.writer.let(f"v{k}", text, lanes, wide=True)
+            bind = self.writer.once if self.writer.reuses_values else self.writer.let
+            self.known[k] = bind(f"v{k}", text, lanes, wide=True)
 
     def effect(self, effect: Effect) -> AbstractContextManager[None]:
         """The lines of the block belong to that effect."""

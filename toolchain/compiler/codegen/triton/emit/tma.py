@@ -5,7 +5,6 @@ from toolchain.compiler.codegen.triton.emit.tiles import Tile
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.matrices import Matrix, plain_operands, result_matrices
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
-from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Effect, Kernel
 from toolchain.compiler.ir.sym import Sym
 
@@ -43,19 +42,12 @@ class Descriptors:
     def _describe(self, matrix: Matrix, outer: int, inner: int, fold: int = 1) -> str:
         shape = (matrix.outer.extent // fold, matrix.inner.extent + (fold - 1) * matrix.stride)
         base = self.writer.address(pointer_name(self.kernel, matrix.param), matrix.start)
-        layout = f"{self._list(*shape)}, [{matrix.stride * fold}, 1], [{outer}, {inner}]"
+        layout = f"{self.writer.int32_list(*shape)}, [{matrix.stride * fold}, 1], [{outer}, {inner}]"
         return self.writer.let("matrix", f"tl.make_tensor_descriptor({base}, {layout})")
 
-    def _list(self, *formulas: Sym) -> str:
-        def narrow(e: Sym) -> str:
-            text = self.writer.integer(e)
-            return f"({text}).to(tl.int32)" if self.writer.wide and sym.names(e) else text
-
-        return f"[{', '.join(map(narrow, formulas))}]"
-
     def operands(self, tile: Tile, depth: Sym) -> tuple[str, list[str]]:
-        left = self._list(tile.row_block * self.schedule.rows, tile.residue * self._left_stride + depth)
-        right = self._list(tile.first_column, depth)
+        left = self.writer.int32_list(tile.row_block * self.schedule.rows, tile.residue * self._left_stride + depth)
+        right = self.writer.int32_list(tile.first_column, depth)
         let = self.writer.let
         return let("left", f"{self._left}.load({left})"), [let("right", f"{m}.load({right}).T") for m in self._right]
 
@@ -63,5 +55,5 @@ class Descriptors:
         return effect in self._results
 
     def store(self, tile: Tile, effect: Effect, value: str) -> None:
-        place = self._list(tile.row_block * self.schedule.rows, tile.first_column)
+        place = self.writer.int32_list(tile.row_block * self.schedule.rows, tile.first_column)
         self.writer.line(f"{self._results[effect]}.store({place}, {value})")

@@ -27,12 +27,14 @@ class Variable:
 class Writer:
     """Collects a kernel's lines. `overflows` turns true once a formula is written that might not fit in 32 bits."""
 
-    def __init__(self, wide: bool) -> None:
-        self.wide = wide
+    def __init__(self, wide: bool, is_gluon: bool = False) -> None:
+        self.wide, self.is_gluon = wide, is_gluon
         self.overflows = False
         self.rank = 1
+        self.reuses_values = False  # many values are equal, or lie a constant distance apart in memory
         self.lines: list[str] = []
         self.statements: list[int | None] = []  # of each line: a position in `Kernel.items`, or None for set-up
+        self.functions: list[tuple[str, int | None]] = []  # the lines before the kernel's own, with their statements
         self._statement: int | None = None
         self._variables: dict[str, Variable] = {}
         self._lanes: dict[str, tuple[int, int]] = {}  # (dimension, size)
@@ -50,6 +52,13 @@ class Writer:
     def as_index(self, int32: str) -> str:
         """An int32 expression, converted to the kernel's index type."""
         return f"{int32}.to(tl.int64)" if self.wide else int32
+
+    def int32(self, e: Sym) -> str:
+        """Returns Triton source for a formula that fits in 32 bits, as a value of that type."""
+        return f"tl.cast({self.integer(e)}, tl.int32)" if self.wide and sym.names(e) else self.integer(e)
+
+    def int32_list(self, *formulas: Sym) -> str:
+        return f"[{', '.join(str(e) if isinstance(e, int) else self.int32(e) for e in formulas)}]"
 
     def line(self, text: str) -> None:
         self.lines.append("    " * (self.depth + 1) + text)
@@ -69,6 +78,15 @@ class Writer:
         yield
         self._shared.pop()
 
+    @contextmanager
+    def function(self, header: str) -> Iterator[None]:
+        """The lines of the block make up a Gluon function of their own."""
+        outer = self.lines, self.statements, self._shared
+        self.lines, self.statements, self._shared = ["@gluon.jit", f"def {header}:"], [None, None], [{}]
+        yield
+        self.functions += [*zip(self.lines, self.statements), ("", None), ("", None)]
+        self.lines, self.statements, self._shared = outer
+
     def declare(self, stem: str, lanes: Lanes = SCALAR, wide: bool = False) -> str:
         """Returns a name that is not in use.
 
@@ -85,8 +103,25 @@ class Writer:
         self.line(f"{name} = {text}")
         return name
 
-    def lane(self, stem: str, size: int, dimension: int) -> Sym:
-        """Emits a `tl.arange` of `size` along that dimension, and returns its variable, or 0 if `size` is 1."""
+    def once(self, stem: str, text: str, lanes: Lanes, wide: bool = False) -> str:
+        """As `let`, unless an open block has a variable that holds `text` already."""
+        for known in self._shared:
+            if text in known:
+                return known[text]
+        self._shared[-1][text] = self.let(stem, text, lanes, wide)
+        return self._shared[-1][text]
+
+    def constant(self, stem: str, text: str) -> str:
+        """As `let`, for a value that Triton's compiler computes, such as a layout."""
+        name = self.declare(stem)
+        self.line(f"{name}: tl.constexpr = {text}")
+        return name
+
+    def lane(self, stem: str, size: int, dimension: int, layout: str = "") -> Sym:
+        """Emits a `tl.arange` of `size` along that dimension, and returns its variable, or 0 if `size` is 1.
+
+        Gluon needs the `layout` of the tiles that the lane is used with.
+        """
         if size == 1:
             return 0
         name = self.declare(stem)
@@ -95,7 +130,8 @@ class Writer:
         spread = ""
         if self.rank != 1:
             spread = "[None, :]" if dimension else "[:, None]"
-        self.line(f"{name} = {self.as_index(f'tl.arange(0, {size})')}{spread}")
+        numbers = f"gl.arange(0, {size}, gl.SliceLayout({1 - dimension}, {layout}))" if layout else f"tl.arange(0, {size})"
+        self.line(f"{name} = {self.as_index(numbers)}{spread}")
         return sym.axis(name, size)
 
     def counter(self, stem: str, text: str, count: Sym) -> Sym:
@@ -133,7 +169,11 @@ class Writer:
 
     def spread(self, text: str, has: Lanes, wanted: Lanes) -> str:
         """`text`, which varies over `has`, broadcast so that it varies over `wanted` too."""
-        return text if wanted <= has else f"tl.broadcast_to({text}, {self.shape(has | wanted)})"
+        if wanted <= has:
+            return text
+        if self.is_gluon:  # a shape alone would leave the layout open
+            return f"gl.broadcast({text}, {' + '.join(sorted(wanted))})[0]"
+        return f"tl.broadcast_to({text}, {self.shape(has | wanted)})"
 
     def integer(self, e: Sym) -> str:
         """Returns Triton source for a formula.
@@ -165,7 +205,8 @@ class Writer:
         The part that the innermost loop changes is added last, so that the rest can be hoisted out of the loop.
         """
         moving = {m: c for m, c in sym.terms(offset).items() if self.depth and self._depth(m) == self.depth}
-        parts = (offset - sym.from_terms(moving), sym.from_terms(moving))
+        distance = sym.terms(offset).get((), 0) if self.reuses_values else 0  # becomes a part of the instruction
+        parts = (offset - sym.from_terms(moving) - distance, sym.from_terms(moving), distance)
         return " + ".join([pointer, *(self._operand(part) for part in parts if part != 0)])
 
     def _names(self, monomial: Monomial) -> Iterable[Variable]:
@@ -188,12 +229,7 @@ class Writer:
             self.overflows = True
 
     def _share(self, stem: str, text: str, e: Sym) -> str:
-        """Returns a variable that holds `text`, and emits one unless an open block has it already."""
-        for known in self._shared:
-            if text in known:
-                return known[text]
-        self._shared[-1][text] = self.let(stem, text, self.lanes(e))
-        return self._shared[-1][text]
+        return self.once(stem, text, self.lanes(e))
 
     def _operand(self, e: Sym) -> str:
         text = self.integer(e)

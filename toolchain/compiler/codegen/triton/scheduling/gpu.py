@@ -36,6 +36,11 @@ class Gpu:
         return self.capability >= 90
 
     @property
+    def specialises_warps(self) -> bool:
+        """Whether it has the asynchronous matrix instructions (`wgmma`) that the specialised kernels are written for."""
+        return self.capability == 90
+
+    @property
     def has_tma(self) -> bool:
         """Whether it has the tensor memory accelerator, which moves a tile between global and shared memory."""
         return self.capability >= 90

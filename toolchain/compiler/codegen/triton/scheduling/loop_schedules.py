@@ -11,6 +11,7 @@ from toolchain.compiler.codegen.triton.scheduling.estimates import (
 )
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent, power_of_two
+from toolchain.compiler.codegen.triton.scheduling.windows import sliding_window
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.graph import SolveTriangular
 from toolchain.compiler.ir.loops import (
@@ -21,6 +22,7 @@ from toolchain.compiler.ir.loops import (
     Load,
     Merged,
     Ranking,
+    Reduction,
     Role,
     SegmentReduction,
     lookups,
@@ -28,6 +30,7 @@ from toolchain.compiler.ir.loops import (
 )
 
 _LONGEST_HELD_ROW = 8192
+_LONGEST_HELD_COLUMN = 128
 _LONGEST_NETWORK = 512
 SORT_RUN = 8 * _LONGEST_NETWORK
 TALLEST_PANEL = 512  # rows of an LU factorisation that a program's registers hold
@@ -57,8 +60,11 @@ def schedule_reduction(kernel: Kernel, limit: float, gpu: Gpu) -> Schedule:
     parallel = {axis.name for axis in kernel.with_role(Role.PARALLEL)}
     fastest = next(iter(contiguous_axes(kernel)), "")
     if fastest in parallel:
-        if tiled := _window_tiles(kernel, fastest, rows, gpu):
+        if tiled := _strips(kernel, rows, gpu) or _window_tiles(kernel, fastest, rows, gpu):
             return tiled
+        if len(values_of(kernel, Reduction)) > 1 and 16 < longest <= _LONGEST_HELD_COLUMN:  # read once for all stages
+            block, points = power_of_two(most_rows, 64), power_of_two(longest)
+            return Schedule(rows=block, reduce=points, warps=_warps(block * points // 2), innermost=fastest)
         if length <= 16 or rows >= 256 * gpu.processors:  # each thread reduces its own rows
             block = power_of_two(most_rows, max(128, power_of_two(rows / (4 * gpu.processors), 1024)))
             return Schedule(rows=block, warps=min(4, max(1, block // 64)), innermost=fastest)
@@ -74,6 +80,17 @@ def schedule_reduction(kernel: Kernel, limit: float, gpu: Gpu) -> Schedule:
     shared = power_of_two(math.ceil(rows / (6 * gpu.processors)))  # rows in a program, if there are many
     block = power_of_two(most_rows, max(1, rows_to_fill_warp, min(2048 // points, shared)))
     return Schedule(rows=block, reduce=points, warps=_warps(block * points // (2 if points == 512 else 1)))
+
+
+def _strips(kernel: Kernel, rows: float, gpu: Gpu) -> Schedule | None:
+    """Returns strips for a sliding window with enough results to fill the GPU, and None for other reductions."""
+    window = sliding_window(kernel)
+    if window is None:
+        return None
+    length, fewest = typical(kernel, window.along.extent), sym.bounds(window.along.extent)[0]
+    fitting = [n for n in range(2, 9) if n <= fewest and rows >= 512 * n * gpu.processors]
+    strip = min(fitting, key=lambda n: math.ceil(length / n) * (n + 2), default=1)
+    return Schedule(rows=512, strip=strip) if fitting else None
 
 
 def _window_tiles(kernel: Kernel, fastest: str, rows: float, gpu: Gpu) -> Schedule | None:

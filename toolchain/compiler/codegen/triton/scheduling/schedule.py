@@ -6,6 +6,8 @@ from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Axis
 from toolchain.compiler.ir.sym import Sym
 
+GROUP_ROWS = 64  # of a result of the matrix units, which a group of four warps holds
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -35,6 +37,10 @@ class Schedule:
     by_counting: bool = False  # a sort ranks each element by counting those ahead of it
     precision: str = "ieee"  # of `tl.dot` on float32
     overlap: bool = False  # the launch may start before the one ahead of it has ended, and waits for it by itself
+    consumers: int = 0  # if not 0, the kernel is warp-specialised: one warp loads, and this many groups of four compute
+    in_turns: bool = False  # the consumers use the matrix units in turns; in a product, each has tiles of its own
+    band: int = 1  # the tiles that run together take this many blocks of columns, or this many heads of an attention
+    strip: int = 1  # a thread computes this many neighbouring windows, which share their loads
 
 
 def extent(axes: tuple[Axis, ...]) -> Sym:

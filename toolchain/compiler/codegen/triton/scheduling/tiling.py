@@ -61,6 +61,8 @@ class ProductShape:
 def tile_product(p: ProductShape, gpu: Gpu) -> Schedule:
     if p.rows == 1:
         return _one_row(p, gpu)[0]
+    if p.prologue:
+        return held_tiles(p, gpu)[0]
     if p.is_narrow and p.dots == 1 and p.columns >= 128 and p.programs(Schedule(128, 128)) >= 4 * gpu.processors:
         large = _large(p, 128)
         if p.skew > 1 and -p.rows % (128 * p.skew) <= p.rows // 8:
@@ -116,6 +118,17 @@ def _one_row(p: ProductShape, gpu: Gpu) -> list[Schedule]:
             s = Schedule(1, columns, reduce, warps=warps, held=held, early_epilogue=True)
             crowding = abs(math.log(p.programs(s) / (3 * gpu.processors))) / 2
             costs[s] = crowding + steps * reduce / p.length + registers / 400 + warps / 20 + (0 if held else 2)
+    return sorted(costs, key=lambda s: costs[s])
+
+
+def held_tiles(p: ProductShape, gpu: Gpu) -> list[Schedule]:
+    """Returns the schedules in which a program holds a few whole rows and its weights, best first."""
+    reduce = max((n for n in (32, 64, 128, 256, 512) if p.length % n == 0), default=min(128, power_of_two(p.length)))
+    costs = {}
+    for rows, columns, warps in itertools.product((16, 32), (16, 32, 64, 128), (4, 8)):
+        s = Schedule(rows, columns, max(16, reduce), warps=warps, held=True, early_epilogue=True)
+        registers = (2 * rows + columns * p.dots) * p.length / (64 * warps)
+        costs[s] = math.ceil(p.programs(s) / gpu.processors) * (1 + rows * p.length / warps / 2048) + max(0, registers - 160) + columns / 512
     return sorted(costs, key=lambda s: costs[s])
 
 

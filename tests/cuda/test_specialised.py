@@ -1,0 +1,141 @@
+"""The warp-specialised kernels, forced on small tensors whose tiles hang over every edge."""
+
+import math
+
+import pytest
+import torch
+
+from tests.cuda.graphs import TOLERANCES, check, graph_of, random
+from tests.cuda.launchers import run_graph
+from tests.cuda.test_products import BF16, gated, project
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.interpreter import evaluate_graph
+from toolchain.compiler.ir.loops import Kind
+from toolchain.compiler.passes.find_key_ranges import find_key_ranges
+from toolchain.compiler.target import Target
+
+PLAIN = {"split": 1, "warps": 4, "programs": 2, "stages": 3, "consumers": 2, "held": False}
+SHARED = {**PLAIN, "kind": Kind.CONTRACTION, "rows": 128, "columns": 64, "reduce": 32}
+IN_TURNS = {**SHARED, "in_turns": True}
+FLASH = {**PLAIN, "kind": Kind.ATTENTION, "rows": 128, "reduce": 64, "stages": 2, "in_turns": True}
+THREE = {**FLASH, "rows": 192, "consumers": 3}
+
+
+def with_residual(b, x, other):
+    total = b.pointwise("add", project(b, x, other.shape[-1]), b.constant(random(other.shape[-1])))
+    return [b.cast(b.pointwise("add", total, b.cast(other, total.dtype)), x.dtype), total]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [SHARED, IN_TURNS, {**SHARED, "rows": 256, "reduce": 64}, {**IN_TURNS, "rows": 64, "columns": 256}, {**IN_TURNS, "band": 3}],
+    ids=["shared", "in-turns", "tall", "wide", "banded"],
+)
+def test_products(launcher, changes):
+    check(launcher, with_residual, random(300, 104, dtype=BF16), random(300, 160, dtype=BF16), **changes)
+
+
+@pytest.mark.parametrize("length", [24, 160])
+def test_two_products_of_one_operand(launcher, length):
+    check(launcher, lambda b, x: gated(b, x, 96), random(270, length, dtype=torch.float16), **IN_TURNS)
+
+
+@pytest.mark.parametrize("most", [500, math.inf], ids=["32-bit", "64-bit"])
+def test_a_dynamic_row_count(launcher, most):
+    dynamic = {"input_shapes": [(sym.size("n", 1, most), 64)], "sizes": {"n": 150}}
+    check(launcher, lambda b, x: gated(b, x, 96), random(150, 64, dtype=BF16), **dynamic, **IN_TURNS)
+
+
+def test_a_batch_of_products(launcher):
+    def make(b, x, y):
+        return b.cast(b.matmul(x, b.permute(y, (0, 2, 1))), x.dtype)
+
+    check(launcher, make, random(3, 70, 64, dtype=BF16) / 4, random(3, 96, 64, dtype=BF16), **SHARED)
+
+
+@pytest.mark.parametrize(
+    ("space", "window", "stride", "padding", "dilation", "groups", "upsampling"),
+    [
+        ((9, 11), 3, 1, 1, 1, 1, 1),
+        ((10, 12), 3, 2, 1, 1, 1, 1),
+        ((10, 12), 2, 2, 0, 1, 1, 1),
+        ((9, 11), 3, 1, 0, 1, 1, 1),
+        ((9, 11), 3, 1, 2, 2, 2, 1),
+        ((5, 6), 3, 1, 1, 1, 1, 2),
+        ((150,), 5, 1, 2, 1, 1, 1),
+        ((4, 5, 6), 3, 1, 1, 1, 1, 1),
+    ],
+    ids=["padded", "strided", "patches", "unpadded", "dilated-groups", "upsampled", "1d", "3d"],
+)
+def test_convolutions(launcher, space, window, stride, padding, dilation, groups, upsampling):
+    rank, channels = len(space), 32
+    weight = random(32 * groups, *[window] * rank, channels, dtype=BF16) / 16
+    to_second = (0, rank + 1, *range(1, rank + 1))
+
+    def make(b, x):
+        x, large = b.permute(x, to_second), [upsampling * n for n in space]
+        point = shapes.axes(shape := (*x.shape[:2], *large))
+        x = b.view(b.relayout(x, 1), shape, (*point[:2], *(i // upsampling for i in point[2:])))
+        op = g.Conv((stride,) * rank, (padding,) * rank, (dilation,) * rank, groups)
+        sizes = [(n + 2 * padding - dilation * (window - 1) - 1) // stride + 1 for n in large]
+        y = b.conv(x, b.permute(b.constant(weight), to_second), op, sizes)
+        return b.permute(b.cast(y, x.dtype), (0, *range(2, rank + 2), 1))
+
+    check(launcher, make, random(2, *space, channels * groups, dtype=BF16), **IN_TURNS)
+
+
+def attend(b, q, k, v, causal=False):
+    return b.cast(b.attention(q, k, v, None, 0.2, causal), q.dtype)
+
+
+def operands(rows, keys, depth=32, columns=32, dtype=BF16):
+    return [random(3, *shape, dtype=dtype) + k / 8 for k, shape in enumerate([(rows, depth), (keys, depth), (keys, columns)])]
+
+
+@pytest.mark.parametrize("changes", [FLASH, THREE, {**FLASH, "reduce": 128, "band": 3}], ids=["two", "three", "banded"])
+@pytest.mark.parametrize(("rows", "keys", "causal"), [(300, 300, True), (200, 130, False), (270, 70, True), (70, 40, False)])
+def test_attention(launcher, changes, rows, keys, causal):
+    check(launcher, lambda b, *qkv: attend(b, *qkv, causal), *operands(rows, keys), **changes)
+
+
+def test_computed_queries_shared_heads_and_uneven_sizes(launcher):
+    def make(b, q, k, v):
+        q = b.cast(b.pointwise("tanh", b.cast(q, DType.F32)), q.dtype)
+        return attend(b, q, *(b.expand(b.slice(x, 0, 1, 1), x.shape) for x in (k, v)), causal=True)
+
+    check(launcher, make, *operands(150, 150, 40, 80, torch.float16), **FLASH)
+
+
+@pytest.mark.parametrize("most", [500, math.inf], ids=["32-bit", "64-bit"])
+def test_attention_of_a_dynamic_length(launcher, most):
+    dynamic = {"input_shapes": [(3, sym.size("n", 1, most), 32)] * 3, "sizes": {"n": 170}}
+    check(launcher, lambda b, *qkv: attend(b, *qkv, True), *operands(170, 170), **dynamic, **FLASH)
+
+
+def masks():
+    row, key, ends = torch.arange(200)[:, None], torch.arange(300), torch.tensor([5, 128, 261])[:, None, None]
+    holes = (random(3, 200, 300) > 1) & (row != 7)
+    return {
+        "padding": (key < ends).expand(3, 200, 300),
+        "left-padding": (key >= ends).expand(3, 200, 300),
+        "window": ((key <= row + 40) & (key > row - ends)),
+        "holes": holes,
+    }
+
+
+@pytest.mark.parametrize("lowest", [-math.inf, torch.finfo(BF16).min], ids=["infinite", "finite"])
+@pytest.mark.parametrize("name", masks())
+def test_masks_and_keys_that_they_hide(launcher, name, lowest):
+    def make(b, q, k, v, keep):
+        bias = b.pointwise("where", keep, b.full(0, DType.F32), lowest)
+        return b.cast(b.attention(q, k, v, bias, 0.2, False), q.dtype)
+
+    keep, (q, k, v) = masks()[name], operands(200, 300)
+    graph = graph_of(make, (q, k, v, keep))
+    ranged = find_key_ranges(graph, Target("cuda", "sm_90", 0, 132, 16384, specialises_warps=True))
+    spoilt = [x.masked_fill(~keep.any(1)[..., None], math.nan) for x in (k, v)]
+    (got,), _ = run_graph(launcher, ranged, (q, *spoilt, keep), **FLASH)
+    (wanted,) = evaluate_graph(graph, [q, k, v, keep])
+    torch.testing.assert_close(got, wanted, rtol=TOLERANCES[BF16], atol=TOLERANCES[BF16])

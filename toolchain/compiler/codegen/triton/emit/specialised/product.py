@@ -1,0 +1,156 @@
+"""Large products and convolutions. The producer fetches the operands of one tile after another, and never pauses.
+
+The consumers either share each tile, or take tiles in turns. Then one's epilogue runs while the other multiplies.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from toolchain.compiler.codegen.triton.emit import operators
+from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, digits, named_digits, span
+from toolchain.compiler.codegen.triton.emit.specialised.partitions import Partitions, Turns, sums_layout, vector_layout
+from toolchain.compiler.codegen.triton.emit.writer import Writer
+from toolchain.compiler.codegen.triton.scheduling.schedule import GROUP_ROWS, Schedule, block_count, extent
+from toolchain.compiler.codegen.triton.scheduling.tensor_maps import product_maps
+from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.loops import Dot, Kernel, Role, effect_roots, values_of
+from toolchain.compiler.ir.sym import Sym
+
+_PIECE_COLUMNS = 64  # the epilogue takes a tile in pieces, so that its values fit in the registers beside the sums
+_PIECES_AHEAD = 2  # whose loads are in flight
+
+Position = dict[str, Sym]  # of a tile: its number along each count
+
+
+def emit_specialised_product(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
+    return _Product(writer, kernel, schedule).emit()
+
+
+class _Product:
+    def __init__(self, writer: Writer, kernel: Kernel, schedule: Schedule) -> None:
+        self.writer, self.kernel, self.schedule = writer, kernel, schedule
+        maps = product_maps(kernel, schedule.rows, schedule.columns, schedule.reduce)
+        assert maps is not None
+        self.rows, self.dots = maps.rows, values_of(kernel, Dot)
+        self.batch, self.columns = kernel.with_role(Role.PARALLEL), kernel.with_role(Role.COLUMN)
+        *self.window, self.inner = kernel.with_role(Role.REDUCE)
+        self.step_counts = [*(axis.extent for axis in self.window), block_count((self.inner,), schedule.reduce)]
+        self.steps = sym.product(self.step_counts)
+        self.counts = {
+            "batch": extent(self.batch),
+            "band": block_count(self.columns, schedule.columns) // schedule.band,
+            **{f"{axis.whole.name}_block": block_count((axis.strided,), axis.box) for axis in self.rows},
+            **{axis.phase.name: axis.period for axis in self.rows},
+            "in_band": schedule.band,
+        }
+        self.tiles = sym.product(self.counts.values())
+        self.sharers = 1 if schedule.in_turns else schedule.consumers  # of a tile
+        self.partitions = Partitions(writer, kernel, schedule)
+        self.left = self.partitions.operand("left", maps.left, schedule.stages)
+        self.rights = [self.partitions.operand("right", found, schedule.stages) for found in maps.right]
+        self.ring = self.partitions.ring("operands", schedule.stages, self.sharers)
+        self.turns = Turns(self.partitions) if schedule.in_turns else None
+
+    def emit(self) -> Sym:
+        self.partitions.start(self._produce, self._consume)
+        return sym.minimum(self.tiles, self.schedule.programs)
+
+    @contextmanager
+    def _each_tile(self, first: Sym, stride: int) -> Iterator[Position]:
+        """Loops over every `stride`-th of the program's tiles. `done` counts them, and `count` the ring's slots."""
+        writer, programs = self.writer, self.schedule.programs
+        steps = writer.int32(self.steps)
+        writer.line("done = 0")
+        start = "tl.program_id(0)" + (f" + {writer.integer(first * programs)}" if first != 0 else "")
+        turns = f"range({start}, {writer.integer(self.tiles)}, {stride * programs})"
+        with writer.loop_over("turn", self.tiles, turns) as turn:
+            writer.line(f"count = (done * {stride} + {first}) * ({steps})")
+            at = dict(zip(self.counts, named_digits(writer, turn, self.counts)))
+            yield at | {"column_block": at["band"] * self.schedule.band + at["in_band"]}
+            writer.line("done += 1")
+
+    def _produce(self) -> None:
+        writer, schedule, operands = self.writer, self.schedule, [self.left, *self.rights]
+        with self._each_tile(0, 1) as at:
+            point = span(self.batch, 1, at["batch"], 0).coordinates()
+            point[self.columns[0].name] = at["column_block"] * schedule.columns
+            for axis in self.rows:
+                point[axis.whole.name] = at[f"{axis.whole.name}_block"] * axis.box
+                point[axis.phase.name] = at[axis.phase.name]
+            with writer.loop("step", self.steps) as step:
+                *window, block = digits(step, self.step_counts)
+                point |= {axis.name: e for axis, e in zip(self.window, window)}
+                point[self.inner.name] = block * schedule.reduce
+                self.ring.wait_for_room("count")
+                barrier = self.ring.expect("count", sum(operand.size for operand in operands))
+                for operand in operands:
+                    operand.fetch(point, barrier, self.ring.slot("count"))
+                writer.line("count += 1")
+
+    def _consume(self, which: Sym) -> None:
+        writer, schedule = self.writer, self.schedule
+        own, width = schedule.rows // self.sharers, min(_PIECE_COLUMNS, schedule.columns)
+        tops = [top + (0 if schedule.in_turns else which * own) for top in range(0, own, GROUP_ROWS)]
+        layout = writer.constant("vectors", vector_layout(width))
+        row, column = writer.lane("row", GROUP_ROWS, 0, layout), writer.lane("column", width, 1, layout)
+        with self._each_tile(*((which, schedule.consumers) if schedule.in_turns else (0, 1))) as at:
+            lefts = range(0, schedule.columns, width)
+            pieces = [self._piece(at, top + row, left + column) for top in tops for left in lefts]
+            roots = effect_roots(self.kernel)
+            for piece in pieces[:_PIECES_AHEAD]:
+                piece.load_early(roots)
+            totals = self._multiply(which, tops)
+            parts = {k: [part for total in totals[k] for part in self._split(total, len(lefts))] for k in self.dots}
+            for number, piece in enumerate(pieces):
+                for k in self.dots:
+                    piece.define(k, f"in_column_order({parts[k][number]}, {layout})", piece.lanes)
+                piece.run_effects(inner=False)
+                for later in pieces[number + _PIECES_AHEAD :][:1]:
+                    later.load_early(roots)
+
+    def _piece(self, at: Position, row: Sym, column: Sym) -> Scope:
+        """Returns the scope of these rows and columns of the tile."""
+        spans = [span(self.batch, 1, at["batch"], 0)]
+        for axis, within in zip(self.rows, digits(row, [axis.box for axis in self.rows])):
+            strided = span((axis.strided,), axis.box, at[f"{axis.whole.name}_block"], within)
+            position = strided.position * axis.period + at[axis.phase.name]
+            spans.append(Span((axis.whole,), position, self.writer.lanes(row), strided.inside))
+        return Scope(self.writer, self.kernel, *spans, span(self.columns, self.schedule.columns, at["column_block"], column))
+
+    def _multiply(self, which: Sym, tops: list[Sym]) -> dict[int, list[str]]:
+        """Emits the loop over the reduce axes. Returns each Dot's sums, for the rows from each of `tops` on."""
+        writer, columns = self.writer, self.schedule.columns
+        totals: dict[int, list[str]] = {}
+        for k, dot in self.dots.items():
+            zeros = f"gl.full([{GROUP_ROWS}, {columns}], 0, {operators.type_name(dot.dtype)}, {sums_layout(columns)})"
+            totals[k] = [writer.let("running", f"hopper.warpgroup_mma_init({zeros})") for _ in tops]
+        running = ", ".join(name for names in totals.values() for name in names)
+        if self.turns:
+            self.turns.take(which, "done")
+        with writer.loop("step", self.steps) as step:
+            self.ring.wait("count")
+            left = writer.let("left", self.left.matrix(self.ring.slot("count")))
+            for (k, names), operand in zip(totals.items(), self.rights):
+                right = writer.let("right", f"{operand.matrix(self.ring.slot('count'))}.permute([1, 0])")
+                for name, top in zip(names, tops):
+                    rows = f"{left}.slice({writer.integer(top)}, {GROUP_ROWS})"
+                    with writer.statement(k):
+                        writer.line(f"{name} = hopper.warpgroup_mma({rows}, {right}, {name}, is_async=True)")
+            if step != 0:  # the products of the step before have ended, once only this step's are in flight
+                writer.line(f"hopper.warpgroup_mma_wait({len(tops) * len(totals)}, [{running}])")
+                self.ring.release(f"count + {self.schedule.stages - 1}", f"{step} > 0")
+            writer.line("count += 1")
+        if self.turns:
+            self.turns.pass_on(which)
+        done = {k: [writer.declare("total") for _ in tops] for k in totals}
+        writer.line(f"{', '.join(n for names in done.values() for n in names)} = hopper.warpgroup_mma_wait(0, [{running}])")
+        self.ring.release("count - 1")
+        return done
+
+    def _split(self, total: str, count: int) -> list[str]:
+        """Splits sums into `count` equal runs of columns."""
+        if count == 1:
+            return [total]
+        halves = [self.writer.declare("part") for _ in range(2)]
+        self.writer.line(f"{', '.join(halves)} = in_halves({total})")
+        return [part for half in halves for part in self._split(half, count // 2)]
