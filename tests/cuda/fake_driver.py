@@ -185,7 +185,9 @@ class FakeDriver:
         self._clock += KERNEL_MICROSECONDS if "module" in kernel else EMPTY_MICROSECONDS
         if "module" in kernel:
             regions = [(address, size) for address, (_, size) in self.memory.items()]
-            self._interpreter.run(kernel["module"], kernel["entry"], kernel["signature"], grid, values, regions)
+            self._interpreter.run(
+                kernel["module"], kernel["entry"], kernel["signature"], grid, values, regions, kernel["warps"]
+            )
         elif values:
             _put(values[0], round(1e3 * self._clock))
 

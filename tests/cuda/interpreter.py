@@ -125,11 +125,11 @@ def _checked(method, mask_position, regions):
     return access
 
 
-def _check_types(kernel, signature):
+def _check_types(kernel, signature, warps):
     """Runs the front end of Triton's compiler, which refuses some things that the interpreter lets pass."""
     target = GPUTarget("cuda", 90, 32)
     backend, context = make_backend(target), ir.context()
-    options = backend.parse_options({"sanitize_overflow": False, "enable_fp_fusion": False})
+    options = backend.parse_options({"sanitize_overflow": False, "enable_fp_fusion": False, "num_warps": warps})
     ir.load_dialects(context)
     backend.load_dialects(context)
     helpers = backend.get_codegen_implementation(options), backend.get_module_map()
@@ -141,9 +141,9 @@ class Interpreter:
         self._modules = {}
         self._functions = {}
 
-    def run(self, text, entry, signature, grid, arguments, regions):
+    def run(self, text, entry, signature, grid, arguments, regions, warps=4):
         """`arguments` are integers, addresses included. `regions` lists the (address, bytes) that may be touched."""
-        module = self._load(text, entry, signature)
+        module = self._load(text, entry, signature, warps)
         kernel = module[entry]
         if kernel.is_gluon():
             module.update(Gluon(regions).names)
@@ -154,14 +154,14 @@ class Interpreter:
                 ti.interpreter_builder.set_grid_idx(program, 0, 0)
                 kernel(*values)
 
-    def _load(self, text, entry, signature):
+    def _load(self, text, entry, signature, warps):
         if text not in self._modules:
             name = f"<kernel {hashlib.sha256(text.encode()).hexdigest()}>"
             linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
             module = types.ModuleType("kernel").__dict__
             exec(compile(text, name, "exec"), module)
             self._modules[text] = module
-            _check_types(module[entry], signature)
+            _check_types(module[entry], signature, warps)
             module.update(libdevice=_Libdevice(), range=_range)
         return self._modules[text]
 

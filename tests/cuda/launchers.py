@@ -28,11 +28,14 @@ class Interpreted:
         self._interpreter = Interpreter()
 
     def prepare(self, jobs):
-        return [source for source, _ in jobs]
+        return jobs
 
-    def launch(self, source, grid, arguments):
+    def launch(self, job, grid, arguments):
+        source, schedule = job
         regions = [(a.data_ptr(), -(-a.nbytes // 4) * 4) for a in arguments if isinstance(a, torch.Tensor)]
-        self._interpreter.run(source.module("kernel"), "kernel", source.signature, grid, _numbers(arguments), regions)
+        self._interpreter.run(
+            source.module("kernel"), "kernel", source.signature, grid, _numbers(arguments), regions, schedule.warps
+        )
 
 
 class OnGpu:
@@ -54,7 +57,7 @@ def _numbers(arguments):
 
 
 def plan_for(graph, gpu):
-    target = Target("cuda", gpu.arch, 0, gpu.processors, 16384, joins_neighbours=True, specialises_warps=True)
+    target = Target("cuda", gpu.arch, 0, gpu.processors, 16384, joins_neighbours=True, uses_gluon=True)
     return run_pipeline(Compilation(graph, target), [stage for stage in STAGES if stage.level is not Level.GRAPH]).plan
 
 
@@ -87,7 +90,8 @@ def run_graph(launcher, graph, inputs, sizes=None, kind=None, **changes):
         values = {f"n{i}": number(size) for i, size in enumerate(step.sizes)}
         rows = sym.substitute(varying_rows(step.kernel), values)
         choice = next(c for c in choose(step.kernel, launcher.gpu, False) if rows <= c.most_rows)
-        schedule = replace(choice.schedule, **changes) if kind in (None, step.kernel.kind) else choice.schedule
+        is_changed = changes and kind in (None, step.kernel.kind)
+        schedule = replace(choice.general or choice.schedule, **changes) if is_changed else choice.schedule
         source = emit(step.kernel, schedule)
         named = values | {"workspace": workspace, "latch": latch, "error": error, "handle": step.handle}
         named |= {"ahead": 0, "ahead_bytes": 0}

@@ -120,9 +120,13 @@ class Gluon:
             full=lambda shape, value, dtype, _layout=None: tl.full(shape, value, dtype),
             convert_layout=lambda x, *_, **__: x,
             warp_specialize=self._start,
-            **{name: lambda *args, name=name: getattr(tl, name)(*args) for name in ("max", "min", "sum", "split", "broadcast")},
+            **{
+                name: lambda *args, name=name: getattr(tl, name)(*args)
+                for name in ("max", "min", "sum", "split", "broadcast")
+            },
         )
         hopper = SimpleNamespace(
+            mma_v2=lambda a, b, total: _tensor(_floats(a) @ _floats(b) + total.handle.data, tl.float32),
             fence_async_shared=lambda: None,
             warpgroup_mma_init=lambda total: total,
             warpgroup_mma=self._multiply,

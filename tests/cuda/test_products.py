@@ -101,3 +101,19 @@ def test_scatters_of_one_shape_share_a_launch_unless_one_needs_the_other(launche
     inputs = random(6, 8), random(6, 8) * 2, random(2, 8), torch.tensor([[2], [1]])
     assert kinds(make, *inputs).count(Kind.SCATTER) == 1 + chained
     check(launcher, make, *inputs)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "reduce", "warps", "slices"),
+    [(16, 8, 128, 4, 4), (32, 32, 128, 8, 8), (16, 64, 64, 8, 2), (32, 64, 32, 4, 1)],
+)
+@pytest.mark.parametrize("has_prologue", [False, True])
+def test_small_products_that_hold_their_weights(launcher, rows, columns, reduce, warps, slices, has_prologue):
+    def make(b, x):
+        y = normed(b, x) if has_prologue else x
+        return [gated(b, y), y] if has_prologue else gated(b, y)
+
+    x = random(37, 200, dtype=BF16) + 1
+    assert kinds(make, x) == [Kind.CONTRACTION]
+    tile = {"rows": rows, "columns": columns, "reduce": reduce, "warps": warps, "slices": slices}
+    check(launcher, make, x, **tile, held=True, split=1)

@@ -30,8 +30,15 @@ def with_residual(b, x, other):
 
 @pytest.mark.parametrize(
     "changes",
-    [SHARED, IN_TURNS, {**SHARED, "rows": 256, "reduce": 64}, {**IN_TURNS, "rows": 64, "columns": 256}, {**IN_TURNS, "band": 3}],
-    ids=["shared", "in-turns", "tall", "wide", "banded"],
+    [
+        SHARED,
+        IN_TURNS,
+        {**SHARED, "rows": 256, "reduce": 64},
+        {**IN_TURNS, "rows": 64, "columns": 256},
+        {**IN_TURNS, "band": 3, "consumers": 3},
+        {**SHARED, "rows": 192, "consumers": 3},
+    ],
+    ids=["shared", "in-turns", "tall", "wide", "banded", "three"],
 )
 def test_products(launcher, changes):
     check(launcher, with_residual, random(300, 104, dtype=BF16), random(300, 160, dtype=BF16), **changes)
@@ -91,11 +98,16 @@ def attend(b, q, k, v, causal=False):
 
 
 def operands(rows, keys, depth=32, columns=32, dtype=BF16):
-    return [random(3, *shape, dtype=dtype) + k / 8 for k, shape in enumerate([(rows, depth), (keys, depth), (keys, columns)])]
+    return [
+        random(3, *shape, dtype=dtype) + k / 8
+        for k, shape in enumerate([(rows, depth), (keys, depth), (keys, columns)])
+    ]
 
 
 @pytest.mark.parametrize("changes", [FLASH, THREE, {**FLASH, "reduce": 128, "band": 3}], ids=["two", "three", "banded"])
-@pytest.mark.parametrize(("rows", "keys", "causal"), [(300, 300, True), (200, 130, False), (270, 70, True), (70, 40, False)])
+@pytest.mark.parametrize(
+    ("rows", "keys", "causal"), [(300, 300, True), (200, 130, False), (270, 70, True), (70, 40, False)]
+)
 def test_attention(launcher, changes, rows, keys, causal):
     check(launcher, lambda b, *qkv: attend(b, *qkv, causal), *operands(rows, keys), **changes)
 
@@ -134,7 +146,7 @@ def test_masks_and_keys_that_they_hide(launcher, name, lowest):
 
     keep, (q, k, v) = masks()[name], operands(200, 300)
     graph = graph_of(make, (q, k, v, keep))
-    ranged = find_key_ranges(graph, Target("cuda", "sm_90", 0, 132, 16384, specialises_warps=True))
+    ranged = find_key_ranges(graph, Target("cuda", "sm_90", 0, 132, 16384, uses_gluon=True))
     spoilt = [x.masked_fill(~keep.any(1)[..., None], math.nan) for x in (k, v)]
     (got,), _ = run_graph(launcher, ranged, (q, *spoilt, keep), **FLASH)
     (wanted,) = evaluate_graph(graph, [q, k, v, keep])

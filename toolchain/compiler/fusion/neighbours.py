@@ -1,7 +1,7 @@
 """Fuses adjacent launches after `canonicalize`, for devices on which a launch costs more than a little repeated work.
 
-A norm over a single row becomes the prologue of the product that reads it, though every block of columns then computes
-it again. Scatters of one shape, such as the updates of a key and a value cache, share a launch.
+A norm over one row, or over a few before a small product, becomes that product's prologue, though every block of
+columns then computes it again. Scatters of one shape, such as the updates of a key and a value cache, share a launch.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.target import Target
 
 _LONGEST_ROW = 8192  # a program holds the row in registers
-_MOST_PRODUCTS = 0
+_LONGEST_OF_SEVERAL, _MOST_MULTIPLY_ADDS = 1024, 8e7  # of a product with several rows
 
 
 def join_neighbours(steps: Sequence[Step], target: Target) -> tuple[Step, ...]:
@@ -30,7 +30,7 @@ def join_neighbours(steps: Sequence[Step], target: Target) -> tuple[Step, ...]:
         for step in region:
             if result and isinstance(before := result[-1], Launch) and isinstance(step, Launch):
                 try:
-                    joined = _with_prologue(before, step, readers) or _merged_scatters(before, step)
+                    joined = _with_prologue(before, step, readers, target) or _merged_scatters(before, step)
                 except CannotFuse as refusal:
                     joined, step = None, replace(step, refusals=(f"{step.costs[-1][0]} has no prologue: {refusal}",))
                 if joined:
@@ -46,7 +46,7 @@ def _touched(launch: Launch, written: bool) -> set[Buffer]:
     return {buffer for buffer, is_written in plan.accesses(launch) if is_written == written}
 
 
-def _with_prologue(rows: Launch, product: Launch, readers: Counter[Buffer]) -> Launch | None:
+def _with_prologue(rows: Launch, product: Launch, readers: Counter[Buffer], target: Target) -> Launch | None:
     """Returns the product with the reduction `rows` as its prologue, or None if it does not read that.
 
     Raises `CannotFuse` if it does, but the two cannot be one kernel.
@@ -58,7 +58,7 @@ def _with_prologue(rows: Launch, product: Launch, readers: Counter[Buffer]) -> L
     load = kernel.body[operand]
     if not isinstance(load, loops.Load) or (source := product.buffers[load.param]) not in made:
         return None
-    variables = _row_variables(rows, product)
+    variables = _row_variables(rows, product, target)
     stores = [effect for effect in rows.kernel.effects if isinstance(effect, loops.Store)]
     (store, *others) = (store for store in stores if rows.buffers[store.param] is source)
     if others or (store.mask, load.mask) != (1, 1) or sym.substitute(store.offset, variables) != load.offset:
@@ -78,7 +78,7 @@ def _with_prologue(rows: Launch, product: Launch, readers: Counter[Buffer]) -> L
     return _joined(product, rows, body, [*effects, *(body.copy(e, moved, {}, product.buffers) for e in kernel.effects)])
 
 
-def _row_variables(rows: Launch, product: Launch) -> dict[str, Sym]:
+def _row_variables(rows: Launch, product: Launch, target: Target) -> dict[str, Sym]:
     """Maps the reduction's axes to the product's, or raises `CannotFuse`."""
     if rows.sizes or product.sizes:
         raise CannotFuse("its sizes are dynamic")
@@ -95,8 +95,8 @@ def _row_variables(rows: Launch, product: Launch) -> dict[str, Sym]:
     count, columns, length = (sym.bounds(axis.extent)[1] for axis in product.kernel.axes)
     dots = loops.values_of(product.kernel, loops.Dot).values()
     is_half = all(product.kernel.body[dot.args[0]].dtype.is_half for dot in dots)
-    is_small = is_half and length <= 1024 and max(count, 16) * columns * length * len(dots) <= _MOST_PRODUCTS
-    if length > _LONGEST_ROW or (count > 1 and not is_small):
+    is_small = length <= _LONGEST_OF_SEVERAL and max(count, 16) * columns * length * len(dots) <= _MOST_MULTIPLY_ADDS
+    if length > _LONGEST_ROW or (count > 1 and not (target.uses_gluon and is_half and is_small)):
         raise CannotFuse("repeating the kernel before it for each block of columns would cost more than a launch")
     return {axis.name: own.var for axis, own in zip(theirs, ours)}
 

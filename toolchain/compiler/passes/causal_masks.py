@@ -20,8 +20,11 @@ from toolchain.trace.record.origins import Fate
 
 _MOST_TERMS = 64
 _ON_INTEGERS: Mapping[str, Callable[..., Sym]] = MappingProxyType(
-    {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
-    | {"lt": sym.lt, "le": sym.le, "eq": sym.eq, "ne": lambda a, b: 1 - sym.eq(a, b)}
+    {
+        **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
+        **{name: getattr(sym, name) for name in ("lt", "le", "eq")},
+        "ne": lambda a, b: 1 - sym.eq(a, b),
+    }
 )
 _ON_CONDITIONS: Mapping[str, Callable[..., Sym]] = MappingProxyType(
     {"and": operator.mul, "or": sym.either, "not": lambda a: 1 - a}
@@ -29,7 +32,7 @@ _ON_CONDITIONS: Mapping[str, Callable[..., Sym]] = MappingProxyType(
 
 
 def _linear(node: Node) -> Sym | None:
-    """Returns the formula of a constant that changes by a fixed step along each dimension, as a folded `arange` does."""
+    """Returns the formula of a constant that changes by a fixed step along each dimension, like an `arange`."""
     if 0 in node.shape or (value := weight_value(node)) is None:
         return None
     value, first = value.long(), int(value.flatten()[0])

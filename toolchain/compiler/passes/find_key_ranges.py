@@ -81,7 +81,11 @@ def _key_range(b: Builder, bias: Node, gap: float, with_zeros: bool) -> tuple[No
     if not with_zeros:
         return first, stop
     passed = b.pointwise("or", b.pointwise("lt", position, first), b.pointwise("eq", bias, 0))
-    return first, stop, b.pointwise("minimum", b.reduce("min", b.pointwise("where", passed, _MOST_KEYS, position), last), stop)
+    return (
+        first,
+        stop,
+        b.pointwise("minimum", b.reduce("min", b.pointwise("where", passed, _MOST_KEYS, position), last), stop),
+    )
 
 
 def find_key_ranges(graph: Graph, target: Target) -> Graph:
@@ -93,7 +97,7 @@ def find_key_ranges(graph: Graph, target: Target) -> Graph:
         if node not in gaps or node.args[3] not in masks[gaps[node]]:
             return None
         if (key := (args[3], gaps[node])) not in ranges:
-            skips_zeros = target.specialises_warps and node.args[0].dtype.is_half and sym.bounds(node.shape[-2])[1] > 64
+            skips_zeros = target.uses_gluon and node.args[0].dtype.is_half and sym.bounds(node.shape[-2])[1] > 64
             ranges[key] = _key_range(b, *key, skips_zeros and _only_hides(node.args[3], masks[gaps[node]]))
         b.origins = node.origins
         return b.add(node.op, (*args, *ranges[key]), node.dtype, node.shape)

@@ -55,7 +55,7 @@ class TritonBackend:
             tallest_panel=TALLEST_PANEL,
             tf32=self._options.tf32,
             joins_neighbours=True,
-            specialises_warps=gpu.specialises_warps,
+            uses_gluon=gpu.uses_gluon,
             machine=gpu.host_machine,
         )
 

@@ -92,7 +92,7 @@ def compile_to_fit(wanted: Sequence[Wanted], gpu: Gpu, progress: Progress) -> li
     retries: dict[int, Wanted] = {}
     for i, ((name, kernel, choice), variant) in enumerate(zip(wanted, variants, strict=True)):
         if variant.cubin.shared_bytes > gpu.shared_bytes:
-            smaller = shrink(choice.schedule)
+            smaller = shrink(choice.schedule) or (choice.general if choice.schedule.consumers else None)
             if smaller is None or kernel.kind not in (Kind.ATTENTION, Kind.CONTRACTION):
                 raise InternalError(f"{name} needs more shared memory than {gpu.arch} has: {choice.schedule}")
             retries[i] = (name, kernel, replace(choice, schedule=smaller))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from toolchain.compiler.codegen.triton.emit import operators
-from toolchain.compiler.codegen.triton.emit.reduction import identity_of, stages_of, working_type
+from toolchain.compiler.codegen.triton.emit.prologue import emit_prologue, load_held
 from toolchain.compiler.codegen.triton.emit.scope import Scope, emit_dependency_wait, span
 from toolchain.compiler.codegen.triton.emit.tiles import Tile, Tiles
 from toolchain.compiler.codegen.triton.emit.tma import Descriptors
@@ -148,39 +148,12 @@ class _Product:
         rows = Scope(self.writer, self.kernel, tile.batch, tile.rows)
         lefts = [self._step(rows, tile, step, self.a_lane) for step in range(self.steps)]
         rights = [self._step(scope, tile, step, self.b_lane) for step in range(self.steps)]
-        left_roots = [self.left, *effect_roots(self.kernel, inner=True)]
-        right_roots = [value.args[1] for value in self.dots.values()]
-        wanted = [*((step, left_roots) for step in lefts), *((step, right_roots) for step in rights)]
-        for step, roots in reversed(wanted):
-            step.load_early(roots, weights_only=True)
-        self._begin(scope)
-        for step, roots in wanted:
-            step.load_early(roots)
-        self._prologue(tile, rows, lefts)
+        load_held(lefts, rights, scope, self.schedule)
+        emit_prologue(rows, lefts, tile.column_block, block_count(self.tiles.columns, self.schedule.columns))
         totals = self._zeros()
         for left, right in zip(lefts, rights):
             self._add(totals, self._left_tile(left, tile), self._right_tiles(right, tile))
         return totals
-
-    def _prologue(self, tile: Tile, rows: Scope, steps: list[Scope]) -> None:
-        """Emits the reductions and the stores of a row kernel that was fused in front of the product."""
-        for stage in stages_of(self.kernel):
-            for k, value in stage.items():
-                dtype, fill = working_type(self.kernel, value), identity_of(self.kernel, value)
-                partial, *rest = (s.tile(value.args[0], dtype, s.lanes, s.spans[-1].inside, fill) for s in steps)
-                for terms in rest:
-                    with self.writer.statement(k):
-                        partial = self.writer.let("partial", f"combine_{value.kind}({partial}, {terms})")
-                along = "None" if self.one_row else "1, keep_dims=True"
-                text = f"tl.reduce({partial}, combine_fn=combine_{value.kind}, axis={along})"
-                rows.define(k, operators.cast(text, dtype, value.dtype), rows.lanes)
-                for step in steps:
-                    step.known[k] = rows.known[k]
-        for number, step in enumerate(steps):  # the blocks of columns all compute these, and share out the stores
-            mine = sym.eq(tile.column_block, number % block_count(self.tiles.columns, self.schedule.columns))
-            for effect in self.kernel.effects:
-                if effect.inner and isinstance(effect, Store):
-                    step.store(effect, step.value(effect.value), mine)
 
     def _finish(self, tile: Tile, scope: Scope, totals: dict[int, str]) -> None:
         """Emits the epilogue."""

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,6 +13,7 @@ from toolchain.compiler.codegen.triton.emit.contraction import emit_contraction,
 from toolchain.compiler.codegen.triton.emit.dependent_launch import fetches_ahead, first_weight
 from toolchain.compiler.codegen.triton.emit.factor import emit_factor
 from toolchain.compiler.codegen.triton.emit.fourier import emit_fourier
+from toolchain.compiler.codegen.triton.emit.held import emit_held
 from toolchain.compiler.codegen.triton.emit.key_sort import emit_key_sort
 from toolchain.compiler.codegen.triton.emit.operators import stored_as
 from toolchain.compiler.codegen.triton.emit.pointwise import emit_pointwise
@@ -45,7 +46,6 @@ _EMITTERS = MappingProxyType(
         Kind.ATTENTION: emit_attention,
     }
 )
-_SPECIALISED = MappingProxyType({Kind.CONTRACTION: emit_specialised_product, Kind.ATTENTION: emit_specialised_attention})
 _IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
 _GLUON_IMPORTS = f"""{_IMPORTS}
 from triton.experimental import gluon
@@ -68,15 +68,16 @@ class Source:
     body: str
     grid: Sym  # over the kernel's size parameters
     statements: tuple[int | None, ...]  # of each of the module's last lines: a position in `Kernel.items`, or None
-    partitions: str = ""  # the functions of a warp-specialised kernel's warps. Such a kernel is in Gluon.
+    partitions: str = ""  # the functions of a warp-specialised kernel's warps
+    is_gluon: bool = False  # it is in Triton's lower-level language, in which layouts and shared memory are explicit
 
     def function(self, name: str) -> str:
         header = f"def {name}({', '.join(argument for argument, _ in self.signature)}):"
-        return f"{self.partitions}@{'gluon' if self.partitions else 'triton'}.jit\n{header}\n{self.body}"
+        return f"{self.partitions}@{'gluon' if self.is_gluon else 'triton'}.jit\n{header}\n{self.body}"
 
     def module(self, name: str) -> str:
         text = "\n\n\n".join([*_device_functions(self.partitions + self.body), self.function(name)]) + "\n"
-        if self.partitions:  # Gluon shares Triton's operators, but for this one
+        if self.is_gluon:  # Gluon shares Triton's operators, but for this one
             return f"{_GLUON_IMPORTS}\n\n\n{text.replace('tl.full(', 'gl.full(')}"
         return f"{_IMPORTS}\n\n\n{text}"
 
@@ -90,15 +91,22 @@ def reports_failures(kernel: Kernel) -> bool:
     return any(isinstance(effect, Require) for effect in kernel.effects)
 
 
+def _emitter(kernel: Kernel, schedule: Schedule) -> Callable[[Writer, Kernel, Schedule], Sym]:
+    if schedule.consumers:
+        return emit_specialised_product if kernel.kind is Kind.CONTRACTION else emit_specialised_attention
+    if schedule.slices:
+        return emit_held
+    return emit_strips if schedule.strip > 1 else _EMITTERS[kernel.kind]
+
+
 def emit(kernel: Kernel, schedule: Schedule) -> Source:
     """Returns the kernel's source. Its indices are 32-bit if the bounds of every formula allow, and else 64-bit."""
     for wide in (False, True):
-        writer = Writer(wide, is_gluon=schedule.consumers > 0)
+        writer = Writer(wide, is_gluon=schedule.consumers > 0 or schedule.slices > 0)
         sizes = [writer.declare(f"n{i}") for i in range(len(kernel.sizes))]
         if fetches_ahead(kernel, schedule):
             writer.line(f"fetch_ahead({pointer_name(kernel, first_weight(kernel) or 0)}, ahead, ahead_bytes)")
-        emitter = emit_strips if schedule.strip > 1 else (_SPECIALISED if schedule.consumers else _EMITTERS)[kernel.kind]
-        grid = emitter(writer, kernel, schedule)
+        grid = _emitter(kernel, schedule)(writer, kernel, schedule)
         if not writer.overflows and all(sym.bounds(size)[1] < 2**30 for size in kernel.sizes):
             break
     signature = [
@@ -113,7 +121,7 @@ def emit(kernel: Kernel, schedule: Schedule) -> Source:
         signature += [("latch", "*i32"), ("error", "*i64"), ("handle", "i64")]
     statements = (*(statement for _, statement in writer.functions), None, None, *writer.statements)
     partitions = "".join(f"{line}\n" for line, _ in writer.functions)
-    return Source(tuple(signature), "\n".join(writer.lines), grid, statements, partitions)
+    return Source(tuple(signature), "\n".join(writer.lines), grid, statements, partitions, writer.is_gluon)
 
 
 def _signature_type(dtype: DType) -> str:
@@ -125,7 +133,10 @@ def _prelude() -> Mapping[str, str]:
     text = Path(__file__).with_name("prelude.py").read_text()
     functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
     return MappingProxyType(
-        {node.name: f"@{ast.unparse(node.decorator_list[0])}\n{ast.get_source_segment(text, node)}" for node in functions}
+        {
+            node.name: f"@{ast.unparse(node.decorator_list[0])}\n{ast.get_source_segment(text, node)}"
+            for node in functions
+        }
     )
 
 

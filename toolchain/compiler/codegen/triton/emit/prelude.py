@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
 
 
 @triton.jit
@@ -292,3 +293,15 @@ def write_note(place, value):
 @gluon.jit
 def read_note(place):
     return gl.max(place.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@gluon.jit
+def add_by_slices(a, b, total, layout: gl.constexpr):
+    """Adds to each `total[s]` the product over slice s of the reduce block. No element leaves its thread."""
+    slices: gl.constexpr = total.shape[0]
+    run: gl.constexpr = a.shape[1] // slices // 4
+    a = a.reshape([a.shape[0], slices, 4 * run]).permute([1, 0, 2])
+    b = b.reshape([slices, 4 * run, b.shape[1]])
+    a = gl.convert_layout(a, gl.DotOperandLayout(0, layout, run), assert_trivial=True)
+    b = gl.convert_layout(b, gl.DotOperandLayout(1, layout, run), assert_trivial=True)
+    return hopper.mma_v2(a, b, total)

@@ -130,7 +130,9 @@ class Writer:
         spread = ""
         if self.rank != 1:
             spread = "[None, :]" if dimension else "[:, None]"
-        numbers = f"gl.arange(0, {size}, gl.SliceLayout({1 - dimension}, {layout}))" if layout else f"tl.arange(0, {size})"
+        numbers = (
+            f"gl.arange(0, {size}, gl.SliceLayout({1 - dimension}, {layout}))" if layout else f"tl.arange(0, {size})"
+        )
         self.line(f"{name} = {self.as_index(numbers)}{spread}")
         return sym.axis(name, size)
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from types import MappingProxyType
 
+from toolchain.compiler.codegen.triton.scheduling.rates import RATES, Rates
 from toolchain.errors import BuildError
 
 # Compute capability: (multiprocessors of a typical GPU, KiB of shared memory that one block may use).
@@ -26,6 +27,10 @@ class Gpu:
         return f"sm_{self.capability}"
 
     @property
+    def rates(self) -> Rates:
+        return RATES[self.capability]
+
+    @property
     def host_machine(self) -> str | None:
         """The processor that the model's library must be built for, as `uname -m` names it. None is this one's."""
         return "aarch64" if self.capability in _ON_ARM_CHIPS else None
@@ -36,8 +41,8 @@ class Gpu:
         return self.capability >= 90
 
     @property
-    def specialises_warps(self) -> bool:
-        """Whether it has the asynchronous matrix instructions (`wgmma`) that the specialised kernels are written for."""
+    def uses_gluon(self) -> bool:
+        """Whether it gets the kernels that are written in Gluon, for Hopper's instructions and early launches."""
         return self.capability == 90
 
     @property

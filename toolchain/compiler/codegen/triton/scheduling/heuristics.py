@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
+from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
 from toolchain.compiler.codegen.triton.scheduling.estimates import (
     largest_count,
     typical,
     typical_count,
 )
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
+from toolchain.compiler.codegen.triton.scheduling.held import choose_held
 from toolchain.compiler.codegen.triton.scheduling.loop_schedules import (
     schedule_factor,
     schedule_fourier,
@@ -17,9 +19,11 @@ from toolchain.compiler.codegen.triton.scheduling.loop_schedules import (
     schedule_reduction,
     schedule_segments,
     schedule_sort,
+    schedule_strips,
 )
 from toolchain.compiler.codegen.triton.scheduling.matrices import misaligned_result, plain_operands
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent
+from toolchain.compiler.codegen.triton.scheduling.specialised import choose_attention, choose_product
 from toolchain.compiler.codegen.triton.scheduling.tiling import ProductShape, tile_attention, tile_product
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import (
@@ -39,12 +43,16 @@ from toolchain.compiler.ir.sym import Sym
 _ROW_CLASSES = (1, 256, 2048)  # a product with dynamic rows gets a schedule for up to each of these counts
 _TYPICAL_CONTEXT = 8192  # keys, if their number is dynamic
 _FEWEST_KEYS_IN_A_PART = 256
+_LIBRARY_MULTIPLY_ADDS = 1 << 37  # from here on, cuBLASLt's clusters gain some percent under the power limit
 
 
 @dataclass(frozen=True)
 class Choice:
     schedule: Schedule
     most_rows: float = math.inf  # it serves launches with up to this many `varying_rows`, unless an earlier one does
+    general: Schedule | None = (
+        None  # if the heuristic chose a special kernel: the schedule of the one that always serves
+    )
 
 
 def varying_rows(kernel: Kernel) -> Sym:
@@ -58,17 +66,33 @@ def choose(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Choice]:
     if kernel.kind is Kind.CONTRACTION:
         limits = _ROW_CLASSES
     elif kernel.kind is Kind.ATTENTION:
-        limits = (16 * gpu.processors, 64 * gpu.processors)
+        limits = (16 * gpu.processors, 64 * gpu.processors, 256 * gpu.processors)
     elif kernel.kind is Kind.REDUCTION:
         limits = (6 * gpu.processors,)
     fewest, most = sym.bounds(varying_rows(kernel))
     choices: list[Choice] = []
     for limit in (*(limit for limit in limits if fewest <= limit < most), most):
         schedule = replace(_schedule(kernel, limit, gpu, tf32), overlap=gpu.overlaps_launches)
-        if choices and choices[-1].schedule == schedule:
+        choice = Choice(schedule, limit)
+        if special := _special_schedule(kernel, limit, limit == most, schedule, gpu):
+            choice = Choice(replace(special, overlap=schedule.overlap, precision=schedule.precision), limit, schedule)
+        if choices and choices[-1].schedule == choice.schedule:
             choices.pop()
-        choices.append(Choice(schedule, limit))
+        choices.append(choice)
     return choices
+
+
+def _special_schedule(kernel: Kernel, limit: float, is_last: bool, general: Schedule, gpu: Gpu) -> Schedule | None:
+    """Returns the schedule of a kernel that suits only some sizes and layouts, if it is the faster here."""
+    if kernel.kind is Kind.CONTRACTION:
+        p = describe_product(kernel, limit, None)
+        found = choose_held(p, general, gpu) or choose_product(kernel, p, gpu)
+        if found and p.multiply_adds >= _LIBRARY_MULTIPLY_ADDS and library_product(kernel):
+            return replace(found, library=0)
+        return found
+    if kernel.kind is Kind.ATTENTION:
+        return choose_attention(kernel, gpu) if is_last else None
+    return schedule_strips(kernel, limit, gpu)
 
 
 def _schedule(kernel: Kernel, limit: float, gpu: Gpu, tf32: bool) -> Schedule:
@@ -94,6 +118,8 @@ def _schedule(kernel: Kernel, limit: float, gpu: Gpu, tf32: bool) -> Schedule:
 
 def shrink(schedule: Schedule) -> Schedule | None:
     """Returns a schedule that needs less shared memory, or None if there is none."""
+    if schedule.consumers:
+        return replace(schedule, stages=schedule.stages - 1) if schedule.stages > 2 else None
     if schedule.held:
         return replace(schedule, columns=schedule.columns // 2) if schedule.columns > 16 else None
     if schedule.stages > 2:
@@ -139,7 +165,7 @@ def describe_product(kernel: Kernel, limit: float, rows: int | None) -> ProductS
         may_split=isinstance(extent(kernel.with_role(Role.PARALLEL, Role.COLUMN, Role.REDUCE)), int)
         and limit <= 2 * usual + 1
         and not grouped,
-        may_hold=isinstance(extent(kernel.with_role(Role.REDUCE)), int),
+        may_hold=isinstance(extent(kernel.with_role(Role.REDUCE)), int) and not grouped,
         prologue=bool(values_of(kernel, Reduction)),
         plain=plain_operands(kernel) is not None,
         skew=misaligned.vector if misaligned else 1,

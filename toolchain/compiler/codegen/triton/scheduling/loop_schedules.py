@@ -60,11 +60,11 @@ def schedule_reduction(kernel: Kernel, limit: float, gpu: Gpu) -> Schedule:
     parallel = {axis.name for axis in kernel.with_role(Role.PARALLEL)}
     fastest = next(iter(contiguous_axes(kernel)), "")
     if fastest in parallel:
-        if tiled := _strips(kernel, rows, gpu) or _window_tiles(kernel, fastest, rows, gpu):
+        if tiled := _window_tiles(kernel, fastest, rows, gpu):
             return tiled
         if len(values_of(kernel, Reduction)) > 1 and 16 < longest <= _LONGEST_HELD_COLUMN:  # read once for all stages
-            block, points = power_of_two(most_rows, 64), power_of_two(longest)
-            return Schedule(rows=block, reduce=points, warps=_warps(block * points // 2), innermost=fastest)
+            block, points = power_of_two(most_rows, 32), power_of_two(longest)
+            return Schedule(rows=block, reduce=points, warps=_warps(block * points // 4), innermost=fastest)
         if length <= 16 or rows >= 256 * gpu.processors:  # each thread reduces its own rows
             block = power_of_two(most_rows, max(128, power_of_two(rows / (4 * gpu.processors), 1024)))
             return Schedule(rows=block, warps=min(4, max(1, block // 64)), innermost=fastest)
@@ -82,13 +82,14 @@ def schedule_reduction(kernel: Kernel, limit: float, gpu: Gpu) -> Schedule:
     return Schedule(rows=block, reduce=points, warps=_warps(block * points // (2 if points == 512 else 1)))
 
 
-def _strips(kernel: Kernel, rows: float, gpu: Gpu) -> Schedule | None:
+def schedule_strips(kernel: Kernel, limit: float, gpu: Gpu) -> Schedule | None:
     """Returns strips for a sliding window with enough results to fill the GPU, and None for other reductions."""
     window = sliding_window(kernel)
     if window is None:
         return None
+    rows = min(typical_count(kernel, Role.PARALLEL), limit)
     length, fewest = typical(kernel, window.along.extent), sym.bounds(window.along.extent)[0]
-    fitting = [n for n in range(2, 9) if n <= fewest and rows >= 512 * n * gpu.processors]
+    fitting = [n for n in range(2, 9) if n <= fewest and rows >= 256 * n * gpu.processors]
     strip = min(fitting, key=lambda n: math.ceil(length / n) * (n + 2), default=1)
     return Schedule(rows=512, strip=strip) if fitting else None
 

@@ -27,7 +27,7 @@ class Schedule:
     across: str = ""  # a parallel axis that is tiled by itself. A reduction then takes one point at a time.
     rows_first: bool = False  # neighbouring programs differ in their rows, and so share their columns' operand
     early_epilogue: bool = False  # the epilogue's loads are issued before the main loop
-    held: bool = False  # a product of one row has no loop: it loads all its weights before it waits for its inputs
+    held: bool = False  # a small product has no loop: it loads all its weights before it waits for its inputs
     programs: int = 0  # at most this many programs take a product's tiles in turn; 0 gives each tile its own
     flatten: bool = False  # such a program loads its next tile during the epilogue of this one
     bulk_loads: bool = False  # TMA fetches a product's operands
@@ -40,6 +40,7 @@ class Schedule:
     consumers: int = 0  # if not 0, the kernel is warp-specialised: one warp loads, and this many groups of four compute
     in_turns: bool = False  # the consumers use the matrix units in turns; in a product, each has tiles of its own
     band: int = 1  # the tiles that run together take this many blocks of columns, or this many heads of an attention
+    slices: int = 0  # if not 0, a held product uses the matrix units, and this many warps share each reduce block
     strip: int = 1  # a thread computes this many neighbouring windows, which share their loads
 
 

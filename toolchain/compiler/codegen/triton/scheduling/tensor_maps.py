@@ -94,6 +94,11 @@ def _bounded_map(kernel: Kernel, load: Value, boxes: Sequence[tuple[Axis, int]],
     return found and replace(found, start=found.start - outer.size * outer.stride)
 
 
+def row_boxes(rows: int) -> int:
+    """The number of boxes of a tile's rows. Their sides are powers of two, so three consumers need one each."""
+    return 3 if rows == 3 * GROUP_ROWS else 1
+
+
 def product_maps(kernel: Kernel, rows: int, columns: int, reduce: int) -> ProductMaps | None:
     dots = list(values_of(kernel, Dot).values())
     left, (column,), inner = kernel.body[dots[0].args[0]], kernel.with_role(Role.COLUMN), kernel.axes[-1]
@@ -131,7 +136,7 @@ def _with_boxes(kernel: Kernel, axes: Sequence[RowAxis], rows: int) -> tuple[Row
     sizes = [rows >> k for k in range(rows.bit_length())]
     inside_out = (box for box in itertools.product(sizes, repeat=len(axes)) if math.prod(box) == rows)
     extents = [typical(kernel, axis.strided.extent) for axis in reversed(axes)]
-    best = min(inside_out, key=lambda box: math.prod(map(sym.ceildiv, extents, box)))
+    best = min(inside_out, key=lambda box: math.prod(math.ceil(n / side) for n, side in zip(extents, box)))
     return tuple(replace(axis, box=box) for axis, box in zip(axes, reversed(best)))
 
 

@@ -1,4 +1,4 @@
-"""Tile sizes for the kernels that use the matrix units. The constants were fitted to timings on an H200.
+"""Tile sizes for the kernels that use the matrix units.
 
 At the sizes of inference, a product is bound by how fast one multiprocessor can pull its operands out of the L2 cache.
 So the best tiling is the one that gives the busiest multiprocessor the fewest bytes.
@@ -10,17 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
+from toolchain.compiler.codegen.triton.scheduling.rates import LoopRates
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, power_of_two
 from toolchain.compiler.ir.dtypes import DType
 
 _TILES = ((16, 16), (16, 32), (32, 16), (32, 32), (64, 16), (64, 32), (32, 64), (16, 64), (64, 64))
 _TILES_FOR_MANY = ((16, 128), (32, 128), (128, 32), (64, 128), (128, 64), (128, 128))
 _SPLITS = (1, 2, 3, 4, 6, 8)
-_BYTES_PER_MICROSECOND = (85e3, 105e3, 125e3)  # into one multiprocessor, with one, two or more programs on it
-_NARROW_TILE_SPEED = 0.77  # under 64 rows, operands pass through registers
-_SPLIT_MICROSECONDS, _PARTIAL_SUM_MICROSECONDS = 0.9, 6e-5
-_WAVE_MICROSECONDS = 0.25
-_EPILOGUE_MICROSECONDS = 4e-6  # per element and instruction
 _REGISTERS = 180  # of a thread, that held operands may fill
 _HEAVY_EPILOGUE = 16  # instructions per element that only other programs' matrix work can hide
 _HEAVIEST_EPILOGUE = 32  # from here on, the epilogue wants more warps than the product does
@@ -47,6 +43,10 @@ class ProductShape:
         """Whether the matrix units outrun the loads of the operands, as they do for 16 bits and fewer."""
         return self.dtype.size <= 2
 
+    @property
+    def multiply_adds(self) -> int:
+        return self.batch * self.rows * self.columns * self.length * self.dots
+
     def steps(self, schedule: Schedule) -> int:
         return math.ceil(self.length / schedule.reduce) // schedule.split
 
@@ -61,8 +61,6 @@ class ProductShape:
 def tile_product(p: ProductShape, gpu: Gpu) -> Schedule:
     if p.rows == 1:
         return _one_row(p, gpu)[0]
-    if p.prologue:
-        return held_tiles(p, gpu)[0]
     if p.is_narrow and p.dots == 1 and p.columns >= 128 and p.programs(Schedule(128, 128)) >= 4 * gpu.processors:
         large = _large(p, 128)
         if p.skew > 1 and -p.rows % (128 * p.skew) <= p.rows // 8:
@@ -71,14 +69,14 @@ def tile_product(p: ProductShape, gpu: Gpu) -> Schedule:
             return _persistent(large, gpu)
     if p.dtype is DType.F64 and p.dots == 1 and p.programs(Schedule(128, 64)) >= 2 * gpu.processors and p.length >= 256:
         return Schedule(128, 64, 32, stages=3, rows_first=p.rows < p.columns)
-    return _looped(p, gpu)[0]
+    return looped_schedules(p, gpu)[0]
 
 
 def alternatives(p: ProductShape, gpu: Gpu) -> list[Schedule]:
     """Schedules that might beat `tile_product`'s."""
     if p.rows == 1:
         return _one_row(p, gpu)[:8]
-    found = _looped(p, gpu)[:4]
+    found = looped_schedules(p, gpu)[:4]
     if p.programs(Schedule(128, 128)) < gpu.processors / 2:
         return found
     found.append(replace(found[0], warps=12 - found[0].warps))  # swaps 4 and 8
@@ -121,20 +119,9 @@ def _one_row(p: ProductShape, gpu: Gpu) -> list[Schedule]:
     return sorted(costs, key=lambda s: costs[s])
 
 
-def held_tiles(p: ProductShape, gpu: Gpu) -> list[Schedule]:
-    """Returns the schedules in which a program holds a few whole rows and its weights, best first."""
-    reduce = max((n for n in (32, 64, 128, 256, 512) if p.length % n == 0), default=min(128, power_of_two(p.length)))
-    costs = {}
-    for rows, columns, warps in itertools.product((16, 32), (16, 32, 64, 128), (4, 8)):
-        s = Schedule(rows, columns, max(16, reduce), warps=warps, held=True, early_epilogue=True)
-        registers = (2 * rows + columns * p.dots) * p.length / (64 * warps)
-        costs[s] = math.ceil(p.programs(s) / gpu.processors) * (1 + rows * p.length / warps / 2048) + max(0, registers - 160) + columns / 512
-    return sorted(costs, key=lambda s: costs[s])
-
-
-def _looped(p: ProductShape, gpu: Gpu) -> list[Schedule]:
+def looped_schedules(p: ProductShape, gpu: Gpu) -> list[Schedule]:
     """Returns the schedules that loop over the reduce axes on the matrix units, fastest first by estimate."""
-    return sorted(_candidates(p, gpu), key=lambda schedule: _microseconds(p, schedule, gpu))
+    return sorted(_candidates(p, gpu), key=lambda schedule: microseconds(p, schedule, gpu, gpu.rates.looped))
 
 
 def _candidates(p: ProductShape, gpu: Gpu) -> Iterator[Schedule]:
@@ -184,18 +171,19 @@ def _pipelined(p: ProductShape, rows: int, columns: int, split: int, waves: int,
     )
 
 
-def _microseconds(p: ProductShape, s: Schedule, gpu: Gpu) -> float:
+def microseconds(p: ProductShape, s: Schedule, gpu: Gpu, rates: LoopRates) -> float:
     """Estimates the product's time under this schedule."""
     waves = math.ceil(p.programs(s) / gpu.processors)
     helpful = 3 if s.rows * s.columns * p.dots >= 8192 else 2
     resident = min(waves, helpful, max(1, gpu.shared_bytes // (p.step_bytes(s.rows, s.columns, s.reduce) * s.stages)))
-    speed = _BYTES_PER_MICROSECOND[resident - 1] * (_NARROW_TILE_SPEED if s.rows < 64 else 1)
+    speed = (rates.bytes_alone, rates.bytes_with_two, rates.bytes_with_more)[resident - 1]
+    speed *= rates.narrow_tile if s.rows < 64 else 1
     if not p.is_narrow:  # wider types are bound by arithmetic, and that wants many rows
         speed *= 0.4 if s.rows < 128 else 0.5
     loading = p.step_bytes(s.rows, s.columns, math.ceil(p.length / s.split)) / speed
-    finishing = s.rows * s.columns * (p.epilogue + 4) * _EPILOGUE_MICROSECONDS
-    joining = _SPLIT_MICROSECONDS + s.split * s.rows * s.columns * p.dots * _PARTIAL_SUM_MICROSECONDS
-    return waves * (_WAVE_MICROSECONDS + loading + finishing) + (joining if s.split > 1 else 0)
+    finishing = s.rows * s.columns * (p.epilogue + 4) * rates.epilogue
+    joining = rates.split + s.split * s.rows * s.columns * p.dots * rates.partial_sum
+    return waves * (rates.wave + loading + finishing) + (joining if s.split > 1 else 0)
 
 
 def tile_attention(

@@ -10,11 +10,16 @@ from toolchain.compiler.codegen.triton.scheduling import tiling
 from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
 from toolchain.compiler.codegen.triton.scheduling.estimates import typical_count
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
+from toolchain.compiler.codegen.triton.scheduling.held import held_schedules
 from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice, describe_product
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, power_of_two
+from toolchain.compiler.codegen.triton.scheduling.specialised import attention_schedules, product_schedules
+from toolchain.compiler.codegen.triton.scheduling.windows import sliding_window
+from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Kernel, Kind, Role
 
 _LIBRARY_ALGORITHMS = 3  # how many of cuBLASLt's best proposals are tried
+_MOST_SPECIAL = 6
 _TUNABLE_FIELDS = {  # the fields that may differ from the heuristic's
     Kind.POINTWISE: ("rows", "warps"),
     Kind.REDUCTION: ("rows", "reduce", "warps"),
@@ -24,16 +29,38 @@ _TUNABLE_FIELDS = {  # the fields that may differ from the heuristic's
 
 def candidates(kernel: Kernel, choice: Choice, rows: int, gpu: Gpu) -> list[Schedule]:
     """Returns valid schedules other than the heuristic's. `rows` is the number of `varying_rows` to time them at."""
-    own = choice.schedule
+    own = choice.general or choice.schedule
     if kernel.kind is Kind.CONTRACTION:
         tilings = tiling.alternatives(describe_product(kernel, choice.most_rows, rows), gpu)
         found = [replace(other, precision=own.precision, overlap=own.overlap) for other in tilings]
-        found += [replace(own, library=algorithm) for algorithm in range(_LIBRARY_ALGORITHMS)]
+        found += [replace(choice.schedule, library=algorithm) for algorithm in range(_LIBRARY_ALGORITHMS)]
     elif kernel.kind is Kind.ATTENTION:
         found = list(_attention_schedules(kernel, own))
     else:
         found = list(_block_schedules(kernel, own))
-    return [s for s in dict.fromkeys(found) if s != own and is_valid(kernel, replace(choice, schedule=s), own, gpu)]
+    found = [own, *found, *_special_schedules(kernel, choice, rows, gpu)[:_MOST_SPECIAL]]
+    others = (s for s in dict.fromkeys(found) if s != choice.schedule)
+    return [s for s in others if is_valid(kernel, replace(choice, schedule=s), own, gpu)]
+
+
+def _special_schedules(kernel: Kernel, choice: Choice, rows: int | None, gpu: Gpu) -> list[Schedule]:
+    """Returns the schedules of the special kernels that can compute this one. With `rows`, only the promising ones."""
+    if kernel.kind is Kind.CONTRACTION:
+        p = describe_product(kernel, choice.most_rows, rows)
+        large = (
+            product_schedules(kernel, p, gpu)
+            if not rows or p.programs(Schedule(128, 128)) >= gpu.processors / 2
+            else ()
+        )
+        found = [*large, *(s for s in held_schedules(p, gpu) if not rows or p.programs(s) <= 2 * gpu.processors)]
+    elif kernel.kind is Kind.ATTENTION:
+        shapes = attention_schedules(kernel, gpu) if not rows or rows >= 64 * gpu.processors else ()
+        found = [replace(s, in_turns=in_turns) for s in shapes for in_turns in (True, False)]
+    else:
+        window = sliding_window(kernel)
+        strips = [n for n in (8, 7, 4, 2, 6, 5, 3) if window and n <= sym.bounds(window.along.extent)[0]]
+        found = [Schedule(rows=block, strip=strip) for strip in strips for block in (512, 256)]
+    return [replace(s, precision=choice.schedule.precision, overlap=gpu.overlaps_launches) for s in found]
 
 
 def _attention_schedules(kernel: Kernel, own: Schedule) -> Iterator[Schedule]:
@@ -58,6 +85,10 @@ def is_valid(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -> bool:
     s = choice.schedule
     if list(map(type, astuple(s))) != list(map(type, astuple(own))):
         return False
+    if s.consumers or s.slices or s.strip != 1:
+        usable = _special_schedules(kernel, replace(choice, schedule=own), None, gpu)
+        return replace(s, library=-1) in usable and _has_valid_library(kernel, s)
+    own = choice.general or own
     blocks = (s.rows, s.columns, s.reduce, s.warps)
     if any(n != power_of_two(n, 1 << 15) for n in blocks) or s.warps > 32 or not 1 <= s.stages <= 16:
         return False
@@ -100,4 +131,8 @@ def _is_valid_product(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -
         return False
     if s.bulk_loads and not can_load_with_tma(kernel, s):
         return False
+    return _has_valid_library(kernel, s)
+
+
+def _has_valid_library(kernel: Kernel, s: Schedule) -> bool:
     return s.library == -1 or (0 <= s.library < 8 and library_product(kernel) is not None)

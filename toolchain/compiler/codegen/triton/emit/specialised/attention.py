@@ -3,8 +3,8 @@
 The matrix units are kept busy in two ways. A consumer starts the next block's scores and this block's values together,
 and computes the softmax while the latter runs. And the consumers take turns to start them.
 
-Tiles differ in their number of keys, so the producer draws each from a counter. It goes from a tile's last block of keys
-to its first, because usually only the last needs a mask.
+Tiles differ in their number of keys, so the producer draws each from a counter. It goes from a tile's last block of
+keys to its first, because usually only the last needs a mask.
 """
 
 from toolchain.compiler.codegen.triton.emit import operators
@@ -54,10 +54,12 @@ class _Flash:
         assert maps is not None
         self.partitions = partitions = Partitions(writer, kernel, schedule)
         partitions.shared.append("workspace")
-        self.q = maps.queries and partitions.operand("q", maps.queries, _TILES_AHEAD * schedule.consumers)
+        self.q = partitions.operand("q", maps.queries, _TILES_AHEAD * schedule.consumers) if maps.queries else None
         if self.q is None:
             shape = [GROUP_ROWS, schedule.depth]
-            self.computed_q = partitions.memory("q", self.dtype, [schedule.consumers, *shape], shared_layout(shape, self.dtype))
+            self.computed_q = partitions.memory(
+                "q", self.dtype, [schedule.consumers, *shape], shared_layout(shape, self.dtype)
+            )
         self.k, self.v = (partitions.operand(n, m, schedule.stages) for n, m in (("k", maps.keys), ("v", maps.values)))
         self.k_ring, self.v_ring = (partitions.ring(name, schedule.stages, schedule.consumers) for name in "kv")
         self.tile_ring = partitions.ring("tile", _TILES_AHEAD, schedule.consumers)
@@ -66,7 +68,7 @@ class _Flash:
         self.turns = Turns(partitions) if schedule.in_turns else None
 
     def emit(self) -> Sym:
-        self.partitions.start(self._produce, self._consume)
+        self.partitions.start([(list(filter(None, (self.q, self.k, self.v))), self._produce)], self._consume)
         return sym.minimum(self.tiles, self.schedule.programs)
 
     def _place(self) -> tuple[Span, Sym]:
@@ -79,7 +81,9 @@ class _Flash:
 
     def _rows(self, position: Sym) -> Span:
         fits = extent(self.rows) % self.schedule.rows == 0
-        return Span(self.rows, position, self.writer.lanes(position), 1 if fits else sym.lt(position, extent(self.rows)))
+        return Span(
+            self.rows, position, self.writer.lanes(position), 1 if fits else sym.lt(position, extent(self.rows))
+        )
 
     def _key_blocks(self, first_row: Sym, notes: Notes) -> tuple[Sym, Sym, Sym]:
         """Returns the tile's first key, the one after its last, and the number of blocks, which is at least 1."""
@@ -143,7 +147,9 @@ class _Flash:
     def _find_ranges(self, batch: Span, first_row: Sym) -> Notes:
         """Emits the keys that any of the tile's queries sees, and those for which every query's bias is zero."""
         writer, (first, stop, clear) = self.writer, self.attend.args[4:]
-        lane = writer.lane("query", GROUP_ROWS, 0, writer.constant("one_warp", "gl.BlockedLayout([1, 1], [32, 1], [1, 1], [0, 1])"))
+        lane = writer.lane(
+            "query", GROUP_ROWS, 0, writer.constant("one_warp", "gl.BlockedLayout([1, 1], [32, 1], [1, 1], [0, 1])")
+        )
         rows = [self._rows(first_row + top + lane) for top in range(0, self.schedule.rows, GROUP_ROWS)]
         scopes = [Scope(writer, self.kernel, batch, part) for part in rows]
         notes = {}
@@ -152,7 +158,9 @@ class _Flash:
             text, *rest = (s.tile(k, DType.I32, part.lanes, part.inside, neutral) for s, part in zip(scopes, rows))
             for other in rest:
                 text = f"tl.{kind}imum({text}, {other})"
-            notes[name] = writer.counter(name, writer.as_index(f"gl.{kind}(gl.{kind}({text}, 0), 0)"), extent(self.keys) + 1)
+            notes[name] = writer.counter(
+                name, writer.as_index(f"gl.{kind}(gl.{kind}({text}, 0), 0)"), extent(self.keys) + 1
+            )
         return notes
 
     def _consume(self, which: Sym) -> None:
@@ -204,7 +212,9 @@ class _Flash:
                 self.turns.take(which, "count")
             zeros = f"gl.full([{GROUP_ROWS}, {schedule.reduce}], 0, tl.float32, {self.scores_layout})"
             keys = f"{self.k.matrix(self.k_ring.slot('count'))}.permute([1, 0])"
-            scoring = writer.let("scoring", f"hopper.warpgroup_mma({queries}, {keys}, {zeros}, use_acc=False, is_async=True)")
+            scoring = writer.let(
+                "scoring", f"hopper.warpgroup_mma({queries}, {keys}, {zeros}, use_acc=False, is_async=True)"
+            )
             summing = "" if is_first else self._start_values()
             if self.turns:
                 self.turns.pass_on(which)
@@ -222,7 +232,9 @@ class _Flash:
         step(first + (blocks - 1) * schedule.reduce, True)
         if blocks != 1:
             with writer.loop("step", self._most_blocks - 1, stop=blocks - 1) as number:
-                start = writer.counter("start", writer.integer(first + (blocks - 2 - number) * schedule.reduce), extent(self.keys))
+                start = writer.counter(
+                    "start", writer.integer(first + (blocks - 2 - number) * schedule.reduce), extent(self.keys)
+                )
                 step(start, False)
         self.tile_ring.release("done")
         self._end_values(self._start_values())
@@ -240,7 +252,9 @@ class _Flash:
     def _by_row(self, name: str) -> str:
         return f"gl.convert_layout({name}, gl.SliceLayout(1, {self.sums_layout}))[:, None]"
 
-    def _softmax(self, tile: Scope, scores: str, top: Sym, start: Sym, stop: Sym | None, notes: Notes) -> tuple[str, str]:
+    def _softmax(
+        self, tile: Scope, scores: str, top: Sym, start: Sym, stop: Sym | None, notes: Notes
+    ) -> tuple[str, str]:
         """Emits the online softmax of the keys from `start` on, and returns their shares and the decay of the sums.
 
         `stop` is given for the last block, which may hang over it. `peak` is in units of the scaled scores.
@@ -272,7 +286,9 @@ class _Flash:
             writer.line(f"{powers} = tl.fma({scores}, {scale * LOG2_E!r}, ({shift} * {-LOG2_E!r})[:, None])")
 
         if self.ranged:
-            with writer.block(f"if {writer.condition(sym.le(notes['clear_first'], start) * sym.le(end, notes['clear_stop']))}"):
+            with writer.block(
+                f"if {writer.condition(sym.le(notes['clear_first'], start) * sym.le(end, notes['clear_stop']))}"
+            ):
                 plain()
             with writer.block("else"):
                 bias = tile.within(Span(self.keys, position, writer.lanes(self.key), inside)).value(self.attend.args[3])
@@ -294,7 +310,9 @@ class _Flash:
 
         def scope_in(layout: str) -> Scope:
             rows = self._rows(top + writer.lane("row", GROUP_ROWS, 0, layout))
-            return Scope(writer, self.kernel, batch, rows, span(self.columns, width, 0, writer.lane("column", width, 1, layout)))
+            return Scope(
+                writer, self.kernel, batch, rows, span(self.columns, width, 0, writer.lane("column", width, 1, layout))
+            )
 
         sums, stored = scope_in(self.sums_layout), scope_in(vectors)
         sums.define(self.result, f"total * {self._by_row('1.0 / tl.where(weight == 0, 1.0, weight)')}", sums.lanes)

@@ -84,6 +84,9 @@ class Operand:
         return f"{self.slots}.index({slot})" + (f".reshape([{math.prod(outer)}, {inner}])" if outer[1:] else "")
 
 
+Producer = tuple[Sequence[Operand], Callable[[], None]]  # one warp: what it fetches, and the emitter of its loop
+
+
 class Partitions:
     """Collects what the kernel's entry makes, and hands it to every partition."""
 
@@ -103,34 +106,50 @@ class Partitions:
             self.writer.line(f"mbarrier.init({name}.index({slot}), {arrivals})")
         return name
 
-    def ring(self, stem: str, stages: int, readers: int) -> Ring:
-        filled, emptied = self.barriers(f"{stem}_filled", stages, 1), self.barriers(f"{stem}_emptied", stages, readers)
+    def ring(self, stem: str, stages: int, readers: int, writers: int = 1) -> Ring:
+        filled, emptied = (
+            self.barriers(f"{stem}_filled", stages, writers),
+            self.barriers(f"{stem}_emptied", stages, readers),
+        )
         return Ring(self.writer, filled, emptied, stages)
 
     def operand(self, stem: str, found: TensorMap, slots: int) -> Operand:
-        writer, dtype = self.writer, self.kernel.params[found.param].dtype
+        dtype = self.kernel.params[found.param].dtype
+        memory = self.memory(f"{stem}_slots", dtype, [slots, *found.box], shared_layout(found.box, dtype))
+        return Operand(
+            self.writer, found, self.writer.declare(f"{stem}_map"), memory, math.prod(found.box) * dtype.size
+        )
+
+    def _describe(self, operand: Operand) -> None:
+        writer, found = self.writer, operand.map
         base = writer.address(pointer_name(self.kernel, found.param), found.start)
         sizes = writer.int32_list(*(dimension.size for dimension in found.dimensions))
         strides = ", ".join(writer.integer(dimension.stride) for dimension in found.dimensions)
-        layout = writer.constant("layout", shared_layout(found.box, dtype))
-        text = f"tma.make_tensor_descriptor({base}, {sizes}, [{strides}], {found.box}, {layout})"
-        self.shared.append(descriptor := writer.let(f"{stem}_map", text))
-        memory = self.memory(f"{stem}_slots", dtype, [slots, *found.box], layout)
-        return Operand(writer, found, descriptor, memory, math.prod(found.box) * dtype.size)
+        layout = shared_layout(found.box, self.kernel.params[found.param].dtype)
+        writer.line(
+            f"{operand.descriptor} = tma.make_tensor_descriptor({base}, {sizes}, [{strides}], {found.box}, {layout})"
+        )
 
-    def start(self, produce: Callable[[], None], consume: Callable[[Sym], None]) -> None:
-        """Emits both partitions' functions, and the call that starts them. `consume` is told which consumer it is."""
+    def start(self, producers: Sequence[Producer], consume: Callable[[Sym], None]) -> None:
+        """Emits the partitions' functions, and the call that starts them. `consume` is told which consumer it is."""
         writer, count, arguments = self.writer, self.schedule.consumers, ", ".join(self.shared)
-        with writer.function(f"produce({arguments})"):
-            emit_dependency_wait(writer, self.schedule)
-            produce()
+        calls = [f"(consume, ({arguments}, {k}))" for k in range(count)]
+        for operands, produce in producers:
+            with writer.function(f"{(name := writer.declare('produce'))}({arguments})"):
+                for operand in operands:
+                    self._describe(operand)
+                if len(operands) > 1 or not self.kernel.params[operands[0].map.param].constant:
+                    emit_dependency_wait(writer, self.schedule)
+                produce()
+            calls.append(f"({name}, ({arguments}))")
         with writer.function(f"consume({arguments}, {(which := writer.declare('which'))}: gl.constexpr)"):
             emit_dependency_wait(writer, self.schedule)
             consume(sym.axis(which, count))
         writer.line("hopper.fence_async_shared()")  # TMA must see the barriers' first state
-        calls = ", ".join([*(f"(consume, ({arguments}, {k}))" for k in range(count)), f"(produce, ({arguments}))"])
-        consumer, producer = _REGISTERS[count]
-        writer.line(f"gl.warp_specialize([{calls}], {[4] * (count - 1) + [1]}, {[consumer] * (count - 1) + [producer]})")
+        of_consumer, of_producer = _REGISTERS[count]
+        warps = [4] * (count - 1) + [1] * len(producers)
+        registers = [of_consumer] * (count - 1) + [of_producer] * len(producers)
+        writer.line(f"gl.warp_specialize([{', '.join(calls)}], {warps}, {registers})")
 
 
 class Turns:
@@ -141,7 +160,7 @@ class Turns:
         self._barriers = partitions.barriers("turns", self._count, 1)
 
     def take(self, which: Sym, rounds: str) -> None:
-        """`rounds` is source for the number of turns that this consumer has had. The first need not wait for its first."""
+        """`rounds` is source for the number of turns that this consumer has had. Consumer 0 starts unasked."""
         self._writer.line(f"mbarrier.wait({self._barriers}.index({which}), ({rounds} + ({which} == 0)) % 2)")
 
     def pass_on(self, which: Sym) -> None:
