@@ -60,6 +60,8 @@ def _prepare(name: str, module: torch.nn.Module, args: Inputs, artifact: Path, p
     if name == "eager":
         return replayed(module, args)
     if name == "inductor":
+        if isinstance(module, large_models.Decode):  # Dynamo cannot trace its caches, and export can
+            module = torch.export.export(module, args).module()
         return compile_here(module, args, patience, mode="default")
     model = toolchain.load(toolchain.build((module, args), artifact), verify=False)
     return lambda: model(*args)
@@ -84,6 +86,7 @@ def _run(workload: str, options: argparse.Namespace, folder: Path) -> Result:
                 results[name] = {"failed": traceback.format_exc()[-2000:]}
             torch.cuda.empty_cache()
         fcntl.flock(lock, fcntl.LOCK_EX)
+        time_interleaved(calls, "cuda", 1, _TURN_SECONDS)  # else the first contender would have a cool GPU
         for name, times in time_interleaved(calls, "cuda", options.rounds, _TURN_SECONDS).items():
             results[name]["median_ms"] = statistics.median(times)
     return {"workload": workload, "gpu": torch.cuda.get_device_name(), "error_limit": limit, "contenders": results}

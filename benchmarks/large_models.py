@@ -24,16 +24,15 @@ class Residual(nn.Module):
 
 
 class Decode(nn.Module):
-    """Scores the token after `DECODED_POSITION` others. It stays at that position, so every call does the same work."""
+    """Scores the token after `DECODED_POSITION` others. That count is an input, so every call does the same work."""
 
     def __init__(self, model, room):
         super().__init__()
         self.model, self.room = TransformersModel(model), room
-        self.register_buffer("seen", torch.tensor(DECODED_POSITION))
         self.model(_tokens(1, DECODED_POSITION), Step(room, torch.tensor(0), DECODED_POSITION))
 
-    def forward(self, input_ids):
-        return self.model(input_ids, Step(self.room, self.seen, 1))
+    def forward(self, input_ids, seen):
+        return self.model(input_ids, Step(self.room, seen, 1))
 
 
 class Attention(nn.Module):
@@ -58,7 +57,7 @@ def _last_scores(model, tokens):
 
 
 def _decode(name, room):
-    return Decode(_llama(name), room), (_tokens(1, 1),)
+    return Decode(_llama(name), room), (_tokens(1, 1), torch.tensor(DECODED_POSITION))
 
 
 def _image(name):

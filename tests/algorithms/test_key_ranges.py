@@ -37,6 +37,15 @@ def test_keys_outside_the_range_are_not_read(target, queries):
         assert_same(model(q, *spoilt, *bounds), attend(q, k, v, *bounds))
 
 
+def test_a_mask_that_is_folded_has_a_range_too(target):
+    def fixed(q, k, v):
+        return attend(q, k, v, torch.full((1, 1), 300), 700)
+
+    (q, k, v), key = operands(3), torch.arange(KEYS)[:, None]
+    spoilt = (x.masked_fill((key < 300) | (key >= 700), math.nan) for x in (k, v))
+    assert_same(compiled(fixed, q, k, v, **target)(q, *spoilt), fixed(q, k, v))
+
+
 def test_rows_that_see_nothing_and_masks_with_holes(target):
     def masked(q, k, v, keep):
         lowered = torch.where(keep, 0, torch.finfo(q.dtype).min)

@@ -1,4 +1,4 @@
-"""Builds random programs or index maps, many to a build, and compares each with eager on the CPU."""
+"""Builds random programs, index maps or layers, many to a build, and compares each with eager on the CPU."""
 
 import argparse
 import multiprocessing
@@ -6,6 +6,7 @@ import sys
 import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,11 +15,12 @@ import torch
 from torch.export import Dim
 
 import toolchain
+from tests.compiler.random_layers import random_layer, special_kernels
 from tests.compiler.random_programs import random_index_map, random_program
 from tests.support import assert_same, export
 
-GENERATORS = {"programs": random_program, "maps": random_index_map}
-SEEDS_IN_A_BUILD = {"programs": 5, "maps": 50}
+GENERATORS = {"programs": random_program, "maps": random_index_map, "layers": random_layer}
+SEEDS_IN_A_BUILD = {"programs": 5, "maps": 50, "layers": 6}
 
 
 @dataclass
@@ -64,7 +66,7 @@ def run_together(generator, seeds, **options):
 
     dynamic = [{0: Dim.AUTO} if sample.dynamic else None for sample in samples for _ in sample.runs[0]]
     exported = export(together, tuple(x for s in samples for x in s.runs[0]), dynamic if any(dynamic) else None)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, special_kernels() if generator is random_layer else nullcontext():
         model = toolchain.load(toolchain.build(exported, Path(folder, "m.tc"), **options))
     outcome, module = Outcome(), exported.module()
     with model:

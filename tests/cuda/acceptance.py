@@ -15,10 +15,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CHECKS = ("float32", "bfloat16", "cases", "tests", "maps", "programs", "memcheck", "benchmark")
+CHECKS = ("float32", "bfloat16", "cases", "tests", "maps", "programs", "layers", "memcheck", "benchmark")
 PYTHON = shlex.quote(sys.executable)
 MODELS = f"{PYTHON} -m benchmarks.run --device cuda --random-weights"
-RANDOM_SEEDS = {"maps": 5000, "programs": 500}
+RANDOM_SEEDS = {"maps": 5000, "programs": 500, "layers": 240}
 LEAST_SPEEDUP = 2  # over plain AOTInductor at batch 1, in geometric mean
 
 

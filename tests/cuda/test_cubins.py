@@ -78,10 +78,13 @@ def compile_product(monkeypatch, arch, schedule=None):
     return made
 
 
-def test_products_use_the_matrix_units_and_wide_pipelined_loads(monkeypatch):
-    (cubin,) = compile_product(monkeypatch, "sm_90")
+@pytest.mark.parametrize(
+    ("schedule", "load"), [(None, "UTMALDG"), (Schedule(128, 128, 64, stages=3), "LDGSTS.E.BYPASS.128")]
+)
+def test_products_use_the_matrix_units_and_wide_pipelined_loads(monkeypatch, schedule, load):
+    (cubin,) = compile_product(monkeypatch, "sm_90", schedule)
     code = disassemble(cubin.path)
-    assert "HGMMA" in code and "LDGSTS.E.BYPASS.128" in code and "STG.E.128" in code
+    assert "HGMMA" in code and load in code and "STG.E.128" in code
     assert cubin.spilled_bytes == 0
 
 

@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+from tests.compiler.fuzz import run_together
+from tests.compiler.random_layers import random_layer
 from tests.cuda.graphs import TOLERANCES, check, graph_of, random
 from tests.cuda.launchers import run_graph
 from tests.cuda.test_products import BF16, gated, project
@@ -44,9 +46,10 @@ def test_products(launcher, changes):
     check(launcher, with_residual, random(300, 104, dtype=BF16), random(300, 160, dtype=BF16), **changes)
 
 
-@pytest.mark.parametrize("length", [24, 160])
-def test_two_products_of_one_operand(launcher, length):
-    check(launcher, lambda b, x: gated(b, x, 96), random(270, length, dtype=torch.float16), **IN_TURNS)
+@pytest.mark.parametrize(("length", "columns", "rolled"), [(24, 64, False), (160, 64, True), (64, 128, True)])
+def test_two_products_of_one_operand(launcher, length, columns, rolled):
+    changes = {**(IN_TURNS if columns == 64 else SHARED), "columns": columns, "rolled": rolled}
+    check(launcher, lambda b, x: gated(b, x, 96), random(270, length, dtype=torch.float16), **changes)
 
 
 @pytest.mark.parametrize("most", [500, math.inf], ids=["32-bit", "64-bit"])
@@ -112,6 +115,10 @@ def test_attention(launcher, changes, rows, keys, causal):
     check(launcher, lambda b, *qkv: attend(b, *qkv, causal), *operands(rows, keys), **changes)
 
 
+def test_large_heads(launcher):
+    check(launcher, lambda b, *qkv: attend(b, *qkv, True), *(x / 2 for x in operands(150, 150, 256, 160)), **FLASH)
+
+
 def test_computed_queries_shared_heads_and_uneven_sizes(launcher):
     def make(b, q, k, v):
         q = b.cast(b.pointwise("tanh", b.cast(q, DType.F32)), q.dtype)
@@ -151,3 +158,8 @@ def test_masks_and_keys_that_they_hide(launcher, name, lowest):
     (got,), _ = run_graph(launcher, ranged, (q, *spoilt, keep), **FLASH)
     (wanted,) = evaluate_graph(graph, [q, k, v, keep])
     torch.testing.assert_close(got, wanted, rtol=TOLERANCES[BF16], atol=TOLERANCES[BF16])
+
+
+@pytest.mark.parametrize("first", [0, 6])
+def test_random_layers_through_the_runtime(gpu, first):
+    assert run_together(random_layer, range(first, first + 6), **gpu).failures == {}

@@ -10,7 +10,7 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import rewrite
-from toolchain.compiler.passes.weights import is_plain_view
+from toolchain.compiler.passes.weights import is_plain_view, weight_value
 from toolchain.compiler.target import Target
 
 _FEWEST_KEYS = 256  # fewer take one or two steps of a kernel, so skipping would not pay for the launch
@@ -22,9 +22,15 @@ def hiding_gap(scores: DType) -> float:
     return 2.0**15 if scores is DType.F16 else 2.0**100
 
 
+def _viewed(node: Node) -> Node:
+    return _viewed(node.args[0]) if is_plain_view(node) else node
+
+
 def _masks(graph: Graph, gap: float) -> set[Node]:
-    """Returns the nodes that are made from a literal which is low enough to hide a key."""
-    found: set[Node] = set()
+    """Returns the nodes that are made from a literal which is low enough to hide a key, or from a folded mask."""
+    biases = (_viewed(node.args[3]) for node in graph.nodes if _may_skip(node))
+    values = {bias: weight_value(bias) for bias in set(biases) if isinstance(bias.op, g.Constant)}
+    found = {bias for bias, value in values.items() if value is not None and bool((value <= -gap).any())}
     for node in graph.nodes:
         op = node.op
         literal = op if isinstance(op, g.Full) else op.fill if isinstance(op, g.View) else None
@@ -69,10 +75,7 @@ def _only_hides(bias: Node, masks: set[Node]) -> bool:
 
 def _key_range(b: Builder, bias: Node, gap: float, with_zeros: bool) -> tuple[Node, ...]:
     """A row in which every key is hidden, or which holds a NaN, gets all the keys."""
-    source = bias
-    while is_plain_view(source):
-        source = source.args[0]
-    b.origins = source.origins or b.origins
+    b.origins = _viewed(bias).origins or b.origins
     last, keys = (len(bias.shape) - 1,), bias.shape[-1]
     hidden = b.pointwise("lt", bias, b.pointwise("sub", b.reduce("max", bias, last), gap))
     position = b.cast(b.iota(shapes.axes((keys,))[0], (keys,)), DType.I32)

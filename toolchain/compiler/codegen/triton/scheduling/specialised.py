@@ -15,7 +15,12 @@ from toolchain.compiler.codegen.triton.scheduling.schedule import (
     extent,
     power_of_two,
 )
-from toolchain.compiler.codegen.triton.scheduling.tensor_maps import attention_maps, product_maps, row_boxes
+from toolchain.compiler.codegen.triton.scheduling.tensor_maps import (
+    attention_maps,
+    product_maps,
+    row_boxes,
+    tiles_ahead,
+)
 from toolchain.compiler.codegen.triton.scheduling.tiling import ProductShape
 from toolchain.compiler.ir.loops import Attend, Kernel, Role, Store, WrittenAttend, lookups, steps_by_one, values_of
 from toolchain.compiler.ir.sym import Sym
@@ -24,6 +29,8 @@ from toolchain.compiler.ir.sym import Sym
 _SHARED_TILES = ((128, 256, 2), (256, 128, 2), (192, 128, 3))
 _OWN_TILES = ((128, 128, 2), (128, 64, 2))
 _LEAST_MULTIPLY_ADDS = 27e6  # of a product, for each multiprocessor
+_LONG_EPILOGUE = 20  # instructions for each element
+_LONGEST_EPILOGUE = 64  # that fits in the registers beside the sums
 _RESERVED_BYTES = 1024  # of shared memory, for barriers
 _BAND_COLUMNS = 2048  # a wave of tiles then covers about a square of the result
 _BAND_BYTES = 16 << 20  # of keys and values, which should stay in the L2 cache
@@ -57,7 +64,7 @@ def product_schedules(kernel: Kernel, p: ProductShape, gpu: Gpu) -> Iterator[Sch
             stages = min((gpu.shared_bytes - _RESERVED_BYTES) // p.step_bytes(rows, columns, reduce), 8)
             band = _divisor_near(block_count(kernel.with_role(Role.COLUMN), columns), _BAND_COLUMNS / width)
             tile = Schedule(rows, columns, reduce, stages=stages, programs=gpu.processors)
-            yield replace(tile, consumers=consumers, in_turns=in_turns, band=band)
+            yield replace(tile, consumers=consumers, in_turns=in_turns, rolled=p.epilogue >= _LONG_EPILOGUE, band=band)
 
 
 def attention_schedules(kernel: Kernel, gpu: Gpu) -> Iterator[Schedule]:
@@ -70,17 +77,17 @@ def attention_schedules(kernel: Kernel, gpu: Gpu) -> Iterator[Schedule]:
     plain = not isinstance(attend, WrittenAttend) and len(attend.args) in (3, 7) and attend.scale > 0
     if not (gpu.uses_gluon and dtype.is_half and plain and _stores_rows(kernel)):
         return
-    if not all(isinstance(size, int) and size <= 128 for size in sizes):
+    if not all(isinstance(size, int) and size <= 256 for size in sizes):
         return
     columns, depth = (max(32, power_of_two(typical(kernel, size))) for size in sizes)
     head_bytes = typical_count(kernel, Role.REDUCE) * (columns + depth) * dtype.size
     band = _divisor_near(extent(kernel.with_role(Role.PARALLEL)), _BAND_BYTES / head_bytes) if attend.causal else 1
     for consumers, keys in ((2, 128), (3, 128), (2, 64)):
         rows = consumers * GROUP_ROWS
-        room = gpu.shared_bytes - _RESERVED_BYTES - rows * (2 * depth + 32) * dtype.size
+        room = gpu.shared_bytes - _RESERVED_BYTES - rows * (tiles_ahead(depth) * depth + 32) * dtype.size
         stages = min(room // (keys * (columns + depth) * dtype.size), 4)
         tile = Schedule(rows, columns, keys, depth, stages=stages, programs=gpu.processors)
-        fits_registers = consumers == 2 or columns // 2 + 3 * keys // 4 <= 128
+        fits_registers = columns // 2 + 3 * keys // 4 <= (176 if consumers == 2 else 128)
         if stages >= 2 and fits_registers and attention_maps(kernel, tile):
             yield replace(tile, consumers=consumers, in_turns=consumers > 2 or depth > 64, band=band)
 
@@ -115,7 +122,8 @@ def choose_product(kernel: Kernel, p: ProductShape, gpu: Gpu) -> Schedule | None
     """Returns the fastest specialised schedule, if the product is large enough to pay for the kernel's slow start."""
     rates = gpu.rates.specialised
     fills_gpu = p.programs(Schedule(128, 128 // p.dots)) > gpu.processors and p.columns * p.dots >= 128
-    if rates is None or not fills_gpu or p.length < 128 or p.multiply_adds < _LEAST_MULTIPLY_ADDS * gpu.processors:
+    is_large = p.length >= 128 and p.multiply_adds >= _LEAST_MULTIPLY_ADDS * gpu.processors
+    if rates is None or not (fills_gpu and is_large) or p.epilogue > _LONGEST_EPILOGUE:
         return None
     found = product_schedules(kernel, p, gpu)
     return min(found, key=lambda s: microseconds(p, s, tile_count(kernel, p, s), rates), default=None)
@@ -132,7 +140,7 @@ def choose_attention(kernel: Kernel, gpu: Gpu) -> Schedule | None:
     tiles, steps = batch * math.ceil(rows / 128), math.ceil(keys / 128)
     if tiles < gpu.processors or tiles * steps < 6 * gpu.processors or padded(128, 128) > 1.35 * padded(64, 64):
         return None
-    found = {s.consumers: s for s in attention_schedules(kernel, gpu) if s.reduce == 128}
+    found = {s.consumers: s for s in reversed(list(attention_schedules(kernel, gpu)))}  # with the longest steps
     # With small heads the softmax takes as long as the products, and a third consumer keeps the matrix units busy.
     is_long = isinstance(extent(kernel.with_role(Role.ROW)), int) and steps >= 8 and tiles >= 4 * gpu.processors
     if (

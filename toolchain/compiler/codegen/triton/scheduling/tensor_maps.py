@@ -112,6 +112,11 @@ def product_maps(kernel: Kernel, rows: int, columns: int, reduce: int) -> Produc
     return ProductMaps(axes, first, tuple(filter(None, rights))) if first and all(rights) else None
 
 
+def tiles_ahead(depth: int) -> int:
+    """For how many tiles an attention has room for the queries."""
+    return 2 if depth <= 128 else 1
+
+
 def attention_maps(kernel: Kernel, schedule: Schedule) -> AttentionMaps | None:
     """With a range, the values' coordinates also read `STOP_KEY`: a cache may hold anything from there on."""
     (attend,) = values_of(kernel, Attend).values()

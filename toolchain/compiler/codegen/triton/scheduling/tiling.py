@@ -59,7 +59,7 @@ class ProductShape:
 
 
 def tile_product(p: ProductShape, gpu: Gpu) -> Schedule:
-    if p.rows == 1:
+    if p.rows == 1 or p.prologue:
         return _one_row(p, gpu)[0]
     if p.is_narrow and p.dots == 1 and p.columns >= 128 and p.programs(Schedule(128, 128)) >= 4 * gpu.processors:
         large = _large(p, 128)
@@ -74,7 +74,7 @@ def tile_product(p: ProductShape, gpu: Gpu) -> Schedule:
 
 def alternatives(p: ProductShape, gpu: Gpu) -> list[Schedule]:
     """Schedules that might beat `tile_product`'s."""
-    if p.rows == 1:
+    if p.rows == 1 or p.prologue:
         return _one_row(p, gpu)[:8]
     found = looped_schedules(p, gpu)[:4]
     if p.programs(Schedule(128, 128)) < gpu.processors / 2:

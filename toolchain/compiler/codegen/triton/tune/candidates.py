@@ -38,12 +38,12 @@ def candidates(kernel: Kernel, choice: Choice, rows: int, gpu: Gpu) -> list[Sche
         found = list(_attention_schedules(kernel, own))
     else:
         found = list(_block_schedules(kernel, own))
-    found = [own, *found, *_special_schedules(kernel, choice, rows, gpu)[:_MOST_SPECIAL]]
+    found = [own, *found, *special_schedules(kernel, choice, rows, gpu)[:_MOST_SPECIAL]]
     others = (s for s in dict.fromkeys(found) if s != choice.schedule)
     return [s for s in others if is_valid(kernel, replace(choice, schedule=s), own, gpu)]
 
 
-def _special_schedules(kernel: Kernel, choice: Choice, rows: int | None, gpu: Gpu) -> list[Schedule]:
+def special_schedules(kernel: Kernel, choice: Choice, rows: int | None, gpu: Gpu) -> list[Schedule]:
     """Returns the schedules of the special kernels that can compute this one. With `rows`, only the promising ones."""
     if kernel.kind is Kind.CONTRACTION:
         p = describe_product(kernel, choice.most_rows, rows)
@@ -86,7 +86,7 @@ def is_valid(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -> bool:
     if list(map(type, astuple(s))) != list(map(type, astuple(own))):
         return False
     if s.consumers or s.slices or s.strip != 1:
-        usable = _special_schedules(kernel, replace(choice, schedule=own), None, gpu)
+        usable = special_schedules(kernel, replace(choice, schedule=own), None, gpu)
         return replace(s, library=-1) in usable and _has_valid_library(kernel, s)
     own = choice.general or own
     blocks = (s.rows, s.columns, s.reduce, s.warps)

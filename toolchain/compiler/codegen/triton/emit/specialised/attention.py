@@ -21,13 +21,12 @@ from toolchain.compiler.codegen.triton.emit.specialised.partitions import (
 )
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import GROUP_ROWS, Schedule, block_count, extent
-from toolchain.compiler.codegen.triton.scheduling.tensor_maps import STOP_KEY, attention_maps
+from toolchain.compiler.codegen.triton.scheduling.tensor_maps import STOP_KEY, attention_maps, tiles_ahead
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Attend, Kernel, Role, Store, values_of
 from toolchain.compiler.ir.sym import Sym
 
-_TILES_AHEAD = 2  # slots for tiles' queries and notes
 _MINUS_INFINITY = 'float("-inf")'
 
 Notes = dict[str, Sym]  # what the producer tells the consumers of a tile, besides its number
@@ -52,9 +51,10 @@ class _Flash:
         self.noted = ("first_key", "stop_key", "clear_first", "clear_stop") if self.ranged else ()
         maps = attention_maps(kernel, schedule)
         assert maps is not None
+        ahead = tiles_ahead(schedule.depth)
         self.partitions = partitions = Partitions(writer, kernel, schedule)
         partitions.shared.append("workspace")
-        self.q = partitions.operand("q", maps.queries, _TILES_AHEAD * schedule.consumers) if maps.queries else None
+        self.q = partitions.operand("q", maps.queries, ahead * schedule.consumers) if maps.queries else None
         if self.q is None:
             shape = [GROUP_ROWS, schedule.depth]
             self.computed_q = partitions.memory(
@@ -62,8 +62,8 @@ class _Flash:
             )
         self.k, self.v = (partitions.operand(n, m, schedule.stages) for n, m in (("k", maps.keys), ("v", maps.values)))
         self.k_ring, self.v_ring = (partitions.ring(name, schedule.stages, schedule.consumers) for name in "kv")
-        self.tile_ring = partitions.ring("tile", _TILES_AHEAD, schedule.consumers)
-        shape = [_TILES_AHEAD * (1 + len(self.noted)), 1]
+        self.tile_ring = partitions.ring("tile", ahead, schedule.consumers)
+        shape = [ahead * (1 + len(self.noted)), 1]
         self.notes = partitions.memory("notes", DType.I32, shape, "gl.SwizzledSharedLayout(1, 1, 1, [0])")
         self.turns = Turns(partitions) if schedule.in_turns else None
 
