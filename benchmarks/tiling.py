@@ -1,7 +1,7 @@
 """Times bfloat16 products under many schedules on this GPU, and fits the constants that schedules are chosen by.
 
 It prints a record for `scheduling/rates.py`, and how much slower than the fastest schedule the current constants and
-the fitted ones choose. Adopt the fitted ones if they choose better.
+the fitted ones choose. A product alone finds all its operands in the cache, so try a new record on whole models too.
 """
 
 import argparse

@@ -46,9 +46,9 @@ def test_products(launcher, changes):
     check(launcher, with_residual, random(300, 104, dtype=BF16), random(300, 160, dtype=BF16), **changes)
 
 
-@pytest.mark.parametrize(("length", "columns", "rolled"), [(24, 64, False), (160, 64, True), (64, 128, True)])
-def test_two_products_of_one_operand(launcher, length, columns, rolled):
-    changes = {**(IN_TURNS if columns == 64 else SHARED), "columns": columns, "rolled": rolled}
+@pytest.mark.parametrize(("length", "columns"), [(24, 64), (160, 64), (64, 128)])
+def test_two_products_of_one_operand(launcher, length, columns):
+    changes = {**(IN_TURNS if columns == 64 else SHARED), "columns": columns}
     check(launcher, lambda b, x: gated(b, x, 96), random(270, length, dtype=torch.float16), **changes)
 
 

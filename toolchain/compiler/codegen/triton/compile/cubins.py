@@ -33,12 +33,15 @@ class Request:
     warps: int
     stages: int
     capability: int
+    has_room: bool = False  # so few threads run at once that they may take every register
 
     @property
     def options(self) -> dict[str, int | bool]:
         # Eager rounds after every operation and keeps subnormals, so nothing may be fused or flushed unasked.
         exact = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
-        return {"num_warps": self.warps, "num_stages": self.stages, **exact}
+        # Left to itself, ptxas saves registers for more programs by holding loads back, which costs round trips.
+        registers = {"maxnreg": 255} if self.has_room else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **registers, **exact}
 
     def settings(self) -> str:
         return json.dumps(

@@ -19,6 +19,8 @@ from toolchain.compiler.ir.loops import Kernel, Kind, Role
 from toolchain.compiler.options import Progress
 from toolchain.errors import InternalError
 
+_ROOMY_WARPS = 4  # with all their registers, these leave half of the register file to the next launch
+
 Wanted = tuple[str, Kernel, Choice]  # the kernel's name comes first
 
 
@@ -67,7 +69,11 @@ class Variant:
 
 
 def request_for(source: Source, entry: str, schedule: Schedule, gpu: Gpu) -> Request:
-    return Request(source.module(entry), entry, source.signature, schedule.warps, schedule.stages, gpu.capability)
+    warps = math.ceil(min(sym.bounds(source.grid)[1], 2**31) / gpu.processors) * schedule.warps  # of a multiprocessor
+    has_room = warps <= _ROOMY_WARPS and not schedule.consumers
+    return Request(
+        source.module(entry), entry, source.signature, schedule.warps, schedule.stages, gpu.capability, has_room
+    )
 
 
 def compile_variants(wanted: Sequence[Wanted], gpu: Gpu, progress: Progress, lenient: bool = False) -> list[Variant]:

@@ -53,7 +53,13 @@ class _Flash:
 
     def emit(self) -> Sym:
         writer, schedule, dtype = self.writer, self.schedule, self.attend.dtype
-        self.tile.begin(schedule)
+        if (
+            self.depth_steps == schedule.split == block_count(self.keys, schedule.reduce) == 1
+            and not self.attend.args[4:]
+        ):
+            self._load_at_once()
+        else:
+            self.tile.begin(schedule)
         self.tile.hoist(self.attend.args)
         queries = self._queries(0) if self.depth_steps == 1 else None
         writer.line(f"peak = {operators.constant(-math.inf, dtype, [schedule.rows])}")
@@ -84,6 +90,19 @@ class _Flash:
                     self._step(queries, step, whole)
         self._conclude(parts)
         return self.grid
+
+    def _load_at_once(self) -> None:
+        """Emits the wait for the launch ahead, and every load of an attention of one step, so that they overlap."""
+        schedule, self.writer.reuses_values = self.schedule, True
+        q_depth, k_depth = (span(self.depth, schedule.depth, 0, lane) for lane in (self.q_depth, self.k_depth))
+        k_keys, v_keys = (span(self.keys, schedule.reduce, 0, lane) for lane in (self.k_key, self.v_key))
+        places = ((q_depth,), (k_keys, k_depth), (v_keys,), (k_keys,))
+        operands = [(self.tile.within(*spans), [k]) for spans, k in zip(places, self.attend.args)]
+        for scope, roots in operands:
+            scope.load_early(roots, weights_only=True)
+        self.tile.begin(schedule)
+        for scope, roots in operands:
+            scope.load_early(roots)
 
     def _read_range(self, count: Sym) -> tuple[Sym, Sym]:
         """Emits the range of the keys that any of the program's queries sees, and returns it in steps."""

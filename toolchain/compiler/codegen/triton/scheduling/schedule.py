@@ -39,7 +39,6 @@ class Schedule:
     overlap: bool = False  # the launch may start before the one ahead of it has ended, and waits for it by itself
     consumers: int = 0  # if not 0, the kernel is warp-specialised: one warp loads, and this many groups of four compute
     in_turns: bool = False  # the consumers use the matrix units in turns; in a product, each has tiles of its own
-    rolled: bool = False  # their epilogue is a loop over pieces of the tile, so that it fits the instruction cache
     band: int = 1  # the tiles that run together take this many blocks of columns, or this many heads of an attention
     slices: int = 0  # if not 0, a held product uses the matrix units, and this many warps share each reduce block
     strip: int = 1  # a thread computes this many neighbouring windows, which share their loads

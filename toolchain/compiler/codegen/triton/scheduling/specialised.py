@@ -29,8 +29,7 @@ from toolchain.compiler.ir.sym import Sym
 _SHARED_TILES = ((128, 256, 2), (256, 128, 2), (192, 128, 3))
 _OWN_TILES = ((128, 128, 2), (128, 64, 2))
 _LEAST_MULTIPLY_ADDS = 27e6  # of a product, for each multiprocessor
-_LONG_EPILOGUE = 20  # instructions for each element
-_LONGEST_EPILOGUE = 64  # that fits in the registers beside the sums
+_LONGEST_EPILOGUE = 64  # instructions for each element, whose values fit in the registers beside the sums
 _RESERVED_BYTES = 1024  # of shared memory, for barriers
 _BAND_COLUMNS = 2048  # a wave of tiles then covers about a square of the result
 _BAND_BYTES = 16 << 20  # of keys and values, which should stay in the L2 cache
@@ -64,7 +63,7 @@ def product_schedules(kernel: Kernel, p: ProductShape, gpu: Gpu) -> Iterator[Sch
             stages = min((gpu.shared_bytes - _RESERVED_BYTES) // p.step_bytes(rows, columns, reduce), 8)
             band = _divisor_near(block_count(kernel.with_role(Role.COLUMN), columns), _BAND_COLUMNS / width)
             tile = Schedule(rows, columns, reduce, stages=stages, programs=gpu.processors)
-            yield replace(tile, consumers=consumers, in_turns=in_turns, rolled=p.epilogue >= _LONG_EPILOGUE, band=band)
+            yield replace(tile, consumers=consumers, in_turns=in_turns, band=band)
 
 
 def attention_schedules(kernel: Kernel, gpu: Gpu) -> Iterator[Schedule]:

@@ -109,45 +109,18 @@ class _Product:
         tops = [top + (0 if schedule.in_turns else which * own) for top in range(0, own, GROUP_ROWS)]
         layout = writer.constant("vectors", vector_layout(width))
         row, column = writer.lane("row", GROUP_ROWS, 0, layout), writer.lane("column", width, 1, layout)
-        across = schedule.columns // width
-
-        def piece(at: Position, number: Sym) -> Scope:
-            return self._piece(at, tops[0] + number // across * GROUP_ROWS + row, number % across * width + column)
-
+        lefts = range(0, schedule.columns, width)
         with self._each_tile(*((which, schedule.consumers) if schedule.in_turns else (0, 1))) as at:
-            pieces = [] if schedule.rolled else [piece(at, number) for number in range(len(tops) * across)]
+            pieces = [self._piece(at, top + row, left + column) for top in tops for left in lefts]
             for number in range(-_PIECES_AHEAD, 0):
                 self._load_ahead(pieces, number)
             totals = self._multiply(which, tops)
-            parts = {
-                k: [
-                    writer.let("sums", f"in_column_order({x}, {layout})")
-                    for t in totals[k]
-                    for x in self._split(t, across)
-                ]
-                for k in self.dots
-            }
-            for number, scope in enumerate(pieces):
-                self._finish(scope, {k: sums[number] for k, sums in parts.items()})
+            parts = {k: [part for total in totals[k] for part in self._split(total, len(lefts))] for k in self.dots}
+            for number, piece in enumerate(pieces):
+                for k in self.dots:
+                    piece.define(k, f"in_column_order({parts[k][number]}, {layout})", piece.lanes)
+                piece.run_effects(inner=False)
                 self._load_ahead(pieces, number)
-            if schedule.rolled:
-                with writer.loop("piece", len(tops) * across) as counter:
-                    (scope := piece(at, counter)).load_early(effect_roots(self.kernel))
-                    self._finish(scope, {k: self._picked(sums, counter) for k, sums in parts.items()})
-
-    @staticmethod
-    def _finish(piece: Scope, sums: dict[int, str]) -> None:
-        for k, name in sums.items():
-            piece.define(k, name, piece.lanes)
-        piece.run_effects(inner=False)
-
-    def _picked(self, names: list[str], number: Sym) -> str:
-        """Emits a copy of `names[number]`. Registers cannot be indexed, so it takes branches."""
-        picked = self.writer.let("picked", names[0])
-        for k, name in enumerate(names[1:], 1):
-            with self.writer.block(f"{'el' * (k > 1)}if {number} == {k}"):
-                self.writer.line(f"{picked} = {name}")
-        return picked
 
     def _load_ahead(self, pieces: list[Scope], done: int) -> None:
         """Starts loads once piece `done` has freed its registers. Those that vary by row are slow, and go first."""
