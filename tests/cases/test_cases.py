@@ -16,7 +16,10 @@ with mock.patch.object(sys, "path", [str(Path(__file__).parent), *sys.path]):
 @pytest.mark.parametrize("name", casekit.CASES)
 def test_case(name, device):
     make = casekit.CASES[name]
-    if name == "branch_on_a_count_from_the_data" and torch.__version__ < "2.13":
+    if (
+        name in ("branch_on_a_count_from_the_data", "greedy_suppression_keeps_at_most_ten")
+        and torch.__version__ < "2.13"
+    ):
         pytest.skip("this release of PyTorch cannot export it")
     _, error = casekit.run(make, "tc", device, eager_on_cpu=make.__module__ in ("rewrites", "deployed"))
     if error is not None:

@@ -1,20 +1,28 @@
 """The warp-specialised kernels, forced on small tensors whose tiles hang over every edge."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.compiler.fuzz import run_together
 from tests.compiler.random_layers import random_layer
 from tests.cuda.graphs import TOLERANCES, check, graph_of, random
 from tests.cuda.launchers import run_graph
 from tests.cuda.test_products import BF16, gated, project
+from tests.support import planned
+from toolchain.compiler.codegen.triton.backend import TritonBackend
+from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
+from toolchain.compiler.codegen.triton.scheduling.heuristics import choose
+from toolchain.compiler.codegen.triton.tune.candidates import is_valid
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.interpreter import evaluate_graph
 from toolchain.compiler.ir.loops import Kind
+from toolchain.compiler.options import Options
 from toolchain.compiler.passes.find_key_ranges import find_key_ranges
 from toolchain.compiler.target import Target
 
@@ -163,3 +171,46 @@ def test_masks_and_keys_that_they_hide(launcher, name, lowest):
 @pytest.mark.parametrize("first", [0, 6])
 def test_random_layers_through_the_runtime(gpu, first):
     assert run_together(random_layer, range(first, first + 6), **gpu).failures == {}
+
+
+def schedules_of(function, *shapes, arch="sm_90", dynamic=None):
+    """Each kernel's choices, for bfloat16 inputs that are never filled."""
+    target = TritonBackend(Options(arch=arch)).target
+    plan = planned(function, *(torch.empty(shape, dtype=BF16) for shape in shapes), dynamic=dynamic, target=target).plan
+    return [(kernel, choose(kernel, find_gpu(arch), False)) for kernel in plan.kernels.values()]
+
+
+def channels_last(x, w, groups=1):
+    return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), padding=1, groups=groups).permute(0, 2, 3, 1)
+
+
+WORK = {
+    "product": (F.linear, [(8192, 1024), (2048, 1024)], "consumers"),
+    "convolution": (channels_last, [(8, 64, 64, 128), (256, 3, 3, 128)], "consumers"),
+    "attention": (F.scaled_dot_product_attention, [(4, 16, 1024, 64)] * 3, "consumers"),
+    "small-product": (F.linear, [(32, 1536), (576, 1536)], "slices"),
+    "depthwise": (lambda x, w: channels_last(x, w, 96), [(8, 56, 56, 96), (96, 3, 3, 1)], "strip"),
+}
+
+
+@pytest.mark.parametrize("name", WORK)
+def test_the_heuristics_choose_them_and_a_tuning_file_may_hold_either_kind(name):
+    function, sizes, field = WORK[name]
+    kernel, (choice,) = schedules_of(function, *sizes)[-1]
+    assert getattr(choice.schedule, field) > 1
+    gpu = find_gpu("sm_90")
+    for schedule in (choice.schedule, choice.general):
+        assert is_valid(kernel, replace(choice, schedule=schedule), choice.schedule, gpu)
+    assert not is_valid(kernel, replace(choice, schedule=replace(choice.schedule, **{field: 16})), choice.schedule, gpu)
+    assert not any(
+        c.schedule.consumers or c.schedule.slices for _, cs in schedules_of(function, *sizes, arch="sm_80") for c in cs
+    )
+
+
+def test_only_long_prompts_get_the_specialised_attention():
+    dynamic = [{2: torch.export.Dim("length", max=8192)}] * 3
+    ((_, choices),) = schedules_of(
+        lambda *qkv: F.scaled_dot_product_attention(*qkv), *[(1, 32, 9, 64)] * 3, dynamic=dynamic
+    )
+    assert [choice.schedule.consumers > 0 for choice in choices] == [False] * (len(choices) - 1) + [True]
+    assert len(choices) > 1

@@ -102,3 +102,10 @@ def test_trying_no_bags_does_not_reach_the_kernel_that_crashes_on_them(last_offs
     assert notes_of(program).refused_sizes == ()
     with rejecting_unsafe_calls(program.graph_module), pytest.raises(RuntimeError, match="no bag"):
         model(ids, offsets[: int(last_offset)])
+
+
+def test_keys_and_values_of_different_lengths_reach_no_kernel():
+    attend, q, k, v = nn.functional.scaled_dot_product_attention, *torch.randn(3, 1, 2, 9, 8)
+    model = check(lambda *qkv: attend(*qkv), q, k, v, dynamic=[{2: Dim.AUTO}] * 3)
+    with pytest.raises((InputError, RunError)):
+        model(q, k, v[:, :, :4])

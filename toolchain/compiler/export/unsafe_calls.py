@@ -15,8 +15,22 @@ def _is_embedding_bag(target: object) -> bool:
     return isinstance(target, OpOverload) and target.namespace == "aten" and "embedding_bag" in target._opname
 
 
-class _RejectIdsWithoutBags(TorchDispatchMode):
-    """Given ids but no bag, eager's `embedding_bag` may write outside its result. This raises instead."""
+def _is_attention(target: object) -> bool:
+    return isinstance(target, OpOverload) and target.namespace == "aten" and "scaled_dot_product" in target._opname
+
+
+def _may_be_unsafe(node: fx.Node) -> bool:
+    if _is_attention(node.target):
+        lengths = {str(arg.meta["val"].shape[-2]) for arg in node.args[1:3] if isinstance(arg, fx.Node)}
+        return len(lengths) > 1
+    return _is_embedding_bag(node.target)
+
+
+class _RejectUnsafeCalls(TorchDispatchMode):
+    """Raises where eager would reach outside its tensors.
+
+    Given ids but no bag, `embedding_bag` may write outside its result. Attention may have fewer values than keys.
+    """
 
     supports_higher_order_operators = True
 
@@ -32,11 +46,15 @@ class _RejectIdsWithoutBags(TorchDispatchMode):
             bags = given["offsets"].numel() - bool(given.get("include_last_offset"))
             if bags < 1 and given["indices"].numel():
                 raise RuntimeError("embedding_bag was given ids, but no bag to put them in")
+        if _is_attention(func):
+            given = by_name(func, args, kwargs or {})
+            if given["key"].shape[-2] != given["value"].shape[-2]:
+                raise RuntimeError("an attention was given different numbers of keys and values")
         return func(*args, **(kwargs or {}))
 
 
 def rejecting_unsafe_calls(module: fx.GraphModule) -> contextlib.AbstractContextManager[object]:
     """Returns a context in which such calls raise. It slows every operator, so a graph with none gets an empty one."""
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-    is_needed = any(_is_embedding_bag(node.target) for graph in graphs for node in graph.nodes)
-    return _RejectIdsWithoutBags() if is_needed else contextlib.nullcontext()
+    is_needed = any(_may_be_unsafe(node) for graph in graphs for node in graph.nodes)
+    return _RejectUnsafeCalls() if is_needed else contextlib.nullcontext()
