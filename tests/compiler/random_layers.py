@@ -1,4 +1,4 @@
-"""Random 16-bit layers for the GPU's special kernels, which the heuristics choose only at sizes too large for a test."""
+"""Random 16-bit layers for the GPU's special kernels, which the heuristics choose only at larger sizes."""
 
 import random
 import zlib

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from toolchain.compiler.codegen.triton.scheduling.estimates import typical
 from toolchain.compiler.codegen.triton.scheduling.matrices import VECTOR_BYTES
-from toolchain.compiler.codegen.triton.scheduling.schedule import GROUP_ROWS, Schedule
+from toolchain.compiler.codegen.triton.scheduling.schedule import GROUP_ROWS, Schedule, extent
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Attend, Axis, Dot, Kernel, Load, Role, Value, lookups, values_of
 from toolchain.compiler.ir.sym import Sym
@@ -77,7 +77,7 @@ class AttentionMaps:
 def tensor_map(kernel: Kernel, load: Value, boxes: Sequence[tuple[Axis, int]]) -> TensorMap | None:
     """Returns the map whose boxes cover that many points of each axis, or None. The last axis is the contiguous one."""
     parts = _dimensions(kernel, load, boxes)
-    return parts and _with_rest(load, *parts)
+    return parts and _with_rest(kernel, load, *parts)
 
 
 def _bounded_map(kernel: Kernel, load: Value, boxes: Sequence[tuple[Axis, int]], stop: Sym) -> TensorMap | None:
@@ -90,7 +90,7 @@ def _bounded_map(kernel: Kernel, load: Value, boxes: Sequence[tuple[Axis, int]],
         return None
     (outer, inner), rest = parts
     moved = replace(outer, coordinate=outer.coordinate + outer.size - stop)
-    found = _with_rest(load, [moved, inner], rest + stop * outer.stride)
+    found = _with_rest(kernel, load, [moved, inner], rest + stop * outer.stride)
     return found and replace(found, start=found.start - outer.size * outer.stride)
 
 
@@ -160,7 +160,7 @@ def _columns_map(kernel: Kernel, load: Value, boxes: Sequence[tuple[Axis, int]])
     size, stride, coordinate = column.size // COLUMN_GROUP, column.stride, column.coordinate // COLUMN_GROUP
     groups = Dimension(size, stride * COLUMN_GROUP, coordinate, column.box // COLUMN_GROUP)
     pair, thread, member = (Dimension(count, step * stride, 0, count) for count, step in ((4, 2), (4, 8), (2, 1)))
-    return _with_rest(load, [groups, pair, thread, member, inner], rest)
+    return _with_rest(kernel, load, [groups, pair, thread, member, inner], rest)
 
 
 def _dimensions(kernel: Kernel, load: Value, boxes: Sequence[tuple[Axis, int]]) -> tuple[list[Dimension], Sym] | None:
@@ -200,7 +200,14 @@ def _reach(kernel: Kernel, axis: Axis, tests: Sequence[Sym]) -> tuple[Sym, Sym] 
     return ((last + 1) // step, index // step) if True in by_sign or sym.proves_nonneg(index) else None
 
 
-def _with_rest(load: Value, dimensions: list[Dimension], rest: Sym) -> TensorMap | None:
+def _is_positive(kernel: Kernel, e: Sym) -> bool:
+    """Whether the formula is at least 1 in every launch. None is made over an empty result."""
+    points = extent(kernel.with_role(Role.PARALLEL, Role.ROW, Role.COLUMN))
+    needed = (size for size in kernel.sizes if sym.substitute(points, {str(size): 0}) == 0)
+    return sym.proves_nonneg(sym.substitute(e, {str(n): sym.size(str(n), max(n.lo, 1), n.hi) for n in needed}) - 1)
+
+
+def _with_rest(kernel: Kernel, load: Value, dimensions: list[Dimension], rest: Sym) -> TensorMap | None:
     """Returns the map, if TMA can take it. `rest` gets a dimension, or where none is left, joins the contiguous one."""
     assert isinstance(load, Load)
     vector, (lowest, highest) = VECTOR_BYTES // load.dtype.size, sym.bounds(rest)
@@ -208,7 +215,7 @@ def _with_rest(load: Value, dimensions: list[Dimension], rest: Sym) -> TensorMap
     aligned = all(e % vector == 0 for e in (rest, *(dimension.stride for dimension in outer)))
     if not aligned or inner.stride != 1 or sym.as_atom(inner.coordinate) is None or lowest < -_LONGEST:
         return None
-    if any(sym.bounds(d.size)[0] < 1 or sym.bounds(d.stride)[0] < 1 or d.box > 256 for d in dimensions):
+    if not all(_is_positive(kernel, d.size) and _is_positive(kernel, d.stride) and d.box <= 256 for d in dimensions):
         return None
     start = int(lowest) // vector * vector
     if rest != start and len(dimensions) < _MOST_DIMENSIONS:
