@@ -58,7 +58,9 @@ class _Windows:
 
 
 def _sliding(c: OpCall, x: Node, size: Shape, stride: Shape, padding: Shape, dilation: Shape) -> _Windows:
-    w = _Windows(c, x, size)
+    # A window may be far larger than the input. No tap beyond the input's end, as the first window sees it, is real.
+    reach = [sym.ceildiv(n + p, d) for n, p, d in zip(x.shape[-len(size) :], padding, dilation)]
+    w = _Windows(c, x, [min(k, n) if isinstance(k, int) and isinstance(n, int) else k for k, n in zip(size, reach)])
     w.positions = tuple(o * s + t * d - p for o, s, t, d, p in zip(w.outputs, stride, w.taps, dilation, padding))
     w.mask = sym.product(map(sym.within, w.positions, w.space))
     return w
