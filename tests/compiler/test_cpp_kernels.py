@@ -40,6 +40,26 @@ def test_polynomial_functions_are_good_to_a_few_ulp(arch):
         torch.testing.assert_close(got, function(x.double()).float(), rtol=5e-7, atol=1e-38, equal_nan=True)
 
 
+@pytest.mark.parametrize("arch", ARCHES)
+def test_saturating_functions_reach_their_limits_and_never_pass_them(arch):
+    def f(x):
+        return x.erf(), x.tanh(), x.sigmoid()
+
+    far = torch.tensor([110, 1e10, 3e38, math.inf])
+    x = torch.cat([far, -far, torch.linspace(-30, 30, 60001)])
+    for got, want in zip(compiled(f, x, arch=arch)(x), f(x)):
+        assert torch.equal(got[:8], want[:8]) and got.abs().max() == 1
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_maximum_and_minimum_keep_nan_from_either_side(arch):
+    def f(a, b):
+        return a.maximum(b), a.minimum(b), a.clamp(-1, 2), a.relu(), a.maximum(torch.tensor(math.nan))
+
+    values = torch.tensor(SPECIAL)
+    check(f, *(x.contiguous() for x in torch.meshgrid(values, values, indexing="ij")), arch=arch, tolerance=0)
+
+
 def test_rounding_and_sixteen_bit_casts_are_exact():
     def f(x, raw):
         halves = raw.view(torch.float16).float(), raw.view(torch.bfloat16).float()

@@ -4,6 +4,7 @@ Every value is a vector. Inside a vector loop one axis is `W*q + l`, for vector 
 algebra then shows whether an access is the same for all lanes, contiguous, or has to be made lane by lane.
 """
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -161,8 +162,10 @@ class Emitter:
             loaded = self._load(value, f"t{k}")
             return f"as_bool({loaded} != 0)" if value.dtype is DType.BOOL else loaded
         assert isinstance(value, loops.Apply), f"v{k} is read outside its loop"
-        operand = self.kernel.body[value.args[-1]].dtype
-        return syntax.operation(value.name, [f"v{j}" for j in value.args], operand, value.dtype)
+        last, args = self.kernel.body[value.args[-1]], [f"v{j}" for j in value.args]
+        is_bound = isinstance(last, loops.Const) and last.dtype is DType.F32 and not math.isnan(last.literal.value)
+        name = syntax.BOUNDED.get(value.name, value.name) if is_bound else value.name
+        return syntax.operation(name, args, last.dtype, value.dtype)
 
     def in_lanes(self, e: Sym) -> Sym:
         """Returns the formula with the vector axis written as `W*q + l`."""

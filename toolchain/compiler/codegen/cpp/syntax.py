@@ -98,6 +98,7 @@ _COMPARISONS = MappingProxyType({"eq": "==", "ne": "!=", "lt": "<", "le": "<="})
 _FUNCTIONS = MappingProxyType(
     {"abs": "magnitude", "copysign": "with_sign_of", "truncdiv": "quotient", "shl": "shift_left", "shr": "shift_right"}
 )
+BOUNDED = MappingProxyType({"maximum": "not_below", "minimum": "not_above"})  # float32, with a literal that is no NaN
 
 
 def function_name(name: str, dtype: DType) -> str:

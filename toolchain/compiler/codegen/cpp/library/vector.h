@@ -226,6 +226,30 @@ TC_INLINE T* either_place(bool first, T* a, T* b) {
   return (T*)((uint64_t)b ^ (((uint64_t)a ^ (uint64_t)b) & -uint64_t(first)));
 }
 
+// The maximum and the minimum with a bound that is no NaN. Each is one instruction, which GCC does not find by itself.
+TC_INLINE vf32 not_below(vf32 x, vf32 bound) {
+#if TC_LANES == 16 && defined(__AVX512F__) && __has_builtin(__builtin_ia32_maxps512_mask)
+  return __builtin_ia32_maxps512_mask(bound, x, x, -1, 4);
+#elif TC_LANES == 8 && __has_builtin(__builtin_ia32_maxps256)
+  return __builtin_ia32_maxps256(bound, x);
+#else
+  return bound > x ? bound : x;
+#endif
+}
+TC_INLINE vf32 not_above(vf32 x, vf32 bound) {
+#if TC_LANES == 16 && defined(__AVX512F__) && __has_builtin(__builtin_ia32_minps512_mask)
+  return __builtin_ia32_minps512_mask(bound, x, x, -1, 4);
+#elif TC_LANES == 8 && __has_builtin(__builtin_ia32_minps256)
+  return __builtin_ia32_minps256(bound, x);
+#else
+  return bound < x ? bound : x;
+#endif
+}
+template <class V>
+constexpr bool is_float32 = false;
+template <>
+inline constexpr bool is_float32<vf32> = true;
+
 // These five also take single elements, for scans and scatters.
 template <class V>
 TC_INLINE V add(V a, V b) {
@@ -239,6 +263,8 @@ template <class V>
 TC_INLINE V maximum(V a, V b) {
   if constexpr (is_wide<V>)
     return by_registers(TC_LAMBDA(maximum(x, y), auto x, auto y), a, b);
+  else if constexpr (is_float32<V>)
+    return b != b ? b : not_below(a, b);
   else
     return (a < b) | (b != b) ? b : a;
 }
@@ -246,6 +272,8 @@ template <class V>
 TC_INLINE V minimum(V a, V b) {
   if constexpr (is_wide<V>)
     return by_registers(TC_LAMBDA(minimum(x, y), auto x, auto y), a, b);
+  else if constexpr (is_float32<V>)
+    return b != b ? b : not_above(a, b);
   else
     return (b < a) | (b != b) ? b : a;
 }

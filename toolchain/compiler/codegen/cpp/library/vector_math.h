@@ -26,6 +26,10 @@ TC_INLINE vf32 fma(vf32 a, vf32 b, vf32 c) {
 #endif
 }
 
+TC_INLINE vf32 clamped(vf32 x, float low, float high) {
+  return not_above(not_below(x, splat<vf32>(low)), splat<vf32>(high));
+}
+
 // Coefficients from the constant term up.
 TC_INLINE vf32 polynomial(vf32, float c) { return splat<vf32>(c); }
 template <class... Rest>
@@ -77,23 +81,29 @@ constexpr float LOG2_E = 1.44269504f;
 
 #ifdef TC_FAST_MATH
 TC_INLINE vf32 exp(vf32 x) {
-  vf32 power = x * LOG2_E;
-  power = power < -127.0f ? splat<vf32>(-127.0f) : power;  // these two exponents are those of zero and infinity
-  power = power > 128.0f ? splat<vf32>(128.0f) : power;
+  vf32 power = clamped(x * LOG2_E, -127, 128);  // these two exponents are those of zero and infinity
   vf32 shifted = power + (SHIFTER + 127), fraction = power - (shifted - (SHIFTER + 127));
   vf32 mantissa = polynomial(fraction, 1.0f, 0.693124187f, 0.240240986f, 0.0559064813f, 0.00958287326f);
   return mantissa * bits<vf32>(bits<vi32>(shifted) << 23);
 }
+TC_INLINE vf32 sigmoid(vf32 x) { return 1 / (1 + exp(-x)); }
 #else
 TC_INLINE vf32 exp(vf32 x) {
-  x = x < -104.0f ? splat<vf32>(-104.0f) : x;
-  x = x > 89.0f ? splat<vf32>(89.0f) : x;
+  x = clamped(x, -104, 89);
   vf32 shifted = fma(x, splat<vf32>(LOG2_E), splat<vf32>(SHIFTER)), whole = shifted - SHIFTER;
   vf32 r = fma(whole, splat<vf32>(-0x1.7f7d1cp-20f), fma(whole, splat<vf32>(-0x1.62e4p-1f), x));
   vf32 mantissa = polynomial(r, 1.0f, 1.0f, 0.5f, 0.166665182f, 0.041666206f, 0.00836888794f, 0.00139504881f);
   vi32 n = bits<vi32>(shifted) - bits<int32_t>(SHIFTER),
        half = n >> 1;  // two factors reach the subnormals and infinity
   return mantissa * bits<vf32>((half + 127) << 23) * bits<vf32>((n - half + 127) << 23);
+}
+// exp(-x) may be anything tiny beside the 1, so one factor scales it: 2^(n - 1), for a mantissa that is doubled.
+TC_INLINE vf32 sigmoid(vf32 x) {
+  x = clamped(x, -89, 30);
+  vf32 shifted = fma(x, splat<vf32>(-LOG2_E), splat<vf32>(SHIFTER + 126)), whole = shifted - (SHIFTER + 126);
+  vf32 r = fma(whole, splat<vf32>(0x1.7f7d1cp-20f), fma(whole, splat<vf32>(0x1.62e4p-1f), x));
+  vf32 twice = polynomial(r, 2.0f, -2.0f, 1.0f, -0.333330364f, 0.083332412f, -0.0167377759f, 0.00279009762f);
+  return 1 / fma(twice, bits<vf32>(bits<vi32>(shifted) << 23), splat<vf32>(1));
 }
 #endif
 
@@ -115,8 +125,6 @@ TC_INLINE vf32 exp_of_nonpositive(vf32 x) {
 #endif
 }
 
-TC_INLINE vf32 sigmoid(vf32 x) { return 1 / (1 + exp(-x)); }
-
 TC_INLINE vf32 log(vf32 x) {
   vbool subnormal = x < 0x1p-126f;
   vi32 offset = bits<vi32>(subnormal ? x * 0x1p24f : x) - 0x3f3504f3;  // splits at the square root of one half
@@ -129,12 +137,12 @@ TC_INLINE vf32 log(vf32 x) {
   return (x > 0) & (x < __builtin_inff()) ? result : special;
 }
 
+#ifdef TC_FAST_MATH
 // An odd function that is `ratio * x` up to `edge`, and 1 in size from there on.
 TC_INLINE vf32 saturating(vf32 x, vf32 ratio, float edge) {
   vf32 size = magnitude(x), result = size * ratio;
   return with_sign_of((size > edge) | (result > 1.0f) ? splat<vf32>(1.0f) : result, x);
 }
-#ifdef TC_FAST_MATH
 TC_INLINE vf32 erf(vf32 x) {
   vf32 s = x * x, above = polynomial(s, 1.1283322f, 0.179963884f, 0.0296060915f);
   return saturating(x, above / polynomial(s, 1.0f, 0.492149971f, 0.0920324369f, 0.00350814564f), 2.9f);
@@ -144,17 +152,20 @@ TC_INLINE vf32 tanh(vf32 x) {
   return saturating(x, above / polynomial(s, 1.0f, 0.447723309f, 0.0174671477f, 5.47188786e-05f), 6.2f);
 }
 #else
+// These two quotients have passed 1, by more than any rounding, where their arguments are clamped.
 TC_INLINE vf32 erf(vf32 x) {
+  x = clamped(x, -4.2f, 4.2f);
   vf32 s = x * x;
   vf32 above = polynomial(s, 1.12837911f, 0.190783471f, 0.0527902395f, 0.00377959409f, 0.00028480831f, 2.04197408e-06f);
   vf32 below = polynomial(s, 1.0f, 0.502410173f, 0.114257373f, 0.0149974069f, 0.00116520911f, 3.80040947e-05f);
-  return saturating(x, above / below, 3.92f);
+  return clamped(x * above / below, -1, 1);
 }
 TC_INLINE vf32 tanh(vf32 x) {
+  x = clamped(x, -10, 10);
   vf32 s = x * x;
   vf32 above = polynomial(s, 1.0f, 0.133797199f, 0.00349403685f, 2.05835167e-05f, 1.33191165e-08f);
   vf32 below = polynomial(s, 1.0f, 0.467130363f, 0.0258710813f, 0.000328309659f, 7.76203876e-07f);
-  return saturating(x, above / below, 9.01f);
+  return clamped(x * above / below, -1, 1);
 }
 #endif
 
