@@ -10,7 +10,7 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.lowering.algorithms import attention, panels, products, reductions, sorting
+from toolchain.compiler.lowering.algorithms import attention, images, panels, products, reductions, sorting
 from toolchain.compiler.lowering.algorithms.fourier import Signal, Transforms
 from toolchain.compiler.passes.rewriting import prune, rewrite, with_subgraphs
 from toolchain.compiler.target import Target
@@ -50,6 +50,10 @@ def expand(graph: Graph, names: Mapping[Node, str], target: Target) -> Graph:
         if node.subgraphs:
             return b.effect(with_subgraphs(node, lambda region: expand(region, names, target)), *args)
         match op := node.op:
+            case g.Reduce(kind="sum") if image := images.as_image(target, node.args[0], op.dims):
+                return b.reshape(images.total(b, args[0], image), node.shape)
+            case g.Norm(centered=True) if image := images.as_image(target, node.args[0], op.dims):
+                return images.norm(b, op, args[0], image)
             case g.Reduce():
                 return reductions.reduce(b, target, op.kind, args[0], op.dims)
             case g.Scan():
