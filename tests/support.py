@@ -43,6 +43,10 @@ def compiled(model, *args, dynamic=None, threads=None, **options):
         return toolchain.load(toolchain.build(export(model, args, dynamic), Path(folder, "m.tc"), **options), threads)
 
 
+def all_source(loaded):
+    return "".join(loaded.artifact.kernel_source(kernel.name) for kernel in loaded.manifest.kernels)
+
+
 def assert_same(got, want, tolerance=None):
     got, want = pytree.tree_leaves(got), pytree.tree_leaves(want)
     assert len(got) == len(want)

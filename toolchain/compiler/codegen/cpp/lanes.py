@@ -32,6 +32,7 @@ class Emitter:
         self.kernel, self.width, self.out = kernel, width, out
         self.known: ChainMap[int, None] = ChainMap()  # the values that have a variable in scope
         self.lanes: VectorLoop | None = None
+        self._settled: Mapping[Sym, str] = {}
 
     @contextmanager
     def scope(self, head: str) -> Iterator[None]:
@@ -78,7 +79,15 @@ class Emitter:
 
     def condition(self, mask: Sym) -> str:
         factors = conjuncts(mask)
-        return " && ".join(f"{self.text(e)} >= 0" for e in factors) if factors else f"({self.text(mask)}) != 0"
+        tests = (self._settled.get(e) or f"{self.text(e)} >= 0" for e in factors)
+        return " && ".join(tests) if factors else f"({self.text(mask)}) != 0"
+
+    @contextmanager
+    def settling(self, tests: Mapping[Sym, str]) -> Iterator[None]:
+        """Within the block, a mask's test `e >= 0` is the C++ that `tests` gives for `e`."""
+        outer, self._settled = self._settled, tests
+        yield
+        self._settled = outer
 
     def vector_loop(self, axis: Axis, body: Callable[[], None], ranged: bool = False, ragged: bool = False) -> None:
         """Runs `body` over the axis or, if `ranged`, over its elements from the variable `start` up to `stop`.

@@ -4,14 +4,15 @@ A row is the points of the reduce axes. This serves pointwise, scatter, reductio
 `tasks.py` emits the loops around it.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from toolchain.compiler.codegen.cpp import syntax
 from toolchain.compiler.codegen.cpp.lanes import Emitter
 from toolchain.compiler.codegen.cpp.schedule import LoopSchedule, slides_with, value_cost
 from toolchain.compiler.codegen.cpp.syntax import CppWriter, vector_type
 from toolchain.compiler.codegen.cpp.transposing import emit_transposing
+from toolchain.compiler.codegen.cpp.windows import emit_line
 from toolchain.compiler.ir import loops, scalars, shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Axis, Kernel, Kind, Role
@@ -30,7 +31,9 @@ class RowEmitter:
         self.kernel, self.plan, self.out = kernel, plan, out
         self.emit = Emitter(kernel, width, out)
         self.inner = kernel.with_role(Role.REDUCE)
-        if jammed := plan.jammed:  # unrolled steps along the same direction then share their loads
+        if window := plan.window:
+            self.inner = (*(axis for axis in self.inner if axis is not window.tap), window.tap)
+        elif jammed := plan.jammed:  # unrolled steps along the same direction then share their loads
             self.inner = tuple(sorted(self.inner, key=lambda axis: slides_with(kernel, axis, jammed)))
         self.lanes_along_row = plan.vector is not None and plan.vector.role is Role.REDUCE
         self.passes: list[int] = []  # for each value, how many passes must end before it is known
@@ -66,10 +69,13 @@ class RowEmitter:
         kind, first = self._accumulator(reduction)
         out.line(f"{kind} sums[{copies}];")
         out.line(f"TC_UNROLLED(copy, {copies}) sums[copy] = {first};")
+        start, overlaps = f"group * {copies}", axis.extent % copies != 0
+        moved_back = f"smaller({start}, {emit.text(axis.extent - copies)})"  # the last group, so that it is whole
+        out.line(f"const int64_t first = {moved_back if overlaps else start};")
 
         def each_copy(loop: str, body: Callable[[], None]) -> None:
             with emit.scope(loop):
-                out.line(f"const int64_t {axis.name} = group * {copies} + copy;")
+                out.line(f"const int64_t {axis.name} = first + copy;")
                 out.line(f"auto& a{k} = sums[copy];")
                 body()
 
@@ -85,19 +91,30 @@ class RowEmitter:
             self._run_effects()
 
         emit.hoist(reduction.args, [axis, *self.inner])
-        self._over_row([], lambda: each_copy(f"TC_UNROLLED(copy, {copies})", update))
-        each_copy(f"TC_UNROLLED(copy, {copies})", finish)
+        every_copy = f"TC_UNROLLED(copy, {copies})"
+        if window := self.plan.window:
+            with self._loops(self.inner[:-1]):
+                emit_line(emit, window, copies, lambda loop: each_copy(loop, update))
+        else:
+            self._over_row([], lambda: each_copy(every_copy, update))
+        each_copy(f"{every_copy} if (first + copy >= {start})" if overlaps else every_copy, finish)
+
+    @contextmanager
+    def _loops(self, axes: Sequence[Axis]) -> Iterator[None]:
+        """Emits loops over these reduce axes around the block."""
+        with ExitStack() as nest:
+            for axis in axes:
+                if isinstance(axis.extent, int) and self._unrolls(axis):
+                    self.out.line(f'_Pragma("GCC unroll {axis.extent}")')
+                name, stop = axis.name, self.emit.text(axis.extent)
+                nest.enter_context(self.emit.scope(f"for (int64_t {name} = 0; {name} < {stop}; ++{name})"))
+            yield
 
     def _over_row(self, roots: Sequence[int], body: Callable[[], None]) -> None:
         """Emits the loops over the reduce axes around `body`, after hoisting what `roots` need out of them."""
         emit = self.emit
         emit.hoist(roots, self.inner)
-        with ExitStack() as nest:
-            for axis in self.inner[:-1] if self.lanes_along_row else self.inner:
-                if isinstance(axis.extent, int) and self._unrolls(axis):
-                    self.out.line(f'_Pragma("GCC unroll {axis.extent}")')
-                name = axis.name
-                nest.enter_context(emit.scope(f"for (int64_t {name} = 0; {name} < {emit.text(axis.extent)}; ++{name})"))
+        with self._loops(self.inner[:-1] if self.lanes_along_row else self.inner):
             if self.lanes_along_row:
                 emit.vector_loop(self.inner[-1], body)
             elif self.inner:
@@ -110,7 +127,7 @@ class RowEmitter:
         """Whether to unroll the loop over this reduce axis: it must be short, and the code must stay small."""
         steps = sym.product(other.extent for other in self.inner[self.inner.index(axis) :])
         if self.plan.jammed:
-            return sym.bounds(steps)[1] <= MOST_UNROLLED_STEPS
+            return not self.plan.window and sym.bounds(steps)[1] <= MOST_UNROLLED_STEPS
         return sym.bounds(axis.extent)[1] <= 5 and len(self.kernel.body) < 24
 
     def _reduce(self) -> None:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from toolchain.compiler.codegen.cpp.windows import Window, find_window
 from toolchain.compiler.ir import loops, shapes, sym
 from toolchain.compiler.ir.loops import Axis, Kernel, Kind, Role
 from toolchain.compiler.ir.scalars import ARG_REDUCTIONS, SCALAR_OPS
 
 UNIT_COST = 16000  # about how much work a thread takes at a time, in the units of ScalarOp.cost
 FEWEST_JAMMED_TERMS, MOST_JAMMED_VALUES = 16, 32
+FEWEST_SLIDING, MOST_COPIES = 4, 8
 SORT_COST = 64  # for each element
 
 
@@ -20,6 +22,7 @@ class LoopSchedule:
     copies: int = 1
     # A parallel axis along which some accesses are contiguous. They are transposed in squares of registers.
     across: Axis | None = None
+    window: Window | None = None  # that slides along `jammed`, whose extent `copies` then need not divide
 
 
 def value_cost(value: loops.Value) -> int:
@@ -87,6 +90,25 @@ def _transposing_axis(kernel: Kernel, vector: Axis, width: int) -> Axis | None:
     return best if best and vector in long and transposed(kernel, vector, best) else None
 
 
+def _can_jam(kernel: Kernel, vector: Axis) -> bool:
+    reductions = loops.values_of(kernel, loops.Reduction).values()
+    if kernel.kind is not Kind.REDUCTION or vector.role is not Role.PARALLEL or len(reductions) != 1:
+        return False
+    if any(effect.inner for effect in kernel.effects) or any(r.kind in ARG_REDUCTIONS for r in reductions):
+        return False
+    return len(kernel.body) <= MOST_JAMMED_VALUES
+
+
+def _sliding(kernel: Kernel, vector: Axis) -> tuple[Window, int] | None:
+    """Returns a window and how many of its positions are reduced together. The last group may overlap another."""
+    for axis in reversed(kernel.with_role(Role.PARALLEL)):
+        least, extent = sym.bounds(axis.extent)[0], shapes.estimate(axis.extent)
+        if axis is not vector and least >= FEWEST_SLIDING and (window := find_window(kernel, axis, vector)):
+            costs = {n: -(-extent // n) * (n + 2) for n in range(int(min(least, MOST_COPIES)), FEWEST_SLIDING - 1, -1)}
+            return window, min(costs, key=costs.__getitem__)
+    return None
+
+
 def _unroll_and_jam(kernel: Kernel, vector: Axis) -> tuple[Axis | None, int]:
     """Returns the parallel axis of which several points are reduced together, and how many, or (None, 1).
 
@@ -94,12 +116,6 @@ def _unroll_and_jam(kernel: Kernel, vector: Axis) -> tuple[Axis | None, int]:
     ones gain only if their results are stored across the lanes: neighbouring points then fill a cache line together.
     """
     reductions = loops.values_of(kernel, loops.Reduction).values()
-    if kernel.kind is not Kind.REDUCTION or vector.role is not Role.PARALLEL or len(reductions) != 1:
-        return None, 1
-    if any(effect.inner for effect in kernel.effects) or any(r.kind in ARG_REDUCTIONS for r in reductions):
-        return None, 1
-    if len(kernel.body) > MOST_JAMMED_VALUES:
-        return None, 1
     terms = sym.product(axis.extent for axis in kernel.with_role(Role.REDUCE))
     axes = kernel.with_role(Role.PARALLEL)
     if shapes.estimate(terms) < FEWEST_JAMMED_TERMS:
@@ -111,10 +127,21 @@ def _unroll_and_jam(kernel: Kernel, vector: Axis) -> tuple[Axis | None, int]:
         (axis, copies)
         for axis in reversed(axes)
         if axis is not vector and isinstance(axis.extent, int)
-        for copies in (8, 7, 6, 5, 4, 3, 2)
+        for copies in range(MOST_COPIES, 1, -1)
         if axis.extent % copies == 0
     ]
     return max(choices, key=lambda c: sum(c[0].name not in names for names in vector_loads), default=(None, 1))
+
+
+def _is_as_good(kernel: Kernel, jammed: Axis, window: Window) -> bool:
+    """Whether plain jamming shares as many loads as the window would.
+
+    It does if the input stays the same along that axis, as for a group's outputs. With no padding in the way, the C++
+    compiler also finds the window's equal loads itself.
+    """
+    if jammed is window.position:
+        return not window.line_tests and not window.end_tests
+    return all(jammed.name not in kernel.varies[k] for k in window.sliding)
 
 
 def schedule(kernel: Kernel, width: int) -> LoopSchedule:
@@ -131,5 +158,9 @@ def schedule(kernel: Kernel, width: int) -> LoopSchedule:
     block = max(UNIT_COST // per_element // 16, 1) * 16
     if vector and (across := _transposing_axis(kernel, vector, width)):
         return LoopSchedule(vector, max(block // 256, 1) * 16, cost, copies=width, across=across)
-    jammed, copies = _unroll_and_jam(kernel, vector) if vector else (None, 1)
+    if not (vector and _can_jam(kernel, vector)):
+        return LoopSchedule(vector, block, cost)
+    jammed, copies = _unroll_and_jam(kernel, vector)
+    if (slid := _sliding(kernel, vector)) and not (jammed and _is_as_good(kernel, jammed, slid[0])):
+        return LoopSchedule(vector, block, cost, slid[0].position, slid[1], window=slid[0])
     return LoopSchedule(vector, block, cost, jammed, copies)
