@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from tests.support import assert_same, check, compiled
+from tests.support import all_source, assert_same, check, compiled
 from toolchain.compiler.codegen.cpp.machines import MACHINES, find_machine
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 1.5, 2.5, -2.5, 1e-40, 3e38, -3e38, 88.7, -103.0, math.inf, -math.inf, math.nan]
@@ -98,7 +98,7 @@ def test_products_of_any_size(arch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
 def test_packed_weights(dtype):
     model = nn.Sequential(nn.Linear(300, 75), nn.GELU(), nn.Linear(75, 3)).to(dtype)
-    more = [(torch.randn(rows, 300, dtype=dtype),) for rows in (1, 13, 400)]
+    more = [(torch.randn(rows, 300, dtype=dtype),) for rows in (1, 13, 400, 1000)]
     check(model, torch.randn(4, 300, dtype=dtype), more=more, dynamic=({0: Dim("rows", min=1)},))
 
 
@@ -110,6 +110,9 @@ def test_packed_weights(dtype):
         (lambda: nn.Conv2d(64, 72, 3, 1, 1), (2, 64, 17, 14)),
         (lambda: nn.Conv2d(24, 36, (3, 2), (2, 1), (2, 0), (2, 3), groups=2), (1, 24, 11, 12)),
         (lambda: nn.Conv2d(21, 42, 3, 2, 1, groups=21), (2, 21, 9, 10)),
+        (lambda: nn.Conv2d(16, 12, 3, 1, 1), (2, 16, 5, 31)),
+        (lambda: nn.Conv2d(3, 16, 3, 2, 1), (2, 3, 9, 61)),
+        (lambda: nn.Conv2d(48, 33, 3, 1, 1), (1, 48, 14, 15)),
         (lambda: nn.Conv1d(32, 17, 1, 2), (3, 32, 25)),
         (lambda: nn.Conv3d(17, 8, 3, 1, 1), (1, 17, 4, 5, 6)),
     ],
@@ -123,7 +126,7 @@ def test_winograd_is_accurate_and_keeps_nan_and_infinity_in_place(arch):
     model = nn.Sequential(nn.Conv2d(160, 140, 3, padding=1, groups=2), nn.ReLU()).eval()
     sizes = ({0: Dim("batch", min=1), 2: Dim("height", min=3), 3: Dim("width", min=3)},)
     loaded = compiled(model, torch.randn(2, 160, 9, 10), dynamic=sizes, arch=arch)
-    assert any("convolve_3x3" in loaded.artifact.kernel_source(kernel.name) for kernel in loaded.manifest.kernels)
+    assert "convolve_3x3" in all_source(loaded)
     with torch.no_grad():
         for shape in ((1, 3, 3), (1, 7, 7), (3, 14, 13), (1, 30, 41)):
             x = torch.randn(shape[0], 160, *shape[1:])
@@ -142,17 +145,19 @@ def uneven_images(x, large):
 
 
 @pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("channels", [32, 64])
 @torch.no_grad()
-def test_a_winograd_outputs_error_depends_on_its_own_window(arch):
-    conv, x = nn.Conv2d(64, 76, 3, padding=1, bias=False), torch.randn(1, 64, 18, 21)
-    w = conv.weight
+def test_a_winograd_outputs_error_depends_on_its_own_window(arch, channels):
+    conv, x = nn.Conv2d(channels, 76, 3, padding=1, bias=False), torch.randn(1, channels, 18, 21)
+    x, w = x.contiguous(memory_format=torch.channels_last), conv.weight
     w[:8], w[16:24, :, 2], w[32:40, 1::2], w[48:56] = 1, 0, -w[32:40, ::2], 0  # equal, masked, cancelling and pruned
-    w[70] = F.pad(torch.eye(64)[3, :, None, None], (1, 1, 1, 1))  # copies one channel
+    w[70] = F.pad(torch.eye(channels)[3, :, None, None], (1, 1, 1, 1))  # copies one channel
     loaded = compiled(conv, x, arch=arch)
+    assert "convolve_3x3" in all_source(loaded)
     for large in (1, 30, 100, 300, 1e3, 1e9, 1e30):
         for image in uneven_images(x, large):
             exact, magnitudes = (F.conv2d(f(image.double()), f(w.double()), padding=1) for f in (torch.clone, abs))
-            direct_bound = 9 * 64 * 2**-24 * magnitudes
+            direct_bound = 9 * channels * 2**-24 * magnitudes
             assert ((loaded(image) - exact).abs() <= 2 * direct_bound).all()
 
 

@@ -13,9 +13,11 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Axis, Kernel, Role, steps_by_one
 from toolchain.compiler.ir.sym import Sym
 
-WINOGRAD_CHANNELS = 64
+WINOGRAD_CHANNELS = 32
 STRIP = 64  # as in library/matrix.h
-SHORTEST_LINE, FEWEST_IN_PLACE_CHANNELS = 24, 32
+SHORTEST_LINE = 24
+IN_PLACE = ((32, STRIP), (8, 16))  # a window is read in place from so many channels on, for up to so many outputs
+HEAD_ROWS_AHEAD = 8  # a head's rows are too short, and too far apart, for hardware prefetch
 NARROW_TYPES = MappingProxyType({DType.BF16: "bfloat16", DType.F16: "float16", DType.I8: "int8_t"})
 
 
@@ -83,8 +85,8 @@ class _Tiles(BlockFunctions):
         emit, load, (*lines, row) = self.emit, self.kernel.body[dots[0].args[0]], self.rows
         if not (self.taps and len(dots) == 1 and dots[0].panel and isinstance(load, loops.Load)):
             return ()
-        sizes = [shapes.estimate(axis.extent) for axis in (row, self.depth, self.column)]
-        pays = sizes[0] >= SHORTEST_LINE and sizes[1] >= FEWEST_IN_PLACE_CHANNELS and sizes[2] <= STRIP
+        length, channels, outputs = (shapes.estimate(axis.extent) for axis in (row, self.depth, self.column))
+        pays = length >= SHORTEST_LINE and any(channels >= fewest and outputs <= most for fewest, most in IN_PLACE)
         if not pays or load.dtype is not self.dtype or loops.lookups(*load.formulas) or is_convolution_3x3(self.kernel):
             return ()
         conditions = conjuncts(load.mask)

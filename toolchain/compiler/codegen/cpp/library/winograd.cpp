@@ -18,7 +18,6 @@ constexpr int64_t MOST_TILES = 30;
 constexpr int64_t PAD = 16;  // keeps the 36 planes out of each other's cache sets
 constexpr float A = 0.625f, B = 1.5f, AA = A * A, BB = B * B;
 constexpr int PLANES = 37;  // the last holds squared magnitudes, whose product gives the error scale
-constexpr float FAIR_PART = 1.0f / 32;
 constexpr int VECTORS = WIDTH / W;
 
 // The greater of a magnitude and that of `x`. Compared as integers, NaN is the greatest of all.
@@ -113,11 +112,16 @@ void transform_input(const float* patch, int64_t line, int64_t depth, float* to,
 
 constexpr int64_t WEIGHT_PLANE = CHANNELS * WIDTH + PAD;
 
+// The vector after that at `k` in a panel, of which only the first `columns` count.
+TC_INLINE int64_t next_vector(int64_t k, int64_t columns) {
+  return VECTORS <= 2 || ((k + W) & (WIDTH - 1)) < columns ? k + W : (k | (WIDTH - 1)) + 1;
+}
+
 // One row of the 6x6 at a time, so that the six planes are still in the first-level cache when they are multiplied.
 template <int Row>
-void transform_weights(const float* from, int64_t tap, int64_t count, float* to) {
+void transform_weights(const float* from, int64_t tap, int64_t count, int64_t columns, float* to) {
   const int64_t plane = WEIGHT_PLANE;
-  for (int64_t k = 0; k < count; k += W) {
+  for (int64_t k = 0; k < count; k = next_vector(k, columns)) {
     vf32 g[3];
     TC_UNROLLED(j, 3)
     g[j] = spread_weights(load(from + j * tap + k), load(from + (3 + j) * tap + k), load(from + (6 + j) * tap + k))
@@ -130,8 +134,8 @@ constexpr decltype(&transform_weights<0>) WEIGHT_ROWS[] = {transform_weights<0>,
                                                            transform_weights<2>, transform_weights<3>,
                                                            transform_weights<4>, transform_weights<5>};
 
-void square_weights(const float* from, int64_t tap, int64_t count, float* to) {
-  for (int64_t k = 0; k < count; k += W) {
+void square_weights(const float* from, int64_t tap, int64_t count, int64_t columns, float* to) {
+  for (int64_t k = 0; k < count; k = next_vector(k, columns)) {
     vf32 largest = {};
     TC_UNROLLED(t, 9) largest = peak(largest, load(from + t * tap + k));
     store(to + k, squared(largest));
@@ -192,9 +196,10 @@ bool window_reaches(const Work& w, const Outputs& o, int64_t row, const vf32* wa
 // `squares` is the tile's part of the last plane, and `largest` comes from `transform_output`.
 bool is_accurate(const Work& w, const Outputs& o, const float* squares, const vf32* largest) {
   const int vectors = ceil_div(o.columns, W);
+  const float part = 2.0f / smaller(w.p.depth, 64);  // the direct sum's bound shrinks with its length
   vf32 fair[VECTORS] = {};
   for (int v = 0; v < vectors; ++v) {
-    fair[v] = FAIR_PART * (w.guarded ? sqrt(load(squares + v * W)) + 0.25f * largest[v] : largest[v]);
+    fair[v] = part * (w.guarded ? sqrt(load(squares + v * W)) + 0.25f * largest[v] : largest[v]);
     if (any_lane(~(fair[v] < __builtin_inff()))) return false;
   }
   if (!w.guarded) return true;
@@ -261,13 +266,13 @@ void work(const void* context, int64_t task, void* scratch) {
     const int64_t count = smaller(CHANNELS, depth - k), quarter = CHANNELS * WIDTH / 4;
     const float* upcoming = k + count < depth ? panel + (k + count) * WIDTH : next_panel;
     for (int at = 0; at < 36; ++at) {  // each product prefetches a quarter of one tap's next weights
-      if (at % 6 == 0) WEIGHT_ROWS[at / 6](panel + k * WIDTH, depth * WIDTH, count * WIDTH, weights);
+      if (at % 6 == 0) WEIGHT_ROWS[at / 6](panel + k * WIDTH, depth * WIDTH, count * WIDTH, columns, weights);
       multiply_panel<float>({inputs + at * input_plane, CHANNELS, weights + at % 6 * WEIGHT_PLANE,
                              sums + at * sum_plane, WIDTH, tiles.count, columns, count, k > 0,
                              upcoming + at / 4 * depth * WIDTH + at % 4 * quarter, 4 * quarter});
     }
     if (!w.guarded) continue;
-    square_weights(panel + k * WIDTH, depth * WIDTH, count * WIDTH, weights);
+    square_weights(panel + k * WIDTH, depth * WIDTH, count * WIDTH, columns, weights);
     multiply_panel<float>({inputs + 36 * input_plane, CHANNELS, weights, sums + 36 * sum_plane, WIDTH, tiles.count,
                            columns, count, k > 0});
   }
