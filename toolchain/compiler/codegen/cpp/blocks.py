@@ -10,6 +10,13 @@ from toolchain.compiler.ir import loops, sym
 from toolchain.compiler.ir.loops import Axis, Kernel, Role
 
 _LINES = ("line", "second")  # the current row of a block's two matrices
+FINISH_AHEAD = 6  # rows: an epilogue prefetches what it will read and write for the next register tile
+
+
+def _moves_with(item: loops.Value | loops.Effect, row: Axis) -> bool:
+    """Whether the item is an access whose place depends on the row, and not on any data."""
+    is_access = isinstance(item, loops.Load | loops.Store)
+    return is_access and row.name in sym.names(item.formulas[0]) and not loops.lookups(item.formulas[0])
 
 
 class BlockFunctions:
@@ -100,7 +107,7 @@ class BlockFunctions:
                     self.out.line(f"store({line} + q * W, {x});")
             if rows_ahead:
                 self.emit.prefetch(
-                    self.kernel.needed_for(values), {rows[0].name: sym.variable(rows[0].name) + rows_ahead}
+                    self.kernel.needed_for(values), {rows[-1].name: sym.variable(rows[-1].name) + rows_ahead}
                 )
 
         return self._function(name, rows, column, values, _LINES[: len(values)], body, ragged)
@@ -138,8 +145,11 @@ class BlockFunctions:
                     self.emit.effect(effect)
             if by_columns:
                 self.out.line(f"store(line + q * W, {self.emit.value(by_columns.value)});")
+            self.emit.prefetch(streams, {rows[-1].name: sym.variable(rows[-1].name) + FINISH_AHEAD})
 
         roots = [k for effect in self.kernel.effects for k in loops.reads(effect)]
+        touched = [*self.kernel.needed_for(roots), *map(self.emit.position_of, self.kernel.effects)]
+        streams = [k for k in touched if _moves_with(self.kernel.items[k], rows[-1])]
         return self._function("finish", rows, column, roots, list(lines.values()), body, by_columns=by_columns)
 
     def _is_transposed(self, store: loops.Store, rows: Sequence[Axis], column: Axis) -> bool:

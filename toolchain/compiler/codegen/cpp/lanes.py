@@ -127,9 +127,9 @@ class Emitter:
         return vector * self.width + sym.axis("l", int(min(sym.bounds(axis.extent)[1], self.width)))
 
     def prefetch(self, values: Iterable[int], moved: Mapping[str, Sym] | None = None) -> None:
-        """Emits a prefetch for each contiguous load among `values`, at its offset with `moved` substituted."""
+        """Emits a prefetch for each contiguous access among these items, at its offset with `moved` substituted."""
         for position in list(values):
-            if isinstance(load := self.kernel.body[position], loops.Load):
+            if isinstance(load := self.kernel.items[position], loops.Load | loops.Store):
                 start = self._contiguous_from(self.in_lanes(sym.substitute(load.offset, moved or {})))
                 if start is not None:
                     for k in loops.lookups(load.offset):

@@ -3,6 +3,7 @@
 // A unit of work is a block of rows times a strip of columns. The block of the left operand stays in the second-level
 // cache while panels of the right one stream past in memory order, each part prefetched during the one before. The
 // epilogue runs after each register tile, so that its memory traffic hides behind the next tile's arithmetic.
+// Weights that are few enough stay in that cache too, and then the next block of the left operand is prefetched.
 #include "matrix.h"
 
 namespace tc::kernels {
@@ -13,6 +14,7 @@ typedef TC_REAL Real;
 constexpr int64_t WIDTH = PANEL<Real>;
 constexpr int64_t DEPTH = TC_DEPTH;  // of the part of a panel that stays in the first-level cache
 constexpr int64_t BLOCK_BYTES = 256 << 10, FEWEST_ROWS = 72, MOST_ROWS = 144;
+constexpr int64_t RESIDENT_WEIGHT_BYTES = 256 << 10;
 constexpr int64_t STREAM_AHEAD = 4096;    // bytes by which the prefetch leads when each weight is used by one tile only
 constexpr double WORTH_A_THREAD = 1.5e5;  // multiply-adds
 constexpr int64_t PANEL_COST_IN_ROWS = 12;  // fetching a panel takes about as long as multiplying it by this many rows
@@ -38,10 +40,14 @@ struct Work {
   const Product<Real>& p;
   int64_t strips, workers, part;
   Split split;
+  bool weights_stay;  // in the cache, from one block of a dense left operand to the next
 };
 
-// `tile` has the left operand, the sums and the epilogue of the whole depth.
+// `tile` has the left operand, the sums and the epilogue of the whole depth. If it has something `upcoming`, that
+// is prefetched in place of the weights.
 void packed_panel(const Work& w, const Weights<Real>& b, int64_t batch, int64_t column, Panel<Real> tile, Real* room) {
+  const char* const other = (const char*)tile.upcoming;
+  const int64_t other_step = other ? ceil_div(tile.upcoming_bytes, w.p.depth) : 0;
   const int64_t depth = w.p.taps * w.p.depth, step = WIDTH * b.element_bytes;
   const char *first = (const char*)b.packed(w.args, batch), *panel = first + column / WIDTH * depth * step;
   const BlockFunction<Real> finish = tile.finish;
@@ -51,7 +57,10 @@ void packed_panel(const Work& w, const Weights<Real>& b, int64_t batch, int64_t 
     tile.depth = last ? depth - k : w.part;
     tile.accumulate = k > 0;
     tile.finish = last ? finish : nullptr;
-    if (tile.rows <= TILE_ROWS) {
+    if (other) {
+      tile.upcoming = other + k * other_step;
+      tile.upcoming_bytes = tile.depth * other_step;
+    } else if (tile.rows <= TILE_ROWS) {
       tile.upcoming = panel + k * step + STREAM_AHEAD;
       tile.upcoming_bytes = tile.rows <= LOW_ROWS ? tile.depth * step : 0;  // fetching only some lines does harm
     } else {
@@ -118,7 +127,7 @@ void convolve_in_place(const Work& w, const Block<Real>& result, Real* room) {
 
 // The rows `slice` of the block that starts at `row`, in one strip. `block` is that block's number.
 void multiply_strip(const Work& w, int64_t batch, int64_t row, const Share& slice, int64_t strip, int64_t block,
-                    void* scratch) {
+                    bool has_weights, void* scratch) {
   const Product<Real>& p = w.p;
   const Split& split = w.split;
   const int64_t depth = p.ends && batch + 1 == p.batches ? 0 : p.taps * p.depth;
@@ -156,6 +165,10 @@ void multiply_strip(const Work& w, int64_t batch, int64_t row, const Share& slic
                        slice.count,
                        smaller(width, end - at)};
       tile.b_stride = abreast ? depth * WIDTH : 0;
+      if (has_weights) {
+        tile.upcoming_bytes = split.height * stride * sizeof(Real) / ceil_div(p.columns, WIDTH);
+        tile.upcoming = (const char*)(left + split.height * stride) + at / WIDTH * tile.upcoming_bytes;
+      }
       if (at + width >= end && which + 1 == p.products)
         tile.finish = p.finish, tile.args = &w.args, tile.block = &result;
       (p.right[which].packed ? packed_panel : filled_panel)(w, p.right[which], batch, at, tile, room);
@@ -174,7 +187,8 @@ void work(const void* context, int64_t task, void* scratch) {
   const int64_t block = unit / w.strips, batch = block / split.blocks, row = block % split.blocks * split.height;
   const Share slice(smaller(split.height, w.p.rows - row), sliced ? split.slices : 1,
                     sliced ? worker % split.slices : 0);
-  if (slice.count) multiply_strip(w, batch, row, slice, unit % w.strips, block, scratch);
+  const bool has_weights = w.weights_stay && row && block > worker * split.each / w.strips;
+  if (slice.count) multiply_strip(w, batch, row, slice, unit % w.strips, block, has_weights, scratch);
 }
 
 int64_t depth_part(const Product<Real>& p) {
@@ -204,7 +218,9 @@ void multiply(const Args& args, const Product<T>& p) {
   for (int64_t blocks = fewest + 1; best.each < 8 && blocks < fewest + smaller(workers, p.rows / 24); ++blocks) {
     if (Split other(p, blocks, strips, workers); other.cost() < best.cost()) best = other;
   }
-  const product::Work w{args, p, strips, workers, depth_part(p), best};
+  const bool weights_stay = p.left && p.left_stride == depth && p.taps == 1 && p.products == 1 && p.right[0].packed &&
+                            p.columns * depth * p.right[0].element_bytes <= RESIDENT_WEIGHT_BYTES;
+  const product::Work w{args, p, strips, workers, depth_part(p), best, weights_stay};
   args.cpu->parallel_on(args.cpu, workers, workers * (best.each + (best.slices > 0)), product::work, &w);
 }
 
@@ -232,7 +248,7 @@ void multiply_groups(const Args& args, Product<T> p, void (*read_ends)(const Arg
     while (blocks_through[group] <= block) ++group;
     const int64_t start = group ? ends[group - 1] : 0, earlier = group ? blocks_through[group - 1] : 0;
     const Share rows(ends[group] - start, blocks_through[group] - earlier, block - earlier);
-    multiply_strip(w, group, start + rows.first, Share(rows.count, 1, 0), unit % w.strips, block, scratch);
+    multiply_strip(w, group, start + rows.first, Share(rows.count, 1, 0), unit % w.strips, block, false, scratch);
   };
   args.cpu->parallel(args.cpu, blocks_through[p.batches - 1] * strips, task, &w);
   __builtin_free(ends);

@@ -74,17 +74,27 @@ void tile(const Tile<T>& t) {
     const char* upcoming = t.upcoming;
     const int64_t further = t.prefetch_step;
     for (; left >= UNROLL; left -= UNROLL, advance(UNROLL), upcoming += further) {
-      TC_UNROLLED(line, (PREFETCH_LINES<Stored, Rows>)) __builtin_prefetch(upcoming + 64 * line, 0, 2);
+      // Many tiles leave each a small share. Lines beyond it would only be asked for again and again.
+      constexpr int MOST = PREFETCH_LINES<Stored, Rows>, ALWAYS = MOST < 2 ? MOST : 2;
+      TC_UNROLLED(line, ALWAYS) __builtin_prefetch(upcoming + 64 * line, 0, 2);
+      if (further > 64 * ALWAYS)
+        TC_UNROLLED(line, MOST - ALWAYS) __builtin_prefetch(upcoming + 64 * (ALWAYS + line), 0, 2);
       TC_UNROLLED(k, UNROLL) step(k);
     }
   }
   for (; left; --left, advance(1)) step(0);
-  T* c = t.c;
+  // Each pass walks its own pointer. GCC would otherwise work out every vector's address first, and spill them.
   const int64_t c_stride = t.c_stride;
-  auto at = [&](int r, int v)
-                __attribute__((always_inline)) { return (Register<T>*)(c + r * c_stride + v * LANES<T>); };
-  if (t.accumulate) TC_UNROLLED(r, Rows) TC_UNROLLED(v, Vectors) sum[r][v] += *at(r, v);
-  TC_UNROLLED(r, Rows) TC_UNROLLED(v, Vectors) { *at(r, v) = sum[r][v]; }
+  T* c = t.c;
+  if (t.accumulate) {
+    const T* before = c;
+    __asm__ volatile("" : "+r"(before));
+    TC_UNROLLED(r, Rows) TC_UNROLLED(v, Vectors) sum[r][v] += widened(before + r * c_stride + v * LANES<T>);
+  }
+  TC_UNROLLED(r, Rows) {
+    TC_UNROLLED(v, Vectors)((Register<T>*)c)[v] = sum[r][v];
+    c += c_stride;
+  }
 }
 
 template <class T>
