@@ -56,6 +56,10 @@ class Expr:
         for monomial, coefficient in terms.items():
             low: float = coefficient
             high: float = coefficient
+            if len(monomial) == 1:  # nearly every term, so it is spared the corners
+                low, high = coefficient * monomial[0].lo, coefficient * monomial[0].hi
+                lo, hi = (lo + low, hi + high) if coefficient > 0 else (lo + high, hi + low)
+                continue
             for atom in monomial:
                 corners = [x * y if x and y else 0 for x in (low, high) for y in (atom.lo, atom.hi)]
                 low, high = min(corners), max(corners)
@@ -78,8 +82,8 @@ class Expr:
         return self if other == 0 else total((self, other))
 
     def __mul__(self, other: Sym) -> Sym:
-        if other == 1:
-            return self
+        if isinstance(other, int):
+            return self if other == 1 else Expr({m: c * other for m, c in self.terms.items()}) if other else 0
         result: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in terms(other).items():
@@ -94,10 +98,10 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Sym) -> Sym:
-        return self + -other
+        return weighted(((self, 1), (other, -1)))
 
     def __rsub__(self, other: Sym) -> Sym:
-        return -self + other
+        return weighted(((self, -1), (other, 1)))
 
     def __floordiv__(self, other: Sym) -> Sym:
         return floordiv(self, other)
@@ -192,6 +196,16 @@ def total(parts: Iterable[Sym]) -> Sym:
     return from_terms(result)
 
 
+def weighted(parts: Iterable[tuple[Sym, Sym]]) -> Sym:
+    """Returns the sum of the pairs' products. It is quick where the second of a pair is an int."""
+    result: dict[Monomial, int] = {}
+    for part, weight in parts:
+        scaled, factor = (part, weight) if isinstance(weight, int) else (part * weight, 1)
+        for monomial, coefficient in terms(scaled).items():
+            result[monomial] = result.get(monomial, 0) + coefficient * factor
+    return from_terms(result)
+
+
 def product(parts: Iterable[Sym]) -> Sym:
     result: Sym = 1
     for part in parts:
@@ -239,7 +253,7 @@ def proves_nonneg(e: Sym) -> bool:
 
 def proves_within(e: Sym, extent: Sym) -> bool:
     """Whether `0 <= e < extent` can be proved."""
-    return proves_nonneg(e) and proves_nonneg(extent - 1 - e)
+    return proves_nonneg(e) and (bounds(e)[1] < bounds(extent)[0] or proves_nonneg(extent - 1 - e))
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
@@ -414,7 +428,7 @@ def substitute(e: Sym, values: Mapping[str, Sym]) -> Sym:
 
     if single := as_atom(e):
         return replaced(single)
-    return recombine(total(c * product(map(replaced, m)) for m, c in e.terms.items()))
+    return recombine(weighted((product(map(replaced, m)), c) for m, c in e.terms.items()))
 
 
 def _divisions(e: Sym) -> int:
