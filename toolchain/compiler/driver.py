@@ -1,13 +1,13 @@
 """A build from start to end: export, import, the pipeline, code generation and packaging."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from toolchain.compiler.codegen.backend import Backend
 from toolchain.compiler.codegen.build import cache, native
+from toolchain.compiler.codegen.build.ahead import Ahead
 from toolchain.compiler.codegen.build.probe import probe_library
 from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.codegen.host.wrapper import PlannedFunction
@@ -45,9 +45,9 @@ class Planned:
     provenance: Provenance
 
 
-def choose_backend(device: str, options: Options) -> Backend:
+def choose_backend(device: str, options: Options, ahead: Ahead | None = None) -> Backend:
     if device == "cpu":
-        return CppBackend(options)
+        return CppBackend(options, ahead)
     if device != "cuda":
         raise BuildError(f"the inputs are on the device {device!r}; tc builds for cpu and cuda")
     from toolchain.compiler.codegen.triton.backend import TritonBackend  # importing Triton takes a second
@@ -84,35 +84,47 @@ def plan_program(
 @cache.in_use()
 @young_collections_only()
 def build(
-    source: Any, output: Path, options: Options, dynamic_shapes: Any = None, progress: Progress = no_progress
+    source: Any,
+    output: Path,
+    options: Options,
+    dynamic_shapes: Any = None,
+    progress: Progress = no_progress,
+    ahead: Ahead | None = None,
 ) -> None:
+    """`ahead` may have begun on the runtime already. The build closes it before packaging."""
+    ahead = ahead or Ahead()
     device = options.device or ("cuda" if (options.arch or "").startswith("sm_") else None)
-    backend = choose_backend(device, options) if device else None  # so that a wrong choice is reported at once
+    backend = choose_backend(device, options, ahead) if device else None  # so that a wrong choice is reported at once
     check_writable(output)
     generation = source if isinstance(source, ExportedGeneration) else None
     exported = export_functions(generation.programs if generation else source, dynamic_shapes, progress)
     progress("Lowering operators", 0, 0)
     imported = import_functions(exported, options.allow_fallback, options.replaceable)
     programs = [with_relative_paths(program, options.source_root) for program in imported.programs]
-    backend = backend or choose_backend("cuda" if any(one.device == "cuda" for one in programs) else "cpu", options)
+    backend = backend or choose_backend(
+        "cuda" if any(one.device == "cuda" for one in programs) else "cpu", options, ahead
+    )
     for program in programs:
         warn_of_slow_operators(program, backend.target.device)
-    with ThreadPoolExecutor(1) as pool:
-        # The runtime depends on no model, so it compiles into the cache meanwhile. Packaging reports any failure.
-        for job in native.runtime_jobs(backend.target.device, backend.target.machine):
-            pool.submit(native.compile_object, *job)
-        if backend.target.device == "cpu":
-            pool.submit(probe_library, backend.target.machine)
-        planned = _plan_functions(programs, backend.target, options, progress)
-    functions = [
-        PlannedFunction(program, one.plan, analyse_sizes(program, one.plan)) for program, one in zip(programs, planned)
-    ]
-    if options.tune:
-        for function in functions:
-            backend.tune(function.plan, function.sizes, progress)
-    record = joined_record({program.name: one.provenance for program, one in zip(programs, planned)})
-    plan = joined_plan([function.plan for function in functions])
-    code = backend.compile(plan, progress, record if options.provenance else None)
+    target = backend.target
+    with ahead:
+        ahead.start(native.runtime_jobs(target.device, target.machine))
+        if isinstance(backend, CppBackend):
+            ahead.submit(probe_library, target.machine)
+            for program in programs:
+                backend.compile_ahead(program.graph)
+        planned = _plan_functions(programs, target, options, progress)
+        functions = [
+            PlannedFunction(program, one.plan, analyse_sizes(program, one.plan))
+            for program, one in zip(programs, planned)
+        ]
+        if options.tune:
+            ahead.shutdown()  # a compiler beside it would disturb the timing
+            for function in functions:
+                backend.tune(function.plan, function.sizes, progress)
+        record = joined_record({program.name: one.provenance for program, one in zip(programs, planned)})
+        plan = joined_plan([function.plan for function in functions])
+        code = backend.compile(plan, progress, record if options.provenance else None)
     package(output, functions, imported.tensors, backend, code, record, options, progress, generation)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Union
 
 from toolchain.compiler.collector import young_collections_only
-from toolchain.compiler.options import Progress, as_path, no_progress, options_from
+from toolchain.compiler.options import Options, Progress, as_path, no_progress, options_from
 from toolchain.errors import BuildError, BuildOptionError, OptionError
 from toolchain.tools.arguments import PathArgument, whole_number
 from toolchain.tools.builds import Inspection
@@ -124,11 +124,23 @@ def build(
             "inputs, dynamic and dtype go with a SOURCE such as 'model.py' or 'hf:ORG/NAME'. "
             "For (module, args), convert the module and its arguments yourself, and give dynamic_shapes"
         )
-    with needing_torch("building"):
-        from toolchain.compiler import driver
-
-    driver.build(exported, path, options, dynamic_shapes, progress)
+    _compile(exported, path, options, dynamic_shapes, progress)
     return path
+
+
+def _compile(source: object, path: Path, options: Options, dynamic_shapes: object, progress: Progress) -> None:
+    """The runtime's largest part is the same for every device, so it compiles while the compiler is imported."""
+    from toolchain.compiler.codegen.build.ahead import Ahead
+    from toolchain.compiler.codegen.build.native import common_runtime_job
+    from toolchain.compiler.codegen.cpp.machines import MACHINES
+
+    with Ahead() as ahead:
+        machine = MACHINES.get(options.arch or "")
+        ahead.start([common_runtime_job(machine.foreign if machine else None)])
+        with needing_torch("building"):
+            from toolchain.compiler import driver
+
+        driver.build(source, path, options, dynamic_shapes, progress, ahead)
 
 
 @contextmanager

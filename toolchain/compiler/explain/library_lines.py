@@ -1,6 +1,6 @@
 """Leads from the machine code in a CPU model's library back to the model.
 
-Kernels compile under a hash, with no names or paths, so that the cache serves every model. After the link, this gives
+Kernels compile under a hash, with no names or paths, so that they stay in the cache. After the link, this gives
 their functions the kernels' names and the model's lines, and lists the statement at each address for the sampler.
 """
 
@@ -18,7 +18,7 @@ from toolchain.compiler.codegen.build.elf import Elf, Function
 from toolchain.trace.record.record import LaunchRecord, Provenance
 
 _IN_KERNEL_LIBRARY = re.compile(r"_ZZ?NK?2tc7kernels")
-_STATIC_FUNCTION = re.compile(r"_ZL(\d+)(.+)")
+_STATIC_FUNCTION = re.compile(r"_Z(?:N2tc7kernels\d+tc_kernel_[0-9a-f]+_code)?L(\d+)(.+)")
 _BUILD_ID, _NOTE_HEADER_BYTES = ".note.gnu.build-id", 16
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from toolchain.compiler.codegen.build import cache, native
 from toolchain.compiler.codegen.cpp.backend import CppBackend
+from toolchain.compiler.codegen.cpp.bundles import bundle_job
 from toolchain.compiler.codegen.cpp.source import kernel_source, library_jobs
 from toolchain.compiler.codegen.host.c_syntax import c_list, embedded_file
 from toolchain.compiler.ir import graph as g
@@ -141,7 +142,7 @@ class PreparationCompiler:
         """Returns the kernel's declaration, and notes what must be compiled for it."""
         source = kernel_source(launch.kernel, self._backend.machine)
         source = replace(source, preamble=f"// prepares weights\n{source.preamble}")  # so that its symbol is its own
-        for job in (source.job(), *library_jobs(launch.kernel, self._backend.machine)):
+        for job in (bundle_job([source]), *library_jobs(launch.kernel, self._backend.machine)):
             self._tables.jobs[job._replace(flags=(*job.flags, _OWN_NAMESPACE), machine=self._target.machine)] = None
         return source.declaration(name)
 

@@ -21,10 +21,15 @@ _LINE = re.compile(rb"^" + SOURCE_NAME.encode() + rb":(\d+)", re.MULTILINE)
 
 
 class ObjectLines(msgspec.Struct, frozen=True):
-    """An object's `.text`, in runs of bytes that come from one line. Offsets count from the entry function."""
+    """A kernel's section, in runs of bytes that come from one line. Offsets count from the entry function."""
 
     offsets: list[int]  # where each run starts, and last where the section ends
     lines: list[int]  # of each run; 0 is none
+
+
+def section_of(entry: str) -> str:
+    """Returns the section that holds all functions of the kernel with this entry."""
+    return f".text.{entry}"
 
 
 def object_lines(compiled: Path, entry: str, machine: str | None) -> ObjectLines | None:
@@ -36,7 +41,7 @@ def object_lines(compiled: Path, entry: str, machine: str | None) -> ObjectLines
     def make(path: Path) -> None:
         path.write_bytes(msgspec.json.encode(_read(program, compiled, entry)))
 
-    stored = cache.get_or_make("objects", cache.content_key("lines", compiled.name), ".json", make)
+    stored = cache.get_or_make("objects", cache.content_key("lines", compiled.name, entry), ".json", make)
     return msgspec.json.decode(stored.read_bytes(), type=ObjectLines | None)
 
 
@@ -44,12 +49,12 @@ def _read(program: str, compiled: Path, entry: str) -> ObjectLines | None:
     image = compiled.read_bytes()
     if not image.startswith(b"\x7fELF"):  # TC_CXXFLAGS may ask for link-time optimisation
         return None
-    elf = Elf(image)
-    start = next((f.address for f in elf.functions() if (f.name, f.section) == (entry, elf.numbers.get(".text"))), None)
+    elf, section = Elf(image), section_of(entry)
+    start = next((f.address for f in elf.functions() if (f.name, f.section) == (entry, elf.numbers.get(section))), None)
     if start is None:
         return None
-    size = len(elf.read(".text"))
-    command = [program, "--addresses", "--inlines", "--basenames", "--section=.text", f"--exe={compiled}"]
+    size = len(elf.read(section))
+    command = [program, "--addresses", "--inlines", "--basenames", f"--section={section}", f"--exe={compiled}"]
     done = subprocess.run(command, input="\n".join(map(hex, range(size))).encode(), capture_output=True)
     answers = (b"\n" + done.stdout).split(b"\n0x")[1:]
     if done.returncode or len(answers) != size:

@@ -192,14 +192,18 @@ def compile_objects(jobs: Sequence[Job], progress: Progress = no_progress, stage
     return [futures[key].result() for key in keys]
 
 
+def _includes(folder: str) -> list[str]:
+    return [f'#include "{folder}/{path.name}"\n' for path in sorted((RUNTIME_FOLDER / folder).glob("*.cpp"))]
+
+
+def common_runtime_job(machine: str | None = None) -> Job:
+    """These files are small, so they share one start of the compiler."""
+    return Job("".join(_includes("common")), ("-O1",), machine=machine)
+
+
 def runtime_jobs(device: str, machine: str | None = None) -> list[Job]:
     """Returns the runtime's translation units. They depend on no model, so a build may start them before its plan."""
-
-    def includes(folder: str) -> list[str]:
-        return [f'#include "{folder}/{path.name}"\n' for path in sorted((RUNTIME_FOLDER / folder).glob("*.cpp"))]
-
-    common = "".join(includes("common"))  # these files are small, so they share one start of the compiler
-    return [Job(source, ("-O1",), machine=machine) for source in (common, *includes(device))]
+    return [common_runtime_job(machine), *(Job(source, ("-O1",), machine=machine) for source in _includes(device))]
 
 
 def replacement_jobs(device: str, machine: str | None = None) -> list[Job]:

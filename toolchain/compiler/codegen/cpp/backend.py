@@ -1,12 +1,15 @@
-"""The CPU back end: C++ kernels, compiled one by one or as part of the wrapper."""
+"""The CPU back end: C++ kernels, compiled in bundles or as part of the wrapper."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from toolchain.compiler.codegen.backend import KernelCode, MachineLines
+from toolchain.compiler.codegen.build.ahead import Ahead
 from toolchain.compiler.codegen.build.line_info import object_lines
-from toolchain.compiler.codegen.build.native import compile_objects, find_compiler
+from toolchain.compiler.codegen.build.native import find_compiler
 from toolchain.compiler.codegen.build.processors import available_processors
+from toolchain.compiler.codegen.cpp.bundles import bundle_job, bundles
+from toolchain.compiler.codegen.cpp.forecast import likely_files
 from toolchain.compiler.codegen.cpp.machines import find_machine
 from toolchain.compiler.codegen.cpp.recipe import cpp_recipe
 from toolchain.compiler.codegen.cpp.source import (
@@ -15,11 +18,13 @@ from toolchain.compiler.codegen.cpp.source import (
     kernel_flags,
     kernel_source,
     library_digest,
+    library_job,
     library_jobs,
 )
 from toolchain.compiler.codegen.cpp.tune import tuner
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
+from toolchain.compiler.ir.graph import Graph
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape
@@ -29,13 +34,14 @@ from toolchain.trace.record.record import Provenance
 
 
 class CppBackend:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, ahead: Ahead | None = None) -> None:
         self.machine, self._options = find_machine(options.arch), options
         if self.machine.foreign:
             find_compiler(self.machine.foreign)
         if options.tune:
             tuner.check_processor(self.machine)
         self._winners = read_winners(options.tuning, options.tune)
+        self._ahead = ahead or Ahead()
         self.target = Target(
             "cpu",
             self.machine.name,
@@ -46,6 +52,10 @@ class CppBackend:
             machine=self.machine.foreign,
             int8_weights=options.quantize == "int8",
         )
+
+    def compile_ahead(self, graph: Graph) -> None:
+        """Starts on the parts of the library that the graph is likely to need."""
+        self._ahead.start(library_job(file, "TC_REAL=float", self.machine) for file in likely_files(graph))
 
     def tune(self, plan: Plan, sizes: SizeBindings, progress: Progress) -> None:
         found = tuner.tune_plan(plan, sizes, self.machine, self._options.math == "fast", self._winners, progress)
@@ -60,10 +70,12 @@ class CppBackend:
     def compile(self, plan: Plan, progress: Progress, record: Provenance | None = None) -> dict[str, KernelCode]:
         inline = self._options.inline_kernels
         sources = {name: self._source(kernel) for name, kernel in plan.kernels.items()}
-        own = {name: [] if inline else [source.job()] for name, source in sources.items()}
+        bundled = {bundle_job(group): group for group in ([] if inline else bundles(sources.values()))}
+        holders = {source.symbol: job for job, group in bundled.items() for source in group}
+        own = {name: [] if inline else [holders[source.symbol]] for name, source in sources.items()}
         shared = {name: library_jobs(kernel, self.machine) for name, kernel in plan.kernels.items()}
         jobs = list(dict.fromkeys(job for needed in (*shared.values(), *own.values()) for job in needed))
-        objects = dict(zip(jobs, compile_objects(jobs, progress, "Compiling kernels")))
+        objects = self._ahead.objects(jobs, progress, "Compiling kernels")
         with ThreadPoolExecutor(available_processors()) as pool:
             lines = {
                 name: pool.submit(_machine_lines, sources[name], objects[job]) for name in own for job in own[name]

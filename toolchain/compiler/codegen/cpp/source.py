@@ -3,10 +3,10 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 
-from toolchain.compiler.codegen.build.line_info import LINE_INFO_FLAGS, SOURCE_NAME
 from toolchain.compiler.codegen.build.native import Job
 from toolchain.compiler.codegen.cpp.machines import Machine
 from toolchain.compiler.codegen.cpp.schedule import schedule
@@ -43,7 +43,7 @@ def kernel_flags(machine: Machine) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class CppSource:
-    """A kernel's C++ without its name, so that equal kernels of any model compile once."""
+    """A kernel's C++ without its name, so that a rebuild finds it in the cache."""
 
     machine: Machine
     preamble: str
@@ -51,22 +51,15 @@ class CppSource:
     entry: str  # the body of the function that a launch calls
     statements: tuple[int | None, ...]  # for each line of `functions`: the statement that it is part of
 
-    @property
+    @cached_property
     def symbol(self) -> str:
         return f"tc_kernel_{hashlib.sha256(self.text('').encode()).hexdigest()[:24]}"
 
+    def code(self, name: str) -> str:
+        return f'{self.functions}extern "C" void {name}{_PARAMETERS} {self.entry}'
+
     def text(self, name: str) -> str:
-        entry = f'extern "C" void {name}{_PARAMETERS} {self.entry}'
-        return f"{self._head}{self.functions}{entry}"
-
-    @property
-    def _head(self) -> str:
-        return f"{self.preamble}using namespace tc::kernels;\n\n"
-
-    def job(self) -> Job:
-        """In the object's line information, line 1 is the first of `functions`."""
-        text = self.text(self.symbol).replace(self._head, f'{self._head}#line 1 "{SOURCE_NAME}"\n', 1)
-        return Job(text, (*kernel_flags(self.machine), *LINE_INFO_FLAGS), (LIBRARY,), self.machine.foreign)
+        return f"{self.preamble}using namespace tc::kernels;\n\n{self.code(name)}"
 
     def declaration(self, name: str) -> str:
         return f'extern "C" tc_cpu_kernel {name} __asm__("{self.symbol}");'
@@ -114,10 +107,14 @@ def library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:
     if kernel.kind is Kind.CONTRACTION and aggregates[-1].dtype.is_int:
         files, real = ("panel", "integer_product"), "float"  # words are transposed as floats are
     packed = [kernel.body[dot.args[1]].dtype for dot in kernel.body if isinstance(dot, loops.Dot) and dot.panel]
-    wanted = [(file, f"-DTC_REAL={real}") for file in files]
-    wanted += [("narrow", f"-DTC_STORED={NARROW_TYPES[dtype]}") for dtype in packed if dtype in NARROW_TYPES]
-    flags = (*_FLAGS, *machine.flags, "-ffp-contract=fast")
-    return [Job(f'#include "{file}.cpp"\n', (*flags, define), (LIBRARY,), machine.foreign) for file, define in wanted]
+    narrow = [NARROW_TYPES[dtype] for dtype in packed if dtype in NARROW_TYPES]
+    jobs = [library_job(file, f"TC_REAL={real}", machine) for file in files]
+    return jobs + [library_job("narrow", f"TC_STORED={stored}", machine) for stored in narrow]
+
+
+def library_job(file: str, define: str, machine: Machine) -> Job:
+    flags = (*_FLAGS, *machine.flags, "-ffp-contract=fast", f"-D{define}")
+    return Job(f'#include "{file}.cpp"\n', flags, (LIBRARY,), machine.foreign)
 
 
 def library_digest() -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from toolchain.compiler.codegen.build import native
+from toolchain.compiler.codegen.cpp.bundles import bundle_job
 from toolchain.compiler.codegen.cpp.machines import Machine
 from toolchain.compiler.codegen.cpp.source import kernel_source, library_jobs
 from toolchain.compiler.codegen.sizes import SizeBindings
@@ -25,7 +26,7 @@ def _load(plan: Plan, machine: Machine, fast_math: bool, progress: Progress) -> 
     for name, kernel in plan.kernels.items():
         count = len(kernel.sizes)
         source = kernel_source(kernel, machine, fast_math, f"{{sizes[{count}], sizes[{count + 1}]}}")
-        jobs.append(source.job())
+        jobs.append(bundle_job([source]))
         lines.append(source.declaration(name))
     lines.append(f"tc_cpu_kernel* const tc::tuned_kernels[] = {{{', '.join(plan.kernels)}}};")
     jobs.append(native.Job("\n".join(lines), ("-O1",), (Path(__file__).parent,)))
