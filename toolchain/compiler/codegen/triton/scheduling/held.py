@@ -28,7 +28,7 @@ def held_schedules(p: ProductShape, gpu: Gpu) -> list[Schedule]:
         registers = (weights + max(inputs * (3 if p.prologue else 1), sums)) / (32 * _WARPS)
         if columns * slices >= 8 * _WARPS and registers <= _MOST_REGISTERS and p.steps(s) <= _MOST_STEPS:
             staged = inputs * (1 + _WARPS // slices) if p.prologue or slices < _WARPS else 0
-            cycles = 1000 + inputs / 14 + weights / 18 + staged / 64 + sums / 12 + rows * weights / 512
+            cycles = 1000 + inputs / 14 + weights / 18 + staged / 64 + sums / 6 + rows * weights / 512
             costs[s] = math.ceil(p.programs(s) / gpu.processors) * (cycles + p.prologue * inputs / 14)
     return sorted(costs, key=lambda s: costs[s])
 
