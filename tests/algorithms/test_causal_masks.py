@@ -25,6 +25,7 @@ OTHERS = {
     "window": lambda row, key: (key <= row) & (key > row - 20),
     "prefix": lambda row, key: (key <= row) | (key < 3),
     "mild": lambda row, key: torch.zeros(key.shape[0], key.shape[0]).masked_fill(key > row, -3.0),
+    "wrapped-64": lambda row, key: (row - key) * 2**30 * 2**30 >= 0,
     "wrapped": lambda row, key: key.to(torch.int8) <= row.to(torch.int8),
 }
 DYNAMIC = ({2: torch.export.Dim("length", min=2, max=2000)},)
@@ -49,6 +50,10 @@ def is_flag(mask, length, dynamic=None):
 def test_which_masks_become_a_flag(name):
     mask = (CAUSAL | OTHERS)[name]
     assert is_flag(mask, 1500) == is_flag(mask, 30, DYNAMIC) == (name in CAUSAL)
+
+
+def test_a_length_with_no_bound():
+    assert is_flag(CAUSAL["negated"], 30, ({2: torch.export.Dim.DYNAMIC},))
 
 
 @pytest.mark.parametrize("name", ["lowest", "window"])

@@ -16,6 +16,7 @@ from tests.support import planned
 from toolchain.compiler.codegen.triton.backend import TritonBackend
 from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import choose
+from toolchain.compiler.codegen.triton.scheduling.tensor_maps import attention_maps
 from toolchain.compiler.codegen.triton.tune.candidates import is_valid
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
@@ -214,3 +215,35 @@ def test_only_long_prompts_get_the_specialised_attention():
     )
     assert [choice.schedule.consumers > 0 for choice in choices] == [False] * (len(choices) - 1) + [True]
     assert len(choices) > 1
+
+
+def test_padding_along_a_sum_stays_on_the_general_kernels():
+    """TMA has one bound for each dimension, and a sum needs it for the end of its own axis."""
+
+    def padded_channels(x, w):
+        return F.conv3d(F.pad(x, (0, 64)).permute(0, 4, 1, 2, 3), w.permute(0, 4, 1, 2, 3), stride=2).permute(
+            0, 2, 3, 4, 1
+        )
+
+    def padded_cache(q, cache):
+        return F.scaled_dot_product_attention(q, *[F.pad(cache, (0, 0, 0, 256))[:, :, : q.shape[2]]] * 2)
+
+    dynamic = [{2: torch.export.Dim("length", min=2, max=1200)}, None]
+    found = schedules_of(padded_channels, (8, 32, 32, 32, 64), (128, 2, 2, 2, 128))
+    found += schedules_of(padded_cache, (4, 16, 900, 64), (4, 16, 1024, 64), dynamic=dynamic)
+    assert not any(choice.schedule.consumers for _, choices in found for choice in choices)
+
+
+def test_coordinates_of_a_huge_operand_fit_in_32_bits():
+    dynamic = [{0: torch.export.Dim("batch", max=600)}] * 3
+    ((kernel, choices),) = schedules_of(
+        lambda *qkv: F.scaled_dot_product_attention(*qkv), *[(2, 32, 8192, 128)] * 3, dynamic=dynamic
+    )
+    assert all(
+        sym.bounds(d.coordinate)[1] < 2**31 for d in attention_maps(kernel, choices[-1].schedule).keys.dimensions
+    )
+
+
+def test_huge_scores_give_one_key_all_the_weight(launcher):
+    q, k, v = operands(70, 200, 64, dtype=torch.float16)
+    check(launcher, attend, q * 3500, k * 3500, v, **FLASH)

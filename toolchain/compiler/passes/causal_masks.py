@@ -18,7 +18,7 @@ from toolchain.compiler.passes.rewriting import Fates, prune, rewrite, settle
 from toolchain.compiler.passes.weights import is_plain_view, weight_value
 from toolchain.trace.record.origins import Fate
 
-_MOST_TERMS = 64
+_MOST_TERMS, _LONGEST = 64, 2**40
 _ON_INTEGERS: Mapping[str, Callable[..., Sym]] = MappingProxyType(
     {
         **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
@@ -62,9 +62,11 @@ class _Formulas:
 
     @staticmethod
     def _fits(found: Sym, dtype: DType) -> bool:
-        """An int64 is taken not to wrap, since the wrapper checks the sizes that it is made of."""
-        lowest, highest = sym.bounds(found)
-        return not dtype.is_int or dtype is DType.I64 or dtype.lowest <= lowest <= highest <= dtype.highest
+        """Whether the elements cannot wrap. No mask is longer than `_LONGEST` along a dimension."""
+        variables = (atom for atom in sym.atoms(found) if atom.name)
+        bounded = {atom.name: sym.variable(atom.name, atom.lo, min(atom.hi, _LONGEST)) for atom in variables}
+        lowest, highest = sym.bounds(sym.substitute(found, bounded))
+        return not dtype.is_int or dtype.lowest <= lowest <= highest <= dtype.highest
 
     def _literal(self, value: int | float, dtype: DType) -> Sym | None:
         if not dtype.is_float:

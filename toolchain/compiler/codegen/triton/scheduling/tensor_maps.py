@@ -19,6 +19,7 @@ COLUMN_GROUP = 32  # a product's columns are reordered within groups of this man
 STOP_KEY = "stop_key"
 _MOST_DIMENSIONS = 5
 _LONGEST = 2**31 - 1
+_MOST_BYTES = 2**37  # no operand on a Hopper GPU comes near this
 
 
 @dataclass(frozen=True)
@@ -187,6 +188,8 @@ def _reach(kernel: Kernel, axis: Axis, tests: Sequence[Sym]) -> tuple[Sym, Sym] 
     """Returns a size and a coordinate that lies within it just where none of the `tests` is negative."""
     if not tests:
         return axis.extent, axis.var
+    if axis.role in (Role.REDUCE, Role.DEPTH):  # a sum relies on zeros past the axis's own end
+        return None
     slopes = [line[0] if (line := sym.linear(test, axis.name)) else None for test in tests]
     by_sign = {slope > 0: (abs(slope), test) for slope, test in zip(slopes, tests) if isinstance(slope, int)}
     if len(by_sign) != len(tests) or len({step for step, _ in by_sign.values()}) != 1:
@@ -218,8 +221,11 @@ def _with_rest(kernel: Kernel, load: Value, dimensions: list[Dimension], rest: S
     if not all(_is_positive(kernel, d.size) and _is_positive(kernel, d.stride) and d.box <= 256 for d in dimensions):
         return None
     start = int(lowest) // vector * vector
+    step = math.gcd(*sym.terms(rest - start).values())
     if rest != start and len(dimensions) < _MOST_DIMENSIONS:
-        outer.insert(0, Dimension(_LONGEST, vector, (rest - start) // vector))
+        if step * (_LONGEST + 1) < min(highest - start + 2 * step, _MOST_BYTES // load.dtype.size):
+            return None
+        outer.insert(0, Dimension(_LONGEST, step, (rest - start) // step))
     elif rest != start:
         if inner.size % inner.box != 0 or highest - start + sym.bounds(inner.size)[1] > _LONGEST:
             return None

@@ -257,7 +257,8 @@ class _Flash:
     ) -> tuple[str, str]:
         """Emits the online softmax of the keys from `start` on, and returns their shares and the decay of the sums.
 
-        `stop` is given for the last block, which may hang over it. `peak` is in units of the scaled scores.
+        `stop` is given for the last block, which may hang over it. `peak` is half of the greatest exponent, so that
+        the lowest float, the usual stand-in for a mask, does not overflow.
         """
         writer, schedule, scale = self.writer, self.schedule, self.attend.scale
         position, end = start + self.key, start + schedule.reduce
@@ -282,8 +283,8 @@ class _Flash:
             writer.line(f"{shift} = tl.where({highest} == {_MINUS_INFINITY}, 0.0, {highest})")
 
         def plain() -> None:
-            shift_by(f"gl.max({scores}, 1) * {scale!r}")
-            writer.line(f"{powers} = tl.fma({scores}, {scale * LOG2_E!r}, ({shift} * {-LOG2_E!r})[:, None])")
+            shift_by(f"gl.max({scores}, 1) * {scale * LOG2_E / 2!r}")
+            writer.line(f"{powers} = tl.fma({scores}, {scale * LOG2_E!r}, ({shift} * -2.0)[:, None])")
 
         if self.ranged:
             with writer.block(
@@ -292,13 +293,13 @@ class _Flash:
                 plain()
             with writer.block("else"):
                 bias = tile.within(Span(self.keys, position, writer.lanes(self.key), inside)).value(self.attend.args[3])
-                biased = writer.let("biased", f"{scores} * {scale!r} + {bias}")
+                biased = writer.let("biased", f"({scores} * {scale!r} + {bias}) * {LOG2_E / 2!r}")
                 shift_by(f"gl.max({biased}, 1)")
-                writer.line(f"{powers} = ({biased} - {shift}[:, None]) * {LOG2_E!r}")
+                writer.line(f"{powers} = ({biased} - {shift}[:, None]) * 2.0")
         else:
             plain()
         shares = writer.let("shares", f"flushed_exp2({powers})")
-        decay = writer.let("decay", f"flushed_exp2((peak - {shift}) * {LOG2_E!r})")
+        decay = writer.let("decay", f"flushed_exp2((peak - {shift}) * 2.0)")
         writer.line(f"weight = weight * {decay} + gl.sum({shares}, 1)")
         writer.line(f"peak = {highest}")
         return shares, decay
