@@ -3,11 +3,15 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from benchmarks import deployed, tiling
 from benchmarks.tables import markdown, summarize
+from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
+from toolchain.compiler.codegen.triton.scheduling.specialised import microseconds
 
 
 def entry(median_ms, seconds, alone=True):
@@ -29,6 +33,30 @@ def test_geometric_means_cover_only_what_is_comparable():
     ]
     text = markdown({"setup": {}, "cases": cases, "summary": summary})
     assert "| c | 1 | failed | 1 |" in text and "not comparable" in text
+
+
+def test_deployed_sizes_are_compared_with_the_fastest_peer_that_ran():
+    def case(name, **entries):
+        return {"workload": name, "gpu": "GPU", "error_limit": 1.0, "contenders": entries}
+
+    cases = [
+        case("vit", eager=entry(9, 0), inductor=entry(8, 0), tc=entry(1, 0)),
+        case("vae", eager=entry(2, 0), inductor={"failed": "no"}, tc=entry(1, 0)),
+    ]
+    text = deployed.markdown(cases, list(deployed.CONTENDERS))
+    assert "dense: 4.00, and at worst 2.00" in text and "| vae | 2 | failed | 1 | 2.00 |" in text
+
+
+def test_the_fit_learns_which_tiles_another_gpu_prefers():
+    def estimate(p, schedule, rates):
+        return microseconds(p, schedule, p.programs(schedule), rates)
+
+    gpu = find_gpu("sm_90")
+    other = replace(gpu.rates.specialised, bytes=4e4)
+    problems = tiling.problems(tiling.LARGE[1:6], True, gpu)
+    timed = [(one, [estimate(one.shape, s, other) for s in one.schedules]) for one in problems]
+    _, current, fitted = tiling.report(timed, gpu.rates.specialised, estimate).splitlines()
+    assert "fitted: 0.0% slower" in fitted and "current: 0.0% slower" not in current
 
 
 def test_a_whole_run(tmp_path):
