@@ -14,9 +14,8 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.passes.find_key_ranges import hiding_gap
-from toolchain.compiler.passes.rewriting import Fates, prune, rewrite, settle
+from toolchain.compiler.passes.rewriting import Fates, prune_as_folded, rewrite
 from toolchain.compiler.passes.weights import is_plain_view, weight_value
-from toolchain.trace.record.origins import Fate
 
 _MOST_TERMS, _LONGEST = 64, 2**40
 _ON_INTEGERS: Mapping[str, Callable[..., Sym]] = MappingProxyType(
@@ -122,9 +121,4 @@ def recognise_causal_masks(graph: Graph, fates: Fates) -> Graph:
             return None
         return b.add(replace(node.op, causal=True), args[:3], node.dtype, node.shape)
 
-    if not causal:
-        return graph
-    gone: Fates = {}
-    pruned = prune(rewrite(graph, rule), gone)
-    settle(fates, gone, Fate.FOLDED)
-    return pruned
+    return prune_as_folded(rewrite(graph, rule), fates) if causal else graph

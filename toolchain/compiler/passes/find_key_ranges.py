@@ -10,7 +10,7 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import rewrite
-from toolchain.compiler.passes.weights import is_plain_view, weight_value
+from toolchain.compiler.passes.weights import behind_views, weight_value
 from toolchain.compiler.target import Target
 
 _FEWEST_KEYS = 256  # fewer take one or two steps of a kernel, so skipping would not pay for the launch
@@ -22,13 +22,9 @@ def hiding_gap(scores: DType) -> float:
     return 2.0**15 if scores is DType.F16 else 2.0**100
 
 
-def _viewed(node: Node) -> Node:
-    return _viewed(node.args[0]) if is_plain_view(node) else node
-
-
 def _masks(graph: Graph, gap: float) -> set[Node]:
     """Returns the nodes that are made from a literal which is low enough to hide a key, or from a folded mask."""
-    biases = (_viewed(node.args[3]) for node in graph.nodes if _may_skip(node))
+    biases = (behind_views(node.args[3]) for node in graph.nodes if _may_skip(node))
     values = {bias: weight_value(bias) for bias in set(biases) if isinstance(bias.op, g.Constant)}
     found = {bias for bias, value in values.items() if value is not None and bool((value <= -gap).any())}
     for node in graph.nodes:
@@ -75,7 +71,7 @@ def _only_hides(bias: Node, masks: set[Node]) -> bool:
 
 def _key_range(b: Builder, bias: Node, gap: float, with_zeros: bool) -> tuple[Node, ...]:
     """A row in which every key is hidden, or which holds a NaN, gets all the keys."""
-    b.origins = _viewed(bias).origins or b.origins
+    b.origins = behind_views(bias).origins or b.origins
     last, keys = (len(bias.shape) - 1,), bias.shape[-1]
     hidden = b.pointwise("lt", bias, b.pointwise("sub", b.reduce("max", bias, last), gap))
     position = b.cast(b.iota(shapes.axes((keys,))[0], (keys,)), DType.I32)
@@ -84,11 +80,8 @@ def _key_range(b: Builder, bias: Node, gap: float, with_zeros: bool) -> tuple[No
     if not with_zeros:
         return first, stop
     passed = b.pointwise("or", b.pointwise("lt", position, first), b.pointwise("eq", bias, 0))
-    return (
-        first,
-        stop,
-        b.pointwise("minimum", b.reduce("min", b.pointwise("where", passed, _MOST_KEYS, position), last), stop),
-    )
+    first_nonzero = b.reduce("min", b.pointwise("where", passed, _MOST_KEYS, position), last)
+    return first, stop, b.pointwise("minimum", first_nonzero, stop)
 
 
 def find_key_ranges(graph: Graph, target: Target) -> Graph:

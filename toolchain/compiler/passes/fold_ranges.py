@@ -13,9 +13,8 @@ from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.passes.rewriting import Fates, prune, rewrite, settle
+from toolchain.compiler.passes.rewriting import Fates, prune_as_folded, rewrite
 from toolchain.compiler.passes.weights import weight_value
-from toolchain.trace.record.origins import Fate
 
 Range = tuple[float, float]  # the least and the greatest element
 
@@ -82,8 +81,4 @@ def fold_ranges(graph: Graph, fates: Fates) -> Graph:
             return None
         return b.full(int(found[0]), node.dtype, node.shape)
 
-    folded = rewrite(graph, rule)
-    gone: Fates = {}
-    pruned = prune(folded, gone)
-    settle(fates, gone, Fate.FOLDED)
-    return pruned
+    return prune_as_folded(rewrite(graph, rule), fates)

@@ -83,3 +83,11 @@ def prune(graph: Graph, fates: Fates | None = None) -> Graph:
             for name in node.origins:
                 fates.setdefault(name, Fate.DEAD)
     return replace(graph, nodes=tuple(node for node in graph.nodes if node in live))
+
+
+def prune_as_folded(graph: Graph, fates: Fates) -> Graph:
+    """Drops the nodes that a pass left unused because it worked out their values at build time."""
+    gone: Fates = {}
+    pruned = prune(graph, gone)
+    settle(fates, gone, Fate.FOLDED)
+    return pruned

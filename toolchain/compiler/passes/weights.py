@@ -30,6 +30,13 @@ def is_plain_view(node: Node) -> bool:
     return isinstance(node.op, g.View) and len(node.args) == 1
 
 
+def behind_views(node: Node) -> Node:
+    """Returns the node that a chain of plain views reads, or the node itself if it is no plain view."""
+    while is_plain_view(node):
+        node = node.args[0]
+    return node
+
+
 def is_weight(node: Node) -> bool:
     """Whether the node is a constant, or a view of one."""
     while is_plain_view(node) and is_static(node):

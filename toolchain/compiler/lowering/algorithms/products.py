@@ -10,7 +10,7 @@ from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.lowering.algorithms.reductions import reduce
 from toolchain.compiler.passes.pack_weights import is_direct
-from toolchain.compiler.passes.weights import is_plain_view
+from toolchain.compiler.passes.weights import behind_views
 from toolchain.compiler.target import Target
 
 FEW_CHANNELS = 16
@@ -57,9 +57,7 @@ def _conv_as_sum(b: Builder, target: Target, op: g.Conv, node: Node, x: Node, w:
 
 
 def conv(b: Builder, target: Target, op: g.Conv, node: Node, x: Node, w: Node) -> Node:
-    source = x
-    while is_plain_view(source):
-        source = source.args[0]
+    source = behind_views(x)
     scattered = isinstance(source.op, g.Input) and (source is not x or (source.op.strides or (0, 0))[1] != 1)
     direct = is_direct(node, target) or not node.dtype.is_float
     depthwise = w.shape[1] == 1 and node.shape[1] == op.groups

@@ -8,30 +8,26 @@ from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.prologue import emit_prologue, load_held
 from toolchain.compiler.codegen.triton.emit.scope import Scope, program_ids, span
 from toolchain.compiler.codegen.triton.emit.writer import Writer
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, doublings, extent
 from toolchain.compiler.ir.loops import Dot, Kernel, Reduction, Role, values_of
 from toolchain.compiler.ir.sym import Sym
-
-
-def _doublings(first: int, stop: int) -> list[int]:
-    return [first << k for k in range((stop // first).bit_length() - 1)]
 
 
 def _operand_layouts(s: Schedule) -> tuple[str, str]:
     """Returns how the matrix instructions want a step's left and right operand to lie."""
     sharers, run = s.warps // s.slices, s.reduce // s.slices // 4
-    own, across, by_slice = _doublings(1, run), [run, 2 * run], _doublings(4 * run, s.reduce)
+    own, across, by_slice = doublings(1, run), [run, 2 * run], doublings(4 * run, s.reduce)
     left: tuple[list, ...] = (
-        [[0, k] for k in own] + [[row, 0] for row in _doublings(8, s.rows)],
+        [[0, k] for k in own] + [[row, 0] for row in doublings(8, s.rows)],
         [[0, k] for k in across] + [[row, 0] for row in (1, 2, 4)],
-        [[0, 0] for _ in _doublings(1, sharers)] + [[0, k] for k in by_slice],
+        [[0, 0] for _ in doublings(1, sharers)] + [[0, k] for k in by_slice],
         [],
         [s.rows, s.reduce],
     )
     right: tuple[list, ...] = (
-        [[k, 0] for k in own] + [[0, column] for column in _doublings(8 * sharers, s.columns)],
+        [[k, 0] for k in own] + [[0, column] for column in doublings(8 * sharers, s.columns)],
         [[k, 0] for k in across] + [[0, column] for column in (1, 2, 4)],
-        [[0, column] for column in _doublings(8, 8 * sharers)] + [[k, 0] for k in by_slice],
+        [[0, column] for column in doublings(8, 8 * sharers)] + [[k, 0] for k in by_slice],
         [],
         [s.reduce, s.columns],
     )
@@ -50,11 +46,8 @@ def _by_rows(s: Schedule, width: int, slices: int = 0) -> str:
 
 def emit_held(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     batch, rows, columns, reduce = map(kernel.with_role, (Role.PARALLEL, Role.ROW, Role.COLUMN, Role.REDUCE))
-    dots, steps, column_blocks = (
-        values_of(kernel, Dot),
-        block_count(reduce, schedule.reduce),
-        block_count(columns, schedule.columns),
-    )
+    dots = values_of(kernel, Dot)
+    steps, column_blocks = block_count(reduce, schedule.reduce), block_count(columns, schedule.columns)
     assert isinstance(steps, int)
     left = next(iter(dots.values())).args[0]
     dtype, writer.rank = kernel.body[left].dtype, 2
@@ -90,10 +83,8 @@ def emit_held(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     emit_prologue(own_rows, lefts, column_block, column_blocks)
     tiles = [operand(step, left) for step in lefts]
     if is_staged:
-        shape, swizzle = (
-            [steps, schedule.rows, schedule.reduce],
-            f"gl.SwizzledSharedLayout({min(32, schedule.reduce // 2)}, 1, 2, [1, 0])",
-        )
+        shape = [steps, schedule.rows, schedule.reduce]
+        swizzle = f"gl.SwizzledSharedLayout({min(32, schedule.reduce // 2)}, 1, 2, [1, 0])"
         staging = writer.let("staging", f"gl.allocate_shared_memory({operators.type_name(dtype)}, {shape}, {swizzle})")
         for step, tile in enumerate(tiles):
             writer.line(f"{staging}.index({step}).store({tile})")

@@ -20,11 +20,8 @@ def held_schedules(p: ProductShape, gpu: Gpu) -> list[Schedule]:
         reduce = min((32 * slices, max(16 * slices, 32)), key=lambda n: math.ceil(p.length / n) * n)
         s = Schedule(rows, columns, reduce, warps=_WARPS, held=True, slices=slices, early_epilogue=True)
         length = p.steps(s) * reduce
-        weights, inputs, sums = (
-            columns * p.dots * length / 2,
-            rows * length / 2,
-            slices * rows * columns * p.dots,
-        )  # words
+        weights, inputs = columns * p.dots * length / 2, rows * length / 2  # in words
+        sums = slices * rows * columns * p.dots
         registers = (weights + max(inputs * (3 if p.prologue else 1), sums)) / (32 * _WARPS)
         if columns * slices >= 8 * _WARPS and registers <= _MOST_REGISTERS and p.steps(s) <= _MOST_STEPS:
             staged = inputs * (1 + _WARPS // slices) if p.prologue or slices < _WARPS else 0

@@ -50,9 +50,8 @@ _LIBRARY_MULTIPLY_ADDS = 1 << 37  # from here on, cuBLASLt's clusters gain some 
 class Choice:
     schedule: Schedule
     most_rows: float = math.inf  # it serves launches with up to this many `varying_rows`, unless an earlier one does
-    general: Schedule | None = (
-        None  # if the heuristic chose a special kernel: the schedule of the one that always serves
-    )
+    # If the heuristic chose a special kernel: the schedule of the one that always serves.
+    general: Schedule | None = None
 
 
 def varying_rows(kernel: Kernel) -> Sym:

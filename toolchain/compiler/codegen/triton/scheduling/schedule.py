@@ -48,6 +48,11 @@ def extent(axes: tuple[Axis, ...]) -> Sym:
     return sym.product(axis.extent for axis in axes)
 
 
+def doublings(first: int, stop: int) -> list[int]:
+    """Returns `first`, twice that, and so on below `stop`, which is `first` times a power of two."""
+    return [first << k for k in range((stop // first).bit_length() - 1)]
+
+
 def power_of_two(n: float, most: int = 1 << 30) -> int:
     """The smallest power of two that is at least `n`, but no more than `most`."""
     return most if n >= most else 1 << max(int(n) - 1, 0).bit_length()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.scope import emit_dependency_wait, pointer_name
 from toolchain.compiler.codegen.triton.emit.writer import Writer
-from toolchain.compiler.codegen.triton.scheduling.schedule import GROUP_ROWS, Schedule
+from toolchain.compiler.codegen.triton.scheduling.schedule import GROUP_ROWS, Schedule, doublings
 from toolchain.compiler.codegen.triton.scheduling.tensor_maps import TensorMap
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
@@ -24,7 +24,7 @@ def sums_layout(columns: int) -> str:
 
 def vector_layout(columns: int) -> str:
     """Each thread has the rows that the matrix units give it, and runs of eight columns."""
-    runs = [[0, 32 << k] for k in range((columns // 32).bit_length() - 1)]
+    runs = [[0, first] for first in doublings(32, columns)]
     registers, lanes = [[0, 1], [0, 2], [0, 4], *runs, [8, 0]], [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
     return f"gl.DistributedLinearLayout({registers}, {lanes}, [[16, 0], [32, 0]], [], [{GROUP_ROWS}, {columns}])"
 
@@ -107,10 +107,8 @@ class Partitions:
         return name
 
     def ring(self, stem: str, stages: int, readers: int, writers: int = 1) -> Ring:
-        filled, emptied = (
-            self.barriers(f"{stem}_filled", stages, writers),
-            self.barriers(f"{stem}_emptied", stages, readers),
-        )
+        filled = self.barriers(f"{stem}_filled", stages, writers)
+        emptied = self.barriers(f"{stem}_emptied", stages, readers)
         return Ring(self.writer, filled, emptied, stages)
 
     def operand(self, stem: str, found: TensorMap, slots: int) -> Operand:
