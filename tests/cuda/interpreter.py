@@ -45,7 +45,13 @@ class _Libdevice:
         return call
 
 
+_FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+
+
 def _from_bfloat16(handle):
+    """Widens float8 too."""
+    if handle.dtype.name in _FLOAT8:
+        return ti.TensorHandle(torch.tensor(handle.data).view(_FLOAT8[handle.dtype.name]).float().numpy(), tl.float32)
     if handle.dtype != tl.bfloat16:
         return handle
     return ti.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -53,6 +59,9 @@ def _from_bfloat16(handle):
 
 def _cast(self, source, target, *_):
     data = _from_bfloat16(source).data
+    if narrow := _FLOAT8.get(target.scalar.name):  # a GPU's conversion saturates
+        largest = torch.finfo(narrow).max
+        data = torch.tensor(data.astype(np.float32)).clamp(-largest, largest).to(narrow).view(torch.uint8).numpy()
     if target.scalar == tl.bfloat16:
         data = torch.tensor(data.astype(np.float32)).bfloat16().view(torch.uint16).numpy()
     return ti.TensorHandle(data.astype(ti._get_np_dtype(target)), target.scalar)

@@ -45,7 +45,7 @@ def edge_values(dtype):
     return torch.tensor([dtype.convert(v) for v in values], dtype=dtype.torch)
 
 
-@pytest.mark.parametrize("dtype", [t for t in TYPES if not t.is_half], ids=str)
+@pytest.mark.parametrize("dtype", [t for t in TYPES if not t.is_narrow_float], ids=str)
 def test_operators_on_edge_values(launcher, dtype):
     names = [name for name, op in SCALAR_OPS.items() if dtype in op.types and name not in ("cast", "bitcast", "where")]
     values = edge_values(dtype)

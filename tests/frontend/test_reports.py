@@ -115,8 +115,8 @@ def test_every_refusal_is_listed_with_its_line():
 
 
 def test_an_input_of_an_unsupported_type_is_named():
-    with pytest.raises(UnsupportedError, match=r"args_1: .*float8_e5m2"):
-        import_program(exported(lambda x, y: x + y.float(), torch.ones(2), torch.ones(2).to(torch.float8_e5m2)))
+    with pytest.raises(UnsupportedError, match=r"args_1: .*float8_e5m2fnuz"):
+        import_program(exported(lambda x, y: x + y.float(), torch.ones(2), torch.ones(2).to(torch.float8_e5m2fnuz)))
 
 
 def test_the_signature_keeps_names_and_structure():

@@ -81,7 +81,7 @@ int main(int argc, char** argv) {
     field = before;                       \
   }
   SPOILED(in[1].dtype, 99, TC_ERROR_INPUT, "an unknown dtype");
-  SPOILED(in[1].dtype, TC_COMPLEX128 + 1, TC_ERROR_INPUT, "an unknown dtype");
+  SPOILED(in[1].dtype, 19, TC_ERROR_INPUT, "an unknown dtype");
   SPOILED(in[1].dtype, -1, TC_ERROR_INPUT, "an unknown dtype");
   SPOILED(in[1].rank, -1, TC_ERROR_INPUT, "rank -1");
   SPOILED(in[1].shape[0], -2, TC_ERROR_INPUT, "no tensor can have");

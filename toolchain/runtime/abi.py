@@ -13,8 +13,9 @@ from pathlib import Path
 
 from toolchain.artifact import members
 from toolchain.artifact.atomic import replacing
+from toolchain.artifact.elements import ELEMENTS
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 MAX_RANK = 16
 DYNAMIC = -1
 
@@ -23,24 +24,7 @@ CREATE_NO_CUDA_GRAPHS = 2
 CREATE_NO_CHECKSUM = 4
 RUN_WAIT = 1
 
-DTYPE_CODES = {
-    "bool": 1,
-    "uint8": 2,
-    "uint16": 3,
-    "uint32": 4,
-    "uint64": 5,
-    "int8": 6,
-    "int16": 7,
-    "int32": 8,
-    "int64": 9,
-    "float16": 10,
-    "bfloat16": 11,
-    "float32": 12,
-    "float64": 13,
-    "complex32": 14,
-    "complex64": 15,
-    "complex128": 16,
-}
+DTYPE_CODES = {name: element.abi_code for name, element in ELEMENTS.items()}
 DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from toolchain.artifact import dtypes
-from toolchain.artifact.elements import ITEM_BYTES
+from toolchain.artifact.elements import ITEM_BYTES, NARROW_FLOATS
 from toolchain.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -82,11 +82,6 @@ class ArrayKind(Protocol[_A]):
 AnyArrayKind: TypeAlias = ArrayKind[Any]  # one call may mix kinds
 
 
-def numpy_dtype(name: str) -> np.dtype:
-    """Returns NumPy's dtype of that name, or the wider one that replaces a dtype that NumPy lacks."""
-    return np.dtype({"bfloat16": "float32", "complex32": "complex64"}.get(name, name))
-
-
 def numpy_address_reader(offset: int = object.__basicsize__) -> Callable[[np.ndarray], int]:
     """Returns the quickest function that gives the address of an array's data under this NumPy.
 
@@ -116,12 +111,12 @@ class NumpyArrays:
         self.address: Callable[[np.ndarray], int] = _numpy_address
 
     def dtype(self, array: np.ndarray, wanted: str) -> str:
-        if (array.dtype.name, wanted) == ("float32", "bfloat16"):  # NumPy has no bfloat16, so `copy_in` rounds
+        if array.dtype.name == "float32" and wanted in NARROW_FLOATS:  # NumPy lacks that type, so `copy_in` rounds
             return wanted
         return array.dtype.name
 
     def conversion(self, dtype: str) -> str:
-        return f".astype({numpy_dtype(dtype).name!r})"
+        return f".astype({dtypes.numpy_dtype(dtype).name!r})"
 
     def byte_strides(self, array: np.ndarray) -> Shape:
         return array.strides
@@ -142,8 +137,8 @@ class NumpyArrays:
         return np.ndarray(layout.shape, flat.dtype, flat, 0, [stride * flat.itemsize for stride in layout.strides])
 
     def copy_in(self, array: np.ndarray, layout: Layout) -> np.ndarray:
-        if layout.dtype == "bfloat16":
-            array = array.view(np.uint16) if array.dtype.name == "bfloat16" else dtypes.round_to_bfloat16(array)
+        if layout.dtype in NARROW_FLOATS:
+            array = dtypes.narrowed(array, layout.dtype)
         copy = self.allocator(layout)()
         copy[...] = array
         return copy
@@ -270,7 +265,7 @@ def as_array(value: object, name: str) -> Array:
 
 
 def _from_dlpack(value: Any, name: str) -> Array:
-    """Host memory goes through NumPy. A GPU's needs torch, as do bfloat16 and a bare capsule, which NumPy refuses."""
+    """Host memory goes through NumPy. A GPU's needs torch, as do the dtypes and bare capsules that NumPy refuses."""
     kind = type(value).__name__
     if not hasattr(value, "__dlpack__") and kind != "PyCapsule":
         raise InputError(f"input {name!r} must be a torch tensor, a NumPy array or a DLPack tensor, not {kind}")

@@ -10,7 +10,6 @@ from toolchain.artifact import dtypes
 from toolchain.artifact.manifest import Manifest, Port, Tree
 from toolchain.artifact.tensor_files.values import read_value
 from toolchain.errors import InputError
-from toolchain.runtime.arrays import numpy_dtype
 from toolchain.runtime.call_structure import check_constant, dict_key
 from toolchain.trace.record.formulas import evaluate, solve
 
@@ -149,7 +148,7 @@ def _array(value: object, port: Port) -> np.ndarray:
         level = [item for row in level for item in row]
     if not level:  # [] cannot show the sizes that follow
         shape += [extent if isinstance(extent, int) else 0 for extent in port.shape[len(shape) :]]
-    dtype = numpy_dtype(port.dtype)
+    dtype = dtypes.numpy_dtype(port.dtype)
     if dtype.kind in "fc":
         lowest, highest = float(np.finfo(dtype).min), float(np.finfo(dtype).max)
     else:
@@ -169,10 +168,10 @@ def _array(value: object, port: Port) -> np.ndarray:
 
 def _converted(array: np.ndarray, port: Port) -> np.ndarray:
     """Gives an array the input's dtype. Floats are rounded; any other change of value is refused."""
-    dtype = numpy_dtype(port.dtype)
+    dtype = dtypes.numpy_dtype(port.dtype)
     if array.dtype.name in (port.dtype, dtype.name):
         return array
-    values = dtypes.widen_bfloat16(array) if array.dtype.name == "bfloat16" else array
+    values = dtypes.plain(array)
     fits = np.ones(array.shape, bool)
     if values.dtype.kind == "c" and dtype.kind != "c":
         fits, values = values.imag == 0, values.real

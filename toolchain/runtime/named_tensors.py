@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from toolchain.artifact import dtypes
-from toolchain.artifact.elements import ITEM_BYTES
+from toolchain.artifact.elements import ITEM_BYTES, NARROW_FLOATS
 from toolchain.artifact.tensor_files.formats import StoredTensor, safetensors_views
 from toolchain.errors import InputError, TensorFileError
 from toolchain.runtime import abi
@@ -87,8 +87,8 @@ def _stored(value: object, wanted: str) -> StoredTensor | None:
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.name not in ITEM_BYTES:
         return None
     array = np.asarray(value, value.dtype.newbyteorder("="))
-    if (array.dtype.name, wanted) == ("float32", "bfloat16") and not (array.view(np.uint32) & 0xFFFF).any():
-        return StoredTensor(wanted, np.asarray(dtypes.round_to_bfloat16(array)))  # NumPy's stand-in for that type
+    if array.dtype.name == "float32" and wanted in NARROW_FLOATS and dtypes.holds_exactly(wanted, array):
+        return StoredTensor(wanted, np.asarray(dtypes.narrowed(array, wanted)))  # NumPy's stand-in for that type
     return StoredTensor(array.dtype.name, array.view(dtypes.storage_dtype(array.dtype.name)))
 
 

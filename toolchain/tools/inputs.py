@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from toolchain.artifact.elements import NARROW_FLOATS
 from toolchain.artifact.reader import Artifact
 from toolchain.errors import ArtifactError
 from toolchain.runtime.input_files import read_inputs
@@ -38,5 +39,5 @@ def _as_numpy(value: object) -> np.ndarray:
     if not hasattr(value, "detach"):
         return np.asarray(value)
     tensor = value.detach().cpu().resolve_conj().resolve_neg()
-    # NumPy has no bfloat16. Such an input takes float32, which holds its values exactly.
-    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    # NumPy has no bfloat16 or float8. Such an input takes float32, which holds its values exactly.
+    return (tensor.float() if str(tensor.dtype).removeprefix("torch.") in NARROW_FLOATS else tensor).numpy()

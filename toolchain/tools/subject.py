@@ -54,7 +54,7 @@ class Subject:
         arrays = load_inputs(model.artifact, inputs)
         results = model.run(copies(arrays))
         if output:
-            write_tensors(output, results, {port.name for port in ports if port.dtype == "bfloat16"})
+            write_tensors(output, results, {port.name: port.dtype for port in ports})
         outputs = [Output(port.name, port.dtype, results[port.name].shape) for port in ports]
         sizes = _dynamic_sizes(model.manifest, arrays, results)
         bench = resources.enter_context(model.bench(arrays))

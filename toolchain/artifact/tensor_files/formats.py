@@ -9,7 +9,7 @@ import struct
 import warnings
 import zipfile
 import zlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
@@ -20,23 +20,15 @@ import orjson
 
 from toolchain.artifact import dtypes
 from toolchain.artifact.atomic import replacing
-from toolchain.artifact.elements import ITEM_BYTES
+from toolchain.artifact.elements import ELEMENTS, ITEM_BYTES, NARROW_FLOATS
 from toolchain.errors import TensorFileError
 
 SUFFIXES = (".npz", ".safetensors")
 
 _LARGEST_HEADER = 100_000_000  # as in the safetensors library
-_CODES = {
-    "bool": "BOOL",
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "BF16",
-    "complex64": "C64",
-}
 # The format has no names for these. They appear only in the example inputs inside an artifact.
-_PRIVATE_CODES = {"complex32": "C32", "complex128": "C128"}
-_NAMES = {code: name for name, code in (_CODES | _PRIVATE_CODES).items()}
+_PRIVATE = ("complex32", "complex128")
+_NAMES = {element.file_code: name for name, element in ELEMENTS.items()}
 # What zipfile and NumPy raise for a damaged file. A garbled shape asks for too much memory.
 DAMAGE_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, struct.error, TokenError, SyntaxError),
@@ -56,12 +48,12 @@ class RawTensor(NamedTuple):
 
 
 def write_tensors(
-    path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray], bfloat16: Container[str] = ()
+    path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray], types: Mapping[str, str] | None = None
 ) -> None:
     """Writes arrays to an .npz or a .safetensors file, as the suffix says.
 
-    An .npz file has no bfloat16, so that is widened to float32, which is exact.
-    `bfloat16` names the arrays that are of that type even if float32 stands in for it.
+    An .npz file has no bfloat16 or float8, so those are widened to float32, which is exact.
+    `types` gives the types of arrays by name, for those in which float32 may stand in for a narrower float.
     """
     suffix = Path(path).suffix.lower()
     if suffix not in SUFFIXES:
@@ -69,14 +61,13 @@ def write_tensors(
     try:
         with replacing(Path(path)) as file:
             if suffix == ".safetensors":
-                raw = {name: _raw(name, array, name in bfloat16) for name, array in arrays.items()}
+                raw = {name: _raw(name, array, (types or {}).get(name, "")) for name, array in arrays.items()}
                 file.writelines(encode_safetensors(raw))
                 return
             with zipfile.ZipFile(file, "w") as archive:  # numpy.savez takes some names, such as "file", as its own
                 for name, array in arrays.items():
-                    plain = dtypes.widen_bfloat16(array) if array.dtype.name == "bfloat16" else array
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, plain, allow_pickle=False)
+                        np.lib.format.write_array(member, dtypes.plain(array), allow_pickle=False)
     except OSError as error:
         raise TensorFileError(f"cannot write {path}: {error.strerror}") from error
 
@@ -88,9 +79,11 @@ def encode_safetensors(tensors: Mapping[str, RawTensor]) -> Iterator[bytes | mem
     for name in order:
         spans[name] = (end, end + len(tensors[name].data))
         end = spans[name][1]
-    codes = _CODES | _PRIVATE_CODES
     header = orjson.dumps(
-        {name: {"dtype": codes[t.dtype], "shape": t.shape, "data_offsets": spans[name]} for name, t in tensors.items()}
+        {
+            name: {"dtype": ELEMENTS[t.dtype].file_code, "shape": t.shape, "data_offsets": spans[name]}
+            for name, t in tensors.items()
+        }
     )
     header += b" " * (-len(header) % 8)
     yield len(header).to_bytes(8, "little") + header
@@ -161,15 +154,15 @@ def _numeric(array: np.ndarray, member: str, origin: str) -> np.ndarray:
     if array.dtype.name not in ITEM_BYTES:
         advice = ""
         if array.dtype.kind == "V":  # what NumPy saves for a type that it does not know
-            advice = ". NumPy's files cannot hold bfloat16: save float32, or use .safetensors"
+            advice = ". NumPy's files cannot hold bfloat16 or float8: save float32, or use .safetensors"
         raise TensorFileError(f"{origin}: {member} has the dtype {array.dtype}, which tc does not support{advice}")
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _raw(name: str, array: np.ndarray, bfloat16: bool) -> RawTensor:
-    if bfloat16:
-        return RawTensor("bfloat16", array.shape, memoryview(dtypes.round_to_bfloat16(array).tobytes()))
-    if array.dtype.name not in _CODES:
+def _raw(name: str, array: np.ndarray, dtype: str) -> RawTensor:
+    if dtype in NARROW_FLOATS:
+        return RawTensor(dtype, array.shape, memoryview(dtypes.narrowed(array, dtype).tobytes()))
+    if array.dtype.name not in ELEMENTS or array.dtype.name in _PRIVATE:
         raise TensorFileError(f"a .safetensors file cannot hold {name!r}, which is {array.dtype}: write an .npz file")
     native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     return RawTensor(array.dtype.name, array.shape, memoryview(native.tobytes()))

@@ -28,9 +28,9 @@ _SIGN = -(2**63)
 
 
 def _cast(x: Tensor, dtype: DType) -> Tensor:
-    if dtype.is_half:
-        x = x.float()
-    elif x.is_floating_point() and dtype.is_int and dtype is not DType.I32:
+    if dtype.is_float:
+        return dtype.rounded(x)
+    if x.is_floating_point() and dtype.is_int and dtype is not DType.I32:
         x = x.long()
     return x.to(dtype.torch)
 
@@ -290,6 +290,8 @@ def evaluate_node(node: Node, args: Sequence[Tensor]) -> Tensor:
             return _view(signed, args[0].long(), args[1:], shape).to(dtype.torch)
         case g.View():
             return _view(op, args[0], args[1:], shape)
+        case g.Scatter() if dtype.is_float8:  # PyTorch has no kernel for it
+            return _scatter(op, args[0].view(torch.uint8), args[1].view(torch.uint8), args[2:]).view(dtype.torch)
         case g.WrittenAttention():
             return _written_attention(op, *args)
     if dtype is DType.F32:

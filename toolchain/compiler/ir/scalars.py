@@ -7,7 +7,8 @@ Operands of one operator have one type; promotion is spelt out with casts. No op
 - `shl` and `shr` by a negative amount, or by the width or more, shift every bit out. `shr` keeps the sign.
 - `maximum` and `minimum` return NaN if either operand is NaN. `round` rounds half to even.
 - `cast` to bool is `x != 0`. From a float to an integer it truncates, and goes through int64 for unsigned types and
-  types narrower than 32 bits. To a 16-bit float it goes through float32 and rounds to nearest even.
+  types narrower than 32 bits. To a float of 8 or 16 bits it goes through float32 and rounds to nearest even.
+  float8_e4m3fn has no infinity: any larger magnitude becomes 448. A NaN stays one, but may lose its sign and payload.
 - `bitcast` keeps the bits of a type of equal width; neither side is bool. `where` takes (condition, if true, if false).
 - `philox` takes (seed, stream, position) to 64 random bits: the first two words of Philox 4x32-10, with the seed as its
   key, and the position and then the stream as its counter. Low words come first.

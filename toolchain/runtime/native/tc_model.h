@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 #define TC_API __attribute__((visibility("default")))
-#define TC_ABI_VERSION 3
+#define TC_ABI_VERSION 4
 #define TC_MAX_RANK 16
 #define TC_DYNAMIC (-1) /* a size or stride that is not known yet */
 
@@ -49,7 +49,9 @@ enum {
   TC_FLOAT64 = 13,
   TC_COMPLEX32 = 14,
   TC_COMPLEX64 = 15,
-  TC_COMPLEX128 = 16
+  TC_COMPLEX128 = 16,
+  TC_FLOAT8_E4M3FN = 17,
+  TC_FLOAT8_E5M2 = 18
 };
 
 /* Filled in by a call that fails. Every function accepts NULL in its place. */

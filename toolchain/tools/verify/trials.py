@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from toolchain.artifact.elements import NARROW_FLOATS
 from toolchain.artifact.manifest import Manifest, Port, Tree
 from toolchain.compiler.closeness import Comparison, compare
 from toolchain.errors import InputError, RunError
@@ -22,7 +23,7 @@ from toolchain.trace.record.formulas import evaluate
 
 MUTATED = " (mutated)"  # after the name of an input that is compared
 
-_HALF_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "complex32": 1e-2}
+_HALF_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "complex32": 1e-2, "float8_e4m3fn": 5e-2, "float8_e5m2": 1e-1}
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def run_trials(
 
 
 def _tensor(array: np.ndarray, port: Port) -> torch.Tensor:
-    plain = array.astype(np.float32) if port.dtype == "bfloat16" else array.astype(array.dtype.newbyteorder("="))
+    plain = array.astype(np.float32) if port.dtype in NARROW_FLOATS else array.astype(array.dtype.newbyteorder("="))
     return torch.from_numpy(plain).to(getattr(torch, port.dtype))
 
 
@@ -92,6 +93,8 @@ def _sizes(manifest: Manifest, first: Sequence[torch.Tensor], number: int, choos
 
 def _similar(example: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
     """Draws new values that the model is likely to accept: ids stay in range, masks stay masks, and signs are kept."""
+    if example.is_floating_point() and example.element_size() == 1:  # PyTorch has no arithmetic on float8
+        return _similar(example.float(), shape, generator).to(example.dtype)
     count, values = math.prod(shape), example.flatten()
     if not values.numel():
         return torch.zeros(shape, dtype=example.dtype)

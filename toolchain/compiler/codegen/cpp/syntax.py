@@ -41,14 +41,9 @@ class CppWriter:
 
 
 def memory_type(dtype: DType) -> str:
-    special = {
-        DType.BOOL: "uint8_t",
-        DType.F16: "uint16_t",
-        DType.BF16: "uint16_t",
-        DType.F32: "float",
-        DType.F64: "double",
-    }
-    return special.get(dtype, f"{dtype.value}_t")
+    if dtype is DType.BOOL or dtype.is_narrow_float:
+        return f"uint{8 * dtype.size}_t"
+    return {DType.F32: "float", DType.F64: "double"}.get(dtype, f"{dtype.value}_t")
 
 
 def vector_type(dtype: DType) -> str:
@@ -59,8 +54,9 @@ def literal(value: int | float, dtype: DType) -> str:
     """The C++ literal for one lane of a vector of `dtype`."""
     if dtype is DType.BOOL:
         return "-1" if value else "0"
-    if dtype.is_half:
-        return hex(int(torch.tensor(value, dtype=dtype.torch).view(torch.int16)) & 0xFFFF)
+    if dtype.is_narrow_float:
+        bits = DType(f"uint{8 * dtype.size}")
+        return hex(int(torch.tensor(value, dtype=dtype.torch).view(bits.torch)))
     if dtype.is_int:
         return str(value) if abs(value) < 2**31 else f"{memory_type(dtype)}({int(value) % 2**64:#x}ull)"
     suffix = "f" if dtype is DType.F32 else ""
@@ -78,9 +74,9 @@ def constant(value: int | float, dtype: DType) -> str:
 def cast(x: str, source: DType, to: DType) -> str:
     if source is to:
         return x
-    if source.is_half:
+    if source.is_narrow_float:
         return cast(f"from_{source.value}({x})", DType.F32, to)
-    if to.is_half:
+    if to.is_narrow_float:
         return f"to_{to.value}({cast(x, source, DType.F32)})"
     if to is DType.BOOL:
         return f"as_bool({x} != 0)"

@@ -98,6 +98,7 @@ class TritonBackend:
         return (sym.substitute(grid, {f"n{i}": size for i, size in enumerate(launch.sizes)}),)
 
     def _compile(self, kernels: Mapping[str, Kernel], progress: Progress) -> dict[str, list[Variant]]:
+        self._check_float8(kernels)
         slowest_first = sorted(kernels, key=lambda name: kernels[name].kind not in (Kind.ATTENTION, Kind.CONTRACTION))
         wanted = [
             (name, kernels[name], self._winners.apply(kernels[name], choice))
@@ -108,6 +109,14 @@ class TritonBackend:
         for (name, *_), variant in zip(wanted, compile_to_fit(wanted, self._gpu, progress)):
             variants[name].append(variant)
         return variants
+
+    def _check_float8(self, kernels: Mapping[str, Kernel]) -> None:
+        for name, kernel in kernels.items():
+            if not self._gpu.has_float8 and any(value.dtype.is_float8 for value in kernel.body):
+                raise BuildError(
+                    f"the model uses float8 (in {name}), which {self._gpu.arch} lacks. Build for sm_89 or later or for "
+                    "the CPU, or quantise the model to int8 or int4"
+                )
 
     def _with_lines(
         self, variants: Mapping[str, Sequence[Variant]], record: Provenance | None

@@ -1,8 +1,10 @@
 """`OpCall`: the builder that an operator's lowering works with."""
 
+import math
 from collections.abc import Sequence
 from typing import cast
 
+from toolchain.compiler.frontend.core.float8 import E4M3_OVERFLOW, e4m3_overflows_to_nan, fits_e4m3
 from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.symbols import SizeEnv
 from toolchain.compiler.frontend.core.values import Number, Operand, Refusal, promoted
@@ -52,6 +54,13 @@ class OpCall(Builder):
         return self.metas[0].shape
 
     # Operands
+
+    def cast(self, x: Node, dtype: DType) -> Node:
+        """Converts as eager does. The IR's cast to float8_e4m3fn saturates, and some releases give NaN instead."""
+        if dtype is DType.F8E4M3 and x.dtype is not dtype and e4m3_overflows_to_nan() and not fits_e4m3(x):
+            x = super().cast(x, DType.F32)
+            x = self.where(self.compare("gt", self.pointwise("abs", x), E4M3_OVERFLOW), math.nan, x)
+        return super().cast(x, dtype)
 
     def tensor(self, x: Operand, dtype: DType) -> Node:
         """Returns a tensor, a number or a size as a node of `dtype`."""

@@ -52,7 +52,8 @@ def part_dtype(dtype: torch.dtype) -> DType:
     try:
         return DType.of(dtype.to_real() if dtype.is_complex else dtype)
     except ValueError:
-        raise Refusal(f"tensors of type {dtype} are not supported") from None
+        advice = "; convert them to float8_e4m3fn, float8_e5m2 or a wider float" if dtype.is_floating_point else ""
+        raise Refusal(f"tensors of type {dtype} are not supported{advice}") from None
 
 
 def _category(dtype: torch.dtype) -> int:

@@ -16,12 +16,12 @@ struct DTypeInfo {
 };
 
 constexpr DTypeInfo kDTypes[] = {
-    {"an unknown dtype", 0}, {"bool", 1},          {"uint8", 1},   {"uint16", 2},  {"uint32", 4},
-    {"uint64", 8},           {"int8", 1},          {"int16", 2},   {"int32", 4},   {"int64", 8},
-    {"float16", 2},          {"bfloat16", 2},      {"float32", 4}, {"float64", 8}, {"complex32", 4, 2},
-    {"complex64", 8, 2},     {"complex128", 16, 2}};
+    {"an unknown dtype", 0}, {"bool", 1},           {"uint8", 1},         {"uint16", 2},     {"uint32", 4},
+    {"uint64", 8},           {"int8", 1},           {"int16", 2},         {"int32", 4},      {"int64", 8},
+    {"float16", 2},          {"bfloat16", 2},       {"float32", 4},       {"float64", 8},    {"complex32", 4, 2},
+    {"complex64", 8, 2},     {"complex128", 16, 2}, {"float8_e4m3fn", 1}, {"float8_e5m2", 1}};
 
-const DTypeInfo& dtype_info(tc_dtype dtype) { return kDTypes[dtype >= TC_BOOL && dtype <= TC_COMPLEX128 ? dtype : 0]; }
+const DTypeInfo& dtype_info(tc_dtype dtype) { return kDTypes[dtype >= TC_BOOL && dtype <= TC_FLOAT8_E5M2 ? dtype : 0]; }
 
 // A message under construction. What does not fit is dropped.
 struct Text {

@@ -17,6 +17,7 @@ ALIGNMENT = 256  # a block's address keeps its remainder by this
 
 # An element may differ by this share of its own magnitude plus the tensor's median one. Integers must be equal.
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+TOLERANCES |= {"float8_e4m3fn": 2**-3, "float8_e5m2": 2**-2}  # one step
 FORMATS = {"bool": "B", "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q", "int8": "b", "int16": "h"}
 FORMATS |= {"int32": "i", "int64": "q", "float16": "e", "float32": "f", "float64": "d"}
 
@@ -63,6 +64,11 @@ def elements(data: bytes, dtype: str) -> Sequence[float]:
         wide = bytearray(2 * len(data))
         wide[2::4], wide[3::4] = data[0::2], data[1::2]
         return array.array("f", wide)
+    if dtype == "float8_e5m2":  # the upper half of a float16
+        return elements(struct.pack(f"{len(data)}H", *(code << 8 for code in data)), "float16")
+    if dtype == "float8_e4m3fn":  # the fields of a float16 that is 256 times as small
+        halves = (0x7E00 if code & 0x7F == 0x7F else (code & 0x80) << 8 | (code & 0x7F) << 7 for code in data)
+        return [256 * value for value in elements(struct.pack(f"{len(data)}H", *halves), "float16")]
     return struct.unpack(f"{len(data) // 2}e", data) if dtype == "float16" else array.array(FORMATS[dtype], data)
 
 

@@ -1,6 +1,6 @@
 // Vectors of TC_LANES elements and the scalar operators on them, in the compiler's vector extensions.
 // No intrinsics header is included: parsing one would take longer than compiling a kernel.
-// A bool is an int32 lane of all ones or all zeros, and a 16-bit float is its bits.
+// A bool is an int32 lane of all ones or all zeros, and a float of 8 or 16 bits is its bits.
 #pragma once
 #include "cpu/kernel.h"
 
@@ -38,6 +38,8 @@ typedef vec<double> vf64;
 typedef vi32 vbool;
 typedef vu16 vf16;
 typedef vu16 vbf16;
+typedef vu8 vf8e4m3;
+typedef vu8 vf8e5m2;
 
 // What every task of a kernel receives.
 struct Args {
@@ -441,6 +443,28 @@ TC_INLINE vf16 to_float16(vf32 x) {
   vu32 result = magnitude >= (143u << 23) ? beyond : magnitude < (113u << 23) ? subnormal : normal;
   return convert<vu16>(result | ((u >> 16) & 0x8000u));
 }
+
+// A float8 is read as the float16 with the same fields. The exponent's bias is the same in e5m2, and 8 less in e4m3.
+TC_INLINE vf32 from_float8_e5m2(vf8e5m2 b) { return from_float16(convert<vu16>(b) << 8); }
+TC_INLINE vf32 from_float8_e4m3fn(vf8e4m3 b) {
+  const vu16 half = bits<vu16>(convert<vi16>(bits<vi8>(b)) << 7) & 0xbfff;
+  const vu16 is_nan = ((half & 0x3f80) + 0x80) & 0x4000;  // a carry out of seven ones completes a NaN's exponent
+  return from_float16(half | is_nan) * 256.0f;
+}
+// Rounds to nearest even. A magnitude that would get a code above `highest` gets that one.
+template <unsigned fraction_bits, unsigned bias, unsigned highest>
+TC_INLINE vu8 to_float8(vf32 x) {
+  constexpr unsigned dropped = 23 - fraction_bits, rebias = (127 - bias) << 23;
+  const vu32 u = bits<vu32>(x), magnitude = u & 0x7fffffffu;
+  const vu32 normal = (magnitude - rebias + ((1u << (dropped - 1)) - 1) + ((magnitude >> dropped) & 1u)) >> dropped;
+  const vu32 shifter = splat<vu32>(rebias + ((dropped + 1) << 23));  // its last place is worth the least subnormal
+  const vu32 subnormal = bits<vu32>(bits<vf32>(magnitude) + bits<vf32>(shifter)) - shifter;
+  vu32 code = magnitude < rebias + (1u << 23) ? subnormal : normal;
+  code = code > highest ? splat<vu32>(highest) : code;
+  return convert<vu8>((magnitude > 0x7f800000u ? splat<vu32>(0x7f) : code) | ((u >> 24) & 0x80u));
+}
+TC_INLINE vf8e4m3 to_float8_e4m3fn(vf32 x) { return to_float8<3, 7, 0x7e>(x); }
+TC_INLINE vf8e5m2 to_float8_e5m2(vf32 x) { return to_float8<2, 15, 0x7c>(x); }
 
 template <class V>
 TC_INLINE V magnitude(V a) {

@@ -15,7 +15,7 @@ from toolchain.compiler.codegen.triton.emit.factor import emit_factor
 from toolchain.compiler.codegen.triton.emit.fourier import emit_fourier
 from toolchain.compiler.codegen.triton.emit.held import emit_held
 from toolchain.compiler.codegen.triton.emit.key_sort import emit_key_sort
-from toolchain.compiler.codegen.triton.emit.operators import stored_as
+from toolchain.compiler.codegen.triton.emit.operators import signature_type, stored_as
 from toolchain.compiler.codegen.triton.emit.pointwise import emit_pointwise
 from toolchain.compiler.codegen.triton.emit.reduction import emit_reduction, emit_scan
 from toolchain.compiler.codegen.triton.emit.scope import pointer_name
@@ -27,7 +27,6 @@ from toolchain.compiler.codegen.triton.emit.strips import emit_strips
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
 from toolchain.compiler.ir import sym
-from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Kernel, Kind, Require
 from toolchain.compiler.ir.sym import Sym
 
@@ -110,7 +109,7 @@ def emit(kernel: Kernel, schedule: Schedule) -> Source:
         if not writer.overflows and all(sym.bounds(size)[1] < 2**30 for size in kernel.sizes):
             break
     signature = [
-        (pointer_name(kernel, i), "*" + _signature_type(stored_as(p.dtype))) for i, p in enumerate(kernel.params)
+        (pointer_name(kernel, i), "*" + signature_type(stored_as(p.dtype))) for i, p in enumerate(kernel.params)
     ]
     signature += [(size, "i64" if wide else "i32") for size in sizes]
     if fetches_ahead(kernel, schedule):
@@ -122,10 +121,6 @@ def emit(kernel: Kernel, schedule: Schedule) -> Source:
     statements = (*(statement for _, statement in writer.functions), None, None, *writer.statements)
     partitions = "".join(f"{line}\n" for line, _ in writer.functions)
     return Source(tuple(signature), "\n".join(writer.lines), grid, statements, partitions, writer.is_gluon)
-
-
-def _signature_type(dtype: DType) -> str:
-    return re.sub("^f", "fp", str(dtype))
 
 
 @cache

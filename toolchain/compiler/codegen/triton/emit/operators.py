@@ -1,6 +1,7 @@
 """Triton's spelling of types, constants and the scalar operators, with the meanings that `ir.scalars` gives them."""
 
 import math
+import re
 from collections.abc import Sequence
 from types import MappingProxyType
 
@@ -48,8 +49,16 @@ _FLOAT = MappingProxyType(
 _FLOAT32 = MappingProxyType({"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"})  # the defaults approximate
 
 
+_TYPE_NAMES = MappingProxyType({DType.BOOL: "int1", DType.F8E4M3: "float8e4nv", DType.F8E5M2: "float8e5"})
+
+
 def type_name(dtype: DType) -> str:
-    return "tl.int1" if dtype is DType.BOOL else f"tl.{dtype.value}"
+    return f"tl.{_TYPE_NAMES.get(dtype, dtype.value)}"
+
+
+def signature_type(dtype: DType) -> str:
+    """The type's name in a kernel's signature."""
+    return re.sub("^(float|f)", "fp", _TYPE_NAMES[dtype] if dtype.is_float8 else str(dtype))
 
 
 def stored_as(dtype: DType) -> DType:
@@ -63,8 +72,8 @@ def widened(dtype: DType) -> DType:
 
 def constant(value: int | float, dtype: DType, shape: Sequence[int] = ()) -> str:
     value = dtype.convert(value)
-    if dtype.is_half:
-        return f"{constant(value, DType.F32, shape)}.to({type_name(dtype)})"
+    if dtype.is_narrow_float:
+        return cast(constant(value, DType.F32, shape), DType.F32, dtype)
     if dtype.is_float and value == 0 and math.copysign(1, value) < 0:
         bits = DType(f"int{8 * dtype.size}")
         return f"{constant(bits.lowest, bits, shape)}.to({type_name(dtype)}, bitcast=True)"
@@ -75,13 +84,15 @@ def constant(value: int | float, dtype: DType, shape: Sequence[int] = ()) -> str
 def cast(name: str, source: DType, result: DType) -> str:
     if source is result:
         return name
-    if source.is_half and result is not DType.F32:
+    if source.is_narrow_float and result is not DType.F32:
         return cast(f"{name}.to(tl.float32)", DType.F32, result)
     if result is DType.BOOL:
         return f"({name} != 0)"
-    if result.is_half and source is not DType.F32:
-        name += ".to(tl.float32)"
-    elif source.is_float and result.is_int and (result.is_unsigned or result.size < 4):
+    if result.is_narrow_float and source is not DType.F32:
+        return cast(f"{name}.to(tl.float32)", DType.F32, result)
+    if result is DType.F8E5M2:
+        return f"to_float8_e5m2({name})"
+    if source.is_float and result.is_int and (result.is_unsigned or result.size < 4):
         name += ".to(tl.int64)"
     return f"{name}.to({type_name(result)})"
 

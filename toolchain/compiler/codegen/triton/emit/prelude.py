@@ -55,6 +55,13 @@ def rounded_to_bfloat16(x):
 
 
 @triton.jit
+def to_float8_e5m2(x):
+    """The GPU's conversion stops at the largest finite value. Infinity has the next code."""
+    overflows = (tl.abs(x) >= 61440.0).to(tl.uint8)
+    return (x.to(tl.float8e5).to(tl.uint8, bitcast=True) + overflows).to(tl.float8e5, bitcast=True)
+
+
+@triton.jit
 def one_plus_erf(x):
     """From erfc(t) = 2**(t * p(t)). The minimax fit is within 2e-8, less than float32's rounding of the sum."""
     t = tl.abs(x)

@@ -46,6 +46,10 @@ class Gpu:
         return self.capability == 90
 
     @property
+    def has_float8(self) -> bool:
+        return self.capability >= 89
+
+    @property
     def has_tma(self) -> bool:
         """Whether it has the tensor memory accelerator, which moves a tile between global and shared memory."""
         return self.capability >= 90
