@@ -14,6 +14,7 @@ from toolchain.compiler.codegen.backend import Backend, KernelCode
 from toolchain.compiler.codegen.host.wrapper import PlannedFunction, StoredTensors
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.versions import needed_driver
+from toolchain.compiler.explain.precision import precision_of
 from toolchain.compiler.ir.plan import Callback, Launch, Plan
 from toolchain.compiler.ir.program import Port, Tree
 from toolchain.compiler.ir.sym import Sym
@@ -161,4 +162,5 @@ def _launch(
         grid=tuple(map(sizes.example, backend.grid(launch))) if launch else (),
         after=site.after,
         refusals=launch.refusals if launch and record else (),
+        precision=precision_of(launch.kernel) if launch else None,
     )

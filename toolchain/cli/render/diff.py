@@ -193,6 +193,8 @@ def _launch_notes(change: LaunchChange) -> list[str]:
     if change.change == "changed":
         return change.notes if change.old == change.new else [f"was {change.old}", *change.notes]
     words = [*change.gained, *change.lost]
+    if change.precision:
+        words.append(change.precision.new or change.precision.old or "")
     for name, pair in (("flops", change.flops), ("time_us", change.time_us)):
         if pair:
             values = [value for value in (pair.old, pair.new) if value is not None]

@@ -94,6 +94,7 @@ def _print_launch(out: Printer, record: Provenance, recorded: LaunchRecord, laun
             ("also in", ", ".join(map(units.module, launch.modules[1:]))),
             ("line", units.quoted_line(launch.line)),
             ("work", work),
+            ("precision", launch.precision or ""),
             ("time", "" if launch.time_us is None else units.duration(launch.time_us)),
             ("resources", units.resources(launch)),
             ("same code", f"{noun} {', '.join(same_code)}" if same_code else ""),

@@ -9,6 +9,7 @@ from toolchain.compiler.codegen.cpp.tiles import is_convolution_3x3
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.explain import estimates
 from toolchain.compiler.explain.accesses import classify, varying_axes
+from toolchain.compiler.explain.precision import precision_of
 from toolchain.compiler.ir import loops, plan, sym
 from toolchain.compiler.ir.loops import Kernel, Role
 from toolchain.compiler.ir.plan import Launch, Plan, Step
@@ -39,6 +40,7 @@ def with_line_tables(
             nodes = _nodes(site.kernel, record, statements, views)
             layouts = _layouts(site, statements, partial(_is_forced, provenance, record))
             record = replace(record, statements=statements, statement_nodes=nodes, layouts=layouts)
+            record = replace(record, precision=precision_of(site.kernel))
         result.append(record)
     return tuple(result)
 

@@ -49,7 +49,13 @@ class _Probe:
         self._processors = sorted(os.sched_getaffinity(0))
 
     def peak(self, arithmetic: str) -> Peak:
-        """Types that the processor cannot multiply are widened to float32."""
+        """Types that the processor cannot multiply are widened to float32.
+
+        The best instructions for int8, VNNI and Arm's dot products, do four products where an FMA does one.
+        """
+        if arithmetic == "int8":
+            fma = self.peak("float32")
+            return Peak(4 * fma.flops_per_s, f"four times {fma.instructions}")
         function, bits = self._library.tc_model_probe_compute, _BITS.get(arithmetic, 32)
         peaks = [Peak(*self._best(function, _COMPUTE_WINDOWS, lambda _: [bits]))]
         return max([*peaks, self.peak("float32")] if bits == 16 else peaks, key=lambda peak: peak.flops_per_s)

@@ -36,6 +36,9 @@ class _Timer:
         if arithmetic == "tf32x3":  # float32 products, by whichever is faster
             fma, tf32 = self.peak("float32"), self.peak("tf32")
             peaks = [fma, Peak(tf32.flops_per_s / 3, f"three TF32 {tf32.instructions}")]
+        elif arithmetic in ("int8", "float8"):  # tensor cores take twice as many 8-bit operands as 16-bit ones
+            half = self.peak("float16")
+            peaks = [Peak(2 * half.flops_per_s, f"twice float16 {half.instructions}")]
         else:
             probes = ptx.compute_probes(arithmetic, self._capability)
             peaks = [Peak(self.rate(probe), probe.instructions) for probe in probes]

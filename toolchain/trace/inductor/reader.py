@@ -150,6 +150,7 @@ def _summary(record: Provenance, launch: LaunchRecord, modules: tuple[str, ...])
         grid=(),
         after=(),
         refusals=launch.refusals,
+        precision=launch.precision,
         module=modules[0] if modules else None,
         line=record.line(launch),
         details={},

@@ -104,6 +104,17 @@ def _groups(
     return (group for group in groups.values() if group.new)
 
 
+def _product_launches(record: Provenance, launches: Sequence[LaunchRecord]) -> dict[str, LaunchRecord]:
+    """Returns the launch of each pre-grad node that is a product or a convolution, if it states its precision."""
+    return {
+        name: launch
+        for launch in launches
+        for statement, node in zip(launch.statements, launch.statement_nodes)
+        if launch.precision and statement.op == "dot"
+        for name in record.charged_origins(node)
+    }
+
+
 class _Comparison:
     def __init__(self, before: Side, after: Side, timings: ComparedTimes | None) -> None:
         self._before, self._after, self._timings = before, after, timings
@@ -121,6 +132,8 @@ class _Comparison:
             self.edits,
         )
         suspect = self._suspect(group, added)
+        if not suspect and self._blame_precision(group, lost):
+            return
 
         def root(node: str) -> str:
             found = self.edits.root(node)
@@ -149,6 +162,28 @@ class _Comparison:
                 blame = self._blame_of(suspect or root(owner))
                 blame.add(unexplained, [], 0 if weights else extra, False)
                 blame.keys.update(dict.fromkeys(launch.key for launch in group.new))
+
+    def _blame_precision(self, group: _Group, lost: float) -> bool:
+        """Charges the loss to the unedited products whose precision changed, and returns whether there are any.
+
+        Such a change also moves work between neighbouring launches, which is no fault of their lines.
+        """
+        before = _product_launches(self._before.record, group.old)
+        changed = {
+            name: (old.precision, launch)
+            for name, launch in _product_launches(self._record, group.new).items()
+            if (old := before.get(self.edits.old_names.get(name, "")))
+            and old.precision
+            and old.precision != launch.precision
+            and not self.edits.is_edit(self.edits.root(name))
+        }
+        total = sum(self._after.time(launch) for _, launch in changed.values())
+        for name, (precision, launch) in changed.items():
+            blame = self._blame_of(name)
+            blame.add(lost * self._after.time(launch) / total if total else 0.0, [], 0, False)
+            blame.keys[launch.key] = None
+            blame.precisions.setdefault((precision, launch.precision or ""), []).append(name)
+        return bool(changed)
 
     def _loss(self, group: _Group) -> tuple[float, float]:
         if self._timings:

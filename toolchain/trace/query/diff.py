@@ -23,7 +23,7 @@ from toolchain.trace.record.record import user_frame
 FIGURE_LABELS = MappingProxyType({"launches": "launches", "flops": "work", "bytes": "moved", "time_us": "time"})
 
 _Figure = Literal["flops", "bytes", "time_us"]
-_Difference = Literal["operators", "flops", "bytes", "time_us", "code"]
+_Difference = Literal["operators", "precision", "flops", "bytes", "time_us", "code"]
 _Label = TypeVar("_Label")
 
 
@@ -41,6 +41,13 @@ class LaunchPair(msgspec.Struct, frozen=True):
     new: float | None
 
 
+class PrecisionPair(msgspec.Struct, frozen=True):
+    """A launch's precision in each of the two builds. It is null in a build that lacks the launch, or does not say."""
+
+    old: str | None
+    new: str | None
+
+
 class LaunchChange(msgspec.Struct, frozen=True, omit_defaults=True):
     change: Literal["added", "removed", "changed"]
     old: Key | None
@@ -54,6 +61,7 @@ class LaunchChange(msgspec.Struct, frozen=True, omit_defaults=True):
     flops: LaunchPair | None = None  # if both builds are artifacts
     bytes: LaunchPair | None = None
     time_us: LaunchPair | None = None  # with profiles
+    precision: PrecisionPair | None = None  # if either build says
 
 
 class FusionChange(msgspec.Struct, frozen=True):
@@ -172,12 +180,19 @@ class BuildComparison:
             )
             for name in self._figures
         }
+        precision = PrecisionPair(
+            None if old is None else self._old.build.launches[old].precision,
+            None if new is None else self._new.build.launches[new].precision,
+        )
         differences: list[_Difference] = []
         notes = []
         if old and new:
             if before != after:
                 differences.append("operators")
                 notes += [f"now computes {op}" for op in gained] + [f"no longer computes {op}" for op in lost]
+            if precision.old and precision.new and precision.old != precision.new:
+                differences.append("precision")
+                notes.append(f"precision {precision.old} -> {precision.new}")
             for name in self._figures:
                 pair = Pair(self._figure(self._old, old, name), self._figure(self._new, new, name))
                 is_timed = self._timings and name == "time_us"
@@ -188,7 +203,10 @@ class BuildComparison:
                 if set(differences) <= {"time_us"}:  # any other difference explains it already
                     notes.insert(0, "its code changed")
                 differences.append("code")
-        return LaunchChange(change, old, new, launch.module, launch.line, differences, gained, lost, notes, **figures)
+        stated = precision if precision.old or precision.new else None
+        return LaunchChange(
+            change, old, new, launch.module, launch.line, differences, gained, lost, notes, **figures, precision=stated
+        )
 
     def _operators(self, side: ComparedBuild, key: str | None) -> Counter[str]:
         nodes = side.nodes.get(key, []) if key else []

@@ -27,6 +27,7 @@ class Blame:
     added_launches: int = 0
     breaks_fusion: bool = False
     waits: bool = False
+    precisions: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # its products, by old and new precision
 
     def add(self, microseconds: float, work: list[Work], added_launches: int, breaks_fusion: bool) -> None:
         self.microseconds += microseconds
@@ -47,6 +48,9 @@ class Blame:
 
 
 def reason_for(blame: Blame, record: Provenance, edits: Edits) -> str:
+    if blame.precisions and not any(map(edits.is_edit, blame.roots)):
+        changes = (f"{_operators(record, names)} from {old} to {new}" for (old, new), names in blame.precisions.items())
+        return f"this line is as it was, but the precision changed: {'; '.join(changes)}"
     clauses = [*_changes_of_tensors(blame, record, edits), *_changes_of_layout(blame, record)]
     clauses = clauses or list(_changes_of_shape(blame, record, edits))
     if not clauses and (added := [name for name in blame.roots if not edits.counterpart(name)]):

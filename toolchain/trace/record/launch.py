@@ -6,7 +6,15 @@ from toolchain.trace.record.json_io import Count, Handle, Key
 from toolchain.trace.record.origins import Frame
 
 
-class Launch(msgspec.Struct, frozen=True):
+class _LaterFields(msgspec.Struct, frozen=True, kw_only=True):
+    """What older builds lack. These come last in every subclass."""
+
+    # The types that its product multiplies, such as "float32 x int8", or else the type in which it computes.
+    # It is null for a fallback, and if the build does not say.
+    precision: str | None = None
+
+
+class Launch(_LaterFields, frozen=True):
     """One launch site. Counts are those of one call, at the example sizes."""
 
     key: Key

@@ -46,6 +46,7 @@ class LaunchRecord:
     layouts: Mapping[int, str] = field(default_factory=dict)  # for a strided access: the post-grad view that forced it
     trips: int = 1  # how often it runs in one run of the model, as far as the build can tell
     fixed_nanoseconds: float = 0.0  # an estimate of what one call costs besides its statements
+    precision: str | None = None  # as in the manifest
 
     @property
     def key(self) -> str:

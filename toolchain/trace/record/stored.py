@@ -38,6 +38,7 @@ class _StoredLaunch(msgspec.Struct, omit_defaults=True):
     layouts: dict[Count, str] = msgspec.field(default_factory=dict)
     trips: Count = 1
     fixed_nanoseconds: Quantity = 0.0
+    precision: str | None = None
 
 
 class _StoredRecord(msgspec.Struct, omit_defaults=True):
@@ -102,6 +103,7 @@ def _stored_launch(launch: LaunchRecord, statement_lists: dict[tuple[Statement, 
         layouts,
         launch.trips,
         launch.fixed_nanoseconds,
+        launch.precision,
     )
 
 
@@ -164,6 +166,7 @@ def _expanded_launch(launch: _StoredLaunch, stored: _StoredRecord) -> LaunchReco
         layouts=launch.layouts,
         trips=launch.trips,
         fixed_nanoseconds=launch.fixed_nanoseconds,
+        precision=launch.precision,
     )
 
 

@@ -13,6 +13,7 @@ function launchFields(launch, selector) {
     ["time", data.timed && time],
     ["ceiling", launch.bound && `${ofCeiling(launch)}; ${duration(launch.floor_us)} at best`],
     ["work", !isForeign && `${flops(launch.flops)}, ${size(launch.bytes)} moved${launch.calls > 1 ? ", in each call" : ""}`],
+    ["precision", launch.precision],
     ["module", launch.module !== null && ((field) => addLink(field, moduleName(launch.module), () => selector.chooseScope("module", moduleName(launch.module))))],
     [split.length > 1 ? "lines" : "line", split.length && ((field) => addSplit(field, launch, split, selector))],
     ...findingFields(data.findings.filter((finding) => finding.keys.includes(launch.key)), selector),
