@@ -25,6 +25,7 @@ from toolchain.compiler.options import Options, Progress, no_progress
 from toolchain.compiler.package import check_writable, package
 from toolchain.compiler.passes.history import History
 from toolchain.compiler.passes.pack_weights import tied_tables
+from toolchain.compiler.passes.quantization.request import Quantization
 from toolchain.compiler.pipeline import Compilation, run_pipeline
 from toolchain.compiler.planning.linkage import Linkage, joined_plan
 from toolchain.compiler.provenance import joined_record, record_provenance, with_relative_paths
@@ -62,6 +63,7 @@ def plan_program(
     progress: Progress = no_progress,
     history: History | None = None,
     linkage: Linkage | None = None,
+    quantization: Quantization | None = None,
 ) -> Planned:
     progress("Optimising, fusing and planning", 0, 0)
     if history:
@@ -69,7 +71,7 @@ def plan_program(
     linkage = linkage or Linkage()
     first_handle, start = (
         linkage.handles + 1,
-        Compilation(program.graph, target, program.pre_grad, program.node_prefix, linkage),
+        Compilation(program.graph, target, program.pre_grad, program.node_prefix, linkage, quantization),
     )
     done = run_pipeline(start, dump=dump, history=history)
     # A pass may have removed only a part of a pre-grad node. A merged node stays an origin of the node that it joined.
@@ -132,9 +134,10 @@ def _plan_functions(programs: Sequence[Program], target: Target, options: Option
     tables = (table.op for program in programs if len(programs) > 1 for table in tied_tables(program.graph))
     linkage = Linkage(frozenset(op.data for op in tables if isinstance(op, Constant)))
     linkage.place_blank_state(dict.fromkeys(x.data for program in programs for x in program.tensors if x.is_state))
+    quantization = Quantization(options.quantize) if options.quantize else None
     planned = []
     for program in programs:
         dump = Dump(options.dump / program.name if options.dump and len(programs) > 1 else options.dump)
         history = History() if options.provenance == 2 else None
-        planned.append(plan_program(program, target, dump, progress, history, linkage))
+        planned.append(plan_program(program, target, dump, progress, history, linkage, quantization))
     return planned

@@ -10,7 +10,12 @@ from typing import Any
 from toolchain.errors import BuildError
 
 CHOICES = MappingProxyType(
-    {"device": ("cpu", "cuda"), "math": ("precise", "fast"), "quantize": ("int8",), "provenance": (0, 1, 2)}
+    {
+        "device": ("cpu", "cuda"),
+        "math": ("precise", "fast"),
+        "quantize": ("int8", "int4", "w8a8", "fp8"),
+        "provenance": (0, 1, 2),
+    }
 )
 
 # Called as a build advances: (stage, units done, units in all). Stages with no units report (stage, 0, 0).

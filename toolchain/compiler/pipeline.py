@@ -33,7 +33,9 @@ from toolchain.compiler.passes.merge_projections import merge_projections
 from toolchain.compiler.passes.narrow_biases import narrow_biases
 from toolchain.compiler.passes.pack_weights import pack_weights
 from toolchain.compiler.passes.pad_channels import pad_channels
-from toolchain.compiler.passes.quantize_weights import quantize_weights
+from toolchain.compiler.passes.quantization.layers import embedding_names
+from toolchain.compiler.passes.quantization.quantize import quantize
+from toolchain.compiler.passes.quantization.request import Quantization
 from toolchain.compiler.passes.rewriting import Fates, in_every_graph, prune
 from toolchain.compiler.passes.simplify import simplify
 from toolchain.compiler.passes.sink_weights import sink_weights
@@ -66,6 +68,7 @@ class Compilation:
     pre_grad: Sequence[PreGradNode] = ()
     node_prefix: str = ""  # of the post-grad nodes' names
     linkage: Linkage = field(default_factory=Linkage)
+    quantization: Quantization | None = None
     fates: Fates = field(default_factory=dict)  # of the pre-grad nodes that a pass removed
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
     names: dict[Node, str] = field(init=False)  # of the post-grad nodes
@@ -157,8 +160,8 @@ STAGES = (
     ),
     graph_pass(
         "quantize_weights",
-        lambda graph, c: quantize_weights(graph, c.target),
-        "its weights were rounded to 8 bits, with a scale for each output",
+        lambda graph, c: quantize(graph, c.target, c.quantization, embedding_names(c.pre_grad)),
+        "it was quantised, as --quantize asked",
     ),
     graph_pass(
         "pack_weights",
@@ -199,7 +202,7 @@ def plan_graph(graph: Graph, target: Target) -> Plan:
 def _run(
     start: Compilation, stages: Sequence[Stage], dump: Dump, history: History | None, verify_each: bool
 ) -> Compilation:
-    c = Compilation(start.graph, start.target, start.pre_grad, start.node_prefix, start.linkage)
+    c = Compilation(start.graph, start.target, start.pre_grad, start.node_prefix, start.linkage, start.quantization)
     dump.write("imported", lambda: printing.print_graph(c.graph))
     with _blaming("the front end"):
         verify.verify_graph(c.graph)

@@ -244,7 +244,7 @@ class FusedKernel:
         a, b = self.body.values[ours[0].args[0]], kernel.body[theirs[0].args[0]]
         return (
             len(ours) == 1
-            and ours[0].panel == theirs[0].panel
+            and (ours[0].panel, ours[0].encoding) == (theirs[0].panel, theirs[0].encoding)
             and _aggregate_inputs(launch, loops.RowGroup) == _aggregate_inputs(self.members[0], loops.RowGroup)
             and not self.own_loads(launch)
             and isinstance(a, loops.Load)

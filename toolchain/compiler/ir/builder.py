@@ -174,7 +174,7 @@ class Builder:
         return self.add(g.Norm(tuple(sorted(dims)), eps, centered), (x,), x.dtype, x.shape)
 
     def matmul(self, a: Node, b: Node) -> Node:
-        dtype = DType.I32 if a.dtype is DType.I8 else a.dtype.compute
+        dtype = DType.I32 if a.dtype.size == 1 and b.dtype is DType.I8 and a.dtype.is_int else a.dtype.compute
         return self.add(g.Matmul(), (a, b), dtype, (*a.shape[:-1], b.shape[-1]))
 
     def grouped_matmul(self, a: Node, b: Node, ends: Node) -> Node:

@@ -164,7 +164,7 @@ def _conv(op: g.Conv, x: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor
         needed = (shape[2 + d] - 1) * op.stride[d] + (weight.shape[2 + d] - 1) * op.dilation[d] + 1
         padding = [before, needed - before - x.shape[2 + d], *padding]
     convolve: Callable[..., Tensor] = (F.conv1d, F.conv2d, F.conv3d)[len(op.stride) - 1]
-    return convolve(F.pad(x, padding), weight, None, op.stride, 0, op.dilation, op.groups)
+    return convolve(F.pad(x, padding, value=op.fill), weight, None, op.stride, 0, op.dilation, op.groups)
 
 
 def _attention(op: g.Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -261,10 +261,9 @@ def _arithmetic(op: g.Op, args: Sequence[Tensor], shape: Sequence[int]) -> Tenso
         case g.GroupedMatmul():
             return _grouped_matmul(*args)
         case g.Matmul():
-            x = x.int() if x.dtype is torch.int8 else x
             batch = args[1].dim() - 2
             rows = x.reshape(*x.shape[:batch], math.prod(x.shape[batch:-1]), x.shape[-1])
-            return (rows @ args[1].to(x.dtype)).reshape(shape)
+            return (rows @ args[1]).reshape(shape)
         case g.Conv():
             return _conv(op, x, args[1], shape)
         case g.Attention():
@@ -294,6 +293,10 @@ def evaluate_node(node: Node, args: Sequence[Tensor]) -> Tensor:
             return _scatter(op, args[0].view(torch.uint8), args[1].view(torch.uint8), args[2:]).view(dtype.torch)
         case g.WrittenAttention():
             return _written_attention(op, *args)
+    if isinstance(op, g.Matmul | g.Conv) and node.args[1].dtype.size == 1 and dtype.size > 1:
+        # Products of bytes are exact in float64, for which PyTorch has faster kernels than for integers.
+        wide = [x.to(dtype.torch if dtype.is_float else torch.float64) for x in args[:2]]
+        return _cast(_arithmetic(op, [*wide, *args[2:]], shape), dtype if dtype.is_float else DType.I64).to(dtype.torch)
     if dtype is DType.F32:
         args = [x.float() if x.is_floating_point() else x for x in args]
     return _arithmetic(op, [x.long() if x.dtype in _WIDE_UNSIGNED else x for x in args], shape).to(dtype.torch)

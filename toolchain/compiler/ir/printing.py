@@ -75,7 +75,7 @@ def _value(value: loops.Value) -> str:
     if isinstance(value, loops.Apply):
         return f"{value.name}({', '.join(arguments)})"
     own = fields(value)[len(fields(loops.Compound)) :]
-    arguments += [f"{field.name}={getattr(value, field.name)}" for field in own]
+    arguments += [f"{field.name}={given}" for field in own if (given := getattr(value, field.name)) is not None]
     return f"{type(value).__name__.lower()}({', '.join(arguments)})"
 
 

@@ -43,8 +43,11 @@ def _node_problem(node: Node) -> str | None:
     if isinstance(op, g.Softmax | g.Norm | g.Fourier | g.Factor) and node.dtype not in scalars.FLOATS:
         return "the operand must be float32 or float64"
     if isinstance(op, g.Matmul | g.Conv | g.Attention) and args[0].dtype is not args[1].dtype:
-        quantized = isinstance(op, g.Matmul) and args[0].dtype.is_float and args[1].dtype is DType.I8
-        if not quantized:
+        left, right = args[0].dtype, args[1].dtype
+        quantized = (left.is_float and right.is_float and right.size == 1) or (
+            right is DType.I8 and (left.is_float or left is DType.U8)
+        )
+        if isinstance(op, g.Attention) or not quantized:
             return "the operands' dtypes differ"
     if isinstance(op, g.GroupedMatmul):
         if _differ(args[1].shape, (*args[2].shape, args[0].shape[-1], node.shape[-1])):

@@ -245,7 +245,7 @@ def matmul(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     batch, rows = _axes(a.shape[:split], Role.PARALLEL), _axes(a.shape[split:-1], Role.ROW, "m")
     column, depth = Axis("c0", node.shape[-1], Role.COLUMN), Axis("r0", a.shape[-1], Role.REDUCE)
     operands = scalar.read(a, _point([*batch, *rows, depth])), scalar.read(b, _point([*batch, depth, column]))
-    value = scalar.body.add(loops.Dot(node.dtype, operands, op.panel))
+    value = scalar.body.add(loops.Dot(node.dtype, operands, op.panel, op.encoding))
     store = _store(scalar, allocate(range(len(node.shape))), _point([*batch, *rows, column]), value)
     axes = [*batch, *(rows or _axes((1,), Role.ROW, "m")), column, depth]
     return _matrix_launch(scalar, node, Kind.CONTRACTION, axes, store, depth.extent)
@@ -258,7 +258,7 @@ def grouped_matmul(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch
     depth, groups = Axis("r0", a.shape[1], Role.REDUCE), Axis("d0", b.shape[0], Role.DEPTH)
     group = scalar.body.add(loops.RowGroup(DType.I64, (scalar.read(ends, (groups.var,)),)))
     operands = scalar.read(a, _point([row, depth])), scalar.read(b, (loops.value_of(group), depth.var, column.var))
-    value = scalar.body.add(loops.Dot(node.dtype, (*operands, group), op.panel))
+    value = scalar.body.add(loops.Dot(node.dtype, (*operands, group), op.panel, op.encoding))
     store = _store(scalar, allocate((0, 1)), _point([row, column]), value)
     return _matrix_launch(scalar, node, Kind.CONTRACTION, [row, column, depth, groups], store, depth.extent)
 
@@ -272,8 +272,9 @@ def conv(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     (batch, *positions), (*window, channel) = _point(rows), _point(depth)
     index, inside = conv_source(op, x.shape, tuple(positions), tuple(window))
     out = group.var * column.extent + column.var
-    a = scalar.padded(x, (batch, group.var * w.shape[1] + channel, *index), inside, g.Full(0))
-    value = scalar.body.add(loops.Dot(node.dtype, (a, scalar.read(w, (out, channel, *window))), op.panel))
+    a = scalar.padded(x, (batch, group.var * w.shape[1] + channel, *index), inside, g.Full(op.fill))
+    operands = a, scalar.read(w, (out, channel, *window))
+    value = scalar.body.add(loops.Dot(node.dtype, operands, op.panel, op.encoding))
     store = _store(scalar, allocate((0, *range(2, len(node.shape)), 1)), (batch, out, *positions), value)
     return _matrix_launch(
         scalar, node, Kind.CONTRACTION, [group, *rows, column, *depth], store, sym.product(w.shape[1:])

@@ -66,10 +66,9 @@ def _cheap_nodes(graph: Graph) -> set[Node]:
 def _buffer_operands(node: Node) -> list[tuple[Node, tuple[int, ...] | None]]:
     """The operands that a matrix kernel reads many times over, with the layout that suits it."""
     rank = len(node.shape)
-    if isinstance(node.op, g.Matmul):
-        return [(node.args[0], tuple(range(rank))), (node.args[1], None)]
-    if isinstance(node.op, g.Conv):
-        return [(node.args[0], (0, *range(2, rank), 1)), (node.args[1], None)]
+    if isinstance(node.op, g.Matmul | g.Conv):
+        left = node.args[0], tuple(range(rank)) if isinstance(node.op, g.Matmul) else (0, *range(2, rank), 1)
+        return [left] if node.op.encoding else [left, (node.args[1], None)]  # the kernel decodes weights as it goes
     if isinstance(node.op, g.Attention) and sym.bounds(node.shape[-2])[1] > FEW_QUERIES:
         return [(node.args[1], None), (node.args[2], None)]
     return []

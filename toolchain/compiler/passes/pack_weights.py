@@ -1,7 +1,6 @@
 """Lays out the weights of matrix products and convolutions in the order that the kernels read them.
 
-The operand becomes a view of the packed constant, so the graph still means the same. A convolution's weights are
-ordered window first and channel last, to match channels-last activations.
+The operand becomes a view of the packed constant, so the graph still means the same.
 """
 
 from collections.abc import Container
@@ -11,7 +10,9 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.encoding import BY_COLUMNS, in_panels
 from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.passes.matrices import ProductOp, as_matrices, laid_out, matrix_index, stored_index
 from toolchain.compiler.passes.rewriting import prune, rewrite
 from toolchain.compiler.passes.weights import is_weight, store, weight_name, weight_origins
 from toolchain.compiler.target import Target
@@ -27,40 +28,14 @@ def is_direct(conv: Node, target: Target) -> bool:
     return target.device == "cpu" and outputs <= 8 and 2 * outputs <= shapes.estimate(conv.shape[-1])
 
 
-def _in_panels(r: Builder, columns: Node, panel: int) -> Node:
-    """[groups, N, *depth] as [groups, ceil(N / panel), *depth, panel], padded with zeros."""
-    groups, count, *depth = columns.shape
-    shape = (groups, sym.ceildiv(count, panel), *depth, panel)
-    group, which, *inner, within = shapes.axes(shape)
-    index = (group, which * panel + within, *inner)
-    return r.view(columns, shape, index, sym.product(map(sym.within, index, columns.shape)))
-
-
-def _pack(b: Builder, weight: Node, op: g.Matmul | g.Conv, panel: int) -> Node:
+def _pack(b: Builder, weight: Node, op: ProductOp, panel: int) -> Node:
     """Stores the weight in the kernel's order, and returns a view of that with the weight's own shape and values."""
-    r, point, rank = Builder(), shapes.axes(weight.shape), len(weight.shape)
-    group: sym.Sym
-    if isinstance(op, g.Matmul):
-        *batch, length, width = weight.shape
-        columns = r.reshape(
-            r.permute(weight, (*range(rank - 2), rank - 1, rank - 2)), (sym.product(batch), width, length)
-        )
-        group = shapes.flatten(point[:-2], shapes.dense_strides(batch))
-        depth, column = point[-2:]
-    else:
-        width, window = weight.shape[0] // op.groups, (*weight.shape[2:], weight.shape[1])
-        columns = r.reshape(r.permute(weight, (0, *range(2, rank), 1)), (op.groups, width, *window))
-        group, column = point[0] // width, point[0] % width
-        depth, length = shapes.flatten((*point[2:], point[1]), shapes.dense_strides(window)), sym.product(window)
-    if not panel:
-        stored = store(b, r.reshape(columns, (columns.shape[0], width, length)), weight_name(weight))
-        return b.view(stored, weight.shape, (group, column, depth))
-    panels = _in_panels(r, columns, panel)
-    packed = store(b, r.reshape(panels, (*panels.shape[:2], length, panel)), weight_name(weight))
-    return b.view(packed, weight.shape, (group, column // panel, depth, column % panel))
+    r, layout = Builder(), in_panels(panel) if panel else BY_COLUMNS
+    stored = store(b, laid_out(r, as_matrices(r, op, weight), layout), weight_name(weight))
+    return b.view(stored, weight.shape, stored_index(layout, matrix_index(op, weight.shape)))
 
 
-def _repeats_elements(weight: Node) -> bool:
+def repeats_elements(weight: Node) -> bool:
     """Whether a batch of matrices is a broadcast of fewer, which packing would store many times."""
     source = weight
     while source.args:
@@ -115,7 +90,9 @@ def pack_weights(graph: Graph, target: Target, packed_elsewhere: Container[g.Dat
             return b.add(op, (b.view(packed.args[0], shape, index), *args[1:]), node.dtype, node.shape)
         if not (isinstance(op, g.Matmul | g.Conv) and node.dtype.is_float and is_weight(args[1])):
             return None
-        if isinstance(op, g.Matmul) and _repeats_elements(args[1]):
+        if op.panel or op.encoding:  # quantised weights are laid out already
+            return None
+        if isinstance(op, g.Matmul) and repeats_elements(args[1]):
             return None
         if isinstance(op, g.Conv) and is_direct(node, target):
             weight, rank = args[1], len(args[1].shape)

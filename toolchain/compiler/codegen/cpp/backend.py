@@ -50,7 +50,7 @@ class CppBackend:
             split_length=32768,
             fourier_radices=(2, 3, 5, 7, 11, 13),
             machine=self.machine.foreign,
-            int8_weights=options.quantize == "int8",
+            unsigned_codes=self.machine.family == "x86_64",
         )
 
     def compile_ahead(self, graph: Graph) -> None:

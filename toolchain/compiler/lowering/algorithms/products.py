@@ -39,6 +39,8 @@ def _matmul_as_sum(b: Builder, target: Target, node: Node, a: Node, w: Node) -> 
 
 
 def matmul(b: Builder, target: Target, op: g.Matmul, node: Node, a: Node, w: Node) -> Node | None:
+    if op.encoding:
+        return None
     one_column = node.shape[-1] == 1 and not op.panel
     if a.dtype is DType.I8 and not one_column:
         # A GPU's integer matrix instructions read both operands along the sum.
@@ -59,7 +61,7 @@ def _conv_as_sum(b: Builder, target: Target, op: g.Conv, node: Node, x: Node, w:
 def conv(b: Builder, target: Target, op: g.Conv, node: Node, x: Node, w: Node) -> Node:
     source = behind_views(x)
     scattered = isinstance(source.op, g.Input) and (source is not x or (source.op.strides or (0, 0))[1] != 1)
-    direct = is_direct(node, target) or not node.dtype.is_float
+    direct = not op.encoding and (is_direct(node, target) or not node.dtype.is_float)
     depthwise = w.shape[1] == 1 and node.shape[1] == op.groups
     if direct and target.device == "cpu" and (not depthwise or (scattered and shapes.estimate(node.shape[-1]) >= 24)):
         op, x = _with_padding_stored(b, op, node, x, w)
@@ -77,4 +79,6 @@ def _with_padding_stored(b: Builder, op: g.Conv, node: Node, x: Node, w: Node) -
     """The same convolution with no padding, and its padded input."""
     sizes = zip(node.shape[2:], op.stride, w.shape[2:], op.dilation)
     reach = [(n - 1) * stride + (k - 1) * dilation + 1 for n, stride, k, dilation in sizes]
-    return replace(op, padding=(0,) * len(reach)), b.pad(x, (0, 0, *op.padding), (*x.shape[:2], *reach))
+    return replace(op, padding=(0,) * len(reach), fill=0), b.pad(
+        x, (0, 0, *op.padding), (*x.shape[:2], *reach), op.fill
+    )
