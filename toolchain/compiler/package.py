@@ -70,7 +70,7 @@ def package(
         library = pool.submit(_build_library, wrapper, [code[name] for name in plan.kernels], objects, backend.target)
         named = pool.submit(named_weights, saved if has_table else [])
         runs_here = options.replaceable and backend.target.machine in (None, os.uname().machine)
-        with BlockMaker(blocks if runs_here else {}, saved, library.result) as maker:
+        with BlockMaker(stored_blocks(plan), blocks if runs_here else {}, saved, library.result, plan_graph) as maker:
             weights_crc32 = writer.add_aligned(members.WEIGHTS, weight_chunks(plan, maker.bytes_of))
         writer.add(members.MANIFEST, encode(manifest))
         writer.add(members.HEADER, (native.RUNTIME_FOLDER / members.HEADER).read_bytes())

@@ -314,13 +314,19 @@ def recipe_nodes(recipe: Node) -> list[Node]:
     return list(done)
 
 
-def constant_value(recipe: Node) -> Tensor:
-    """The value of a node that depends on constants alone. Each step's value is freed after its last use."""
+def constant_value(recipe: Node, value_of: Callable[[g.Data], Tensor] | None = None) -> Tensor:
+    """The value of a node that depends on constants alone. Each step's value is freed after its last use.
+
+    `value_of` takes the place of `data_value` for its leaves.
+    """
     nodes = recipe_nodes(recipe)
     last_readers = {arg: node for node in nodes for arg in node.args}
     values: dict[Node, Tensor] = {}
     for node in nodes:
-        values[node] = evaluate_node(node, [values[arg] for arg in node.args])
+        if value_of and isinstance(node.op, g.Constant):
+            values[node] = value_of(node.op.data)
+        else:
+            values[node] = evaluate_node(node, [values[arg] for arg in node.args])
         for arg in set(node.args):
             if last_readers[arg] is node:
                 del values[arg]

@@ -4,7 +4,7 @@ The kernels are portable C++, whatever the model's device: weights can then be r
 the model, and every machine gives the same bytes. runtime/native/common/preparation.h describes the tables.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,23 +13,18 @@ from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.codegen.cpp.bundles import bundle_job
 from toolchain.compiler.codegen.cpp.source import kernel_source, library_jobs
 from toolchain.compiler.codegen.host.c_syntax import c_list, embedded_file
-from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import shapes
-from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.data import Identities, byte_count, recipe_text, stored_bytes
-from toolchain.compiler.ir.graph import Data, Graph, Node
-from toolchain.compiler.ir.interpreter import recipe_nodes
-from toolchain.compiler.ir.plan import ALIGNMENT, Buffer, Launch, Plan, Space
+from toolchain.compiler.ir.graph import Data, Graph
+from toolchain.compiler.ir.plan import ALIGNMENT, Buffer, Launch, Space
 from toolchain.compiler.ir.program import ModelTensor
 from toolchain.compiler.options import Options, Progress
 from toolchain.compiler.storage.blocks import Block, only_moves_elements
+from toolchain.compiler.storage.recipe_graphs import Planner, recipe_graph
 from toolchain.compiler.target import Target
 from toolchain.errors import InternalError
 
 # The model's own kernels may use the same templates with wider vectors, so these get a namespace of their own.
 _OWN_NAMESPACE = "-Dkernels=preparing"
-
-Planner = Callable[[Graph, Target], Plan]
 
 
 @dataclass
@@ -45,7 +40,7 @@ class _Tables:
 
 class PreparationCompiler:
     def __init__(self, saved: Sequence[ModelTensor], target: Target, plan_graph: Planner) -> None:
-        """`saved` are the replaceable tensors, and `plan_graph` lowers a graph that has no provenance."""
+        """`saved` are the replaceable tensors."""
         self._backend, self._target, self._plan_graph = CppBackend(Options(arch="generic")), target, plan_graph
         self._identities, self._tables = Identities(), _Tables()
         self._first_names: list[int] = []
@@ -76,7 +71,7 @@ class PreparationCompiler:
     def _block(self, number: int, block: Block) -> str:
         sources, recipe = [block.data], "nullptr"
         if self._identities.key(block.data) not in self._weights:
-            graph, sources = self._as_graph(block.data)
+            graph, sources = recipe_graph(block.data, self._is_made_of_others)
             recipe = f"&{self._recipe(graph, only_moves_elements(block.data))}"
         rows = (
             [self._weights[self._identities.key(one)], 0] if one.is_replaceable else [-1, self._constant(one)]
@@ -85,34 +80,9 @@ class PreparationCompiler:
         self._tables.lines.append(f"static const BlockSource sources_{number}[] = {c_list(map(c_list, rows))};")
         return c_list([block.offset, byte_count(block.data), recipe, f"sources_{number}", len(sources)])
 
-    def _as_graph(self, data: Data) -> tuple[Graph, list[Data]]:
-        """Returns a graph that makes the data, and its inputs: replaceable weights, and data that depends on none."""
-        b, inputs = Builder(), dict[Data, Node]()
-        b.origins = ("prepare",)
-        copies: dict[Node, Node] = {}
-
-        def copy(recipe: Node) -> Node:
-            for node in (node for node in recipe_nodes(recipe) if node not in copies):
-                if not isinstance(node.op, g.Constant):
-                    copies[node] = b.add(node.op, [copies[arg] for arg in node.args], node.dtype, node.shape)
-                elif (own := node.op.data).is_replaceable and self._is_made_of_others(own):
-                    assert isinstance(own.source, Node)
-                    copies[node] = copy(own.source)
-                else:
-                    if own not in inputs:
-                        inputs[own] = b.input(
-                            f"in{len(inputs)}", node.dtype, node.shape, shapes.dense_strides(node.shape)
-                        )
-                    copies[node] = inputs[own]
-            return copies[recipe]
-
-        assert isinstance(data.source, Node)
-        result = copy(data.source)
-        return b.finish(list(inputs.values()), [g.Output(result, shapes.dense_strides(result.shape))]), list(inputs)
-
     def _is_made_of_others(self, data: Data) -> bool:
         """A weight itself may have a recipe too: its conversion from the checkpoint's dtype."""
-        return self._identities.key(data) not in self._weights
+        return data.is_replaceable and self._identities.key(data) not in self._weights
 
     def _recipe(self, graph: Graph, is_separable: bool) -> str:
         tables, (result,) = self._tables, graph.results()

@@ -19,6 +19,7 @@ LARGEST_INT8, LARGEST_FLOAT8 = 127, 448
 _LARGEST_SHORT_SUM = 126  # rounding four weights adds up to 2, and 128 * 255 fits in 16 bits
 # The codes that a group's largest weight may be given. Beyond -8 and 7 it is clipped, for the sake of the others.
 _CANDIDATES = (-8.0, -7.0, -7.2, -7.4, -7.6, -7.8, -8.15, -8.3, -8.45, -8.6, -8.8, -9.0, -9.3, 7.0, 7.25, 7.5)
+_NO_FRACTION = 1.5 * 2**23  # the float32 values near this are the whole numbers
 _ERROR_UNITS = 2.0**17  # a squared error of one step, as an integer
 
 
@@ -88,7 +89,8 @@ def to_float8(matrices: Node) -> QuantizedWeight:
 
 
 def _nearest_nibble(r: Builder, x: Node) -> Node:
-    return r.pointwise("round", clamped(r, x, -8, 7))
+    """Rounds by an addition, since the portable kernels that replace weights have no instruction for it."""
+    return r.pointwise("sub", r.pointwise("add", clamped(r, x, -8, 7), _NO_FRACTION), _NO_FRACTION)
 
 
 def _best_scales(r: Builder, groups: Node, importance: Node | None) -> Node:

@@ -1,4 +1,4 @@
-// For tuning_run.py: runs and times a list of launches. Each tuning run links a library of its own.
+// For in_process.py: runs and times a list of launches. Each user links a library of its own.
 #include "common/checksum.cpp"
 #include "common/host_memory.cpp"
 #include "cpu/pool.cpp"
@@ -7,7 +7,7 @@
 
 namespace tc {
 
-extern tc_cpu_kernel* const tuned_kernels[];  // defined by tuning_run.py
+extern tc_cpu_kernel* const listed_kernels[];  // defined by in_process.py
 
 // The files above call these, whose usual definitions need a whole model.
 bool fail(tc_error*, tc_status, const char*, ...) { return false; }
@@ -15,7 +15,7 @@ int64_t maximum(int64_t a, int64_t b) { return a > b ? a : b; }
 
 static Pool pool;
 
-// A row of `TuningRun._table`.
+// A row of `LaunchTable.rows`.
 struct TimedLaunch {
   int64_t kernel;
   void* const* buffers;
@@ -31,7 +31,7 @@ EXPORTED void tc_model_time_launches(TimedLaunch* launches, int count) {
   auto parallel = [](tc_cpu*, int64_t tasks, tc_task* task, const void* context) {
     run_tasks(pool, pool.threads, tasks, task, context);
   };
-  auto ignore_failure = [](tc_cpu*, int, int64_t) {};  // the inputs are made up, so a failed check means nothing
+  auto ignore_failure = [](tc_cpu*, int, int64_t) {};  // a tuner's inputs are made up, and a recipe has no checks
   auto parallel_on = [](tc_cpu*, int64_t threads, int64_t tasks, tc_task* task, const void* context) {
     run_tasks(pool, threads, tasks, task, context);
   };
@@ -39,7 +39,7 @@ EXPORTED void tc_model_time_launches(TimedLaunch* launches, int count) {
   begin_run(pool);
   for (TimedLaunch* launch = launches; launch < launches + count; ++launch) {
     const int64_t start = now_nanoseconds();
-    tuned_kernels[launch->kernel](&cpu, launch->buffers, launch->sizes);
+    listed_kernels[launch->kernel](&cpu, launch->buffers, launch->sizes);
     launch->nanoseconds = now_nanoseconds() - start;
   }
   end_run(pool);
