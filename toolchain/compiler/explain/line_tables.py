@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from toolchain.compiler.codegen.cpp.tiles import is_convolution_3x3
+from toolchain.compiler.codegen.cpp.products import is_convolution_3x3
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.explain import estimates
 from toolchain.compiler.explain.accesses import classify, varying_axes

@@ -44,7 +44,7 @@ class BlockFunctions:
             self.emit.define(k, f"splat<vi64>(smaller({number}, {self.count(*self.kernel.with_role(Role.DEPTH))} - 1))")
 
     @contextmanager
-    def _block_scope(self, name: str) -> Iterator[None]:
+    def block_scope(self, name: str) -> Iterator[None]:
         with self.emit.scope(f"static void {name}(const Args& args, const Block<{self.real}>& block)"):
             self.enter_batch("block.batch")
             self.out.line("const int64_t start = block.column, stop = start + block.columns;")
@@ -65,7 +65,7 @@ class BlockFunctions:
     ) -> str:
         """Emits a function that runs `body` on each vector of each row of a block, and returns its name."""
         emit, out = self.emit, self.out
-        with self._block_scope(name):
+        with self.block_scope(name):
             early = self.kernel.before_aggregates(roots)
             emit.hoist(early, [*rows, column])
             line = by_columns and sym.linear(by_columns.offset, column.name)
@@ -116,7 +116,7 @@ class BlockFunctions:
         """Like `fill`, for a load that is contiguous along the rows. Squares of registers are transposed."""
         out, load = self.out, self.kernel.body[k]
         assert isinstance(load, loops.Load)
-        with self._block_scope(name), out.statement(k), out.block("for (int64_t c = start; c < stop; c += W)"):  # noqa: SIM117
+        with self.block_scope(name), out.statement(k), out.block("for (int64_t c = start; c < stop; c += W)"):  # noqa: SIM117
             with out.block("for (int64_t i = 0; i < block.rows; i += W)"):
                 out.line(f"const int64_t {row.name} = block.row + i, n = smaller(W, block.rows - i);")
                 out.line("vf32 square[W];")

@@ -1,6 +1,6 @@
 """Guesses from a tensor graph which parts of `library/` its kernels will call, so that they compile during planning."""
 
-from toolchain.compiler.codegen.cpp.tiles import WINOGRAD_CHANNELS
+from toolchain.compiler.codegen.cpp.products import WINOGRAD_CHANNELS
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.dtypes import DType

@@ -9,10 +9,11 @@ from types import MappingProxyType
 
 from toolchain.compiler.codegen.build.native import Job
 from toolchain.compiler.codegen.cpp.machines import Machine
+from toolchain.compiler.codegen.cpp.products import is_convolution_3x3, panel_function
 from toolchain.compiler.codegen.cpp.schedule import schedule
 from toolchain.compiler.codegen.cpp.syntax import CppWriter, memory_type
 from toolchain.compiler.codegen.cpp.tasks import emit_tasks
-from toolchain.compiler.codegen.cpp.tiles import NARROW_TYPES, emit_tiles, is_convolution_3x3
+from toolchain.compiler.codegen.cpp.tiles import emit_tiles
 from toolchain.compiler.ir import loops
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Kernel, Kind
@@ -104,12 +105,14 @@ def library_jobs(kernel: Kernel, machine: Machine) -> list[Job]:
         files += ("winograd",)
     aggregates = [value for value in kernel.body if isinstance(value, loops.Aggregate)]
     real = memory_type(aggregates[-1].dtype) if aggregates else ""
-    if kernel.kind is Kind.CONTRACTION and aggregates[-1].dtype.is_int:
+    dots = list(loops.values_of(kernel, loops.Dot).values())
+    if dots and dots[0].dtype.is_int and dots[0].panel:
+        files = ("product",)
+    elif dots and dots[0].dtype.is_int:
         files, real = ("panel", "integer_product"), "float"  # words are transposed as floats are
-    packed = [kernel.body[dot.args[1]].dtype for dot in kernel.body if isinstance(dot, loops.Dot) and dot.panel]
-    narrow = [NARROW_TYPES[dtype] for dtype in packed if dtype in NARROW_TYPES]
+    panels = filter(None, (panel_function(kernel, dot) for dot in dots))
     jobs = [library_job(file, f"TC_REAL={real}", machine) for file in files]
-    return jobs + [library_job("narrow", f"TC_STORED={stored}", machine) for stored in narrow]
+    return jobs + [library_job(panel.file, panel.define, machine) for panel in panels]
 
 
 def library_job(file: str, define: str, machine: Machine) -> Job:

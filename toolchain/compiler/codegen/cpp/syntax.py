@@ -82,8 +82,10 @@ def cast(x: str, source: DType, to: DType) -> str:
         return f"as_bool({x} != 0)"
     if source is DType.BOOL:
         return f"convert<{vector_type(to)}>(-{x})"
-    if (source, to) == (DType.I8, DType.I32):
-        return f"widen({x})"
+    if source in (DType.I8, DType.U8) and to in (DType.I32, DType.F32):
+        return cast(f"widen({x})", DType.I32, to)
+    if source is DType.I32 and to in (DType.I8, DType.U8):
+        return f"bits<{vector_type(to)}>(low_bytes({x}))"
     if source.is_float and to.is_int and (to.is_unsigned or to.size < 4) and to is not DType.U64:
         x = f"convert<vi64>({x})"
     return f"convert<{vector_type(to)}>({x})"
@@ -123,3 +125,7 @@ def operation(name: str, args: Sequence[str], operand: DType, result: DType) -> 
     if name in _COMPARISONS:
         return f"as_bool({ordered(args[0], operand)} {_COMPARISONS[name]} {ordered(args[1], operand)})"
     return f"{function_name(name, operand)}({', '.join(args)})"
+
+
+def initializer(fields: Sequence[object]) -> str:
+    return f"{{{', '.join(str(field).lower() if isinstance(field, bool) else str(field) for field in fields)}}}"

@@ -10,6 +10,7 @@ from toolchain.compiler.passes.quantization.operands import QuantizedWeight
 from toolchain.compiler.target import Target
 
 WORD_STEPS = 4  # a CPU's integer instructions sum this many neighbours along K into each lane
+ROUNDED_GROUP = 32  # as in codegen/cpp/library/matrix.h
 _BYTES = Digit("k", 1, WORD_STEPS)
 _NIBBLES = Digit("k", WORD_STEPS, 2)  # so that a mask, or a shift and a mask, leaves a word of bytes
 
@@ -34,4 +35,8 @@ def choose_encoding(target: Target, op: ProductOp, left: DType, weight: Quantize
     if weight.group % (2 * WORD_STEPS) or weight.codes.dtype is not DType.I8:
         return plain, 0
     layout = in_panels(panel, _BYTES, _NIBBLES) if weight.bits == 4 else in_panels(panel, _BYTES)
+    if weight.rounds_left:  # its kernel reads whole groups, so they are padded
+        assert weight.group == ROUNDED_GROUP and weight.bits == 4
+        words = Digit("k", layout[1].step, weight.group // layout[1].step)
+        layout = (layout[0], Digit("k", weight.group), words, *layout[2:])
     return replace(plain, layout=layout, scale_layout=in_panels(panel), rounds_left=weight.rounds_left), panel

@@ -52,12 +52,53 @@ struct bfloat16 {
 struct float16 {
   uint16_t bits;
 };
+struct float8_e4m3fn {
+  uint8_t bits;
+};
+struct float8_e5m2 {
+  uint8_t bits;
+};
 
 template <class T>
 void multiply_panel(const Panel<T>& panel);
 // The same for a panel of narrower elements. `room` can hold it as floats.
 template <class Stored>
 void multiply_narrow_panel(const Panel<float>& panel, float* room);
+
+// The same for words of four 8-bit codes. The weights of the second have the promise `Encoding.short_sums`.
+void multiply_bytes(const Panel<int32_t>& panel, int32_t*);
+void multiply_short_sums(const Panel<int32_t>& panel, int32_t*);
+
+// The scales, and any shifts, of one panel of codes: [group][PANEL] each.
+enum class Element { kInt8, kFloat16, kBfloat16, kFloat32 };
+struct GroupScales {
+  int64_t steps;  // in a group
+  Element scale_type, shift_type;
+  bool shifts_are_zeros;  // and not offsets
+  const void *scales, *shifts;
+};
+
+// A stretch of a row, rounded to 8 bits for `multiply_nibbles`.
+constexpr int ROUNDED_GROUP = 32;
+struct RoundedGroup {
+  int32_t words[ROUNDED_GROUP / 4];
+  int32_t excess;  // what to add to its product with stored nibbles, to get that with their codes
+  float scale;
+};
+void round_row(const float* from, int64_t depth, RoundedGroup* to);
+
+// c = a b, over the whole depth of a panel of codes that have groups. The rows of the second are `RoundedGroup`s.
+template <int Bits>
+void multiply_scaled_panel(const Panel<float>& panel, const GroupScales& groups, float* room);
+void multiply_nibbles(const Panel<float>& panel, const GroupScales& groups, float* room);
+
+struct GroupedWeights {
+  void (*multiply)(const Panel<float>&, const GroupScales&, float* room);  // null if the weights have no groups
+  void (*round_row)(const float*, int64_t, RoundedGroup*);                 // if `multiply` takes rounded rows
+  int64_t panel_bytes;
+  GroupScales form;
+  Address<void> scales, shifts;
+};
 
 // The right operand: packed at build time, or filled as [depth][column], or as [column][depth] if `transposed`.
 template <class T>
@@ -67,6 +108,7 @@ struct Weights {
   void (*narrow)(const Panel<T>&, T* room);  // if the packed elements are not Ts
   BlockFunction<T> fill;
   bool transposed;
+  GroupedWeights grouped;
 };
 
 // What `--tune` chooses. A zero leaves the choice to the driver.
@@ -88,6 +130,7 @@ struct TapRows {
   }
 };
 
+// In a product of codes with packed weights, T is int32_t, and `depth` and the strides count words of four codes.
 template <class T>
 struct Product {
   int64_t batches, rows, columns, taps, depth;
@@ -192,6 +235,22 @@ TC_INLINE void store_by_columns(const Block<T>& block, T* __restrict to, const i
   for (int64_t column = block.column; column < end; ++column, ++from) {
     T* const __restrict own = to + column * column_step;
     _Pragma("GCC unroll 2") for (int64_t i = 0; i < rows; ++i) own[row_starts[i]] = from[i * stride];
+  }
+}
+
+// Copies a run of codes, or writes `padding` if there is none. It may write a vector too many.
+TC_INLINE void copy_codes(void* __restrict to, const void* __restrict from, int64_t count, int padding) {
+  constexpr int64_t VECTOR = sizeof(vi32);
+  if (!from) {
+    for (int64_t k = 0; k < count; k += VECTOR) __builtin_memset((char*)to + k, padding, VECTOR);
+    return;
+  }
+  int64_t k = 0;
+  for (; k + VECTOR <= count; k += VECTOR)
+    store((int32_t*)((char*)to + k), load((const int32_t*)((const char*)from + k)));
+  TC_UNROLLED(halving, 4) {
+    const int64_t piece = VECTOR >> (halving + 1);
+    if (piece >= 4 && count & piece) __builtin_memcpy((char*)to + k, (const char*)from + k, piece), k += piece;
   }
 }
 

@@ -1,4 +1,4 @@
-// Matrix products and convolutions, for element type TC_REAL.
+// Matrix products and convolutions, for element type TC_REAL. With int32_t, an element is a word of four 8-bit codes.
 //
 // A unit of work is a block of rows times a strip of columns. The block of the left operand stays in the second-level
 // cache while panels of the right one stream past in memory order, each part prefetched during the one before. The
@@ -43,6 +43,15 @@ struct Work {
   bool weights_stay;  // in the cache, from one block of a dense left operand to the next
 };
 
+template <class T>
+constexpr bool IS_CODES = T(0.5) == 0;
+
+template <class T>
+void multiply_packed(const Weights<T>& b, const Panel<T>& tile, T* room) {
+  if (b.narrow) return b.narrow(tile, room);
+  if constexpr (!IS_CODES<T>) multiply_panel(tile);
+}
+
 // `tile` has the left operand, the sums and the epilogue of the whole depth. If it has something `upcoming`, that
 // is prefetched in place of the weights.
 void packed_panel(const Work& w, const Weights<Real>& b, int64_t batch, int64_t column, Panel<Real> tile, Real* room) {
@@ -67,11 +76,29 @@ void packed_panel(const Work& w, const Weights<Real>& b, int64_t batch, int64_t 
       tile.upcoming = last && column + WIDTH >= w.p.columns ? first : panel + (k + tile.depth) * step;
       tile.upcoming_bytes = w.part * step;
     }
-    b.narrow ? b.narrow(tile, room) : multiply_panel(tile);
+    multiply_packed(b, tile, room);
   }
 }
 
-void filled_panel(const Work& w, const Weights<Real>& b, int64_t batch, int64_t column, Panel<Real> tile, Real* room) {
+int64_t bytes_of(Element type) { return type == Element::kInt8 ? 1 : type == Element::kFloat32 ? 4 : 2; }
+
+template <class T>
+void grouped_panel(const Work& w, const Weights<T>& b, int64_t batch, int64_t column, Panel<T> tile, T* room) {
+  if constexpr (is_float32<vec<T>>) {
+    const GroupedWeights& g = b.grouped;
+    tile.depth = w.p.taps * w.p.depth;
+    tile.b = (const char*)b.packed(w.args, batch) + column / WIDTH * g.panel_bytes;
+    tile.upcoming_bytes = 0;
+    GroupScales own = g.form;
+    const int64_t earlier = column * ceil_div(tile.depth, own.steps);
+    own.scales = (const char*)g.scales(w.args, batch) + earlier * bytes_of(own.scale_type);
+    own.shifts = g.shifts ? (const char*)g.shifts(w.args, batch) + earlier * bytes_of(own.shift_type) : nullptr;
+    g.multiply(tile, own, room);
+  }
+}
+
+template <class T>
+void filled_panel(const Work& w, const Weights<T>& b, int64_t batch, int64_t column, Panel<T> tile, T* room) {
   Real* lying = room + (DEPTH + W) * WIDTH;
   const Real* a = tile.a;
   const BlockFunction<Real> finish = tile.finish;
@@ -91,6 +118,19 @@ void filled_panel(const Work& w, const Weights<Real>& b, int64_t batch, int64_t 
       multiply_panel(tile);
     }
   }
+}
+
+template <class T>
+void multiply_column(const Work& w, const Weights<T>& b, int64_t batch, int64_t column, Panel<T> tile, T* room) {
+  if (b.grouped.multiply) return grouped_panel(w, b, batch, column, tile, room);
+  if (b.packed) return packed_panel(w, b, batch, column, tile, room);
+  if constexpr (!IS_CODES<T>) filled_panel(w, b, batch, column, tile, room);
+}
+
+// The length of a row of the left operand as the tiles read it, if it is rounded first, and otherwise 0.
+int64_t rounded_length(const Product<Real>& p) {
+  const int64_t groups = p.right[0].grouped.round_row ? ceil_div(p.taps * p.depth, ROUNDED_GROUP) : 0;
+  return groups * sizeof(RoundedGroup) / sizeof(Real);
 }
 
 // A convolution with few outputs uses each input so little that copying it would take much of the time.
@@ -117,7 +157,7 @@ void convolve_in_place(const Work& w, const Block<Real>& result, Real* room) {
                                  smaller(WIDTH, result.columns - at),
                                  smaller(w.part, p.depth - k),
                                  true};
-          b.narrow ? b.narrow(tile, room) : multiply_panel(tile);
+          multiply_packed(b, tile, room);
         }
       }
     }
@@ -131,19 +171,25 @@ void multiply_strip(const Work& w, int64_t batch, int64_t row, const Share& slic
   const Product<Real>& p = w.p;
   const Split& split = w.split;
   const int64_t depth = p.ends && batch + 1 == p.batches ? 0 : p.taps * p.depth;
-  const int64_t stride = p.left ? p.left_stride : round_up(depth + W, 16);
+  int64_t stride = p.left ? p.left_stride : round_up(depth + W, 16);
   const int64_t sums_size = split.height * STRIP, room_size = 2 * (larger(DEPTH, w.part) + W) * WIDTH;
+  const int64_t filled_size = p.fill_left ? split.height * stride : 0, rounded_stride = rounded_length(p);
   Scratch memory(w.args.cpu, scratch,
-                 (2 * sums_size + room_size + (p.fill_left ? split.height * stride : 0)) * sizeof(Real));
+                 (2 * sums_size + room_size + filled_size + split.height * rounded_stride) * sizeof(Real));
   if (!memory.data) return;
   Real *sums = (Real*)memory.data, *room = sums + 2 * sums_size, *filled = room + room_size;
-  if (p.fill_left && depth && !memory.holds(block)) {
-    for (int64_t tap = 0; tap < p.taps; ++tap)
+  const Real* left = (p.left ? p.left(w.args, batch) + row * stride : filled) + slice.first * stride;
+  Real* const rounded = filled + filled_size + slice.first * rounded_stride;
+  if ((p.fill_left || rounded_stride) && depth && !memory.holds(block)) {
+    for (int64_t tap = 0; p.fill_left && tap < p.taps; ++tap)
       p.fill_left(w.args, {batch, tap, row + slice.first, slice.count, 0, p.depth,
                            filled + slice.first * stride + tap * p.depth, stride});
+    for (int64_t i = 0; rounded_stride && i < slice.count; ++i)
+      p.right[0].grouped.round_row((const float*)(left + i * stride), depth,
+                                   (RoundedGroup*)(rounded + i * rounded_stride));
     memory.hold(slice.count == smaller(split.height, p.rows - row) || p.ends ? block : -1);
   }
-  const Real* left = (p.left ? p.left(w.args, batch) + row * stride : filled) + slice.first * stride;
+  if (rounded_stride) left = rounded, stride = rounded_stride;
 
   const int64_t column = strip * STRIP, end = smaller(column + STRIP, p.columns);
   const Block<Real> result{batch, 0,     row + slice.first, slice.count, column, end - column,
@@ -154,7 +200,8 @@ void multiply_strip(const Work& w, int64_t batch, int64_t row, const Share& slic
   }
   if (p.tap_rows) return convolve_in_place(w, result, room);
   // One row is bound by memory, which delivers several streams faster than one.
-  const bool abreast = slice.count == 1 && WIDTH < STRIP && end - column == STRIP && p.right[0].packed;
+  const bool abreast = slice.count == 1 && WIDTH < STRIP && end - column == STRIP && p.right[0].packed &&
+                       !IS_CODES<Real> && !p.right[0].grouped.multiply;
   for (int64_t at = column, width = abreast ? STRIP : WIDTH; at < end; at += width) {
     for (int which = 0; which < p.products; ++which) {
       Panel<Real> tile{left,
@@ -171,7 +218,7 @@ void multiply_strip(const Work& w, int64_t batch, int64_t row, const Share& slic
       }
       if (at + width >= end && which + 1 == p.products)
         tile.finish = p.finish, tile.args = &w.args, tile.block = &result;
-      (p.right[which].packed ? packed_panel : filled_panel)(w, p.right[which], batch, at, tile, room);
+      multiply_column(w, p.right[which], batch, at, tile, room);
     }
   }
 }
@@ -197,11 +244,13 @@ int64_t depth_part(const Product<Real>& p) {
 }
 
 int64_t block_height(const Product<Real>& p, int64_t row_bytes) {
-  int64_t height = smaller(larger(BLOCK_BYTES / row_bytes, FEWEST_ROWS), MOST_ROWS);
+  const int64_t read_bytes = rounded_length(p) ? rounded_length(p) * sizeof(Real) : row_bytes;
+  int64_t height = smaller(larger(BLOCK_BYTES / read_bytes, FEWEST_ROWS), MOST_ROWS);
   if (p.rows <= MOST_ROWS) height = p.rows;  // the weights then pass only once
   if (p.tap_rows && p.line_rows <= MOST_ROWS) height = smaller(MOST_ROWS / p.line_rows * p.line_rows, p.rows);
   if (p.blocking.rows) height = p.blocking.rows;
-  return p.fill_left ? smaller(height, larger(TC_SCRATCH_BYTES / 2 / row_bytes, TILE_ROWS)) : height;
+  return p.fill_left || rounded_length(p) ? smaller(height, larger(TC_SCRATCH_BYTES / 2 / row_bytes, TILE_ROWS))
+                                          : height;
 }
 
 }  // namespace product

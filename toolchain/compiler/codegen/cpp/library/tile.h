@@ -21,6 +21,8 @@ TC_INLINE Register<double> widened(const double* p) { return *(const Register<do
 TC_INLINE vf32 widened(const bfloat16* p) { return from_bfloat16(load(&p->bits)); }
 TC_INLINE vf32 widened(const float16* p) { return from_float16(load(&p->bits)); }
 TC_INLINE vf32 widened(const int8_t* p) { return convert<vf32>(widen(load(p))); }
+TC_INLINE vf32 widened(const float8_e4m3fn* p) { return from_float8_e4m3fn(load(&p->bits)); }
+TC_INLINE vf32 widened(const float8_e5m2* p) { return from_float8_e5m2(load(&p->bits)); }
 
 template <class V>
 TC_INLINE void multiply_add(V& sum, V a, V b) {
@@ -36,6 +38,14 @@ TC_INLINE void multiply_add(V& sum, V a, V b) {
 // For each UNROLL steps. A high tile is one of several that share the prefetch, and a low one is alone.
 template <class Stored, int Rows>
 constexpr int PREFETCH_LINES = (UNROLL * TC_PANEL * sizeof(Stored) / (Rows > LOW_ROWS ? 2 : 1) + 63) / 64;
+
+// Many tiles leave each a small share of the prefetch. Lines beyond it would only be asked for again and again.
+template <int Most>
+TC_INLINE void prefetch_share(const char* upcoming, int64_t share) {
+  constexpr int ALWAYS = Most < 2 ? Most : 2;
+  TC_UNROLLED(line, ALWAYS) __builtin_prefetch(upcoming + 64 * line, 0, 2);
+  if (share > 64 * ALWAYS) TC_UNROLLED(line, Most - ALWAYS) __builtin_prefetch(upcoming + 64 * (ALWAYS + line), 0, 2);
+}
 
 template <class T>
 struct Tile {
@@ -74,11 +84,7 @@ void tile(const Tile<T>& t) {
     const char* upcoming = t.upcoming;
     const int64_t further = t.prefetch_step;
     for (; left >= UNROLL; left -= UNROLL, advance(UNROLL), upcoming += further) {
-      // Many tiles leave each a small share. Lines beyond it would only be asked for again and again.
-      constexpr int MOST = PREFETCH_LINES<Stored, Rows>, ALWAYS = MOST < 2 ? MOST : 2;
-      TC_UNROLLED(line, ALWAYS) __builtin_prefetch(upcoming + 64 * line, 0, 2);
-      if (further > 64 * ALWAYS)
-        TC_UNROLLED(line, MOST - ALWAYS) __builtin_prefetch(upcoming + 64 * (ALWAYS + line), 0, 2);
+      prefetch_share<PREFETCH_LINES<Stored, Rows>>(upcoming, further);
       TC_UNROLLED(k, UNROLL) step(k);
     }
   }
@@ -107,27 +113,38 @@ constexpr TileFunction<T> TILES[TILE_ROWS] = {tile<T, Stored, 1, Vectors>, tile<
 template <class T, class Stored>
 constexpr TileFunction<T> STRIP_TILE[] = {tile<T, Stored, 1, STRIP / LANES<T>>};
 
-// Tiles are of nearly equal height, since a low one cannot hide the latency of its additions. They share the prefetch.
-template <class T>
-TC_INLINE void run_tiles(const Panel<T>& p, const TileFunction<T>* by_height) {
-  const uint32_t count = uint32_t(p.rows + TILE_ROWS - 1) / TILE_ROWS, rounds = p.depth / UNROLL;
+// Calls `run(number, first row, rows)` for each tile, and then `finish`, if it is set, on those rows.
+// Tiles are of nearly equal height, since a low one cannot hide the latency of its additions.
+template <int Tallest, class T, class Run>
+TC_INLINE void for_each_tile(const Panel<T>& p, BlockFunction<T> finish, const Run& run) {
+  const uint32_t count = uint32_t(p.rows + Tallest - 1) / Tallest;
   const uint32_t height = uint32_t(p.rows) / count, taller = uint32_t(p.rows) % count;
+  Block<T> done;
+  if (finish) done = *p.block;
+  for (uint32_t i = 0, first = 0; i < count; ++i) {
+    const int64_t here = height + (i < taller);
+    run(i, first, here);
+    first += here;
+    if (!finish) continue;
+    done.rows = here;
+    finish(*p.args, done);
+    done.row += here, done.data += here * done.stride, done.second += here * done.stride;
+  }
+}
+
+// The tiles share the prefetch.
+template <int Tallest = TILE_ROWS, class T>
+TC_INLINE void run_tiles(const Panel<T>& p, const TileFunction<T>* by_height) {
+  const uint32_t count = uint32_t(p.rows + Tallest - 1) / Tallest, rounds = p.depth / UNROLL;
   const int64_t step = p.upcoming_bytes && rounds ? (uint32_t(p.upcoming_bytes) - 1) / (count * rounds) + 1 : 0;
   Tile<T> t{p.a,  p.a_stride, p.b, p.c, p.c_stride, p.depth, p.accumulate, (const char*)(step ? p.upcoming : p.b),
             step, p.b_stride};
-  Block<T> done;
-  if (p.finish) done = *p.block;
-  for (uint32_t i = 0; i < count; ++i) {
-    const int64_t here = height + (i < taller);
-    by_height[here - 1](t);
-    t.a += here * p.a_stride;
-    t.c += here * p.c_stride;
+  for_each_tile<Tallest>(p, p.finish, [&](int64_t, int64_t, int64_t height) __attribute__((always_inline)) {
+    by_height[height - 1](t);
+    t.a += height * p.a_stride;
+    t.c += height * p.c_stride;
     t.upcoming += step * rounds;
-    if (!p.finish) continue;
-    done.rows = here;
-    p.finish(*p.args, done);
-    done.row += here, done.data += here * done.stride, done.second += here * done.stride;
-  }
+  });
 }
 
 }  // namespace

@@ -407,6 +407,26 @@ TC_INLINE vi32 widen(vi8 x) {
   return convert<vi32>(x);
 #endif
 }
+TC_INLINE vi32 widen(vu8 x) {
+#if TC_LANES == 16 && __has_builtin(__builtin_ia32_pmovzxbd512_mask)
+  return __builtin_ia32_pmovzxbd512_mask(bits<vec<char>>(x), vi32{}, -1);
+#elif TC_LANES == 8 && __has_builtin(__builtin_ia32_pmovzxbd256)
+  return __builtin_ia32_pmovzxbd256(bits<vector_of<char, 16>::type>(vector_of<int64_t, 2>::type{bits<int64_t>(x)}));
+#else
+  return convert<vi32>(x);
+#endif
+}
+TC_INLINE vu8 low_bytes(vi32 x) {
+#if TC_LANES == 8 && __has_builtin(__builtin_ia32_pshufb256)
+  typedef vector_of<char, 32>::type Bytes;
+  const vi32 halves = bits<vi32>(__builtin_ia32_pshufb256(bits<Bytes>(x), bits<Bytes>(splat<vi32>(0x0c080400))));
+  const auto both = __builtin_ia32_punpckldq128(__builtin_ia32_vextractf128_si256(halves, 0),
+                                                __builtin_ia32_vextractf128_si256(halves, 1));
+  return bits<vu8>(bits<vector_of<int64_t, 2>::type>(both)[0]);
+#else
+  return convert<vu8>(x);
+#endif
+}
 TC_INLINE vu32 widen(vu16 x) {
 #if TC_LANES == 16 && __has_builtin(__builtin_ia32_pmovzxwd512_mask)
   return bits<vu32>(__builtin_ia32_pmovzxwd512_mask(bits<vi16>(x), vi32{}, -1));

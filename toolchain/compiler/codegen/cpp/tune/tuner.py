@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 
 from toolchain.compiler.codegen.build import cache
 from toolchain.compiler.codegen.cpp.machines import Machine, find_machine
-from toolchain.compiler.codegen.cpp.tiles import is_convolution_3x3
+from toolchain.compiler.codegen.cpp.products import is_convolution_3x3
 from toolchain.compiler.codegen.cpp.tune.tuning_run import TuningRun
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.tuning.tuning_file import Winner, only_timer, unsuitable
