@@ -35,7 +35,17 @@ OPTIONAL = {"ml_dtypes", "huggingface_hub", "packaging", "safetensors", "tokeniz
 # `toolchain.verify` imports these only when it is called.
 NEED_TORCH = {
     f"tools/verify/{name}.py"
-    for name in ("blame", "distributions", "eager", "generation", "expected", "node_values", "replay", "trials")
+    for name in (
+        "blame",
+        "distributions",
+        "eager",
+        "generation",
+        "expected",
+        "node_values",
+        "ranking",
+        "replay",
+        "trials",
+    )
 }
 
 

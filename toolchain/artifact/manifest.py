@@ -7,7 +7,14 @@ from msgspec.structs import replace
 
 from toolchain.errors import ArtifactError
 from toolchain.trace.record.formulas import Size
-from toolchain.trace.record.json_io import Count, Handle, MissingFieldError, NewerVersionError, decode_versioned
+from toolchain.trace.record.json_io import (
+    Count,
+    Handle,
+    MissingFieldError,
+    NewerVersionError,
+    Quantity,
+    decode_versioned,
+)
 from toolchain.trace.record.launch import Launch
 
 FORMAT_VERSION = 1
@@ -121,6 +128,30 @@ class Generation(msgspec.Struct, frozen=True):
     speech: Speech | None
 
 
+# The reasons for which an option keeps a layer in float.
+KEPT_BY_NAME, KEPT_FOR_ERROR = "--keep-float names it", "--max-error needs it"
+
+
+class FloatLayer(msgspec.Struct, frozen=True):
+    """A layer that `--quantize` left as it was."""
+
+    name: str  # as `--keep-float` takes it: its module, or its weight if the module has other layers too
+    weight: str
+    reason: str
+
+
+class QuantizationSummary(msgspec.Struct, frozen=True):
+    """What `--quantize` did. A layer is one weight, with the products and lookups that read it."""
+
+    layers: Count
+    quantized_layers: Count
+    float_layers: tuple[FloatLayer, ...]  # empty at provenance level 0
+    calibration_calls: Count  # 0 with no --calibrate
+    max_error: Quantity | None
+    error: Quantity | None  # with --max-error: the largest of any output, on the calibration inputs or the example
+    error_is_measured: bool  # on the artifact, and not only simulated
+
+
 class Manifest(msgspec.Struct, frozen=True):
     """What an artifact holds, and how to call it. A field with a default is missing from older artifacts.
 
@@ -151,12 +182,13 @@ class Manifest(msgspec.Struct, frozen=True):
     kernels: tuple[Kernel, ...]
     build_id: str | None = None  # shared with the trace folder and the profiles of this build
     math: str = "precise"  # or "fast"
-    quantize: str | None = None  # "int8", if weights are stored so
+    quantize: str | None = None  # the mode that --quantize was given
     cuda_driver: str | None = None  # the oldest CUDA release whose driver runs it, such as "13.0"
     functions: tuple[Function, ...] = ()
     state: tuple[StateBuffer, ...] = ()
     replaceable: bool = False  # its weights can be replaced
     generation: Generation | None = None  # if it was built with --task generate
+    quantization: QuantizationSummary | None = None  # with --quantize
 
     @property
     def draws_random_numbers(self) -> bool:

@@ -19,6 +19,7 @@ WRAPPER = f"{SOURCES}/wrapper.cpp"
 RECIPES = f"{SOURCES}/recipes.json.gz"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.json"
+STATISTICS = "calibration.safetensors"
 CHECKSUMS = "checksums.json"
 
 

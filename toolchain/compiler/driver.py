@@ -1,11 +1,17 @@
 """A build from start to end: export, import, the pipeline, code generation and packaging."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-from toolchain.compiler.codegen.backend import Backend
+from toolchain.artifact import members
+from toolchain.artifact.manifest import QuantizationSummary
+from toolchain.compiler.accuracy.choice import Choice, Subject, check_mode
+from toolchain.compiler.accuracy.named_layers import FloatGraphs
+from toolchain.compiler.codegen.backend import Backend, KernelCode
 from toolchain.compiler.codegen.build import cache, native
 from toolchain.compiler.codegen.build.ahead import Ahead
 from toolchain.compiler.codegen.build.probe import probe_library
@@ -44,9 +50,23 @@ class Planned:
     names: Mapping[Node, str]
     plan: Plan
     provenance: Provenance
+    float_graphs: FloatGraphs | None = None  # if it was quantised
+
+
+class _Compiled(NamedTuple):
+    functions: Sequence[PlannedFunction]
+    code: Mapping[str, KernelCode]
+    record: Provenance
+    float_graphs: Sequence[FloatGraphs]
 
 
 def choose_backend(device: str, options: Options, ahead: Ahead | None = None) -> Backend:
+    backend = _backend_of(device, options, ahead)
+    check_mode(options.quantize, backend.target)
+    return backend
+
+
+def _backend_of(device: str, options: Options, ahead: Ahead | None) -> Backend:
     if device == "cpu":
         return CppBackend(options, ahead)
     if device != "cuda":
@@ -80,7 +100,9 @@ def plan_program(
     record = record_provenance(
         program, done.graph, done.names, {**fates, **program.fates}, done.plan, history, first_handle
     )
-    return Planned(done.graph, done.names, done.plan, explained(record, program, done.names, done.plan, target))
+    record = explained(record, program, done.names, done.plan, target)
+    before = FloatGraphs(program, done.inputs_of["merge_projections"], done.inputs_of["quantize_weights"])
+    return Planned(done.graph, done.names, done.plan, record, before if quantization else None)
 
 
 @cache.in_use()
@@ -92,6 +114,7 @@ def build(
     dynamic_shapes: Any = None,
     progress: Progress = no_progress,
     ahead: Ahead | None = None,
+    subject: Subject | None = None,
 ) -> None:
     """`ahead` may have begun on the runtime already. The build closes it before packaging."""
     ahead = ahead or Ahead()
@@ -99,6 +122,9 @@ def build(
     backend = choose_backend(device, options, ahead) if device else None  # so that a wrong choice is reported at once
     check_writable(output)
     generation = source if isinstance(source, ExportedGeneration) else None
+    subject = subject or Subject()
+    if generation:
+        subject = replace(subject, tokenizer=partial(generation.files.get, members.TOKENIZER))
     exported = export_functions(generation.programs if generation else source, dynamic_shapes, progress)
     progress("Lowering operators", 0, 0)
     imported = import_functions(exported, options.allow_fallback, options.replaceable)
@@ -115,26 +141,56 @@ def build(
             ahead.submit(probe_library, target.machine)
             for program in programs:
                 backend.compile_ahead(program.graph)
-        planned = _plan_functions(programs, target, options, progress)
-        functions = [
-            PlannedFunction(program, one.plan, analyse_sizes(program, one.plan))
-            for program, one in zip(programs, planned)
-        ]
-        if options.tune:
-            ahead.shutdown()  # a compiler beside it would disturb the timing
-            for function in functions:
-                backend.tune(function.plan, function.sizes, progress)
-        record = joined_record({program.name: one.provenance for program, one in zip(programs, planned)})
-        plan = joined_plan([function.plan for function in functions])
-        code = backend.compile(plan, progress, record if options.provenance else None)
-    package(output, functions, imported.tensors, backend, code, record, options, progress, generation)
+        description = generation.description if generation else None
+        choice = Choice(programs, target, options, description, subject, progress) if options.quantize else None
+        if not subject.stores_examples:
+            programs = [replace(program, examples=None) for program in programs]
+        compiled = _compile(programs, backend, options, choice.request if choice else None, progress, ahead)
+
+    def write(path: Path, summary: QuantizationSummary | None = None, files: Mapping[str, bytes] | None = None) -> None:
+        functions, code, record, _ = compiled
+        package(path, functions, imported.tensors, backend, code, record, options, progress, generation, summary, files)
+
+    if choice is None:
+        write(output)
+        return
+    while choice.needs_trial:
+        with TemporaryDirectory(prefix=".tc-trial-", dir=output.parent) as folder:
+            write(Path(folder, "trial.tc"))
+            if choice.accepts(Path(folder, "trial.tc")):
+                break
+        compiled = _compile(programs, backend, options, choice.request, progress, ahead)
+    write(output, choice.summary(compiled.float_graphs), choice.files())
 
 
-def _plan_functions(programs: Sequence[Program], target: Target, options: Options, progress: Progress) -> list[Planned]:
+def _compile(
+    programs: Sequence[Program],
+    backend: Backend,
+    options: Options,
+    quantization: Quantization | None,
+    progress: Progress,
+    ahead: Ahead,
+) -> _Compiled:
+    planned = _plan_functions(programs, backend.target, options, quantization, progress)
+    functions = [
+        PlannedFunction(program, one.plan, analyse_sizes(program, one.plan)) for program, one in zip(programs, planned)
+    ]
+    if options.tune:
+        ahead.shutdown()  # a compiler beside it would disturb the timing
+        for function in functions:
+            backend.tune(function.plan, function.sizes, progress)
+    record = joined_record({program.name: one.provenance for program, one in zip(programs, planned)})
+    plan = joined_plan([function.plan for function in functions])
+    code = backend.compile(plan, progress, record if options.provenance else None)
+    return _Compiled(functions, code, record, [one.float_graphs for one in planned if one.float_graphs])
+
+
+def _plan_functions(
+    programs: Sequence[Program], target: Target, options: Options, quantization: Quantization | None, progress: Progress
+) -> list[Planned]:
     tables = (table.op for program in programs if len(programs) > 1 for table in tied_tables(program.graph))
     linkage = Linkage(frozenset(op.data for op in tables if isinstance(op, Constant)))
     linkage.place_blank_state(dict.fromkeys(x.data for program in programs for x in program.tensors if x.is_state))
-    quantization = Quantization(options.quantize) if options.quantize else None
     planned = []
     for program in programs:
         dump = Dump(options.dump / program.name if options.dump and len(programs) > 1 else options.dump)

@@ -8,6 +8,7 @@ from typing import cast
 
 import orjson
 import torch
+from msgspec.structs import replace
 
 from toolchain.artifact import limits, manifest, members
 from toolchain.compiler.codegen.backend import Backend, KernelCode
@@ -16,7 +17,7 @@ from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.versions import needed_driver
 from toolchain.compiler.explain.precision import precision_of
 from toolchain.compiler.ir.plan import Callback, Launch, Plan
-from toolchain.compiler.ir.program import Port, Tree
+from toolchain.compiler.ir.program import Port, Program, Tree
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.options import Options
 from toolchain.errors import UnsupportedError
@@ -83,6 +84,17 @@ def make_manifest(
 
 def _function(function: PlannedFunction, first_handle: int) -> manifest.Function:
     program, plan, sizes = function
+    return replace(
+        describe_call(program, sizes),
+        arena_bytes=sizes.example(plan.arena_bytes),
+        arena_formula=_size(plan.arena_bytes),
+        first_handle=first_handle,
+        launch_count=len(plan.sites()),
+    )
+
+
+def describe_call(program: Program, sizes: SizeBindings) -> manifest.Function:
+    """Returns how to call the program, as a function that has no launches yet."""
     signature = program.signature
     return manifest.Function(
         name=program.name,
@@ -95,10 +107,10 @@ def _function(function: PlannedFunction, first_handle: int) -> manifest.Function
         positional=tuple((name, _stored_tree(tree)) for name, tree in signature.positional),
         keywords=tuple((name, _stored_tree(tree)) for name, tree in signature.keywords),
         result=_stored_tree(signature.result),
-        arena_bytes=sizes.example(plan.arena_bytes),
-        arena_formula=_size(plan.arena_bytes),
-        first_handle=first_handle,
-        launch_count=len(plan.sites()),
+        arena_bytes=0,
+        arena_formula=0,
+        first_handle=1,
+        launch_count=0,
     )
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from toolchain.artifact import members
 from toolchain.artifact.atomic import Drafts
+from toolchain.artifact.manifest import QuantizationSummary
 from toolchain.artifact.tensor_files.formats import RawTensor, encode_safetensors
 from toolchain.artifact.weight_table import WeightTable, with_checksum
 from toolchain.artifact.writer import ArtifactWriter
@@ -52,8 +53,10 @@ def package(
     options: Options,
     progress: Progress = no_progress,
     generation: ExportedGeneration | None = None,
+    quantization: QuantizationSummary | None = None,
+    files: Mapping[str, bytes] | None = None,
 ) -> None:
-    """Writes `output` and its trace folder, both whole or not at all."""
+    """Writes `output` and its trace folder, both whole or not at all. `files` are further members."""
     output, plan = Path(output), joined_plan([function.plan for function in functions])
     saved = [tensor for tensor in tensors if tensor.is_saved]
     blocks, stored = weight_blocks(stored_blocks(plan), saved), named_tensors(plan, tensors, options.replaceable)
@@ -64,7 +67,9 @@ def package(
     wrapper = generate_wrapper(functions, plan, backend, code, stored)
     manifest = make_manifest(functions, plan, stored, backend, code, record if options.provenance else None, options)
     trace = Trace(record, wrapper, {name: code[name].source for name in plan.kernels})
-    manifest = replace(manifest, build_id=trace.build_id, generation=generation.description if generation else None)
+    manifest = replace(manifest, build_id=trace.build_id, quantization=quantization)
+    if generation:
+        manifest = replace(manifest, generation=generation.description)
     has_table = options.provenance or options.replaceable
     with _writing(output), ThreadPoolExecutor(1) as pool, ArtifactWriter(output) as writer:
         library = pool.submit(_build_library, wrapper, [code[name] for name in plan.kernels], objects, backend.target)
@@ -75,7 +80,7 @@ def package(
         writer.add(members.MANIFEST, encode(manifest))
         writer.add(members.HEADER, (native.RUNTIME_FOLDER / members.HEADER).read_bytes())
         writer.add(members.BUFFERS, encode(buffer_table(plan)))
-        for name, data in generation.files.items() if generation else ():
+        for name, data in {**(generation.files if generation else {}), **(files or {})}.items():
             writer.add(name, data)
         if manifest.device == "cpu":
             writer.add(members.PROBE, probe_library(backend.target.machine))

@@ -71,6 +71,7 @@ class Compilation:
     quantization: Quantization | None = None
     fates: Fates = field(default_factory=dict)  # of the pre-grad nodes that a pass removed
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    inputs_of: dict[str, Graph] = field(default_factory=dict)  # by graph pass: the graph that it was given
     names: dict[Node, str] = field(init=False)  # of the post-grad nodes
     expanded: Graph = field(init=False)
     lowered: Lowered = field(init=False)
@@ -90,6 +91,7 @@ def graph_pass(name: str, transform: Callable[[Graph, Compilation], Graph], desc
     """A stage that applies `transform` to the graph, and to the regions of its branches and loops."""
 
     def run(c: Compilation) -> None:
+        c.inputs_of[name] = c.graph
         c.graph = in_every_graph(c.graph, lambda graph: transform(graph, c))
 
     return Stage(name, Level.GRAPH, run, description)
@@ -147,7 +149,11 @@ STAGES = (
         lambda graph, c: find_key_ranges(graph, c.target),
         "it skips the keys that its mask hides at either end",
     ),
-    graph_pass("merge_projections", lambda graph, c: merge_projections(graph), "products of the same input became one"),
+    graph_pass(
+        "merge_projections",
+        lambda graph, c: merge_projections(graph, c.quantization.kept if c.quantization else frozenset()),
+        "products of the same input became one",
+    ),
     graph_pass(
         "pad_channels",
         lambda graph, c: pad_channels(graph, c.target),

@@ -90,6 +90,38 @@ def decode_argument(value: object, operands: Sequence[torch.Tensor], device: tor
     return getattr(torch, value["torch"]) if "torch" in value else device
 
 
+def call_operator(call: Mapping[str, Any], operands: Sequence[torch.Tensor], device: torch.device) -> list[Any]:
+    """Makes a call that `encode_call` wrote, and returns the tensors and numbers that result. It may write operands."""
+    args = decode_argument(call["args"], operands, device)
+    kwargs = {name: decode_argument(value, operands, device) for name, value in call["kwargs"].items()}
+    return [*_flatten(_operator(call["op"])(*args, **kwargs)), *(operands[k] for k in call.get("mutated", ()))]
+
+
+def _operator(name: str) -> Callable[..., object]:
+    import torch
+
+    found: Any = torch.ops
+    try:
+        for part in name.split("."):
+            found = getattr(found, part)
+    except AttributeError:
+        raise RunError(f"the operator {name} is not registered: import the module that defines it") from None
+    return found
+
+
+def _flatten(result: object) -> Iterator[Any]:
+    """Yields the tensors and numbers in an operator's result."""
+    import torch
+
+    if isinstance(result, list | tuple):
+        for item in result:
+            yield from _flatten(item)
+    elif isinstance(result, torch.Tensor) and result.is_complex():
+        yield torch.view_as_real(result.resolve_conj())
+    elif result is not None:
+        yield result
+
+
 class FallbackRunner:
     """The C callback of one instance. An exception cannot cross C, so it waits in `caught` for the run to return."""
 
@@ -128,13 +160,10 @@ class FallbackRunner:
     def _run_operator(self, request: abi.FallbackCall) -> None:
         import torch
 
-        call = orjson.loads(request.call)
         # Copies, because an operator may write to its operands or keep them, and the arena is reused.
         operands = [self._view(request.inputs[k]).clone() for k in range(request.input_count)]
-        args = decode_argument(call["args"], operands, self._device)
-        kwargs = {name: decode_argument(value, operands, self._device) for name, value in call["kwargs"].items()}
-        results = list(self._flatten(self._operator(call["op"])(*args, **kwargs)))
-        results += [operands[k] for k in call.get("mutated", ())]
+        call = orjson.loads(request.call)
+        results = call_operator(call, operands, self._device)
         if len(results) != request.output_count:
             raise RunError(f"{call['op']} gave {len(results)} results, but {request.output_count} when it was exported")
         for k, result in enumerate(results):
@@ -148,29 +177,6 @@ class FallbackRunner:
                     f"{call['op']} gave {result.dtype}{list(result.shape)}, but the exported program "
                     f"expects {target.dtype}{list(target.shape)}"
                 )
-
-    def _operator(self, name: str) -> Callable[..., object]:
-        import torch
-
-        found: Any = torch.ops
-        try:
-            for part in name.split("."):
-                found = getattr(found, part)
-        except AttributeError:
-            raise RunError(f"the operator {name} is not registered: import the module that defines it") from None
-        return found
-
-    def _flatten(self, result: object) -> Iterator[Any]:
-        """Yields the tensors and numbers in an operator's result."""
-        import torch
-
-        if isinstance(result, list | tuple):
-            for item in result:
-                yield from self._flatten(item)
-        elif isinstance(result, torch.Tensor) and result.is_complex():
-            yield torch.view_as_real(result.resolve_conj())
-        elif result is not None:
-            yield result
 
     def _view(self, tensor: abi.Tensor) -> torch.Tensor:
         """Returns the runtime's memory as a tensor."""

@@ -1,13 +1,13 @@
 """Finds a model's inputs in a file: by name or by position, flat or nested as in the original call."""
 
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from toolchain.artifact import dtypes
-from toolchain.artifact.manifest import Manifest, Port, Tree
+from toolchain.artifact.manifest import Function, Manifest, Port, Tree
 from toolchain.artifact.tensor_files.values import read_value
 from toolchain.errors import InputError
 from toolchain.runtime.call_structure import check_constant, dict_key
@@ -22,13 +22,14 @@ def read_inputs(path: str | os.PathLike[str], manifest: Manifest) -> dict[str, n
     An optional input that the file lacks gets its default. The model checks the shapes when it is called.
     """
     try:
-        return _InputFinder(manifest).find(read_value(path))
+        finder = InputFinder(manifest)
+        return finder.with_defaults(finder.given(read_value(path)))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-class _InputFinder:
-    def __init__(self, manifest: Manifest) -> None:
+class InputFinder:
+    def __init__(self, manifest: Manifest | Function) -> None:
         self._ports = manifest.inputs
         self._arguments = dict((*manifest.positional, *manifest.keywords))
         self._trees = {path: tree for name, root in self._arguments.items() for path, tree in _subtrees(name, root)}
@@ -38,19 +39,24 @@ class _InputFinder:
         self._example_sizes = {symbol.name: symbol.example for symbol in manifest.symbols}
         self._found: dict[str, np.ndarray] = {}
 
-    def find(self, value: object) -> dict[str, np.ndarray]:
+    def given(self, value: object) -> dict[str, np.ndarray]:
+        """Returns the inputs that the value holds, which must include all that are not optional."""
+        self._found = {}
         for name, item in self._named(value):
             self._collect(name, item)
         if missing := [port.name for port in self._ports if port.name not in self._found and not port.optional]:
             raise self._mismatch(f"the inputs lack {', '.join(map(repr, missing))}")
+        return self._found
+
+    def with_defaults(self, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns every input, in the model's order."""
         return {
-            port.name: self._found[port.name] if port.name in self._found else self._default(port)
-            for port in self._ports
+            port.name: given[port.name] if port.name in given else self._default(port, given) for port in self._ports
         }
 
-    def _default(self, port: Port) -> np.ndarray:
-        given = (other for other in self._ports if other.name in self._found)
-        dimensions = [pair for other in given for pair in zip(other.shape, self._found[other.name].shape)]
+    def _default(self, port: Port, given: Mapping[str, np.ndarray]) -> np.ndarray:
+        others = (other for other in self._ports if other.name in given)
+        dimensions = [pair for other in others for pair in zip(other.shape, given[other.name].shape)]
         sizes = solve(dimensions, self._example_sizes)
         return np.full([max(evaluate(size, sizes), 0) for size in port.shape], port.default, port.dtype)
 
@@ -171,6 +177,8 @@ def _converted(array: np.ndarray, port: Port) -> np.ndarray:
     dtype = dtypes.numpy_dtype(port.dtype)
     if array.dtype.name in (port.dtype, dtype.name):
         return array
+    if array.dtype.kind in "OSUMm":
+        raise InputError(f"input {port.name!r} holds {array.dtype.name}, not numbers")
     values = dtypes.plain(array)
     fits = np.ones(array.shape, bool)
     if values.dtype.kind == "c" and dtype.kind != "c":

@@ -1,8 +1,9 @@
 """`toolchain.build`: from a model to an artifact and its trace folder."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Union
 
@@ -54,6 +55,9 @@ def build(
     allow_fallback: bool = False,
     math: str = "precise",
     quantize: str | None = None,
+    calibrate: PathArgument | Iterable[object] | None = None,
+    keep_float: str | Iterable[str] = (),
+    max_error: float | None = None,
     replaceable: bool = False,
     tune: bool = False,
     tuning: PathArgument | None = None,
@@ -76,7 +80,13 @@ def build(
     task: "generate" builds a language model for `Model.generate`. It is given with no example: as a SOURCE, a model of
         transformers, a module with `forward(input_ids, step)`, or a `toolchain.generation.LanguageModel`.
     context, batch: with that task, the most tokens in a sequence, and how many sequences run together.
-    tf32, math, quantize: trade accuracy for speed.
+    tf32, math: trade accuracy for speed.
+    quantize: "int8" or "int4" rounds the weights, and "w8a8" or "fp8" the products' inputs too.
+    calibrate: inputs for `quantize` to measure the layers on: a file of one call or many, a text file, or an iterable
+        of calls. A call is a tensor, a tuple of arguments, a dict of them by name, or `(args, kwargs)`.
+    keep_float: modules that `quantize` leaves alone, with their children. `*` matches any text.
+    max_error: leaves the fewest further layers alone that keep every output's relative L2 error within this,
+        on the calibration inputs or else the example.
     allow_fallback: runs unsupported operators in PyTorch, which the artifact then needs.
     replaceable: lets `Model.load_weights` and `toolchain.replace_weights` change the weights later.
     tune: on CUDA, times candidate schedules and adds the fastest to the `tuning` file.
@@ -98,6 +108,9 @@ def build(
         math=math,
         inline_kernels=inline_kernels,
         quantize=quantize,
+        calibrate=calibrate,
+        keep_float=keep_float,
+        max_error=max_error,
         replaceable=replaceable,
         tune=tune,
         tuning=tuning,
@@ -106,6 +119,10 @@ def build(
         source_root=source_root,
         dump=dump,
     )
+    if isinstance(options.calibrate, Path) and path.exists() and path.samefile(options.calibrate):
+        raise BuildOptionError(f"the output {path} is the calibration file, which would be lost")
+    if options.quantize and (options.device or options.arch not in (None, "native")):
+        _check_target(options)
     exported: object = program
     if task not in (None, "generate"):
         raise BuildOptionError(f"task is 'generate' or left out, not {task!r}")
@@ -124,11 +141,21 @@ def build(
             "inputs, dynamic and dtype go with a SOURCE such as 'model.py' or 'hf:ORG/NAME'. "
             "For (module, args), convert the module and its arguments yourself, and give dynamic_shapes"
         )
-    _compile(exported, path, options, dynamic_shapes, progress)
+    _compile(program, exported, path, options, dynamic_shapes, progress)
     return path
 
 
-def _compile(source: object, path: Path, options: Options, dynamic_shapes: object, progress: Progress) -> None:
+def _check_target(options: Options) -> None:
+    """Refuses a mode that the target cannot run, before a download and an export."""
+    with needing_torch("building"):
+        from toolchain.compiler import driver
+
+    driver.choose_backend(options.device or ("cuda" if (options.arch or "").startswith("sm_") else "cpu"), options)
+
+
+def _compile(
+    source: object, exported: object, path: Path, options: Options, dynamic_shapes: object, progress: Progress
+) -> None:
     """The runtime's largest part is the same for every device, so it compiles while the compiler is imported."""
     from toolchain.compiler.codegen.build.ahead import Ahead
     from toolchain.compiler.codegen.build.native import common_runtime_job
@@ -139,8 +166,12 @@ def _compile(source: object, path: Path, options: Options, dynamic_shapes: objec
         ahead.start([common_runtime_job(machine.foreign if machine else None)])
         with needing_torch("building"):
             from toolchain.compiler import driver
+            from toolchain.compiler.accuracy.choice import Subject
+            from toolchain.compiler.sources.generation.tokenizer_files import source_tokenizer
 
-        driver.build(source, path, options, dynamic_shapes, progress, ahead)
+        driver.build(
+            exported, path, options, dynamic_shapes, progress, ahead, Subject(partial(source_tokenizer, source))
+        )
 
 
 @contextmanager

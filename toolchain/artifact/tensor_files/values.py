@@ -89,7 +89,7 @@ def _decode_torch(data: bytearray, origin: str) -> object:
                     raise zipfile.BadZipFile(f"{bad} does not match its checksum")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _without_torch(torch.load(io.BytesIO(data), "cpu", weights_only=True), origin)
+            return without_torch(torch.load(io.BytesIO(data), "cpu", weights_only=True), origin)
     except TensorFileError:
         raise
     except Exception as error:  # an unpickler can raise anything
@@ -101,14 +101,14 @@ def _decode_torch(data: bytearray, origin: str) -> object:
         raise TensorFileError(f"cannot read {origin}: it is damaged, or not a file of tensors ({reason})") from error
 
 
-def _without_torch(value: object, origin: str) -> object:
+def without_torch(value: object, origin: str) -> object:
     """Returns the value with NumPy arrays in place of its tensors."""
     import torch
 
     if isinstance(value, Mapping):
-        return {key: _without_torch(item, origin) for key, item in value.items()}
+        return {key: without_torch(item, origin) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return tuple(_without_torch(item, origin) for item in value)
+        return tuple(without_torch(item, origin) for item in value)
     if not isinstance(value, torch.Tensor):
         return value
     name = str(value.dtype).removeprefix("torch.")

@@ -58,7 +58,14 @@ def _architectures(ctx: click.Context, param: click.Parameter, typed: str) -> li
     "--math", type=click.Choice(CHOICES["math"]), default="precise", help="fast picks cheaper exp, tanh and erf."
 )
 @click.option(
-    "--quantize", type=click.Choice(CHOICES["quantize"]), help="Store the weights of matrix products in 8 bits."
+    "--quantize",
+    type=click.Choice(CHOICES["quantize"]),
+    help="int8 and int4 round the weights; w8a8 and fp8 round the products' inputs too.",
+)
+@click.option("--calibrate", type=FILE, help="Inputs or text on which --quantize measures each layer's input.")
+@click.option("--keep-float", multiple=True, metavar="MODULE", help="Do not quantise this module. * matches any text.")
+@click.option(
+    "--max-error", type=float, metavar="E", help="Keep the fewest layers in float that hold the relative L2 error to E."
 )
 @click.option("--replaceable", is_flag=True, help="Let the weights be replaced later, with no rebuild.")
 @click.option("--tune", is_flag=True, help="On CUDA, time candidate schedules and add the fastest to the tuning file.")
@@ -93,7 +100,7 @@ def command(source: str, output: Path, quiet: bool, as_json: bool, **options: An
                        or a dict of those, for an artifact with several functions
       hf:ORG/NAME      a model on Hugging Face
 
-    --input and --dynamic may be repeated. Dimensions that are given the same SIZE name are tied together.
+    --input, --dynamic and --keep-float may be repeated. Dimensions with the same SIZE name are tied together.
     FUNCTION.NAME names the input of one function alone.
     """
     start = time.perf_counter()

@@ -3,12 +3,15 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import get_args
 
 import click
 
 from toolchain.cli.arguments import FILE, FLOAT_DTYPES, artifact_argument, find_artifact, json_option, threads_option
 from toolchain.cli.render.output import print_json
+from toolchain.cli.render.progress import show_progress
 from toolchain.cli.render.verify import print_verification
+from toolchain.tools.verify.result import Grouping
 from toolchain.tools.verify.verify import verify
 
 
@@ -21,6 +24,7 @@ from toolchain.tools.verify.verify import verify
 @click.option("--seed", type=click.IntRange(0, 2**63 - 1), metavar="N", default=0, help="Of the new inputs.")
 @click.option("--tolerance", type=click.FloatRange(0), metavar="E", help="Relative L2 error.  [default: by dtype]")
 @click.option("--dtype", type=FLOAT_DTYPES, help="As given to `tc build`.  [default: from the artifact]")
+@click.option("--by", type=click.Choice(get_args(Grouping)), help="Rank the quantised layers by the error they cause.")
 @threads_option
 @json_option
 def command(
@@ -32,6 +36,7 @@ def command(
     seed: int,
     tolerance: float | None,
     dtype: str | None,
+    by: Grouping | None,
     threads: int | None,
     as_json: bool,
 ) -> None:
@@ -39,9 +44,11 @@ def command(
 
     SOURCE is what the artifact was built from. Both run on the example, and then on new inputs with similar values.
     If they differ, the exit status is 1, and the first launch that goes wrong is named. So is the first NaN.
+
+    With --by, each layer that --quantize rounded is tried alone, and --inputs takes all that --calibrate does.
     """
     path = find_artifact(path)
-    with redirect_stdout(sys.stderr):  # the model's own prints are not tc's output
+    with redirect_stdout(sys.stderr), show_progress(quiet=by is None) as progress:  # the model may print
         result = verify(
             source,
             path,
@@ -52,6 +59,8 @@ def command(
             tolerance=tolerance,
             dtype=dtype,
             threads=threads,
+            by=by,
+            progress=progress,
         )
     if as_json:
         print_json(result)

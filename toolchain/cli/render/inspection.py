@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from toolchain.artifact.manifest import Function, Port
 from toolchain.cli.render.findings import print_findings
 from toolchain.cli.render.output import Column, Printer
+from toolchain.cli.render.quantization import quantization_fields
 from toolchain.tools.builds import Inspection
 from toolchain.trace import units
 from toolchain.trace.inductor.summary import ForeignInspection, ForeignPort
@@ -78,7 +79,7 @@ def overview(build: Inspection) -> list[tuple[str, str]]:
     if build.math == "fast":
         traits.append("fast math")
     if build.quantize:
-        traits.append(f"{build.quantize} weights")
+        traits.append(f"{build.quantize} weights" if build.quantize in ("int8", "int4") else build.quantize)
     if build.replaceable:
         traits.append("replaceable weights")
     arena_bytes = max(function.arena_bytes for function in build.functions)
@@ -89,6 +90,7 @@ def overview(build: Inspection) -> list[tuple[str, str]]:
         ("artifact", f"{build.artifact}, {units.size(build.file_bytes)}"),
         ("device", f"{build.device} ({', '.join(traits)}) on {build.machine}"),
         ("functions", ", ".join(function.name for function in build.functions) if len(build.functions) > 1 else ""),
+        *quantization_fields(build.quantization),
         ("work", f"{launches} of {kernels}, {work}"),
         ("memory", ", ".join(f"{units.size(count)} {label}" for label, count in memory.items() if count)),
         ("runtime", f"needs PyTorch, for {', '.join(build.fallback_ops)}" if build.needs_pytorch else "standalone"),

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from toolchain.cli.render.output import Column, Printer
+from toolchain.cli.render.quantization import print_ranking
 from toolchain.tools.verify.result import Culprit, Trial, VerifyResult
 from toolchain.trace import units
 
@@ -23,11 +24,19 @@ def print_verification(result: VerifyResult) -> None:
     out.table(_COLUMNS, [row for trial in result.trials for row in _rows(trial)])
     if result.culprit:
         _print_culprit(out, result.culprit, result.artifact)
+    if result.ranking:
+        print_ranking(out, result.ranking)
     if result.passed:
-        out.line((f"{result.artifact} matches eager.", "green"))
+        within = f", within the limit for {result.quantize}" if result.quantize not in (None, "int8") else ""
+        out.line((f"{result.artifact} matches eager{within}.", "green"))
     else:
         out.line((f"{result.artifact} does not match eager.", "red"))
         out.paragraph("SOURCE, its weights, and --dtype if there was one, must be those of the build.", style="dim")
+        if result.quantize and not result.ranking:
+            out.paragraph(
+                f"It was built with --quantize {result.quantize}. --by module ranks the layers by the error that they "
+                "cause, and the build's --keep-float or --max-error spares some."
+            )
 
 
 def _rows(trial: Trial) -> Iterator[list[str]]:
@@ -37,7 +46,7 @@ def _rows(trial: Trial) -> Iterator[list[str]]:
         yield [_STATUS_WORDS[trial.status], name, "", "", "", trial.note]
     for output in trial.outputs:
         error = "" if output.error is None else f"{output.error:.1e}"
-        limit = f"{output.tolerance:.0e}" if output.tolerance else "0"
+        limit = f"{output.tolerance:.1e}".replace(".0e", "e") if output.tolerance else "0"
         yield ["ok" if output.passed else "FAILED", name, output.name, error, limit, output.note]
 
 

@@ -40,6 +40,12 @@ class SizeBindings:
         return shapes.estimate(sym.substitute(e, self.examples))
 
 
+def input_sizes(program: Program) -> SizeBindings:
+    """Returns the sizes that the input shapes decide, which are known before there is a plan."""
+    bindings = _solve(program)
+    return SizeBindings(tuple(bindings), (), _example_values(program, bindings, ()))
+
+
 def analyse_sizes(program: Program, plan: Plan) -> SizeBindings:
     bindings = _solve(program)
     set_by_steps = (step.symbol for step in walk(plan.steps) if isinstance(step, SetsSymbol))

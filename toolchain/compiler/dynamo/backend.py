@@ -18,11 +18,13 @@ from torch.export import ExportedProgram
 
 from toolchain.artifact.manifest import RANDOM_STATE
 from toolchain.compiler import driver
+from toolchain.compiler.accuracy.choice import Subject
 from toolchain.compiler.codegen.build import cache
+from toolchain.compiler.dynamo.calibration import check_named, check_whole, data_digest
 from toolchain.compiler.dynamo.capture import capture
 from toolchain.compiler.dynamo.partition import Part, partition
 from toolchain.compiler.frontend.core.functionalize import stored_data
-from toolchain.compiler.options import Options, Progress, as_path, no_progress, options_from
+from toolchain.compiler.options import Options, Progress, as_path, calibration_data, no_progress, options_from
 from toolchain.compiler.pytorch.arguments import OpValue
 from toolchain.compiler.pytorch.internals import private
 from toolchain.compiler.pytorch.stacks import parse_stack
@@ -60,6 +62,10 @@ class _Settings:
         build = {name: value for name, value in options.items() if name in _BUILD_OPTIONS}
         if mode == "max-autotune":
             build.setdefault("tune", True)
+        if build.get("calibrate") is not None:
+            build["calibrate"] = calibration_data(build["calibrate"])
+        if freeze is None:  # weights that are inputs cannot be rounded ahead of time
+            freeze = bool(build.get("quantize"))
         folder = None if output is None else as_path("output", output).absolute()
         return _Settings(folder, bool(freeze), options.get("threads"), progress, build)
 
@@ -193,11 +199,14 @@ class _CompiledPart:
         name = f"{self._title()}-{_digest(exported, self.settings.build)}.tc"
         if self.settings.output is None:
             path = cache.entry_path("compiled", cache.content_key(name), ".tc")
-            exported.example_inputs = None  # the user's data go only where the user asks for them
         else:
             path = self.settings.output / name
+        options = options_from(path, **self.settings.build)
+        check_named(options.calibrate, exported)
+        # The user's data go only where the user asks for them.
+        subject = Subject(is_whole_model=False, stores_examples=self.settings.output is not None)
         with cache.in_use():
-            driver.build(exported, path, options_from(path, **self.settings.build), progress=self.settings.progress)
+            driver.build(exported, path, options, progress=self.settings.progress, subject=subject)
             _LOG.info("built %s for %s", path, self._title())
             return load(path, self.settings.threads or torch.get_num_threads())
 
@@ -214,7 +223,11 @@ def _digest(exported: ExportedProgram, options: Mapping[str, object]) -> str:
     digest = hashlib.sha256()
     values = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
     layouts = [(x.stride(), x.device) if isinstance(x, torch.Tensor) else x for x in values]
-    plain = sorted(options.items())
+    plain = sorted((name, value) for name, value in options.items() if name != "calibrate")
+    if options.get("calibrate") is not None:
+        digest.update(data_digest(options["calibrate"]))
+    elif options.get("max_error") is not None:
+        digest.update(data_digest(exported.example_inputs))
     digest.update(repr((str(exported), layouts, private(exported, "_guards_code"), plain)).encode())
     for tensor in (*exported.state_dict.values(), *exported.constants.values()):
         if isinstance(tensor, torch.Tensor):
@@ -231,4 +244,6 @@ def compile_graph(
 ) -> Callable[..., object]:
     """Compiles one graph from Dynamo. This is the entry point in the group `torch_dynamo_backends`."""
     settings = _Settings.of(mode, options or {})
+    if settings.build.get("calibrate") is not None:
+        check_whole(module)
     return partition(module, examples, lambda part: _CompiledPart(part, settings))

@@ -19,4 +19,7 @@ def precision_of(kernel: Kernel) -> str | None:
 
 def _product(kernel: Kernel, product: loops.Dot | loops.Attend) -> str:
     left, right = (kernel.body[position].dtype for position in product.args[:2])
+    if isinstance(product, loops.Dot) and (encoding := product.encoding) and (encoding.group or encoding.bits < 8):
+        codes = kernel.body[loops.encoded_loads(kernel, product).codes].dtype  # these may be whole words
+        return f"{left.value} x {codes.value if codes.is_float else f'int{encoding.bits}'}"
     return left.value if left is right and left.size > 1 else f"{left.value} x {right.value}"

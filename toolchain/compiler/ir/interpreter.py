@@ -355,6 +355,21 @@ def _with_sizes(node: Node, sizes: Mapping[str, int]) -> Node:
     return Node(op, node.args, g.TensorType(node.dtype, shape), node.origins)
 
 
+class SizedNodes:
+    """Remembers the operators and types of nodes at given sizes, for graphs that are run many times."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, tuple[g.Op, g.TensorType]] = {}
+
+    def of(self, node: Node, sizes: Mapping[str, int]) -> Node:
+        domain = node.args[1].shape if isinstance(node.op, g.Scatter) else None
+        if (key := (node.op, node.type, domain, *sizes.items())) not in self._known:
+            sized = _with_sizes(node, sizes)
+            self._known[key] = sized.op, sized.type
+        op, tensor_type = self._known[key]
+        return Node(op, node.args, tensor_type, node.origins)
+
+
 def _bind(symbol: Expr, value: int, sizes: dict[str, int], error: type[RunError]) -> None:
     (name,) = symbol.names
     if not symbol.lo <= value <= symbol.hi:
@@ -362,7 +377,7 @@ def _bind(symbol: Expr, value: int, sizes: dict[str, int], error: type[RunError]
     sizes[name] = value
 
 
-def _input_sizes(graph: Graph, inputs: Sequence[Tensor]) -> dict[str, int]:
+def input_sizes(graph: Graph, inputs: Sequence[Tensor]) -> dict[str, int]:
     for node, x in zip(graph.inputs, inputs, strict=True):
         if x.dtype is not node.dtype.torch or x.dim() != len(node.shape):
             raise InputError(f"expected {node.type}, got {x.dtype}{list(x.shape)}")
@@ -382,15 +397,32 @@ def _input_sizes(graph: Graph, inputs: Sequence[Tensor]) -> dict[str, int]:
 
 
 FallbackCall = Callable[[Node, Sequence[Tensor]], Sequence[Tensor]]
+Compute = Callable[[Node, Sequence[Tensor], Mapping[str, int]], Tensor]  # takes a node, its operands and the sizes
 
 
-def _run(graph: Graph, values: dict[Node, Any], sizes: dict[str, int], fallback: FallbackCall | None) -> list[Tensor]:
+def _checked_value(node: Node, args: Sequence[Tensor], sizes: Mapping[str, int]) -> Tensor:
+    known = _with_sizes(node, sizes)
+    result = evaluate_node(known, args)
+    if tuple(result.shape) != known.shape or result.dtype is not node.dtype.torch:
+        raise InternalError(f"{node} from {node.origins} gave {result.dtype}{list(result.shape)}")
+    return result
+
+
+def run_nodes(
+    graph: Graph,
+    values: dict[Node, Any],
+    sizes: dict[str, int],
+    fallback: FallbackCall | None,
+    compute: Compute = _checked_value,
+) -> list[Tensor]:
+    """Runs the nodes that have no value yet. A value is dropped after its last use, unless it is a result."""
+
     def call(subgraph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
-        return _run(subgraph, dict(zip(subgraph.inputs, operands, strict=True)), sizes, fallback)
+        return run_nodes(subgraph, dict(zip(subgraph.inputs, operands, strict=True)), sizes, fallback, compute)
 
-    for node in graph.nodes:
-        if node in values:
-            continue
+    nodes, results = [node for node in graph.nodes if node not in values], set(graph.results())
+    last_readers = {arg: node for node in nodes for arg in node.args if arg not in results}
+    for node in nodes:
         op, args = node.op, [values[arg] for arg in node.args]
         match op:
             case g.Assert():
@@ -420,10 +452,10 @@ def _run(graph: Graph, values: dict[Node, Any], sizes: dict[str, int], fallback:
             case g.Result():
                 values[node] = args[0][op.position]
             case _:
-                known = _with_sizes(node, sizes)
-                values[node] = result = evaluate_node(known, args)
-                if tuple(result.shape) != known.shape or result.dtype is not node.dtype.torch:
-                    raise InternalError(f"{node} from {node.origins} gave {result.dtype}{list(result.shape)}")
+                values[node] = compute(node, args, sizes)
+        for arg in node.args:
+            if last_readers.get(arg) is node:
+                values.pop(arg, None)
     return [values[output.node] for output in graph.outputs]
 
 
@@ -435,13 +467,13 @@ def evaluate_graph(
 ) -> list[Tensor]:
     """Runs `graph` as a compiled model would: it mutates `inputs`, and carries `state` over to the next call."""
     state = {} if state is None else state
-    sizes = _input_sizes(graph, inputs)
+    sizes = input_sizes(graph, inputs)
     values: dict[Node, Any] = {node: x.clone() for node, x in zip(graph.inputs, inputs)}
     for node in graph.nodes:
         if isinstance(node.op, g.State):
             values[node] = state[node.op.initial] if node.op.initial in state else data_value(node.op.initial)
     results = []
-    for output, value in zip(graph.outputs, _run(graph, values, sizes, fallback)):
+    for output, value in zip(graph.outputs, run_nodes(graph, values, sizes, fallback)):
         formulas = output.strides or shapes.dense_strides(value.shape)
         strides = [cast(int, sym.substitute(formula, sizes)) for formula in formulas]
         result = torch.empty_strided(value.shape, strides, dtype=value.dtype)

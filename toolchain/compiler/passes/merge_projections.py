@@ -5,8 +5,8 @@ A gate and up pair is left as two nodes: fusion gives both one kernel, whose epi
 
 from dataclasses import dataclass
 
+from toolchain.compiler.ir import data, sym
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import joined, prune, rewrite
@@ -72,14 +72,16 @@ def _merge(b: Builder, x: Node, members: list[_Projection]) -> dict[Node, tuple[
     return {end: (wide, start) for end, start in zip(ends, starts)}
 
 
-def merge_projections(graph: Graph) -> Graph:
+def merge_projections(graph: Graph, kept_float: frozenset[str] = frozenset()) -> Graph:
+    """Products whose weights are made from the tensors `kept_float` merge only with each other."""
     users, results = graph.users(), set(graph.results())
-    siblings: dict[Node, list[Node]] = {}
+    siblings: dict[tuple[Node, bool], list[Node]] = {}
     products = [n for n in graph.nodes if isinstance(n.op, g.Matmul) and len(n.args[1].shape) == 2]
     for node in products:
         # A weight that several products use would be stored once for each merge.
         if node.dtype.is_float and is_weight(node.args[1]) and len(users[node.args[1]]) == 1:
-            siblings.setdefault(node.args[0], []).append(node)
+            is_kept = not kept_float.isdisjoint(data.parameters_of(data.leaves(node.args[1])))
+            siblings.setdefault((node.args[0], is_kept), []).append(node)
     groups = {nodes[0]: nodes for nodes in siblings.values() if len(nodes) > 1 and not _is_gated_pair(nodes, users)}
     columns: dict[Node, tuple[Node, sym.Sym]] = {}
 

@@ -102,10 +102,10 @@ class PromptReader:
             own, slot = [*earlier, *start], len(earlier) + 1 if speech.languages else None
         if len(own) > self._generation.context:
             raise self._too_long(f"{len(own)} tokens")
-        return [Prompt(own, _sound(clip, speech), slot) for clip in clips]
+        return [Prompt(own, read_sound(clip, speech), slot) for clip in clips]
 
 
-def _sound(clip: object, speech: Speech) -> np.ndarray:
+def read_sound(clip: object, speech: Speech) -> np.ndarray:
     if isinstance(clip, str | os.PathLike):
         name, samples = os.fspath(clip), read_wav(Path(clip), speech.rate, speech.samples)
     else:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from toolchain.artifact.manifest import Generation
+from toolchain.artifact.manifest import Generation, Manifest
+from toolchain.compiler.accuracy.episodes import random_prompt
 from toolchain.compiler.closeness import compare
 from toolchain.compiler.sources.generation.export import sized_functions
 from toolchain.compiler.sources.generation.load import load_language_model
@@ -21,6 +22,12 @@ _LONGEST_PROMPT = 600  # more than one chunk
 _FLOATS = ("bfloat16", "float16", "float64")
 
 
+def built_dtype(source: object, manifest: Manifest) -> str | None:
+    """Returns the `--dtype` of the build, which the caches show."""
+    cached = {buffer.dtype for buffer in manifest.state}
+    return next((name for name in _FLOATS if name in cached and isinstance(source, str)), None)
+
+
 def generation_trials(
     source: object, model: Model, count: int, seed: int, tolerance: float | None, dtype: str | None
 ) -> Iterator[Trial]:
@@ -28,7 +35,6 @@ def generation_trials(
     manifest, generation = model.manifest, model.manifest.generation
     assert generation is not None
     cached = {buffer.dtype for buffer in manifest.state}
-    dtype = dtype or next((name for name in _FLOATS if name in cached and isinstance(source, str)), None)
     eager = load_language_model(source, generation.context, 1, dtype).model
     dtypes = cached | {str(x.dtype).removeprefix("torch.") for x in eager.module.parameters()}
     tolerance = default_tolerance(manifest, dtypes) if tolerance is None else tolerance
@@ -40,7 +46,7 @@ def generation_trials(
             room, 1 if number == 1 else _LONGEST_PROMPT if 1 < number == count else int(chooser.integers(5, 40))
         )
         lengths = [length, max(length // 3, 1)][: generation.batch]
-        prompts = [_prompt(generation, own, chooser) for own in lengths]
+        prompts = [random_prompt(generation, own, chooser) for own in lengths]
         tokens, logits = _generated(model, prompts, new)
         outputs = []
         for row, prompt in enumerate(prompts):
@@ -51,13 +57,6 @@ def generation_trials(
             outputs.append(max(steps, key=lambda step: np.inf if step.error is None else step.error))
         status = "passed" if all(output.passed for output in outputs) else "failed"
         yield Trial(f"generation {number + 1}", {"prompt": length, "new": new}, status, "", outputs)  # type: ignore[arg-type]
-
-
-def _prompt(generation: Generation, length: int, chooser: np.random.Generator) -> Prompt:
-    if generation.speech:
-        return Prompt(generation.start_tokens, chooser.normal(0, 0.1, generation.speech.samples).astype(np.float32))
-    tokens = chooser.integers(generation.vocabulary // 8, (generation.vocabulary + 1) // 2, length)
-    return Prompt(generation.start_tokens, tokens) if generation.start_tokens else Prompt(tokens.tolist())
 
 
 def _generated(

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from toolchain.artifact.elements import NARROW_FLOATS
-from toolchain.artifact.manifest import Manifest, Port, Tree
+from toolchain.artifact.manifest import Manifest, Tree
+from toolchain.compiler.accuracy.calls import port_tensor
 from toolchain.compiler.closeness import Comparison, compare
 from toolchain.errors import InputError, RunError
 from toolchain.runtime.call_structure import dict_key
@@ -24,6 +24,8 @@ from toolchain.trace.record.formulas import evaluate
 MUTATED = " (mutated)"  # after the name of an input that is compared
 
 _HALF_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "complex32": 1e-2, "float8_e4m3fn": 5e-2, "float8_e5m2": 1e-1}
+# One layer's rounding gives an error near 0.5% in int8, 1% in w8a8, 4% in fp8 and 8% in int4, and a model has many.
+_QUANTIZED_TOLERANCES = {"int8": 0.1, "w8a8": 0.2, "fp8": 0.3, "int4": 0.4}
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def run_trials(
 ) -> Iterator[TrialRun]:
     """Yields the example's trial, then `trials` more. Both models keep their state from one to the next."""
     manifest = model.manifest
-    first = [_tensor(example[port.name], port) for port in manifest.inputs]
+    first = [port_tensor(example[port.name], port) for port in manifest.inputs]
     generator = torch.Generator().manual_seed(seed)
     for number in range(trials + 1):
         sizes = _sizes(manifest, first, number, random.Random(f"{seed} {number}"))
@@ -65,11 +67,6 @@ def run_trials(
         shown = function if len(model.functions) > 1 else None
         trial = Trial(name, sizes, outcome.status, outcome.note, list(outcome.outputs), shown)
         yield TrialRun(trial, function, inputs, outcome.raised)
-
-
-def _tensor(array: np.ndarray, port: Port) -> torch.Tensor:
-    plain = array.astype(np.float32) if port.dtype in NARROW_FLOATS else array.astype(array.dtype.newbyteorder("="))
-    return torch.from_numpy(plain).to(getattr(torch, port.dtype))
 
 
 def _sizes(manifest: Manifest, first: Sequence[torch.Tensor], number: int, chooser: random.Random) -> dict[str, int]:
@@ -192,8 +189,9 @@ def default_tolerance(manifest: Manifest, eager_dtypes: Iterable[str]) -> float:
         tolerances.append(1e-3)
     if manifest.tf32:
         tolerances.append(1e-2)
-    if manifest.quantize:
-        tolerances.append(0.1)
+    summary = manifest.quantization
+    if manifest.quantize and (summary is None or summary.quantized_layers):
+        tolerances += [_QUANTIZED_TOLERANCES.get(manifest.quantize, 0.1), (summary and summary.max_error) or 0.0]
     dtypes = {*eager_dtypes, *(port.dtype for port in manifest.inputs + manifest.outputs)}
     return max(tolerances + [_HALF_TOLERANCES[dtype] for dtype in dtypes if dtype in _HALF_TOLERANCES])
 

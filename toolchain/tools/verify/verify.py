@@ -7,15 +7,16 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
+from toolchain.compiler.options import Progress, no_progress
 from toolchain.errors import OptionError, ToolchainError
 from toolchain.runtime.model import Model, load
 from toolchain.tools.arguments import PathArgument, as_path, reporting_os_errors, thread_count, whole_number
 from toolchain.tools.build import Source, needing_torch
 from toolchain.tools.builds import optional_record, summarize_launches
 from toolchain.tools.inputs import InputsArgument, copies, load_inputs
-from toolchain.tools.verify.result import Culprit, VerifyResult
+from toolchain.tools.verify.result import Culprit, Grouping, VerifyResult
 from toolchain.trace.record.origins import Frame
 from toolchain.trace.record.record import Provenance, user_frame
 
@@ -38,6 +39,8 @@ def verify(
     tolerance: float | None = None,
     dtype: str | torch.dtype | None = None,
     threads: int | None = None,
+    by: Grouping | None = None,
+    progress: Progress = no_progress,
 ) -> VerifyResult:
     """Runs an artifact and the eager model on the example, and then on new inputs with similar values.
 
@@ -51,35 +54,52 @@ def verify(
     tolerance: the relative L2 error allowed; by default it depends on the dtype and on the build's options.
     dtype: as it was given to the build; by default it is worked out from the artifact.
     threads: on the CPU; by default every processor that the process may use.
+    by: "module" or "line" also ranks the layers that the build quantised, by the output error that each alone causes.
+        `inputs` may then be anything that `calibrate` takes in a build.
+    progress: is called with `(stage, done, total)` while the layers are ranked.
     """
     trials, seed = whole_number("trials", trials, 0), whole_number("seed", seed, 0, 2**63 - 1)
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise OptionError(f"tolerance is a number from 0, not {tolerance!r}")
     dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
     with load(as_path("path", path), thread_count(threads)) as model:
+        if by is not None:
+            _check_rankable(model, by)
+        quantize, ranking = model.manifest.quantize, None
         if model.manifest.generation:
-            if function is not None or inputs is not None:
+            if function is not None or (inputs is not None and by is None):
                 raise OptionError(
                     "an artifact that generates is verified as a whole: leave out the function and inputs"
                 )
             with needing_torch("verifying"):
-                from toolchain.tools.verify.generation import generation_trials
+                from toolchain.tools.verify.generation import built_dtype, generation_trials
+                from toolchain.tools.verify.ranking import rank_generation
 
+            dtype_name = dtype_name or built_dtype(source, model.manifest)
             found = list(generation_trials(source, model, trials, seed, tolerance, dtype_name))
             name = os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
-            return VerifyResult(str(model.artifact.path), name, all(t.status == "passed" for t in found), found, None)
+            if by is not None:
+                ranking = rank_generation(source, model.artifact, inputs, dtype_name, by, progress)
+            passed = all(trial.status == "passed" for trial in found)
+            return VerifyResult(str(model.artifact.path), name, passed, found, None, quantize, ranking)
         names = model.functions if function is None and inputs is None else [function or model.functions[0]]
-        examples = {name: load_inputs(model[name].artifact, inputs) for name in names}
         with needing_torch("verifying"):
+            from toolchain.compiler.accuracy.calls import make_call
             from toolchain.tools.verify.eager import Call, loaded_eager
+            from toolchain.tools.verify.ranking import given_calls, rank_functions
             from toolchain.tools.verify.trials import default_tolerance, run_trials
 
+        given = given_calls(source, model[names[0]].artifact, inputs) if by and inputs is not None else []
+        examples = {name: load_inputs(model[name].artifact, given[0].inputs if given else inputs) for name in names}
         calls = {name: Call(model[name].manifest, example) for name, example in examples.items()}
         with ExitStack() as loaded:
             eagers = loaded.enter_context(loaded_eager(source, calls, dtype_name))
             for name, example in examples.items():
                 model[name].run(copies(example))  # refuses an example that does not fit
             model.reset()
+            if by is not None:  # before the trials, which advance the eager model's state
+                given = given or [make_call(model[name].artifact.function, one) for name, one in examples.items()]
+                ranking = rank_functions(model.artifact, eagers, given, by, progress)
             runs: list[TrialRun] = []
             limits, culprit = {}, None
             for name, eager in eagers.items():
@@ -87,7 +107,9 @@ def verify(
                     default_tolerance(calls[name].manifest, eager.dtypes) if tolerance is None else float(tolerance)
                 )
                 runs += run_trials(model[name], eager, examples[name], trials, seed, limits[name])
-            if not model.manifest.draws_random_numbers and (suspect_runs := _up_to_first_fault(runs)):
+            is_due_to_rounding = ranking is not None and (ranking.error or 0) > min(limits.values())
+            can_blame = not (model.manifest.draws_random_numbers or is_due_to_rounding)
+            if can_blame and (suspect_runs := _up_to_first_fault(runs)):
                 if model.manifest.state_bytes:  # the search replays the calls from the initial state
                     loaded.close()
                     eagers = loaded.enter_context(loaded_eager(source, calls, dtype_name))
@@ -102,7 +124,27 @@ def verify(
         passed=all(run.trial.status != "failed" for run in runs),
         trials=[run.trial for run in runs],
         culprit=culprit,
+        quantize=quantize,
+        ranking=ranking,
     )
+
+
+def _check_rankable(model: Model, by: object) -> None:
+    if by not in get_args(Grouping):
+        raise OptionError(f"by is 'module' or 'line', not {by!r}")
+    path, manifest, summary = model.artifact.path, model.manifest, model.manifest.quantization
+    if not manifest.quantize:
+        raise OptionError(
+            f"--by ranks the layers that --quantize rounded, and {path} was built without it. Layers that were "
+            "quantised before the build have no float weights to compare with"
+        )
+    if summary and not summary.quantized_layers:
+        raise OptionError(f"--quantize rounded no layer of {path}, so there is nothing to rank")
+    if summary and not manifest.provenance and (summary.calibration_calls or summary.quantized_layers < summary.layers):
+        raise OptionError(
+            f"{path} has provenance level 0, so it does not name its layers or hold their calibration: "
+            "rank a build of level 1 or 2"
+        )
 
 
 def _up_to_first_fault(runs: Sequence[TrialRun]) -> Sequence[TrialRun]:

@@ -5,8 +5,18 @@ from typing import Any
 
 from toolchain.artifact import members
 from toolchain.artifact.members import ChatTemplate
+from toolchain.compiler.sources.huggingface.repository import Repository
+from toolchain.compiler.sources.huggingface.tokenizer_inputs import load_tokenizer
 from toolchain.errors import BuildError
 from toolchain.trace.record.json_io import encode
+
+
+def source_tokenizer(source: object) -> bytes | None:
+    """Returns the tokenizer.json of an `hf:` SOURCE that has one."""
+    if not (isinstance(source, str) and source.startswith("hf:")):
+        return None
+    tokenizer = load_tokenizer(Repository.parse(source.removeprefix("hf:")), "It takes no text.")
+    return tokenizer_files(tokenizer).get(members.TOKENIZER)
 
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:

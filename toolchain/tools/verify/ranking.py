@@ -1,0 +1,156 @@
+"""`tc verify --by`: ranks a quantised artifact's layers by the output error that each alone causes.
+
+The source is imported again, and run in the interpreter with the build's own rounding of one group of layers at a time.
+"""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+
+import torch
+
+from toolchain.artifact import members
+from toolchain.artifact.reader import Artifact
+from toolchain.compiler import driver
+from toolchain.compiler.accuracy.calls import Call, Episode
+from toolchain.compiler.accuracy.choice import Subject, interface_of
+from toolchain.compiler.accuracy.episodes import read_episodes
+from toolchain.compiler.accuracy.named_layers import NamedLayer, named_layers
+from toolchain.compiler.accuracy.samples import Interface, read_calls
+from toolchain.compiler.accuracy.statistics import decode_statistics
+from toolchain.compiler.accuracy.study import Study, affordable, float_graphs
+from toolchain.compiler.frontend.functions import import_functions
+from toolchain.compiler.options import Options, Progress, calibration_data
+from toolchain.compiler.passes.quantization.request import Quantization
+from toolchain.compiler.sources.generation.export import export_generation
+from toolchain.compiler.sources.generation.load import load_language_model
+from toolchain.compiler.sources.generation.tokenizer_files import source_tokenizer
+from toolchain.compiler.sources.input_specs import Example
+from toolchain.compiler.sources.load import export_example
+from toolchain.errors import OptionError
+from toolchain.tools.verify.eager import Eager
+from toolchain.tools.verify.result import Grouping, LayerError, Ranking
+
+_CONTEXT = 256  # no layer's rounding depends on the context, and a short cache is quick to run
+_ADVISED_SHARE, _MOST_ADVISED = 0.75, 8
+
+
+def given_calls(source: object, artifact: Artifact, inputs: object) -> list[Call]:
+    """Returns the calls of the artifact's function in anything that `--calibrate` takes."""
+    function = artifact.function
+    interface = Interface({function.name: function}, False, None, partial(source_tokenizer, source))
+    return [call for episode in read_calls(calibration_data(inputs), interface) for call in episode]
+
+
+def rank_functions(
+    artifact: Artifact, eagers: Mapping[str, Eager], calls: Sequence[Call], by: Grouping, progress: Progress
+) -> Ranking:
+    """Each function is exported for its first call. Calls of other shapes are left out."""
+    firsts = {call.function: call for call in reversed(calls)}
+    exported = {}
+    for name, eager in eagers.items():
+        manifest = artifact.for_function(name).manifest
+        args, kwargs = eager.arguments(manifest, eager.copies(list(firsts[name].inputs.values())))
+        exported[name] = eager.program or export_example(Example(eager.module, args, kwargs))
+    alike = [call for call in calls if _shapes(call) == _shapes(firsts[call.function])]
+    ranker = _Ranker(artifact, exported, progress)
+    return ranker.rank([alike] if artifact.manifest.state_bytes else [[call] for call in alike], by)
+
+
+def _shapes(call: Call) -> list[torch.Size]:
+    return [x.shape for x in call.inputs.values()]
+
+
+def rank_generation(
+    source: object, artifact: Artifact, inputs: object, dtype: str | None, by: Grouping, progress: Progress
+) -> Ranking:
+    assert artifact.manifest.generation is not None
+    loaded = load_language_model(source, min(artifact.manifest.generation.context, _CONTEXT), 1, dtype)
+    exported = export_generation(loaded.model, loaded.context, 1, None)
+    reading = {name: one for name, one in exported.programs.items() if name.startswith(("prefill", "encode"))}
+    ranker = _Ranker(artifact, reading, progress)
+    subject = Subject(partial(exported.files.get, members.TOKENIZER))
+    interface = interface_of(ranker.programs, exported.description, subject)
+    return ranker.rank(read_episodes(None if inputs is None else calibration_data(inputs), interface, ranker.study), by)
+
+
+class _Ranker:
+    def __init__(
+        self, artifact: Artifact, exported: Mapping[str, torch.export.ExportedProgram], progress: Progress
+    ) -> None:
+        manifest, summary = artifact.manifest, artifact.manifest.quantization
+        assert manifest.quantize is not None
+        target = driver.choose_backend(manifest.device, Options(arch=manifest.arch)).target
+        is_calibrated = members.STATISTICS in artifact.members
+        statistics = decode_statistics(artifact.read(members.STATISTICS)) if is_calibrated else {}
+        kept = frozenset(layer.weight for layer in summary.float_layers) if summary else frozenset()
+        self._request = Quantization(manifest.quantize, kept, statistics)
+        self.programs = import_functions(exported, manifest.needs_pytorch, manifest.replaceable).programs
+        graphs = [float_graphs(program, target) for program in self.programs]
+        layers = named_layers(graphs, Quantization(manifest.quantize), target)
+        is_whole = len(exported) == len(manifest.functions)
+        known = {layer.weight for layer in layers}
+        if is_whole and (unknown := (kept | {weight for weight, _ in statistics}) - known):
+            raise OptionError(f"the source has no layer with the artifact's {min(unknown)}: give the build's source")
+        # The first release, which recorded no summary, quantised no table that is only looked up.
+        self._layers = [
+            one for one in layers if not one.reason and one.weight not in kept and (summary or one.is_product)
+        ]
+        self.study = Study(graphs, target, progress)
+
+    def rank(self, episodes: Sequence[Episode], by: Grouping) -> Ranking:
+        groups: dict[Hashable, list[NamedLayer]] = {}
+        for layer in self._layers:
+            place = layer.line and (layer.line.file, layer.line.line)
+            groups.setdefault(layer.module if by == "module" else place, []).append(layer)
+        sample = affordable(self.study.observe(episodes, keeps_results=True)[0], len(groups))
+        weights = [[layer.weight for layer in group] for group in groups.values()]
+        errors = self.study.errors_alone(self._request, weights, sample)
+        ranked = sorted(zip(_shares(errors), errors, groups.values()), key=lambda entry: -entry[1])
+        layers = [_layer_error(group, error, share, by) for share, error, group in ranked]
+        advised = _advised(layers)
+
+        def error_without(spared: Sequence[LayerError]) -> float | None:
+            quantized = {one.weight for one in self._layers}.difference(*(one.weights for one in spared))
+            return _finite(max(self.study.episode_errors(self._request, quantized, sample)))
+
+        return Ranking(
+            by=by,
+            calls=sum(map(len, sample)),
+            error=error_without([]),
+            layers=layers,
+            keep_float=[name for layer in advised for name in layer.keep_float],
+            error_if_kept=error_without(advised) if advised else None,
+        )
+
+
+def _layer_error(group: Sequence[NamedLayer], error: float, share: float, by: Grouping) -> LayerError:
+    modules, lines = {layer.module for layer in group}, {layer.line for layer in group}
+    return LayerError(
+        module=group[0].module if len(modules) == 1 else None,
+        line=group[0].line if by == "line" or len(lines) == 1 else None,
+        error=_finite(error),
+        share=share,
+        weights=[layer.weight for layer in group],
+        keep_float=[layer.flag for layer in group],
+    )
+
+
+def _finite(error: float) -> float | None:
+    return error if math.isfinite(error) else None
+
+
+def _shares(errors: Sequence[float]) -> list[float]:
+    """Independent errors add up in their squares. Beside an infinite one, no other counts."""
+    is_finite = all(map(math.isfinite, errors))
+    squares = [error**2 if is_finite else float(math.isinf(error)) for error in errors]
+    return [square / (sum(squares) or 1.0) for square in squares]
+
+
+def _advised(layers: Sequence[LayerError]) -> list[LayerError]:
+    """Returns the first few, which cause most of the error. Sparing all would be no advice."""
+    advised: list[LayerError] = []
+    for layer in layers[: min(_MOST_ADVISED, len(layers) - 1)]:
+        if layer.share and sum(one.share for one in advised) < _ADVISED_SHARE:
+            advised.append(layer)
+    return advised
