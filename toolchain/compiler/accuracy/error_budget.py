@@ -36,7 +36,7 @@ class ErrorBudget:
         self.spared: list[str] = []
         self.is_measured = False
         progress("Simulating the quantised model", 0, 0)
-        errors = list(study.episode_errors(request, layers, episodes))
+        errors = study.episode_errors(request, layers, episodes)
         self.error = max(errors)
         # The worst come first: they decide the ranking, and show soonest that a choice is not enough.
         self._episodes = [episodes[k] for k in sorted(range(len(errors)), key=lambda k: -errors[k])]
@@ -53,12 +53,8 @@ class ErrorBudget:
         found = {frozenset(self._layers): 0.0}
 
         def is_enough(spared: frozenset[str]) -> bool:
-            worst = 0.0
-            for error in study.episode_errors(request, self._without(spared), self._episodes):
-                if (worst := max(worst, error)) > limit:
-                    return False
-            found[spared] = worst
-            return True
+            found[spared] = max(study.episode_errors(request, self._without(spared), self._episodes, limit))
+            return found[spared] <= limit
 
         retries = int(_RETRY_SECONDS / sum(one.seconds for one in self._episodes[0]))
         self.spared = fewest_to_spare(self._ranked, is_enough, retries)

@@ -70,7 +70,11 @@ def named_layers(functions: Sequence[FloatGraphs], request: Quantization, target
             reason = reason_to_stay_float(layer, request, target)
             for name in layer.tensors:
                 reasons.setdefault(name, []).append(reason)
-    layers = [replace(one, reason=reasons[name][0] if all(reasons[name]) else None) for name, one in found.items()]
+    layers = [
+        replace(one, reason=reasons[name][0] if all(reasons[name]) else None)
+        for name, one in found.items()
+        if name in reasons  # else it turned out to be quantised already
+    ]
     reached = _reach(layers)
     return [one if len(reached.get(one.module, ())) == 1 else replace(one, flag=one.weight) for one in layers]
 

@@ -5,7 +5,8 @@ in the float run is used again. Weights are prepared once, as far as memory allo
 """
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import orjson
@@ -18,6 +19,8 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.graph import Data, Graph, Node
 from toolchain.compiler.passes.rewriting import prune, rewrite
 from toolchain.compiler.passes.weights import is_static
+from toolchain.compiler.pipeline import plan_graph
+from toolchain.compiler.storage.compiled_recipes import RecipeRunner
 from toolchain.runtime.fallback import call_operator
 
 Observer = Callable[[Node, Sequence[Tensor], Tensor], None]  # takes a node, its operands and its value
@@ -42,6 +45,19 @@ class Simulator:
         self._weights: dict[bytes, tuple[Data, Tensor]] = {}  # the data is held, since its key may be its address
         self._room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _PART_OF_MEMORY
         self._sized = interpreter.SizedNodes()
+        self._evaluate: Callable[[Data], Tensor] = interpreter.data_value
+
+    @contextmanager
+    def ready_for(self, graphs: Iterable[Graph]) -> Iterator[None]:
+        """Inside the block, those graphs' weights are rounded by compiled kernels, if that is quicker."""
+        constants = (node.op.data for graph in graphs for node in graph.walk() if isinstance(node.op, g.Constant))
+        missing = [one for one in constants if isinstance(one.source, Node) and self._key(one) not in self._weights]
+        with RecipeRunner(missing, plan_graph) as runner:
+            self._evaluate = runner.value
+            try:
+                yield
+            finally:
+                self._evaluate = interpreter.data_value
 
     @torch.no_grad()
     def run(
@@ -68,6 +84,8 @@ class Simulator:
         def compute(node: Node, args: Sequence[Tensor], sizes: Mapping[str, int]) -> Tensor:
             if isinstance(node.op, g.Constant):
                 return self._weight(node.op.data)
+            if isinstance(node.op, g.Attention) and args[4:]:
+                args = _up_to_last_key(*args)
             value = interpreter.evaluate_node(self._sized.of(node, sizes), args)
             if observer:
                 observer(node, args, value)
@@ -82,14 +100,16 @@ class Simulator:
         results += [values[updates[node]] for node in graph.inputs if node in updates]
         return Outcome(results, state, {**state, **written}, kept)
 
+    def _key(self, weight: Data) -> bytes:
+        return self._identities.key(weight) + repr(tuple(weight.source.shape)).encode()
+
     def _weight(self, weight: Data) -> Tensor:
         source = weight.source
         if isinstance(source, Tensor) and source.is_cpu:
             return source
-        key = self._identities.key(weight) + repr(tuple(source.shape)).encode()
-        if key in self._weights:
+        if (key := self._key(weight)) in self._weights:
             return self._weights[key][1]
-        value = interpreter.data_value(weight)
+        value = self._evaluate(weight)
         if (cost := value.untyped_storage().nbytes()) <= self._room:
             self._room -= cost
             self._weights[key] = weight, value
@@ -106,6 +126,12 @@ def with_weights_unpacked(graph: Graph) -> Graph:
     products = (node for node in graph.nodes if isinstance(node.op, g.Matmul | g.Conv) and node.op.encoding)
     operands = fixed.intersection(node.args[1] for node in products)
     return prune(rewrite(graph, lambda b, node, _: b.stored(Data(node)) if node in operands else None))
+
+
+def _up_to_last_key(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, *key_range: Tensor) -> list[Tensor]:
+    """Leaves out the keys that no query sees, which in a cache are most."""
+    end = max(int(key_range[1].max()), 1) if key_range[1].numel() else 1
+    return [q, k[..., :end, :], v[..., :end, :], bias[..., :end]]
 
 
 def _still_valid(graph: Graph, state: State, like: Outcome) -> dict[Node, Tensor]:

@@ -1,7 +1,7 @@
 """A model in float and with some of its layers quantised, compared in the interpreter on the same calls."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,7 +28,7 @@ from toolchain.trace import units
 from toolchain.trace.record.record import user_frame
 
 # How much of the data a ranking uses is decided in nominal seconds, not measured ones, so that builds are repeatable.
-_RANKING_SECONDS = 40
+_RANKING_SECONDS = 20
 _SECONDS_OF_A_NODE, _SECONDS_OF_AN_ELEMENT, _SECONDS_OF_A_PRODUCT = 4e-5, 1e-9, 4e-11
 
 
@@ -125,11 +125,17 @@ class Study:
         return f"the layer of {self._products[product]}" + (f", at {line}" if line else "")
 
     def episode_errors(
-        self, request: Quantization, weights: Collection[str], episodes: Sequence[FloatEpisode]
-    ) -> Iterator[float]:
-        """Yields the largest error of each episode's calls, if the layers of those weights are quantised."""
+        self, request: Quantization, weights: Collection[str], episodes: Sequence[FloatEpisode], limit: float = math.inf
+    ) -> list[float]:
+        """Returns each episode's largest error, with those weights' layers quantised, up to the first over `limit`."""
         graphs = self._quantized(request, weights, episodes)
-        return (self._error(graphs, episode, [None] * len(episode)) for episode in episodes)
+        errors: list[float] = []
+        with self._simulator.ready_for(graphs.values()):
+            for episode in episodes:
+                errors.append(self._error(graphs, episode, [None] * len(episode)))
+                if errors[-1] > limit:
+                    break
+        return errors
 
     def errors_alone(
         self, request: Quantization, groups: Sequence[Collection[str]], episodes: Sequence[FloatEpisode]
@@ -138,14 +144,15 @@ class Study:
         variants = [self._quantized(request, weights, episodes) for weights in groups]
         frontier = self._frontier(variants)
         errors = [0.0] * len(groups)
-        for number, episode in enumerate(episodes):
-            outcomes: list[Outcome] = []
-            for one in episode:
-                graph, state = self._functions[one.call.function].apart, outcomes[-1].after if outcomes else {}
-                outcomes.append(self._simulator.run(graph, one.call, state, keep=frontier))
-            for k, graphs in enumerate(variants):
-                self._progress("Ranking the layers", number * len(groups) + k, len(episodes) * len(groups))
-                errors[k] = max(errors[k], self._error(graphs, episode, outcomes))
+        with self._simulator.ready_for(graph for variant in variants for graph in variant.values()):
+            for number, episode in enumerate(episodes):
+                outcomes: list[Outcome] = []
+                for one in episode:
+                    graph, state = self._functions[one.call.function].apart, outcomes[-1].after if outcomes else {}
+                    outcomes.append(self._simulator.run(graph, one.call, state, keep=frontier))
+                for k, graphs in enumerate(variants):
+                    self._progress("Ranking the layers", number * len(groups) + k, len(episodes) * len(groups))
+                    errors[k] = max(errors[k], self._error(graphs, episode, outcomes))
         return errors
 
     def _frontier(self, variants: Sequence[Mapping[str, Graph]]) -> set[Node]:

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import fields, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -100,15 +100,21 @@ def _points(shape: Sequence[int], lookups: Sequence[Tensor] = ()) -> dict[str, T
 
 def _strided(x: Tensor, index: Sequence[Sym], shape: Sequence[int]) -> Tensor | None:
     """The view as plain strides over `x`, where there are such."""
-    rest = shapes.flatten(index, x.stride())
+    found = _strides_and_offset(tuple(index), x.stride(), len(shape))
+    return None if found is None else x.as_strided(shape, found[0], x.storage_offset() + found[1])
+
+
+@lru_cache(4096)
+def _strides_and_offset(index: sym.Shape, source: tuple[int, ...], rank: int) -> tuple[tuple[int, ...], int] | None:
+    rest = shapes.flatten(index, source)
     strides = []
-    for d in range(len(shape)):
+    for d in range(rank):
         split = sym.linear(rest, f"i{d}")
         if split is None or not isinstance(split[0], int) or split[0] < 0:
             return None
         strides.append(split[0])
         rest = split[1]
-    return x.as_strided(shape, strides, x.storage_offset() + rest) if isinstance(rest, int) else None
+    return (tuple(strides), rest) if isinstance(rest, int) else None
 
 
 def _view(op: g.View, x: Tensor, lookups: Sequence[Tensor], shape: Sequence[int]) -> Tensor:

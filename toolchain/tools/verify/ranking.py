@@ -15,7 +15,7 @@ from toolchain.compiler import driver
 from toolchain.compiler.accuracy.calls import Call, Episode
 from toolchain.compiler.accuracy.choice import Subject, interface_of
 from toolchain.compiler.accuracy.episodes import read_episodes
-from toolchain.compiler.accuracy.named_layers import NamedLayer, named_layers
+from toolchain.compiler.accuracy.named_layers import NamedLayer, named_layers, tensors_by_name
 from toolchain.compiler.accuracy.samples import Interface, read_calls
 from toolchain.compiler.accuracy.statistics import decode_statistics
 from toolchain.compiler.accuracy.study import Study, affordable, float_graphs
@@ -89,9 +89,9 @@ class _Ranker:
         graphs = [float_graphs(program, target) for program in self.programs]
         layers = named_layers(graphs, Quantization(manifest.quantize), target)
         is_whole = len(exported) == len(manifest.functions)
-        known = {layer.weight for layer in layers}
+        known = {name for program in self.programs for name in tensors_by_name(program)}
         if is_whole and (unknown := (kept | {weight for weight, _ in statistics}) - known):
-            raise OptionError(f"the source has no layer with the artifact's {min(unknown)}: give the build's source")
+            raise OptionError(f"the source lacks the artifact's weight {min(unknown)}: give the build's source")
         # The first release, which recorded no summary, quantised no table that is only looked up.
         self._layers = [
             one for one in layers if not one.reason and one.weight not in kept and (summary or one.is_product)
