@@ -6,6 +6,7 @@ from casekit import Case, case
 from torch import nn
 from torch.export import Dim
 from torch.nn.utils import parametrizations
+from torch.utils import _pytree as pytree
 
 INF = float("inf")
 NAN = float("nan")
@@ -30,6 +31,73 @@ def _trained(norm):
         norm.weight.normal_()
         norm.bias.normal_()
     return norm
+
+
+class _Packed(torch.Tensor):
+    """An int8 matrix with a scale for each row, which passes for a float matrix."""
+
+    def __new__(cls, codes, scale):
+        return cls._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype, device=codes.device)
+
+    def __init__(self, codes, scale):
+        self.codes, self.scale = codes, scale
+
+    def __repr__(self):
+        return f"_Packed{tuple(self.shape)}"
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, context, size, stride):
+        return _Packed(parts["codes"], parts["scale"])
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        if op in (torch.ops.aten.detach.default, torch.ops.aten.clone.default):
+            return _Packed(op(args[0].codes), op(args[0].scale))
+        args, kwargs = pytree.tree_map_only(_Packed, lambda p: p.codes * p.scale, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+def _packed(rows, columns):
+    return _Packed(torch.randint(-127, 128, (rows, columns), dtype=torch.int8), torch.rand(rows, 1) / 100)
+
+
+@case
+def weight_is_a_tensor_subclass():
+    """A linear layer's weight is a wrapper subclass of codes and scales, as weight-only quantisers make."""
+    net = nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 4))
+    net[0].weight = nn.Parameter(_packed(8, 16), requires_grad=False)
+    return Case(net, (torch.randn(3, 16),))
+
+
+@case
+def quantise_dequantise_pairs_around_a_linear():
+    """The operators that PyTorch's export-time quantiser leaves in a graph, on plain int8 and float tensors."""
+    import torch.ao.quantization.fx._decomposed
+
+    ops = torch.ops.quantized_decomposed
+
+    def f(x, codes, scale):
+        x = ops.quantize_per_tensor(x, 0.03125, 3, -128, 127, torch.int8)
+        x = ops.dequantize_per_tensor(x, 0.03125, 3, -128, 127, torch.int8)
+        zero = torch.zeros(5, dtype=torch.long)
+        return F.linear(x, ops.dequantize_per_channel(codes, scale, zero, 0, -127, 127, torch.int8))
+
+    return Case(f, (torch.randn(3, 16), torch.randint(-127, 128, (5, 16), dtype=torch.int8), torch.rand(5) / 50))
+
+
+@case
+def weight_only_int8_product():
+    """The fused product of float activations, int8 weights and per-row scales that quantised language models call."""
+
+    def f(x, codes, scale):
+        return torch._weight_int8pack_mm(x, codes, scale).relu()
+
+    return Case(f, (torch.randn(3, 32), torch.randint(-127, 128, (8, 32), dtype=torch.int8), torch.rand(8) / 50))
 
 
 @case

@@ -29,6 +29,7 @@ from toolchain.compiler.passes.fold_constants import fold_constants
 from toolchain.compiler.passes.fold_ranges import fold_ranges
 from toolchain.compiler.passes.fuse_attention import fuse_attention
 from toolchain.compiler.passes.history import History
+from toolchain.compiler.passes.imported.layers import hold_quantized_weights, use_quantized_kernels, weight_kind
 from toolchain.compiler.passes.merge_projections import merge_projections
 from toolchain.compiler.passes.narrow_biases import narrow_biases
 from toolchain.compiler.passes.pack_weights import pack_weights
@@ -104,6 +105,11 @@ def step_pass(name: str, transform: Callable[[tuple[Step, ...], Compilation], tu
     return Stage(name, Level.STEPS, run)
 
 
+def _merge_projections(graph: Graph, c: Compilation) -> Graph:
+    kept = c.quantization.kept if c.quantization else frozenset()
+    return merge_projections(graph, partial(weight_kind, target=c.target), kept)
+
+
 def _expand(c: Compilation) -> None:
     c.names = printing.node_names(c.graph, c.node_prefix)
     c.expanded = expand(c.graph, c.names, c.target)
@@ -122,8 +128,18 @@ STAGES = (
     graph_pass("dead_code", lambda graph, c: prune(graph, c.fates), "removed, since no output depends on it"),
     graph_pass("cse", lambda graph, c: merge_equal_nodes(graph, c.fates), "merged into an equal node"),
     graph_pass("simplify", lambda graph, c: simplify(graph, c.fates), "simplified by an exact identity"),
+    graph_pass(
+        "hold_quantized",
+        lambda graph, c: hold_quantized_weights(graph, c.target, c.fates),
+        "its weights are dequantised inside the kernel",
+    ),
     graph_pass("fold_constants", lambda graph, c: fold_constants(graph, c.fates), "evaluated at build time"),
     graph_pass("sink_weights", lambda graph, c: sink_weights(graph), "its weights moved into a branch or loop"),
+    graph_pass(
+        "hold_sunk",
+        lambda graph, c: hold_quantized_weights(graph, c.target, c.fates),
+        "its weights are dequantised inside the kernel, in a branch or loop",
+    ),
     graph_pass(
         "fold_sunk", lambda graph, c: fold_constants(graph, c.fates), "evaluated at build time, inside a branch or loop"
     ),
@@ -149,10 +165,11 @@ STAGES = (
         lambda graph, c: find_key_ranges(graph, c.target),
         "it skips the keys that its mask hides at either end",
     ),
+    graph_pass("merge_projections", _merge_projections, "products of the same input became one"),
     graph_pass(
-        "merge_projections",
-        lambda graph, c: merge_projections(graph, c.quantization.kept if c.quantization else frozenset()),
-        "products of the same input became one",
+        "imported_weights",
+        lambda graph, c: use_quantized_kernels(graph, c.target, c.fates),
+        "it reads the model's quantised values as they are stored",
     ),
     graph_pass(
         "pad_channels",

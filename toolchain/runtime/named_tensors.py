@@ -5,7 +5,7 @@ import difflib
 import mmap
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -39,7 +39,7 @@ def fitting_tensors(
         raise InputError(f"expected a dict of tensors or the path of a .safetensors file, not {type(source).__name__}")
     tensors = {}
     problems: list[str] = []
-    for name, value in (source if isinstance(source, Mapping) else _read_files(Path(source))).items():
+    for name, value in _plain_items(source if isinstance(source, Mapping) else _read_files(Path(source))):
         if name not in wanted:
             problems.append(f"{name!r} is no {noun} of the model{_hint(name, wanted, len(problems))}")
             continue
@@ -52,6 +52,15 @@ def fitting_tensors(
             given = units.tensor(tensor.dtype, tensor.array.shape)
             problems.append(f"{name!r} is {given}, but the model has {units.tensor(want.dtype, want.shape)}")
     return tensors, problems
+
+
+def _plain_items(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields the items, with the tensors inside a wrapper subclass in its place, named after their attributes."""
+    for name, value in tensors.items():
+        if hasattr(value, "__tensor_flatten__"):
+            yield from _plain_items({f"{name}.{part}": getattr(value, part) for part in value.__tensor_flatten__()[0]})
+        else:
+            yield name, value
 
 
 def refuse(problems: list[str], what: str) -> None:

@@ -23,10 +23,11 @@ from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 from toolchain.compiler.pytorch.eager_strides import may_lack_copies
 from toolchain.compiler.pytorch.export_notes import ExportNotes
 from toolchain.compiler.pytorch.internals import TRACING_LOCK, UntestedTorchError, set_private
-from toolchain.errors import BuildError
+from toolchain.errors import BuildError, UnsupportedError
 from toolchain.trace.record.pytorch_files import is_pytorch_file
 
 _ADVICE_FOR_PYTORCH_DEVELOPERS = r"\n\s*(?:For more information|For more details|Set TORCH|The error above)"
+_PACKED_LAYERS = r"torch\.ao\.nn\.(intrinsic\.)?quantized\.(dynamic\.)?modules"
 
 
 def _reason(error: Exception) -> str:
@@ -128,6 +129,17 @@ def _export(
     return exported
 
 
+def _refuse_packed_layers(module: torch.nn.Module) -> None:
+    """The layers of PyTorch's older quantiser keep their weights in objects that export cannot look into."""
+    for path, layer in module.named_modules():
+        kind = type(layer)
+        if re.match(_PACKED_LAYERS, kind.__module__) and not kind.__name__.endswith("FloatFunctional"):
+            raise UnsupportedError(
+                f"tc cannot compile this model: {path or 'it'} is a quantised {kind.__name__} of torch.ao, which "
+                "export cannot trace. Build the float model with --quantize, or quantise it with torchao or PT2E"
+            )
+
+
 def export_program(
     program: object,
     dynamic_shapes: DynamicShapes | ShapesCollection | AdditionalInputs | None = None,
@@ -143,6 +155,7 @@ def export_program(
             raise BuildError("an ExportedProgram has its shapes already; pass dynamic_shapes to torch.export.export")
         return program
     module, args, kwargs = examples.split_call(program)
+    _refuse_packed_layers(module)
     try:
         with TRACING_LOCK, dataclass_results(module):
             if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):

@@ -23,13 +23,14 @@ from toolchain.compiler.frontend.core.functionalize import Ref, stored, stored_d
 from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.scalars import as_operand, check, rules_out_one
+from toolchain.compiler.frontend.core.subclasses import Wrapped, put_together, taken_apart
 from toolchain.compiler.frontend.core.symbols import SizeEnv, Symbolic
 from toolchain.compiler.frontend.core.values import Number, Refusal
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.pytorch.arguments import OpValue, leaves, mapped
-from toolchain.compiler.pytorch.fakes import SYMBOLIC
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, is_wrapper
 from toolchain.errors import ToolchainError
 
 
@@ -69,7 +70,9 @@ class Decomposer(TorchDispatchMode):
                 raise
             except Exception as error:
                 reason = f"{type(error).__name__}: {error}".splitlines()[0]
-                raise Refusal(f"PyTorch's decomposition of it failed here ({reason})") from error
+                kinds = [type(x).__name__ for x in leaves([args, kwargs]) if is_wrapper(x)]
+                owner = f"{kinds[0]}'s own version" if kinds else "PyTorch's decomposition"
+                raise Refusal(f"{owner} of it failed here ({reason})") from error
         self._check_assumptions()
         return result if result is NotImplemented else mapped(self._from_fake, result)
 
@@ -117,6 +120,8 @@ class Decomposer(TorchDispatchMode):
 
     def _to_fake(self, x: object) -> OpValue:
         """Turns one of the interpreter's values into the fake tensor or symbolic number that PyTorch computes with."""
+        if isinstance(x, Wrapped):
+            return put_together(x, self._to_fake)
         if isinstance(x, Ref):
             meta, offset = x.meta, x.offset()
             shape, strides = list(map(self._symint, meta.shape)), list(map(self._symint, meta.strides))
@@ -148,6 +153,8 @@ class Decomposer(TorchDispatchMode):
             return Symbolic.of(x, self.sizes)
         if not isinstance(x, torch.Tensor):
             return x
+        if is_wrapper(x):
+            return taken_apart(x, lambda _, part: self._from_fake(part))
         if id(x) in self.refs:
             return self.refs[id(x)][1]
         if isinstance(x, FakeTensor):
@@ -176,6 +183,11 @@ class Decomposer(TorchDispatchMode):
         self, op: OpOverload, types: object, args: Sequence[OpValue] = (), kwargs: OpValue = None
     ) -> OpValue:
         kwargs = kwargs or {}
+        if any(map(is_wrapper, leaves([args, kwargs]))):
+            if op.namespace == "prim" or not operator_table.is_composite(op):
+                return NotImplemented  # the subclass's own `__torch_dispatch__` then runs, under this mode
+            with self:
+                return op.decompose(*args, **kwargs)
         known = (
             operator_table.lowerings(op)
             or operator_table.lowerings(op, is_complex=True)

@@ -14,6 +14,7 @@ from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Lowering, LoweringKind
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, as_operand, scalar_node
+from toolchain.compiler.frontend.core.subclasses import Wrapped
 from toolchain.compiler.frontend.core.symbols import NoFormula, SizeEnv, Symbolic
 from toolchain.compiler.frontend.core.values import Complex, Number, Refusal, Value, each_part
 from toolchain.compiler.frontend.decompose import Decomposer
@@ -91,6 +92,8 @@ def wrap_results(c: OpCall, result: OpValue, fake: Fake) -> OpValue:
         return [wrap_results(c, item, part) for item, part in zip(result, fake, strict=True)]
     if isinstance(result, Number):
         return bind_scalar(c, result.node, fake)
+    if isinstance(result, Wrapped):
+        return result
     if not isinstance(fake, torch.Tensor) or result is None:
         return Symbolic.of(fake, c.sizes)
     meta = Meta(fake, c.sizes)
@@ -106,6 +109,8 @@ def as_node(c: OpCall, value: object) -> Node:
     """Returns the node that carries a tensor or a number into or out of a graph."""
     if isinstance(value, Ref):
         return join_pairs(c, value.read(c))
+    if isinstance(value, Wrapped):
+        raise Refusal(f"it returns or carries a {value.kind.__name__}; only a weight may be a tensor subclass")
     if not isinstance(value, Symbolic | int | float):
         raise Refusal("a subgraph takes or gives something that is neither a tensor nor a number")
     return scalar_node(c, value)
@@ -149,6 +154,23 @@ def call_op(
         circle = active[active.index(op) :]
         op = next((other for other in circle if other.namespace != "prims"), circle[-1])
     raise NoLowering(op, " for complex tensors" if is_complex else "")
+
+
+def call_on_subclass(
+    sizes: SizeEnv, op: OpOverload, args: Sequence[OpValue], kwargs: dict[str, OpValue], fake: Fake
+) -> OpValue:
+    """Lowers a call with a tensor subclass among its arguments, as the operators that the subclass runs for it."""
+    if op.name() == "export::access_subclass_inner_tensor":
+        return args[0].parts[args[1]]
+    if op is torch.ops.aten._assert_tensor_metadata.default:
+        return None
+
+    def dispatched(*operands: OpValue, **named: OpValue) -> OpValue:
+        with torch._C.DisableTorchFunctionSubclass():  # export has traced through `__torch_function__` already
+            return op(*operands, **named)
+
+    c, result = OpCall(sizes), Decomposer(sizes, call_op, (op,)).run(dispatched, args, kwargs)
+    return wrap_results(c, mapped(lambda x: _decomposition_result(c, op, x), result), fake)
 
 
 def _decomposition_result(c: OpCall, op: OpOverload, x: object) -> object:

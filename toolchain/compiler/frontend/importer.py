@@ -19,6 +19,7 @@ from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.random_streams import ModelStreams, initial_random_state
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, expression_node
+from toolchain.compiler.frontend.core.subclasses import Wrapped, taken_apart, unwrapped
 from toolchain.compiler.frontend.core.symbols import SizeEnv, Symbolic, SymbolTable
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conform
@@ -39,7 +40,7 @@ from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.pytorch.arguments import OpValue, by_name
 from toolchain.compiler.pytorch.eager_strides import corrected_values
 from toolchain.compiler.pytorch.export_notes import notes_of
-from toolchain.compiler.pytorch.fakes import SYMBOLIC, dense_order
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, dense_order, is_wrapper
 from toolchain.compiler.pytorch.internals import TRACING_LOCK, private, set_private
 from toolchain.compiler.pytorch.module_paths import ModulePaths
 from toolchain.errors import BuildError, UnsupportedError
@@ -79,15 +80,30 @@ class _Importer:
         self.inputs: list[tuple[Node, Port, Ref | Symbolic]] = []
         self.weights: dict[Hashable, tuple[Node, Ref, torch.Tensor]] = {}
         self.weight_names: dict[Hashable, list[str]] = defaultdict(list)
+        self.saved_names: set[str] = set()  # of the tensors that are in the state_dict, or inside one that is
 
-    def _weight(self, name: str, fake: torch.Tensor) -> Ref:
+    def _weight(self, name: str, fake: torch.Tensor) -> Ref | Wrapped:
+        """The tensors inside a subclass are named after their attributes, as in `linear.weight.scale`."""
         tables: Sequence[Mapping[str, OpValue]] = (self.exported.state_dict, self.exported.constants)
-        tensor = next(table[name] for table in tables if name in table).detach()
+        whole = next(table[name] for table in tables if name in table)
+
+        def part(path: str, tensor: torch.Tensor) -> Ref:
+            if name in self.exported.state_dict:
+                self.saved_names.add(path)
+            _require_supported(path, tensor, self.sizes)
+            return self._plain_weight(path, tensor.detach(), fake if tensor is whole else tensor)
+
+        return taken_apart(whole, part, name)
+
+    def _plain_weight(self, name: str, tensor: torch.Tensor, fake: torch.Tensor) -> Ref:
         if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
             raise BuildError(f"the weight {name} holds no data: load the model's weights before the export")
         meta = Meta(fake, self.sizes)
         if type(tensor) is not torch.Tensor:
-            raise Refusal(f"the weight {name} is a {type(tensor).__name__}; tensor subclasses are not supported")
+            raise Refusal(
+                f"the weight {name} is a {type(tensor).__name__}, a tensor subclass that export cannot see into; "
+                "give it __tensor_flatten__ and __tensor_unflatten__, or store plain tensors"
+            )
         if tensor.untyped_storage().data_ptr() not in self.pooled or meta.is_complex:
             return self._unique_weight(name, tensor, meta)
         whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
@@ -118,6 +134,8 @@ class _Importer:
             value = value if isinstance(value, Symbolic) else Symbolic(fake.node.expr, fake.node.pytype, self.sizes)
             self.inputs.append((node, Port(name, node.dtype.value, (), ()), value))
             return value
+        if is_wrapper(fake):
+            raise Refusal(f"the input {name} is a {type(fake).__name__}; only a weight may be a tensor subclass")
         meta = Meta(fake, self.sizes)
         strides = meta.strides if dense_order(*meta.example) is not None else shapes.dense_strides(meta.shape)
         node = self.builder.input(name, meta.dtype, meta.stored_shape, _stored_strides(meta, strides))
@@ -156,6 +174,8 @@ class _Importer:
         for spec, result in zip(specs.output_specs, results, strict=True):
             self.builder.origins = (spec.arg.name,)
             c = OpCall(self.sizes)
+            if isinstance(result, Wrapped):
+                raise Refusal(f"it returns a {result.kind.__name__}; only a weight may be a tensor subclass")
             if spec.kind is OutputKind.USER_OUTPUT:
                 if isinstance(result, Ref):  # its value now, before the writes below
                     whole = spec.arg.name in self.placeholders and not result.reindexing
@@ -209,7 +229,8 @@ class _Importer:
         """Returns the paths of the buffers and the tensor attributes that the program reads and never writes."""
         specs = (s for s in self.exported.graph_signature.input_specs if s.kind in _STATE)
         read = (s for s in specs if is_read(self.placeholders[s.arg.name]))
-        return [str(s.target) for s in read if not self.operands[s.arg.name].storage.writer]
+        tensors = {str(s.target): unwrapped([self.operands[s.arg.name]]) for s in read}
+        return [path for path, refs in tensors.items() if not any(ref.storage.writer for ref in refs)]
 
     def model_tensors(self, written: Collection[Node]) -> tuple[ModelTensor, ...]:
         """Returns the module's tensors. Export lists the unused ones too, and each name of a tied one."""
@@ -217,7 +238,7 @@ class _Importer:
         for key, (node, _, tensor) in self.weights.items():
             assert isinstance(node.op, g.Constant)
             names, dtype = tuple(self.weight_names[key]), str(tensor.dtype).removeprefix("torch.")
-            is_saved = any(name in self.exported.state_dict for name in names)
+            is_saved = not self.saved_names.isdisjoint(names)
             found.append(ModelTensor(names, dtype, tuple(tensor.shape), node.op.data, is_saved, node in written))
         if self.streams.used:
             found.append(ModelTensor((RANDOM_STATE,), "int64", (2,), self.streams.data, is_saved=False, is_state=True))

@@ -14,9 +14,10 @@ from toolchain.compiler.frontend.core.functionalize import Ref, stored, stored_d
 from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.scalars import check
+from toolchain.compiler.frontend.core.subclasses import Wrapped
 from toolchain.compiler.frontend.core.symbols import Symbolic
 from toolchain.compiler.frontend.core.values import Refusal, each_part
-from toolchain.compiler.frontend.dispatch import NoLowering, call_op, wrap_results
+from toolchain.compiler.frontend.dispatch import NoLowering, call_on_subclass, call_op, wrap_results
 from toolchain.compiler.frontend.fallback import call_fallback
 from toolchain.compiler.frontend.pre_grad import place, pre_grad_node
 from toolchain.compiler.frontend.scope import Scope
@@ -103,7 +104,7 @@ class _Interpreter:
             storage.value, storage.writer = value, writer
         if len(sizes.known) == known:
             sizes.builder.nodes[start:] = [n for n in sizes.builder.nodes[start:] if not higher_order.is_effect(n)]
-        if self.log.allow_fallback and isinstance(node.target, OpOverload):
+        if self.log.allow_fallback and isinstance(node.target, OpOverload) and not _has_subclass(args, kwargs):
             try:
                 return call_fallback(sizes, node.target, args, kwargs, fake)
             except Refusal as error:
@@ -117,6 +118,8 @@ class _Interpreter:
     def _opaque_results(self, node: fx.Node, record: PreGradNode, args: Sequence[OpValue]) -> OpValue:
         """Makes up results for a refused call, so that the import can go on and find the other refusals."""
         c, fake, op = OpCall(self.sizes), self.log.value(node), node.target
+        if _has_subclass(args):
+            return _Unlowered()
         made, known = [], len(c.sizes.symbols.examples)
 
         def opaque(x: object) -> Node | None:
@@ -147,6 +150,8 @@ class _Interpreter:
         """Lowers a call, and notes the fate that it has if it adds no node to the graph."""
         target, fake, fates = node.target, self.log.value(node), self.log.fates
         if isinstance(target, HigherOrderOperator):
+            if _has_subclass(args) and target.name() in ("cond", "while_loop", "scan", "map_impl"):
+                raise Refusal("a branch or a loop cannot take a tensor subclass; pass it the tensors inside")
             fates[record.name] = Fate.VIEW  # holds if its subgraph is inlined
             return higher_order.call_higher_order(self.scope, record, target.name(), args, kwargs, fake)
         if target is torch.ops.aten._assert_scalar.default:
@@ -172,8 +177,9 @@ class _Interpreter:
             raise Refusal("it changes the shape or the strides of an input or a buffer; use the form without the _")
         if self.scope.autocast:
             args = self._autocast(target, args, fake)
-        result = call_op(self.sizes, target, args, kwargs, fake)
-        if any(isinstance(x, Ref) for x in leaves(result)):
+        lower = call_on_subclass if _has_subclass(args, kwargs) else call_op
+        result = lower(self.sizes, target, args, kwargs, fake)
+        if any(isinstance(x, Ref | Wrapped) for x in leaves(result)):
             fates[record.name] = Fate.VIEW
         else:
             fates[record.name] = Fate.CHECK if result is None else Fate.SIZE
@@ -181,6 +187,8 @@ class _Interpreter:
 
     def _assign(self, buffer: Ref, new: Ref) -> None:
         """Logs `self.buffer = new`. The write is made last, after the outputs have been read."""
+        if _has_subclass([buffer, new]):
+            raise Refusal("it assigns a tensor subclass to a buffer; keep its tensors in buffers of their own")
         c, before, after = OpCall(self.sizes), buffer.meta, new.meta
         value = new.read(c)
         converted = isinstance(value, Node) and value.op == Pointwise("cast") and value.args[0] is buffer.read(c)
@@ -213,6 +221,10 @@ class _Interpreter:
             return Ref.fresh(each_part(lambda part: c.cast(part, meta.dtype), x.read(c)), meta)
 
         return mapped(cast, args)
+
+
+def _has_subclass(*arguments: object) -> bool:
+    return any(isinstance(x, Wrapped) for x in leaves(arguments))
 
 
 def _is_assignment(node: fx.Node) -> bool:

@@ -47,7 +47,7 @@ def _node_problem(node: Node) -> str | None:
         quantized = (left.is_float and right.is_float and right.size == 1) or (
             right is DType.I8 and (left.is_float or left is DType.U8)
         )
-        if isinstance(op, g.Attention) or not quantized:
+        if isinstance(op, g.Attention) or not (quantized or (left is DType.F32 and right.is_half)):
             return "the operands' dtypes differ"
     if isinstance(op, g.GroupedMatmul):
         if _differ(args[1].shape, (*args[2].shape, args[0].shape[-1], node.shape[-1])):

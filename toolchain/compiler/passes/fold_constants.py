@@ -1,6 +1,7 @@
 """Constant folding. Views of weights stay views, and a result far larger than its sources is left to the kernels.
 
 What is made of large or replaceable weights is not evaluated here. It becomes the recipe of a constant.
+A large weight that is stored narrow is not widened either: see `widening.py`.
 """
 
 import math
@@ -12,8 +13,9 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.interpreter import evaluate_node
-from toolchain.compiler.passes.rewriting import Fates, has_effect, joined, prune, rewrite, settle
-from toolchain.compiler.passes.weights import is_plain_view, is_static, store, weight_name
+from toolchain.compiler.passes.rewriting import Fates, joined, prune, rewrite, settle
+from toolchain.compiler.passes.weights import constant_nodes, is_plain_view, store, weight_name
+from toolchain.compiler.passes.widening import widening_nodes
 from toolchain.trace.record.origins import Fate
 
 ALWAYS_FOLDED = 1 << 20  # elements
@@ -23,15 +25,15 @@ def _numel(node: Node) -> int:
     return math.prod(extent for extent in node.shape if isinstance(extent, int))
 
 
+def _is_small_enough(node: Node) -> bool:
+    return isinstance(node.op, g.Constant) or _numel(node) <= max(ALWAYS_FOLDED, 2 * sum(map(_numel, node.args)))
+
+
 def _foldable_nodes(graph: Graph) -> set[Node]:
     """Returns the nodes that depend on constants alone, and are small enough to store."""
-    foldable: set[Node] = set()
-    for node in graph.nodes:
-        if isinstance(node.op, g.Input | g.State) or has_effect(node) or not foldable.issuperset(node.args):
-            continue
-        largest = max(ALWAYS_FOLDED, 2 * sum(map(_numel, node.args)))
-        if is_static(node) and (isinstance(node.op, g.Constant) or _numel(node) <= largest):
-            foldable.add(node)
+    foldable = constant_nodes(graph, _is_small_enough)
+    while widening := widening_nodes(graph, foldable):
+        foldable = constant_nodes(graph, (foldable - widening).__contains__)
     return foldable
 
 

@@ -18,6 +18,8 @@ def pad_channels(graph: Graph, target: Target) -> Graph:
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         if not (isinstance(node.op, g.Conv) and node.op.groups == 1 and node.dtype.is_float and is_weight(args[1])):
             return None
+        if node.op.encoding:  # the weights are laid out already
+            return None
         channels = args[1].shape[1]
         if channels == 1 or channels % _VECTOR == 0:  # a single channel would cost four times the work
             return None

@@ -1,13 +1,15 @@
 """Reads and prepares operands that are known at build time."""
 
+from collections.abc import Callable
+
 import torch
 
 from toolchain.compiler.ir import data, shapes, sym
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
-from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.interpreter import constant_value
-from toolchain.compiler.passes.rewriting import joined
+from toolchain.compiler.passes.rewriting import has_effect, joined
 
 
 def is_static(node: Node) -> bool:
@@ -23,6 +25,21 @@ def is_static(node: Node) -> bool:
     domain = node.args[1].shape if isinstance(op, g.Scatter) else node.shape
     positions = {*shapes.bind(domain), *(g.lookup_name(k) for k in range(len(node.args)))}
     return sym.names(*formulas) <= positions
+
+
+def constant_nodes(graph: Graph, fits: Callable[[Node], bool] = lambda node: True) -> set[Node]:
+    """Returns the nodes that depend on constants alone, by way of nodes that `fits` accepts."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_computable = not (isinstance(node.op, g.Input | g.State) or has_effect(node)) and found.issuperset(node.args)
+        if is_computable and is_static(node) and fits(node):
+            found.add(node)
+    return found
+
+
+def is_widened(byte_count: int, stored_bytes: int) -> bool:
+    """Whether a weight would take clearly more room than what it is made from."""
+    return 4 * byte_count > 5 * stored_bytes
 
 
 def is_plain_view(node: Node) -> bool:

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import sympy
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from toolchain.compiler.ir import shapes
 
@@ -28,6 +29,11 @@ def dense_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | Non
 def expression_of(value: SymNumber | int | float) -> sympy.Basic:
     """Returns a symbolic or a plain number as a SymPy expression."""
     return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
+
+
+def is_wrapper(x: object) -> bool:
+    """Whether `x` is of a tensor subclass that holds other tensors, and says which."""
+    return isinstance(x, torch.Tensor) and is_traceable_wrapper_subclass(x)
 
 
 def storage_id(x: torch.Tensor) -> int:

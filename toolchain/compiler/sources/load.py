@@ -42,12 +42,25 @@ Loaded: TypeAlias = Example | ExportedProgram
 Spec = TypeVar("Spec", InputSpec, DynamicSpec)
 
 _KINDS = "a SOURCE is model.pt2 (from torch.export.save), file.py[:function] or hf:ORG/NAME"
+_QUANTISERS = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed", "torchao": "torchao.quantization"}
 
 
 def _root_cause(error: BaseException) -> BaseException:
     while error.__cause__ is not None:
         error = error.__cause__
     return error
+
+
+def _define_operators(path: Path) -> None:
+    """Imports the modules that define a quantiser's operators, if the saved program calls any."""
+    with zipfile.ZipFile(path) as archive:
+        graphs = b"".join(archive.read(name) for name in archive.namelist() if re.search(r"models/\w+\.json$", name))
+    for namespace, module in _QUANTISERS.items():
+        if f"torch.ops.{namespace}.".encode() in graphs:
+            try:
+                importlib.import_module(module)
+            except ImportError as error:
+                raise BuildError(f"{path} calls operators of {namespace}; install it ({error})") from error
 
 
 def _load_saved(path: Path) -> ExportedProgram:
@@ -62,8 +75,11 @@ def _load_saved(path: Path) -> ExportedProgram:
         )
     logged: list[BaseException] = []
     try:
+        _define_operators(path)
         with patches.reported_load_errors(logged.append), path.open("rb") as file:
             return torch.export.load(file)
+    except BuildError:
+        raise
     except Exception as error:
         # PyTorch tries the current format and logs why that failed. Then it tries the format of release 2.7.
         is_old_format = "serialized_exported_program.json" in members
