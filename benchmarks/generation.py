@@ -27,7 +27,7 @@ from benchmarks.probes import read_bandwidth
 
 Speeds = tuple[float, float]  # tokens a second in the prompt, and after it
 
-_PROMPT, _NEW_TOKENS = list(range(1000, 1128)), 64
+PROMPT, NEW_TOKENS = list(range(1000, 1128)), 64
 _SEQUENCES, _LONG = 32, 2048
 _SETTLE_SECONDS = 0.25
 _TEXTS = ("The quickest way to learn a language is", "translate English to German: The house is wonderful.", "Why?")
@@ -42,12 +42,12 @@ def built(name: str, folder: Path, device: str, context: int, batch: int = 1, qu
     return path
 
 
-def _speeds(model: toolchain.Model, prompts: Any = _PROMPT) -> Speeds:
-    done = model.generate(prompts, _NEW_TOKENS, ignore_eos=True)
+def speeds(model: toolchain.Model, prompts: Any = PROMPT) -> Speeds:
+    done = model.generate(prompts, NEW_TOKENS, ignore_eos=True)
     return done.prompt_tokens_per_second, done.tokens_per_second
 
 
-def _in_turns(contenders: Mapping[str, Callable[[], Speeds]], rounds: int) -> dict[str, Speeds]:
+def in_turns(contenders: Mapping[str, Callable[[], Speeds]], rounds: int) -> dict[str, Speeds]:
     """Returns the medians. The first round is not counted."""
     found: dict[str, list[Speeds]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
@@ -80,7 +80,7 @@ def tokens(options: argparse.Namespace) -> Iterator[str]:
 def room(options: argparse.Namespace) -> Iterator[str]:
     name = SMOLLM2 if options.device == "cpu" else "llama1b"
     models = {str(size): toolchain.load(built(name, options.folder, options.device, size)) for size in (256, 8192)}
-    small, large = _in_turns({size: partial(_speeds, model) for size, model in models.items()}, options.rounds).values()
+    small, large = in_turns({size: partial(speeds, model) for size, model in models.items()}, options.rounds).values()
     for part, a, b in zip(("prompt", "generating"), small, large):
         yield f"{name}, {part}: {a:.0f} tokens a second with 256, and {b:.0f} with 8,192 ({a / b - 1:+.1%} of time)"
 
@@ -97,8 +97,8 @@ def cpu(options: argparse.Namespace) -> Iterator[str]:
             def bare_reads(threads: int = model.threads, weights: int = weights) -> Speeds:
                 return 0, read_bandwidth("native", threads, weights) / weights
 
-            runs = {"tc": partial(_speeds, model), kind: partial(peer.speeds, _PROMPT, _NEW_TOKENS), "": bare_reads}
-            ours, theirs, floor = _in_turns(runs, options.rounds).values()
+            runs = {"tc": partial(speeds, model), kind: partial(peer.speeds, PROMPT, NEW_TOKENS), "": bare_reads}
+            ours, theirs, floor = in_turns(runs, options.rounds).values()
         for part, a, b in zip(("prompt", "generating"), ours, theirs):
             yield f"{quantize or 'float32'}, {part}: {a:.1f} tokens a second, {b:.1f} for {kind} ({a / b:.2f} times)"
         yield f"{quantize or 'float32'}: {ours[1] / floor[1]:.0%} of {floor[1] * weights / 1e9:.1f} GB/s"
@@ -107,7 +107,7 @@ def cpu(options: argparse.Namespace) -> Iterator[str]:
 def bandwidth(options: argparse.Namespace) -> Iterator[str]:
     for name in options.models:
         with toolchain.load(built(name, options.folder, "cuda", 8192)) as model:
-            speed = _in_turns({name: partial(_speeds, model)}, options.rounds)[name][1]
+            speed = in_turns({name: partial(speeds, model)}, options.rounds)[name][1]
             sizes = LLAMAS[name]
             unread = 0 if sizes.get("tie_word_embeddings") else 2 * sizes["vocab_size"] * sizes["hidden_size"]
             read, copy = model.manifest.weight_bytes - unread, copy_bandwidth()
@@ -135,11 +135,11 @@ def inductor_step() -> Callable[[], object]:
 
 
 def batch(options: argparse.Namespace) -> Iterator[str]:
-    prompts = torch.randint(1000, 20000, (_SEQUENCES, _LONG - _NEW_TOKENS // 2))
+    prompts = torch.randint(1000, 20000, (_SEQUENCES, _LONG - NEW_TOKENS // 2))
     peer = inductor_step()
-    with toolchain.load(built("llama1b", options.folder, "cuda", _LONG + _NEW_TOKENS, _SEQUENCES)) as model:
-        runs = {"tc": partial(_speeds, model, prompts), "peer": lambda: (0, _SEQUENCES / device_seconds(peer))}
-        ours, theirs = (1e3 * _SEQUENCES / speeds[1] for speeds in _in_turns(runs, min(options.rounds, 3)).values())
+    with toolchain.load(built("llama1b", options.folder, "cuda", _LONG + NEW_TOKENS, _SEQUENCES)) as model:
+        runs = {"tc": partial(speeds, model, prompts), "peer": lambda: (0, _SEQUENCES / device_seconds(peer))}
+        ours, theirs = (1e3 * _SEQUENCES / found[1] for found in in_turns(runs, min(options.rounds, 3)).values())
     yield f"llama1b: {ours:.2f} ms a step, and {theirs:.2f} for Inductor ({theirs / ours:.2f} times)"
 
 
