@@ -1,6 +1,7 @@
 """Emits a matrix product or a convolution, as a call of a driver of library/matrix.h."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -182,14 +183,28 @@ class ProductFunctions(BlockFunctions):
             return None
         return None if self.depth.name in sym.names(value.offset - self.depth.var, value.mask) else (value, padding)
 
+    def lengthen_run(self, load: loops.Load) -> Sym:
+        """Makes the last tap a part of the depth if the input runs on through it. Returns where a run starts.
+
+        The layout of the weights hides this from the pass that merges axes.
+        """
+        start = load.offset - self.depth.var
+        line = sym.linear(start, self.taps[-1].name) if self.taps else None
+        if line is None or line[0] != self.depth.extent or self.taps[-1].name in sym.names(load.mask):
+            return start
+        self.depth = replace(self.depth, extent=self.taps.pop().extent * self.depth.extent)
+        return line[1]
+
     def fill_codes(self, k: int) -> str:
         emit, out, element = self.emit, self.out, syntax.memory_type(self.kernel.body[k].dtype)
+        run = self.run_of_codes(k)
+        offset = self.lengthen_run(run[0]) if run else 0
         with self.block_scope("fill_left"), emit.scope("for (int64_t i = 0, rows = block.rows; i < rows; ++i)"):
             emit.decode("block.row + i", self.rows)
             out.line(f"{element}* __restrict line = ({element}*)(block.data + i * block.stride);")
-            if run := self.run_of_codes(k):
+            if run:
                 load, padding = run
-                start = f"p{load.param} + ({emit.text(load.offset - self.depth.var)})"
+                start = f"p{load.param} + ({emit.text(offset)})"
                 source = start if load.mask == 1 else f"{emit.condition(load.mask)} ? {start} : nullptr"
                 with out.statement(k):
                     out.line(f"copy_codes(line, {source}, {self.count(self.depth)}, {padding});")

@@ -67,7 +67,8 @@ def by_rows(b: Builder, x: Node, dtype: DType) -> QuantizedInput:
 def by_images(b: Builder, x: Node, dtype: DType) -> QuantizedInput:
     """Each image gets a scale in each call. Its zero point is fixed, since the padding holds it."""
     one_sided, x = _is_never_negative(x), b.cast(x, DType.F32)
-    largest = b.reduce("max", b.pointwise("abs", x), range(1, len(x.shape)))
+    channels_last = b.permute(x, (0, *range(2, len(x.shape)), 1))  # as it lies in memory
+    largest = b.reduce("max", b.pointwise("abs", channels_last), range(1, len(x.shape)))
     if dtype.is_float:
         scale = scale_for(b, largest, LARGEST_FLOAT8)
         return QuantizedInput(_to_float8(b, _in_steps(b, x, scale)), scale)

@@ -21,7 +21,7 @@ TC_INLINE vi32 byte_pairs(vi32 a, vi32 b) {
 }
 
 // Each 32-bit lane is the sum of two products of signed 16-bit halves.
-TC_INLINE vi32 half_pairs(vi32 a, const vi32& b) {
+TC_INLINE vi32 half_pairs(vi32 a, vi32 b) {
   vi32 pairs;
   __asm__ volatile("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(a), "vm"(b));
   return pairs;

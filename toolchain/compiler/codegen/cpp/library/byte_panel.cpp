@@ -13,52 +13,47 @@ template <Bytes Method>
 constexpr int HEIGHT = Method == Bytes::kDot ? TILE_ROWS : 4;  // the other methods need registers for their steps
 
 template <Bytes Method, int Rows>
+TC_INLINE void add_word(vi32 (&sum)[Rows][VECTORS], TileRows& rows, const int32_t* b, int k) {
+  vi32 column[VECTORS];
+  TC_UNROLLED(v, VECTORS) column[v] = load(b + k * TC_PANEL + v * W);
+  TC_UNROLLED(r, Rows) {
+    const vi32 a = rows.word(r, 4 * k);
+    TC_UNROLLED(v, VECTORS) add_bytes<Method == Bytes::kDot ? Method : Bytes::kWidened>(sum[r][v], a, column[v]);
+  }
+}
+
+template <Bytes Method, int Rows>
+TC_INLINE void add_two_words(vi32 (&sum)[Rows][VECTORS], TileRows& rows, const int32_t* b, int k) {
+  if constexpr (Method == Bytes::kShort) {
+    vi32 first[VECTORS], second[VECTORS];
+    TC_UNROLLED(v, VECTORS) first[v] = load(b + k * TC_PANEL + v * W), second[v] = load(b + (k + 1) * TC_PANEL + v * W);
+    TC_UNROLLED(r, Rows) {
+      const vi32 a = rows.word(r, 4 * k), next = rows.word(r, 4 * k + 4);
+      TC_UNROLLED(v, VECTORS) {
+        const vi32 fours = add_halves(byte_pairs(a, first[v]), byte_pairs(next, second[v]));
+        sum[r][v] = settled(sum[r][v] + half_pairs(fours, splat<vi32>(0x10001)));
+      }
+    }
+  } else {
+    add_word<Method>(sum, rows, b, k);
+    add_word<Method>(sum, rows, b, k + 1);
+  }
+}
+
+template <Bytes Method, int Rows>
 void tile(const Tile<int32_t>& t) {
   vi32 sum[Rows][VECTORS];
   TC_UNROLLED(r, Rows) TC_UNROLLED(v, VECTORS) sum[r][v] = vi32{};
-  const char *upper = (const char*)t.a, *lower = (const char*)(t.a + (Rows > 3 ? 3 * t.a_stride : 0));
+  TileRows rows(t.a, t.a_stride * sizeof(int32_t));
   const int32_t* b = (const int32_t*)t.b;
-  int64_t stride = t.a_stride * sizeof(int32_t);
-  auto left = [&](int r, int k) __attribute__((always_inline)) {
-    __asm__ volatile("" : "+r"(stride));  // as in tile.h
-    int32_t word;
-    __builtin_memcpy(&word, (r < 3 ? upper : lower) + r % 3 * stride + k * sizeof word, sizeof word);
-    return splat<vi32>(word);
-  };
-  auto one_word = [&](int k) __attribute__((always_inline)) {
-    vi32 column[VECTORS];
-    TC_UNROLLED(v, VECTORS) column[v] = load(b + k * TC_PANEL + v * W);
-    TC_UNROLLED(r, Rows) {
-      const vi32 a = left(r, k);
-      TC_UNROLLED(v, VECTORS) add_bytes<Method == Bytes::kDot ? Method : Bytes::kWidened>(sum[r][v], a, column[v]);
-    }
-  };
-  [[maybe_unused]] const vi32 ones = splat<vi32>(0x10001);
-  auto two_words = [&](int k) __attribute__((always_inline)) {
-    if constexpr (Method == Bytes::kShort) {
-      vi32 first[VECTORS], second[VECTORS];
-      TC_UNROLLED(v, VECTORS) {
-        first[v] = load(b + k * TC_PANEL + v * W), second[v] = load(b + (k + 1) * TC_PANEL + v * W);
-      }
-      TC_UNROLLED(r, Rows) {
-        const vi32 a = left(r, k), next = left(r, k + 1);
-        TC_UNROLLED(v, VECTORS) {
-          sum[r][v] += half_pairs(add_halves(byte_pairs(a, first[v]), byte_pairs(next, second[v])), ones);
-          settle(sum[r][v]);
-        }
-      }
-    } else {
-      one_word(k), one_word(k + 1);
-    }
-  };
-  auto advance = [&](int words) { upper += 4 * words, lower += 4 * words, b += words * TC_PANEL; };
   int64_t words = t.depth;
   const int64_t further = t.prefetch_step;
-  for (const char* upcoming = t.upcoming; words >= UNROLL; words -= UNROLL, advance(UNROLL), upcoming += further) {
+  for (const char* upcoming = t.upcoming; words >= UNROLL; words -= UNROLL, upcoming += further) {
     prefetch_share<PREFETCH_LINES<int32_t, Rows>>(upcoming, further);
-    TC_UNROLLED(k, UNROLL / 2) two_words(2 * k);
+    TC_UNROLLED(k, UNROLL / 2) add_two_words<Method>(sum, rows, b, 2 * k);
+    rows.advance(4 * UNROLL), b += UNROLL * TC_PANEL;
   }
-  for (; words; --words, advance(1)) one_word(0);
+  for (; words; --words, rows.advance(4), b += TC_PANEL) add_word<Method>(sum, rows, b, 0);
   int32_t* c = t.c;
   const int64_t c_stride = t.c_stride;
   if (t.accumulate) TC_UNROLLED(r, Rows) TC_UNROLLED(v, VECTORS) sum[r][v] += load(c + r * c_stride + v * W);

@@ -44,33 +44,29 @@ struct Groups {
 // c += the rows times `count` groups of weights, which are either packed or `Unpacked`.
 template <Bytes Method, int Rows, bool Packed>
 void tile(const Groups& t) {
-  const char *upper = (const char*)t.rows, *lower = upper + (Rows > 3 ? 3 * t.row_stride : 0);
-  int64_t stride = t.row_stride;
-  auto row = [&](int r) __attribute__((always_inline)) {
-    __asm__ volatile("" : "+r"(stride));  // as in tile.h
-    return (const RoundedGroup*)((r < 3 ? upper : lower) + r % 3 * stride);
-  };
+  TileRows rows(t.rows, t.row_stride);
   const char *upcoming = t.upcoming, *weights = (const char*)t.weights;
   const int8_t* scales = t.scales;
-  float* const c = t.c;
+  float* c = t.c;
   const int64_t further = t.prefetch_step, count = t.count;
   for (int64_t g = 0; g < count; ++g, upcoming += further, scales += TC_PANEL) {
     TC_UNROLLED(line, (Packed ? GROUP_BYTES / 64 : 1)) __builtin_prefetch(upcoming + 64 * line, 0, 2);
     const Unpacked* const unpacked = (const Unpacked*)weights;
     vi32 sum[Rows][VECTORS];
-    TC_UNROLLED(r, Rows) TC_UNROLLED(v, VECTORS) sum[r][v] = splat<vi32>(row(r)->excess);
+    TC_UNROLLED(r, Rows) TC_UNROLLED(v, VECTORS) sum[r][v] = rows.word(r, __builtin_offsetof(RoundedGroup, excess));
     TC_UNROLLED(k, WORDS) {
       vi32 column[VECTORS];
       TC_UNROLLED(v, VECTORS) column[v] = Packed ? nibbles((const uint8_t*)weights, k, v) : unpacked->words[k][v];
       TC_UNROLLED(r, Rows) {
-        const vi32 codes = splat<vi32>(row(r)->words[k]);
+        const vi32 codes = rows.word(r, 4 * k);
         TC_UNROLLED(v, VECTORS) add_bytes<Method>(sum[r][v], column[v], codes);
       }
     }
+    __asm__ volatile("" : "+r"(c));  // or GCC would keep a second copy of the totals on the stack
     vi32 scale[VECTORS];
     TC_UNROLLED(v, VECTORS) scale[v] = Packed ? scale_words<Method>(scales + v * W) : unpacked->scales[v];
     TC_UNROLLED(r, Rows) {
-      const vf32 step = splat<vf32>(row(r)->scale);
+      const vf32 step = bits<vf32>(rows.word(r, __builtin_offsetof(RoundedGroup, scale)));
       TC_UNROLLED(v, VECTORS) {
         float* const place = c + r * STRIP + v * W;
         vf32 total = load(place);
@@ -78,7 +74,7 @@ void tile(const Groups& t) {
         store(place, total);
       }
     }
-    upper += sizeof(RoundedGroup), lower += sizeof(RoundedGroup), weights += Packed ? GROUP_BYTES : sizeof(Unpacked);
+    rows.advance(sizeof(RoundedGroup)), weights += Packed ? GROUP_BYTES : sizeof(Unpacked);
   }
 }
 
@@ -123,38 +119,58 @@ void multiply(const Panel<float>& p, const int8_t* scales, Unpacked* room) {
   }
 }
 
-template <Bytes Method>
-TC_INLINE void round_group(const float* from, RoundedGroup& to) {
-  constexpr int COUNT = ROUNDED_GROUP / W;
-  vf32 x[COUNT];
+constexpr int GROUP_VECTORS = ROUNDED_GROUP / W;
+
+TC_INLINE vi32 larger_lanes(vi32 a, vi32 b) { return a > b ? a : b; }
+
+TC_INLINE float group_scale(const float* group) {
   vi32 largest = {};  // the bits of magnitudes order as they do, and a NaN's come last
-  TC_UNROLLED(i, COUNT) x[i] = load(from + i * W), largest = maximum(largest, bits<vi32>(magnitude(x[i])));
-  const vf32 reach = bits<vf32>(across_lanes(largest, maximum<vi32>));
-  const vf32 scale = not_below(reach * (1.0f / 127), splat<vf32>(0x1p-126f)), inverse = 1.0f / scale;
-  vi32 total = {};
-  TC_UNROLLED(i, COUNT) {
-    // The addition leaves the nearest whole number in the low bits.
-    const vi32 code = bits<vi32>(x[i] * inverse + 0x1.8p23f) - 0x4b400000;
-    store((int8_t*)to.words + i * W, bits<vi8>(low_bytes(code)));
-    total += code;
+  TC_UNROLLED(i, GROUP_VECTORS) largest = larger_lanes(largest, bits<vi32>(magnitude(load(group + i * W))));
+  const float reach = bits<float>(across_lanes(largest, larger_lanes)[0]) * (1.0f / 127);
+  return reach < 0x1p-126f ? 0x1p-126f : reach;
+}
+
+TC_INLINE void store_codes(const float* group, RoundedGroup& to) {
+  const float inverse = 1 / to.scale;
+  // The addition leaves the nearest whole number in the low bits.
+  TC_UNROLLED(i, GROUP_VECTORS)
+  store((uint8_t*)to.words + i * W, low_bytes(bits<vi32>(load(group + i * W) * inverse + 0x1.8p23f)));
+}
+
+// With short sums, the low half of a lane adds up the first two bytes of each word, and the high half the others.
+template <Bytes Method>
+TC_INLINE int32_t excess_of(const RoundedGroup& group) {
+  typedef vector_of<int16_t, 8>::type Pairs;
+  typedef vector_of<uint16_t, 8>::type UnsignedPairs;
+  typedef vector_of<int32_t, 4>::type Words;
+  Pairs sums = {};
+  TC_UNROLLED(half, 2) {
+    Pairs bytes;
+    __builtin_memcpy(&bytes, group.words + 4 * half, sizeof bytes);
+    sums += (bytes >> 8) + (bits<Pairs>(bits<UnsignedPairs>(bytes) << 8) >> 8);
   }
-  to.scale = scale[0];
-  if constexpr (Method == Bytes::kShort) {  // a word's low half sums its first two bytes, and its high half the others
-    const vi32 low = across_lanes(total & (lane_numbers() % 4 < 2), add<vi32>);
-    const vi32 high = across_lanes(total, add<vi32>) - low;
-    to.excess = (-8 * low[0] & 0xffff) | uint32_t(-8 * high[0]) << 16;
-  } else {
-    to.excess = -8 * across_lanes(total, add<vi32>)[0];
-  }
+  Words words = bits<Words>(sums);
+  words = bits<Words>(sums += bits<Pairs>(Words{words[2], words[3], words[0], words[1]}));
+  sums = (sums + bits<Pairs>(Words{words[1], words[0], words[3], words[2]})) * -8;
+  return Method == Bytes::kShort ? bits<Words>(sums)[0] : sums[0] + sums[1];
+}
+
+// Each step has a loop of its own, so that the processor can overlap the groups' long chains of dependent instructions.
+template <Bytes Method>
+void round_groups(const float* from, int64_t count, RoundedGroup* to) {
+  for (int64_t g = 0; g < count; ++g) to[g].scale = group_scale(from + g * ROUNDED_GROUP);
+  for (int64_t g = 0; g < count; ++g) store_codes(from + g * ROUNDED_GROUP, to[g]);
+  for (int64_t g = 0; g < count; ++g) to[g].excess = excess_of<Method>(to[g]);
 }
 
 template <Bytes Method>
 void round_row(const float* from, int64_t depth, RoundedGroup* to) {
-  for (; depth >= ROUNDED_GROUP; depth -= ROUNDED_GROUP, from += ROUNDED_GROUP) round_group<Method>(from, *to++);
-  if (!depth) return;
+  const int64_t whole = depth / ROUNDED_GROUP, rest = depth % ROUNDED_GROUP;
+  round_groups<Method>(from, whole, to);
+  if (!rest) return;
   float last[ROUNDED_GROUP] = {};
-  for (int64_t k = 0; k < depth; ++k) last[k] = from[k];
-  round_group<Method>(last, *to);
+  __builtin_memcpy(last, from + depth - rest, rest * sizeof(float));
+  round_groups<Method>(last, 1, to + whole);
 }
 
 }  // namespace nibble_panel
