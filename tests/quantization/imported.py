@@ -12,11 +12,11 @@ from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.codegen.triton.backend import TritonBackend
 from toolchain.compiler.driver import plan_program
 from toolchain.compiler.export.export import export_program
-from toolchain.compiler.frontend.core.subclasses import taken_apart
 from toolchain.compiler.frontend.functions import import_functions
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.interpreter import evaluate_graph
 from toolchain.compiler.options import Options
+from toolchain.compiler.pytorch.fakes import plain_tensors
 
 
 class Holder(nn.Module):
@@ -41,10 +41,7 @@ def scales(*shape, dtype=torch.float32):
 
 
 def stored_bytes(model):
-    sizes = {}
-    for tensor in model.state_dict().values():
-        taken_apart(tensor, lambda _, part: sizes.update({part.data_ptr(): part.nbytes}))
-    return sum(sizes.values())
+    return sum({x.data_ptr(): x.nbytes for whole in model.state_dict().values() for x in plain_tensors(whole)}.values())
 
 
 def planned(model, *args, device="cpu", replaceable=False, dynamic=None, quantization=None):

@@ -16,6 +16,7 @@ from toolchain.artifact.tensor_files.formats import decode_safetensors, write_te
 from toolchain.compiler.frontend.core import op_builder
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.sources.load import load_models
 from toolchain.errors import BuildError, UnsupportedError
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -137,3 +138,14 @@ def test_other_float8_types_are_refused():
 def test_an_older_gpu_is_refused():
     with pytest.raises(BuildError, match=r"float8 .* sm_80 lacks"):
         compiled(lambda x: x.to(E4M3), torch.ones(2), arch="sm_80")
+
+
+def test_dtype_leaves_float8_as_it_is(tmp_path):
+    lines = [
+        "import torch",
+        "net = torch.nn.Linear(2, 2)",
+        "net.register_buffer('codes', torch.ones(2).to(torch.float8_e5m2))",
+    ]
+    (tmp_path / "m.py").write_text("\n".join([*lines, "def model(): return net, (torch.ones(2),)"]))
+    net, _, _ = load_models(str(tmp_path / "m.py"), dtype="bfloat16")["forward"]
+    assert (net.weight.dtype, net.codes.dtype) == (torch.bfloat16, E5M2)

@@ -189,6 +189,19 @@ def tied_embedding():
 
 
 @model("f32 x i8")
+def tied_embedding_of_bare_codes():
+    def language_model(tokens, w, s):
+        return (w[tokens] * s[tokens, None]).sin() @ w.T.float() * s
+
+    return Holder(language_model, w=codes(N, K), s=scales(N)), torch.randint(N, (2, 3))
+
+
+@model("f32 x f32")
+def an_identity_is_no_weight():
+    return Holder(lambda x: x @ torch.eye(8)), torch.randn(5, 8)
+
+
+@model("f32 x i8")
 def convolution_and_batch_norm():
     def layer(x, w, s, mean, variance):
         return F.batch_norm(F.conv2d(x, w * s, padding=1, groups=2), mean, variance)
@@ -372,7 +385,7 @@ def test_learnt_fake_quantisation():
 
 def test_a_scale_of_the_result_is_refused():
     def product(x, s):
-        return torch._scaled_mm(x, x.T, s, s, scale_result=s)
+        return torch._scaled_mm(x, x.T, s, s, scale_result=s, out_dtype=E4M3)
 
     with pytest.raises(UnsupportedError, match=r"(?s)scale_result.*in product"):
         planned(Holder(product), torch.ones(16, 16).to(E4M3), scales())

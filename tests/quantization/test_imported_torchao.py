@@ -167,3 +167,23 @@ def decomposed_operators(x, steps, zeros):
 def test_each_operator():
     inputs = torch.randn(4, 16), scales(16) * 8, torch.randint(-9, 9, (16,))
     check_graph(Holder(decomposed_operators), *inputs, kernels=[], tolerance=1e-6)
+
+
+def test_verify_allows_for_codes_that_differ_by_a_step(tmp_path):
+    def source():
+        layers = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH)
+        return quantized(nn.Sequential(*layers), CONFIGS["dynamic"][0]), (torch.randn(64, WIDTH),)
+
+    own = source()
+    path = toolchain.build(own, tmp_path / "m.tc")
+    assert toolchain.verify(own, path, trials=1).passed
+    assert not toolchain.verify(source(), path, trials=0).passed
+
+
+def test_torch_compile_follows_the_tensors_in_a_subclass():
+    net, x = quantized(nn.Sequential(nn.Linear(WIDTH, 32)), CONFIGS["int8"][0]), tokens()
+    compiled = torch.compile(net, backend="tc")
+    with torch.no_grad():
+        for _ in range(2):
+            assert_same(compiled(x), net(x))
+            net[0].weight.scale.mul_(2)

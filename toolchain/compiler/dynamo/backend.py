@@ -26,6 +26,7 @@ from toolchain.compiler.dynamo.partition import Part, partition
 from toolchain.compiler.frontend.core.functionalize import stored_data
 from toolchain.compiler.options import Options, Progress, as_path, calibration_data, no_progress, options_from
 from toolchain.compiler.pytorch.arguments import OpValue
+from toolchain.compiler.pytorch.fakes import is_wrapper, plain_tensors
 from toolchain.compiler.pytorch.internals import private
 from toolchain.compiler.pytorch.stacks import parse_stack
 from toolchain.errors import BuildError, InputError, RunError, UnsupportedError
@@ -87,7 +88,7 @@ class _NoBackward(torch.autograd.Function):
 
 
 def _weight_versions(args: Sequence[OpValue], frozen: Sequence[int]) -> list[tuple[int, int]]:
-    return [(args[k].data_ptr(), args[k]._version) for k in frozen]
+    return [(x.data_ptr(), x._version) for k in frozen for x in plain_tensors(args[k])]
 
 
 class _Variant:
@@ -127,7 +128,7 @@ class _CompiledPart:
                 with contextlib.suppress(InputError):  # the sizes do not fit this variant, and nothing has run
                     return self._run(variant, args)
         limit = torch._dynamo.config.recompile_limit
-        if sum(not variant.frozen for variant in self.variants) >= limit:
+        if sum(all(map(is_wrapper, variant.weights)) for variant in self.variants) >= limit:
             return self._in_pytorch(args, f"it has been built for {limit} other sizes already")
         with self.lock:
             variant = self._variant(args, self.settings.freeze and len(self.variants) < limit)
@@ -169,8 +170,9 @@ class _CompiledPart:
 
         A weight that the graph writes to must stay an input, or the model would not see the write. So if freezing all
         weights gives an artifact with state, only the parameters are frozen, and failing that none.
+        A tensor subclass cannot be an input, so it is always frozen.
         """
-        weights = [k for k, x in enumerate(self.part.inputs) if freeze and x.is_weight]
+        weights = [k for k, x in enumerate(self.part.inputs) if x.is_weight and (freeze or is_wrapper(args[k]))]
         parameters = [k for k in weights if self.part.inputs[k].is_parameter]
         for frozen in dict.fromkeys(map(tuple, (weights, parameters, ()))):
             model = self._build_most_general(args, frozen)
@@ -229,7 +231,8 @@ def _digest(exported: ExportedProgram, options: Mapping[str, object]) -> str:
     elif options.get("max_error") is not None:
         digest.update(data_digest(exported.example_inputs))
     digest.update(repr((str(exported), layouts, private(exported, "_guards_code"), plain)).encode())
-    for tensor in (*exported.state_dict.values(), *exported.constants.values()):
+    weights = (*exported.state_dict.values(), *exported.constants.values())
+    for tensor in (part for weight in weights for part in plain_tensors(weight)):
         if isinstance(tensor, torch.Tensor):
             data = stored_data(tensor.detach()).cpu().contiguous()
             digest.update(data.view(-1).view(torch.uint8).numpy().data)

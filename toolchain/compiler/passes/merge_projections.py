@@ -69,7 +69,8 @@ def _is_gated_pair(products: list[Node], users: dict[Node, list[Node]]) -> bool:
     for product in products:
         seen, frontier = set[Node](), {product}
         for _ in range(_GATE_SEARCH_DEPTH):
-            frontier = {user for node in frontier for user in users[node] if isinstance(user.op, g.Pointwise)} - seen
+            readers = {user for node in frontier for user in users[node]} - seen
+            frontier = {user for user in readers if isinstance(user.op, g.Pointwise) or _regroups_rows(user)}
             seen |= frontier
         reached.append(seen)
     return len(products) == 2 and products[0].shape == products[1].shape and not reached[0].isdisjoint(reached[1])

@@ -1,7 +1,7 @@
 """The fake tensors and symbolic numbers that export records for each node, in `meta["val"]`."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -34,6 +34,13 @@ def expression_of(value: SymNumber | int | float) -> sympy.Basic:
 def is_wrapper(x: object) -> bool:
     """Whether `x` is of a tensor subclass that holds other tensors, and says which."""
     return isinstance(x, torch.Tensor) and is_traceable_wrapper_subclass(x)
+
+
+def plain_tensors(x: Any) -> list[torch.Tensor]:
+    """Returns the tensors inside a wrapper subclass, or any other tensor alone."""
+    if not is_wrapper(x):
+        return [x]
+    return [tensor for name in x.__tensor_flatten__()[0] for tensor in plain_tensors(getattr(x, name))]
 
 
 def storage_id(x: torch.Tensor) -> int:

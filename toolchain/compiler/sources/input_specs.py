@@ -21,6 +21,11 @@ _DTYPE_ALIASES = MappingProxyType(
 )
 
 
+def is_convertible(dtype: torch.dtype) -> bool:
+    """Whether `--dtype` converts tensors of this type, and to it. float8 holds a quantiser's codes."""
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
 def parse_dtype(text: str) -> torch.dtype:
     name = text.strip().lower().removeprefix("torch.")
     dtype = vars(torch).get(_DTYPE_ALIASES.get(name, name))
@@ -124,7 +129,7 @@ class Example:
         return Example(self.module, tuple(args), example.kwargs | added)
 
     def with_dtype(self, dtype: torch.dtype) -> "Example":
-        floats = {n: x for n, x in self.leaves().items() if isinstance(x, torch.Tensor) and x.is_floating_point()}
+        floats = {n: x for n, x in self.leaves().items() if isinstance(x, torch.Tensor) and is_convertible(x.dtype)}
         return self.with_leaves({name: x.to(dtype) for name, x in floats.items()})
 
     def with_dynamic(self, specs: Sequence[DynamicSpec]) -> tuple["Example", ShapesCollection]:

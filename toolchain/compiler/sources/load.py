@@ -33,6 +33,7 @@ from toolchain.compiler.sources.input_specs import (
     Example,
     InputSpec,
     example_for,
+    is_convertible,
     parse_dtype,
     unknown_input,
 )
@@ -192,7 +193,7 @@ def seeded() -> Iterator[None]:
 
 def float_dtype(text: str | None) -> torch.dtype | None:
     dtype = None if text is None else parse_dtype(text)
-    if dtype is not None and not dtype.is_floating_point:
+    if dtype is not None and not is_convertible(dtype):
         raise BuildError(f"--dtype {text}: choose float32, float16, bfloat16 or float64")
     return dtype
 
@@ -243,14 +244,14 @@ def _input_names(program: Loaded) -> list[str]:
 
 def _adapted(source: str, program: Loaded, specs: Sequence[InputSpec], floats: torch.dtype | None) -> Loaded:
     if isinstance(program, ExportedProgram):
-        kept = {x.dtype for x in program.state_dict.values() if x.is_floating_point()}
+        kept = {x.dtype for x in program.state_dict.values() if is_convertible(x.dtype)}
         fakes = [argument.fake for argument in signature.arguments(program)]
-        kept |= {x.dtype for x in fakes if isinstance(x, torch.Tensor) and x.is_floating_point()}
+        kept |= {x.dtype for x in fakes if isinstance(x, torch.Tensor) and is_convertible(x.dtype)}
         if floats is not None and kept - {floats}:
             raise BuildError(f"--dtype: {source} is already exported; convert the model before torch.export.export")
         return _with_examples(program, specs) if specs else program
     if floats is not None:
-        program.module._apply(lambda x: x.to(floats) if x.is_floating_point() else x)
+        program.module._apply(lambda x: x.to(floats) if is_convertible(x.dtype) else x)
     return _with_float_inputs(program.with_inputs(specs), specs, floats)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from toolchain.artifact.manifest import Manifest, Tree
+from toolchain.artifact.manifest import Launch, Manifest, Tree
 from toolchain.compiler.accuracy.calls import port_tensor
 from toolchain.compiler.closeness import Comparison, compare
 from toolchain.errors import InputError, RunError
@@ -26,6 +27,8 @@ MUTATED = " (mutated)"  # after the name of an input that is compared
 _HALF_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "complex32": 1e-2, "float8_e4m3fn": 5e-2, "float8_e5m2": 1e-1}
 # One layer's rounding gives an error near 0.5% in int8, 1% in w8a8, 4% in fp8 and 8% in int4, and a model has many.
 _QUANTIZED_TOLERANCES = {"int8": 0.1, "w8a8": 0.2, "fp8": 0.3, "int4": 0.4}
+# Where the model itself quantises a value, a difference in its last bit can move its code by a whole step.
+_ROUNDED_ACTIVATIONS = 5e-2
 
 
 @dataclass(frozen=True)
@@ -182,6 +185,11 @@ def _call_both(
     return pairs | {port.name + MUTATED: (ours, theirs) for port, ours, theirs in written if port.mutated}
 
 
+def _rounds_activations(launch: Launch) -> bool:
+    """Whether a launch multiplies 8-bit inputs, or is named after a quantiser's operator."""
+    return bool(re.match(r"(u?int8|float8\w+) x ", launch.precision or "") or re.search(r"_quantize_", launch.name))
+
+
 def default_tolerance(manifest: Manifest, eager_dtypes: Iterable[str]) -> float:
     """Returns the tolerance of the build's least accurate dtype or option, since its error reaches every output."""
     tolerances = [1e-3 if manifest.device == "cuda" else 1e-4]
@@ -189,6 +197,8 @@ def default_tolerance(manifest: Manifest, eager_dtypes: Iterable[str]) -> float:
         tolerances.append(1e-3)
     if manifest.tf32:
         tolerances.append(1e-2)
+    if any(map(_rounds_activations, manifest.launches)):
+        tolerances.append(_ROUNDED_ACTIVATIONS)
     summary = manifest.quantization
     if manifest.quantize and (summary is None or summary.quantized_layers):
         tolerances += [_QUANTIZED_TOLERANCES.get(manifest.quantize, 0.1), (summary and summary.max_error) or 0.0]

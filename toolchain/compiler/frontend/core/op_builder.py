@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
-from toolchain.compiler.frontend.core.float8 import E4M3_OVERFLOW, e4m3_overflows_to_nan, fits_e4m3
 from toolchain.compiler.frontend.core.meta import Meta
+from toolchain.compiler.frontend.core.narrow_casts import E4M3_OVERFLOW, e4m3_overflows_to_nan, is_clamped
 from toolchain.compiler.frontend.core.symbols import SizeEnv
 from toolchain.compiler.frontend.core.values import Number, Operand, Refusal, promoted
 from toolchain.compiler.ir import graph as g
@@ -57,7 +57,10 @@ class OpCall(Builder):
 
     def cast(self, x: Node, dtype: DType) -> Node:
         """Converts as eager does. The IR's cast to float8_e4m3fn saturates, and some releases give NaN instead."""
-        if dtype is DType.F8E4M3 and x.dtype is not dtype and e4m3_overflows_to_nan() and not fits_e4m3(x):
+        may_overflow = dtype is DType.F8E4M3 and x.dtype is not dtype and not is_clamped(x, E4M3_OVERFLOW)
+        if dtype.is_int and dtype.size < 4 and is_clamped(x, 2**16):  # which spares the slow way through int64
+            x = super().cast(x, DType.I32)
+        elif may_overflow and e4m3_overflows_to_nan():
             x = super().cast(x, DType.F32)
             x = self.where(self.compare("gt", self.pointwise("abs", x), E4M3_OVERFLOW), math.nan, x)
         return super().cast(x, dtype)

@@ -157,8 +157,8 @@ def scaled_product(
 ) -> Node:
     result = _scaled_sums(c, a, b, scale_a, scale_b)
     result = result if bias is None else c.plus(result, c.cast(bias, DType.F32))
-    if scale_result is not None:
-        raise Refusal("eager's devices disagree on what scale_result means; scale and convert the result yourself")
+    if scale_result is not None and c.dtype.is_float8:  # any other result ignores it
+        raise Refusal("a float8 result with scale_result is not supported; scale and convert the result yourself")
     return result
 
 

@@ -5,8 +5,8 @@ one constant, whose recipe the passes in between move and merge like any other. 
 codes and the scales out of the recipes, and builds the layers on those. No float copy of such a weight is ever made.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
@@ -17,11 +17,11 @@ from toolchain.compiler.ir.interpreter import recipe_nodes
 from toolchain.compiler.passes.imported.inputs import DequantizedInput, find_input
 from toolchain.compiler.passes.imported.matrices import Found, find_weight
 from toolchain.compiler.passes.matrices import as_matrices
-from toolchain.compiler.passes.pack_weights import is_direct, tied_tables
+from toolchain.compiler.passes.pack_weights import is_direct
 from toolchain.compiler.passes.quantization.operands import QuantizedInput
 from toolchain.compiler.passes.quantization.products import LONGEST_INTEGER_SUM, QuantizedLayers
 from toolchain.compiler.passes.rewriting import Fates, joined, prune_as_folded, rewrite, settle
-from toolchain.compiler.passes.weights import constant_nodes, is_plain_view, is_weight, store, weight_name
+from toolchain.compiler.passes.weights import constant_nodes, is_weight, store, weight_name
 from toolchain.compiler.target import Target
 from toolchain.trace.record.origins import Fate
 
@@ -36,7 +36,7 @@ def _weight_position(node: Node) -> int | None:
     """Returns which operand holds the weights, if the node is a product or a lookup in a table."""
     op = node.op
     if isinstance(op, g.View) and len(node.args) > 1 and len(op.index) == 2 and op.fill.value == 0:
-        return 0 if node.dtype.is_float and not node.dtype.is_float8 else None
+        return 0 if node.dtype.is_float or node.dtype is DType.I8 else None
     return 1 if isinstance(op, g.Matmul | g.Conv) else None
 
 
@@ -100,12 +100,7 @@ def hold_quantized_weights(graph: Graph, target: Target, fates: Fates) -> Graph:
     held: dict[Node, Node] = {}
 
     def hold(b: Builder, weight: Node) -> Node:
-        """The views on top stay in the graph, so that a tied table is still seen to be one."""
-        if weight not in held and is_plain_view(weight):
-            source = hold(b, weight.args[0])
-            b.origins = weight.origins
-            held[weight] = b.add(weight.op, (source,), weight.dtype, weight.shape)
-        elif weight not in held:
+        if weight not in held:
             # CSE may have merged a literal with other layers' literals. Their origins are left out.
             b.origins = joined(*(node.origins for node in recipe_nodes(weight) if node.args))
             settle(fates, b.origins, Fate.FOLDED)
@@ -116,7 +111,7 @@ def hold_quantized_weights(graph: Graph, target: Target, fates: Fates) -> Graph:
         position = _weight_position(node)
         if position is None or node in constants or (weight := node.args[position]) not in constants:
             return None
-        if is_weight(weight) or not finder.layer(node):
+        if is_weight(weight) or _reads_bare_codes(node) or not finder.layer(node):
             return None
         operands = (*args[:position], hold(b, weight), *args[position + 1 :])
         b.origins = node.origins
@@ -126,31 +121,58 @@ def hold_quantized_weights(graph: Graph, target: Target, fates: Fates) -> Graph:
     return prune_as_folded(rewritten, fates) if held else graph
 
 
+def _reads_bare_codes(node: Node) -> bool:
+    return isinstance(node.op, g.View) and node.dtype.size == 1
+
+
+def _ties(layers: Mapping[Node, _Layer]) -> dict[Node, Node]:
+    """Maps each lookup to a product that has the same codes, as a language model's output layer has."""
+    lookups = {node: layer.found for node, layer in layers.items() if isinstance(node.op, g.View)}
+    sizes = {found.weight.codes.shape for found in lookups.values()}
+    candidates = (node for node, layer in layers.items() if layer.found.weight.codes.shape in sizes)
+    products = {layers[node].found.identity: node for node in candidates if type(node.op) is g.Matmul}
+    return {node: products[found.identity] for node, found in lookups.items() if found.identity in products}
+
+
 def use_quantized_kernels(graph: Graph, target: Target, fates: Fates) -> Graph:
-    finder, built, tables = _Finder(target), QuantizedLayers(target), tied_tables(graph)
+    finder, built = _Finder(target), QuantizedLayers(target)
     weights = {node: node.args[at] for node in graph.nodes if (at := _weight_position(node)) is not None}
     layers = {node: layer for node, weight in weights.items() if is_weight(weight) and (layer := finder.layer(node))}
+    ties = _ties(layers)
+    layers = {node: layer for node, layer in layers.items() if node in ties or not _reads_bare_codes(node)}
     if not layers:
         return graph
     new: dict[Node, Node] = {}
     inputs: dict[Node, QuantizedInput] = {}
 
     def lookup(b: Builder, node: Node, args: tuple[Node, ...]) -> Node:
-        product = tables.get(node.args[0])
-        if product is None or (tied := layers.get(product)) is None or tied.found.row_scales:
-            return built.lookup(b, node, args[1:], layers[node].found.weight, None)
-        left = tied.left.codes.node if tied.left else product.args[0]
-        return built.lookup(b, node, args[1:], tied.found.weight, (product, left.dtype))
+        table = layers[node].found.weight
+        if node not in ties:
+            return built.lookup(b, node, args[1:], table, None)
+        tied = layers[ties[node]]
+        left = tied.left.codes.node if tied.left else ties[node].args[0]
+        table = replace(tied.found.weight, column_scales=table.column_scales)
+        return built.lookup(b, node, args[1:], table, (ties[node], left.dtype))
+
+    def product_of_codes(b: Builder, node: Node, left: DequantizedInput, args: tuple[Node, ...]) -> Node:
+        """What remains of the input's dequantisation is the last step, which so gets its origins."""
+        x = node.args[0]
+        if x not in inputs:
+            b.origins = left.origins or node.origins
+            inputs[x] = left.build(b, new, x.shape)
+        scale = inputs[x].scale
+        b.origins = node.origins if scale else joined(left.origins, node.origins)
+        sums = built.product(b, node, replace(inputs[x], scale=None), layers[node].found.weight, args[2:])
+        sums = b.cast(sums, node.dtype)
+        b.origins = left.origins
+        return b.pointwise("mul", sums, scale) if scale else sums
 
     def product(b: Builder, node: Node, args: tuple[Node, ...]) -> Node:
         layer, x = layers[node], node.args[0]
-        left: Node | QuantizedInput = args[0]
         if layer.left:
-            b.origins = joined(layer.left.origins, node.origins)
-            if x not in inputs:
-                inputs[x] = layer.left.build(b, new, x.shape)
-            left = inputs[x]
-        elif row_scales := layer.found.row_scales:
+            return product_of_codes(b, node, layer.left, args)
+        left = args[0]
+        if row_scales := layer.found.row_scales:
             scales = store(b, row_scales, f"{layer.found.weight.name}.scale")
             left = b.cast(b.pointwise("mul", b.cast(args[0], DType.F32), scales), x.dtype)
         return b.cast(built.product(b, node, left, layer.found.weight, args[2:]), node.dtype)

@@ -33,6 +33,13 @@ class Found:
         types = [x and x.dtype for x in (w.codes, w.column_scales, w.scales, w.shifts)]
         return self.bias, self.row_scales, w.bits, w.group, w.shift, *types
 
+    @property
+    def identity(self) -> str:
+        """Equal for the same codes in the same groups, however the model has spelt them. Column scales may differ."""
+        w, r = self.weight, Builder()
+        parts = (sampled(r, x, x.shape, shapes.axes(x.shape)) for x in (w.codes, w.scales, w.shifts) if x)
+        return repr((w.bits, w.group, w.shift, w.codes.shape, [data.recipe_text(x, id) for x in parts]))
+
 
 def find_weight(matrices: Node, prefers_bytes: bool = False) -> Found | None:
     """`matrices` is a recipe [B, K, N]. Returns None if no kernel takes its form, or would only in more bytes.
@@ -42,6 +49,8 @@ def find_weight(matrices: Node, prefers_bytes: bool = False) -> Found | None:
     spans, recipe = Spans(numbers=True), opened(matrices)
     form = read_dequantization(recipe, spans) if recipe and numel(recipe) else None
     if recipe is None or form is None or not form.roundings <= {matrices.dtype}:
+        return None
+    if form.codes.dtype is DType.BOOL or not data.leaves(form.codes):  # a mask or a formula, such as an identity
         return None
     if form.has_half_codes and matrices.dtype is not DType.F32:
         return None

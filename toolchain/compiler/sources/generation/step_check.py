@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from toolchain.compiler.closeness import compare
+from toolchain.compiler.pytorch.fakes import is_wrapper
 from toolchain.errors import UnsupportedError
 from toolchain.generation import LanguageModel, RecurrentState, TransformersModel
 from toolchain.generation.functions import Functions
@@ -26,8 +27,9 @@ class _Check:
         self.source = self.module.probe_source() if model.encoder else None
         self.tokens = torch.arange(_TOKENS, device=self.module.model.device)[None] * 5 % 13 + 3
         self.wanted = self.module.plain_logits(self.tokens, self.source)[0].float()
-        is_half = any(x.element_size() < 4 for x in self.module.parameters() if x.is_floating_point())
-        self.tolerance = 0.2 if is_half else 2e-3
+        # A quantiser's subclass may round the activations, where the least difference can become a whole step.
+        floats = (x for x in self.module.parameters() if x.is_floating_point())
+        self.tolerance = 0.2 if any(x.element_size() < 4 or is_wrapper(x) for x in floats) else 2e-3
 
     def states_after(self, context: int, counts: Sequence[int], padded: bool = False) -> list[torch.Tensor] | None:
         """Feeds the tokens in calls of these sizes. Returns the recurrent states, or None if any logits were wrong.
