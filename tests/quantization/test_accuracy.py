@@ -138,7 +138,8 @@ def test_max_error_spares_the_fewest_and_holds_on_every_call(source, tmp_path):
     path = toolchain.build(source, tmp_path / "m.tc", quantize="int8", calibrate=calls, max_error=0.25)
     assert [name for name, reason in float_layers(path).items() if "--max-error" in reason] == ["block.value"]
     summary = toolchain.inspect(path).quantization
-    errors = [example_error(source, path, inputs={"x": x}) for x in calls]
+    errors = [trial.outputs[0].error for trial in toolchain.verify(source, path, inputs={"x": calls}, trials=0).trials]
+    assert len(errors) == 3 and errors[1] == example_error(source, path, inputs={"x": calls[1]})
     assert summary.error_is_measured and summary.error == pytest.approx(max(errors), rel=1e-3) and max(errors) <= 0.25
     assert sorted(one.name for one in tmp_path.iterdir()) == ["m.tc", "m.trace"]
 
@@ -170,6 +171,30 @@ def test_a_calibrated_build_is_ranked_without_its_data(source, tmp_path, mode):
     assert result.ranking.error == pytest.approx(result.trials[0].outputs[0].error, rel=0.02)
     precisions = {launch.precision for launch in toolchain.inspect(path).launches}
     assert precisions & {"w8a8": {"int8 x int8", "uint8 x int8"}, "int4": {"float32 x int4"}}[mode]
+
+
+def test_calls_of_several_sizes_are_ranked_together(source, tmp_path):
+    path = toolchain.build(source, tmp_path / "m.tc", quantize="int8", dynamic="x:0=rows:1..32")
+    calls = torch.randn(12, 64, generator=torch.Generator().manual_seed(0)).split([3, 9])
+    result = toolchain.verify(source, path, by="module", inputs=calls, trials=0)
+    assert result.ranking.calls == 2
+    assert result.ranking.error == pytest.approx(max(trial.outputs[0].error for trial in result.trials), rel=1e-3)
+
+
+def test_max_error_bounds_the_fraction_of_labels_that_change(source, tmp_path):
+    net = load_models(str(source))["forward"][0]
+    program = lambda x: net(x).argmax(-1), (torch.randn(256, 64, generator=torch.Generator().manual_seed(0)),)
+    path = toolchain.build(program, tmp_path / "m.tc", quantize="int8", max_error=0.05)
+    result = toolchain.verify(program, path, trials=0)
+    assert result.passed and result.trials[0].outputs[0].error == result.quantization.error <= 0.05
+    assert 0 < result.quantization.quantized_layers < 4
+
+
+@pytest.mark.parametrize("mode", ["int4", "w8a8"])
+def test_integer_products_are_held_against_an_integer_ceiling(source, tmp_path, mode):
+    profile = toolchain.profile(toolchain.build(source, tmp_path / "m.tc", quantize=mode), runs=1, threads=1)
+    assert {one.arithmetic for one in profile.launches if " x " in one.precision} == {"int8"}
+    assert profile.ceilings.compute["int8"].instructions.startswith("four times")
 
 
 def test_level_0_names_no_layer(source, tmp_path):

@@ -209,6 +209,10 @@ def _settings(build: Inspection | ForeignInspection) -> dict[str, _Setting]:
     settings: dict[str, _Setting] = {"format": build.format, "device": build.device, "arch": build.arch}
     if isinstance(build, Inspection):
         settings |= {name: getattr(build, name) for name in _BUILD_OPTIONS}
+        if summary := build.quantization:
+            settings["quantized layers"] = f"{summary.quantized_layers} of {summary.layers}"
+            settings["calibration calls"] = summary.calibration_calls or None
+            settings["max error"] = None if summary.max_error is None else f"{summary.max_error:g}"
         if len(build.functions) > 1:
             settings["functions"] = ", ".join(function.name for function in build.functions)
             for function in build.functions:

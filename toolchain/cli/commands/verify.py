@@ -45,7 +45,7 @@ def command(
     SOURCE is what the artifact was built from. Both run on the example, and then on new inputs with similar values.
     If they differ, the exit status is 1, and the first launch that goes wrong is named. So is the first NaN.
 
-    With --by, each layer that --quantize rounded is tried alone, and --inputs takes all that --calibrate does.
+    For a quantised artifact, --inputs takes all that --calibrate does, and --by tries each rounded layer alone.
     """
     path = find_artifact(path)
     with redirect_stdout(sys.stderr), show_progress(quiet=by is None) as progress:  # the model may print

@@ -34,9 +34,11 @@ def print_verification(result: VerifyResult) -> None:
         out.paragraph("SOURCE, its weights, and --dtype if there was one, must be those of the build.", style="dim")
         if result.quantize and not result.ranking:
             out.paragraph(
-                f"It was built with --quantize {result.quantize}. --by module ranks the layers by the error that they "
-                "cause, and the build's --keep-float or --max-error spares some."
+                f"--by module ranks the layers by the error that --quantize {result.quantize} causes in each, which "
+                "adds up from layer to layer. The build's --keep-float or --max-error spares some."
             )
+        if result.quantize in ("w8a8", "fp8") and result.quantization and result.quantization.calibration_calls:
+            out.paragraph("Values beyond those of its calibration are clipped: give --inputs that are like those.")
 
 
 def _rows(trial: Trial) -> Iterator[list[str]]:

@@ -88,26 +88,22 @@ def _listed_calls(value: object) -> Sequence[object]:
 def _calls_of(value: object, function: Function) -> list[Call]:
     finder = InputFinder(function)
     given = finder.given(value)
-    for name, array in given.items():
-        _check_values(name, array)
     parts = [given] if _fits(given, function) else list(_split(given, function))
     if not parts or not all(_fits(part, function) for part in parts):
         raise InputError(_misfit(given, function))
     return [make_call(function, finder.with_defaults(part)) for part in parts]
 
 
-def _check_values(name: str, array: np.ndarray) -> None:
-    """-inf is how an additive mask hides a position. If it reaches a layer, that is reported there."""
-    if array.dtype.kind in "fcV":
-        values = array.astype(np.float32) if array.dtype.kind == "V" else array
-        is_bad = ~np.isfinite(values) & ~((values == -np.inf) & (values.ndim > 1) & _is_additive_mask(values))
-        if is_bad.any():
-            place = np.unravel_index(is_bad.argmax(), array.shape)
-            raise InputError(f"input {name!r} has {values[place]} at {[int(i) for i in place]}: give finite data")
-
-
-def _is_additive_mask(values: np.ndarray) -> bool:
-    return bool(((values == 0) | (values == -np.inf)).all())
+def check_finite(call: Call, which: str) -> None:
+    """An additive mask, of 0 and -inf, passes. If it makes a layer's input NaN, that is reported there."""
+    for name, x in call.inputs.items():
+        values = x.float() if x.is_floating_point() and x.element_size() == 1 else x
+        is_mask = (
+            values.is_floating_point() and values.dim() > 1 and bool(((values == 0) | (values == -math.inf)).all())
+        )
+        if (values.is_floating_point() or values.is_complex()) and not is_mask and not values.isfinite().all():
+            place = (~values.isfinite()).nonzero()[0].tolist()
+            raise InputError(f"input {name!r}{which} has {values[tuple(place)].item()} at {place}: give finite data")
 
 
 def _fits(arrays: Arrays, function: Function) -> bool:

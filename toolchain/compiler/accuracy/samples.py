@@ -11,7 +11,7 @@ import numpy as np
 from toolchain.artifact.manifest import Function, Generation
 from toolchain.artifact.tensor_files.values import read_value, without_torch
 from toolchain.compiler.accuracy import texts
-from toolchain.compiler.accuracy.calls import Call, Episode, calls_in
+from toolchain.compiler.accuracy.calls import Call, Episode, calls_in, check_finite
 from toolchain.errors import InputError, TensorFileError
 from toolchain.runtime.generation.loop import Prompt
 from toolchain.runtime.generation.prompts import read_sound
@@ -27,6 +27,7 @@ class Interface:
     has_state: bool
     generation: Generation | None
     tokenizer: Callable[[], bytes | None]  # gives tokenizer.json, if the model has one
+    needs_finite: bool = True  # data with a NaN or an infinity is refused
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,10 @@ def _calls(value: object, name: str, interface: Interface) -> list[Call]:
     if isinstance(value, list | tuple | dict) and not value and function.inputs:
         raise InputError("it holds no calls")
     try:
-        return calls_in(value, function)
+        calls = calls_in(value, function)
+        for number, call in enumerate(calls if interface.needs_finite else (), 1):
+            check_finite(call, f" of call {number}" if calls[1:] else "")
+        return calls
     except InputError as error:
         if len(interface.functions) == 1:
             raise

@@ -32,6 +32,7 @@ def buffer_table(whole: Plan) -> BufferTable:
             _size(site.flops),
             _size(site.bytes),
             _matrix_type(site),
+            _rounds_left(site),
         )
         for site in whole.sites()
     ]
@@ -66,6 +67,11 @@ def _spans(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
 
     visit(steps)
     return spans
+
+
+def _rounds_left(site: Launch | Callback) -> bool:
+    dots = loops.values_of(site.kernel, loops.Dot).values() if isinstance(site, Launch) else ()
+    return any(dot.encoding and dot.encoding.rounds_left for dot in dots)
 
 
 def _matrix_type(site: Launch | Callback) -> str | None:

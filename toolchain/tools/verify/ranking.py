@@ -4,12 +4,16 @@ The source is imported again, and run in the interpreter with the build's own ro
 """
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+import os
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
+from torch.export import ExportedProgram
 
 from toolchain.artifact import members
+from toolchain.artifact.manifest import Manifest
 from toolchain.artifact.reader import Artifact
 from toolchain.compiler import driver
 from toolchain.compiler.accuracy.calls import Call, Episode
@@ -25,9 +29,9 @@ from toolchain.compiler.passes.quantization.request import Quantization
 from toolchain.compiler.sources.generation.export import export_generation
 from toolchain.compiler.sources.generation.load import load_language_model
 from toolchain.compiler.sources.generation.tokenizer_files import source_tokenizer
-from toolchain.compiler.sources.input_specs import Example
+from toolchain.compiler.sources.input_specs import DynamicSpec, Example
 from toolchain.compiler.sources.load import export_example
-from toolchain.errors import OptionError
+from toolchain.errors import BuildError, InputError, OptionError
 from toolchain.tools.verify.eager import Eager
 from toolchain.tools.verify.result import Grouping, LayerError, Ranking
 
@@ -38,23 +42,53 @@ _ADVISED_SHARE, _MOST_ADVISED = 0.75, 8
 def given_calls(source: object, artifact: Artifact, inputs: object) -> list[Call]:
     """Returns the calls of the artifact's function in anything that `--calibrate` takes."""
     function = artifact.function
-    interface = Interface({function.name: function}, False, None, partial(source_tokenizer, source))
-    return [call for episode in read_calls(calibration_data(inputs), interface) for call in episode]
+    interface = Interface({function.name: function}, False, None, partial(source_tokenizer, source), False)
+    try:
+        return [call for episode in read_calls(_data(inputs), interface) for call in episode]
+    except InputError as error:
+        raise InputError(f"{inputs}: {error}" if isinstance(inputs, str | os.PathLike) else str(error)) from None
+
+
+def _data(inputs: object) -> object:
+    try:
+        return calibration_data(inputs)
+    except BuildError:
+        raise OptionError(f"inputs is a file, a dict of inputs or an iterable of calls, not {inputs!r:.60}") from None
 
 
 def rank_functions(
     artifact: Artifact, eagers: Mapping[str, Eager], calls: Sequence[Call], by: Grouping, progress: Progress
 ) -> Ranking:
-    """Each function is exported for its first call. Calls of other shapes are left out."""
-    firsts = {call.function: call for call in reversed(calls)}
-    exported = {}
+    exported: dict[str, ExportedProgram] = {}
+    usable: list[Call] = []
     for name, eager in eagers.items():
-        manifest = artifact.for_function(name).manifest
-        args, kwargs = eager.arguments(manifest, eager.copies(list(firsts[name].inputs.values())))
-        exported[name] = eager.program or export_example(Example(eager.module, args, kwargs))
-    alike = [call for call in calls if _shapes(call) == _shapes(firsts[call.function])]
+        own = [call for call in calls if call.function == name]
+        exported[name], fitting = _export(eager, artifact.for_function(name).manifest, own)
+        usable += fitting
     ranker = _Ranker(artifact, exported, progress)
-    return ranker.rank([alike] if artifact.manifest.state_bytes else [[call] for call in alike], by)
+    return ranker.rank([usable] if artifact.manifest.state_bytes else [[call] for call in usable], by)
+
+
+def _export(eager: Eager, manifest: Manifest, calls: Sequence[Call]) -> tuple[ExportedProgram, Sequence[Call]]:
+    """Returns a program with the calls that it takes: all, or failing that those with the largest call's shapes."""
+    if eager.program:
+        return eager.program, calls
+    largest = max(calls, key=lambda call: sum(x.numel() for x in call.inputs.values()))
+    example = Example(eager.module, *eager.arguments(manifest, eager.copies(list(largest.inputs.values()))))
+    alike = [call for call in calls if _shapes(call) == _shapes(largest)]
+    sizes = [size for port in manifest.inputs for size in port.shape if isinstance(size, str)]
+    if len(alike) < len(calls) and set(sizes) <= {symbol.name for symbol in manifest.symbols}:
+        with suppress(BuildError):
+            return export_example(example, list(_dynamic_specs(manifest))), calls
+    return export_example(example), alike
+
+
+def _dynamic_specs(manifest: Manifest) -> Iterator[DynamicSpec]:
+    symbols = {symbol.name: symbol for symbol in manifest.symbols}
+    for port in manifest.inputs:
+        for dim, size in enumerate(port.shape):
+            if isinstance(size, str):
+                yield DynamicSpec(port.name, dim, size, (symbols[size].min or 1, symbols[size].max))
 
 
 def _shapes(call: Call) -> list[torch.Size]:
@@ -71,13 +105,11 @@ def rank_generation(
     ranker = _Ranker(artifact, reading, progress)
     subject = Subject(partial(exported.files.get, members.TOKENIZER))
     interface = interface_of(ranker.programs, exported.description, subject)
-    return ranker.rank(read_episodes(None if inputs is None else calibration_data(inputs), interface, ranker.study), by)
+    return ranker.rank(read_episodes(None if inputs is None else _data(inputs), interface, ranker.study), by)
 
 
 class _Ranker:
-    def __init__(
-        self, artifact: Artifact, exported: Mapping[str, torch.export.ExportedProgram], progress: Progress
-    ) -> None:
+    def __init__(self, artifact: Artifact, exported: Mapping[str, ExportedProgram], progress: Progress) -> None:
         manifest, summary = artifact.manifest, artifact.manifest.quantization
         assert manifest.quantize is not None
         target = driver.choose_backend(manifest.device, Options(arch=manifest.arch)).target

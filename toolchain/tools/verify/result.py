@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from toolchain.artifact.manifest import QuantizationSummary
 from toolchain.compiler.closeness import Comparison
 from toolchain.trace.record.json_io import Count, Handle, Key, Quantity
 from toolchain.trace.record.origins import Frame
@@ -71,4 +72,5 @@ class VerifyResult(msgspec.Struct, frozen=True):
     trials: list[Trial]
     culprit: Culprit | None
     quantize: str | None = None  # the mode of the build
+    quantization: QuantizationSummary | None = None  # as in its manifest
     ranking: Ranking | None = None  # with `by`

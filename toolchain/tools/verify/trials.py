@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from toolchain.artifact.manifest import Launch, Manifest, Tree
 from toolchain.compiler.accuracy.calls import port_tensor
@@ -49,13 +50,14 @@ class _Outcome(NamedTuple):
 
 
 def run_trials(
-    model: Model, eager: Eager, example: Mapping[str, np.ndarray], trials: int, seed: int, tolerance: float
+    model: Model, eager: Eager, examples: Sequence[Mapping[str, np.ndarray]], trials: int, seed: int, tolerance: float
 ) -> Iterator[TrialRun]:
-    """Yields the example's trial, then `trials` more. Both models keep their state from one to the next."""
+    """Yields each example's trial, then `trials` more like the last. Both models keep their state throughout."""
     manifest = model.manifest
-    first = [port_tensor(example[port.name], port) for port in manifest.inputs]
     generator = torch.Generator().manual_seed(seed)
-    for number in range(trials + 1):
+    numbered = [(k, 0) for k in range(len(examples))] + [(len(examples) - 1, k + 1) for k in range(trials)]
+    for position, number in numbered:
+        first = [port_tensor(examples[position][port.name], port) for port in manifest.inputs]
         sizes = _sizes(manifest, first, number, random.Random(f"{seed} {number}"))
         inputs = first
         if number > 0:
@@ -65,7 +67,7 @@ def run_trials(
             inputs = [_padded(x, generator) if "mask" in port.name else x for x, port in zip(inputs, manifest.inputs)]
         compare_call = _compare_draws if manifest.draws_random_numbers else _compare_call
         outcome = compare_call(model, eager, inputs, tolerance, may_skip=number > 0)
-        name = f"new inputs {number}" if number else "example"
+        name = f"new inputs {number}" if number else f"example {position + 1}" if examples[1:] else "example"
         function = model.artifact.function.name
         shown = function if len(model.functions) > 1 else None
         trial = Trial(name, sizes, outcome.status, outcome.note, list(outcome.outputs), shown)
@@ -123,7 +125,17 @@ def _compare_call(
     pairs = _call_both(model, eager, inputs, may_skip)
     if isinstance(pairs, _Outcome):
         return pairs
-    return _outcome([compare(ours, theirs, tolerance, name) for name, (ours, theirs) in pairs.items()])
+    comparisons = [compare(ours, theirs, tolerance, name) for name, (ours, theirs) in pairs.items()]
+    return _outcome([_with_allowed_misses(one, model.manifest, tolerance) for one in comparisons])
+
+
+def _with_allowed_misses(comparison: Comparison, manifest: Manifest, tolerance: float) -> Comparison:
+    """Integers must be equal, unless the build's `--max-error` lets a fraction of them differ."""
+    summary = manifest.quantization
+    if comparison.tolerance or comparison.error is None or not (summary and summary.max_error):
+        return comparison
+    allowed = min(summary.max_error, tolerance)
+    return replace(comparison, tolerance=allowed, passed=comparison.error <= allowed)
 
 
 def _compare_draws(

@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from toolchain.compiler.options import Progress, no_progress
 from toolchain.errors import OptionError, ToolchainError
@@ -16,15 +16,25 @@ from toolchain.tools.arguments import PathArgument, as_path, reporting_os_errors
 from toolchain.tools.build import Source, needing_torch
 from toolchain.tools.builds import optional_record, summarize_launches
 from toolchain.tools.inputs import InputsArgument, copies, load_inputs
-from toolchain.tools.verify.result import Culprit, Grouping, VerifyResult
+from toolchain.tools.verify.result import Culprit, Grouping, Ranking, Trial, VerifyResult
 from toolchain.trace.record.origins import Frame
 from toolchain.trace.record.record import Provenance, user_frame
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
     from toolchain.tools.verify.eager import Eager
     from toolchain.tools.verify.trials import TrialRun
+
+
+class _Settings(NamedTuple):
+    trials: int
+    seed: int
+    tolerance: float | None
+    dtype: str | None
+    by: Grouping | None
+    progress: Progress
 
 
 @reporting_os_errors()
@@ -50,12 +60,12 @@ def verify(
     source: what the artifact was built from, in any form that `toolchain.build` takes.
     function: which one to compare; by default all in turn, or with `inputs` the first.
     inputs: a file of inputs, or arrays and tensors by input name, to start from; by default the stored example.
+        For a quantised artifact, anything that `calibrate` takes in a build.
     trials, seed: how many sets of new inputs, and their seed.
     tolerance: the relative L2 error allowed; by default it depends on the dtype and on the build's options.
     dtype: as it was given to the build; by default it is worked out from the artifact.
     threads: on the CPU; by default every processor that the process may use.
     by: "module" or "line" also ranks the layers that the build quantised, by the output error that each alone causes.
-        `inputs` may then be anything that `calibrate` takes in a build.
     progress: is called with `(stage, done, total)` while the layers are ranked.
     """
     trials, seed = whole_number("trials", trials, 0), whole_number("seed", seed, 0, 2**63 - 1)
@@ -65,66 +75,90 @@ def verify(
     with load(as_path("path", path), thread_count(threads)) as model:
         if by is not None:
             _check_rankable(model, by)
-        quantize, ranking = model.manifest.quantize, None
-        if model.manifest.generation:
-            if function is not None or (inputs is not None and by is None):
-                raise OptionError(
-                    "an artifact that generates is verified as a whole: leave out the function and inputs"
-                )
-            with needing_torch("verifying"):
-                from toolchain.tools.verify.generation import built_dtype, generation_trials
-                from toolchain.tools.verify.ranking import rank_generation
+        settings = _Settings(trials, seed, tolerance, dtype_name, by, progress)
+        if not model.manifest.generation:
+            return _verify_functions(source, model, function, inputs, settings)
+        if function is not None or (inputs is not None and by is None):
+            raise OptionError("an artifact that generates is verified as a whole: leave out the function and inputs")
+        return _verify_generation(source, model, inputs, settings)
 
-            dtype_name = dtype_name or built_dtype(source, model.manifest)
-            found = list(generation_trials(source, model, trials, seed, tolerance, dtype_name))
-            name = os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
-            if by is not None:
-                ranking = rank_generation(source, model.artifact, inputs, dtype_name, by, progress)
-            passed = all(trial.status == "passed" for trial in found)
-            return VerifyResult(str(model.artifact.path), name, passed, found, None, quantize, ranking)
-        names = model.functions if function is None and inputs is None else [function or model.functions[0]]
-        with needing_torch("verifying"):
-            from toolchain.compiler.accuracy.calls import make_call
-            from toolchain.tools.verify.eager import Call, loaded_eager
-            from toolchain.tools.verify.ranking import given_calls, rank_functions
-            from toolchain.tools.verify.trials import default_tolerance, run_trials
 
-        given = given_calls(source, model[names[0]].artifact, inputs) if by and inputs is not None else []
-        examples = {name: load_inputs(model[name].artifact, given[0].inputs if given else inputs) for name in names}
-        calls = {name: Call(model[name].manifest, example) for name, example in examples.items()}
-        with ExitStack() as loaded:
-            eagers = loaded.enter_context(loaded_eager(source, calls, dtype_name))
-            for name, example in examples.items():
-                model[name].run(copies(example))  # refuses an example that does not fit
-            model.reset()
-            if by is not None:  # before the trials, which advance the eager model's state
-                given = given or [make_call(model[name].artifact.function, one) for name, one in examples.items()]
-                ranking = rank_functions(model.artifact, eagers, given, by, progress)
-            runs: list[TrialRun] = []
-            limits, culprit = {}, None
-            for name, eager in eagers.items():
-                limits[name] = (
-                    default_tolerance(calls[name].manifest, eager.dtypes) if tolerance is None else float(tolerance)
-                )
-                runs += run_trials(model[name], eager, examples[name], trials, seed, limits[name])
-            is_due_to_rounding = ranking is not None and (ranking.error or 0) > min(limits.values())
-            can_blame = not (model.manifest.draws_random_numbers or is_due_to_rounding)
-            if can_blame and (suspect_runs := _up_to_first_fault(runs)):
-                if model.manifest.state_bytes:  # the search replays the calls from the initial state
-                    loaded.close()
-                    eagers = loaded.enter_context(loaded_eager(source, calls, dtype_name))
-                culprit = _find_culprit(model, eagers, suspect_runs, limits[suspect_runs[-1].function])
-    if isinstance(source, str | os.PathLike):
-        source_name = os.fspath(source)
-    else:
-        source_name = type(eager.module if eager.program is None else eager.program).__name__
+def _verify_generation(
+    source: Source, model: Model, inputs: InputsArgument | None, settings: _Settings
+) -> VerifyResult:
+    with needing_torch("verifying"):
+        from toolchain.tools.verify.generation import built_dtype, generation_trials
+        from toolchain.tools.verify.ranking import rank_generation
+
+    dtype, by = settings.dtype or built_dtype(source, model.manifest), settings.by
+    found = list(generation_trials(source, model, settings.trials, settings.seed, settings.tolerance, dtype))
+    ranking = None if by is None else rank_generation(source, model.artifact, inputs, dtype, by, settings.progress)
+    return _result(model, source, source, found, None, ranking)
+
+
+def _verify_functions(
+    source: Source, model: Model, function: str | None, inputs: InputsArgument | None, settings: _Settings
+) -> VerifyResult:
+    names = model.functions if function is None and inputs is None else [function or model.functions[0]]
+    with needing_torch("verifying"):
+        from toolchain.compiler.accuracy.calls import make_call
+        from toolchain.tools.verify.eager import Call, loaded_eager
+        from toolchain.tools.verify.ranking import rank_functions
+        from toolchain.tools.verify.trials import default_tolerance, run_trials
+
+    examples = {name: _examples(source, model[name], inputs) for name in names}
+    calls = {name: Call(model[name].manifest, own[0]) for name, own in examples.items()}
+    with ExitStack() as loaded:
+        eagers = loaded.enter_context(loaded_eager(source, calls, settings.dtype))
+        for name, call in calls.items():
+            model[name].run(copies(call.example))  # refuses an example that does not fit
+        model.reset()
+        runs: list[TrialRun] = []
+        limits, culprit, ranking = {}, None, None
+        if settings.by is not None:  # before the trials, which advance the eager model's state
+            given = [make_call(model[name].artifact.function, one) for name in names for one in examples[name]]
+            ranking = rank_functions(model.artifact, eagers, given, settings.by, settings.progress)
+        for name, eager in eagers.items():
+            by_default = default_tolerance(calls[name].manifest, eager.dtypes)
+            limits[name] = by_default if settings.tolerance is None else float(settings.tolerance)
+            runs += run_trials(model[name], eager, examples[name], settings.trials, settings.seed, limits[name])
+        is_due_to_rounding = ranking is not None and (ranking.error or 0) > min(limits.values())
+        can_blame = not (model.manifest.draws_random_numbers or is_due_to_rounding)
+        if can_blame and (suspect_runs := _up_to_first_fault(runs)):
+            if model.manifest.state_bytes:  # the search replays the calls from the initial state
+                loaded.close()
+                eagers = loaded.enter_context(loaded_eager(source, calls, settings.dtype))
+            culprit = _find_culprit(model, eagers, suspect_runs, limits[suspect_runs[-1].function])
+    compared = eager.module if eager.program is None else eager.program
+    return _result(model, source, compared, [run.trial for run in runs], culprit, ranking)
+
+
+def _examples(source: Source, function: Model, inputs: InputsArgument | None) -> list[dict[str, np.ndarray]]:
+    """Returns the calls to start from. A quantised artifact may be given many, in any form that calibrates."""
+    from toolchain.tools.verify.ranking import given_calls
+
+    artifact = function.artifact
+    if inputs is None or not artifact.manifest.quantize:
+        return [load_inputs(artifact, inputs)]
+    return [load_inputs(artifact, call.inputs) for call in given_calls(source, artifact, inputs)]
+
+
+def _result(
+    model: Model,
+    source: Source,
+    compared: object,
+    trials: list[Trial],
+    culprit: Culprit | None,
+    ranking: Ranking | None,
+) -> VerifyResult:
     return VerifyResult(
         artifact=str(model.artifact.path),
-        source=source_name,
-        passed=all(run.trial.status != "failed" for run in runs),
-        trials=[run.trial for run in runs],
+        source=os.fspath(source) if isinstance(source, str | os.PathLike) else type(compared).__name__,
+        passed=all(trial.status != "failed" for trial in trials),
+        trials=trials,
         culprit=culprit,
-        quantize=quantize,
+        quantize=model.manifest.quantize,
+        quantization=model.manifest.quantization,
         ranking=ranking,
     )
 

@@ -30,7 +30,7 @@ def launch_work(table: BufferTable, sizes: Mapping[str, int], device: str, tf32:
         moved = evaluate(launch.bytes, sizes)
         other_bytes = sum(evaluate(buffer.bytes, sizes) for buffer in operands if buffer.space != "weight")
         elementwise = "float64" if any(buffer.dtype == "float64" for buffer in operands) else "float32"
-        matrix = _MATRIX_ARITHMETIC.get(launch.matrix or "")
+        matrix = "int8" if launch.rounds_left and device == "cpu" else _MATRIX_ARITHMETIC.get(launch.matrix or "")
         if matrix == "float32" and device == "cuda":
             matrix = "tf32" if tf32 else "tf32x3"
         found.append(Work(evaluate(launch.flops, sizes), moved, max(moved - other_bytes, 0), matrix or elementwise))

@@ -27,6 +27,7 @@ class LaunchWork(msgspec.Struct, frozen=True):
     flops: Size
     bytes: Size
     matrix: str | None  # the dtype of its matrix products' operands, if it has any
+    rounds_left: bool = False  # on the CPU, the kernel rounds a float operand to int8 and multiplies integers
 
 
 class BufferTable(msgspec.Struct, frozen=True):
