@@ -141,6 +141,14 @@ def test_calibration_tames_a_channel_of_outliers(tmp_path):
     assert error(calibrated(x), model(x)) < plain / 2
 
 
+def test_channels_of_large_weights_do_not_cost_their_neighbours_precision(tmp_path):
+    model, size = nn.Linear(128, 256), torch.ones(128)
+    size[::32] = 30
+    model.weight *= size
+    x = torch.randn(16, 128) / size
+    assert error(built(tmp_path, model, x, quantize="int4")(x), model(x)) < MODES["int4"][0]
+
+
 def test_weights_inside_a_branch_are_quantised(tmp_path):
     class Branching(nn.Module):
         def __init__(self):

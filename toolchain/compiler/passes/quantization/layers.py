@@ -1,7 +1,8 @@
 """Finds the layers that `--quantize` may round: products with float weights, and embeddings."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -26,6 +27,7 @@ class Layer:
     weight: Node
     tensors: frozenset[str]  # the model's tensors that the weight is made from
     tied: Node | None = None  # of a gather: the product whose weights are the same table
+    siblings: tuple[Node, ...] = ()  # of a matrix product: the weights of all the layers that read its input
 
     @property
     def is_lookup(self) -> bool:
@@ -53,7 +55,11 @@ def find_layers(graph: Graph, embeddings: Container[str]) -> list[Layer]:
         is_float = weight.dtype.is_half or weight.dtype in (DType.F32, DType.F64)
         if is_float and is_weight(weight) and (tensors := data.parameters_of(data.leaves(weight))):
             layers.append(Layer(node, weight, tensors, tables.get(weight) if isinstance(op, g.View) else None))
-    return layers
+    readers: dict[Node, dict[Node, None]] = defaultdict(dict)
+    for layer in layers:
+        if isinstance(layer.node.op, g.Matmul) and layer.weight.dtype is not DType.F64:
+            readers[layer.node.args[0]][layer.weight] = None
+    return [replace(layer, siblings=tuple(readers[layer.node.args[0]])) for layer in layers]
 
 
 def _fixed_tensors(node: Node) -> Iterator[torch.Tensor]:

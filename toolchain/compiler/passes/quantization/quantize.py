@@ -9,14 +9,14 @@ from dataclasses import replace
 
 import torch
 
+from toolchain.compiler.ir import data, shapes
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.data import tensor_bytes
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.matrices import ProductOp, as_matrices
-from toolchain.compiler.passes.quantization import activations, rounding
+from toolchain.compiler.passes.quantization import activations, balancing, rounding
 from toolchain.compiler.passes.quantization.layers import Layer, find_layers, reason_to_stay_float
 from toolchain.compiler.passes.quantization.operands import QuantizedInput, QuantizedWeight
 from toolchain.compiler.passes.quantization.products import QuantizedLayers, channel_dim, channels_summed
@@ -34,6 +34,8 @@ class Quantizer:
         self._tied = {layer.tied.args[1] for layer in layers if layer.tied}
         self._weights: dict[Hashable, QuantizedWeight] = {}
         self._inputs: dict[Hashable, QuantizedInput] = {}
+        self._factors: dict[Hashable, g.Data] = {}
+        self._balanced: dict[tuple[Node, g.Data], Node] = {}
         self._input_type = None  # of the codes, if inputs are quantised
         if request.mode == "w8a8":
             self._input_type = DType.U8 if target.unsigned_codes else DType.I8
@@ -48,8 +50,29 @@ class Quantizer:
             return self._built.lookup(b, layer.node, args[1:], table, (layer.tied, left_type))
         if layer.is_lookup:
             return self._built.lookup(b, layer.node, args[1:], self._table(layer.weight), None)
+        if self._request.mode == "int4" and layer.weight not in self._tied:
+            return self._in_nibbles(b, layer, args)
         left = self._input(b, layer, args[0]) if self._input_type else args[0]
         return self._built.product(b, layer.node, left, self._weight(layer.node, layer.tensors), args[2:])
+
+    def _in_nibbles(self, b: Builder, layer: Layer, args: Sequence[Node]) -> Node:
+        x, statistics, r = args[0], self._statistics(layer.node, layer.tensors), Builder()
+        known = balancing.factors_from_inputs(statistics.mean_square) if statistics else None
+        if (key := layer.siblings if known is None else bytes(tensor_bytes(known))) not in self._factors:
+            recipe = balancing.factors_from_weights(layer.siblings) if known is None else r.constant(known)
+            self._factors[key] = data.prepared(recipe, f"{weight_name(layer.weight)}.input_scale")
+        factors = self._factors[key]
+        if (x, factors) not in self._balanced:
+            self._balanced[x, factors] = b.cast(b.pointwise("mul", b.cast(x, DType.F32), b.stored(factors)), x.dtype)
+        if (layer.weight, factors) not in self._weights:
+            matrices = r.cast(as_matrices(r, g.Matmul(), layer.weight), DType.F32)
+            divided = r.pointwise("div", matrices, r.reshape(r.stored(factors), (matrices.shape[1], 1)))
+            mean_square = statistics.mean_square * known**2 if statistics and known is not None else None
+            rounded = rounding.to_int4(divided, self._target.weight_group, mean_square)
+            self._weights[layer.weight, factors] = replace(rounded, name=weight_name(layer.weight))
+        return self._built.product(
+            b, layer.node, self._balanced[x, factors], self._weights[layer.weight, factors], args[2:]
+        )
 
     def _statistics(self, product: Node, tensors: frozenset[str]) -> InputStatistics | None:
         """A tied table has none: its rows must not be scaled for the product's sake."""
@@ -92,8 +115,6 @@ class Quantizer:
 
     def _rounded(self, product: Node, matrices: Node, statistics: InputStatistics | None) -> QuantizedWeight:
         mode, target = self._request.mode, self._target
-        if mode == "int4" and product.args[1] not in self._tied:
-            return rounding.to_int4(matrices, target.weight_group, statistics.mean_square if statistics else None)
         if self._input_type is None:
             return rounding.to_int8(matrices)
         if statistics:

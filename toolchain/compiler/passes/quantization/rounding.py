@@ -37,7 +37,7 @@ def to_bytes(b: Builder, whole: Node, dtype: DType) -> Node:
     return b.cast(b.cast(whole, DType.I32), dtype)
 
 
-def _columns(r: Builder, matrices: Node) -> Node:
+def float_columns(r: Builder, matrices: Node) -> Node:
     """Returns float32 [B, N, K], which is how most weights lie in memory."""
     return r.cast(_transposed(r, matrices), DType.F32)
 
@@ -70,7 +70,7 @@ def largest_short_sum(r: Builder, columns: Node) -> Node:
 def to_int8(matrices: Node, short_sums_of: Sym = 0) -> QuantizedWeight:
     """`short_sums_of` asks for short sums. It is the number of channels, which the kernel pads to whole words."""
     r = Builder()
-    columns = _columns(r, matrices)
+    columns = float_columns(r, matrices)
     scales = scale_for(r, r.reduce("max", r.pointwise("abs", columns), (2,)), LARGEST_INT8)
     if short_sums_of:
         largest = largest_short_sum(r, in_whole_words(r, columns, 2, short_sums_of))
@@ -82,7 +82,7 @@ def to_int8(matrices: Node, short_sums_of: Sym = 0) -> QuantizedWeight:
 
 def to_float8(matrices: Node) -> QuantizedWeight:
     r = Builder()
-    columns = _columns(r, matrices)
+    columns = float_columns(r, matrices)
     scales = _shared(r, scale_for(r, r.reduce("max", r.pointwise("abs", columns), (2,)), LARGEST_FLOAT8))
     codes = r.cast(clamped(r, r.pointwise("div", columns, scales), -LARGEST_FLOAT8, LARGEST_FLOAT8), DType.F8E4M3)
     return QuantizedWeight(_transposed(r, codes), 8, _transposed(r, scales))
@@ -93,8 +93,15 @@ def _nearest_nibble(r: Builder, x: Node) -> Node:
     return r.pointwise("sub", r.pointwise("add", clamped(r, x, -8, 7), _NO_FRACTION), _NO_FRACTION)
 
 
+def _error_weights(r: Builder, groups: Node, extreme: Node, importance: Node | None) -> Node:
+    """Returns how much each weight's error counts, up to 1. A model misses a large weight more than its size tells."""
+    relative = r.pointwise("div", r.pointwise("abs", groups), r.pointwise("maximum", r.pointwise("abs", extreme), 1))
+    weights = r.pointwise("add", r.pointwise("mul", relative, 2 / 3), 1 / 3)
+    return r.pointwise("mul", weights, importance) if importance else weights
+
+
 def _best_scales(r: Builder, groups: Node, importance: Node | None) -> Node:
-    """Returns the int8 scale [B, N, G, 1] that gives each of `groups` [B, N, G, group] its least squared error."""
+    """Returns the int8 scale [B, N, G, 1] that gives each of `groups` [B, N, G, group] its least weighted error."""
     high, low = r.reduce("max", groups, (3,)), r.reduce("min", groups, (3,))
     extreme = r.pointwise("where", r.pointwise("lt", high, r.pointwise("neg", low)), low, high)
     ideal = r.pointwise("div", extreme, r.constant(torch.tensor(_CANDIDATES)))
@@ -106,7 +113,7 @@ def _best_scales(r: Builder, groups: Node, importance: Node | None) -> Node:
     inverse = r.view(r.pointwise("div", 1, candidates), shape, (*outer, which))
     exact = r.pointwise("mul", r.view(groups, shape, (*outer, within)), inverse)
     error = r.pointwise("sub", exact, _nearest_nibble(r, exact))
-    weights = r.view(importance, shape, (outer[2], within)) if importance else 1
+    weights = r.view(_error_weights(r, groups, extreme, importance), shape, (*outer, within))
     squares = r.pointwise("mul", r.pointwise("mul", error, error), weights)
     # An error is under 7 steps, so the sum of 256 fits in int32. Integers give the same sum in any order.
     terms = r.cast(r.pointwise("mul", squares, _ERROR_UNITS), DType.I32)
@@ -130,7 +137,7 @@ def to_int4(matrices: Node, group: int, mean_square: torch.Tensor | None = None)
     `mean_square` is that of each input channel. It weighs the errors, so that they are least in the product's result.
     """
     r = Builder()
-    columns = _columns(r, matrices)
+    columns = float_columns(r, matrices)
     column_scales = _shared(r, scale_for(r, r.reduce("max", r.pointwise("abs", columns), (2,)), 7 * LARGEST_INT8))
     groups = r.chunks(r.pointwise("div", columns, column_scales), group, 0)
     importance = None if mean_square is None else _importance(r, mean_square, group)
