@@ -22,7 +22,8 @@ from triton.compiler import make_backend
 from triton.runtime import interpreter as ti
 from triton.runtime.jit import JITFunction
 
-from tests.cuda.simulated_gluon import Gluon
+from tests.cuda import ptx
+from tests.cuda.simulated_gluon import FLOAT8, Gluon
 from toolchain.compiler.codegen.triton.compile.worker import source_of
 
 _BUILDER = ti.InterpreterBuilder
@@ -45,13 +46,10 @@ class _Libdevice:
         return call
 
 
-_FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
-
-
 def _from_bfloat16(handle):
     """Widens float8 too."""
-    if handle.dtype.name in _FLOAT8:
-        return ti.TensorHandle(torch.tensor(handle.data).view(_FLOAT8[handle.dtype.name]).float().numpy(), tl.float32)
+    if handle.dtype.name in FLOAT8:
+        return ti.TensorHandle(torch.tensor(handle.data).view(FLOAT8[handle.dtype.name]).float().numpy(), tl.float32)
     if handle.dtype != tl.bfloat16:
         return handle
     return ti.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -59,7 +57,7 @@ def _from_bfloat16(handle):
 
 def _cast(self, source, target, *_):
     data = _from_bfloat16(source).data
-    if narrow := _FLOAT8.get(target.scalar.name):  # a GPU's conversion saturates
+    if narrow := FLOAT8.get(target.scalar.name):  # a GPU's conversion saturates
         largest = torch.finfo(narrow).max
         data = torch.tensor(data.astype(np.float32)).clamp(-largest, largest).to(narrow).view(torch.uint8).numpy()
     if target.scalar == tl.bfloat16:
@@ -72,7 +70,7 @@ def _dot(self, a, b, total, *_):
     return ti.TensorHandle(a @ b + total.data, total.dtype.scalar)
 
 
-def _assembly(regions, text, constraints, args, dtype, *_):
+def _assembly(regions, text, constraints, args, dtype, _is_pure, pack):
     """Waiting for the launch ahead needs nothing, since launches here run one after another."""
     if text.startswith("ex2.approx.ftz.f32"):
         result = np.exp2(args[0].handle.data)
@@ -80,6 +78,12 @@ def _assembly(regions, text, constraints, args, dtype, *_):
     if text.startswith("cvt.rn.bf16x2.f32"):
         result = torch.tensor(args[0].handle.data).bfloat16().float().view(torch.int32).numpy()
         return _tensor(result, dtype, not args[0].type.is_block())
+    if "f16x2" in (text := getattr(text, "value", text)):
+        types = dtype if isinstance(dtype, tuple) else (dtype,)
+        inputs = np.broadcast_arrays(*(arg.handle.data for arg in args))
+        outputs = ptx.evaluate(text, inputs, list(map(ti._get_np_dtype, types)), pack)
+        results = tuple(_tensor(data, kind, False) for data, kind in zip(outputs, types))
+        return results if isinstance(dtype, tuple) else results[0]
     if "prefetch" in text:
         address, count = (int(arg.handle.data.item()) for arg in args)
         assert count <= 0 or address % 16 == count % 16 == 0
@@ -154,14 +158,16 @@ class Interpreter:
         """`arguments` are integers, addresses included. `regions` lists the (address, bytes) that may be touched."""
         module = self._load(text, entry, signature, warps)
         kernel = module[entry]
+        gluon = Gluon(regions)
         if kernel.is_gluon():
-            module.update(Gluon(regions).names)
+            module.update(gluon.names)
         with self._mended(kernel, regions), np.errstate(all="ignore"):
             values = [_argument(kind, value) for (_, kind), value in zip(signature, arguments, strict=True)]
             ti.interpreter_builder.set_grid_dim(grid, 1, 1)
             for program in reversed(range(grid)):  # a GPU promises no order, so the obvious one is avoided
                 ti.interpreter_builder.set_grid_idx(program, 0, 0)
                 kernel(*values)
+                gluon.end_program()
 
     def _load(self, text, entry, signature, warps):
         if text not in self._modules:

@@ -72,7 +72,7 @@ def run_graph(launcher, graph, inputs, sizes=None, kind=None, **changes):
 
     def storage(buffer):
         if buffer.space is Space.WEIGHT:
-            return data_value(buffer.data).to(launcher.device)
+            return data_value(buffer.data).contiguous().to(launcher.device)
         length = number(shapes.span(buffer.shape, buffer.strides)) * buffer.dtype.size
         return torch.full((length,), 255, dtype=torch.uint8, device=launcher.device).view(buffer.dtype.torch)
 
@@ -84,7 +84,7 @@ def run_graph(launcher, graph, inputs, sizes=None, kind=None, **changes):
     memory = {b: storage(b) for b in (*plan.inputs, *plan.outputs, *(b for step in launches for b in step.buffers))}
     for buffer, tensor in zip(plan.inputs, inputs):
         view(buffer).copy_(tensor)
-    workspace, latch, error = (torch.zeros(n, dtype=torch.int64, device=launcher.device) for n in (1 << 18, 1, 3))
+    workspace, latch, error = (torch.zeros(n, dtype=torch.int64, device=launcher.device) for n in (1 << 21, 1, 3))
     jobs, arguments = [], []
     for step in launches:
         values = {f"n{i}": number(size) for i, size in enumerate(step.sizes)}

@@ -1,7 +1,7 @@
 """The part of Gluon that the specialised kernels use, for Triton's interpreter, which has none of it.
 
 Layouts are ignored. Each partition is a thread, and runs until it must wait. What is asynchronous on a GPU happens as
-late as it may: a box arrives when its barrier is waited for, and a product reads its operands when it is waited for. So
+late as it may: a copy arrives when it is waited for, and a product reads its operands when it is waited for. So
 a missing wait or an early release gives a wrong result, and a deadlock is an error.
 """
 
@@ -10,10 +10,12 @@ import threading
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter as ti
 
 _NAN_BYTE = 0xFF
+FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
 
 def _number(x):
@@ -24,9 +26,21 @@ def _tensor(data, dtype):
     return tl.tensor(ti.TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
 
 
-def _floats(x):
+def _widened(x):
     data, dtype = (x.data, x.dtype) if isinstance(x, _Memory) else (x.handle.data, x.dtype)
-    return (data.astype(np.uint32) << 16).view(np.float32) if dtype == tl.bfloat16 else data.astype(np.float32)
+    if dtype.name in FLOAT8:
+        return torch.tensor(data).view(FLOAT8[dtype.name]).float().numpy()
+    if dtype == tl.bfloat16:
+        return (data.astype(np.uint32) << 16).view(np.float32)
+    return data.astype(np.float32 if dtype.is_floating() else np.int32)
+
+
+def _in_tf32(x):
+    return (np.ascontiguousarray(_widened(x)).view(np.int32) & -8192).view(np.float32)
+
+
+def _sums(data):
+    return _tensor(data, tl.float32 if data.dtype == np.float32 else tl.int32)
 
 
 class _Barrier:
@@ -50,7 +64,7 @@ class _Memory:
     """A view of shared memory."""
 
     def __init__(self, data, dtype):
-        self.data, self.dtype = data, dtype
+        self.data, self.dtype, self.shape, self.layout = data, dtype, list(data.shape), "a layout"
 
     def index(self, k):
         assert 0 <= _number(k) < len(self.data)
@@ -85,21 +99,23 @@ class _Product:
 class _Descriptor:
     def __init__(self, base, sizes, strides, box, _layout):
         self.address, self.box = _number(base), box
+        self.size = base.dtype.element_ty.primitive_bitwidth // 8
         self.sizes, self.strides = [list(map(_number, numbers)) for numbers in (sizes, strides)]
         assert self.address % 16 == 0 and len(box) <= 5 and max(box) <= 256 and min(self.sizes) > 0
-        assert all(0 < 2 * stride < 2**40 and stride % 8 == 0 for stride in self.strides[:-1])
+        assert all(0 < self.size * stride < 2**40 and self.size * stride % 16 == 0 for stride in self.strides[:-1])
 
     def read(self, place, regions):
-        """Returns a box of 16-bit elements."""
+        """Returns the bits of a box."""
+        size, bits = self.size, np.dtype(f"u{self.size}")
         points = np.ix_(*(_number(start) + np.arange(count) for start, count in zip(place, self.box, strict=True)))
-        assert _number(place[-1]) % 8 == 0
-        inside = sum((point < 0) | (point >= size) for point, size in zip(points, self.sizes)) == 0
-        addresses = (self.address + 2 * sum(point * stride for point, stride in zip(points, self.strides)))[inside]
-        box = np.zeros(self.box, np.uint16)
+        assert size * _number(place[-1]) % 16 == 0
+        inside = sum((point < 0) | (point >= count) for point, count in zip(points, self.sizes)) == 0
+        addresses = (self.address + size * sum(point * stride for point, stride in zip(points, self.strides)))[inside]
+        box = np.zeros(self.box, bits)
         if addresses.size:
-            first, end = int(addresses.min()), int(addresses.max()) + 2
+            first, end = int(addresses.min()), int(addresses.max()) + size
             assert any(start <= first and end <= start + length for start, length in regions), "out of bounds"
-            box[inside] = np.frombuffer(ctypes.string_at(first, end - first), np.uint16)[(addresses - first) // 2]
+            box[inside] = np.frombuffer(ctypes.string_at(first, end - first), bits)[(addresses - first) // size]
         return box
 
 
@@ -126,7 +142,8 @@ class Gluon:
             },
         )
         hopper = SimpleNamespace(
-            mma_v2=lambda a, b, total: _tensor(_floats(a) @ _floats(b) + total.handle.data, tl.float32),
+            async_copy=SimpleNamespace(commit_group=self._commit_copies, wait_group=self._wait_for_copies),
+            mma_v2=lambda a, b, total, _precision=None: _sums(_in_tf32(a) @ _in_tf32(b) + total.handle.data),
             fence_async_shared=lambda: None,
             warpgroup_mma_init=lambda total: total,
             warpgroup_mma=self._multiply,
@@ -141,6 +158,9 @@ class Gluon:
         )
         tma = SimpleNamespace(make_tensor_descriptor=_Descriptor)
         self.names = {"gl": gl, "hopper": hopper, "mbarrier": mbarrier, "tma": tma, "bulk_load": self._load}
+        self.names["reinterpret"] = lambda memory, _dtype, shape, _layout: memory.reshape(shape)
+        self.names["async_load"] = self._copy
+        self._own.products, self._copies = [], [[]]  # the copies are in groups, of which the last is open
 
     @staticmethod
     def _allocate(dtype, shape, _layout):
@@ -156,16 +176,32 @@ class Gluon:
         self._barrier(at).arrive()
 
     def _load(self, descriptor, place, at, to):
-        bits = to.data.view(np.uint16)
+        bits = to.data.view(f"u{descriptor.size}")
         bits.view(np.uint8).fill(_NAN_BYTE)
         self._barrier(at).copies.append((bits, descriptor.read(place, self._regions)))
+
+    def _copy(self, to, pointers, mask=None):
+        data = (tl.load(pointers) if mask is None else tl.load(pointers, mask, 0.0)).handle.data
+        to.data.view(np.uint8).fill(_NAN_BYTE)
+        self._copies[-1].append((to.data, data))
+
+    def _commit_copies(self):
+        self._copies.append([])
+
+    def _wait_for_copies(self, left):
+        while len(self._copies) - 1 > left:
+            for to, data in self._copies.pop(0):
+                to[...] = data
+
+    def end_program(self):
+        assert not any(self._copies), "a copy was never waited for"
 
     def _multiply(self, a, b, total, use_acc=True, is_async=False):
         assert is_async
 
         def compute():
             before = total.finish() if isinstance(total, _Product) else total.handle.data
-            return _floats(a) @ _floats(b) + (before if use_acc else 0)
+            return _widened(a) @ _widened(b) + (before if use_acc else 0)
 
         self._own.products.append(_Product(compute))
         return self._own.products[-1]
@@ -173,7 +209,7 @@ class Gluon:
     def _wait_for_products(self, left, values):
         while len(self._own.products) > left:
             self._own.products.pop(0).finish()
-        done = [_tensor(x.result, tl.float32) if getattr(x, "result", None) is not None else x for x in values]
+        done = [_sums(x.result) if getattr(x, "result", None) is not None else x for x in values]
         return done if len(done) > 1 else done[0]
 
     def _wait(self, is_ready):

@@ -30,6 +30,7 @@ def interpreted(folder):
         launch["grid"][0],
         [addresses.get(one["name"], one.get("value")) for one in launch["arguments"]],
         [(ctypes.addressof(data), len(data)) for data in memory.values()],
+        launch["options"]["num_warps"],
     )
     handle, *failure = memoryview(memory["error"].raw).cast("q") if "error" in memory else [0]
     return captured.check(folder, launch, lambda k: memory[k].raw, failure if handle else None, None)

@@ -97,7 +97,7 @@ def test_without_the_library_the_cubin_does_the_work(driver, tmp_path, monkeypat
         assert_same(model(x), module(x))
 
 
-@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"math": "fast"}, {"inline_kernels": True}], ids=str)
+@pytest.mark.parametrize("options", [{"math": "fast"}, {"inline_kernels": True}], ids=str)
 def test_options_for_the_cpu_are_refused(options):
     with pytest.raises(BuildError, match="CPU builds only"):
         compiled(stack(), random(8, 64, dtype=BF16), arch="sm_90", **options)

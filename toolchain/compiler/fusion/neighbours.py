@@ -94,7 +94,7 @@ def _row_variables(rows: Launch, product: Launch, target: Target) -> dict[str, S
         raise CannotFuse("the kernel before it does not work along the same rows")
     count, columns, length = (sym.bounds(axis.extent)[1] for axis in product.kernel.axes)
     dots = loops.values_of(product.kernel, loops.Dot).values()
-    is_half = all(product.kernel.body[dot.args[0]].dtype.is_half for dot in dots)
+    is_half = all(product.kernel.body[dot.args[0]].dtype.is_half and not dot.encoding for dot in dots)
     is_small = length <= _LONGEST_OF_SEVERAL and max(count, 16) * columns * length * len(dots) <= _MOST_MULTIPLY_ADDS
     if length > _LONGEST_ROW or (count > 1 and not (target.uses_gluon and is_half and is_small)):
         raise CannotFuse("repeating the kernel before it for each block of columns would cost more than a launch")

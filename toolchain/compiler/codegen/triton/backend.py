@@ -29,11 +29,7 @@ from toolchain.trace.record.record import Provenance
 class TritonBackend:
     def __init__(self, options: Options) -> None:
         self._gpu, self._options = find_gpu(options.arch), options
-        asked = {
-            "--quantize": options.quantize,
-            "--inline-kernels": options.inline_kernels,
-            "--math fast": options.math == "fast",
-        }
+        asked = {"--inline-kernels": options.inline_kernels, "--math fast": options.math == "fast"}
         if flags := [flag for flag, given in asked.items() if given]:
             raise BuildError(f"{flags[0]} applies to CPU builds only, and this one is for CUDA")
         if options.tune:
@@ -57,6 +53,7 @@ class TritonBackend:
             joins_neighbours=True,
             uses_gluon=gpu.uses_gluon,
             machine=gpu.host_machine,
+            quantize_modes=("int8", "int4", "w8a8", *(("fp8",) if gpu.has_float8 else ())),
         )
 
     def tune(self, plan: Plan, sizes: SizeBindings, progress: Progress) -> None:

@@ -27,7 +27,7 @@ def choose_encoding(target: Target, op: ProductOp, left: DType, weight: Quantize
     """Returns the encoding of the weights, and the product's `panel`, which is 0 unless a CPU's tile can read them."""
     plain, panel = plain_encoding(weight), target.panel
     if target.device == "cuda":
-        return cuda_encoding(target, op, left, weight, plain), 0
+        return cuda_encoding(op, left, weight, plain), 0
     if left.is_int:
         return replace(plain, layout=in_panels(panel, _BYTES), short_sums=weight.short_sums), panel
     if not weight.group:

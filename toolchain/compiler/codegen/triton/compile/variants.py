@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from toolchain.compiler.codegen.triton.compile.cubins import Cubin, Request, compile_cubins
-from toolchain.compiler.codegen.triton.emit.contraction import SPLIT_TILES, uses_workspace, workspace_bytes
+from toolchain.compiler.codegen.triton.emit.contraction import uses_workspace, workspace_bytes
 from toolchain.compiler.codegen.triton.emit.dependent_launch import Start
 from toolchain.compiler.codegen.triton.emit.kernel import Source, emit
 from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
 from toolchain.compiler.codegen.triton.scheduling.estimates import typical
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice, shrink
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.codegen.triton.scheduling.schedule import SPLIT_TILES, Schedule, extent
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Kernel, Kind, Role
 from toolchain.compiler.options import Progress
@@ -98,7 +98,8 @@ def compile_to_fit(wanted: Sequence[Wanted], gpu: Gpu, progress: Progress) -> li
     retries: dict[int, Wanted] = {}
     for i, ((name, kernel, choice), variant) in enumerate(zip(wanted, variants, strict=True)):
         if variant.cubin.shared_bytes > gpu.shared_bytes:
-            smaller = shrink(choice.schedule) or (choice.general if choice.schedule.consumers else None)
+            has_other = choice.schedule.consumers or choice.schedule.streamed
+            smaller = shrink(choice.schedule) or (choice.general if has_other else None)
             if smaller is None or kernel.kind not in (Kind.ATTENTION, Kind.CONTRACTION):
                 raise InternalError(f"{name} needs more shared memory than {gpu.arch} has: {choice.schedule}")
             retries[i] = (name, kernel, replace(choice, schedule=smaller))

@@ -9,14 +9,11 @@ from toolchain.compiler.codegen.triton.emit.scope import Scope, emit_dependency_
 from toolchain.compiler.codegen.triton.emit.tiles import Tile, Tiles
 from toolchain.compiler.codegen.triton.emit.tma import Descriptors
 from toolchain.compiler.codegen.triton.emit.writer import Writer
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent
+from toolchain.compiler.codegen.triton.scheduling.schedule import SPLIT_TILES, Schedule, block_count, extent
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.loops import Attend, Dot, Kernel, Kind, Role, Store, effect_roots, values_of
 from toolchain.compiler.ir.sym import Sym
-
-# A split product's workspace starts with one int32 counter per tile, zero between launches. Partial sums follow.
-SPLIT_TILES = 1024
 
 
 def dot(a: str, b: str, total: str, dtype: DType, schedule: Schedule) -> str:
@@ -26,6 +23,8 @@ def dot(a: str, b: str, total: str, dtype: DType, schedule: Schedule) -> str:
         DType.F64: ", out_dtype=tl.float64",
         DType.I8: ", out_dtype=tl.int32",
     }
+    if dtype.is_float8:  # Hopper keeps only about 14 bits of such sums, so each step's is added in float32
+        return f"tl.dot({a}, {b}, {total}, max_num_imprecise_acc={min(schedule.reduce, 128)})"
     return f"tl.dot({a}, {b}, {total}{options.get(dtype, '')})"
 
 
@@ -59,6 +58,30 @@ def in_last_part(writer: Writer, tile_number: Sym, split: Sym) -> Iterator[None]
         yield
 
 
+@contextmanager
+def joined_parts(tiles: Tiles, tile: Tile, totals: dict[int, str]) -> Iterator[dict[int, str]]:
+    """A block for the epilogue, which is given each Dot's whole sums.
+
+    If the product is split, each part stores its sums in the workspace. The last to finish adds them in order, so the
+    result is deterministic.
+    """
+    writer, split, area = tiles.writer, tiles.schedule.split, tiles.schedule.rows * tiles.schedule.columns
+    if split == 1:
+        yield totals
+        return
+    base = partial_sums(tiles.kernel.body[next(iter(totals))].dtype)
+    lane = tiles.row * tiles.schedule.columns + tiles.column
+    sums = writer.let("sums", writer.address(base, tile.number * split * len(totals) * area + lane))
+    for i, total in enumerate(totals.values()):
+        writer.line(f"tl.store({writer.address(sums, (tile.part * len(totals) + i) * area)}, {total})")
+    with in_last_part(writer, tile.number, split):
+        joined = {}
+        for i, k in enumerate(totals):
+            offsets = [(j * len(totals) + i) * area for j in range(split)]
+            joined[k] = " + ".join(f'tl.load({sums} + {offset}, cache_modifier=".cg")' for offset in offsets)
+        yield joined
+
+
 def emit_contraction(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     return _Product(writer, kernel, schedule).emit()
 
@@ -87,12 +110,11 @@ class _Product:
             totals = self._held(tile, scope) if schedule.held else self._looped(tile, scope)
             if self.one_row:
                 totals = {k: self.writer.let("total", f"tl.sum({v}, 0, keep_dims=True)") for k, v in totals.items()}
-            if schedule.split > 1:
-                self._join_parts(tile, scope, totals)
-            elif schedule.skew > 1:
-                self._finish_skewed(tile, scope, totals)
-            else:
-                self._finish(tile, scope, totals)
+            with joined_parts(self.tiles, tile, totals) as joined:
+                if schedule.skew > 1:
+                    self._finish_skewed(tile, scope, joined)
+                else:
+                    self._finish(tile, scope, joined)
         return self.tiles.grid
 
     def _begin(self, scope: Scope) -> None:
@@ -133,6 +155,8 @@ class _Product:
         with self.writer.loop("step", self.steps, stop=self.steps * tile.has_terms) as step:  # `has_terms` is 0 or 1
             if self.schedule.bulk_loads:
                 left, rights = self.descriptors.operands(tile, (tile.part * self.steps + step) * self.schedule.reduce)
+                stored = (self.kernel.body[value.args[1]].dtype for value in self.dots.values())
+                rights = [operators.cast(right, dtype, self.dtype) for right, dtype in zip(rights, stored)]
             else:
                 left = self._left_tile(self._step(scope, tile, step, self.a_lane), tile)
                 rights = self._right_tiles(self._step(scope, tile, step, self.b_lane), tile)
@@ -178,22 +202,3 @@ class _Product:
             self._finish(tile, tile.with_all_columns().scope(self.writer, self.kernel), totals)
         with self.writer.block("else"):
             self._finish(tile, scope, totals)
-
-    def _join_parts(self, tile: Tile, scope: Scope, totals: dict[int, str]) -> None:
-        """Emits the end of a split product.
-
-        Each part stores its sums in the workspace. The last to finish adds them in order, so the result is
-        deterministic.
-        """
-        writer, split, area = self.writer, self.schedule.split, self.schedule.rows * self.schedule.columns
-        base = partial_sums(self.kernel.body[next(iter(totals))].dtype)
-        lane = self.tiles.row * self.schedule.columns + self.tiles.column
-        sums = writer.let("sums", writer.address(base, tile.number * split * len(totals) * area + lane))
-        for i, total in enumerate(totals.values()):
-            writer.line(f"tl.store({writer.address(sums, (tile.part * len(totals) + i) * area)}, {total})")
-        with in_last_part(writer, tile.number, split):
-            joined = {}
-            for i, k in enumerate(totals):
-                offsets = [(j * len(totals) + i) * area for j in range(split)]
-                joined[k] = " + ".join(f'tl.load({sums} + {offset}, cache_modifier=".cg")' for offset in offsets)
-            self._finish(tile, scope, joined)

@@ -5,6 +5,7 @@ take them, so the weights never pass through shared memory. The slices' sums mee
 """
 
 from toolchain.compiler.codegen.triton.emit import operators
+from toolchain.compiler.codegen.triton.emit.layouts import by_rows
 from toolchain.compiler.codegen.triton.emit.prologue import emit_prologue, load_held
 from toolchain.compiler.codegen.triton.emit.scope import Scope, program_ids, span
 from toolchain.compiler.codegen.triton.emit.writer import Writer
@@ -34,16 +35,6 @@ def _operand_layouts(s: Schedule) -> tuple[str, str]:
     return f"gl.DistributedLinearLayout{left}", f"gl.DistributedLinearLayout{right}"
 
 
-def _by_rows(s: Schedule, width: int, slices: int = 0) -> str:
-    """A layout of whole vectors in which each row lies in one warp. With `slices`, a thread has its part of each."""
-    vector = max(1, min(8, s.rows * width // (32 * s.warps)))
-    across = min(32, width // vector, max(1, 32 * s.warps // s.rows))
-    parts = [1, vector], [32 // across, across], [s.warps, 1], [1, 0]
-    if slices:
-        parts = [slices, *parts[0]], [1, *parts[1]], [1, *parts[2]], [2, 1, 0]
-    return f"gl.BlockedLayout{parts}"
-
-
 def emit_held(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     batch, rows, columns, reduce = map(kernel.with_role, (Role.PARALLEL, Role.ROW, Role.COLUMN, Role.REDUCE))
     dots = values_of(kernel, Dot)
@@ -57,8 +48,8 @@ def emit_held(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     of_left, of_right = (writer.constant("layout", text) for text in _operand_layouts(schedule))
     # Rows that are reduced, or that several warps read, are computed once and handed on through shared memory.
     is_staged = schedule.slices < schedule.warps or bool(values_of(kernel, Reduction))
-    of_rows = writer.constant("layout", _by_rows(schedule, schedule.reduce)) if is_staged else of_left
-    of_slices = writer.constant("layout", _by_rows(schedule, schedule.columns, schedule.slices))
+    of_rows = writer.constant("layout", by_rows(schedule, schedule.reduce)) if is_staged else of_left
+    of_slices = writer.constant("layout", by_rows(schedule, schedule.columns, schedule.slices))
     of_result = writer.constant("layout", f"gl.SliceLayout(0, {of_slices})")
 
     def scope(with_rows: str = "", with_columns: str = "") -> Scope:

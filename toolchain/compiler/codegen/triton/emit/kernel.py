@@ -23,6 +23,7 @@ from toolchain.compiler.codegen.triton.emit.segments import emit_segments
 from toolchain.compiler.codegen.triton.emit.sort import emit_sort
 from toolchain.compiler.codegen.triton.emit.specialised.attention import emit_specialised_attention
 from toolchain.compiler.codegen.triton.emit.specialised.product import emit_specialised_product
+from toolchain.compiler.codegen.triton.emit.streamed import emit_streamed
 from toolchain.compiler.codegen.triton.emit.strips import emit_strips
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
@@ -52,7 +53,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-bulk_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6"""
+bulk_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
+async_load = getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret"""
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ def _emitter(kernel: Kernel, schedule: Schedule) -> Callable[[Writer, Kernel, Sc
     if schedule.consumers:
         return emit_specialised_product if kernel.kind is Kind.CONTRACTION else emit_specialised_attention
     if schedule.slices:
-        return emit_held
+        return emit_streamed if schedule.streamed else emit_held
     return emit_strips if schedule.strip > 1 else _EMITTERS[kernel.kind]
 
 
@@ -125,7 +128,7 @@ def emit(kernel: Kernel, schedule: Schedule) -> Source:
 
 @cache
 def _prelude() -> Mapping[str, str]:
-    text = Path(__file__).with_name("prelude.py").read_text()
+    text = "".join(Path(__file__).with_name(name).read_text() for name in ("prelude.py", "prelude_codes.py"))
     functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
     return MappingProxyType(
         {

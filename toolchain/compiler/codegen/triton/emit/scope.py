@@ -127,10 +127,12 @@ class Scope:
         return self.writer.statement(len(self.kernel.body) + self.kernel.effects.index(effect))
 
     def _needed_for(self, roots: Iterable[int]) -> list[int]:
-        """As `Kernel.needed_for`, without the values that an idiom steps over."""
+        """As `Kernel.needed_for`, without the values that an idiom or a known value steps over."""
 
         def inputs_of(k: int) -> list[int]:
             value = self.kernel.body[k]
+            if k in self.known:
+                return []
             if isinstance(value, Apply) and (idiom := match_idiom(self.kernel, value)):
                 return [idiom.operand]
             return [] if isinstance(value, Aggregate) else reads(value)

@@ -29,7 +29,10 @@ class Tile:
     has_terms: Sym = 1  # fails for the rows after the last group
 
     def scope(self, writer: Writer, kernel: Kernel) -> Scope:
-        scope = Scope(writer, kernel, self.batch, self.rows, self.columns)
+        return self.scope_of(writer, kernel, self.rows, self.columns)
+
+    def scope_of(self, writer: Writer, kernel: Kernel, *spans: Span) -> Scope:
+        scope = Scope(writer, kernel, self.batch, *spans)
         scope.known.update(dict.fromkeys(values_of(kernel, RowGroup), self.group))
         return scope
 
@@ -38,11 +41,13 @@ class Tile:
 
 
 class Tiles:
-    def __init__(self, writer: Writer, kernel: Kernel, schedule: Schedule) -> None:
+    def __init__(self, writer: Writer, kernel: Kernel, schedule: Schedule, layout: str = "") -> None:
+        """Gluon needs the `layout` of the result."""
         self.writer, self.kernel, self.schedule = writer, kernel, schedule
         self.batch, self.rows, self.columns = map(kernel.with_role, (Role.PARALLEL, Role.ROW, Role.COLUMN))
         writer.rank = 2
-        self.row, self.column = writer.lane("row", schedule.rows, 0), writer.lane("column", schedule.columns, 1)
+        self.row = writer.lane("row", schedule.rows, 0, layout)
+        self.column = writer.lane("column", schedule.columns, 1, layout)
         down = {"row_block": block_count(self.rows, schedule.rows * schedule.skew), "residue": schedule.skew}
         self.groups = kernel.with_role(Role.DEPTH)
         if self.groups:  # each group may end in a partial tile
@@ -52,22 +57,34 @@ class Tiles:
             across["column_block"] = sym.ceildiv(extent(self.columns) + schedule.skew - 1, schedule.columns)
         order = across | down if schedule.rows_first else down | across
         self._counts = {"batch": extent(self.batch), **order, "part": schedule.split}
-        self._total = sym.product(self._counts.values())
-        self.grid = sym.minimum(self._total, schedule.programs) if schedule.programs else self._total
+        self.count = sym.product(self._counts.values())
+        self.grid = sym.minimum(self.count, schedule.programs) if schedule.programs else self.count
+
+    @contextmanager
+    def first(self) -> Iterator[Tile]:
+        """Yields the tile that has this program's number."""
+        tile = self._tile(program_ids(self.writer, **self._counts)[1])
+        yield from self._in_its_group(tile) if self.groups else (tile,)
 
     @contextmanager
     def each(self) -> Iterator[Tile]:
         """Yields this program's tile, inside a loop over tiles if the kernel is persistent."""
-        writer = self.writer
-        if self.groups:
-            yield from self._in_its_group(self._tile(program_ids(writer, **self._counts)[1]))
+        if self.groups or not self.schedule.programs:
+            with self.first() as tile:
+                yield tile
             return
-        if not self.schedule.programs:
-            yield self._tile(program_ids(writer, **self._counts)[1])
-            return
-        steps = f"tl.program_id(0), {writer.integer(self._total)}, {self.schedule.programs}"
-        with writer.loop_over("turn", self._total, f"tl.range({steps}, flatten={self.schedule.flatten})") as turn:
-            yield self._tile(named_digits(writer, turn, self._counts))
+        steps = f"tl.program_id(0), {self.writer.integer(self.count)}, {self.schedule.programs}"
+        with self.writer.loop_over("turn", self.count, f"tl.range({steps}, flatten={self.schedule.flatten})") as turn:
+            yield self.numbered(turn)
+
+    def numbered(self, number: Sym) -> Tile:
+        return self._tile(named_digits(self.writer, number, self._counts))
+
+    def rows_along(self, tile: Tile, lane: Sym) -> Span:
+        """Returns the tile's rows, or some of them, along another lane."""
+        other = dict.fromkeys(sym.names(self.row), lane)
+        position, inside = (sym.substitute(e, other) for e in (tile.rows.position, tile.rows.inside))
+        return Span(self.rows, position, sym.names(lane), inside)
 
     def _in_its_group(self, tile: Tile) -> Iterator[Tile]:
         """Yields the tile with its group and its rows, which it finds from the groups' ends at run time.
@@ -76,7 +93,8 @@ class Tiles:
         """
         writer, count, rows = self.writer, int(sym.bounds(extent(self.groups))[1]), extent(self.rows)
         (value,) = values_of(self.kernel, RowGroup).values()
-        lane = writer.lane("group", power_of_two(count + 1), 1)
+        in_each_warp = f"gl.BlockedLayout([1, 1], [1, 32], [{self.schedule.warps}, 1], [1, 0])"
+        lane = writer.lane("group", power_of_two(count + 1), 1, in_each_warp if writer.is_gluon else "")
 
         def ends_at(position: Sym, fill: int | float) -> str:
             groups = Span(self.groups, position, sym.names(lane), sym.within(position, count))

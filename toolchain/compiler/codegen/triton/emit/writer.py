@@ -7,7 +7,7 @@ with none it is a scalar, and otherwise it has the kernel's rank, with size 1 al
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from toolchain.compiler.ir import sym
@@ -77,6 +77,10 @@ class Writer:
         self._shared.append({})
         yield
         self._shared.pop()
+
+    def when(self, condition: Sym) -> AbstractContextManager[None]:
+        """A block that runs if the condition holds."""
+        return nullcontext() if condition == 1 else self.block(f"if {self.condition(condition)}")
 
     @contextmanager
     def function(self, header: str) -> Iterator[None]:

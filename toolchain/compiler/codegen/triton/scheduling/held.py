@@ -13,7 +13,7 @@ _MOST_REGISTERS, _MOST_STEPS = 200, 12
 
 def held_schedules(p: ProductShape, gpu: Gpu) -> list[Schedule]:
     """Returns those that can compute the product, best first."""
-    if not (gpu.uses_gluon and p.dtype.is_half and p.may_hold and p.rows > 1):
+    if not (gpu.uses_gluon and p.dtype.is_half and p.may_hold and p.rows > 1) or p.code_bits:
         return []
     costs = {}
     for rows, columns, slices in itertools.product((16, 32), (8, 16, 32, 64, 128), (1, 2, 4, 8)):

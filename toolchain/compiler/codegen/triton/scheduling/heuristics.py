@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from toolchain.compiler.codegen.triton.scheduling.codes import coded_operands
 from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
 from toolchain.compiler.codegen.triton.scheduling.estimates import (
     largest_count,
@@ -24,6 +25,7 @@ from toolchain.compiler.codegen.triton.scheduling.loop_schedules import (
 from toolchain.compiler.codegen.triton.scheduling.matrices import misaligned_result, plain_operands
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent
 from toolchain.compiler.codegen.triton.scheduling.specialised import choose_attention, choose_product
+from toolchain.compiler.codegen.triton.scheduling.streamed import StreamedSchedules
 from toolchain.compiler.codegen.triton.scheduling.tiling import ProductShape, tile_attention, tile_product
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import (
@@ -41,6 +43,7 @@ from toolchain.compiler.ir.scalars import SCALAR_OPS
 from toolchain.compiler.ir.sym import Sym
 
 _ROW_CLASSES = (1, 256, 2048)  # a product with dynamic rows gets a schedule for up to each of these counts
+_STREAMED_ROW_CLASSES = (1, 16, 64, 512)  # with quantised weights, a few rows gain most from a tile of their own
 _TYPICAL_CONTEXT = 8192  # keys, if their number is dynamic
 _FEWEST_KEYS_IN_A_PART = 256
 _LIBRARY_MULTIPLY_ADDS = 1 << 37  # from here on, cuBLASLt's clusters gain some percent under the power limit
@@ -63,7 +66,7 @@ def choose(kernel: Kernel, gpu: Gpu, tf32: bool) -> list[Choice]:
     """Returns the kernel's schedules, by rising `most_rows`. There are several only if its rows are dynamic."""
     limits: tuple[int, ...] = ()
     if kernel.kind is Kind.CONTRACTION:
-        limits = _ROW_CLASSES
+        limits = _STREAMED_ROW_CLASSES if coded_operands(kernel) else _ROW_CLASSES
     elif kernel.kind is Kind.ATTENTION:
         limits = (16 * gpu.processors, 64 * gpu.processors, 256 * gpu.processors)
     elif kernel.kind is Kind.REDUCTION:
@@ -85,7 +88,8 @@ def _special_schedule(kernel: Kernel, limit: float, is_last: bool, general: Sche
     """Returns the schedule of a kernel that suits only some sizes and layouts, if it is the faster here."""
     if kernel.kind is Kind.CONTRACTION:
         p = describe_product(kernel, limit, None)
-        found = choose_held(p, general, gpu) or choose_product(kernel, p, gpu)
+        found = StreamedSchedules(kernel, p, limit, gpu).best()
+        found = found or choose_held(p, general, gpu) or choose_product(kernel, p, gpu)
         if found and p.multiply_adds >= _LIBRARY_MULTIPLY_ADDS and library_product(kernel):
             return replace(found, library=0)
         return found
@@ -117,7 +121,7 @@ def _schedule(kernel: Kernel, limit: float, gpu: Gpu, tf32: bool) -> Schedule:
 
 def shrink(schedule: Schedule) -> Schedule | None:
     """Returns a schedule that needs less shared memory, or None if there is none."""
-    if schedule.consumers:
+    if schedule.consumers or schedule.streamed:
         return replace(schedule, stages=schedule.stages - 1) if schedule.stages > 2 else None
     if schedule.held:
         return replace(schedule, columns=schedule.columns // 2) if schedule.columns > 16 else None
@@ -168,6 +172,8 @@ def describe_product(kernel: Kernel, limit: float, rows: int | None) -> ProductS
         prologue=bool(values_of(kernel, Reduction)),
         plain=plain_operands(kernel) is not None,
         skew=misaligned.vector if misaligned else 1,
+        code_bits=dots[0].encoding.bits if dots[0].encoding else 0,
+        grouped=grouped,
     )
 
 

@@ -7,6 +7,8 @@ from toolchain.compiler.ir.loops import Axis
 from toolchain.compiler.ir.sym import Sym
 
 GROUP_ROWS = 64  # of a result of the matrix units, which a group of four warps holds
+# A split product's workspace starts with one int32 counter per tile, zero between launches. Partial sums follow.
+SPLIT_TILES = 1024
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Schedule:
     in_turns: bool = False  # the consumers use the matrix units in turns; in a product, each has tiles of its own
     band: int = 1  # the tiles that run together take this many blocks of columns, or this many heads of an attention
     slices: int = 0  # if not 0, a held product uses the matrix units, and this many warps share each reduce block
+    streamed: bool = False  # quantised weights are decoded in registers; `slices` warps share each reduce block
+    warp_groups: bool = False  # such a product uses Hopper's matrix instructions for four warps
     strip: int = 1  # a thread computes this many neighbouring windows, which share their loads
 
 

@@ -1,4 +1,4 @@
-"""Schedules for the warp-specialised kernels, which serve large 16-bit products and attentions on sm_90."""
+"""Schedules for the warp-specialised kernels, which serve large products and attentions of up to 16 bits on sm_90."""
 
 import math
 from collections.abc import Iterator
@@ -51,13 +51,22 @@ def _divisor_near(count: Sym, wanted: float) -> int:
     return min(divisors, key=lambda n: abs(math.log(n / wanted)))
 
 
+def _suits_operands(p: ProductShape, columns: int, in_turns: bool) -> bool:
+    if p.dtype.is_float8 and in_turns:  # while one consumer adds a step's sums, another must multiply
+        return False
+    return p.dtype.is_half or columns <= 128  # a step's sums need registers too, and Triton has no wider one for int8
+
+
 def product_schedules(kernel: Kernel, p: ProductShape, gpu: Gpu) -> Iterator[Schedule]:
     """Yields every specialised schedule that can compute the product."""
-    if not (gpu.uses_gluon and p.dtype.is_half and _stores_rows(kernel)):
+    if not (gpu.uses_gluon and p.is_narrow and _stores_rows(kernel)) or p.decodes:
         return
-    reduce = 64 if p.run % 64 == 0 or (p.plain and p.run > 96) else 32
+    longest = 128 // p.dtype.size
+    reduce = longest if p.run % longest == 0 or (p.plain and 2 * p.run > 3 * longest) else longest // 2
     for (rows, width, consumers), in_turns in [*zip(_SHARED_TILES, repeat(False)), *zip(_OWN_TILES, repeat(True))]:
         columns, boxes = width // p.dots, row_boxes(rows)
+        if not _suits_operands(p, columns, in_turns):
+            continue
         maps = product_maps(kernel, rows // boxes, columns, reduce)
         if maps and (boxes == 1 or len(maps.rows) == 1):
             stages = min((gpu.shared_bytes - _RESERVED_BYTES) // p.step_bytes(rows, columns, reduce), 8)
@@ -94,7 +103,7 @@ def attention_schedules(kernel: Kernel, gpu: Gpu) -> Iterator[Schedule]:
 def microseconds(p: ProductShape, s: Schedule, tiles: int, rates: SpecialisedRates) -> float:
     """Estimates the time of a product that has that many tiles."""
     area, length = s.rows * s.columns * p.dots, math.ceil(p.run / s.reduce) * s.reduce * p.length / p.run
-    summing = length * max(area / rates.products, p.step_bytes(s.rows, s.columns, 1) / rates.bytes)
+    summing = length * max(area * p.dtype.size / 2 / rates.products, p.step_bytes(s.rows, s.columns, 1) / rates.bytes)
     finishing = s.rows * s.columns * (p.epilogue + 4) * rates.epilogue
     waves = math.ceil(tiles / s.programs)
     if s.in_turns:  # one consumer runs an epilogue alone, while the other multiplies

@@ -37,6 +37,13 @@ class ProductShape:
     prologue: bool = False
     plain: bool = False  # the operands are aligned matrices
     skew: int = 1  # the schedule's, if the result's rows are misaligned
+    code_bits: int = 0  # of a quantised weight
+    grouped: bool = False  # each group of rows has weights of its own
+
+    @property
+    def decodes(self) -> bool:
+        """Whether only the weights are quantised."""
+        return self.code_bits > 0 and self.dtype.size > 1
 
     @property
     def is_narrow(self) -> bool:
@@ -150,7 +157,7 @@ def _pipelined(p: ProductShape, rows: int, columns: int, split: int, waves: int,
         reduce *= 2
     elif waves > 1 and p.run % reduce:
         reduce //= 2
-    reduce = max(32 if p.dtype is DType.I8 else 16, power_of_two(length, reduce))
+    reduce = max(32 if p.dtype.size == 1 else 16, power_of_two(length, reduce))
     # Two programs fit on a multiprocessor, unless the tile is large and has it to itself.
     budget = gpu.shared_bytes * (0.6 if waves == 1 and area >= 8192 else 0.48)
     deepest = (8, 4, 3)[min(waves, 3) - 1] if p.is_narrow else 4

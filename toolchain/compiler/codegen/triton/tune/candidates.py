@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 
-from toolchain.compiler.codegen.triton.emit.contraction import SPLIT_TILES
 from toolchain.compiler.codegen.triton.emit.tma import can_load_with_tma
 from toolchain.compiler.codegen.triton.scheduling import tiling
 from toolchain.compiler.codegen.triton.scheduling.cublaslt import library_product
@@ -12,8 +11,9 @@ from toolchain.compiler.codegen.triton.scheduling.estimates import typical_count
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
 from toolchain.compiler.codegen.triton.scheduling.held import held_schedules
 from toolchain.compiler.codegen.triton.scheduling.heuristics import Choice, describe_product
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, power_of_two
+from toolchain.compiler.codegen.triton.scheduling.schedule import SPLIT_TILES, Schedule, power_of_two
 from toolchain.compiler.codegen.triton.scheduling.specialised import attention_schedules, product_schedules
+from toolchain.compiler.codegen.triton.scheduling.streamed import StreamedSchedules
 from toolchain.compiler.codegen.triton.scheduling.windows import sliding_window
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Kernel, Kind, Role
@@ -31,7 +31,9 @@ def candidates(kernel: Kernel, choice: Choice, rows: int, gpu: Gpu) -> list[Sche
     """Returns valid schedules other than the heuristic's. `rows` is the number of `varying_rows` to time them at."""
     own = choice.general or choice.schedule
     if kernel.kind is Kind.CONTRACTION:
-        tilings = tiling.alternatives(describe_product(kernel, choice.most_rows, rows), gpu)
+        p = describe_product(kernel, choice.most_rows, rows)
+        streamed = StreamedSchedules(kernel, p, choice.most_rows, gpu)
+        tilings = list(streamed.alternatives()) or tiling.alternatives(p, gpu)
         found = [replace(other, precision=own.precision, overlap=own.overlap) for other in tilings]
         found += [replace(choice.schedule, library=algorithm) for algorithm in range(_LIBRARY_ALGORITHMS)]
     elif kernel.kind is Kind.ATTENTION:
@@ -85,6 +87,11 @@ def is_valid(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -> bool:
     s = choice.schedule
     if list(map(type, astuple(s))) != list(map(type, astuple(own))):
         return False
+    if s.streamed:
+        if kernel.kind is not Kind.CONTRACTION or (s.precision, s.overlap) != (own.precision, own.overlap):
+            return False
+        p = describe_product(kernel, choice.most_rows, None)
+        return StreamedSchedules(kernel, p, choice.most_rows, gpu).allows(s)
     if s.consumers or s.slices or s.strip != 1:
         usable = special_schedules(kernel, replace(choice, schedule=own), None, gpu)
         return replace(s, library=-1) in usable and _has_valid_library(kernel, s)
@@ -107,10 +114,10 @@ def is_valid(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -> bool:
 
 def _is_valid_product(kernel: Kernel, choice: Choice, own: Schedule, gpu: Gpu) -> bool:
     s, product = choice.schedule, describe_product(kernel, choice.most_rows, None)
-    if (s.precision, s.overlap, s.depth) != (own.precision, own.overlap, 1):
+    if (s.precision, s.overlap, s.depth, s.warp_groups) != (own.precision, own.overlap, 1, False):
         return False
-    uses_tensor_cores, is_one_row = min(s.rows, s.columns, s.reduce) >= 16, s.rows == 1 and s.columns > 1
-    if not (uses_tensor_cores or is_one_row):
+    uses_tensor_cores = min(s.rows, s.columns, s.reduce) >= 16 and s.reduce * product.dtype.size >= 32
+    if not (uses_tensor_cores or (s.rows == 1 and s.columns > 1)):
         return False
     if s.split != 1:
         unsplit = replace(s, split=1)

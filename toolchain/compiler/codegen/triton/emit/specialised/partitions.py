@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from toolchain.compiler.codegen.triton.emit import operators
+from toolchain.compiler.codegen.triton.emit.layouts import shared_layout
 from toolchain.compiler.codegen.triton.emit.scope import emit_dependency_wait, pointer_name
 from toolchain.compiler.codegen.triton.emit.writer import Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import GROUP_ROWS, Schedule, doublings
@@ -17,9 +18,9 @@ from toolchain.compiler.ir.sym import Sym
 _REGISTERS = {2: (232, 40), 3: (160, 32)}  # by the number of consumers: of a thread of theirs, and of the producer
 
 
-def sums_layout(columns: int) -> str:
+def sums_layout(columns: int, operand_bytes: int = 2) -> str:
     """How the matrix units spread a result over a warp group."""
-    return f"gl.NVMMADistributedLayout([3, 0], [4, 1], [16, {columns}, 16])"
+    return f"gl.NVMMADistributedLayout([3, 0], [4, 1], [16, {columns}, {32 // operand_bytes}])"
 
 
 def vector_layout(columns: int) -> str:
@@ -27,10 +28,6 @@ def vector_layout(columns: int) -> str:
     runs = [[0, first] for first in doublings(32, columns)]
     registers, lanes = [[0, 1], [0, 2], [0, 4], *runs, [8, 0]], [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
     return f"gl.DistributedLinearLayout({registers}, {lanes}, [[16, 0], [32, 0]], [], [{GROUP_ROWS}, {columns}])"
-
-
-def shared_layout(shape: Sequence[int], dtype: DType) -> str:
-    return f"gl.NVMMASharedLayout({min(128, shape[-1] * dtype.size)}, {8 * dtype.size}, {len(shape)})"
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from toolchain.compiler.codegen.triton.emit import operators
+from toolchain.compiler.codegen.triton.emit.layouts import in_runs_of_columns
 from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, digits, named_digits, span
 from toolchain.compiler.codegen.triton.emit.specialised.partitions import (
     Operand,
@@ -57,6 +58,7 @@ class _Product:
         self.partitions = Partitions(writer, kernel, schedule)
         self.left = self.partitions.operand("left", maps.left, schedule.stages * self.boxes)
         self.rights = [self.partitions.operand("right", found, schedule.stages) for found in maps.right]
+        self.dtype = kernel.params[maps.left.param].dtype
         self.ring = self.partitions.ring("operands", schedule.stages, self.sharers, 1 + len(self.rights))
         self.turns = Turns(self.partitions) if schedule.in_turns else None
 
@@ -112,10 +114,12 @@ class _Product:
         lefts = range(0, schedule.columns, width)
         with self._each_tile(*((which, schedule.consumers) if schedule.in_turns else (0, 1))) as at:
             pieces = [self._piece(at, top + row, left + column) for top in tops for left in lefts]
+            totals = self._multiply_float8(which, tops) if self.dtype.is_float8 else {}  # it leaves no register free
             for number in range(-_PIECES_AHEAD, 0):
                 self._load_ahead(pieces, number)
-            totals = self._multiply(which, tops)
-            parts = {k: [part for total in totals[k] for part in self._split(total, len(lefts))] for k in self.dots}
+            totals = totals or self._multiply(which, tops)
+            split = partial(in_runs_of_columns, writer, count=len(lefts))
+            parts = {k: [part for total in totals[k] for part in split(total)] for k in self.dots}
             for number, piece in enumerate(pieces):
                 for k in self.dots:
                     piece.define(k, f"in_column_order({parts[k][number]}, {layout})", piece.lanes)
@@ -147,23 +151,14 @@ class _Product:
 
     def _multiply(self, which: Sym, tops: list[Sym]) -> dict[int, list[str]]:
         """Emits the loop over the reduce axes. Returns each Dot's sums, for the rows from each of `tops` on."""
-        writer, columns = self.writer, self.schedule.columns
-        totals: dict[int, list[str]] = {}
-        for k, dot in self.dots.items():
-            zeros = f"gl.full([{GROUP_ROWS}, {columns}], 0, {operators.type_name(dot.dtype)}, {sums_layout(columns)})"
-            totals[k] = [writer.let("running", f"hopper.warpgroup_mma_init({zeros})") for _ in tops]
+        writer, started = self.writer, f"hopper.warpgroup_mma_init({self._zeros()})"
+        totals = {k: [writer.let("running", started) for _ in tops] for k in self.dots}
         running = ", ".join(name for names in totals.values() for name in names)
         if self.turns:
             self.turns.take(which, "done")
         with writer.loop("step", self.steps) as step:
-            self.ring.wait("count")
-            left = writer.let("left", self.left.matrix(self._left_slot(which)))
-            for (k, names), operand in zip(totals.items(), self.rights):
-                right = writer.let("right", f"{operand.matrix(self.ring.slot('count'))}.permute([1, 0])")
-                for name, top in zip(names, tops):
-                    rows = left if self.boxes > 1 else f"{left}.slice({writer.integer(top)}, {GROUP_ROWS})"
-                    with writer.statement(k):
-                        writer.line(f"{name} = hopper.warpgroup_mma({rows}, {right}, {name}, is_async=True)")
+            for name, operands in self._products(which, tops, totals):
+                writer.line(f"{name} = hopper.warpgroup_mma({operands}, {name}, is_async=True)")
             if step != 0:  # the products of the step before have ended, once only this step's are in flight
                 writer.line(f"hopper.warpgroup_mma_wait({len(tops) * len(totals)}, [{running}])")
                 self.ring.release(f"count + {self.schedule.stages - 1}", f"{step} > 0")
@@ -177,10 +172,36 @@ class _Product:
         self.ring.release("count - 1")
         return done
 
-    def _split(self, total: str, count: int) -> list[str]:
-        """Splits sums into `count` equal runs of columns."""
-        if count == 1:
-            return [total]
-        halves = [self.writer.declare("part") for _ in range(2)]
-        self.writer.line(f"{', '.join(halves)} = in_halves({total})")
-        return [part for half in halves for part in self._split(half, count // 2)]
+    def _multiply_float8(self, which: Sym, tops: list[Sym]) -> dict[int, list[str]]:
+        """As `_multiply`. The matrix units keep only about 14 bits of these sums, so each step's is added in float32.
+
+        Meanwhile the other consumers multiply.
+        """
+        writer = self.writer
+        totals = {k: [writer.let("total", self._zeros()) for _ in tops] for k in self.dots}
+        part = writer.let("part", self._zeros())
+        with writer.loop("step", self.steps):
+            for number, (name, operands) in enumerate(self._products(which, tops, totals), 1):
+                running = f"hopper.warpgroup_mma({operands}, {part}, use_acc=False, is_async=True)"
+                writer.line(f"{part} = hopper.warpgroup_mma_wait(0, [{running}])")
+                if number == len(tops) * len(totals):
+                    self.ring.release("count")
+                writer.line(f"{name} = {name} + {part}")
+            writer.line("count += 1")
+        return totals
+
+    def _zeros(self) -> str:
+        columns, dtype = self.schedule.columns, operators.type_name(next(iter(self.dots.values())).dtype)
+        return f"gl.full([{GROUP_ROWS}, {columns}], 0, {dtype}, {sums_layout(columns, self.dtype.size)})"
+
+    def _products(self, which: Sym, tops: list[Sym], totals: dict[int, list[str]]) -> Iterator[tuple[str, str]]:
+        """Waits for a step's operands. Yields each of the `totals` and its two operands, within its Dot's statement."""
+        writer, slot = self.writer, self.ring.slot("count")
+        self.ring.wait("count")
+        left = writer.let("left", self.left.matrix(self._left_slot(which)))
+        for (k, names), operand in zip(totals.items(), self.rights):
+            right = writer.let("right", f"{operand.matrix(slot)}.permute([1, 0])")
+            for name, top in zip(names, tops):
+                rows = left if self.boxes > 1 else f"{left}.slice({writer.integer(top)}, {GROUP_ROWS})"
+                with writer.statement(k):
+                    yield name, f"{rows}, {right}"
