@@ -48,8 +48,8 @@ def _tokens(*shape):
     return torch.randint(1000, 20000, shape)
 
 
-def _llama(name):
-    return hf.AutoModelForCausalLM.from_config(hf.LlamaConfig(**LLAMAS[name]), dtype=torch.bfloat16).eval()
+def _llama(name, **changes):
+    return hf.AutoModelForCausalLM.from_config(hf.LlamaConfig(**LLAMAS[name] | changes), dtype=torch.bfloat16).eval()
 
 
 def _last_scores(model, tokens):
@@ -109,6 +109,16 @@ GROUPS = {
     },
 }
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}
+
+
+def llama_functions(name, tokens, device="cuda", **changes):
+    """Decoding one token and reading a prompt of `tokens`, as (module, args) that share one model's weights."""
+    torch.manual_seed(0)
+    with torch.device(device), torch.no_grad():
+        model = _llama(name, **changes)
+        decode = Decode(model, 1024), (_tokens(1, 1), torch.tensor(DECODED_POSITION))
+        functions = {"decode": decode, "prefill": _last_scores(model, tokens)}
+    return {function: (module.eval(), args) for function, (module, args) in functions.items()}
 
 
 def make(name, device="cuda"):
