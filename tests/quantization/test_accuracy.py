@@ -197,6 +197,18 @@ def test_integer_products_are_held_against_an_integer_ceiling(source, tmp_path, 
     assert profile.ceilings.compute["int8"].instructions.startswith("four times")
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine that cannot run the artifact")
+def test_a_build_for_an_absent_gpu_calibrates_and_simulates(source, tmp_path):
+    calls = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    with pytest.raises(BuildError, match=r"sm_89.*sm_80.*int8, int4, w8a8"):
+        toolchain.build(source, tmp_path / "m.tc", arch="sm_80", quantize="fp8")
+    with pytest.warns(UserWarning, match="in simulation only"):
+        path = toolchain.build(source, tmp_path / "m.tc", arch="sm_90", quantize="fp8", calibrate=calls, max_error=0.2)
+    build = toolchain.inspect(path)
+    assert 0 < build.quantization.error <= 0.2 and not build.quantization.error_is_measured
+    assert "float8_e4m3fn x float8_e4m3fn" in {launch.precision for launch in build.launches}
+
+
 def test_level_0_names_no_layer(source, tmp_path):
     path = toolchain.build(source, tmp_path / "m.tc", quantize="int8", keep_float=["*.value", "head"], provenance=0)
     assert b"block.value" not in path.read_bytes()
