@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch.export import Dim
 
 from tests.quantization.imported import Holder, check_built, check_graph, codes, planned, products, scales
@@ -247,6 +248,16 @@ def int_mm():
 @model("int x i8")
 def unsigned_integer_product():
     return Holder(lambda x, w: (x.int() - 3) @ w.int(), w=codes(K, N)), codes(20, K, dtype=torch.uint8)
+
+
+@model("int x i8", "int x i8")
+def sums_asked_for_by_out_dtype():
+    def layers(x, w, filters):
+        image, settings = x.view(2, 16, 10, 16).short() - 3, (None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1)
+        convolved = out_dtype(aten.convolution.default, torch.int32, image, filters.short(), *settings)
+        return convolved, out_dtype(aten.mm.default, torch.int32, x, w)
+
+    return Holder(layers, w=codes(K, N), filters=codes(64, 16, 2, 2)), codes(20, K)
 
 
 @model("bf16 x f8e4m3", cuda=["f8e4m3 x f8e4m3"])

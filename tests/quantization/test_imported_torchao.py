@@ -101,7 +101,11 @@ def test_weights_are_replaced_and_lines_are_the_models(tmp_path):
     loaded = toolchain.load(path)
     loaded.load_weights(other.state_dict())
     assert_same(loaded(x), other(x))
-    assert toolchain.verify((net, (x,)), path).passed
+    flat, _ = pytest.importorskip("torchao.prototype.safetensors.safetensors_support").flatten_tensor_state_dict(
+        net.state_dict()
+    )
+    loaded.load_weights(flat)
+    assert_same(loaded(x), net(x))
     nodes = planned(net, x).provenance.pre_grad.values()
     assert {node.module for node in nodes} == {"", "q", "k", "v"}
     assert not any("torchao" in frame.file.split("/")[:-1] for node in nodes for frame in node.stack)
@@ -123,6 +127,7 @@ def test_pt2e_convolutions():
     x = torch.randn(2, 3, 8, 8)
     net = converted(small_cnn(), x)
     result = check_graph(net, x, kernels=["int x i8"] * 3)
+    assert result.plan.weight_bytes < 1.1 * sum(x.numel() for x in small_cnn().parameters()) + 16384
     assert len(result.plan.sites()) == 4  # the image is quantised, and each layer quantises its own result
     check_built(net, x)
 
@@ -131,6 +136,19 @@ def test_pt2e_convolutions():
 def test_pt2e_linears(is_dynamic):
     x = tokens()
     check_graph(converted(Projections(), x, is_dynamic=is_dynamic), x, kernels=["int x i8"])
+
+
+def test_pt2e_with_replaceable_zero_points():
+    x = tokens()
+    check_graph(converted(Projections(), x), x, kernels=[f"f32 x 8/{WIDTH}"], replaceable=True)
+
+
+def test_pt2e_keeps_the_models_modules_and_lines():
+    x = tokens()
+    nodes = planned(converted(Projections(), x), x).provenance.pre_grad.values()
+    assert [node.module for node in nodes if "linear" in node.op] == ["q", "k", "v"]
+    assert [node.module for node in nodes if "dequantize_per_channel" in node.op] == ["q", "k", "v"]
+    assert all(any(frame.text.startswith("return self.q(x)") for frame in node.stack) for node in nodes)
 
 
 def test_saved_programs_build_in_a_process_that_has_not_imported_their_operators(tmp_path):

@@ -4,6 +4,7 @@ import ctypes
 import difflib
 import mmap
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -39,7 +40,10 @@ def fitting_tensors(
         raise InputError(f"expected a dict of tensors or the path of a .safetensors file, not {type(source).__name__}")
     tensors = {}
     problems: list[str] = []
-    for name, value in _plain_items(source if isinstance(source, Mapping) else _read_files(Path(source))):
+    # In a .safetensors file, torchao writes `layer._weight_scale` for `layer.weight.scale`.
+    saved_as = {re.sub(r"\.(\w+)\.(\w+)$", r"._\1_\2", name): name for name in wanted}
+    for key, value in _plain_items(source if isinstance(source, Mapping) else _read_files(Path(source))):
+        name = key if key in wanted else saved_as.get(key, key)
         if name not in wanted:
             problems.append(f"{name!r} is no {noun} of the model{_hint(name, wanted, len(problems))}")
             continue

@@ -1,6 +1,6 @@
 """Lowers one operator call: by its entry in the registry, by its functional form, or by a decomposition."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -165,11 +165,18 @@ def call_on_subclass(
     if op is torch.ops.aten._assert_tensor_metadata.default:
         return None
 
-    def dispatched(*operands: OpValue, **named: OpValue) -> OpValue:
+    def dispatched(operands: Sequence[OpValue], named: dict[str, OpValue]) -> OpValue:
         with torch._C.DisableTorchFunctionSubclass():  # export has traced through `__torch_function__` already
             return op(*operands, **named)
 
-    c, result = OpCall(sizes), Decomposer(sizes, call_op, (op,)).run(dispatched, args, kwargs)
+    return call_as(sizes, dispatched, op, [args, kwargs], fake)
+
+
+def call_as(
+    sizes: SizeEnv, function: Callable[..., object], op: OpOverload, args: Sequence[OpValue], fake: Fake
+) -> OpValue:
+    """Lowers a call of `op` as the operators that `function` runs on these arguments."""
+    c, result = OpCall(sizes), Decomposer(sizes, call_op, (op,)).run(function, args, {})
     return wrap_results(c, mapped(lambda x: _decomposition_result(c, op, x), result), fake)
 
 

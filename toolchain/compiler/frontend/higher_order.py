@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import sympy
@@ -16,7 +17,7 @@ from toolchain.compiler.frontend.core.random_streams import RegionStreams
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, scalar_node
 from toolchain.compiler.frontend.core.symbols import Symbolic
 from toolchain.compiler.frontend.core.values import Number, Refusal
-from toolchain.compiler.frontend.dispatch import NoLowering, as_node, call_op, from_node, wrap_results
+from toolchain.compiler.frontend.dispatch import NoLowering, as_node, call_as, call_op, from_node, wrap_results
 from toolchain.compiler.frontend.fallback import call_fallback
 from toolchain.compiler.frontend.ops.support.looping import repeated
 from toolchain.compiler.frontend.ops.support.terms import Term
@@ -290,6 +291,15 @@ def _auto_functionalized(
     return [*(result if len(op._schema.returns) > 1 else [result]), *copies]
 
 
+def _with_result_type(op: OpOverload, dtype: torch.dtype, *operands: OpValue) -> torch.Tensor:
+    """`out_dtype`, with which quantisers ask for the 32-bit sums of 8-bit products."""
+    types = [x.dtype for x in operands if isinstance(x, torch.Tensor)]
+    if op is torch.ops.aten.mm.default and (types, dtype) == ([torch.int8] * 2, torch.int32):
+        return torch._int_mm(*operands)
+    wide = reduce(torch.promote_types, types, dtype)
+    return op(*(x.to(wide) if isinstance(x, torch.Tensor) else x for x in operands)).to(dtype)
+
+
 def call_higher_order(
     outer: Scope, call: PreGradNode, name: str, args: Sequence[OpValue], kwargs: dict[str, OpValue], fake: Fake
 ) -> OpValue:
@@ -313,6 +323,8 @@ def call_higher_order(
             return _inline(outer, call, args[0], args[1])
         case "wrap" | "tag_activation_checkpoint":
             return _inline(outer, call, args[0], args[1:])
+        case "out_dtype":
+            return call_as(outer.sizes, _with_result_type, args[0], args, fake)
         case "auto_functionalized" | "auto_functionalized_v2":
             return _auto_functionalized(outer, args[0], kwargs, fake, by_base=name.endswith("_v2"))
     raise Refusal("this higher-order operator is not supported")

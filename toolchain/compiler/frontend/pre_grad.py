@@ -14,6 +14,15 @@ def _stack(node: fx.Node) -> tuple[Frame, ...]:
     return parse_stack(node.stack_trace or "")
 
 
+def _module(node: fx.Node) -> tuple[str, str]:
+    """A quantiser inserts its calls with no module. Each belongs to the layer that it serves."""
+    path, kind = recorded_module(node)
+    is_inserted = not path and target_name(node.target).startswith(("quantized_decomposed.", "operator.getitem"))
+    if is_inserted and "<locals>.Wrapper" in kind and (user := next(iter(node.users), None)) and user.op != "output":
+        return _module(user)
+    return path, kind
+
+
 def _type(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"{dtype_abbrs.get(value.dtype, value.dtype)}[{', '.join(map(str, value.shape))}]"
@@ -43,7 +52,7 @@ def pre_grad_node(node: fx.Node, name: str, parent: PreGradNode | None) -> PreGr
     elif not stack:
         neighbours = (*node.all_input_nodes, *node.users)
         stack = next(filter(None, map(_stack, neighbours)), ())
-    path, kind = recorded_module(node)
+    path, kind = _module(node)
     if parent and (not path or "GraphModule" in kind):
         path, kind = parent.module, parent.module_type
     elif "_empty_nn_module_stack" in path:

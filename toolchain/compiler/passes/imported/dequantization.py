@@ -41,13 +41,19 @@ class Dequantization:
 
 def read_dequantization(node: Node, spans: Spans) -> Dequantization | None:
     """`node` is an opened recipe. Returns None unless it is made of codes of at most 8 bits, or of 16-bit floats."""
-    found = None if node.dtype.is_float8 or spans.may_wrap(node) else _from_operands(node, spans)
+    found = None if node.dtype.is_float8 or _may_wrap(node, spans) else _from_operands(node, spans)
     if found:
         return found
     span = spans.of(node)
     if span.is_whole and span.high - span.low < _LEVELS and not isinstance(node.op, g.Full):
         return Dequantization(node, is_whole=True)
     return Dequantization(node, is_whole=False) if node.dtype.is_narrow_float else None
+
+
+def _may_wrap(node: Node, spans: Spans) -> bool:
+    """A replaceable zero point may be any int32 or int64, but none is so far out that a code less it would wrap."""
+    is_shift = node.op == g.Pointwise("sub") and node.dtype in (DType.I32, DType.I64)
+    return spans.may_wrap(node) and not (is_shift and spans.of(node.args[0]).lies_in(-_LEVELS, _LEVELS))
 
 
 def _from_operands(node: Node, spans: Spans) -> Dequantization | None:

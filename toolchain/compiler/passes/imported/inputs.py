@@ -14,6 +14,7 @@ from toolchain.compiler.passes.quantization.products import channel_dim
 from toolchain.compiler.passes.rewriting import joined
 
 _CODE_TYPES = (DType.I8, DType.U8, DType.F8E4M3, DType.F8E5M2)
+_WIDE_INTEGERS = (DType.I16, DType.I32, DType.I64)  # each holds any code less any zero point
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _dequantized(read: _Read, operand_type: DType) -> DequantizedInput | None:
     if node.dtype in _CODE_TYPES:
         return DequantizedInput(read)
     name = op.name if isinstance(op, g.Pointwise) else "view" if is_unmasked_view(node) else ""
-    if name not in ("view", "cast", "sub", "mul") or (not node.dtype.is_float and node.dtype.size < 4):
+    if name not in ("view", "cast", "sub", "mul") or not (node.dtype.is_float or node.dtype in _WIDE_INTEGERS):
         return None
     if name == "mul":
         found = _scaled(read.operand(0), read.operand(1), operand_type)
