@@ -228,6 +228,11 @@ def inside_branches():
     return Holder(branches, w=codes(2 * N, K), s=scales(N, 1)), torch.randn(5, K)
 
 
+@model("f32 x 8/64")
+def a_part_of_the_weights():
+    return linear(lambda w, s: (w * s.repeat_interleave(64, 1))[N:], w=codes(2 * N, K), s=scales(2 * N, 4))
+
+
 @model("f32 x i8")
 def int8pack_mm():
     return Holder(lambda x, w, s: torch._weight_int8pack_mm(x, w, s), w=codes(N, K), s=scales(N)), torch.randn(5, K)

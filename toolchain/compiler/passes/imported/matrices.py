@@ -1,6 +1,6 @@
 """Describes dequantised weights as a `QuantizedWeight`: finds their groups, and the fewest bits that hold them."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from toolchain.compiler.ir import data, shapes
@@ -9,7 +9,7 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.encoding import Shift
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.passes.imported.dequantization import Dequantization, read_dequantization
-from toolchain.compiler.passes.imported.recipes import narrowest_type, numel, opened, sampled
+from toolchain.compiler.passes.imported.recipes import narrowest_type, numel, opened, sampled, variety
 from toolchain.compiler.passes.quantization.operands import QuantizedWeight
 from toolchain.compiler.passes.spans import Span, Spans
 from toolchain.compiler.passes.weights import is_widened, weight_name, weight_value
@@ -73,11 +73,11 @@ def _byte_count(weight: QuantizedWeight) -> int:
     return numel(weight.codes) * weight.bits // 8 + sum(numel(x) * x.dtype.size for x in sides if x)
 
 
-def _group_sizes(depth: int) -> Iterator[int]:
-    """Yields the sizes to try, largest first. The last group may be short."""
+def _group_sizes(depth: int, likely: int) -> list[int]:
+    """Returns the sizes to try: all of K, the likely one, and then the others. The last group may be short."""
     dividing = {depth // count for count in range(1, depth // _SMALLEST_GROUP + 1) if depth % count == 0}
     powers = {1 << k for k in range(depth.bit_length()) if 1 << k >= _SMALLEST_GROUP}
-    yield from sorted({depth} | dividing | powers, reverse=True)
+    return sorted({depth} | dividing | powers, key=lambda size: (size not in (depth, likely), -size))
 
 
 def _by_groups(r: Builder, x: Node, group: int) -> Node | None:
@@ -92,9 +92,10 @@ def _by_groups(r: Builder, x: Node, group: int) -> Node | None:
 
 
 def _grouped(r: Builder, form: Dequantization) -> tuple[int, list[Node | None]] | None:
-    """Returns the largest group that the zero point, the scale and the offset allow, and those for each group."""
+    """Returns a size of group that the zero point, the scale and the offset allow, and those for each group."""
     sides = form.zero, form.scale, form.offset
-    for group in _group_sizes(shapes.estimate(form.codes.shape[1])):
+    likely = numel(form.codes) // max((variety(x) for x in sides if x), default=1)
+    for group in _group_sizes(shapes.estimate(form.codes.shape[1]), likely):
         grouped = [x and _by_groups(r, x, group) for x in sides]
         if all(new or not old for new, old in zip(grouped, sides)):
             return group, grouped

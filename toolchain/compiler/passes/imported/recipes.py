@@ -124,7 +124,9 @@ def variety(node: Node) -> int:
             count = 1
         elif isinstance(one.op, g.Pointwise):  # a shift by several distances takes several codes out of each word
             count = math.prod(parts) if one.op.name in ("shr", "shl", "truncdiv") else max(parts)
+        elif is_plain_view(one):  # a slice has its share
+            count = min(parts[0], -(-parts[0] * numel(one) // max(numel(one.args[0]), 1)))
         else:
-            count = sum(parts) if is_plain_view(one) or isinstance(one.op, g.Concat) else numel(one)
+            count = sum(parts) if isinstance(one.op, g.Concat) else numel(one)
         counts[one] = min(count, numel(one))
     return counts[node]
