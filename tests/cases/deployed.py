@@ -612,3 +612,37 @@ def subsampled_conformer_of_any_length():
     rest = torch.randn(4, 4, 3) / 4, torch.randn(64, 4)
     more = [(torch.randn(1, 4, n), *rest) for n in (20, 21, 22, 23, 100)]
     return Case(f, (torch.randn(1, 4, 41), *rest), ({2: Dim.DYNAMIC(min=20, max=100)}, None, None), more)
+
+
+@case
+def saliency_of_a_small_classifier():
+    """A saliency map is the gradient of a score with respect to the image, through a convolution and activations."""
+
+    def f(image, w):
+        with torch.enable_grad():
+            x = image.clone().requires_grad_()
+            score = F.avg_pool2d(F.gelu(F.conv2d(x, w, padding=1)), 2).square().sum()
+            (slope,) = torch.autograd.grad(score, x)
+        return slope.detach().abs().amax(1)
+
+    return Case(f, (torch.randn(1, 3, 8, 8), torch.randn(4, 3, 3, 3) / 4))
+
+
+@case
+def forces_are_the_gradient_of_an_energy():
+    """An interatomic potential returns its energy's gradient with respect to the positions, at inference."""
+
+    class M(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Parameter(torch.randn(4, 8)), nn.Parameter(torch.randn(8))
+
+        def forward(self, positions, i, j):
+            with torch.enable_grad():
+                p = positions.clone().requires_grad_()
+                r = (p[i] - p[j]).square().sum(1, keepdim=True)
+                energy = (F.silu((r - torch.arange(4.0)).cos() @ self.a) * self.b).sum()
+                (slope,) = torch.autograd.grad(energy, p)
+            return energy.detach(), -slope.detach()
+
+    return Case(M(), (torch.randn(5, 3), torch.tensor([0, 0, 1, 2, 4]), torch.tensor([1, 2, 3, 4, 3])))

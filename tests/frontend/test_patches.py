@@ -247,6 +247,26 @@ def test_reported_load_errors():
     assert len(causes) == 1
 
 
+def slope_of_a_sine(x):
+    return torch.func.grad(lambda x: x.sin().sum())(x)
+
+
+def test_interrupted_by_autograd():
+    with pytest.raises(Exception, match="[Ff]ake"):
+        export(slope_of_a_sine, X).module()(X).tolist()
+    with patches.interrupted_by_autograd(KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        export(slope_of_a_sine, X)
+    assert torch.equal(slope_of_a_sine(X), X.cos())
+
+
+def test_traced_below_autograd():
+    noted = []
+    with patches.traced_below_autograd(noted.append):
+        program = export(slope_of_a_sine, X)
+    assert aten.cos.default in [node.target for node in noted]
+    assert torch.equal(program.module()(2 * X), (2 * X).cos())
+
+
 def test_every_patch_has_a_test():
     functions = (
         name for name, f in inspect.getmembers(patches, inspect.isfunction) if f.__module__ == patches.__name__

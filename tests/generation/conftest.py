@@ -18,11 +18,6 @@ def tc():
     return Tc()
 
 
-@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture(scope="session")
 def tokenizer():
     """A token is a byte, so a character may take several."""

@@ -50,6 +50,19 @@ class Sample:
         return [x for x in pytree.tree_leaves(list(result) if isinstance(result, tuple) else result) if x is not None]
 
 
+class GradientSample(Sample):
+    """Gives the gradients of the sample's float inputs, for a fixed weighting of its results."""
+
+    def __call__(self, tensors):
+        with torch.enable_grad():
+            tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
+            results = [y for y in super().__call__(tensors) if isinstance(y, torch.Tensor) and y.requires_grad]
+            results = [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in results]
+            weights = [(torch.arange(y.numel(), device=y.device) % 5 - 1.5).to(y.dtype).view(y.shape) for y in results]
+            found = torch.autograd.grad(results, [x for x in tensors if x.requires_grad], weights, allow_unused=True)
+        return [gradient.detach().contiguous() for gradient in found if gradient is not None]
+
+
 def _with_tensors(tree, tensors):
     """Unlike a pytree map, this keeps a `torch.Size` what it is."""
     if isinstance(tree, torch.Tensor):

@@ -98,6 +98,7 @@ def parse_arguments(argv):
     add("--samples", type=int, default=6, help="how many for each operator and dtype (default: %(default)s)")
     add("--seed", type=int, default=0, help="picks the samples")
     add("--dynamic", action="store_true", help="export every dimension as dynamic")
+    add("--gradients", action="store_true", help="compile the gradients of each sample's inputs")
     add("--reference", action="store_true", help="evaluate the imported graph in PyTorch, with no back end")
     add("--time", action="store_true", help="rank the operators by their speed against eager, on one thread")
     add("--results", type=Path, help="a JSON-lines file to write; operators that it already has are not tried again")
@@ -110,7 +111,7 @@ def main(argv=None):
     options = parse_arguments(argv)
     earlier = options.results.read_text().splitlines() if options.results and options.results.exists() else []
     known = {(record["name"], record["dtype"]): record for record in map(json.loads, earlier)}
-    settings = (options.device, options.samples, options.seed, options.reference, options.dynamic)
+    settings = (options.device, options.samples, options.seed, options.reference, options.dynamic, options.gradients)
     workers = Workers()
 
     def attempt(key):

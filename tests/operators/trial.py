@@ -12,7 +12,15 @@ from torch.utils import _pytree as pytree
 import toolchain
 from tests.frontend.reference import Evaluated
 from tests.operators import judge
-from tests.operators.samples import Program, chosen_samples, failing_samples, fails_at_run_time, names_for, operators
+from tests.operators.samples import (
+    GradientSample,
+    Program,
+    chosen_samples,
+    failing_samples,
+    fails_at_run_time,
+    names_for,
+    operators,
+)
 from toolchain.compiler.export.export import export_program
 from toolchain.compiler.frontend.importer import import_program
 
@@ -107,10 +115,12 @@ def _sorted_out(samples, dynamic):
     return accepted, refusals
 
 
-def _try(op, dtype, device, count, seed, reference, dynamic):
+def _try(op, dtype, device, count, seed, reference, dynamic, gradients):
     chosen = chosen_samples(op, dtype, device, count, seed)
+    if gradients:
+        chosen = [GradientSample(**vars(sample)) for sample in chosen if op.supports_autograd]
     samples = [sample for sample in chosen if _runs_in_eager(sample)]
-    if device == "cpu":  # on CUDA, eager's own failed assertion would end the process
+    if device == "cpu" and not gradients:  # on CUDA, eager's own failed assertion would end the process
         failing = [sample for sample in chosen if sample not in samples and fails_at_run_time(sample)]
         for sample in [*failing[:1], *(failing_samples(op, device)[:3] if dtype is torch.float32 else ())]:
             _must_raise(sample, device, reference)
@@ -126,11 +136,11 @@ def _try(op, dtype, device, count, seed, reference, dynamic):
     return {"status": status, "samples": len(samples), "detail": refusals[0] if refusals else ""}
 
 
-def try_operator(name, dtype, device="cpu", count=6, seed=0, reference=False, dynamic=False):
+def try_operator(name, dtype, device="cpu", count=6, seed=0, reference=False, dynamic=False, gradients=False):
     """An operator passes if every sample that exports is right. If some are refused, the others are still checked."""
     try:
         with torch.no_grad():
-            return _try(operators()[name], getattr(torch, dtype), device, count, seed, reference, dynamic)
+            return _try(operators()[name], getattr(torch, dtype), device, count, seed, reference, dynamic, gradients)
     except Fault as fault:
         return {"status": fault.args[0], "samples": 0, "detail": fault.args[1]}
     except Exception as error:

@@ -76,6 +76,7 @@ class TracedNode(msgspec.Struct, frozen=True):
     launches: list[Key]
     read_by: list[Key]  # the launches that read its value, if none computes it
     history: list[PassRewrite] | None  # null below provenance level 2
+    backward: bool = False  # it is part of a gradient, and its line is that of the call which it differentiates
 
 
 class KernelSource(msgspec.Struct, frozen=True):
@@ -238,4 +239,5 @@ def _node(record: Provenance, consumers: ConsumerIndex, node: PreGradNode) -> Tr
         launches=keys,
         read_by=consumers.launches_reading(post_grad) if post_grad and not keys else [],
         history=history,
+        backward=node.backward,
     )

@@ -109,6 +109,10 @@ def _print_launch(out: Printer, record: Provenance, recorded: LaunchRecord, laun
     _print_boundaries(out, launch)
 
 
+def _operator(node: PreGradNode | TracedNode) -> str:
+    return f"{node.op} (backward)" if node.backward else node.op
+
+
 def _module_with_type(node: PreGradNode) -> str:
     class_name = node.module_type.rpartition(".")[2]
     return units.module(node.module) + (f"  [{class_name}]" if class_name else "")
@@ -150,7 +154,7 @@ def _print_pre_grad(out: Printer, record: Provenance, launch: LaunchRecord, has_
     rows = []
     for node in record.origins(launch):
         share = shares.get(node.name, record.fates[node.name].value) if has_costs else ""
-        rows.append([share, node.name, node.op, units.location(user_frame(node.stack))])
+        rows.append([share, node.name, _operator(node), units.location(user_frame(node.stack))])
     out.table([Column("", right=True), *_NODE_COLUMNS], rows, "  ")
     if not rows:
         reason = ": the launch copies a tensor that the model returns or stores unchanged" if has_costs else ""
@@ -213,7 +217,7 @@ def _print_boundaries(out: Printer, launch: TracedLaunch) -> None:
 def _print_node(out: Printer, node: TracedNode) -> None:
     """Prints one pre-grad node in full: its fate, and the passes that led there."""
     is_launched = node.fate is Fate.COMPUTED and node.launches
-    out.line((node.name, "bold cyan"), f"  {node.op}")
+    out.line((node.name, "bold cyan"), f"  {_operator(node)}")
     out.fields(
         [
             ("line", units.quoted_line(node.line)),
@@ -243,6 +247,6 @@ def _print_idle_nodes(out: Printer, nodes: Sequence[TracedNode], everything: boo
         alike = [node for node in nodes if node.fate is fate]
         shown = alike if everything else alike[:_MOST_IDLE_NODES]
         out.paragraph(FATE_MEANINGS[fate], "  ")
-        out.table(_NODE_COLUMNS, [[node.name, node.op, units.location(node.line)] for node in shown], "    ")
+        out.table(_NODE_COLUMNS, [[node.name, _operator(node), units.location(node.line)] for node in shown], "    ")
         if len(alike) > len(shown):
             out.line(f"    and {len(alike) - len(shown)} more, which --all lists")

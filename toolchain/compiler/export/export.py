@@ -16,6 +16,7 @@ from toolchain.compiler.export import examples, patches
 from toolchain.compiler.export.callables import Function, drop_wrapper_from_names
 from toolchain.compiler.export.containers import dataclass_results
 from toolchain.compiler.export.examples import Arguments, DynamicShapes
+from toolchain.compiler.export.gradients import BackwardOrigins, TakesGradients, refusing_outside_optimizers
 from toolchain.compiler.export.origins import OriginFinder, is_model_code
 from toolchain.compiler.export.small_sizes import BranchLog, find_refused_sizes
 from toolchain.compiler.export.state.buffer_assignments import LostStateError, StateWatcher
@@ -61,15 +62,26 @@ def _failure_message(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def _patched(origins: OriginFinder, branches: BranchLog) -> Iterator[None]:
+def _ordinary_trace() -> Iterator[None]:
+    """The two patches for shapes compute no values, so they serve only where their operators are recorded whole."""
+    with (
+        patches.dynamic_recurrent_layers(),
+        patches.dynamic_max_pool1d(),
+        patches.interrupted_by_autograd(TakesGradients),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _patched(origins: OriginFinder, branches: BranchLog, takes_gradients: bool) -> Iterator[None]:
     with (
         patches.whole_stack_traces(origins),
         patches.true_module_paths(origins),
         patches.modules_in_bodies(origins),
         patches.kept_guard_stacks(),
         patches.reported_branches(branches.record),
-        patches.dynamic_recurrent_layers(),
-        patches.dynamic_max_pool1d(),
+        patches.traced_below_autograd(BackwardOrigins().note) if takes_gradients else _ordinary_trace(),
+        refusing_outside_optimizers(),
         patches.integer_unique_counts(),
         patches.no_printed_graph(),
         patches.no_logged_search_for_user_code(),
@@ -91,7 +103,10 @@ def _trace(
             prefer_deferred_runtime_asserts_over_guards=defer_guards,
         )
         branches = BranchLog()
-        with _patched(OriginFinder(watcher.module, sys._getframe()), branches), torch.no_grad():
+        with (
+            _patched(OriginFinder(watcher.module, sys._getframe()), branches, watcher.takes_gradients),
+            torch.no_grad(),
+        ):
             return watcher.traced(export), branches
 
     try:
@@ -113,7 +128,11 @@ def _export(
     dims = examples.dynamic_dims(module, example, shapes)
     traced_example = examples.for_tracing(example, dims)
     watcher = StateWatcher(module)
-    exported, branches = _trace(watcher, traced_example, shapes)
+    try:
+        exported, branches = _trace(watcher, traced_example, shapes)
+    except TakesGradients:
+        watcher.takes_gradients = True
+        exported, branches = _trace(watcher, traced_example, shapes)
     if may_lack_copies(exported.graph_module):
         with patches.recorded_contiguous():
             exported, branches = _trace(watcher, traced_example, shapes)

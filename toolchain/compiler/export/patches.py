@@ -197,6 +197,42 @@ def integer_unique_counts() -> Patch:
     return _replace(fake_impls, "_unique", partial(meta_overrides.unique, private(fake_impls, "_unique")))
 
 
+# Gradients
+
+
+@contextlib.contextmanager
+def interrupted_by_autograd(signal: type[BaseException]) -> Iterator[None]:
+    """Export keeps the tensors that autograd saves as constants with no data. This raises `signal` before it can."""
+
+    def interrupt(*_: object, **__: object) -> None:
+        raise signal
+
+    with (
+        _replace(torch.autograd, "_engine_run_backward", interrupt),
+        _replace(torch.autograd.forward_ad, "enter_dual_level", interrupt),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def traced_below_autograd(note: Callable[[fx.Node], None]) -> Iterator[None]:
+    """Makes export record what autograd runs, in this thread, and calls `note` on each operator."""
+    make_fx, create_node = private(torch.export._trace, "make_fx"), proxy_tensor.PythonKeyTracer.create_node
+
+    def noted_node(*args: Any, **kwargs: Any) -> fx.Node:
+        node = create_node(*args, **kwargs)
+        if node.op == "call_function":
+            note(node)
+        return node
+
+    with (
+        _replace(torch.export._trace, "make_fx", lambda f, **given: make_fx(f, **given | {"pre_dispatch": False})),
+        _replace(proxy_tensor.PythonKeyTracer, "create_node", noted_node),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+
+
 # State
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import fx
 from torch.utils._dtype_abbrs import dtype_abbrs
 
+from toolchain.compiler.pytorch.export_notes import IS_BACKWARD
 from toolchain.compiler.pytorch.module_paths import recorded_module
 from toolchain.compiler.pytorch.stacks import parse_stack
 from toolchain.trace.record.origins import Frame, PreGradNode
@@ -58,7 +59,8 @@ def pre_grad_node(node: fx.Node, name: str, parent: PreGradNode | None) -> PreGr
     elif "_empty_nn_module_stack" in path:
         path = kind = ""
     arguments = ", ".join([*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())])
-    return PreGradNode(name, target_name(node.target), arguments, _type(node.meta.get("val")), stack, path, kind)
+    result, backward = _type(node.meta.get("val")), node.meta.get(IS_BACKWARD, bool(parent and parent.backward))
+    return PreGradNode(name, target_name(node.target), arguments, result, stack, path, kind, backward)
 
 
 def place(node: PreGradNode) -> str:

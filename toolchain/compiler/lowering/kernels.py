@@ -11,7 +11,6 @@ from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.loops import Axis, Kind, Role
 from toolchain.compiler.ir.plan import Buffer, Failure, Launch, Space
 from toolchain.compiler.ir.sym import Shape, Sym
-from toolchain.compiler.lowering.algorithms.products import conv_source
 from toolchain.compiler.lowering.ops import MergeRuns, SortKeys
 from toolchain.compiler.lowering.scalar_body import ScalarBody
 
@@ -270,7 +269,7 @@ def conv(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     rows = _axes((node.shape[0], *node.shape[2:]), Role.ROW, "m")
     depth = _axes((*w.shape[2:], w.shape[1]), Role.REDUCE, "r")
     (batch, *positions), (*window, channel) = _point(rows), _point(depth)
-    index, inside = conv_source(op, x.shape, tuple(positions), tuple(window))
+    index, inside = op.source(x.shape, tuple(positions), tuple(window))
     out = group.var * column.extent + column.var
     a = scalar.padded(x, (batch, group.var * w.shape[1] + channel, *index), inside, g.Full(op.fill))
     operands = a, scalar.read(w, (out, channel, *window))

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 
 # Export records `self.buffer = value` as a `copy_` at the end of the graph, in a node whose name starts with this.
+IS_BACKWARD = "tc_is_backward"  # in the `meta` of a node that autograd's backward pass made
 ASSIGNMENT_NAME = "copy__default"
 _META_KEY = "tc_export_notes"
 

@@ -51,3 +51,4 @@ class PreGradNode:
     stack: tuple[Frame, ...]  # outermost frame first
     module: str  # path of the innermost module; "" is the root
     module_type: str
+    backward: bool = False  # autograd made it; its stack and module are those of the call that it differentiates

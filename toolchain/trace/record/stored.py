@@ -15,7 +15,7 @@ from toolchain.trace.record.statements import RecordedFinding, Statement
 RECORD_VERSION = 1
 
 
-class _StoredNode(msgspec.Struct):
+class _StoredNode(msgspec.Struct, omit_defaults=True):
     """A `PreGradNode` with its fate."""
 
     name: str
@@ -26,6 +26,7 @@ class _StoredNode(msgspec.Struct):
     module: str
     module_type: str
     fate: Fate
+    backward: bool = False
 
 
 class _StoredLaunch(msgspec.Struct, omit_defaults=True):
@@ -64,7 +65,17 @@ def encode_record(record: Provenance) -> bytes:
     for node in record.pre_grad.values():
         stack, fate = stacks.setdefault(node.stack, len(stacks)), record.fates[node.name]
         nodes.append(
-            _StoredNode(node.name, node.op, node.arguments, node.result, stack, node.module, node.module_type, fate)
+            _StoredNode(
+                node.name,
+                node.op,
+                node.arguments,
+                node.result,
+                stack,
+                node.module,
+                node.module_type,
+                fate,
+                node.backward,
+            )
         )
     frames: dict[Frame, int] = {}
     numbered_stacks = [[frames.setdefault(frame, len(frames)) for frame in stack] for stack in stacks]
@@ -136,7 +147,14 @@ def _expand(stored: _StoredRecord) -> Provenance:
     return Provenance(
         pre_grad={
             node.name: PreGradNode(
-                node.name, node.op, node.arguments, node.result, stacks[node.stack], node.module, node.module_type
+                node.name,
+                node.op,
+                node.arguments,
+                node.result,
+                stacks[node.stack],
+                node.module,
+                node.module_type,
+                node.backward,
             )
             for node in stored.pre_grad_nodes
         },

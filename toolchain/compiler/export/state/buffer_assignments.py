@@ -39,6 +39,8 @@ class StateWatcher:
     def __init__(self, module: torch.nn.Module) -> None:
         self.module, self.before = module, Snapshot(module)
         self.changes: list[Change] = []
+        self.takes_gradients = False
+        self._leaves_gradients = False  # in the `grad` of a parameter
 
     @property
     def kept(self) -> list[Change]:
@@ -82,6 +84,7 @@ class StateWatcher:
                 # A recurrent layer refreshes its `_flat_weights`, a cache of its parameters, in every call.
                 self.changes = [change for change in start.changes() if not change.attribute.startswith("_flat_weight")]
                 _append_assignments(self.kept, places)
+                self._leaves_gradients = any(x.is_leaf and x.grad is not None for x in self.module.parameters())
 
         with contextlib.ExitStack() as stack:
             stack.callback(self.before.restore)
@@ -96,6 +99,11 @@ class StateWatcher:
 
     def check(self, example: Arguments) -> None:
         """Raises `LostStateError` if later calls depend on a change that the artifact would not keep."""
+        if self._leaves_gradients and EagerCheck(self.module, self.before, (), example, _CALLS).gradients_add_up():
+            raise LostStateError(
+                "tc cannot compile this model: each call adds to the gradients that the last one left in `.grad`, "
+                "which an artifact does not keep. Call zero_grad() in each step, or add the gradients up in buffers."
+            )
         if not self.changes:
             return
         queue_lengths = [

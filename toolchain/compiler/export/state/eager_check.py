@@ -106,6 +106,20 @@ class EagerCheck:
         pairs = zip(self._results(vary, forget_state=True), expected)
         return any(len(ours) != len(theirs) or not all(map(same_result, ours, theirs)) for ours, theirs in pairs)
 
+    def gradients_add_up(self) -> bool:
+        """Whether the results or the module's tensors depend on gradients that earlier calls left behind."""
+
+        def after_calls(forgets: bool) -> list[object]:
+            found: list[object] = []
+            with self._on_copies():
+                for args, kwargs in self._inputs(_unvaried):
+                    if forgets:
+                        self.module.zero_grad()
+                    found = pytree.tree_leaves([self.module(*args, **kwargs), list(self.module.state_dict().values())])
+            return found
+
+        return not all(map(same_result, after_calls(False), after_calls(True)))
+
     def data_flows(self) -> bool:
         """Whether an input reaches a later call's results by way of something that is not kept."""
         flow, reached = _TaintTracker(), False

@@ -130,7 +130,7 @@ class TensorCopier:
             return x
         if id(x) not in self._copies:
             plain = copy.deepcopy(x.detach(), self._memo)
-            self._copies[id(x)] = torch.nn.Parameter(plain, requires_grad=False) if is_parameter else plain
+            self._copies[id(x)] = torch.nn.Parameter(plain, x.requires_grad) if is_parameter else plain
         return self._copies[id(x)]
 
 

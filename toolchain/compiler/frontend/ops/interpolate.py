@@ -61,15 +61,23 @@ def scales(c: OpCall, x: Node, given: Sequence[Any], ignored: Callable[[Sym, Sym
     return found[::-1]
 
 
-def _nearest(c: OpCall, x: Node, dim: int, scale: Scale, exact: bool) -> Node:
-    source, target = scale.source, scale.target
-    times = sym.divide(target, source)[0] if source != 0 else 0
-    if times in (1, 2, 4, 8, 16) and source * times == target and scale.follows_sizes():
-        shape = replaced(x.shape, dim, target)
-        return c.view(x, shape, [i // times if d == dim else i for d, i in enumerate(shapes.axes(shape))])
-    centre = counting(c, target, DType.F32).node
+def whole_factor(scale: Scale) -> Sym:
+    """Returns how many copies of each pixel the nearest one gives, if float32 finds them exactly, and otherwise 0."""
+    times = sym.divide(scale.target, scale.source)[0] if scale.source != 0 else 0
+    return times if times in (1, 2, 4, 8, 16) and scale.source * times == scale.target and scale.follows_sizes() else 0
+
+
+def nearest_pixels(c: OpCall, scale: Scale, exact: bool) -> Node:
+    centre = counting(c, scale.target, DType.F32).node
     position = c.times(c.plus(centre, 0.5) if exact else centre, scale.step(c, DType.F32))
-    return c.take(x, dim, c.along(c.clamp(c.cast(position, DType.I64), None, source - 1), dim, len(x.shape)))
+    return c.clamp(c.cast(position, DType.I64), None, scale.source - 1)
+
+
+def _nearest(c: OpCall, x: Node, dim: int, scale: Scale, exact: bool) -> Node:
+    if times := whole_factor(scale):
+        shape = replaced(x.shape, dim, scale.target)
+        return c.view(x, shape, [i // times if d == dim else i for d, i in enumerate(shapes.axes(shape))])
+    return c.take(x, dim, c.along(nearest_pixels(c, scale, exact), dim, len(x.shape)))
 
 
 def _takes_channels_last_kernel(c: OpCall, x: Meta) -> Sym:

@@ -12,7 +12,7 @@ from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.pytorch.arguments import per_dim
 
 ops = Table()
-_PerDim = Sym | Sequence[Sym]  # one number for each dimension, or one for all
+PerDim = Sym | Sequence[Sym]  # one number for each dimension, or one for all
 
 
 class _Windows:
@@ -68,46 +68,60 @@ def _sliding(c: OpCall, x: Node, size: Shape, stride: Shape, padding: Shape, dil
 
 def _max_pool(rank: int) -> Callable[..., Node | Sequence[Node]]:
     def lower(
-        c: OpCall, x: Node, size: _PerDim, stride: _PerDim, padding: _PerDim, dilation: _PerDim, ceil_mode: bool
+        c: OpCall, x: Node, size: PerDim, stride: PerDim, padding: PerDim, dilation: PerDim, ceil_mode: bool
     ) -> Node | Sequence[Node]:
         return _sliding(c, x, *(per_dim(v, rank) for v in (size, stride or size, padding, dilation))).largest()
 
     return lower
 
 
+def window_divisor(
+    space: Shape, size: Shape, stride: Shape, padding: Shape, with_pad: bool, divisor: int | None
+) -> Callable[[Sequence[Sym]], Sym]:
+    """Returns a function that gives an average's divisor, from the coordinates of its window."""
+
+    def count(outputs: Sequence[Sym]) -> Sym:
+        lengths = []
+        for o, k, s, p, n in zip(outputs, size, stride, padding, space):
+            start, margin = o * s - p, p if with_pad else 0
+            lengths.append(sym.minimum(start + k, n + margin) - sym.maximum(start, -margin))
+        return sym.product(lengths) if divisor is None else divisor
+
+    return count
+
+
+def adaptive_bounds(window: Sym, inputs: Sym, outputs: Sym) -> tuple[Sym, Sym]:
+    """Returns where an adaptive pooling's window starts and stops."""
+    return window * inputs // outputs, sym.ceildiv((window + 1) * inputs, outputs)
+
+
 def _avg_pool(rank: int) -> Callable[..., Node]:
     def lower(
         c: OpCall,
         x: Node,
-        size: _PerDim,
-        stride: _PerDim,
-        padding: _PerDim,
+        size: PerDim,
+        stride: PerDim,
+        padding: PerDim,
         ceil_mode: bool,
         with_pad: bool,
         divisor: int | None = None,
     ) -> Node:
         size, stride, padding = (per_dim(v, rank) for v in (size, stride or size, padding))
 
-        def counts(outputs: Sequence[Sym]) -> Sym:
-            lengths = []
-            for o, k, s, p, n in zip(outputs, size, stride, padding, x.shape[-rank:]):
-                start, margin = o * s - p, p if with_pad else 0
-                lengths.append(sym.minimum(start + k, n + margin) - sym.maximum(start, -margin))
-            return sym.product(lengths) if divisor is None else divisor
-
+        counts = window_divisor(x.shape[-rank:], size, stride, padding, with_pad, divisor)
         return _sliding(c, x, size, stride, padding, (1,) * rank).average(counts)
 
     return lower
 
 
 def _adaptive(rank: int, average: bool) -> Callable[..., Node | Sequence[Node]]:
-    def lower(c: OpCall, x: Node, output_size: _PerDim) -> Node | Sequence[Node]:
+    def lower(c: OpCall, x: Node, output_size: PerDim) -> Node | Sequence[Node]:
         if 0 in c.shape:
             return c.full(0, c.dtype, c.shape) if average else [c.full(0, m.dtype, m.shape) for m in c.metas]
         pairs = list(zip(x.shape[-rank:], c.shape[-rank:]))
 
         def bounds(outputs: Sequence[Sym]) -> list[tuple[Sym, Sym]]:
-            return [(o * n // m, sym.ceildiv((o + 1) * n, m)) for o, (n, m) in zip(outputs, pairs)]
+            return [adaptive_bounds(o, n, m) for o, (n, m) in zip(outputs, pairs)]
 
         w = _Windows(c, x, [n // m if n % m == 0 else sym.ceildiv(n, m) + 1 for n, m in pairs])
         w.positions = tuple(start + t for (start, _), t in zip(bounds(w.outputs), w.taps))

@@ -91,7 +91,7 @@ def _by_phases(c: OpCall, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym
     return c.view(result, shape, (batch, channel, *pixels), sym.product(map(sym.lt, pixels, reach)))
 
 
-def _transposed(c: OpCall, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
+def transposed_convolution(c: OpCall, x: Node, weight: Node, op: g.Conv, space: Sequence[Sym]) -> Node:
     """One product gives what each input pixel adds through each tap, and each output pixel sums those that reach it.
 
     No multiplication is spent on the zeros that a stride puts between the input's pixels.
@@ -138,7 +138,7 @@ def convolution(
         c.require(
             sym.le(1, extent) if x.shape[0] != 0 else 1, "the padded input is smaller than the convolution's window"
         )
-    result = _transposed(c, x, weight, op, space) if transposed else c.conv(x, weight, op, space)
+    result = transposed_convolution(c, x, weight, op, space) if transposed else c.conv(x, weight, op, space)
     if bias is not None:
         result = c.plus(result, c.along(c.cast(bias, result.dtype), 1, rank + 2))
     return c.reshape(result, c.shape)
@@ -155,7 +155,7 @@ def conv_transpose(c: OpCall, x: Node, weight: Node, bias: Any, stride: Any, pad
     return convolution(c, x, weight, bias, stride, padding, dilation, True, extra, groups)
 
 
-def _shared_heads(c: OpCall, x: Node, heads: Sym) -> Node:
+def shared_heads(c: OpCall, x: Node, heads: Sym) -> Node:
     shape = (*x.shape[:-3], heads, *x.shape[-2:])
     *batch, head, row, column = shapes.axes(shape)
     return c.view(x, shape, (*batch, head // (heads // x.shape[-3]), row, column))
@@ -171,7 +171,7 @@ def attention(
         return c.full(0, c.dtype, c.shape)
     q, k, v = _factors(c, q, k, v)
     if enable_gqa:
-        k, v = (_shared_heads(c, x, q.shape[-3]) for x in (k, v))
+        k, v = (shared_heads(c, x, q.shape[-3]) for x in (k, v))
     batch, (length, depth), keys = c.shape[:-2], q.shape[-2:], k.shape[-2]
     q, k, v = (c.expand(x, (*batch, *x.shape[-2:])) for x in (q, k, v))
     k, v = c.fit(k, (*batch, keys, depth)), c.fit(v, (*batch, keys, v.shape[-1]))

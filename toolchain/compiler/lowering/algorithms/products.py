@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
-from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.lowering.algorithms.reductions import reduce
 from toolchain.compiler.passes.pack_weights import is_direct
 from toolchain.compiler.passes.weights import behind_views
@@ -15,12 +14,6 @@ from toolchain.compiler.target import Target
 
 FEW_CHANNELS = 16
 MOST_MERGED_CHANNELS = 64  # the same limit on the CPU, for an input that is copied anyway
-
-
-def conv_source(op: g.Conv, x: Shape, positions: Shape, window: Shape) -> tuple[Shape, Sym]:
-    """The input position that a window element reads, and the condition that it is not padding."""
-    index = tuple(p * s - pad + w * d for p, w, s, pad, d in zip(positions, window, op.stride, op.padding, op.dilation))
-    return index, sym.product(map(sym.within, index, x[2:]))
 
 
 def _sum_of_products(b: Builder, target: Target, left: Node, right: Node, node: Node) -> Node:
@@ -52,7 +45,7 @@ def _conv_as_sum(b: Builder, target: Target, op: g.Conv, node: Node, x: Node, w:
     shape = (*node.shape, *w.shape[1:])
     point = shapes.axes(shape)
     (batch, out, *positions), (channel, *window) = point[: len(node.shape)], point[len(node.shape) :]
-    index, mask = conv_source(op, x.shape, tuple(positions), tuple(window))
+    index, mask = op.source(x.shape, tuple(positions), tuple(window))
     group = out // (node.shape[1] // op.groups)
     left = b.view(x, shape, (batch, group * w.shape[1] + channel, *index), mask)
     return _sum_of_products(b, target, left, b.view(w, shape, (out, channel, *window)), node)

@@ -1,0 +1,154 @@
+"""The gradients of pooling and of resizing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, static
+from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.ops.interpolate import Scale, interpolation_taps, nearest_pixels, whole_factor
+from toolchain.compiler.frontend.ops.pooling import PerDim, adaptive_bounds, window_divisor
+from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.sym import Shape, Sym
+from toolchain.compiler.pytorch.arguments import per_dim
+
+ops = Table()
+
+
+class _Readers:
+    """For each input pixel of a pooling, the windows that hold it, as a view of shape [*leading, *pixels, *counts].
+
+    `place` is given a pixel's coordinate, a number below its count, and the dimension of space. It returns the
+    window's coordinate, and the condition that this window holds the pixel.
+    """
+
+    def __init__(self, c: OpCall, outputs: Shape, counts: Shape, place: Callable[[Sym, Sym, int], tuple[Sym, Sym]]):
+        self.c, self.shape, rank = c, (*c.shape, *counts), len(counts)
+        point = shapes.axes(self.shape)
+        self.pixels = point[-2 * rank : -rank]
+        windows, holds = zip(*map(place, self.pixels, point[-rank:], range(rank)))
+        self.index = (*point[: -2 * rank], *windows)
+        self.mask = sym.product([*holds, *map(sym.within, windows, outputs[-rank:])])
+
+    def of(self, x: Node, fill: int = 0) -> Node:
+        return self.c.view(x, self.shape, self.index, self.mask, fill)
+
+    def total(self, terms: Node) -> Node:
+        c = self.c
+        return c.reshape(c.reduce("sum", terms, range(len(c.shape), len(self.shape))), c.shape)
+
+
+def _sliding_readers(c: OpCall, outputs: Shape, spans: Shape, stride: Shape, padding: Shape) -> _Readers:
+    def place(pixel: Sym, back: Sym, d: int) -> tuple[Sym, Sym]:
+        padded = pixel + padding[d]
+        return padded // stride[d] - back, sym.lt(padded % stride[d] + back * stride[d], spans[d])
+
+    return _Readers(c, outputs, tuple(map(sym.ceildiv, spans, stride)), place)
+
+
+def _adaptive_readers(c: OpCall, outputs: Shape, rank: int) -> _Readers:
+    pairs = list(zip(c.shape[-rank:], outputs[-rank:]))
+
+    def place(pixel: Sym, further: Sym, d: int) -> tuple[Sym, Sym]:
+        n, m = pairs[d]
+        window = pixel * m // n + further
+        return window, 1 if n % m == 0 else sym.le(adaptive_bounds(window, n, m)[0], pixel)
+
+    return _Readers(c, outputs, tuple(1 if n % m == 0 else sym.ceildiv(m, n) + 1 for n, m in pairs), place)
+
+
+def _to_the_largest(c: OpCall, readers: _Readers, gradient: Node, chosen: Node) -> Node:
+    space = c.shape[-len(readers.pixels) :]
+    own = c.iota(shapes.flatten(readers.pixels, shapes.dense_strides(space)), readers.shape)
+    return readers.total(c.where(c.compare("eq", readers.of(chosen, -1), own), readers.of(c.widen(gradient)), 0))
+
+
+def _shared_out(c: OpCall, readers: _Readers, gradient: Node, divisor: Callable[[Shape], Sym]) -> Node:
+    space = gradient.shape[-len(readers.pixels) :]
+    count = divisor(shapes.axes(space))
+    divisors = c.cast(c.iota(count, () if isinstance(count, int) else space), c.dtype.compute)
+    return readers.total(readers.of(c.over(c.widen(gradient), divisors)))
+
+
+def _pooling_gradients(rank: int) -> None:
+    @ops.lower(f"max_pool{rank}d_with_indices_backward")
+    def max_pool(c: OpCall, gradient: Node, _: Node, size: PerDim, stride: PerDim, *rest: Any) -> Node:
+        size, stride, padding, dilation = (per_dim(v, rank) for v in (size, stride or size, *rest[:2]))
+        spans = tuple(d * (k - 1) + 1 for k, d in zip(size, dilation))
+        return _to_the_largest(c, _sliding_readers(c, gradient.shape, spans, stride, padding), gradient, rest[-1])
+
+    @ops.lower(f"avg_pool{rank}d_backward")
+    def avg_pool(c: OpCall, gradient: Node, _: Node, size: PerDim, stride: PerDim, padding: PerDim, *rest: Any) -> Node:
+        size, stride, padding = (per_dim(v, rank) for v in (size, stride or size, padding))
+        divisor = window_divisor(c.shape[-rank:], size, stride, padding, *rest[1:])
+        return _shared_out(c, _sliding_readers(c, gradient.shape, size, stride, padding), gradient, divisor)
+
+    @ops.lower(f"adaptive_max_pool{rank}d_backward")
+    def adaptive_max_pool(c: OpCall, gradient: Node, _: Node, chosen: Node) -> Node:
+        return _to_the_largest(c, _adaptive_readers(c, gradient.shape, rank), gradient, chosen)
+
+    @ops.lower(f"_adaptive_avg_pool{rank}d_backward")
+    def adaptive_avg_pool(c: OpCall, gradient: Node, _: Node) -> Node:
+        def divisor(outputs: Shape) -> Sym:
+            bounds = map(adaptive_bounds, outputs, c.shape[-rank:], gradient.shape[-rank:])
+            return sym.product(stop - start for start, stop in bounds)
+
+        if 0 in (*c.shape, *gradient.shape):
+            return c.full(0, c.dtype, c.shape)
+        return _shared_out(c, _adaptive_readers(c, gradient.shape, rank), gradient, divisor)
+
+
+_pooling_gradients(2)
+_pooling_gradients(3)
+
+
+def _added_back(c: OpCall, base: Node, terms: Node, dim: int, pixels: Node) -> Node:
+    """Adds each of `terms` to the pixel along `dim` that the forward operator took it from."""
+    index = replaced(shapes.axes(terms.shape), dim, g.looked_up(0))
+    return c.scatter(base, terms, index, [c.along(pixels, dim, len(terms.shape))], "sum")
+
+
+def _scales(c: OpCall, gradient: Node, factors: Sequence[float | None], corners: bool) -> list[tuple[int, Scale]]:
+    """As in eager, a size that stays ignores its factor."""
+    found = []
+    for dim, factor in enumerate(static(*factors), 2):
+        ignored = 1 if corners else sym.eq(c.shape[dim], gradient.shape[dim])
+        found.append((dim, Scale(c.shape[dim], gradient.shape[dim], None if ignored == 1 else factor, ignored)))
+    return found
+
+
+def _picking_gradient(exact: bool) -> Callable[..., Node]:
+    def lower(c: OpCall, gradient: Node, _: Any, __: Any, *factors: float | None) -> Node:
+        x = c.widen(gradient)
+        for dim, scale in _scales(c, gradient, factors, False):
+            shape = replaced(x.shape, dim, scale.source)
+            if times := whole_factor(scale):
+                copies = c.reshape(x, replaced(x.shape, dim, scale.source, times))
+                x = c.reshape(c.reduce("sum", copies, (dim + 1,)), shape)
+            else:
+                x = _added_back(c, c.full(0, x.dtype, shape), x, dim, nearest_pixels(c, scale, exact))
+        return x
+
+    return lower
+
+
+def _blending_gradient(cubic: bool) -> Callable[..., Node]:
+    def lower(c: OpCall, gradient: Node, _: Any, __: Any, corners: bool, *factors: float | None) -> Node:
+        x = c.widen(gradient)
+        for dim, scale in _scales(c, gradient, factors, corners):
+            if not scale.keeps():
+                sums = c.full(0, x.dtype, replaced(x.shape, dim, scale.source))
+                for pixels, weights in interpolation_taps(c, scale, corners, cubic, x.dtype):
+                    sums = _added_back(c, sums, c.times(x, c.along(weights, dim, len(x.shape))), dim, pixels)
+                x = sums
+        return x
+
+    return lower
+
+
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    ops.lower(f"upsample_nearest{_rank}d_backward")(_picking_gradient(exact=False))
+    ops.lower(f"_upsample_nearest_exact{_rank}d_backward")(_picking_gradient(exact=True))
+    ops.lower(f"upsample_{_linear}{_rank}d_backward")(_blending_gradient(cubic=False))
+ops.lower("upsample_bicubic2d_backward")(_blending_gradient(cubic=True))
