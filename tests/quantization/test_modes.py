@@ -141,6 +141,24 @@ def test_calibration_tames_a_channel_of_outliers(tmp_path):
     assert error(calibrated(x), model(x)) < plain / 2
 
 
+def test_a_short_calibration_leaves_room_for_larger_values(tmp_path):
+    model, (seen, unseen) = nn.Linear(128, 64), ((torch.randn(rows, 128) * torch.randn(rows, 128)) for rows in (8, 999))
+    loaded = built(tmp_path, model, unseen[:8], quantize="w8a8", calibrate=[(seen,)])
+    assert error(torch.cat([loaded(x) for x in unseen[:800].split(8)]), model(unseen[:800])) < 0.05
+
+
+def test_a_computed_table_is_not_a_layer(tmp_path):
+    class Bands(nn.Linear):
+        def forward(self, x):
+            return x @ self.filters, super().forward(x)
+
+    model, x = Bands(128, 64), torch.randn(3, 128)
+    model.register_buffer("filters", torch.rand(128, 80), persistent=False)
+    loaded = built(tmp_path, model, x, quantize="int4")
+    assert precisions(loaded) == ["float32 x int4"]
+    assert_same(loaded(x)[0], x @ model.filters)
+
+
 def test_channels_of_large_weights_do_not_cost_their_neighbours_precision(tmp_path):
     model, size = nn.Linear(128, 256), torch.ones(128)
     size[::32] = 30

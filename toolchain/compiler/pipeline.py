@@ -106,7 +106,7 @@ def step_pass(name: str, transform: Callable[[tuple[Step, ...], Compilation], tu
 
 
 def _merge_projections(graph: Graph, c: Compilation) -> Graph:
-    kept = c.quantization.kept if c.quantization else frozenset()
+    kept = c.quantization.kept | c.quantization.tables if c.quantization else frozenset()
     return merge_projections(graph, partial(weight_kind, target=c.target), kept)
 
 

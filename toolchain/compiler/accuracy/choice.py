@@ -65,7 +65,7 @@ class Choice:
         assert options.quantize is not None
         self._programs, self._target, self._options, self._progress = programs, target, options, progress
         self._interface = interface_of(programs, generation, subject)
-        self._asked, self._calls = Quantization(options.quantize), 0
+        self._asked, self._calls = Quantization.of(options.quantize, programs), 0
         self._budget: ErrorBudget | None = None
         if options.keep_float:
             kept = kept_weights(options.keep_float, self._layers, programs, subject.is_whole_model)
@@ -79,7 +79,7 @@ class Choice:
 
     @cached_property
     def _layers(self) -> list[NamedLayer]:
-        return named_layers(self._graphs, Quantization(self._asked.mode), self._target)
+        return named_layers(self._graphs, Quantization.of(self._asked.mode, self._programs), self._target)
 
     def _study_the_model(self) -> None:
         given, limit = self._options.calibrate, self._options.max_error

@@ -48,20 +48,26 @@ class Totals:
 
     def statistics(self) -> InputStatistics:
         mean_square = (self.squares / self.rows).clamp(max=torch.finfo(torch.float32).max).float()
-        return InputStatistics(self.least, self.greatest, mean_square)
+        return InputStatistics(self.least, self.greatest, mean_square, self.rows)
 
 
 def encode_statistics(statistics: Statistics) -> bytes:
-    """Returns a safetensors file of tensors [3, channels]. Layers that read the same input share one."""
+    """Returns a safetensors file of tensors [4, channels]. Layers that read the same input share one."""
     sharing: dict[bytes, list[str]] = {}
     for (weight, channels), one in statistics.items():
-        data = bytes(tensor_bytes(torch.stack([one.least, one.greatest, one.mean_square])))
+        rows = torch.full_like(one.least, one.rows)
+        data = bytes(tensor_bytes(torch.stack([one.least, one.greatest, one.mean_square, rows])))
         sharing.setdefault(data, []).append(f"{weight}:{channels}")
     tensors = {
-        _SAME_INPUT.join(names): RawTensor("float32", (3, len(data) // 12), memoryview(data))
+        _SAME_INPUT.join(names): RawTensor("float32", (4, len(data) // 16), memoryview(data))
         for data, names in sharing.items()
     }
     return b"".join(encode_safetensors(tensors))
+
+
+def _decoded(stacked: Tensor) -> InputStatistics:
+    least, greatest, mean_square, rows = stacked
+    return InputStatistics(least, greatest, mean_square, int(rows[0].nan_to_num(1).clamp(min=1)))
 
 
 def decode_statistics(data: bytes) -> Statistics:
@@ -69,10 +75,13 @@ def decode_statistics(data: bytes) -> Statistics:
         arrays = decode_safetensors(bytearray(data), "the calibration statistics")
     except TensorFileError as error:
         raise ArtifactError(f"the artifact is damaged: {error}") from error
-    if any(array.ndim != 2 or len(array) != 3 or array.dtype.name != "float32" for array in arrays.values()):
+    if any(
+        array.ndim != 2 or len(array) != 4 or not array.size or array.dtype.name != "float32"
+        for array in arrays.values()
+    ):
         raise ArtifactError("the artifact is damaged: its calibration statistics have the wrong shape or type")
     return {
-        (name.rpartition(":")[0], array.shape[1]): InputStatistics(*torch.tensor(array))
+        (name.rpartition(":")[0], array.shape[1]): _decoded(torch.tensor(array))
         for names, array in arrays.items()
         for name in names.split(_SAME_INPUT)
     }

@@ -234,12 +234,13 @@ class _Importer:
 
     def model_tensors(self, written: Collection[Node]) -> tuple[ModelTensor, ...]:
         """Returns the module's tensors. Export lists the unused ones too, and each name of a tied one."""
-        found = []
+        found, tables = [], set(self.exported.graph_signature.non_persistent_buffers)
         for key, (node, _, tensor) in self.weights.items():
             assert isinstance(node.op, g.Constant)
             names, dtype = tuple(self.weight_names[key]), str(tensor.dtype).removeprefix("torch.")
             is_saved = not self.saved_names.isdisjoint(names)
-            found.append(ModelTensor(names, dtype, tuple(tensor.shape), node.op.data, is_saved, node in written))
+            roles = is_saved, node in written, tables.issuperset(names)
+            found.append(ModelTensor(names, dtype, tuple(tensor.shape), node.op.data, *roles))
         if self.streams.used:
             found.append(ModelTensor((RANDOM_STATE,), "int64", (2,), self.streams.data, is_saved=False, is_state=True))
         return tuple(found)

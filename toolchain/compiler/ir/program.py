@@ -52,6 +52,7 @@ class ModelTensor:
     data: Data
     is_saved: bool  # it is in the module's `state_dict`
     is_state: bool = False  # a call writes it
+    is_table: bool = False  # a buffer that is not saved: by convention the module computes it, and does not learn it
 
 
 @dataclass(frozen=True)

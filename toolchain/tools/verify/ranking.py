@@ -116,10 +116,11 @@ class _Ranker:
         is_calibrated = members.STATISTICS in artifact.members
         statistics = decode_statistics(artifact.read(members.STATISTICS)) if is_calibrated else {}
         kept = frozenset(layer.weight for layer in summary.float_layers) if summary else frozenset()
-        self._request = Quantization(manifest.quantize, kept, statistics)
         self.programs = import_functions(exported, manifest.needs_pytorch, manifest.replaceable).programs
         graphs = [float_graphs(program, target) for program in self.programs]
-        layers = named_layers(graphs, Quantization(manifest.quantize), target)
+        plain = Quantization.of(manifest.quantize, self.programs)
+        self._request = Quantization(plain.mode, kept, statistics, plain.tables)
+        layers = named_layers(graphs, plain, target)
         is_whole = len(exported) == len(manifest.functions)
         known = {name for program in self.programs for name in tensors_by_name(program)}
         if is_whole and (unknown := (kept | {weight for weight, _ in statistics}) - known):

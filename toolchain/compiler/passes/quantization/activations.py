@@ -12,6 +12,7 @@ from toolchain.compiler.passes.quantization.rounding import LARGEST_FLOAT8, LARG
 
 _STEPS = 255
 _DEEPEST = 8  # operators that are looked through for a proof that a value is not negative
+_ENOUGH_VALUES = 1 << 20  # fewer than this have not shown the extremes, so their range is widened, up to twice
 _FLOAT8_HEADROOM = 2.0  # over the largest calibrated value; it costs a float no precision
 
 
@@ -94,6 +95,7 @@ def calibrated_steps(statistics: InputStatistics, dtype: DType) -> tuple[torch.T
     else:
         step = (greatest - least) / _STEPS
         zero = int(dtype.lowest) - round(least / step)
+        step *= min(max(_ENOUGH_VALUES / (statistics.rows * len(reach)), 1) ** (1 / 8), 2)
     return (coarseness * step).clamp(min=torch.finfo(torch.float32).tiny).float(), zero
 
 

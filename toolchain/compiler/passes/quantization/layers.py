@@ -76,6 +76,8 @@ def reason_to_stay_float(layer: Layer, request: Quantization, target: Target) ->
         return "it is kept in float"
     if layer.weight.dtype is DType.F64:
         return "it is float64"
+    if layer.tensors <= request.tables:
+        return "it reads a computed table, such as a filter bank, and no learned weights"
     if isinstance(node.op, g.Conv) and request.mode in ("int8", "int4"):
         return f"{request.mode} leaves convolutions as they are"
     if isinstance(node.op, g.Conv) and is_direct(node, target):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from toolchain.compiler.ir.program import Program
+
 
 @dataclass(frozen=True, eq=False)
 class InputStatistics:
@@ -16,6 +18,7 @@ class InputStatistics:
     least: torch.Tensor
     greatest: torch.Tensor
     mean_square: torch.Tensor
+    rows: int  # how many values each channel had
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,12 @@ class Quantization:
     kept: frozenset[str] = frozenset()  # a layer whose weights are made from any of these tensors stays float
     # By the name of a tensor that the layer's weights are made from, and the number of channels.
     statistics: Mapping[tuple[str, int], InputStatistics] = field(default_factory=dict)
+    tables: frozenset[str] = frozenset()  # the tensors that are a `ModelTensor.is_table`; only int8 rounds them
+
+    @staticmethod
+    def of(mode: str, programs: Iterable[Program]) -> "Quantization":
+        tables = (tensor.data.name for program in programs for tensor in program.tensors if tensor.is_table)
+        return Quantization(mode, tables=frozenset(() if mode == "int8" else tables))
 
     def statistics_of(self, tensors: Iterable[str], channels: int) -> InputStatistics | None:
         keys = ((name, channels) for name in sorted(tensors))
