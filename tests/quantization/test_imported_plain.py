@@ -245,6 +245,17 @@ def int4pack_mm_for_cpu():
     return net, torch.randn(5, K)
 
 
+@model("f32 x i8", cuda=["f32 x f32"])
+def codes_as_an_input():
+    return Holder(torch._weight_int8pack_mm), torch.randn(5, K), codes(N, K), scales(N)
+
+
+@model("bf16 x f8e4m3", cuda=["f8e4m3 x f8e4m3"])
+def float8_inputs():
+    net = Holder(lambda x, w, s: torch._scaled_mm(x, w.T, s, s, out_dtype=BF16))
+    return net, torch.randn(32, K).to(E4M3), torch.randn(N, K).to(E4M3), torch.tensor(0.25)
+
+
 @model("int x i8")
 def int_mm():
     return Holder(lambda x, w: torch._int_mm(x, w.T), w=codes(N, K)), codes(20, K)

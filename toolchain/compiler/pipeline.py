@@ -29,6 +29,7 @@ from toolchain.compiler.passes.fold_constants import fold_constants
 from toolchain.compiler.passes.fold_ranges import fold_ranges
 from toolchain.compiler.passes.fuse_attention import fuse_attention
 from toolchain.compiler.passes.history import History
+from toolchain.compiler.passes.imported.given_codes import read_given_codes
 from toolchain.compiler.passes.imported.layers import hold_quantized_weights, use_quantized_kernels, weight_kind
 from toolchain.compiler.passes.merge_projections import merge_projections
 from toolchain.compiler.passes.narrow_biases import narrow_biases
@@ -168,7 +169,7 @@ STAGES = (
     graph_pass("merge_projections", _merge_projections, "products of the same input became one"),
     graph_pass(
         "imported_weights",
-        lambda graph, c: use_quantized_kernels(graph, c.target, c.fates),
+        lambda graph, c: read_given_codes(use_quantized_kernels(graph, c.target, c.fates), c.target),
         "it reads the model's quantised values as they are stored",
     ),
     graph_pass(
