@@ -9,6 +9,7 @@ from torch.export import Dim
 from tests.quantization.imported import Holder, check_built, check_graph, codes, planned, products, scales
 from tests.support import assert_same
 from toolchain.compiler.frontend.ops import quantized_products
+from toolchain.compiler.ir import graph as g
 from toolchain.compiler.passes.quantization.request import Quantization
 from toolchain.errors import UnsupportedError
 
@@ -416,3 +417,12 @@ def test_a_scale_of_the_result_is_refused():
 
     with pytest.raises(UnsupportedError, match=r"(?s)scale_result.*in product"):
         planned(Holder(product), torch.ones(16, 16).to(E4M3), scales())
+
+
+def test_a_bias_that_is_gathered_from_a_16_bit_table_is_still_folded():
+    def attention(q, table, index):
+        return F.scaled_dot_product_attention(q, q, q, table[index].permute(2, 0, 1))
+
+    net = Holder(attention, table=torch.randn(169, 32, dtype=BF16), index=torch.randint(169, (49, 49)))
+    graph = planned(net, torch.randn(1, 32, 49, 8, dtype=BF16)).graph
+    assert not any(isinstance(node.op, g.View) and node.args[1:] for node in graph.nodes)

@@ -1,6 +1,8 @@
 """Finds where folding would store a large weight wider than the model does. The kernels widen it as they read it."""
 
+from collections import Counter
 from collections.abc import Set
+from dataclasses import dataclass
 
 from toolchain.compiler.ir import data, shapes, sym
 from toolchain.compiler.ir import graph as g
@@ -13,51 +15,58 @@ _LARGE_VECTOR_BYTES = 1 << 19  # of floats: a bias is added in float32, however 
 _UNPACKING = (g.Pointwise("shr"), g.Pointwise("and"))
 
 
+@dataclass(frozen=True)
+class _Source:
+    """The large tensors that a constant is made from."""
+
+    tensors: frozenset[Data]
+    has_codes: bool  # 8-bit values, or integers that are unpacked
+    has_halves: bool  # 16-bit floats
+
+    def is_narrower_than(self, node: Node) -> bool:
+        return self.has_codes or (self.has_halves and node.dtype.size > 2)
+
+    def is_exceeded_by(self, byte_count: int) -> bool:
+        return is_widened(byte_count, sum(map(data.byte_count, self.tensors)))
+
+
 def _bytes(node: Node) -> int:
     return shapes.estimate(sym.product(node.shape)) * node.dtype.size
 
 
-def _is_large(node: Node) -> bool:
-    is_vector = node.dtype.is_float and len(node.shape) < 2
-    return _bytes(node) >= (_LARGE_VECTOR_BYTES if is_vector else _LARGE_BYTES)
+def _source(node: Node, operands: list[_Source]) -> _Source:
+    """A mask is no weight: passes must see its values."""
+    dtype = node.dtype
+    least = _LARGE_VECTOR_BYTES if dtype.is_float and len(node.shape) < 2 else _LARGE_BYTES
+    if isinstance(node.op, g.Constant) and dtype is not DType.BOOL and _bytes(node) >= least:
+        return _Source(frozenset([node.op.data]), dtype.size == 1, dtype.is_half)
+    tensors = frozenset[Data]().union(*(one.tensors for one in operands))
+    if dtype is DType.BOOL or not tensors:
+        return _Source(frozenset(), False, False)
+    has_codes = node.op in _UNPACKING or any(one.has_codes for one in operands)
+    return _Source(tensors, has_codes, any(one.has_halves for one in operands))
 
 
-def _narrow_nodes(graph: Graph, foldable: Set[Node]) -> dict[Node, frozenset[Data]]:
-    """Returns the nodes that are made from a large weight in a narrow or packed form, with the large data in each.
-
-    A mask is no such weight: passes must see its values.
-    """
-    sources: dict[Node, frozenset[Data]] = {}
-    narrow: dict[Node, frozenset[Data]] = {}
-    for node in (node for node in graph.nodes if node in foldable):
-        if isinstance(node.op, g.Constant):
-            sources[node] = frozenset([node.op.data] if _is_large(node) else [])
-            is_narrow = node.dtype.size <= 2
-        else:
-            sources[node] = frozenset[Data]().union(*(sources[arg] for arg in node.args))
-            is_narrow = node.op in _UNPACKING or any(arg in narrow for arg in node.args)
-        if is_narrow and sources[node] and node.dtype is not DType.BOOL:
-            narrow[node] = sources[node]
-    return narrow
+def _stored_nodes(graph: Graph, foldable: Set[Node]) -> set[Node]:
+    """Returns the computed values that folding would store, but for the masks of attentions."""
+    readers = (node for node in graph.nodes if node not in foldable)
+    read = [arg for node in readers for arg in (node.args[:3] if isinstance(node.op, g.Attention) else node.args)]
+    return {node for node in map(behind_views, (*read, *graph.results())) if node in foldable and node.args}
 
 
 def widening_nodes(graph: Graph, foldable: Set[Node]) -> set[Node]:
     """Returns the widened values that folding would store, and the steps that lead to them from the narrow ones."""
-    narrow = _narrow_nodes(graph, foldable)
-
-    def is_wide(node: Node) -> bool:
-        return node in narrow and is_widened(_bytes(node), sum(map(data.byte_count, narrow[node])))
-
-    read = [arg for node in graph.nodes if node not in foldable for arg in node.args]
-    stored = {behind_views(node) for node in (*read, *graph.results())}
-    # Parts that are each small may be wide together, as the two halves of each byte are.
-    totals: dict[frozenset[Data], int] = {}
-    for node in (node for node in stored if node in narrow and node.args):
-        totals[narrow[node]] = totals.get(narrow[node], 0) + _bytes(node)
-    too_wide = {leaves for leaves, total in totals.items() if is_widened(total, sum(map(data.byte_count, leaves)))}
-    found = {node for node in stored if node.args and narrow.get(node) in too_wide}
+    sources: dict[Node, _Source] = {}
+    for node in (node for node in graph.nodes if node in foldable):
+        sources[node] = _source(node, [sources[arg] for arg in node.args])
+    wider = {node for node in _stored_nodes(graph, foldable) if sources[node].is_narrower_than(node)}
+    totals = Counter[_Source]()  # parts that are each small may be wide together, as the two halves of each byte are
+    for node in wider:
+        totals[sources[node]] += _bytes(node)
+    found = {node for node in wider if sources[node].is_exceeded_by(totals[sources[node]])}
     for node in reversed(graph.nodes):
         for arg in node.args if node in found else ():
-            if arg in narrow and not is_weight(arg) and (is_wide(arg) or not arg.dtype.is_narrow_float):
+            is_compact = arg.dtype.is_narrow_float and not sources[arg].is_exceeded_by(_bytes(arg))
+            if sources[arg].is_narrower_than(arg) and not is_weight(arg) and not is_compact:
                 found.add(arg)
     return found
