@@ -30,22 +30,22 @@ TARGETS = {("int8", "decode"): 1.4, ("int4", "decode"): 1.7, ("fp8", "prefill"):
 _TURN_SECONDS = 0.3  # long enough for the power limit to set the clock
 
 
-def _build(mode: str, options: argparse.Namespace, folder: Path) -> tuple[Result, dict[str, list[torch.Tensor]]]:
-    """Returns what is known of the build, and each function's inputs."""
+def _build(mode: str, options: argparse.Namespace, folder: Path) -> tuple[Result, dict[str, list]]:
+    """Returns what is known of the build, and each function's inputs as lists, which outlive the process."""
     changes = {"num_hidden_layers": options.layers} if options.layers else {}
     functions = large_models.llama_functions(options.model, options.tokens, **changes)
     start = time.perf_counter()
     artifact = Path(toolchain.build(functions, folder / f"{mode}.tc", quantize=None if mode == BASELINE else mode))
     result = {"artifact": str(artifact), "bytes": artifact.stat().st_size, "seconds": time.perf_counter() - start}
     log(f"{mode}: built in {result['seconds']:.0f} s")
-    return result, {name: [arg.cpu() for arg in args] for name, (_, args) in functions.items()}
+    return result, {name: [arg.tolist() for arg in args] for name, (_, args) in functions.items()}
 
 
-def _measure(builds: dict[str, Result], inputs: dict[str, list[torch.Tensor]], rounds: int) -> None:
+def _measure(builds: dict[str, Result], inputs: dict[str, list], rounds: int) -> None:
     """Adds each function's time and error to the builds' results."""
     models = {mode: toolchain.load(build.pop("artifact"), verify=False) for mode, build in builds.items()}
     for function in FUNCTIONS:
-        args = [arg.cuda() for arg in inputs[function]]
+        args = [torch.tensor(arg, device="cuda") for arg in inputs[function]]
         calls = {mode: partial(model[function], *args) for mode, model in models.items()}
         reference = calls[BASELINE]()
         time_interleaved(calls, "cuda", 1, _TURN_SECONDS)  # else the first would have a cool GPU

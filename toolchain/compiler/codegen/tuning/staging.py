@@ -9,24 +9,11 @@ import torch
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.interpreter import data_value
-from toolchain.compiler.ir.loops import Dot, Load, encoded_loads, values_of
 from toolchain.compiler.ir.plan import Buffer, Launch, Plan, Space, walk
-
-_FINITE_CODES = 0xF7  # as float8, a byte with no other bits is finite
 
 
 def staged_launches(plan: Plan, sizes: SizeBindings) -> list[Launch]:
     return [step for step in walk(plan.steps) if isinstance(step, Launch) and sizes.example(step.guard)]
-
-
-def _codes(plan: Plan) -> set[Buffer]:
-    """Returns the quantised weights and their integer scales. Any bits time alike, and the true ones take long."""
-    found = set()
-    for launch in (step for step in walk(plan.steps) if isinstance(step, Launch)):
-        dots = (dot for dot in values_of(launch.kernel, Dot).values() if dot.encoding)
-        loads = (launch.kernel.body[k] for dot in dots for k in encoded_loads(launch.kernel, dot) if k is not None)
-        found |= {launch.buffers[load.param] for load in loads if isinstance(load, Load)}
-    return {buffer for buffer in found if buffer.dtype.is_int or buffer.dtype.is_float8}
 
 
 def staged_memory(plan: Plan, sizes: SizeBindings, device: str) -> dict[Buffer, torch.Tensor]:
@@ -36,15 +23,13 @@ def staged_memory(plan: Plan, sizes: SizeBindings, device: str) -> dict[Buffer, 
     starts = {b: sizes.example(plan.offsets[b]) for b in used if b in plan.offsets}
     ends = {space: max((starts[b] + spans[b] for b in starts if b.space is space), default=0) for space in Space}
     spaces = {space: torch.zeros(end + 16, dtype=torch.uint8, device=device) for space, end in ends.items()}
-    generator, memory, codes = torch.Generator(device).manual_seed(0), {}, _codes(plan)
+    generator, memory = torch.Generator(device).manual_seed(0), {}
     for b in used:
         if b in starts:
             memory[b] = spaces[b.space][starts[b] : starts[b] + spans[b]].view(b.dtype.torch)
         else:
             memory[b] = torch.ones(spans[b] // b.dtype.size, dtype=b.dtype.torch, device=device)
-        if b in codes:
-            memory[b].view(torch.uint8).random_(generator=generator).bitwise_and_(_FINITE_CODES)
-        elif b.data is not None and 0 not in b.shape:
+        if b.data is not None and 0 not in b.shape:
             memory[b].copy_(data_value(b.data).flatten())
         elif b.space is Space.INPUT and b.dtype.is_float:
             memory[b].normal_(generator=generator)
