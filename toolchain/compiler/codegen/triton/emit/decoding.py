@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.layouts import along_rows, of_weights
-from toolchain.compiler.codegen.triton.emit.scope import Scope, Span
+from toolchain.compiler.codegen.triton.emit.scope import Scope
 from toolchain.compiler.codegen.triton.emit.tiles import Tile
 from toolchain.compiler.codegen.triton.emit.writer import SCALAR, Writer
 from toolchain.compiler.codegen.triton.scheduling.codes import Coded, coded_operands
 from toolchain.compiler.codegen.triton.scheduling.matrices import VECTOR_BYTES
-from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, extent
+from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.encoding import Shift
-from toolchain.compiler.ir.loops import Kernel, Load, Role
+from toolchain.compiler.ir.loops import Axis, Kernel, Load, Role
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.passes.quantization.cuda_layouts import PANEL, terms_in_unit
 
@@ -31,9 +31,16 @@ class _Stream:
     slots: str
     terms: int
     length: int
+    stored_terms: int  # that share `length` elements in memory: a group may be longer than `terms`
     panel: Sym  # the lanes of a copy
     element: Sym
     layout: str  # in which the threads read it
+
+
+def _blocks(axis: Axis, tile: int, block: int, number: Sym, lane: Sym) -> tuple[Sym, Sym]:
+    """Returns the numbers of the blocks that make up tile `number` of an axis, and the condition that one exists."""
+    position, count = number * (tile // block) + lane, sym.ceildiv(axis.extent, block)
+    return position, 1 if count % (tile // block) == 0 else sym.lt(position, count)
 
 
 class Decoder:
@@ -62,28 +69,24 @@ class Decoder:
         slots = writer.let("slots", f"gl.allocate_shared_memory({memory})")
         copied = writer.constant("layout", along_rows(shape[1], s.warps, VECTOR_BYTES // dtype.size))
         lanes = writer.lane("panel", shape[0], 0, copied), writer.lane("element", shape[1], 1, copied)
-        return _Stream(slots, terms, length, *lanes, writer.constant("layout", of_weights(s, shape, place)))
+        layout = writer.constant("layout", of_weights(s, shape, place))
+        return _Stream(slots, terms, length, terms if is_codes else self.operands[0].encoding.group, *lanes, layout)
 
     def fetch(self, tile: Tile, step: Sym, slot: str) -> None:
         """Starts the copies of one step of a tile. What lies outside the weights becomes zero."""
+        s, scope = self.schedule, tile.scope_of(self.writer, self.kernel)
+        (column,), (term,) = self.kernel.with_role(Role.COLUMN), self.kernel.with_role(Role.REDUCE)
         for k, stream in self.streams.items():
-            load = self.kernel.body[k]
+            load, within = self.kernel.body[k], stream.element % stream.length
             assert isinstance(load, Load)
-            block, within = stream.element // stream.length, stream.element % stream.length
-            columns = self._blocks(Role.COLUMN, self.schedule.columns, PANEL, tile.column_block, stream.panel)
-            terms = self._blocks(Role.REDUCE, self.schedule.reduce, stream.terms, step, block)
-            scope = tile.scope_of(self.writer, self.kernel, columns, terms)
+            panel, has_panel = _blocks(column, s.columns, PANEL, tile.column_block, stream.panel)
+            block, has_block = _blocks(term, s.reduce, stream.terms, step, stream.element // stream.length)
+            stored = panel * sym.ceildiv(term.extent, stream.stored_terms) + block * stream.terms // stream.stored_terms
+            offset = sym.substitute(load.offset, {column.name: 0, term.name: 0}) + stored * stream.length + within
             with self.writer.statement(k):
                 lanes = sym.names(stream.panel, stream.element)
-                pointers, mask, _ = scope.access(load.param, load.offset + within, 1, lanes)
+                pointers, mask, _ = scope.access(load.param, offset, 1, lanes, has_panel * has_block)
                 self.writer.line(f"async_load({stream.slots}.index({slot}), {pointers}{mask})")
-
-    def _blocks(self, role: Role, tile: int, block: int, number: Sym, lane: Sym) -> Span:
-        """The first points of the blocks that make up tile `number`."""
-        axes, position = self.kernel.with_role(role), number * (tile // block) + lane
-        count = sym.ceildiv(extent(axes), block)
-        inside = 1 if count % (tile // block) == 0 else sym.lt(position, count)
-        return Span(axes, position * block, sym.names(lane), inside)
 
     def decode(self, slot: str, dtype: DType) -> list[str]:
         """Returns each Dot's weights of the step in that slot: columns by terms, in `self.layout`."""
