@@ -148,8 +148,8 @@ def simulated_tuner(driver, monkeypatch):
         monkeypatch.setitem(driver.memory, storage.data_ptr(), (storage, -(-storage.nbytes() // 4) * 4))
         return tensor
 
-    def memory(plan, sizes, device):
-        return {buffer: on_device(x) for buffer, x in staged_memory(plan, sizes, "cpu").items()}
+    def memory(plan, sizes, device, weights):
+        return {buffer: on_device(x) for buffer, x in staged_memory(plan, sizes, "cpu", weights).items()}
 
     cuda = SimpleNamespace(
         Stream=object,

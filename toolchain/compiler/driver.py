@@ -32,10 +32,12 @@ from toolchain.compiler.package import check_writable, package
 from toolchain.compiler.passes.history import History
 from toolchain.compiler.passes.pack_weights import tied_tables
 from toolchain.compiler.passes.quantization.request import Quantization
-from toolchain.compiler.pipeline import Compilation, run_pipeline
+from toolchain.compiler.pipeline import Compilation, plan_graph, run_pipeline
 from toolchain.compiler.planning.linkage import Linkage, joined_plan
 from toolchain.compiler.provenance import joined_record, record_provenance, with_relative_paths
 from toolchain.compiler.sources.generation.export import ExportedGeneration
+from toolchain.compiler.storage.blocks import stored_blocks
+from toolchain.compiler.storage.compiled_recipes import RecipeRunner
 from toolchain.compiler.target import Target
 from toolchain.errors import BuildError
 from toolchain.trace.record.origins import Fate
@@ -178,7 +180,8 @@ def _compile(
     if options.tune:
         ahead.shutdown()  # a compiler beside it would disturb the timing
         for function in functions:
-            backend.tune(function.plan, function.sizes, progress)
+            with RecipeRunner((block.data for block in stored_blocks(function.plan)), plan_graph, progress) as runner:
+                backend.tune(function.plan, function.sizes, runner.value, progress)
     record = joined_record({program.name: one.provenance for program, one in zip(programs, planned)})
     plan = joined_plan([function.plan for function in functions])
     code = backend.compile(plan, progress, record if options.provenance else None)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from toolchain.artifact.instructions import CubinTable
 from toolchain.artifact.recipes import Recipe
 from toolchain.compiler.codegen.sizes import SizeBindings
+from toolchain.compiler.codegen.tuning.staging import Weights
 from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Progress
@@ -50,7 +51,7 @@ class Backend(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def tune(self, plan: Plan, sizes: SizeBindings, progress: Progress) -> None:
+    def tune(self, plan: Plan, sizes: SizeBindings, weights: Weights, progress: Progress) -> None:
         """Time candidate schedules at the example's sizes, and keep the winners for `compile`."""
 
     def compile(self, plan: Plan, progress: Progress, record: Provenance | None = None) -> dict[str, KernelCode]:

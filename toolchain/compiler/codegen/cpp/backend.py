@@ -23,6 +23,7 @@ from toolchain.compiler.codegen.cpp.source import (
 )
 from toolchain.compiler.codegen.cpp.tune import tuner
 from toolchain.compiler.codegen.sizes import SizeBindings
+from toolchain.compiler.codegen.tuning.staging import Weights
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
 from toolchain.compiler.ir.graph import Graph
 from toolchain.compiler.ir.loops import Kernel
@@ -57,8 +58,9 @@ class CppBackend:
         """Starts on the parts of the library that the graph is likely to need."""
         self._ahead.start(library_job(file, "TC_REAL=float", self.machine) for file in likely_files(graph))
 
-    def tune(self, plan: Plan, sizes: SizeBindings, progress: Progress) -> None:
-        found = tuner.tune_plan(plan, sizes, self.machine, self._options.math == "fast", self._winners, progress)
+    def tune(self, plan: Plan, sizes: SizeBindings, weights: Weights, progress: Progress) -> None:
+        fast_math = self._options.math == "fast"
+        found = tuner.tune_plan(plan, sizes, weights, self.machine, fast_math, self._winners, progress)
         self._winners |= found
         if self._options.tuning:
             add_winners(self._options.tuning, found)

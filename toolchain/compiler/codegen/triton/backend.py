@@ -15,6 +15,7 @@ from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import choose, varying_rows
 from toolchain.compiler.codegen.triton.scheduling.loop_schedules import SORT_RUN, TALLEST_PANEL
 from toolchain.compiler.codegen.triton.tune.tuner import Winners, check_gpu, tune_plan
+from toolchain.compiler.codegen.tuning.staging import Weights
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Kernel, Kind
@@ -56,8 +57,9 @@ class TritonBackend:
             quantize_modes=("int8", "int4", "w8a8", *(("fp8",) if gpu.has_float8 else ())),
         )
 
-    def tune(self, plan: Plan, sizes: SizeBindings, progress: Progress) -> None:
-        for found in tune_plan(plan, sizes, self._compile(plan.kernels, progress), self._winners, progress):
+    def tune(self, plan: Plan, sizes: SizeBindings, weights: Weights, progress: Progress) -> None:
+        variants = self._compile(plan.kernels, progress)
+        for found in tune_plan(plan, sizes, weights, variants, self._winners, progress):
             self._winners = self._winners.including(found)
             if self._options.tuning:
                 add_winners(self._options.tuning, found)

@@ -16,6 +16,7 @@ from toolchain.compiler.codegen.cpp.machines import Machine, find_machine
 from toolchain.compiler.codegen.cpp.products import is_convolution_3x3
 from toolchain.compiler.codegen.cpp.tune.tuning_run import TuningRun
 from toolchain.compiler.codegen.sizes import SizeBindings
+from toolchain.compiler.codegen.tuning.staging import Weights
 from toolchain.compiler.codegen.tuning.tuning_file import Winner, only_timer, unsuitable
 from toolchain.compiler.ir.loops import Kernel, Kind
 from toolchain.compiler.ir.plan import Plan
@@ -85,13 +86,19 @@ def _compare(
 
 
 def tune_plan(
-    plan: Plan, sizes: SizeBindings, machine: Machine, fast_math: bool, known: Mapping[str, Winner], progress: Progress
+    plan: Plan,
+    sizes: SizeBindings,
+    weights: Weights,
+    machine: Machine,
+    fast_math: bool,
+    known: Mapping[str, Winner],
+    progress: Progress,
 ) -> dict[str, Winner]:
     """Returns the winner for each product that `known` lacks."""
     keys = {name: _key(kernel, machine) for name, kernel in plan.kernels.items() if kernel.kind is Kind.CONTRACTION}
     if set(keys.values()) <= known.keys():
         return {}
-    with closing(TuningRun(plan, sizes, machine, fast_math, progress)) as tuning_run, only_timer():
+    with closing(TuningRun(plan, sizes, weights, machine, fast_math, progress)) as tuning_run, only_timer():
         names = [name for name in tuning_run.run({}) if name in keys and keys[name] not in known]
         if not names:
             return {}

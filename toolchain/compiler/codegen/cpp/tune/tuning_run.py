@@ -7,19 +7,21 @@ from toolchain.compiler.codegen.cpp.in_process import KernelLibrary, LaunchTable
 from toolchain.compiler.codegen.cpp.machines import Machine
 from toolchain.compiler.codegen.cpp.source import kernel_source, library_jobs
 from toolchain.compiler.codegen.sizes import SizeBindings
-from toolchain.compiler.codegen.tuning.staging import staged_launches, staged_memory
+from toolchain.compiler.codegen.tuning.staging import Weights, staged_launches, staged_memory
 from toolchain.compiler.ir.plan import Plan
 from toolchain.compiler.options import Progress
 
 
 class TuningRun:
-    def __init__(self, plan: Plan, sizes: SizeBindings, machine: Machine, fast_math: bool, progress: Progress) -> None:
+    def __init__(
+        self, plan: Plan, sizes: SizeBindings, weights: Weights, machine: Machine, fast_math: bool, progress: Progress
+    ) -> None:
         sources = {}
         for name, kernel in plan.kernels.items():  # a product takes its blocking as two more sizes
             count = len(kernel.sizes)
             sources[name] = kernel_source(kernel, machine, fast_math, f"{{sizes[{count}], sizes[{count + 1}]}}")
         jobs = [job for kernel in plan.kernels.values() for job in library_jobs(kernel, machine)]
-        self._memory, self._launches = staged_memory(plan, sizes, "cpu"), staged_launches(plan, sizes)
+        self._memory, self._launches = staged_memory(plan, sizes, "cpu", weights), staged_launches(plan, sizes)
         self._library = KernelLibrary(sources, jobs, progress, "Compiling candidates")
         self._table = LaunchTable(
             [self._library.numbers[launch.name] for launch in self._launches],

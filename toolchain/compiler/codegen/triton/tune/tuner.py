@@ -17,6 +17,7 @@ from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
 from toolchain.compiler.codegen.triton.tune.candidates import candidates, is_valid
 from toolchain.compiler.codegen.triton.tune.launcher import Launcher, Queue
 from toolchain.compiler.codegen.triton.tune.tuning_run import TuningRun
+from toolchain.compiler.codegen.tuning.staging import Weights
 from toolchain.compiler.codegen.tuning.tuning_file import Winner, only_timer, unsuitable
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Launch, Plan
@@ -67,12 +68,17 @@ def check_gpu(gpu: Gpu) -> None:
 
 
 def tune_plan(
-    plan: Plan, sizes: SizeBindings, variants: Mapping[str, Sequence[Variant]], known: Winners, progress: Progress
+    plan: Plan,
+    sizes: SizeBindings,
+    weights: Weights,
+    variants: Mapping[str, Sequence[Variant]],
+    known: Winners,
+    progress: Progress,
 ) -> Iterator[dict[str, Winner]]:
     """Yields the winner for each kernel that `known` lacks, as soon as it is found."""
     with contextlib.ExitStack() as stack:
         launcher = stack.enter_context(contextlib.closing(Launcher()))
-        run = TuningRun(launcher, plan, sizes, known.gpu)
+        run = TuningRun(launcher, plan, sizes, weights, known.gpu)
         comparison = Comparison(run, [run.selected(launch, variants[launch.name]) for launch in run.launches])
         # Each variant with the first launch that uses it. The last variant is timed first.
         untimed = {

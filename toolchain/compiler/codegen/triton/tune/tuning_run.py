@@ -10,7 +10,7 @@ from toolchain.compiler.codegen.triton.emit.dependent_launch import weights_ahea
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import varying_rows
 from toolchain.compiler.codegen.triton.tune.launcher import Launcher, Queue
-from toolchain.compiler.codegen.tuning.staging import staged_launches, staged_memory
+from toolchain.compiler.codegen.tuning.staging import Weights, staged_launches, staged_memory
 from toolchain.compiler.ir import plan as p
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.plan import Launch, Plan
@@ -21,10 +21,10 @@ _SCRATCH_SLOTS = 64  # launches that overlap must not share scratch memory
 
 
 class TuningRun:
-    def __init__(self, launcher: Launcher, plan: Plan, sizes: SizeBindings, gpu: Gpu) -> None:
+    def __init__(self, launcher: Launcher, plan: Plan, sizes: SizeBindings, weights: Weights, gpu: Gpu) -> None:
         self.launcher, self._example, self._gpu = launcher, sizes.example, gpu
         self.launches = staged_launches(plan, sizes)
-        self._memory, self._ahead = staged_memory(plan, sizes, "cuda"), weights_ahead(plan)
+        self._memory, self._ahead = staged_memory(plan, sizes, "cuda", weights), weights_ahead(plan)
         self._workspace, self._scratch, self._failure = (
             torch.zeros(size, dtype=torch.uint8, device="cuda")
             for size in (_WORKSPACE_BYTES, _SCRATCH_SLOTS * _SCRATCH_BYTES, 64)
