@@ -11,6 +11,7 @@ from torch.export import Dim
 import toolchain
 from tests.quantization.imported import Holder, check_built, check_graph, planned, scales
 from tests.support import assert_same
+from toolchain.compiler.dynamo.backend import compile_graph
 from toolchain.compiler.passes.quantization.request import Quantization
 
 ao = pytest.importorskip("torchao.quantization")
@@ -76,6 +77,8 @@ def test_built_for_a_gpu(name):
 @pytest.mark.parametrize("granularity", [ao.PerTensor(), ao.PerRow()], ids=str)
 def test_float8_activations(granularity, monkeypatch):
     """torchao offers this only beside a GPU, though its operators run on the CPU too."""
+    if granularity == ao.PerRow() and torch.__version__ < "2.13":
+        pytest.skip("this release of PyTorch has no scales by rows on the CPU")
     monkeypatch.setattr("torchao.quantization.quant_api._check_hardware_support", lambda *_: None)
     config = ao.Float8DynamicActivationFloat8WeightConfig(granularity=granularity, kernel_preference="torch")
     net = quantized(Projections().bfloat16(), config)
@@ -112,6 +115,8 @@ def test_weights_are_replaced_and_lines_are_the_models(tmp_path):
 
 
 def converted(net, x, **options):
+    if torch.__version__ < "2.13":
+        pytest.skip("torchao's quantiser finds no layer in what this release of PyTorch exports")
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(**options))
     prepared = pt2e.prepare_pt2e(torch.export.export(net.eval(), (x,)).module(), quantizer)
     prepared(x)
@@ -200,7 +205,7 @@ def test_verify_allows_for_codes_that_differ_by_a_step(tmp_path):
 
 def test_torch_compile_follows_the_tensors_in_a_subclass():
     net, x = quantized(nn.Sequential(nn.Linear(WIDTH, 32)), CONFIGS["int8"][0]), tokens()
-    compiled = torch.compile(net, backend="tc")
+    compiled = torch.compile(net, backend=compile_graph)
     with torch.no_grad():
         for _ in range(2):
             assert_same(compiled(x), net(x))
