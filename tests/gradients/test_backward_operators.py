@@ -76,6 +76,21 @@ def test_resizing(device):
         (partial(F.interpolate, size=(12, 5), mode="bicubic"), image),
         (partial(F.interpolate, size=9, mode="linear"), (2, 3, 4)),
         (partial(F.interpolate, scale_factor=2, mode="trilinear"), (1, 2, 3, 2, 4)),
+        (partial(F.interpolate, size=(3, 13), mode="bicubic", antialias=True), image),
+    )
+
+
+def test_lookups_and_distances(device):
+    ids, offsets = torch.tensor([1, 4, 4, 0, 2], device=device), torch.tensor([0, 2, 2], device=device)
+    sample = partial(F.grid_sample, align_corners=False)
+    check_gradients(
+        device,
+        (sample, (2, 3, 5, 4), (2, 3, 6, 2)),
+        (partial(sample, padding_mode="reflection"), (1, 2, 3, 5, 4), (1, 2, 3, 2, 3)),
+        (partial(F.pad, pad=(2, -1, 0, 3), mode="replicate"), (2, 3, 5, 4)),
+        (lambda w, scales: F.embedding_bag(ids, w, offsets, mode="sum", per_sample_weights=scales), (5, 8), (5,)),
+        (lambda w: F.embedding_bag(ids, w, offsets, mode="max") + F.embedding_bag(ids, w, offsets), (5, 8)),
+        (torch.cdist, (2, 5, 3), (2, 4, 3)),
     )
 
 

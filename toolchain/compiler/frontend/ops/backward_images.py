@@ -5,6 +5,7 @@ from typing import Any
 
 from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, static
 from toolchain.compiler.frontend.core.registry import Table
+from toolchain.compiler.frontend.ops.grid_sample import antialiasing_window
 from toolchain.compiler.frontend.ops.interpolate import Scale, interpolation_taps, nearest_pixels, whole_factor
 from toolchain.compiler.frontend.ops.pooling import PerDim, adaptive_bounds, window_divisor
 from toolchain.compiler.ir import graph as g
@@ -147,6 +148,25 @@ def _blending_gradient(cubic: bool) -> Callable[..., Node]:
     return lower
 
 
+def _antialiasing_gradient(radius: int) -> Callable[..., Node]:
+    def lower(c: OpCall, gradient: Node, _: Any, __: Any, corners: bool, *factors: float | None) -> Node:
+        x = c.widen(gradient)
+        for dim, scale in _scales(c, gradient, factors, corners):
+            if not scale.keeps():
+                first, count, weights = (term.node for term in antialiasing_window(c, scale, corners, radius, x.dtype))
+                spread = (scale.target, *[1] * (len(x.shape) - 1 - dim))
+                terms = c.times(c.unsqueeze(x, -1), c.reshape(weights, (*spread, weights.shape[1])))
+                *point, tap = shapes.axes(terms.shape)
+                lookups = [c.reshape(limit, (*spread, 1)) for limit in (first, count)]
+                zeros, index = c.full(0, x.dtype, replaced(x.shape, dim, scale.source)), g.looked_up(0) + tap
+                x = c.scatter(zeros, terms, replaced(point, dim, index), lookups, "sum", sym.lt(tap, g.looked_up(1)))
+        return x
+
+    return lower
+
+
+ops.lower("_upsample_bilinear2d_aa_backward")(_antialiasing_gradient(radius=1))
+ops.lower("_upsample_bicubic2d_aa_backward")(_antialiasing_gradient(radius=2))
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     ops.lower(f"upsample_nearest{_rank}d_backward")(_picking_gradient(exact=False))
     ops.lower(f"_upsample_nearest_exact{_rank}d_backward")(_picking_gradient(exact=True))

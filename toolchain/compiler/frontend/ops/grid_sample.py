@@ -106,9 +106,9 @@ def _blended(x: Term, dim: int, first: Term, count: Term, weights: Term, peak: T
     return total.apply("shr", bits).clamp(0, 255).to(x.dtype).reshape(shape[:-1])
 
 
-def _antialiased(x: Term, dim: int, scale: Scale, corners: bool, radius: int) -> Term:
-    c, source, target = x.c, scale.source, scale.target
-    real = x.dtype if x.dtype.is_float else DType.F64
+def antialiasing_window(c: OpCall, scale: Scale, corners: bool, radius: int, real: DType) -> tuple[Term, Term, Term]:
+    """Returns, with a row for each output pixel, its first input pixel, how many it reads, and their weights."""
+    source, target = scale.source, scale.target
     spans = scale.between_corners() if corners else scale
     step = Term(c, spans.step(c, real)) * (sym.lt(1, target) if corners else 1)
     widest = math.ceil(1 / spans.factor) if spans.factor else sym.ceildiv(spans.source, spans.target)
@@ -121,7 +121,13 @@ def _antialiased(x: Term, dim: int, scale: Scale, corners: bool, radius: int) ->
     inside = pixels < end
     weights = inside.where((_triangle if radius == 1 else _cubic)(abs(pixels.to(real) - centre + 0.5) / width), 0)
     total = weights.reduce("sum", 1)
-    return _blended(x, dim, first, end - first, total.equals(0).where(weights, weights / total))
+    return first, end - first, total.equals(0).where(weights, weights / total)
+
+
+def _antialiased(x: Term, dim: int, scale: Scale, corners: bool, radius: int) -> Term:
+    return _blended(
+        x, dim, *antialiasing_window(x.c, scale, corners, radius, x.dtype if x.dtype.is_float else DType.F64)
+    )
 
 
 def _eight_bit(x: Term, dim: int, scale: Scale, corners: bool, radius: int) -> Term:
