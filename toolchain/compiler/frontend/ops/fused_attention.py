@@ -79,7 +79,8 @@ def _forward(op: OpOverload) -> Callable[..., list[Node | None] | NotImplemented
             logarithms = c.pad(c.select(logarithms, len(shape), 0), (0,) * len(shape), shape, math.inf)
         # The other results serve dropout and sequences of several lengths, and are unused here.
         others = [
-            None if "cum_seq" in r.name or "Tensor" not in str(r.type) else next(metas) for r in op._schema.returns[2:]
+            None if "cum_seq" in r.name or "Tensor" not in str(r.type) else next(metas, None)  # cuDNN's has no mask
+            for r in op._schema.returns[2:]
         ]
         return [result, logarithms, *(c.full(0, meta.dtype, meta.shape) if meta else None for meta in others)]
 
