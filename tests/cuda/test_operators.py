@@ -68,7 +68,7 @@ def test_operators_on_edge_values(launcher, dtype):
 @pytest.mark.parametrize("source", list(DType), ids=str)
 def test_casts(launcher, source):
     values = torch.tensor([0.0, -0.0, 0.75, 1.0, -1.5, 100.9, -3.0, 257.0, 1 + 2**-8, 1 + 3 * 2**-8, 4097.0])
-    x = values.to(source.torch) if source.is_float else edge_values(source)
+    x = source.rounded(values) if source.is_float else edge_values(source)
     check(launcher, lambda b, x: [b.cast(x, result) for result in DType], x, tolerance=0)
 
 
