@@ -3,6 +3,7 @@
 import itertools
 from enum import IntEnum
 
+from toolchain.compiler.codegen.triton.scheduling.codes import coded_operands
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule
 from toolchain.compiler.ir import plan as p
 from toolchain.compiler.ir.data import byte_count
@@ -42,6 +43,8 @@ def weights_ahead(plan: Plan) -> dict[int, tuple[int, int]]:
         sizes = {b: byte_count(b.data) for b in following.buffers if b.space is own.space and b.data is not None}
         largest = max(sizes, key=lambda buffer: sizes[buffer])
         distance = plan.offsets[largest] - plan.offsets[own]
-        if following.handle - launch.handle <= _FARTHEST and isinstance(distance, int):
+        # A streamed product fills its ring early by itself, and prefetching for it was measured to cost time.
+        is_wanted = following.handle - launch.handle <= _FARTHEST and not coded_operands(following.kernel)
+        if is_wanted and isinstance(distance, int):
             found[launch.handle] = (distance, min(sizes[largest], _MOST_AHEAD_BYTES) // 16 * 16)
     return found
