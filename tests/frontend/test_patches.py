@@ -267,6 +267,15 @@ def test_traced_below_autograd():
     assert torch.equal(program.module()(2 * X), (2 * X).cos())
 
 
+def test_whole_resizing():
+    def is_whole():
+        with patches.traced_below_autograd(lambda node: None):
+            program = export(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), torch.ones(1, 1, 4, 4))
+        return aten.upsample_bilinear2d.default in [node.target for node in program.graph.nodes]
+
+    assert without_and_with(patches.whole_resizing, is_whole) == (False, True)
+
+
 def test_every_patch_has_a_test():
     functions = (
         name for name, f in inspect.getmembers(patches, inspect.isfunction) if f.__module__ == patches.__name__

@@ -73,6 +73,12 @@ def _ordinary_trace() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _gradient_trace() -> Iterator[None]:
+    with patches.traced_below_autograd(BackwardOrigins().note), patches.whole_resizing():
+        yield
+
+
+@contextlib.contextmanager
 def _patched(origins: OriginFinder, branches: BranchLog, takes_gradients: bool) -> Iterator[None]:
     with (
         patches.whole_stack_traces(origins),
@@ -80,7 +86,7 @@ def _patched(origins: OriginFinder, branches: BranchLog, takes_gradients: bool) 
         patches.modules_in_bodies(origins),
         patches.kept_guard_stacks(),
         patches.reported_branches(branches.record),
-        patches.traced_below_autograd(BackwardOrigins().note) if takes_gradients else _ordinary_trace(),
+        _gradient_trace() if takes_gradients else _ordinary_trace(),
         refusing_outside_optimizers(),
         patches.integer_unique_counts(),
         patches.no_printed_graph(),
@@ -132,6 +138,7 @@ def _export(
         exported, branches = _trace(watcher, traced_example, shapes)
     except TakesGradients:
         watcher.takes_gradients = True
+    if watcher.takes_gradients:
         exported, branches = _trace(watcher, traced_example, shapes)
     if may_lack_copies(exported.graph_module):
         with patches.recorded_contiguous():

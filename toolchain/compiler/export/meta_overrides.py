@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from toolchain.compiler.pytorch.arguments import per_dim
 
@@ -51,3 +52,8 @@ def max_pool1d(
 def unique(original: Callable[..., Sequence[Tensor]], *args: object, **kwargs: object) -> tuple[Tensor, ...]:
     values, *inverse_and_counts = original(*args, **kwargs)
     return values, *(x.new_empty(x.shape, dtype=torch.int64) for x in inverse_and_counts)
+
+
+def resizing_gradient(gradient: Tensor, output_size: object, input_size: list[int], *_: object) -> Tensor:
+    """PyTorch's own shape functions for these take no dynamic size."""
+    return gradient.new_empty(input_size).contiguous(memory_format=suggest_memory_format(gradient))

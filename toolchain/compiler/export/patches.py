@@ -10,7 +10,7 @@ import inspect
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from types import FrameType, MethodType, ModuleType
 from typing import Any
@@ -19,6 +19,7 @@ from unittest import mock
 import torch
 import torch.export._trace
 from torch import Tensor, fx
+from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
 from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import is_fake
@@ -230,6 +231,46 @@ def traced_below_autograd(note: Callable[[fx.Node], None]) -> Iterator[None]:
         _replace(proxy_tensor.PythonKeyTracer, "create_node", noted_node),
         torch.autograd.set_multithreading_enabled(False),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _with_python_kernel(op: OpOverload, keys: Collection[Any], kernel: Callable[..., object] | None) -> Iterator[None]:
+    """Replaces, or with None removes, kernels that only a trace runs. Other traces wait for the lock."""
+    kept = {key: function for key, function in op.py_kernels.items() if key not in keys}
+    with TRACING_LOCK:
+        try:
+            with mock.patch.dict(op.py_kernels, kept | (dict.fromkeys(keys, kernel) if kernel else {}), clear=True):
+                op._dispatch_cache.clear()
+                yield
+        finally:
+            op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def whole_resizing() -> Iterator[None]:
+    """Below autograd, export writes resizing as gathers, which are slow and do not always pick eager's pixels."""
+
+    def with_sizes(op: OpOverload, x: Tensor, size: list[int] | None, *rest: Any) -> Tensor:
+        *corners, factors = rest
+        size = upsample_compute_output_size(x.shape, size, factors)
+        return op(x, size, *corners, *(factors or [None] * len(size)))
+
+    above = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    meta = (torch._C.DispatchKey.Meta,)
+    nearest = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
+    with contextlib.ExitStack() as stack:
+        for name in (
+            *nearest,
+            "upsample_linear1d",
+            "upsample_bilinear2d",
+            "upsample_trilinear3d",
+            "upsample_bicubic2d",
+        ):
+            packet, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
+            stack.enter_context(_with_python_kernel(packet.default, above, None))
+            stack.enter_context(_with_python_kernel(packet.vec, above, partial(with_sizes, packet.default)))
+            stack.enter_context(_with_python_kernel(backward, meta, meta_overrides.resizing_gradient))
         yield
 
 

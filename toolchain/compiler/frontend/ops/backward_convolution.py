@@ -31,6 +31,12 @@ class _WeightGradient:
     def _gradients_at(self, shape: Shape, group: sym.Sym, output: sym.Sym, pixel: Shape) -> Node:
         return self.c.view(self.gradient, shape, (pixel[0], group * self.outputs + output, *pixel[1:]))
 
+    def _gradient_matrices(self) -> Node:
+        """Returns [groups, outputs, pixels]."""
+        shape = (self.op.groups, self.outputs, sym.product(self.pixels))
+        group, output, pixel = shapes.axes(shape)
+        return self._gradients_at(shape, group, output, shapes.unflatten(pixel, self.pixels))
+
     def as_sum(self) -> Node:
         c, shape, rank = self.c, (*self.weight, *self.pixels), len(self.weight)
         (row, channel, *taps), pixel = shapes.axes(shape)[:rank], shapes.axes(shape)[rank:]
@@ -40,23 +46,22 @@ class _WeightGradient:
         return c.reshape(c.reduce("sum", terms, range(rank, len(shape))), self.weight)
 
     def as_product(self) -> Node:
-        """The columns are the outputs, and the rows are the window and the inputs. Both operands are read in place."""
+        """The columns are the outputs, and the rows are the window and the inputs."""
         c, groups, count = self.c, self.op.groups, sym.product(self.pixels)
         left_shape = (groups, *self.window, self.inputs, count)
         group, *taps, channel, pixel = shapes.axes(left_shape)
         left = self._inputs_at(left_shape, group, channel, tuple(taps), shapes.unflatten(pixel, self.pixels))
-        right_shape = (groups, count, self.outputs)
-        group, pixel, output = shapes.axes(right_shape)
-        sums = c.matmul(left, self._gradients_at(right_shape, group, output, shapes.unflatten(pixel, self.pixels)))
+        sums = c.matmul(left, c.relayout(c.transpose(self._gradient_matrices()), 2))
         row, channel, *taps = shapes.axes(self.weight)
         return c.view(sums, self.weight, (row // self.outputs, *taps, channel, row % self.outputs))
 
     def as_product_for_each_tap(self) -> Node:
-        """The columns are the inputs, which are contiguous in a channels-last image."""
+        """The columns are the inputs, which a channels-last copy of the image makes contiguous."""
         c, batch, count = self.c, (self.op.groups, *self.window), sym.product(self.pixels)
         left_shape, right_shape = (*batch, self.outputs, count), (*batch, count, self.inputs)
         group, *_, output, pixel = shapes.axes(left_shape)
-        left = self._gradients_at(left_shape, group, output, shapes.unflatten(pixel, self.pixels))
+        left = c.view(c.relayout(self._gradient_matrices(), 2), left_shape, (group, output, pixel))
+        self.x = c.relayout(self.x, 1)
         group, *taps, pixel, channel = shapes.axes(right_shape)
         right = self._inputs_at(right_shape, group, channel, tuple(taps), shapes.unflatten(pixel, self.pixels))
         row, channel, *taps = shapes.axes(self.weight)

@@ -32,20 +32,18 @@ class _Readers:
         self.index = (*point[: -2 * rank], *windows)
         self.mask = sym.product([*holds, *map(sym.within, windows, outputs[-rank:])])
 
-    def of(self, x: Node, fill: int = 0) -> Node:
-        return self.c.view(x, self.shape, self.index, self.mask, fill)
-
-    def total(self, terms: Node) -> Node:
+    def total(self, x: Node) -> Node:
         c = self.c
+        terms = c.view(x, self.shape, self.index, self.mask)
         return c.reshape(c.reduce("sum", terms, range(len(c.shape), len(self.shape))), c.shape)
 
 
-def _sliding_readers(c: OpCall, outputs: Shape, spans: Shape, stride: Shape, padding: Shape) -> _Readers:
+def _sliding_readers(c: OpCall, outputs: Shape, size: Shape, stride: Shape, padding: Shape) -> _Readers:
     def place(pixel: Sym, back: Sym, d: int) -> tuple[Sym, Sym]:
         padded = pixel + padding[d]
-        return padded // stride[d] - back, sym.lt(padded % stride[d] + back * stride[d], spans[d])
+        return padded // stride[d] - back, sym.lt(padded % stride[d] + back * stride[d], size[d])
 
-    return _Readers(c, outputs, tuple(map(sym.ceildiv, spans, stride)), place)
+    return _Readers(c, outputs, tuple(map(sym.ceildiv, size, stride)), place)
 
 
 def _adaptive_readers(c: OpCall, outputs: Shape, rank: int) -> _Readers:
@@ -59,35 +57,30 @@ def _adaptive_readers(c: OpCall, outputs: Shape, rank: int) -> _Readers:
     return _Readers(c, outputs, tuple(1 if n % m == 0 else sym.ceildiv(m, n) + 1 for n, m in pairs), place)
 
 
-def _to_the_largest(c: OpCall, readers: _Readers, gradient: Node, chosen: Node) -> Node:
-    space = c.shape[-len(readers.pixels) :]
-    own = c.iota(shapes.flatten(readers.pixels, shapes.dense_strides(space)), readers.shape)
-    return readers.total(c.where(c.compare("eq", readers.of(chosen, -1), own), readers.of(c.widen(gradient)), 0))
+def _to_the_largest(c: OpCall, gradient: Node, chosen: Node, rank: int) -> Node:
+    leading = c.shape[:-rank]
+    zeros = c.full(0, c.dtype.compute, (*leading, sym.product(c.shape[-rank:])))
+    index = (*shapes.axes(gradient.shape)[:-rank], g.looked_up(0))
+    return c.reshape(c.scatter(zeros, c.widen(gradient), index, [c.fit(chosen, gradient.shape)], "sum"), c.shape)
 
 
 def _shared_out(c: OpCall, readers: _Readers, gradient: Node, divisor: Callable[[Shape], Sym]) -> Node:
     space = gradient.shape[-len(readers.pixels) :]
     count = divisor(shapes.axes(space))
     divisors = c.cast(c.iota(count, () if isinstance(count, int) else space), c.dtype.compute)
-    return readers.total(readers.of(c.over(c.widen(gradient), divisors)))
+    return readers.total(c.over(c.widen(gradient), divisors))
 
 
 def _pooling_gradients(rank: int) -> None:
-    @ops.lower(f"max_pool{rank}d_with_indices_backward")
-    def max_pool(c: OpCall, gradient: Node, _: Node, size: PerDim, stride: PerDim, *rest: Any) -> Node:
-        size, stride, padding, dilation = (per_dim(v, rank) for v in (size, stride or size, *rest[:2]))
-        spans = tuple(d * (k - 1) + 1 for k, d in zip(size, dilation))
-        return _to_the_largest(c, _sliding_readers(c, gradient.shape, spans, stride, padding), gradient, rest[-1])
+    @ops.lower(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")
+    def max_pool(c: OpCall, gradient: Node, *rest: Any) -> Node:
+        return _to_the_largest(c, gradient, rest[-1], rank)
 
     @ops.lower(f"avg_pool{rank}d_backward")
     def avg_pool(c: OpCall, gradient: Node, _: Node, size: PerDim, stride: PerDim, padding: PerDim, *rest: Any) -> Node:
         size, stride, padding = (per_dim(v, rank) for v in (size, stride or size, padding))
         divisor = window_divisor(c.shape[-rank:], size, stride, padding, *rest[1:])
         return _shared_out(c, _sliding_readers(c, gradient.shape, size, stride, padding), gradient, divisor)
-
-    @ops.lower(f"adaptive_max_pool{rank}d_backward")
-    def adaptive_max_pool(c: OpCall, gradient: Node, _: Node, chosen: Node) -> Node:
-        return _to_the_largest(c, _adaptive_readers(c, gradient.shape, rank), gradient, chosen)
 
     @ops.lower(f"_adaptive_avg_pool{rank}d_backward")
     def adaptive_avg_pool(c: OpCall, gradient: Node, _: Node) -> Node:

@@ -6,8 +6,10 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.encoding import in_panels
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.lowering.algorithms.reductions import reduce
+from toolchain.compiler.passes.matrices import as_matrices, laid_out, matrix_index, stored_index
 from toolchain.compiler.passes.pack_weights import is_direct
 from toolchain.compiler.passes.weights import behind_views
 from toolchain.compiler.target import Target
@@ -65,7 +67,16 @@ def conv(b: Builder, target: Target, op: g.Conv, node: Node, x: Node, w: Node) -
         (op, x), scattered = _with_padding_stored(b, op, node, x, w), True
     if scattered:
         x = b.relayout(x, 1)
+    if target.panel and not (direct or op.panel or op.encoding or node.dtype is DType.F64):
+        op, w = replace(op, panel=target.panel), _in_panels(b, op, w, target.panel)
     return _conv_as_sum(b, target, op, node, x, w) if direct else b.add(op, (x, w), node.dtype, node.shape)
+
+
+def _in_panels(b: Builder, op: g.Conv, w: Node, panel: int) -> Node:
+    """Packs weights that are known only in the call. Every pixel reads them, so that pays at once."""
+    packed = laid_out(b, as_matrices(b, op, w), in_panels(panel))
+    stored = b.relayout(packed, len(packed.shape) - 1)
+    return b.view(stored, w.shape, stored_index(in_panels(panel), matrix_index(op, w.shape)))
 
 
 def _with_padding_stored(b: Builder, op: g.Conv, node: Node, x: Node, w: Node) -> tuple[g.Conv, Node]:
