@@ -81,12 +81,16 @@ def int4(options: argparse.Namespace) -> Iterator[str]:
     for mode in ("int4", "int8"):
         files[f"tc {mode}"] = generation.built(SMOLLM2, options.folder, "cpu", 8192, quantize=mode)
         runs[f"tc {mode}"] = partial(generation.speeds, toolchain.load(files[f"tc {mode}"], threads=options.threads))
+    bare = options.folder / "bare.tc"
+    toolchain.build(f"hf:{SMOLLM2}", bare, task="generate", context=8192, quantize="int4", provenance_level=0)
     found = generation.in_turns(runs, options.rounds)
     rows = []
     for label, speeds in found.items():
         cells = [f"{ours:.0f} ({ours / theirs:.2f})" for ours, theirs in zip(speeds, found["llama.cpp Q4_0"])]
         rows.append([label, *cells, f"{files[label].stat().st_size / 1e6:.1f}"])
     yield table(["tokens a second (times Q4_0)", "prompt", "generating", "file, MB"], rows)
+    weights, size = toolchain.inspect(bare).weight_bytes / 1e6, bare.stat().st_size / 1e6
+    yield f"int4's weights are {weights:.1f} MB, and its file with the tokenizer and no provenance is {size:.1f} MB"
 
 
 def main() -> None:

@@ -69,13 +69,21 @@ void tile(const Tile<T>& t) {
   const int64_t b_stride = t.b_stride;
   int64_t stride = t.a_stride * sizeof(T);
   auto step = [&](int k) __attribute__((always_inline)) {
+    const Stored* const first = b + k * PANEL<T>;
+    auto weights = [first, b_stride](int v) __attribute__((always_inline)) {
+      return widened(first + v / VECTORS * b_stride + v % VECTORS * LANES<T>);
+    };
     Register<T> column[Vectors];
-    TC_UNROLLED(v, Vectors) column[v] = widened(b + v / VECTORS * b_stride + k * PANEL<T> + v % VECTORS * LANES<T>);
+    if (Rows > 1) TC_UNROLLED(v, Vectors) column[v] = weights(v);
     TC_UNROLLED(r, Rows) {
       // Left alone, GCC keeps an offset for each row and step, runs out of registers, and moves the sums about.
       __asm__ volatile("" : "+r"(stride));
       T x = ((const T*)((r < 3 ? upper : lower) + r % 3 * stride))[k];
-      TC_UNROLLED(v, Vectors) multiply_add(sum[r][v], x - Register<T>{}, column[v]);
+      TC_UNROLLED(v, Vectors) {
+        // A single row uses each vector at once. A whole strip's would not fit the registers beside the sums.
+        if (Rows == 1) column[v] = weights(v);
+        multiply_add(sum[r][v], x - Register<T>{}, column[v]);
+      }
     }
   };
   auto advance = [&](int steps) { upper += steps * sizeof(T), lower += steps * sizeof(T), b += steps * PANEL<T>; };
