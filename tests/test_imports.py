@@ -15,7 +15,7 @@ from tests.support import ROOT
 LAYERS = ("version", "errors", "trace", "artifact", "runtime", "generation", "compiler", "tools", "cli")
 # The same within compiler/. The modules that put the stages together come after them all.
 STAGES = (
-    ("options", "target", "dump", "closeness"),
+    ("custom_operators", "options", "target", "dump", "closeness"),
     ("ir",),
     ("pytorch",),
     ("export",),

@@ -23,6 +23,7 @@ from toolchain.version import VERSION as __version__
 # Each is imported when it is first used, so that no tool waits for what the others need.
 _MODULES = {
     "Model": "toolchain.runtime.model",
+    "NativeOperator": "toolchain.compiler.custom_operators",
     "load": "toolchain.runtime.model",
     "build": "toolchain.tools.build",
     "check": "toolchain.tools.check",
@@ -38,6 +39,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from toolchain.compiler.custom_operators import NativeOperator
     from toolchain.runtime.model import Model, load
     from toolchain.tools.build import build
     from toolchain.tools.check import check
@@ -65,6 +67,7 @@ __all__ = [
     "BuildError",
     "InputError",
     "Model",
+    "NativeOperator",
     "OptionError",
     "QueryError",
     "RunError",

@@ -17,6 +17,7 @@ from toolchain.compiler.codegen.build.ahead import Ahead
 from toolchain.compiler.codegen.build.probe import probe_library
 from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.codegen.host.wrapper import PlannedFunction
+from toolchain.compiler.codegen.native_operators import check_devices, compile_native_operators
 from toolchain.compiler.codegen.sizes import analyse_sizes
 from toolchain.compiler.collector import young_collections_only
 from toolchain.compiler.dump import Dump
@@ -129,7 +130,7 @@ def build(
         subject = replace(subject, tokenizer=partial(generation.files.get, members.TOKENIZER))
     exported = export_functions(generation.programs if generation else source, dynamic_shapes, progress)
     progress("Lowering operators", 0, 0)
-    imported = import_functions(exported, options.allow_fallback, options.replaceable)
+    imported = import_functions(exported, options.allow_fallback, options.replaceable, options.operators)
     programs = [with_relative_paths(program, options.source_root) for program in imported.programs]
     backend = backend or choose_backend(
         "cuda" if any(one.device == "cuda" for one in programs) else "cpu", options, ahead
@@ -184,7 +185,9 @@ def _compile(
                 backend.tune(function.plan, function.sizes, runner.value, progress)
     record = joined_record({program.name: one.provenance for program, one in zip(programs, planned)})
     plan = joined_plan([function.plan for function in functions])
-    code = backend.compile(plan, progress, record if options.provenance else None)
+    check_devices(plan, backend.target, record)
+    native_code = compile_native_operators(plan, backend.target)
+    code = backend.compile(plan, progress, record if options.provenance else None) | native_code
     return _Compiled(functions, code, record, [one.float_graphs for one in planned if one.float_graphs])
 
 

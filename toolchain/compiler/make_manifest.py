@@ -16,7 +16,7 @@ from toolchain.compiler.codegen.host.wrapper import PlannedFunction, StoredTenso
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.triton.compile.versions import needed_driver
 from toolchain.compiler.explain.precision import precision_of
-from toolchain.compiler.ir.plan import Callback, Launch, Plan
+from toolchain.compiler.ir.plan import External, Launch, Opaque, Plan, calls_pytorch
 from toolchain.compiler.ir.program import Port, Program, Tree
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.options import Options
@@ -44,7 +44,7 @@ def make_manifest(
     target = backend.target
     first_handles = accumulate((len(function.plan.sites()) for function in functions), initial=1)
     described = tuple(map(_function, functions, first_handles))
-    fallbacks = sorted({orjson.loads(site.call)["op"] for site in plan.sites() if isinstance(site, Callback)})
+    fallbacks = sorted({orjson.loads(site.call)["op"] for site in plan.sites() if calls_pytorch(site)})
     tools = {tool: version for kernel in code.values() for tool, version in kernel.tools.items()}
     driver = needed_driver(tools["ptxas"]) if "ptxas" in tools else OLDEST_DRIVER
     return manifest.Manifest(
@@ -77,7 +77,7 @@ def make_manifest(
                 f"{members.SOURCES}/{name}.{_SUFFIXES[code[name].language]}" if record else None,
                 dict(code[name].details),
             )
-            for name in plan.kernels
+            for name in code
         ),
     )
 
@@ -160,18 +160,18 @@ def _bound(value: float) -> int | None:
 
 
 def _launch(
-    site: Launch | Callback, sizes: SizeBindings, backend: Backend, record: Provenance | None
+    site: Launch | External, sizes: SizeBindings, backend: Backend, record: Provenance | None
 ) -> ManifestLaunch:
     launch = site if isinstance(site, Launch) else None
     return ManifestLaunch(
         key=site.key,
         name=site.name,
         handle=site.handle,
-        kind=launch.kernel.kind.value if launch else "fallback",
+        kind=launch.kernel.kind.value if launch else site.code.kind if isinstance(site, Opaque) else "fallback",
         modules=tuple(record.modules(record.launch(site.handle))) if record else (),
         flops=sizes.example(site.flops),
         bytes=sizes.example(site.bytes),
-        grid=tuple(map(sizes.example, backend.grid(launch))) if launch else (),
+        grid=tuple(map(sizes.example, backend.grid(site))) if isinstance(site, Launch | Opaque) else (),
         after=site.after,
         refusals=launch.refusals if launch and record else (),
         precision=precision_of(launch.kernel) if launch else None,

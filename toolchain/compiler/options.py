@@ -10,6 +10,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from toolchain.compiler.custom_operators import Operators, checked_operators
 from toolchain.errors import BuildError, BuildOptionError
 
 CHOICES = MappingProxyType(
@@ -35,6 +36,7 @@ class Options:
     arch: str | None = None  # None is this machine's processor or GPU
     tf32: bool = False
     allow_fallback: bool = False
+    operators: Operators | None = None  # what the user's own operators mean
     replaceable: bool = False  # no code depends on a weight's value, and the library can prepare new weights
     math: str = "precise"  # "fast" picks cheaper exp, tanh and erf
     inline_kernels: bool = False  # on the CPU, compile the kernels as part of the wrapper
@@ -118,6 +120,8 @@ def options_from(output: Path, *, provenance_level: int | None = None, **given: 
             given[name] = as_path(name, given[name])
     if given.get("source_root") is not None:
         given["source_root"] = given["source_root"].absolute()
+    if given.get("operators") is not None:
+        given["operators"] = checked_operators(given["operators"], Path.cwd())
     if given.get("calibrate") is not None:
         given["calibrate"] = calibration_data(given["calibrate"])
     if isinstance(limit := given.get("max_error"), numbers.Real) and not isinstance(limit, bool):

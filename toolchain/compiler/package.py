@@ -60,19 +60,20 @@ def package(
     output, plan = Path(output), joined_plan([function.plan for function in functions])
     saved = [tensor for tensor in tensors if tensor.is_saved]
     blocks, stored = weight_blocks(stored_blocks(plan), saved), named_tensors(plan, tensors, options.replaceable)
-    objects = [path for name in plan.kernels for path in code[name].objects]
+    objects = [path for kernel in code.values() for path in kernel.objects]
     if options.replaceable:
         objects += PreparationCompiler(saved, backend.target, plan_graph).compile(list(blocks), progress)
     progress("Packaging", 0, 0)
     wrapper = generate_wrapper(functions, plan, backend, code, stored)
     manifest = make_manifest(functions, plan, stored, backend, code, record if options.provenance else None, options)
-    trace = Trace(record, wrapper, {name: code[name].source for name in plan.kernels})
+    trace = Trace(record, wrapper, {name: kernel.source for name, kernel in code.items()})
     manifest = replace(manifest, build_id=trace.build_id, quantization=quantization)
     if generation:
         manifest = replace(manifest, generation=generation.description)
+    generated = {name: code[name] for name in plan.kernels}
     has_table = options.provenance or options.replaceable
     with _writing(output), ThreadPoolExecutor(1) as pool, ArtifactWriter(output) as writer:
-        library = pool.submit(_build_library, wrapper, [code[name] for name in plan.kernels], objects, backend.target)
+        library = pool.submit(_build_library, wrapper, list(code.values()), objects, backend.target)
         named = pool.submit(named_weights, saved if has_table else [])
         runs_here = options.replaceable and backend.target.machine in (None, os.uname().machine)
         with BlockMaker(stored_blocks(plan), blocks if runs_here else {}, saved, library.result, plan_graph) as maker:
@@ -94,7 +95,7 @@ def package(
         for kernel in manifest.kernels:
             if kernel.source is not None:
                 writer.add(kernel.source, code[kernel.name].source.encode())
-        image, debug_file, addresses = annotate_library(library.result(), code, record)
+        image, debug_file, addresses = annotate_library(library.result(), generated, record)
         places = tuple(checksum_places(image, len(functions)))
         if has_table:
             writer.add(members.WEIGHT_TABLE, encode(WeightTable(named.result(), tuple(blocks.values()), places)))
@@ -130,7 +131,8 @@ def _build_library(wrapper: str, kernels: Sequence[KernelCode], others: Sequence
     folders = dict.fromkeys(folder for kernel in kernels for folder in kernel.include_dirs)
     wrapper_job = native.Job(wrapper, (*_WRAPPER_FLAGS, *flags), tuple(folders), target.machine)
     objects = native.compile_objects([wrapper_job, *native.runtime_jobs(target.device, target.machine)])
-    return native.link_library([*objects, *others], target.machine)
+    link_flags = [flag for own in dict.fromkeys(kernel.link_flags for kernel in kernels) for flag in own]
+    return native.link_library([*objects, *others], target.machine, link_flags)
 
 
 def _examples(ports: Sequence[Port], tensors: Sequence[torch.Tensor]) -> bytes:

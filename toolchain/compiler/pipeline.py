@@ -117,7 +117,7 @@ def _expand(c: Compilation) -> None:
 
 
 def _lower(c: Compilation) -> None:
-    c.lowered = lower(c.expanded)
+    c.lowered = lower(c.expanded, c.target.device)
     c.steps = checks_first(c.lowered.steps)
 
 

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from toolchain.compiler.ir import graph as ir
-from toolchain.compiler.ir.plan import Callback, Launch, Plan
+from toolchain.compiler.ir.plan import External, Launch, Plan
 from toolchain.compiler.ir.printing import print_graph
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.passes.history import History
@@ -107,7 +107,7 @@ def _fail_on(problems: Sequence[str]) -> None:
 
 
 def _plan_problems(
-    nodes: Mapping[str, ir.Node], sites: Sequence[Launch | Callback], elided: frozenset[str], first_handle: int
+    nodes: Mapping[str, ir.Node], sites: Sequence[Launch | External], elided: frozenset[str], first_handle: int
 ) -> list[str]:
     problems = []
     for position, site in enumerate(sites, first_handle):
@@ -140,7 +140,7 @@ def _kind(node: ir.Node) -> str:
 
 
 def _needs_launch(node: ir.Node) -> bool:
-    if isinstance(node.op, ir.Fallback):
+    if isinstance(node.op, ir.Fallback | ir.Opaque):
         return True
     if isinstance(node.op, ir.Assert):
         return 0 not in node.args[0].shape
@@ -196,7 +196,7 @@ def _own_origins(node: ir.Node, fates: Mapping[str, Fate]) -> tuple[str, ...]:
 
 
 def _launch_record(
-    site: Launch | Callback,
+    site: Launch | External,
     nodes: Mapping[str, ir.Node],
     post_grad: Mapping[str, PostGradNode],
     fates: Mapping[str, Fate],

@@ -26,6 +26,7 @@ import orjson
 
 from toolchain.errors import RunError
 from toolchain.runtime import abi
+from toolchain.runtime.collectives import run_collective
 
 if TYPE_CHECKING:
     import torch
@@ -67,7 +68,7 @@ def _encode(value: object) -> object:
         return {"device": None}
     if value is None or isinstance(value, bool | int | str):
         return value
-    raise ValueError(f"an argument of type {type(value).__name__} cannot be passed to a fallback")
+    raise ValueError(f"an argument of type {type(value).__name__} cannot be passed to a fallback or to C")
 
 
 def decode_argument(value: object, operands: Sequence[torch.Tensor], device: torch.device) -> Any:
@@ -160,9 +161,12 @@ class FallbackRunner:
     def _run_operator(self, request: abi.FallbackCall) -> None:
         import torch
 
+        call = orjson.loads(request.call)
+        if "collective" in call:
+            run_collective(call, self._view(request.inputs[0]), self._view(request.outputs[0]))
+            return
         # Copies, because an operator may write to its operands or keep them, and the arena is reused.
         operands = [self._view(request.inputs[k]).clone() for k in range(request.input_count)]
-        call = orjson.loads(request.call)
         results = call_operator(call, operands, self._device)
         if len(results) != request.output_count:
             raise RunError(f"{call['op']} gave {len(results)} results, but {request.output_count} when it was exported")

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Union
 
 from toolchain.compiler.collector import young_collections_only
+from toolchain.compiler.custom_operators import Operators
 from toolchain.compiler.options import Options, Progress, as_path, no_progress, options_from
 from toolchain.errors import BuildError, BuildOptionError, OptionError
 from toolchain.tools.arguments import PathArgument, whole_number
@@ -52,6 +54,7 @@ def build(
     context: int | None = None,
     batch: int | None = None,
     tf32: bool = False,
+    operators: Operators | None = None,
     allow_fallback: bool = False,
     math: str = "precise",
     quantize: str | None = None,
@@ -87,6 +90,8 @@ def build(
     keep_float: modules that `quantize` leaves alone, with their children. `*` matches any text.
     max_error: leaves the fewest further layers alone that keep every output's relative L2 error within this,
         on the calibration inputs or else the example.
+    operators: what custom operators mean: for each, a function of tensors or a `toolchain.NativeOperator`.
+        These add to, and override, the `tc_operators` of a model file.
     allow_fallback: runs unsupported operators in PyTorch, which the artifact then needs.
     replaceable: lets `Model.load_weights` and `toolchain.replace_weights` change the weights later.
     tune: on CUDA, times candidate schedules and adds the fastest to the `tuning` file.
@@ -104,6 +109,7 @@ def build(
         device=device,
         arch=arch,
         tf32=tf32,
+        operators=operators,
         allow_fallback=allow_fallback,
         math=math,
         inline_kernels=inline_kernels,
@@ -168,7 +174,10 @@ def _compile(
             from toolchain.compiler import driver
             from toolchain.compiler.accuracy.choice import Subject
             from toolchain.compiler.sources.generation.tokenizer_files import source_tokenizer
+            from toolchain.compiler.sources.load import declared_operators
 
+        if isinstance(source, str | os.PathLike):
+            options = replace(options, operators={**declared_operators(os.fspath(source)), **(options.operators or {})})
         driver.build(
             exported, path, options, dynamic_shapes, progress, ahead, Subject(partial(source_tokenizer, source))
         )

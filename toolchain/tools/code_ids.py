@@ -23,8 +23,10 @@ def kernel_ids(artifact: Artifact) -> dict[str, str]:
 
 
 def code_id(kernel: str, launch: LaunchSummary) -> str:
-    """`kernel` is one of `kernel_ids`, or a fallback's name."""
-    return _hash(kernel.rstrip("0123456789") if launch.kind == "fallback" else kernel, launch.flops, launch.bytes)
+    """`kernel` is one of `kernel_ids`, or the name of a fallback or a collective."""
+    return _hash(
+        kernel.rstrip("0123456789") if launch.kind in ("fallback", "collective") else kernel, launch.flops, launch.bytes
+    )
 
 
 def _hash(*parts: object) -> str:

@@ -44,7 +44,7 @@ from toolchain.trace.profile.splits import Split, measured_splits
 from toolchain.trace.profile.times import by_kernel, by_origin, launch_times, module_tree, quartiles
 from toolchain.trace.profile.work import Work, footprint, launch_work
 from toolchain.trace.record.json_io import encode, encode_indented
-from toolchain.trace.record.launch import LaunchSummary
+from toolchain.trace.record.launch import EXTERNAL_KINDS, LaunchSummary
 from toolchain.trace.record.origins import Frame
 from toolchain.trace.record.record import Provenance, user_frame
 
@@ -223,7 +223,7 @@ def _with_work(launch: ProfiledLaunch, work: Work, ceilings: ProfileCeilings | N
     launch = replace(
         launch, flops=work.flops, bytes=work.bytes, weight_bytes=work.weight_bytes, arithmetic=work.arithmetic
     )
-    if ceilings is None or launch.kind == "fallback" or not launch.calls or not launch.median_us:
+    if ceilings is None or launch.kind in EXTERNAL_KINDS or not launch.calls or not launch.median_us:
         return launch
     floor = ceilings.floor(work, ceilings.footprint_bytes)
     floor_us = floor.microseconds * launch.calls

@@ -17,10 +17,12 @@ from toolchain.compiler.accuracy.calls import Call
 from toolchain.compiler.ir import data, interpreter
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.graph import Data, Graph, Node
+from toolchain.compiler.ir.opaque import NativeCode, PerDevice
 from toolchain.compiler.passes.rewriting import prune, rewrite
 from toolchain.compiler.passes.weights import is_static
 from toolchain.compiler.pipeline import plan_graph
 from toolchain.compiler.storage.compiled_recipes import RecipeRunner
+from toolchain.errors import UnsupportedError
 from toolchain.runtime.fallback import call_operator
 
 Observer = Callable[[Node, Sequence[Tensor], Tensor], None]  # takes a node, its operands and its value
@@ -156,7 +158,14 @@ def _needed(graph: Graph, known: Collection[Node]) -> tuple[Node, ...]:
 
 
 def _fallback(node: Node, args: Sequence[Tensor]) -> list[Tensor]:
-    assert isinstance(node.op, g.Fallback)
+    """An opaque launch's sizes follow its tensors in `args`."""
+    assert isinstance(node.op, g.Fallback | g.Opaque)
+    if isinstance(node.op, g.Opaque) and not isinstance(node.op.code, NativeCode):
+        code = node.op.code.cpu if isinstance(node.op.code, PerDevice) else node.op.code
+        raise UnsupportedError(
+            f"tc cannot measure the layers of a model that calls {code.name}, as it simulates the model on one "
+            "CPU; quantise it without --calibrate and --max-error"
+        )
     operands = [x.clone(memory_format=torch.contiguous_format) for x in args]
     results = call_operator(orjson.loads(node.op.call), operands, torch.device("cpu"))
     return [torch.as_tensor(x, dtype=wanted.dtype.torch) for x, wanted in zip(results, node.op.results)]

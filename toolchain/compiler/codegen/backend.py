@@ -9,7 +9,7 @@ from toolchain.artifact.instructions import CubinTable
 from toolchain.artifact.recipes import Recipe
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.codegen.tuning.staging import Weights
-from toolchain.compiler.ir.plan import Launch, Plan
+from toolchain.compiler.ir.plan import Launch, Opaque, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Progress
 from toolchain.compiler.target import Target
@@ -44,6 +44,7 @@ class KernelCode:
     tools: Mapping[str, str] = field(default_factory=dict)  # for the manifest: the versions of what compiled it
     machine_lines: MachineLines | None = None
     cubin_lines: tuple[CubinLines, ...] = ()
+    link_flags: tuple[str, ...] = ()
     recipe: Recipe | None = None  # how to compile it alone
 
 
@@ -63,5 +64,5 @@ class Backend(Protocol):
     def integers(self, launch: Launch) -> Shape:
         """What the kernel takes after its buffers. The launch's sizes come first."""
 
-    def grid(self, launch: Launch) -> Shape:
+    def grid(self, launch: Launch | Opaque) -> Shape:
         """What the wrapper passes to the device's `launch` after those; nothing on the CPU."""

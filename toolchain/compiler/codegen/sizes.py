@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from toolchain.compiler.ir import shapes, sym
-from toolchain.compiler.ir.plan import Callback, CheckSizes, Launch, Plan, Repeat, SetSize, SetsSymbol, walk
+from toolchain.compiler.ir.plan import CheckSizes, External, Launch, Opaque, Plan, Repeat, SetSize, SetsSymbol, walk
 from toolchain.compiler.ir.program import Program
 from toolchain.compiler.ir.sym import Atom, Sym
 from toolchain.errors import InternalError, UnsupportedError
@@ -111,7 +111,8 @@ def _expressions(program: Program, plan: Plan) -> Iterator[Sym]:
     for step in walk(plan.steps):
         if isinstance(step, Launch):
             yield from (*step.sizes, step.guard)
-        elif isinstance(step, Callback):
+        elif isinstance(step, External):
+            yield from step.sizes if isinstance(step, Opaque) else ()
             yield from (extent for buffer in (*step.inputs, *step.outputs) for extent in buffer.shape)
         elif isinstance(step, CheckSizes):
             yield step.condition

@@ -48,7 +48,9 @@ def with_line_tables(
 def _fixed_time(site: plan.Site, sizes: SizeBindings, device: str) -> float:
     """Nothing is known of a fallback's work, so it counts as a few passes over its operands."""
     rates = estimates.RATES[device]
-    if not isinstance(site, plan.Callback):
+    if isinstance(site, plan.Opaque) and not plan.calls_pytorch(site):
+        return _rounded(rates.launch + sizes.example(site.bytes) * rates.byte)
+    if not plan.calls_pytorch(site):
         return rates.launch
     moved = sum(sizes.example(sym.product(buffer.shape)) * buffer.dtype.size for buffer in site.inputs + site.outputs)
     return _rounded(estimates.CALLBACK + 4 * moved * rates.byte)

@@ -46,11 +46,19 @@ def _constrain(value: torch.SymInt, low: float, high: float) -> None:
 class Decomposer(TorchDispatchMode):
     """Serves one call of one decomposition. `call_op` is `dispatch.call_op`, which lowers the operators in it."""
 
-    def __init__(self, outer: SizeEnv, call_op: Callable[..., object], active: tuple[OpOverload, ...]) -> None:
+    def __init__(
+        self,
+        outer: SizeEnv,
+        call_op: Callable[..., object],
+        active: tuple[OpOverload, ...],
+        owner: str = "PyTorch's decomposition",
+    ) -> None:
+        """`owner` names the function in messages."""
         super().__init__()
+        self.owner = owner
         self.env = ShapeEnv(duck_shape=False)
         self.fake_mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self.sizes = SizeEnv(outer.builder, outer.symbols, self.env.var_to_range, outer.streams)
+        self.sizes = SizeEnv(outer.builder, outer.symbols, self.env.var_to_range, outer.streams, outer.own_operators)
         self.call_op, self.active = call_op, active
         self.refs: dict[int, tuple[torch.Tensor, Ref]] = {}
         self.variables: dict[str, torch.SymInt] = {}
@@ -71,7 +79,7 @@ class Decomposer(TorchDispatchMode):
             except Exception as error:
                 reason = f"{type(error).__name__}: {error}".splitlines()[0]
                 kinds = [type(x).__name__ for x in leaves([args, kwargs]) if is_wrapper(x)]
-                owner = f"{kinds[0]}'s own version" if kinds else "PyTorch's decomposition"
+                owner = f"{kinds[0]}'s own version" if kinds else self.owner
                 raise Refusal(f"{owner} of it failed here ({reason})") from error
         self._check_assumptions()
         return result if result is NotImplemented else mapped(self._from_fake, result)
@@ -158,7 +166,7 @@ class Decomposer(TorchDispatchMode):
         if id(x) in self.refs:
             return self.refs[id(x)][1]
         if isinstance(x, FakeTensor):
-            raise Refusal("PyTorch's decomposition of it makes a tensor that tc cannot follow")
+            raise Refusal(f"{self.owner} of it makes a tensor that tc cannot follow")
         with torch.utils._python_dispatch._disable_current_modes():
             return stored(self.sizes.builder.constant(stored_data(x).clone()), Meta(x, self.sizes))
 
@@ -166,7 +174,7 @@ class Decomposer(TorchDispatchMode):
         """Adds a run-time check for each new guard that the decomposition has put on the sizes."""
         for name, value in self.variables.items():
             if name not in self.sizes.symbols.from_data and value.node.expr.is_number:
-                raise Refusal(f"PyTorch's decomposition of it works for one value only of the dynamic size {name}")
+                raise Refusal(f"{self.owner} of it works for one value only of the dynamic size {name}")
         c = OpCall(self.sizes)
         guards = [guard.expr for guard in self.env.guards]
         deferred = [item.expr for item in chain.from_iterable(self.env.deferred_runtime_asserts.values())]

@@ -134,6 +134,8 @@ def call_op(
     Tensors are `Ref`s and symbolic numbers are `Symbolic`s. `fake` is the result that export recorded. `active` holds
     the operators whose decompositions have led to this call, outermost first.
     """
+    if (result := sizes.own_operators(sizes, op, args, kwargs, fake, active)) is not NotImplemented:
+        return result
     c = OpCall(sizes, [Meta(x, sizes) for x in leaves(fake) if isinstance(x, torch.Tensor)])
     is_complex = any(meta.is_complex for meta in c.metas) or any(
         x.meta.is_complex if isinstance(x, Ref) else isinstance(x, complex) for x in leaves([args, kwargs])
@@ -148,7 +150,7 @@ def call_op(
         for decomposition in operator_table.decompositions(op):
             result = Decomposer(sizes, call_op, (*active, op)).run(decomposition, args, kwargs)
             if result is not NotImplemented:
-                return wrap_results(c, mapped(lambda x: _decomposition_result(c, op, x), result), fake)
+                return decomposition_results(c, op, result, fake)
     if op in active:
         # The decompositions went round in a circle. The message names an ATen operator in it, if there is one.
         circle = active[active.index(op) :]
@@ -176,7 +178,11 @@ def call_as(
     sizes: SizeEnv, function: Callable[..., object], op: OpOverload, args: Sequence[OpValue], fake: Fake
 ) -> OpValue:
     """Lowers a call of `op` as the operators that `function` runs on these arguments."""
-    c, result = OpCall(sizes), Decomposer(sizes, call_op, (op,)).run(function, args, {})
+    return decomposition_results(OpCall(sizes), op, Decomposer(sizes, call_op, (op,)).run(function, args, {}), fake)
+
+
+def decomposition_results(c: OpCall, op: OpOverload, result: OpValue, fake: Fake) -> OpValue:
+    """Turns what a `Decomposer` returned for `op` into the operator's own results."""
     return wrap_results(c, mapped(lambda x: _decomposition_result(c, op, x), result), fake)
 
 

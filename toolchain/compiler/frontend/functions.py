@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from toolchain.artifact.manifest import RANDOM_STATE
+from toolchain.compiler.custom_operators import Operators
 from toolchain.compiler.export.functions import naming_function
 from toolchain.compiler.frontend.core.random_streams import initial_random_state
 from toolchain.compiler.frontend.importer import import_program
@@ -31,11 +32,13 @@ class Functions:
     tensors: tuple[ModelTensor, ...]  # of all of them, each once
 
 
-def import_functions(exported: Mapping[str, ExportedProgram], allow_fallback: bool, replaceable: bool) -> Functions:
+def import_functions(
+    exported: Mapping[str, ExportedProgram], allow_fallback: bool, replaceable: bool, operators: Operators | None = None
+) -> Functions:
     """A buffer that one function writes is state in the others too."""
-    programs = _imported(exported, allow_fallback, set())
+    programs = _imported(exported, allow_fallback, set(), operators)
     if overlapping := _partly_shared_state(programs):
-        programs = _imported(exported, allow_fallback, set(overlapping))
+        programs = _imported(exported, allow_fallback, set(overlapping), operators)
         for written, other in _partly_shared_state(programs).values():
             raise UnsupportedError(
                 f"tc cannot compile this model: one function writes to {written}, "
@@ -55,11 +58,13 @@ def import_functions(exported: Mapping[str, ExportedProgram], allow_fallback: bo
     return Functions(tuple(linked), tuple(declared.values()))
 
 
-def _imported(exported: Mapping[str, ExportedProgram], allow_fallback: bool, pooled: set[int]) -> dict[str, Program]:
+def _imported(
+    exported: Mapping[str, ExportedProgram], allow_fallback: bool, pooled: set[int], operators: Operators | None
+) -> dict[str, Program]:
     programs, random_state = {}, initial_random_state()
     for name, program in exported.items():
         with naming_function(name, len(exported)):
-            programs[name] = import_program(program, allow_fallback, pooled, random_state)
+            programs[name] = import_program(program, allow_fallback, pooled, random_state, operators)
     return programs
 
 

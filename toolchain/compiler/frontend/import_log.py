@@ -20,6 +20,11 @@ from toolchain.errors import UnsupportedError
 from toolchain.trace.record.origins import Fate, PreGradNode
 
 _PLACES_SHOWN = 5
+_WAYS_OUT = """There are three ways to compile an operator that has no lowering:
+  1. Write it in other operators, so that it fuses: toolchain.build(..., operators={"lib::name": function}).
+  2. Write it in C or C++: operators={"lib::name": toolchain.NativeOperator("file.c")}.
+     For either, a model file can set `tc_operators` to that dict.
+  3. With --allow-fallback, it runs through PyTorch, which the artifact then needs."""
 
 
 @dataclass
@@ -70,5 +75,5 @@ class ImportLog:
             if len(found) > _PLACES_SHOWN:
                 lines.append(f"    and at {len(found) - _PLACES_SHOWN} more lines")
         if not self.allow_fallback and any(isinstance(r, NoLowering) for _, r in self.refusals):
-            lines.append("With --allow-fallback, operators that have no lowering run through PyTorch.")
+            lines.append(_WAYS_OUT)
         raise UnsupportedError("\n".join(lines))

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from toolchain.artifact.manifest import RANDOM_STATE
+from toolchain.compiler.custom_operators import Operators
 from toolchain.compiler.export.state.source_check import refuse_lost_state
 from toolchain.compiler.frontend import signature
 from toolchain.compiler.frontend.core.functionalize import Ref, Reindex, stored, stored_data
@@ -25,6 +26,7 @@ from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conform
 from toolchain.compiler.frontend.import_log import ImportLog
 from toolchain.compiler.frontend.interpreter import interpret, is_read
+from toolchain.compiler.frontend.opaque.operators import OwnOperators
 from toolchain.compiler.frontend.pre_grad import place
 from toolchain.compiler.frontend.scope import Scope
 from toolchain.compiler.frontend.sizes.guards import check_guards
@@ -66,13 +68,18 @@ def _require_supported(name: str, fake: torch.Tensor, sizes: SizeEnv) -> None:
 
 class _Importer:
     def __init__(
-        self, exported: ExportedProgram, allow_fallback: bool, pooled: Collection[int], random_state: torch.Tensor
+        self,
+        exported: ExportedProgram,
+        allow_fallback: bool,
+        pooled: Collection[int],
+        random_state: torch.Tensor,
+        own: OwnOperators,
     ) -> None:
         """The weights in each of the `pooled` storages become views of one tensor, and so see each other change."""
         self.exported, self.pooled = exported, pooled
         self.builder = Builder()
         self.streams = ModelStreams(random_state)
-        self.sizes = SizeEnv(self.builder, SymbolTable(expression_node), exported.range_constraints, self.streams)
+        self.sizes = SizeEnv(self.builder, SymbolTable(expression_node), exported.range_constraints, self.streams, own)
         self.sizes.symbols.upper_bounds = find_upper_bounds(exported.graph_module, exported.range_constraints)
         self.log = ImportLog(allow_fallback, ModulePaths(exported), corrected=corrected_values(exported.graph_module))
         self.placeholders = {node.name: node for node in exported.graph.find_nodes(op="placeholder")}
@@ -312,6 +319,7 @@ def import_program(
     allow_fallback: bool = False,
     pooled: Collection[int] = (),
     random_state: torch.Tensor | None = None,
+    operators: Operators | None = None,
 ) -> Program:
     """Lowers an exported program to the tensor graph, and leaves `exported` as it was.
 
@@ -321,15 +329,19 @@ def import_program(
     random_state = initial_random_state() if random_state is None else random_state
     with TRACING_LOCK:
         exported = _without_vmap(exported)
-        program = _import(exported, allow_fallback, pooled, random_state)
+        program = _import(exported, allow_fallback, pooled, random_state, OwnOperators(operators or {}))
     _warn_if_training(exported, program)
     return program
 
 
 def _import(
-    exported: ExportedProgram, allow_fallback: bool, pooled: Collection[int], random_state: torch.Tensor
+    exported: ExportedProgram,
+    allow_fallback: bool,
+    pooled: Collection[int],
+    random_state: torch.Tensor,
+    own: OwnOperators,
 ) -> Program:
-    importer = _Importer(exported, allow_fallback, pooled, random_state)
+    importer = _Importer(exported, allow_fallback, pooled, random_state, own)
     log = importer.log
     try:
         arguments = signature.arguments(exported)
@@ -340,7 +352,7 @@ def _import(
         results = importer.apply_mutations(results)
         if shared := importer.changed_shared_storages():
             if not shared.keys() <= set(pooled):  # import again, with the weights in these storages as one tensor
-                return _import(exported, allow_fallback, {*pooled, *shared}, random_state)
+                return _import(exported, allow_fallback, {*pooled, *shared}, random_state, own)
             written, other = next(iter(shared.values()))
             raise Refusal(
                 f"it writes to {written}, whose memory {other} reads in another way: as another dtype, as complex "

@@ -455,6 +455,8 @@ def run_nodes(
                 values[node] = args
             case g.Fallback() if fallback:
                 values[node] = fallback(node, args)
+            case g.Opaque() if fallback:
+                values[node] = fallback(node, [*args, *(torch.tensor(sym.substitute(n, sizes)) for n in op.sizes)])
             case g.Result():
                 values[node] = args[0][op.position]
             case _:

@@ -95,7 +95,7 @@ def _required_roots(graph: Graph) -> Roots:
             roots.reasons[node] = ""
         if isinstance(node.op, g.MultiResult | g.ReadSize):
             for arg in node.args:
-                roots.reasons.setdefault(arg, "control flow, a size or a callback reads it")
+                roots.reasons.setdefault(arg, "control flow, a size, a callback or a custom kernel reads it")
         if isinstance(node.op, g.Matmul | g.Conv):
             roots.reasons.setdefault(_with_bias_and_cast(node, users), "it is a product's own bias or cast")
         for operand, order in _buffer_operands(node):

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import plan, shapes, sym
+from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node, TensorType
+from toolchain.compiler.ir.opaque import NativeCode, PerDevice
 from toolchain.compiler.ir.plan import Buffer, Space, Step
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.lowering import kernels
@@ -20,6 +22,7 @@ from toolchain.compiler.passes.weights import is_plain_view
 class Lowered:
     """A whole program as unfused steps."""
 
+    device: str = "cpu"
     steps: tuple[Step, ...] = ()
     inputs: tuple[Buffer, ...] = ()
     outputs: tuple[Buffer, ...] = ()
@@ -221,6 +224,8 @@ class _RegionLowering:
                 test = self.nested(node, op.test, inputs, [predicate])
                 self.steps.append(plan.Loop(predicate, test, self.nested(node, body, inputs, [])))
             return carried
+        if isinstance(op, g.Opaque):
+            return self.lower_opaque(node, op)
         results = [temporary(kind) for kind in op.results]
         if isinstance(op, g.Cond):
             then = self.nested(node, op.then, operands[1:], results)
@@ -235,6 +240,38 @@ class _RegionLowering:
             self.steps.append(plan.Callback(call=op.call, inputs=arguments, outputs=tuple(results), costs=costs))
         return results
 
+    def lower_opaque(self, node: Node, op: g.Opaque) -> list[Buffer]:
+        """What it changes in place is a copy, which `write_in_place` drops if the original is not read again."""
+        code = op.code
+        if isinstance(code, PerDevice):
+            code = code.cpu if self.lowered.device == "cpu" else code.cuda
+        name, aliases, temporary = node.origins[0], dict(op.aliases), self.lowered.temporary
+        takes_strides = isinstance(code, NativeCode) and code.strided
+
+        def operand(position: int, arg: Node) -> Buffer:
+            is_written = position in aliases.values()
+            return self.buffer_of[arg] if takes_strides and not is_written else self.contiguous(arg, node, is_written)
+
+        inputs = tuple(operand(k, arg) for k, arg in enumerate(node.args))
+        results = [
+            inputs[aliases[k]] if k in aliases else temporary(kind, node=name) for k, kind in enumerate(op.results)
+        ]
+        workspace = [temporary(TensorType(DType.U8, (op.workspace,)))] if op.workspace != 0 else []
+        moved = sym.total(sym.product(buffer.shape) * buffer.dtype.size for buffer in (*inputs, *results))
+        self.steps.append(
+            plan.Opaque(
+                code=code,
+                call=op.call,
+                inputs=inputs,
+                outputs=(*results, *workspace),
+                sizes=op.sizes,
+                has_workspace=bool(workspace),
+                costs=((name, 1),),
+                bytes=moved,
+            )
+        )
+        return results
+
 
 def _port(space: Space, position: int, node: Node, strides: sym.Shape | None) -> Buffer:
     strides = shapes.dense_strides(node.shape) if strides is None else strides
@@ -242,9 +279,9 @@ def _port(space: Space, position: int, node: Node, strides: sym.Shape | None) ->
     return Buffer(f"{space}{position}", space, node.dtype, node.shape, strides, position, layout=layout)
 
 
-def lower(graph: Graph) -> Lowered:
+def lower(graph: Graph, device: str = "cpu") -> Lowered:
     """Returns the graph as unfused steps. The graph must have been through `expand`."""
-    lowered = Lowered()
+    lowered = Lowered(device)
     lowered.inputs = tuple(
         _port(Space.INPUT, k, node, node.op.strides)
         for k, node in enumerate(graph.inputs)

@@ -1,4 +1,4 @@
-"""Makes scatters write in place.
+"""Makes scatters and opaque launches write in place.
 
 A functional scatter first copies its base. If nothing reads the base afterwards, the scatter can have the base's
 memory instead; and if the result is then copied back to where the base lives, that copy goes too. A cache update so
@@ -49,7 +49,7 @@ class _Renaming:
             return step
         if isinstance(step, Launch):
             return replace(step, buffers=renamed(step.buffers))
-        if isinstance(step, plan.Callback):
+        if isinstance(step, plan.External):
             return replace(step, inputs=renamed(step.inputs), outputs=renamed(step.outputs))
         if isinstance(step, plan.ReadSize):
             return replace(step, buffer=self.current(step.buffer))
@@ -57,7 +57,9 @@ class _Renaming:
         return replace(step, predicate=self.current(step.predicate))
 
 
-def _scatters_into(step: Step, buffer: Buffer) -> bool:
+def _updates(step: Step, buffer: Buffer) -> bool:
+    if isinstance(step, plan.Opaque):
+        return buffer in step.outputs
     return isinstance(step, Launch) and step.kernel.kind is loops.Kind.SCATTER and (buffer, True) in plan.accesses(step)
 
 
@@ -73,7 +75,7 @@ def _region_in_place(region: Sequence[Step], top_level: bool, elided: set[str]) 
         """Whether the scatter that follows the copy at `position` may write `source` instead of `to`."""
         if to.space is not Space.ARENA or not later_users[to]:
             return False
-        if not _scatters_into(renaming.applied(steps[later_users[to][-1]]), to):
+        if not _updates(renaming.applied(steps[later_users[to][-1]]), to):
             return False
         if users := later_users[source]:
             return len(users) == 1 and _as_copy(renaming.applied(steps[users[0]])) == (to, source)

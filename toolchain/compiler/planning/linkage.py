@@ -1,11 +1,10 @@
 """What the functions of one artifact share: a count of handles, the names of kernels, and stored memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from toolchain.compiler.ir.data import Identities, byte_count, is_all_zero_bits
 from toolchain.compiler.ir.graph import Data
-from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import ALIGNMENT, Buffer, Plan
 from toolchain.compiler.ir.sym import Sym
 
@@ -36,7 +35,7 @@ class Linkage:
 
     tables: frozenset[Data] = frozenset()  # the constants whose transpose is a product's weights, in any function
     handles: int = 0  # how many are taken
-    kernel_names: dict[Kernel | str, str] = field(default_factory=dict)  # a callback's call stands for its kernel
+    kernel_names: dict[Hashable, str] = field(default_factory=dict)  # a callback's call stands for its kernel
     weights: StoredMemory = field(default_factory=StoredMemory)
     state: StoredMemory = field(default_factory=StoredMemory)
     blank_state_bytes: int = 0

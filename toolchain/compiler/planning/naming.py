@@ -1,7 +1,7 @@
 """Names kernels. A name identifies code, so launches of equal kernels share one."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from toolchain.compiler.ir import plan
@@ -30,8 +30,14 @@ def _words(site: plan.Site, words: Mapping[str, str]) -> str:
     return "_".join([*(word for word in costs if word in chosen), *checks]) or "copy"
 
 
+def identity(step: plan.Opaque) -> Hashable:
+    """Returns all that the code compiled for an opaque launch depends on."""
+    operands = tuple((buffer.dtype, len(buffer.shape), written) for buffer, written in plan.accesses(step))
+    return step.code, step.call, operands, step.has_workspace
+
+
 def name_kernels(
-    steps: Sequence[Step], words: Mapping[str, str], device: str, names: dict[Kernel | str, str]
+    steps: Sequence[Step], words: Mapping[str, str], device: str, names: dict[Hashable, str]
 ) -> tuple[tuple[Step, ...], dict[str, Kernel]]:
     """Returns the steps with their names, and each distinct kernel by name.
 
@@ -40,8 +46,12 @@ def name_kernels(
     """
 
     def name(step: Step) -> Step:
-        if not isinstance(step, plan.Launch | plan.Callback):
+        if not isinstance(step, plan.Launch | plan.External):
             return step
+        if isinstance(step, plan.Opaque):
+            word = re.sub(r"\W", "_", step.code.name, flags=re.ASCII)
+            names.setdefault(identity(step), f"{step.code.kind}_{word}_{len(names)}")
+            return replace(step, name=names[identity(step)])
         if isinstance(step, plan.Callback):
             code, prefix = step.call, "fallback"
             names.setdefault(code, f"{prefix}_{_words(step, words)}_{len(names)}")

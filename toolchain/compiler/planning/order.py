@@ -27,7 +27,7 @@ def with_handles(steps: Sequence[Step], taken: int = 0) -> tuple[Step, ...]:
 
     def number(step: Step) -> Step:
         nonlocal count
-        if not isinstance(step, plan.Launch | plan.Callback):
+        if not isinstance(step, plan.Launch | plan.External):
             return step
         count += 1
         after: set[int] = set()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from toolchain.compiler.ir import loops, plan, sym
-from toolchain.compiler.ir.plan import Buffer, Callback, Launch, Plan, Step
+from toolchain.compiler.ir.plan import Buffer, External, Launch, Plan, Step
 from toolchain.trace.record.buffers import BufferRecord, BufferTable, LaunchWork
 from toolchain.trace.record.formulas import Size
 
@@ -69,12 +69,12 @@ def _spans(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
     return spans
 
 
-def _rounds_left(site: Launch | Callback) -> bool:
+def _rounds_left(site: Launch | External) -> bool:
     dots = loops.values_of(site.kernel, loops.Dot).values() if isinstance(site, Launch) else ()
     return any(dot.encoding and dot.encoding.rounds_left for dot in dots)
 
 
-def _matrix_type(site: Launch | Callback) -> str | None:
+def _matrix_type(site: Launch | External) -> str | None:
     """Returns the dtype of the operands of the launch's product or attention, or None if it has neither."""
     body = site.kernel.body if isinstance(site, Launch) else ()
     products = (value for value in body if isinstance(value, loops.Dot | loops.Attend))

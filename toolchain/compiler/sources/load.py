@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from toolchain.artifact.manifest import DEFAULT_FUNCTION
+from toolchain.compiler.custom_operators import DECLARED_AS, Operators, checked_operators
 from toolchain.compiler.export import patches
 from toolchain.compiler.export.examples import split_call
 from toolchain.compiler.export.export import export_program
@@ -142,11 +143,23 @@ def _run_file(path: Path, name: str) -> object:
         raise _raised(path, error) from error
 
 
-def load_file(source: str) -> object:
+def _path_and_name(source: str) -> tuple[Path, str]:
     file, name = source, ""
     if ".py:" in source and not Path(source).exists():
         file, _, name = source.rpartition(":")
-    path = Path(file).expanduser()
+    return Path(file).expanduser(), name
+
+
+def declared_operators(source: str) -> Operators:
+    """Returns the operators that a Python SOURCE defined when it was loaded."""
+    path = _path_and_name(source)[0].resolve()
+    named = (sys.modules.get(".".join([*_package(path), path.stem]) + end) for end in ("", "_source"))
+    files = [module for module in named if hasattr(module, "__tc_source__")] if path.suffix.lower() == ".py" else []
+    return checked_operators(getattr(files[0], DECLARED_AS, {}), path.parent, DECLARED_AS) if files else {}
+
+
+def load_file(source: str) -> object:
+    path, name = _path_and_name(source)
     if not path.is_file():
         hub_like = "/" in source and not path.suffix.startswith((".py", ".pt")) and not source.startswith((".", "/"))
         hint = f"for a Hugging Face model, write hf:{source}" if hub_like or (path / "config.json").exists() else _KINDS

@@ -17,6 +17,7 @@ from toolchain.errors import RunError
 from toolchain.runtime import abi
 from toolchain.runtime.bench import Bench
 from toolchain.runtime.model import Model
+from toolchain.trace.record.launch import EXTERNAL_KINDS
 
 PERIOD_NS = 397_000  # not round, so that it does not keep step with the model
 
@@ -77,7 +78,7 @@ class Sampler:
             capacity=_CAPACITY,
             code_start=self._table.starts[0] + self._shift,
             code_end=self._table.starts[-1] + self._shift,
-            is_kernel=bytes([0, *(launch.kind != "fallback" for launch in model.manifest.launches)]),
+            is_kernel=bytes([0, *(launch.kind not in EXTERNAL_KINDS for launch in model.manifest.launches)]),
             backtrace=ctypes.cast(unwinder._Unwind_Backtrace, ctypes.c_void_p),
             address_of=ctypes.cast(unwinder._Unwind_GetIP, ctypes.c_void_p),
         )

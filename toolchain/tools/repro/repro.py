@@ -19,7 +19,7 @@ from toolchain.tools.repro.folder import replaceable_files, write_folder
 from toolchain.tools.repro.readme import readme
 from toolchain.tools.repro.result import ReproOperand, ReproResult
 from toolchain.trace.query.queries import answer
-from toolchain.trace.record.launch import LaunchSummary
+from toolchain.trace.record.launch import EXTERNAL_KINDS, LaunchSummary
 
 _MOST_LISTED = 10
 
@@ -110,6 +110,11 @@ def _find_launch(artifact: Artifact, query: str) -> LaunchSummary:
         raise ToolchainError(
             f"{launch.key} is a fallback: PyTorch runs that operator, so tc has no kernel to write. "
             f"`tc provenance {launch.handle}` shows the operator and its line"
+        )
+    if launch.kind in EXTERNAL_KINDS:
+        raise ToolchainError(
+            f"{launch.key} runs code that tc did not generate, so tc has no kernel to write. "
+            f"`tc provenance {launch.handle}` shows that code and the line that calls it"
         )
     return launch
 

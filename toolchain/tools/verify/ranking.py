@@ -116,7 +116,7 @@ class _Ranker:
         is_calibrated = members.STATISTICS in artifact.members
         statistics = decode_statistics(artifact.read(members.STATISTICS)) if is_calibrated else {}
         kept = frozenset(layer.weight for layer in summary.float_layers) if summary else frozenset()
-        self.programs = import_functions(exported, manifest.needs_pytorch, manifest.replaceable).programs
+        self.programs = import_functions(exported, True, manifest.replaceable).programs
         graphs = [float_graphs(program, target) for program in self.programs]
         plain = Quantization.of(manifest.quantize, self.programs)
         self._request = Quantization(plain.mode, kept, statistics, plain.tables)

@@ -5,8 +5,15 @@ import msgspec
 from toolchain.trace.query.build_view import Build
 from toolchain.trace.record.json_io import Key
 
-_FALLBACK = "it calls back into PyTorch"
-_NOTHING_TO_JOIN = "it starts from inputs and weights, or from results behind a branch, loop, check or fallback"
+_BY_KIND = {
+    "fallback": "it calls back into PyTorch",
+    "native": "it is an operator written in C or C++",
+    "triton": "it is a kernel written in Triton",
+    "collective": "it exchanges data with other processes",
+}
+_NOTHING_TO_JOIN = (
+    "it starts from inputs and weights, or from results behind a branch, loop, check, fallback or custom code"
+)
 
 
 class FusionBoundary(msgspec.Struct, frozen=True):
@@ -26,5 +33,5 @@ def fusion_boundaries(build: Build) -> list[FusionBoundary]:
             earlier = keys.get(max(launch.after, default=0))
             found += [FusionBoundary(earlier, launch.key, reason) for reason in launch.refusals]
         elif build.format == "tc":
-            found.append(FusionBoundary(None, launch.key, _FALLBACK if launch.kind == "fallback" else _NOTHING_TO_JOIN))
+            found.append(FusionBoundary(None, launch.key, _BY_KIND.get(launch.kind, _NOTHING_TO_JOIN)))
     return found

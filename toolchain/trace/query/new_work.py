@@ -62,7 +62,7 @@ class Side:
         scale = time / (launch.estimate_us or 1.0) * launch.trips / 1e3  # from an estimate of one call
         fixed = launch.fixed_nanoseconds * scale
         owner = next((node.name for node, _ in record.charges(launch)), "")
-        op = "launch" if launch.statements else "fallback"
+        op = "fallback" if not launch.statements and launch.name.startswith("fallback") else "launch"
         yield Work(launch.key, owner, Statement(op, "", (), 0), launch.trips, fixed)
         for position, (statement, share) in enumerate(zip(launch.statements, record.statement_shares(launch))):
             own = (time - fixed) * share

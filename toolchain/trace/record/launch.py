@@ -5,6 +5,9 @@ import msgspec
 from toolchain.trace.record.json_io import Count, Handle, Key
 from toolchain.trace.record.origins import Frame
 
+# The kinds of launch whose code tc did not generate, so that it knows neither their statements nor their FLOPs.
+EXTERNAL_KINDS = ("fallback", "native", "triton", "collective")
+
 
 class _LaterFields(msgspec.Struct, frozen=True, kw_only=True):
     """What older builds lack. These come last in every subclass."""
@@ -20,7 +23,7 @@ class Launch(_LaterFields, frozen=True):
     key: Key
     name: str
     handle: Handle
-    kind: str  # the kernel's kind, or "fallback"
+    kind: str  # the kernel's kind, or "fallback", "native", "triton" or "collective"
     modules: tuple[str, ...]  # costliest first; the root is "". Empty at provenance level 0
     flops: Count
     bytes: Count  # read and written

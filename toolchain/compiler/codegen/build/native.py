@@ -34,6 +34,7 @@ BASE_FLAGS = (
     "-fno-rtti",
     "-fno-threadsafe-statics",
 )
+_C_FLAGS = ("-std=gnu11", "-fPIC", "-pipe", "-fvisibility=hidden")
 
 _COMPILER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS")
 _LOCAL_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
@@ -129,7 +130,7 @@ def _headers(source: str, folders: Sequence[Path], found: dict[Path, str]) -> di
     for name in _LOCAL_INCLUDE.findall(source):
         path = next((folder / name for folder in folders if (folder / name).is_file()), None)
         if path is not None and path not in found:
-            found[path] = path.read_text(encoding="utf-8")
+            found[path] = path.read_text(encoding="utf-8", errors="backslashreplace")
             _headers(found[path], [path.parent, *folders], found)
     return found
 
@@ -158,17 +159,21 @@ def _run(command: Sequence[str], output: Path, source: str = "") -> str | None:
 
 
 def compile_object(
-    source: str, flags: Sequence[str] = (), include_dirs: Sequence[Path] = (), machine: str | None = None
+    source: str,
+    flags: Sequence[str] = (),
+    include_dirs: Sequence[Path] = (),
+    machine: str | None = None,
+    language: str = "c++",
 ) -> Path:
     """Returns the object file for `source`, cached by the source, its headers, the flags and the compiler."""
     compiler = find_compiler(machine)
     folders = [*map(Path, include_dirs), RUNTIME_FOLDER]
-    options = [*BASE_FLAGS, *flags, *_words("TC_CXXFLAGS")]
+    options = [*(BASE_FLAGS if language == "c++" else _C_FLAGS), *flags, *_words("TC_CXXFLAGS")]
     key = cache.content_key(_identity(compiler), repr(options), source, *_headers(source, folders, {}).values())
 
     def make(path: Path) -> None:
         includes = [f"-I{folder}" for folder in folders]
-        if complaint := _run([*compiler, *options, *includes, "-x", "c++", "-c", "-"], path, source):
+        if complaint := _run([*compiler, *options, *includes, "-x", language, "-c", "-"], path, source):
             check_compiler(machine)
             kept = cache.entry_path("objects", key, ".cpp")
             kept.write_text(source, encoding="utf-8")
@@ -212,7 +217,7 @@ def replacement_jobs(device: str, machine: str | None = None) -> list[Job]:
     return [Job("".join(f'#include "{file}"\n' for file in files), ("-O2",), machine=machine)]
 
 
-def link_library(objects: Sequence[Path], machine: str | None = None) -> bytes:
+def link_library(objects: Sequence[Path], machine: str | None = None, flags: Sequence[str] = ()) -> bytes:
     """Links a shared library that exports only names of the C interface's form, and needs only the C library."""
     with tempfile.TemporaryDirectory(prefix="tc-link-") as folder:
         exports, library = Path(folder, "exports.map"), Path(folder, "model.so")
@@ -225,6 +230,7 @@ def link_library(objects: Sequence[Path], machine: str | None = None) -> bytes:
             *(() if any(flag.startswith("-g") for flag in _words("TC_CXXFLAGS")) else ("-Wl,--strip-debug",)),
             *_words("TC_CXXFLAGS"),
             *map(str, dict.fromkeys(objects)),
+            *flags,
             *("-pthread", "-ldl", "-lm"),
         ]
         if complaint := _run(command, library):

@@ -27,7 +27,7 @@ from toolchain.compiler.codegen.tuning.staging import Weights
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
 from toolchain.compiler.ir.graph import Graph
 from toolchain.compiler.ir.loops import Kernel
-from toolchain.compiler.ir.plan import Launch, Plan
+from toolchain.compiler.ir.plan import Launch, Opaque, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Options, Progress
 from toolchain.compiler.target import Target
@@ -98,7 +98,7 @@ class CppBackend:
             for name, source in sources.items()
         }
 
-    def grid(self, launch: Launch) -> Shape:
+    def grid(self, launch: Launch | Opaque) -> Shape:
         return ()
 
     def integers(self, launch: Launch) -> Shape:

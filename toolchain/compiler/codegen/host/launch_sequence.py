@@ -19,13 +19,16 @@ from toolchain.compiler.codegen.host.c_syntax import (
     indented,
     or_fail,
 )
+from toolchain.compiler.codegen.host.native_adapter import native_integers
 from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.opaque import Collective, NativeCode
 from toolchain.compiler.ir.plan import (
     Branch,
     Buffer,
-    Callback,
     CheckSizes,
+    External,
     Launch,
+    Opaque,
     Plan,
     ReadSize,
     Repeat,
@@ -111,23 +114,35 @@ class LaunchSequence:
         check_rank(buffer.name, len(buffer.shape))
         return f"contiguous({self._names[buffer]}, {c_dtype(buffer.dtype.value)}, {c_list(map(c_expr, buffer.shape))})"
 
+    def _external(self, step: External) -> str:
+        if isinstance(step, Opaque) and not isinstance(step.code, Collective):
+            integers = (
+                native_integers(step) if isinstance(step.code, NativeCode) else (*step.sizes, *self._backend.grid(step))
+            )
+            buffers = c_list(self._names[buffer] for buffer, _ in accesses(step))
+            return f"launch(run, {step.handle}, {step.name}, {buffers}, {c_list(map(c_expr, integers))})"
+        tensors = f"{c_list(map(self._tensor, step.inputs))}, {c_list(map(self._tensor, step.outputs))}"
+        call = f"run, {step.handle}, {c_string(step.name)}, call_{step.handle}, {tensors}"
+        return (
+            f"exchange({call}, {c_list(map(c_expr, step.sizes))})" if isinstance(step, Opaque) else f"call_back({call})"
+        )
+
     def _statements(self, steps: Sequence[Step], outlined: bool) -> Iterator[str]:
         """Yields the C++ for the steps. If `outlined`, each region becomes a function of its own."""
 
         def region(inner: Sequence[Step]) -> list[str]:
             return indented([self._call(inner)] if outlined else self._statements(inner, outlined))
 
-        buffers, backend, tensor = self._names, self._backend, self._tensor
+        buffers, backend = self._names, self._backend
         for step in steps:
-            if isinstance(step, Launch | Callback):
+            if isinstance(step, Launch | External):
                 yield f"// [Provenance debug handles] {step.key}"
             if isinstance(step, Launch):
                 integers = (*backend.integers(step), *backend.grid(step))
                 operands = f"{c_list(buffers[b] for b in step.buffers)}, {c_list(map(c_expr, integers))}"
                 yield or_fail(f"launch(run, {step.handle}, {step.name}, {operands})", step.guard)
-            elif isinstance(step, Callback):
-                operands = f"{c_list(map(tensor, step.inputs))}, {c_list(map(tensor, step.outputs))}"
-                yield or_fail(f"call_back(run, {step.handle}, {c_string(step.name)}, call_{step.handle}, {operands})")
+            elif isinstance(step, External):
+                yield or_fail(self._external(step))
             elif isinstance(step, CheckSizes):
                 yield size_check(step, "run.error", "TC_ERROR_ASSERTION")
             elif isinstance(step, ReadSize):

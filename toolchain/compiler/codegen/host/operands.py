@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from toolchain.compiler.codegen.host.c_syntax import c_dtype
 from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.ir import sym
-from toolchain.compiler.ir.plan import Branch, Buffer, Launch, Plan, SetsSymbol, Step, accesses, regions
+from toolchain.compiler.ir.plan import Branch, Buffer, Launch, Opaque, Plan, SetsSymbol, Step, accesses, regions
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.runtime.abi import DYNAMIC, MAX_RANK
 
@@ -40,7 +40,7 @@ def describe_operands(plan: Plan, sizes: SizeBindings) -> Operands:
         for step in steps:
             if isinstance(step, SetsSymbol):
                 known = known | sym.names(step.symbol)
-            elif isinstance(step, Launch):
+            elif isinstance(step, Launch | Opaque):
                 row: list[int | str] = []
                 for buffer, written in accesses(step):
                     shape, strides = _layout(buffer)

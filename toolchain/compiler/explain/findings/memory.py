@@ -123,7 +123,7 @@ def _node_of(evidence: Evidence, step: Step) -> str | None:
     """Returns the post-grad node of a step that is no launch, if the plan names it."""
     if isinstance(step, plan.ReadSize | plan.CheckSizes):
         return step.node
-    if isinstance(step, plan.Callback):
+    if isinstance(step, plan.External):
         return step.costs[0][0]
     inside = {name for inner in plan.walk([step]) if isinstance(inner, plan.Site) for name, _ in inner.costs}
     return next((name for name, names in evidence.control_flow.items() if not inside.isdisjoint(names)), None)

@@ -115,6 +115,7 @@ class SizeEnv:
     symbols: SymbolTable
     ranges: Mapping[sympy.Expr, ValueRanges]
     streams: Streams  # of the random operators in that graph
+    own_operators: Callable[..., OpValue]  # takes what `dispatch.call_op` does; see `opaque.operators`
     known: dict[sympy.Basic, Sym] = field(default_factory=dict)  # the expressions that have a formula by now
     # The symbols that stand for the result of an `item()`: the 0-d node that holds each, and the origins of that call.
     scalars: dict[sympy.Symbol, tuple[Node, tuple[str, ...]]] = field(default_factory=dict)
@@ -122,7 +123,13 @@ class SizeEnv:
     def nested(self, builder: Builder, streams: Streams | None = None) -> "SizeEnv":
         """Returns a copy for a subgraph, so that the symbols which the subgraph defines stay inside it."""
         return SizeEnv(
-            builder, self.symbols, self.ranges, streams or self.streams, dict(self.known), dict(self.scalars)
+            builder,
+            self.symbols,
+            self.ranges,
+            streams or self.streams,
+            self.own_operators,
+            dict(self.known),
+            dict(self.scalars),
         )
 
     def is_new(self, expr: sympy.Basic) -> bool:

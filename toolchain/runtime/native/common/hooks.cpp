@@ -39,7 +39,7 @@ HookScope::HookScope(const Run& run, int handle, const tc_fallback_call& call) :
   begin(run, handle);
 }
 
-void HookScope::begin_kernel(const Run& run, int handle, Buffers buffers, Integers integers, bool has_grid) {
+void HookScope::begin_kernel(const Run& run, int handle, Buffers buffers, Integers integers, int grid_rank) {
   const Site& site = program.sites[handle - 1];
   launch_ = {};
   launch_.inputs = hooks_->operands;
@@ -48,10 +48,8 @@ void HookScope::begin_kernel(const Run& run, int handle, Buffers buffers, Intege
   launch_.outputs = outputs;
   launch_.output_count = describe_operands(run, site, buffers, true, outputs);
   launch_.integers = integers.begin();
-  launch_.integer_count = static_cast<int64_t>(integers.size()) - has_grid;
-  const int64_t blocks = has_grid ? integers.end()[-1] : 0;
-  launch_.grid[0] = blocks;
-  launch_.grid[1] = launch_.grid[2] = blocks > 0 ? 1 : 0;
+  launch_.integer_count = static_cast<int64_t>(integers.size()) - grid_rank;
+  for (int d = 0; d < 3; ++d) launch_.grid[d] = d < grid_rank ? integers.end()[d - grid_rank] : launch_.grid[0] > 0;
   begin(run, handle);
 }
 

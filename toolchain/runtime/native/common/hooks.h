@@ -14,12 +14,12 @@ struct Hooks {
 // Calls `begin` in its constructor and `end` in its destructor, so the two pair up even if the launch fails.
 class HookScope {
  public:
-  // Around a kernel. With `has_grid`, the last of the integers is its number of blocks.
-  HookScope(const Run& run, int handle, Buffers buffers, Integers integers, bool has_grid) : hooks_(run.hooks) {
-    if (hooks_) begin_kernel(run, handle, buffers, integers, has_grid);
+  // Around a kernel. The last `grid_rank` of the integers are its numbers of blocks.
+  HookScope(const Run& run, int handle, Buffers buffers, Integers integers, int grid_rank) : hooks_(run.hooks) {
+    if (hooks_) begin_kernel(run, handle, buffers, integers, grid_rank);
   }
 
-  // Around a fallback.
+  // Around a fallback or a collective.
   HookScope(const Run& run, int handle, const tc_fallback_call& call);
 
   ~HookScope() {
@@ -29,7 +29,7 @@ class HookScope {
   HookScope(const HookScope&) = delete;
 
  private:
-  void begin_kernel(const Run& run, int handle, Buffers buffers, Integers integers, bool has_grid);
+  void begin_kernel(const Run& run, int handle, Buffers buffers, Integers integers, int grid_rank);
   void begin(const Run& run, int handle);
 
   const Hooks* hooks_;

@@ -121,6 +121,9 @@ bool read_flag(Run& run, const void* buffer, bool& flag);
 bool read_size(Run& run, const void* buffer, int symbol, const char* node);
 bool call_back(Run& run, int handle, const char* name, const char* call, std::initializer_list<tc_tensor> inputs,
                std::initializer_list<tc_tensor> outputs);
+// Like `call_back`, but the host does not wait for the device. The callback's JSON gains `sizes`.
+bool exchange(Run& run, int handle, const char* name, const char* call, std::initializer_list<tc_tensor> inputs,
+              std::initializer_list<tc_tensor> outputs, Integers sizes);
 
 // Python's integer operators. A zero divisor is the extent of an empty tensor, and gives 0.
 int64_t floor_div(int64_t a, int64_t b);

@@ -1,4 +1,8 @@
 // What the wrapper calls, besides its device's `launch` and the checks.
+#include <alloca.h>
+#include <stdio.h>
+#include <string.h>
+
 #include "common/checks.h"
 #include "common/clock.h"
 #include "common/device.h"
@@ -23,6 +27,31 @@ bool may_continue(Run& run) {
 // A value is trusted only once the kernels before it are known not to have failed.
 bool read_back(Run& run, void* to, const void* from, size_t bytes) {
   return wait(run.device, run.error) && download(run.device, to, from, bytes, run.error);
+}
+
+bool run_callback(Run& run, int handle, const char* name, const char* call, std::initializer_list<tc_tensor> inputs,
+               std::initializer_list<tc_tensor> outputs) {
+  const tc_fallback_call request = {sizeof request,
+                                    program.info.launch_keys[handle - 1],
+                                    call,
+                                    inputs.begin(),
+                                    outputs.begin(),
+                                    static_cast<int32_t>(inputs.size()),
+                                    static_cast<int32_t>(outputs.size()),
+                                    run.stream};
+  const HookScope hooks(run, handle, request);
+  if (!begin_callback(run, handle)) return false;
+  char message[sizeof run.error->message] = "";
+  int32_t status = run.options->fallback(run.options->fallback_user, &request, message, sizeof message);
+  if (!end_callback(run, handle)) return false;
+  if (status == 0) return true;
+  message[sizeof message - 1] = 0;
+  if (message[0]) {
+    fail(run.error, TC_ERROR_CALLBACK, "%s", message);
+  } else {
+    fail(run.error, TC_ERROR_CALLBACK, "%s failed", name);
+  }
+  return blame_launch(run.error, handle);
 }
 
 }  // namespace
@@ -55,28 +84,20 @@ bool read_size(Run& run, const void* buffer, int symbol, const char* node) {
 
 bool call_back(Run& run, int handle, const char* name, const char* call, std::initializer_list<tc_tensor> inputs,
                std::initializer_list<tc_tensor> outputs) {
-  if (!wait(run.device, run.error)) return false;
-  const tc_fallback_call request = {sizeof request,
-                                    program.info.launch_keys[handle - 1],
-                                    call,
-                                    inputs.begin(),
-                                    outputs.begin(),
-                                    static_cast<int32_t>(inputs.size()),
-                                    static_cast<int32_t>(outputs.size()),
-                                    run.stream};
-  const HookScope hooks(run, handle, request);
-  if (!begin_callback(run, handle)) return false;
-  char message[sizeof run.error->message] = "";
-  int32_t status = run.options->fallback(run.options->fallback_user, &request, message, sizeof message);
-  if (!end_callback(run, handle)) return false;
-  if (status == 0) return true;
-  message[sizeof message - 1] = 0;
-  if (message[0]) {
-    fail(run.error, TC_ERROR_CALLBACK, "%s", message);
-  } else {
-    fail(run.error, TC_ERROR_CALLBACK, "%s failed", name);
+  return wait(run.device, run.error) && run_callback(run, handle, name, call, inputs, outputs);
+}
+
+bool exchange(Run& run, int handle, const char* name, const char* call, std::initializer_list<tc_tensor> inputs,
+              std::initializer_list<tc_tensor> outputs, Integers sizes) {
+  constexpr size_t kMostDigits = 24;  // of a size, with its sign and a comma
+  const size_t room = strlen(call) + kMostDigits * (sizes.size() + 1);
+  char* const text = static_cast<char*>(alloca(room));
+  size_t end = snprintf(text, room, "{\"sizes\":[");
+  for (const int64_t& size : sizes) {
+    end += snprintf(text + end, room - end, "%s%lld", &size == sizes.begin() ? "" : ",", static_cast<long long>(size));
   }
-  return blame_launch(run.error, handle);
+  snprintf(text + end, room - end, "],%s", call + 1);
+  return run_callback(run, handle, name, text, inputs, outputs);
 }
 
 int64_t floor_div(int64_t a, int64_t b) {

@@ -45,6 +45,20 @@ void record_failure(tc_cpu* cpu, int site, int64_t detail) {
   device.failed_detail = detail;
 }
 
+struct OperatorTasks {
+  tc_operator_task* task;
+  void* context;
+};
+
+void parallel_for_operator(const tc_operator_call* call, int64_t count, tc_operator_task* task, void* context) {
+  const OperatorTasks tasks = {task, context};
+  auto run_one = [](const void* given, int64_t number, void*) {
+    const OperatorTasks& own = *static_cast<const OperatorTasks*>(given);
+    own.task(own.context, number);
+  };
+  if (count > 0) parallel(static_cast<tc_cpu*>(call->runtime), count, run_one, &tasks);
+}
+
 void record_time(Run& run, int handle, int64_t start) {
   run.microseconds[handle - 1] += (now_nanoseconds() - start) * 1e-3;
   run.counts[handle - 1] += 1;
@@ -125,11 +139,23 @@ bool wait(Device*, tc_error*) { return true; }
 
 bool launch(Run& run, int handle, tc_cpu_kernel& kernel, Buffers buffers, Integers integers) {
   Device& device = *run.device;
-  const HookScope hooks(run, handle, buffers, integers, false);
+  const HookScope hooks(run, handle, buffers, integers, 0);
   int64_t start = run.microseconds ? now_nanoseconds() : 0;
   kernel(&device.cpu, buffers.begin(), integers.begin());
   if (run.microseconds) record_time(run, handle, start);
   return check_launch(run, handle);
+}
+
+bool launch(Run& run, int handle, const NativeKernel& kernel, Buffers buffers, Integers integers) {
+  tc_operator_call call = {};
+  call.parallel = parallel_for_operator;
+  call.threads = run.device->cpu.threads;
+  call.runtime = &run.device->cpu;
+  const HookScope hooks(run, handle, buffers, integers, 0);
+  const int64_t start = run.microseconds ? now_nanoseconds() : 0;
+  const bool ok = call_native(kernel, call, buffers.begin(), integers.begin(), run.error);
+  if (run.microseconds) record_time(run, handle, start);
+  return ok || blame_launch(run.error, handle);
 }
 
 bool check_launch(Run& run, int handle) {

@@ -1,5 +1,6 @@
 // The CPU's side of the wrapper: see common/device.h.
 #pragma once
+#include "common/native_kernel.h"
 #include "common/program.h"
 #include "cpu/kernel.h"
 

@@ -198,11 +198,11 @@ bool submit(Device& device, Run& run, int handle, const PreparedLaunch& launch) 
   const Driver& driver = device.driver;
   const KernelParams& params = launch.params;
   if (device.graphs.recording()) return device.graphs.record(driver, launch, run.error);
-  if (launch.product) {
+  if (launch.calls_host()) {
     device.pending |= !device.capturing;
-    if (!run.microseconds) return launch.queue_product(run.stream, run.error);
+    if (!run.microseconds) return launch.queue_from_host(run.stream, run.error);
     ++run.counts[handle - 1];
-    return device.timer.start(driver, run) && launch.queue_product(run.stream, run.error) &&
+    return device.timer.start(driver, run) && launch.queue_from_host(run.stream, run.error) &&
            device.timer.stop(driver, run, run.microseconds[handle - 1]);
   }
   if (run.microseconds) {
@@ -211,7 +211,7 @@ bool submit(Device& device, Run& run, int handle, const PreparedLaunch& launch) 
   }
   LaunchAttribute dependent = {kDependentLaunchAttribute, {1}};
   const LaunchConfig config = {
-      {params.grid[0], 1, 1}, {params.block[0], 1, 1}, params.shared_bytes, run.stream, &dependent, launch.dependent};
+      {params.grid[0], params.grid[1], params.grid[2]}, {params.block[0], 1, 1}, params.shared_bytes, run.stream, &dependent, launch.dependent};
   device.pending |= !device.capturing;
   return driver.check(driver.launch(&config, params.function, params.arguments, nullptr), "launch a kernel", run.error);
 }
@@ -322,7 +322,7 @@ bool execute(Device* device, Run& run) {
   if (device->capturing) {
     if (function.replayable && !run.microseconds) return function.run(run);
     return fail(run.error, TC_ERROR_USAGE, "the stream is being captured, but %s waits for the GPU between launches",
-                function.replayable ? "a profiled run" : "a model with control flow, sizes from data or fallbacks");
+                function.replayable ? "a profiled run" : "a model with control flow, sizes from data or calls on the host");
   }
   if (!move_to_stream(*device, run)) return false;
   const bool replays = device->use_graphs && function.replayable && !run.microseconds && !run.hooks;
@@ -345,14 +345,17 @@ bool launch(Run& run, int handle, const CudaKernel& kernel, Buffers buffers, Int
   const char* key = program.info.launch_keys[handle - 1];
   const NvtxRange range(key);
   const Cubin* cubin = kernel.cubins;
-  const int64_t rows = kernel.rows ? kernel.rows(integers.begin()) : 0, blocks = integers.end()[-1];
+  const int64_t rows = kernel.rows ? kernel.rows(integers.begin()) : 0;
+  int64_t grid[3] = {1, 1, 1};
+  for (int d = 0; d < kernel.grid_rank; ++d) grid[d] = integers.end()[d - kernel.grid_rank];
+  const int64_t blocks = grid[1] > 0 && grid[2] > 0 ? grid[0] : 0;
   while (rows > cubin->most_rows) ++cubin;
-  const HookScope hooks(run, handle, buffers, integers, true);
+  const HookScope hooks(run, handle, buffers, integers, kernel.grid_rank);
 
   const size_t room = buffers.size() + integers.size() + kOptionalArguments + kHiddenArguments;
   PreparedLaunch launch = {
       {device.cubins[cubin->slot].function,
-       {static_cast<unsigned>(blocks), 1, 1},
+       {static_cast<unsigned>(blocks), static_cast<unsigned>(grid[1]), static_cast<unsigned>(grid[2])},
        {static_cast<unsigned>(cubin->threads), 1, 1},
        static_cast<unsigned>(launch_shared_bytes(device.multiprocessors, cubin->start, cubin->shared_bytes, blocks)),
        nullptr,
@@ -363,7 +366,8 @@ bool launch(Run& run, int handle, const CudaKernel& kernel, Buffers buffers, Int
       cubin->start != Start::kAfter,
       device.cubins[cubin->slot].product,
       device.product_workspace,
-      device.copy_stream};
+      device.copy_stream,
+      nullptr};
   launch.values = static_cast<uint64_t*>(alloca(room * sizeof(uint64_t)));
   launch.params.arguments = static_cast<void**>(alloca(room * sizeof(void*)));
   // Every argument gets 64 bits. A kernel that takes 32 reads the low half, which comes first.
@@ -372,7 +376,7 @@ bool launch(Run& run, int handle, const CudaKernel& kernel, Buffers buffers, Int
     launch.values[launch.value_count++] = value;
   };
   for (void* buffer : buffers) pass(reinterpret_cast<uint64_t>(buffer));
-  for (size_t k = 0; k + 1 < integers.size(); ++k) pass(integers.begin()[k]);
+  for (size_t k = 0; k + kernel.grid_rank < integers.size(); ++k) pass(integers.begin()[k]);
   if (cubin->workspace_bytes) pass(reinterpret_cast<uint64_t>(device.workspace));
   if (kernel.reports) {
     pass(reinterpret_cast<uint64_t>(device.latch));
@@ -389,6 +393,19 @@ bool launch(Run& run, int handle, const CudaKernel& kernel, Buffers buffers, Int
     return true;
   }
   return blame_launch(run.error, handle);
+}
+
+bool launch(Run& run, int handle, const NativeKernel& kernel, Buffers buffers, Integers integers) {
+  const NvtxRange range(program.info.launch_keys[handle - 1]);
+  const HookScope hooks(run, handle, buffers, integers, 0);
+  PreparedLaunch launch = {};
+  launch.native = &kernel;
+  launch.spare_stream = run.device->copy_stream;
+  launch.values = static_cast<uint64_t*>(alloca((buffers.size() + integers.size()) * sizeof(uint64_t)));
+  for (void* buffer : buffers) launch.values[launch.value_count++] = reinterpret_cast<uint64_t>(buffer);
+  launch.buffer_count = launch.value_count;
+  for (int64_t integer : integers) launch.values[launch.value_count++] = integer;
+  return submit(*run.device, run, handle, launch) || blame_launch(run.error, handle);
 }
 
 bool begin_callback(Run& run, int) { return !run.microseconds || run.device->timer.start(run.device->driver, run); }

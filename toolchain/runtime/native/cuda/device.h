@@ -1,5 +1,6 @@
 // The GPU's side of the wrapper: see device.h.
 #pragma once
+#include "common/native_kernel.h"
 #include "common/program.h"
 #include "cuda/blas.h"
 #include "cuda/launch_rules.h"
@@ -26,9 +27,10 @@ struct CudaKernel {
   int cubin_count;
   int64_t (*rows)(const int64_t* sizes);  // null with one cubin
   bool reports;                           // it can fail, so it takes the latch, the error record and the handle
+  int grid_rank = 1;
 };
 
-// `integers` are the kernel's own, its sizes first, then the number of blocks.
+// `integers` are the kernel's own, its sizes first, then the number of blocks in each dimension of its grid.
 bool launch(Run& run, int handle, const CudaKernel& kernel, Buffers buffers, Integers integers);
 
 }  // namespace tc

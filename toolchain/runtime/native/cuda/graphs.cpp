@@ -24,13 +24,13 @@ uint64_t address_of(const Run& run, int tensor) {
 
 int tensor_in(uint64_t placeholder) { return static_cast<int>((placeholder & ~kPlaceholder) >> kOffsetBits); }
 
-// The library launches its kernels itself, so they are captured as a graph, which `use` copies into a node.
+// Host code launches its kernels itself, so they are captured as a graph, which `use` copies into a node.
 template <class Use>
-bool capture_product(const Driver& driver, const PreparedLaunch& launch, tc_error* error, Use use) {
-  const char* action = "record a call of cuBLASLt in a CUDA graph";
+bool capture_host_code(const Driver& driver, const PreparedLaunch& launch, tc_error* error, Use use) {
+  const char* action = launch.native ? "record a custom operator in a CUDA graph" : "record a call of cuBLASLt in a CUDA graph";
   Handle graph = nullptr;
   if (!driver.check(driver.begin_capture(launch.spare_stream, kRelaxedCapture), action, error)) return false;
-  const bool queued = launch.queue_product(launch.spare_stream, error);
+  const bool queued = launch.queue_from_host(launch.spare_stream, error);
   const Result ended = driver.end_capture(launch.spare_stream, &graph);
   const bool ok = queued && driver.check(ended, action, error) && driver.check(use(graph), action, error);
   if (graph) driver.destroy_graph(graph);
@@ -72,14 +72,19 @@ struct PatchableNode {
 
   bool patch(const Driver& driver, Handle executable, tc_error* error) const {
     auto replace = [&](Handle child) { return driver.patch_child(executable, node, child); };
-    if (launch.product) return capture_product(driver, launch, error, replace);
+    if (launch.calls_host()) return capture_host_code(driver, launch, error, replace);
     return driver.check(driver.patch_kernel(executable, node, &launch.params), "update a CUDA graph", error);
   }
 };
 
 }  // namespace
 
-bool PreparedLaunch::queue_product(Handle stream, tc_error* error) const {
+bool PreparedLaunch::queue_from_host(Handle stream, tc_error* error) const {
+  if (native) {
+    tc_operator_call call = {};
+    call.stream = stream;
+    return call_native(*native, call, reinterpret_cast<void* const*>(values), reinterpret_cast<const int64_t*>(values + buffer_count), error);
+  }
   const int status = run_product(product, values, product_workspace, stream);
   return !status || fail(error, TC_ERROR_DEVICE, "cuBLASLt refused a matrix product (status %d)", status);
 }
@@ -124,12 +129,12 @@ class Graph {
       patchable->update_addresses(*actual_);
     }
     Handle node;
-    const bool early = launch.dependent && !launch.product && !last_is_product_;
+    const bool early = launch.dependent && !launch.calls_host() && !last_is_child_;
     const EdgeData edge = {early, 0, early, {}};
     const PreparedLaunch& real = patchable ? patchable->launch : launch;
     auto add_child = [&](Handle child) { return driver.add_child(&node, graph_, nullptr, 0, child); };
-    if (launch.product) {
-      if (!capture_product(driver, real, error, add_child)) return false;
+    if (launch.calls_host()) {
+      if (!capture_host_code(driver, real, error, add_child)) return false;
     } else if (!driver.check(driver.add_kernel(&node, graph_, nullptr, 0, &real.params), "add to a CUDA graph",
                              error)) {
       return false;
@@ -139,7 +144,7 @@ class Graph {
     }
     if (patchable) patchable->node = node;
     last_ = node;
-    last_is_product_ = launch.product;
+    last_is_child_ = launch.calls_host();
     return true;
   }
 
@@ -182,7 +187,7 @@ class Graph {
   const Function* function_;
   int64_t* symbols_;  // as the recorded run left them
   Handle graph_, executable_, last_;
-  bool last_is_product_;  // only kernel nodes can have programmatic edges
+  bool last_is_child_;  // only kernel nodes can have programmatic edges
   PatchableNode* patchable_;
   int patchable_count_, patchable_capacity_;
   const Run* actual_;  // while recording: the run with the real addresses

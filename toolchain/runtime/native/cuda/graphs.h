@@ -1,5 +1,6 @@
 // A run recorded as a CUDA graph, and a bounded cache of those, one for each function and set of input shapes.
 #pragma once
+#include "common/native_kernel.h"
 #include "cuda/blas.h"
 #include "cuda/driver.h"
 
@@ -16,7 +17,10 @@ struct PreparedLaunch {
   void* product_workspace;
   Handle spare_stream;  // an idle one, on which the product can be captured
 
-  bool queue_product(Handle stream, tc_error* error) const;
+  const NativeKernel* native;  // if not null, this host code runs in the kernel's place
+
+  bool calls_host() const { return product || native; }
+  bool queue_from_host(Handle stream, tc_error* error) const;
 };
 
 class Graph;

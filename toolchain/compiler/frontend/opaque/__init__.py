@@ -1,0 +1,1 @@
+"""Calls whose meaning is not in tc: custom operators, Triton kernels and collectives."""
