@@ -11,6 +11,7 @@ import re
 import subprocess
 import threading
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,9 @@ def _get(address, kind=ctypes.c_int64):
 
 @dataclass
 class _Graph:
-    nodes: dict = field(default_factory=dict)  # handle: an event's handle, or (kernel, grid, arguments)
+    nodes: dict = field(
+        default_factory=dict
+    )  # handle: an event's handle, a list of copies, or (kernel, grid, arguments)
     edges: list = field(default_factory=list)
 
 
@@ -66,7 +69,7 @@ class FakeDriver:
         ctypes.c_void_p.in_dll(self._library, "handler").value = ctypes.cast(self._handler, ctypes.c_void_p).value
         self._interpreter, self._handles, self._contexts = Interpreter(), itertools.count(100), threading.local()
         self._clock, self._text = 0.0, ctypes.create_string_buffer(b"a simulated failure")
-        self.objects, self.memory = {}, {}
+        self.objects, self.memory, self._captures = {}, {}, {}
         self.reset()
 
     def reset(self):
@@ -149,10 +152,18 @@ class FakeDriver:
     def _map_host(self, out, address):
         _put(out, address)
 
-    def _upload(self, to, source, size):
-        ctypes.memmove(to, source, size)
+    def _upload(self, to, source, size, stream):
+        copy = partial(ctypes.memmove, to, source, size)
+        self._captures[stream].append(copy) if stream in self._captures else copy()
 
     _download = _upload
+
+    def _begin_capture(self, stream):
+        """Only copies can be captured."""
+        self._captures[stream] = []
+
+    def _end_capture(self, stream, out):
+        self._new(out, self._captures.pop(stream))
 
     def _fill(self, to, value, size):
         ctypes.memset(to, value & 255, size)
@@ -176,7 +187,7 @@ class FakeDriver:
         kernel = self.objects[function] if function >= len(_HELPERS) else list(_HELPERS.values())[function]
         values = [_get(_get(arguments + 8 * k)) for k in range(len(kernel["signature"]))]
         assert _get(shape + 12, ctypes.c_uint) == (32 * kernel["warps"] if "warps" in kernel else 1)
-        return kernel, _get(shape, ctypes.c_uint), values
+        return kernel, tuple(_get(shape + 4 * d, ctypes.c_uint) for d in range(3)), values
 
     def _node_call(self, params):
         return self._call(_get(params), params + 8, _get(params + 40))
@@ -215,6 +226,12 @@ class FakeDriver:
 
     _add_event = _add_node
 
+    def _add_child(self, out, graph, after, count, child):
+        self._add_node(out, graph, after, count, self.objects[child])
+
+    def _patch_child(self, executable, node, child):
+        self.objects[executable][node] = self.objects[child]
+
     def _add_edges(self, graph, before, after, data):
         nodes = self.objects[graph].nodes
         if _get(data + 2, ctypes.c_ubyte):
@@ -232,4 +249,8 @@ class FakeDriver:
 
     def _launch_graph(self, executable):
         for node in self.objects[executable].values():
-            self._record_event(node) if isinstance(node, int) else self._run(*node)
+            if isinstance(node, list):
+                for copy in node:
+                    copy()
+            else:
+                self._record_event(node) if isinstance(node, int) else self._run(*node)

@@ -163,9 +163,10 @@ class Interpreter:
             module.update(gluon.names)
         with self._mended(kernel, regions), np.errstate(all="ignore"):
             values = [_argument(kind, value) for (_, kind), value in zip(signature, arguments, strict=True)]
-            ti.interpreter_builder.set_grid_dim(grid, 1, 1)
-            for program in reversed(range(grid)):  # a GPU promises no order, so the obvious one is avoided
-                ti.interpreter_builder.set_grid_idx(program, 0, 0)
+            grid = (grid, 1, 1) if isinstance(grid, int) else grid
+            ti.interpreter_builder.set_grid_dim(*grid)
+            for program in reversed(list(np.ndindex(grid))):  # a GPU promises no order, so the obvious one is avoided
+                ti.interpreter_builder.set_grid_idx(*program)
                 kernel(*values)
                 gluon.end_program()
 

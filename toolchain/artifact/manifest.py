@@ -194,6 +194,10 @@ class Manifest(msgspec.Struct, frozen=True):
     def draws_random_numbers(self) -> bool:
         return any(buffer.name == RANDOM_STATE for buffer in self.state)
 
+    @property
+    def has_collectives(self) -> bool:
+        return any(launch.kind == "collective" for launch in self.launches)
+
     def kernel(self, name: str) -> Kernel | None:
         """Returns the kernel of that name, or None for the name of a fallback."""
         return next((kernel for kernel in self.kernels if kernel.name == name), None)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from toolchain.errors import RunError
 
+Grid = int | tuple[int, int, int]
+
 _DEPENDENT_LAUNCH = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
 
@@ -120,7 +122,7 @@ class Driver:
     def launch(
         self,
         function: int,
-        blocks: int,
+        blocks: Grid,
         threads: int,
         arguments: Sequence[int],
         shared_bytes: int = 0,
@@ -132,7 +134,12 @@ class Driver:
         pointers = (ctypes.c_void_p * len(values))(*(ctypes.addressof(values) + 8 * k for k in range(len(values))))
         attribute = (ctypes.c_int64 * 9)(_DEPENDENT_LAUNCH, 1)  # a CUlaunchAttribute: its id, then its value
         config = _LaunchConfig(
-            (blocks, 1, 1), (threads, 1, 1), shared_bytes, stream, ctypes.addressof(attribute), int(dependent)
+            (blocks, 1, 1) if isinstance(blocks, int) else blocks,
+            (threads, 1, 1),
+            shared_bytes,
+            stream,
+            ctypes.addressof(attribute),
+            int(dependent),
         )
         self.call("cuLaunchKernelEx", ctypes.byref(config), function, pointers, 0)
 

@@ -88,7 +88,7 @@ def profile(
         record = (
             subject.model.artifact.provenance() if by in ("line", "module") else optional_record(subject.model.artifact)
         )
-        result = _profile(subject, record, sample(subject.bench, subject.model.manifest.device, True, _runs(runs)), by)
+        result = _profile(subject, record, sample(subject.bench, subject.model.manifest, True, _runs(runs)), by)
     with Drafts() as drafts:
         if save_file:
             drafts.open(save_file).write(encode_indented(result) + b"\n")
@@ -112,7 +112,7 @@ def measure_latency(
     _check_files(path, inputs, output)
     with ExitStack() as resources:
         subject = Subject.open(path, inputs, output, thread_count(threads), verify, resources, function)
-        return subject.timing(sample(subject.bench, subject.model.manifest.device, False, _runs(runs)))
+        return subject.timing(sample(subject.bench, subject.model.manifest, False, _runs(runs)))
 
 
 def profile_in_turns(
@@ -123,6 +123,10 @@ def profile_in_turns(
         subjects = [
             Subject.open(path, None, None, thread_count(threads), True, resources, function) for path in (old, new)
         ]
+        if any(subject.model.manifest.has_collectives for subject in subjects):
+            raise OptionError(
+                "a model with collectives cannot be timed in turns: save a profile of each, on every rank"
+            )
         samples = sample_in_turns([subject.bench for subject in subjects])
         first, second = (
             _profile(subject, optional_record(subject.model.artifact), taken, None)

@@ -81,6 +81,8 @@ class Subject:
 
         Returns nothing, with a warning, if the system allows no sampling: a profile is worth having without it.
         """
+        if self.model.manifest.has_collectives:  # the ranks would not run equally often
+            return {}
         try:
             if can_sample_gpu(self.model):
                 return sample_gpu(self.model, self.inputs, _SAMPLING_SECONDS, self.bench.time())

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from toolchain.artifact.manifest import Manifest
 from toolchain.runtime.bench import Bench
 from toolchain.trace.profile.document import IN_TURNS
 
+_RUNS_IN_STEP = 50
 _WARM_UP_SECONDS = 0.2
 _ROUND_SECONDS = 1.0
 _MIN_RUNS, _MAX_RUNS = 10, 5000
@@ -34,8 +36,11 @@ class Samples:
         self.calls = {key: launch.count for key, launch in launches.items()}
 
 
-def sample(bench: Bench, device: str, profile: bool, runs: int | None) -> Samples:
-    """Warms the model up and times it, `runs` times or, if that is None, until the median is steady."""
+def sample(bench: Bench, manifest: Manifest, profile: bool, runs: int | None) -> Samples:
+    """Warms the model up and times it, `runs` times or, if that is None, until the median is steady.
+
+    All ranks must make a collective equally often, so then no count depends on the clock.
+    """
     samples = Samples()
     totals: list[float] = []  # of each profiled run
 
@@ -55,8 +60,12 @@ def sample(bench: Bench, device: str, profile: bool, runs: int | None) -> Sample
             profiled()
             plain()
 
-    _repeat_for(bench.time, _WARM_UP_SECONDS)
-    if profile and device == "cpu":
+    if manifest.has_collectives:
+        runs = runs or _RUNS_IN_STEP
+        _repeat_for(bench.time, math.inf, _MIN_RUNS)
+    else:
+        _repeat_for(bench.time, _WARM_UP_SECONDS)
+    if profile and manifest.device == "cpu":
         _repeat(both, runs, [samples.latencies_us, totals])  # in turns, so that both meet the same noise
     else:
         _repeat(plain, runs, [samples.latencies_us])

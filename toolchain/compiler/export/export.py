@@ -20,6 +20,7 @@ from toolchain.compiler.export.gradients import BackwardOrigins, TakesGradients,
 from toolchain.compiler.export.origins import OriginFinder, is_model_code
 from toolchain.compiler.export.small_sizes import BranchLog, find_refused_sizes
 from toolchain.compiler.export.state.buffer_assignments import LostStateError, StateWatcher
+from toolchain.compiler.export.triton_launches import recorded_triton_launches
 from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 from toolchain.compiler.pytorch.eager_strides import may_lack_copies
 from toolchain.compiler.pytorch.export_notes import ExportNotes
@@ -89,6 +90,7 @@ def _patched(origins: OriginFinder, branches: BranchLog, takes_gradients: bool) 
         _gradient_trace() if takes_gradients else _ordinary_trace(),
         refusing_outside_optimizers(),
         patches.integer_unique_counts(),
+        recorded_triton_launches(),
         patches.no_printed_graph(),
         patches.no_logged_search_for_user_code(),
         patches.no_logged_shape_errors(),

@@ -13,7 +13,7 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, constrain_range
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -45,6 +45,8 @@ def _constrain(value: torch.SymInt, low: float, high: float) -> None:
 
 class Decomposer(TorchDispatchMode):
     """Serves one call of one decomposition. `call_op` is `dispatch.call_op`, which lowers the operators in it."""
+
+    supports_higher_order_operators = True
 
     def __init__(
         self,
@@ -191,6 +193,9 @@ class Decomposer(TorchDispatchMode):
         self, op: OpOverload, types: object, args: Sequence[OpValue] = (), kwargs: OpValue = None
     ) -> OpValue:
         kwargs = kwargs or {}
+        if isinstance(op, HigherOrderOperator):
+            self._check_assumptions()
+            return self.sizes.own_operators(self.sizes, op, (), mapped(self._from_fake, kwargs), None, self.active)
         if any(map(is_wrapper, leaves([args, kwargs]))):
             if op.namespace == "prim" or not operator_table.is_composite(op):
                 return NotImplemented  # the subclass's own `__torch_dispatch__` then runs, under this mode

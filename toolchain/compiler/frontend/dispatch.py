@@ -1,5 +1,6 @@
 """Lowers one operator call: by its entry in the registry, by its functional form, or by a decomposition."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.pytorch.arguments import OpValue, leaves, mapped
 from toolchain.compiler.pytorch.fakes import SYMBOLIC, Fake
 
+_ALLOCATES = re.compile("aten::(new_)?empty(_like|_strided|_permuted)?")
 _MAX_RECURSION = 4  # PyTorch's decompositions and its primitives are defined in terms of each other
 
 
@@ -143,7 +145,10 @@ def call_op(
     for entry in operator_table.lowerings(op, is_complex):
         result = _lower(c, entry, op, args, kwargs, is_complex)
         if result is not NotImplemented:
-            return wrap_results(c, result, fake)
+            result = wrap_results(c, result, fake)
+            if _ALLOCATES.fullmatch(op._schema.name):
+                result.storage.uninitialized = result.storage.value
+            return result
     if fake is not None and (functional := operator_table.functional_form(op)):
         return _call_functional_form(c, op, functional, args, kwargs, fake, active)
     if active.count(op) < _MAX_RECURSION:

@@ -153,6 +153,8 @@ class _Interpreter:
             if _has_subclass(args) and target.name() in ("cond", "while_loop", "scan", "map_impl"):
                 raise Refusal("a branch or a loop cannot take a tensor subclass; pass it the tensors inside")
             fates[record.name] = Fate.VIEW  # holds if its subgraph is inlined
+            if target.name().startswith("triton_kernel_wrapper"):
+                return self.sizes.own_operators(self.sizes, target, args, kwargs, fake, ())
             return higher_order.call_higher_order(self.scope, record, target.name(), args, kwargs, fake)
         if target is torch.ops.aten._assert_scalar.default:
             fates[record.name] = Fate.CHECK

@@ -275,6 +275,5 @@ def _program(whole: Plan, stored: StoredTensors) -> list[str]:
     most_operands = max((len(accesses(step)) for step in walk(whole.steps)), default=0)
     tables = f"function_table[0].info, function_table, site_table, kernel_table, {len(_device_kernels(whole))}"
     preparation = "&preparation" if stored.is_replaceable else "nullptr"
-    return [
-        f"const Program tc::program = {{{tables}, {most_operands}, state_offsets, {preparation}, {whole.blank_state_bytes}}};"
-    ]
+    rest = f"{most_operands}, state_offsets, {preparation}, {whole.blank_state_bytes}"
+    return [f"const Program tc::program = {{{tables}, {rest}}};"]

@@ -1,6 +1,7 @@
 """The CUDA back end: Triton kernels, compiled to cubins that the model's library embeds."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from toolchain.compiler.codegen.backend import CubinLines, KernelCode
 from toolchain.compiler.codegen.build.native import compile_object
@@ -15,11 +16,13 @@ from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import choose, varying_rows
 from toolchain.compiler.codegen.triton.scheduling.loop_schedules import SORT_RUN, TALLEST_PANEL
 from toolchain.compiler.codegen.triton.tune.tuner import Winners, check_gpu, tune_plan
+from toolchain.compiler.codegen.triton.user_kernels.compile import UserVariant, choose_variants, embed_variants
+from toolchain.compiler.codegen.triton.user_kernels.tune import tune_user_kernels
 from toolchain.compiler.codegen.tuning.staging import Weights
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.loops import Kernel, Kind
-from toolchain.compiler.ir.plan import Launch, Plan
+from toolchain.compiler.ir.plan import Launch, Opaque, Plan
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.options import Options, Progress
 from toolchain.compiler.target import Target
@@ -37,6 +40,7 @@ class TritonBackend:
             check_gpu(self._gpu)
         self._winners = Winners(read_winners(options.tuning, options.tune), self._gpu, options.tf32)
         self._variants: dict[Kernel, list[Variant]] = {}
+        self._user_variants: dict[str, UserVariant] = {}
         self._ahead: dict[int, tuple[int, int]] = {}
 
     @property
@@ -59,7 +63,8 @@ class TritonBackend:
 
     def tune(self, plan: Plan, sizes: SizeBindings, weights: Weights, progress: Progress) -> None:
         variants = self._compile(plan.kernels, progress)
-        for found in tune_plan(plan, sizes, weights, variants, self._winners, progress):
+        users = tune_user_kernels(plan, sizes, self._gpu, self._winners.entries, progress)
+        for found in chain(users, tune_plan(plan, sizes, weights, variants, self._winners, progress)):
             self._winners = self._winners.including(found)
             if self._options.tuning:
                 add_winners(self._options.tuning, found)
@@ -70,6 +75,8 @@ class TritonBackend:
         self._ahead = weights_ahead(plan) if self._gpu.overlaps_launches else {}
         self._variants.update({kernels[name]: variants[name] for name in kernels})
         embedded = compile_object(embed_cubins(variants, self._gpu), machine=self._gpu.host_machine)
+        self._user_variants = choose_variants(plan, self._gpu, self._winners.entries, progress)
+        user_code = embed_variants(self._user_variants, sum(map(len, variants.values())), self._gpu)
         return {
             name: KernelCode(
                 language="triton",
@@ -82,13 +89,15 @@ class TritonBackend:
                 recipe=triton_recipe(name, variants[name], self._gpu),
             )
             for name in kernels
-        }
+        } | user_code
 
     def integers(self, launch: Launch) -> Shape:
         return (*launch.sizes, *self._ahead.get(launch.handle, ()))
 
-    def grid(self, launch: Launch) -> Shape:
+    def grid(self, launch: Launch | Opaque) -> Shape:
         """The number of blocks under whichever schedule the launch's sizes select."""
+        if isinstance(launch, Opaque):
+            return self._user_variants[launch.name].grid(launch) if launch.name in self._user_variants else ()
         *smaller, last = self._variants[launch.kernel]
         grid = last.source.grid
         for variant in reversed(smaller):
@@ -150,8 +159,5 @@ def _details(variants: Sequence[Variant]) -> dict[str, int | str]:
     return library | {
         "entry": variants[-1].entry,
         "schedules": len(variants),
-        "block": cubin.threads,
-        "registers": cubin.registers,
-        "shared_bytes": cubin.shared_bytes,
-        "spilled_bytes": cubin.spilled_bytes,
+        **cubin.figures(),
     }

@@ -118,6 +118,7 @@ class Storage:
     value: Value
     meta: Meta
     writer: tuple[str, ...] = ()  # the origins of the last write
+    uninitialized: Value | None = None  # the value that it began with, if `torch.empty` made it
 
 
 class Ref:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 from toolchain.compiler.custom_operators import NativeOperator, Operators
 from toolchain.compiler.frontend.core.functionalize import Ref
@@ -32,13 +32,15 @@ class OwnOperators:
     def __call__(
         self,
         sizes: SizeEnv,
-        op: OpOverload,
+        op: OpOverload | HigherOrderOperator,
         args: Sequence[OpValue],
         kwargs: dict[str, OpValue],
         fake: Fake,
         active: tuple[OpOverload, ...],
     ) -> OpValue:
         """Lowers the call, or returns `NotImplemented`. Inside its own definition, an operator has tc's meaning."""
+        if isinstance(op, HigherOrderOperator):
+            return _call_triton(sizes, op, kwargs)
         definition = None if op in active else self._definitions.get(op) or _body_of_triton_op(op)
         if definition is None:
             return NotImplemented
@@ -50,6 +52,14 @@ class OwnOperators:
             return result
         _check_results(result, fake)
         return decomposition_results(OpCall(sizes), op, result, fake)
+
+
+def _call_triton(sizes: SizeEnv, op: HigherOrderOperator, kwargs: dict[str, OpValue]) -> OpValue:
+    if not op.name().startswith("triton_kernel_wrapper"):
+        raise Refusal(f"its definition calls {op.name()}, which only the model itself may")
+    from toolchain.compiler.frontend.opaque.triton_launch import launch_triton  # importing Triton takes a second
+
+    return launch_triton(sizes, kwargs) or None
 
 
 def _overloads(key: object) -> list[OpOverload]:

@@ -59,6 +59,11 @@ class Cubin:
     scratch_bytes: int  # of device memory for each program, in which it writes TMA descriptors
     ptxas: str  # the release that compiled it, such as "13.4"
 
+    def figures(self) -> dict[str, int]:
+        """For the manifest."""
+        memory = {"shared_bytes": self.shared_bytes, "spilled_bytes": self.spilled_bytes}
+        return {"block": self.threads, "registers": self.registers, **memory}
+
 
 def compile_cubins(requests: Sequence[Request], progress: Progress, lenient: bool = False) -> list[Cubin | None]:
     """Returns a cubin for each request. They start in order, so list the slowest first.

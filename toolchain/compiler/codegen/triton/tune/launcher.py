@@ -13,7 +13,7 @@ from toolchain.compiler.codegen.triton.compile.cubins import Cubin
 from toolchain.compiler.codegen.triton.emit.dependent_launch import Start
 from toolchain.errors import BuildError, RunError
 from toolchain.runtime.abi import load_image
-from toolchain.runtime.cuda_driver import DeviceAttribute, Driver
+from toolchain.runtime.cuda_driver import DeviceAttribute, Driver, Grid
 
 Queue = Callable[[], None]  # puts some work on PyTorch's current stream
 
@@ -81,7 +81,7 @@ class Launcher:
             self._runtime.tc_model_release(self._products.popitem()[1])
 
     @_as_build_errors()
-    def kernel(self, cubin: Cubin, entry: str, grid: int, arguments: Sequence[int], start: Start) -> Queue:
+    def kernel(self, cubin: Cubin, entry: str, grid: Grid, arguments: Sequence[int], start: Start) -> Queue:
         """Returns a launch of the cubin, as the runtime would make it. The last argument is the scratch memory."""
         driver, runtime, gpu = self._driver, self._runtime, self._multiprocessors
         if cubin.path not in self._modules:
@@ -90,7 +90,9 @@ class Launcher:
         set_attribute = driver.address("cuFuncSetAttribute")
         status = runtime.tc_model_configure(set_attribute, function, gpu, start, cubin.shared_bytes)
         driver.check("cuFuncSetAttribute", status)
-        shared_bytes = runtime.tc_model_shared_bytes(gpu, start, cubin.shared_bytes, grid)
+        shared_bytes = runtime.tc_model_shared_bytes(
+            gpu, start, cubin.shared_bytes, grid if isinstance(grid, int) else grid[0]
+        )
         values = [*arguments, 0]  # Triton's last argument is memory for its profiler, which is never used
 
         @_as_build_errors()

@@ -1,0 +1,1 @@
+"""Compiles and tunes Triton kernels that tc did not generate."""
