@@ -15,6 +15,7 @@ from toolchain.compiler.codegen.cpp.machines import MACHINES
 
 PACKAGE = Path(__file__).parents[1] / "toolchain"
 LIBRARY = PACKAGE / "compiler" / "codegen" / "cpp" / "library"
+OPERATORS = PACKAGE / "compiler" / "frontend" / "opaque" / "vision"  # included by the code that calls them
 # The library's vectors never cross a library's boundary, so the ABI of passing them does not matter. Its
 # structures end with optional fields, which an initializer leaves out to make them zero.
 WARNINGS = ("-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-Wno-missing-field-initializers")
@@ -26,7 +27,7 @@ def compile_commands(sources):
     common = [*native.find_compiler(), *native.BASE_FLAGS, *WARNINGS, "-fsyntax-only", f"-I{native.RUNTIME_FOLDER}"]
     for path in sources:
         if path.parent != LIBRARY:
-            yield [*common, path]
+            yield [*common, *(["-Wno-unused-function"] if path.parent == OPERATORS else []), path]
             continue
         for machine in MACHINES.values():
             if not machine.foreign:

@@ -70,7 +70,7 @@ def test_nccl_is_ordered_on_the_stream_with_no_wait():
             model(x)
             torch.cuda.synchronize()
             torch.cuda._sleep(2_000_000_000)
-            results = model(x)
+            results = model.enqueue(x)
             assert not torch.cuda.current_stream().query()
         torch.cuda.synchronize()
         assert_same(results, expected)

@@ -12,7 +12,7 @@ from toolchain.compiler.export.patches import _replace
 
 
 def _recording(original: Callable[..., object]) -> Callable[..., object]:
-    def run(kernel: Any, *args: object, **kwargs: Any) -> object:
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> object:
         if not any(map(is_fake, (*args, *kwargs.values()))):
             return original(kernel, *args, **kwargs)
         kwargs.pop("warmup", None)

@@ -52,7 +52,7 @@ def name_kernels(
             word = re.sub(r"\W", "_", step.code.name, flags=re.ASCII)
             names.setdefault(identity(step), f"{step.code.kind}_{word}_{len(names)}")
             return replace(step, name=names[identity(step)])
-        if isinstance(step, plan.Callback):
+        if isinstance(step, plan.External):
             code, prefix = step.call, "fallback"
             names.setdefault(code, f"{prefix}_{_words(step, words)}_{len(names)}")
             return replace(step, name=names[code])

@@ -54,14 +54,14 @@ def roi_align(
     c: OpCall, x: Node, regions: Node, scale: float, rows: Sym, columns: Sym, ratio: int, aligned: bool
 ) -> Node:
     """The kernel takes the images, and gives the bins, with the channels last."""
-    (batch, channels, height, width), count = x.shape, regions.shape[0]
-    static(channels, scale, ratio)
+    (batch, _, height, width), count = x.shape, regions.shape[0]
+    channels, scale, ratio = static(x.shape[1], scale, ratio)
     if 0 in c.shape:
         return c.full(0, c.dtype, c.shape)
     c.require(sym.le(1, batch * height * width), "roi_align needs an image with at least one pixel")
     c.checked(c.select(regions, 1, 0), batch)
     operands = c.permute(c.widen(x), (0, 2, 3, 1)), c.cast(regions, c.dtype.compute)
-    block = min(1 << (int(channels) - 1).bit_length(), _MOST_CHANNELS_IN_A_BLOCK)
+    block = min(1 << (channels - 1).bit_length(), _MOST_CHANNELS_IN_A_BLOCK)
     sizes = {"batch": batch, "height": height, "width": width, "rows": rows, "columns": columns}
     arguments = {
         **{"images": "in0", "regions": "in1", "result": "out0"},

@@ -30,7 +30,7 @@ bool read_back(Run& run, void* to, const void* from, size_t bytes) {
 }
 
 bool run_callback(Run& run, int handle, const char* name, const char* call, std::initializer_list<tc_tensor> inputs,
-               std::initializer_list<tc_tensor> outputs) {
+                  std::initializer_list<tc_tensor> outputs) {
   const tc_fallback_call request = {sizeof request,
                                     program.info.launch_keys[handle - 1],
                                     call,

@@ -210,8 +210,12 @@ bool submit(Device& device, Run& run, int handle, const PreparedLaunch& launch) 
     return device.timer.time(driver, params, run, run.microseconds[handle - 1]);
   }
   LaunchAttribute dependent = {kDependentLaunchAttribute, {1}};
-  const LaunchConfig config = {
-      {params.grid[0], params.grid[1], params.grid[2]}, {params.block[0], 1, 1}, params.shared_bytes, run.stream, &dependent, launch.dependent};
+  const LaunchConfig config = {{params.grid[0], params.grid[1], params.grid[2]},
+                               {params.block[0], 1, 1},
+                               params.shared_bytes,
+                               run.stream,
+                               &dependent,
+                               launch.dependent};
   device.pending |= !device.capturing;
   return driver.check(driver.launch(&config, params.function, params.arguments, nullptr), "launch a kernel", run.error);
 }
@@ -321,8 +325,9 @@ bool execute(Device* device, Run& run) {
   const Function& function = *run.function;
   if (device->capturing) {
     if (function.replayable && !run.microseconds) return function.run(run);
-    return fail(run.error, TC_ERROR_USAGE, "the stream is being captured, but %s waits for the GPU between launches",
-                function.replayable ? "a profiled run" : "a model with control flow, sizes from data or calls on the host");
+    return fail(
+        run.error, TC_ERROR_USAGE, "the stream is being captured, but %s waits for the GPU between launches",
+        function.replayable ? "a profiled run" : "a model with control flow, sizes from data or calls on the host");
   }
   if (!move_to_stream(*device, run)) return false;
   const bool replays = device->use_graphs && function.replayable && !run.microseconds && !run.hooks;

@@ -27,7 +27,8 @@ int tensor_in(uint64_t placeholder) { return static_cast<int>((placeholder & ~kP
 // Host code launches its kernels itself, so they are captured as a graph, which `use` copies into a node.
 template <class Use>
 bool capture_host_code(const Driver& driver, const PreparedLaunch& launch, tc_error* error, Use use) {
-  const char* action = launch.native ? "record a custom operator in a CUDA graph" : "record a call of cuBLASLt in a CUDA graph";
+  const char* action =
+      launch.native ? "record a custom operator in a CUDA graph" : "record a call of cuBLASLt in a CUDA graph";
   Handle graph = nullptr;
   if (!driver.check(driver.begin_capture(launch.spare_stream, kRelaxedCapture), action, error)) return false;
   const bool queued = launch.queue_from_host(launch.spare_stream, error);
@@ -83,7 +84,8 @@ bool PreparedLaunch::queue_from_host(Handle stream, tc_error* error) const {
   if (native) {
     tc_operator_call call = {};
     call.stream = stream;
-    return call_native(*native, call, reinterpret_cast<void* const*>(values), reinterpret_cast<const int64_t*>(values + buffer_count), error);
+    return call_native(*native, call, reinterpret_cast<void* const*>(values),
+                       reinterpret_cast<const int64_t*>(values + buffer_count), error);
   }
   const int status = run_product(product, values, product_workspace, stream);
   return !status || fail(error, TC_ERROR_DEVICE, "cuBLASLt refused a matrix product (status %d)", status);
