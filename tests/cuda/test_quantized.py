@@ -8,7 +8,7 @@ import torch
 
 import toolchain
 from tests.cuda.graphs import check, graph_of, random
-from tests.cuda.launchers import plan_for
+from tests.cuda.launchers import plan_for, run_graph
 from tests.cuda.quantized import FLOAT8, KINDS, codes, gated, project, quantized
 from tests.cuda.test_cubins import disassemble
 from tests.cuda.test_products import BF16, BULK, ONE_ROW, TILE, kinds, normed
@@ -20,6 +20,7 @@ from toolchain.compiler.codegen.triton.scheduling.heuristics import choose
 from toolchain.compiler.codegen.triton.tune.candidates import candidates, is_valid
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import sym
+from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.loops import Kind
 from toolchain.compiler.options import no_progress
 
@@ -101,18 +102,40 @@ def test_a_dynamic_row_count(launcher, rows, most):
     check(launcher, lambda b, x: gated(b, x, 48, "int4"), random(rows, 256, dtype=BF16), tolerance=EXACT, **dynamic)
 
 
-@pytest.mark.parametrize(
-    ("kind", "dtype", "zero", "changes"),
-    [("int8", torch.int8, -3, LOOPED), ("int8", torch.int8, 0, IN_TURNS | {"reduce": 64}), ("int4", BF16, 0, LOOPED)],
-    ids=["filled", "specialised", "int4"],
-)
-def test_convolutions(launcher, kind, dtype, zero, changes):
-    def make(b, x):
-        op = g.Conv((1, 1), (1, 1), (1, 1), 1)
-        conv = b.conv(b.permute(x, (0, 3, 1, 2)), b.full(0, x.dtype, (32, 64, 3, 3)), op, (7, 9))
-        return b.permute(quantized(b, conv, kind, (1, 9 * 64, 32), zero=zero), (0, 2, 3, 1))
+def convolve(b, x, kind, op, window, zero=0):
+    """`x` and the result have their channels last."""
+    x = b.relayout(b.permute(x, (0, 3, 1, 2)), 1)
+    channels, reach = x.shape[1] // op.groups, zip(x.shape[2:], op.padding, op.dilation, window, op.stride)
+    sizes = [(n + 2 * padding - dilation * (k - 1) - 1) // stride + 1 for n, padding, dilation, k, stride in reach]
+    conv = Builder().conv(x, b.full(0, x.dtype, (32 * op.groups, channels, *window)), op, sizes)
+    return b.permute(quantized(b, conv, kind, (op.groups, math.prod(window) * channels, 32), zero=zero), (0, 2, 3, 1))
 
-    check(launcher, lambda b, x: make(b, b.relayout(x, 3)), codes(2, 7, 9, 64, dtype=dtype), tolerance=EXACT, **changes)
+
+@pytest.mark.parametrize(
+    ("op", "window", "changes"),
+    [
+        (g.Conv((1, 1), (1, 1), (1, 1), 1), (3, 3), IN_TURNS | {"reduce": 64}),
+        (g.Conv((2, 1), (2, 4), (1, 3), 2), (4, 5), LOOPED | {"rows": 64}),
+    ],
+    ids=["specialised", "wider-than-the-image"],
+)
+def test_the_padding_of_an_integer_convolution_stands_for_zero(launcher, op, window, changes):
+    """A dynamic image is padded with the zero point's code, and a fixed one with 0, which a table corrects."""
+
+    def make(b, x):
+        return convolve(b, x, "int8", op, window, zero=-3)
+
+    x = codes(2, 7, 9, 64, dtype=torch.int8)
+    (corrected,), _ = check(launcher, make, x, tolerance=EXACT, **changes)
+    dynamic = graph_of(make, [x], [(2, sym.size("n", 7, 20), 9, 64)])
+    (filled,), _ = run_graph(launcher, dynamic, [x], {"n": 7}, **LOOPED | {"rows": 64})
+    assert [node.op.fill for node in dynamic.nodes if isinstance(node.op, g.Conv)] == [-3]
+    assert torch.equal(corrected, filled)
+
+
+def test_a_convolution_of_floats_and_codes(launcher):
+    op, x = g.Conv((1, 1), (1, 1), (1, 1), 1), random(1, 5, 6, 24, dtype=BF16)
+    check(launcher, lambda b, x: convolve(b, x, "int4", op, (3, 3)), x, tolerance=EXACT)
 
 
 def product_kernel(kind, dtype, rows, length, columns):

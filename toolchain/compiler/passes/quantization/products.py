@@ -11,6 +11,7 @@ from toolchain.compiler.ir.encoding import Encoding
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.passes.matrices import ProductOp, matrix_index
+from toolchain.compiler.passes.quantization.cuda_padding import sums_inside
 from toolchain.compiler.passes.quantization.layouts import WORD_STEPS, choose_encoding, plain_encoding
 from toolchain.compiler.passes.quantization.operands import QuantizedInput, QuantizedWeight
 from toolchain.compiler.passes.quantization.storing import Reading, StoredWeight
@@ -69,14 +70,17 @@ class QuantizedLayers:
         # The CPU's tile reads plain panels of any element type, so they need no encoding.
         is_plain = panel and not weight.group and not given.codes.dtype.is_int
         new_op = replace(op, panel=panel, encoding=None if is_plain else stored.encoding)
+        of_zero = None
         if isinstance(new_op, g.Conv):
             assert isinstance(given.zero, int)
-            new_op = replace(new_op, fill=given.zero)
+            if self._target.device == "cuda" and given.zero != 0:
+                of_zero = sums_inside(b, product, weight, given.zero)
+            new_op = replace(new_op, fill=0 if of_zero else given.zero)
         right = stored.operand(b, Reading(shape, matrix_index(op, shape)), given.codes.dtype)
         dtype = DType.I32 if given.codes.dtype.is_int else DType.F32
         sums = b.add(new_op, (given.codes, right, *rest), dtype, product.shape)
         if given.zero != 0:
-            sums = b.pointwise("sub", sums, self._sums_of_zero(b, product, weight, given.zero, rest))
+            sums = b.pointwise("sub", sums, of_zero or self._sums_of_zero(b, product, weight, given.zero, rest))
         column_scales = stored.column_scales and self._by_column(b, product, stored.column_scales, rest)
         for scale in filter(None, (column_scales, given.scale)):
             sums = b.pointwise("mul", b.cast(sums, DType.F32), scale)
