@@ -189,3 +189,14 @@ def test_a_built_model_and_the_repro_of_its_product(gpu, tmp_path, mode, limit):
     product = toolchain.inspect(artifact).launches[-1]
     assert product.precision.endswith("int4" if mode == "int4" else "float8_e4m3fn")
     assert passes(toolchain.repro(artifact, product.key, tmp_path / "repro").folder, gpu)
+
+
+def test_the_scales_of_experts_join_their_product():
+    def make(b, x, ends):
+        shape = (4, 64, 32)
+        sums = quantized(b, Builder().grouped_matmul(x, b.full(0, x.dtype, shape), ends), "int8", shape)
+        return b.reduce("max", b.cast(b.cast(sums, x.dtype), sums.dtype), (1,))
+
+    graph = graph_of(make, [random(30, 64, dtype=BF16), torch.tensor([3, 3, 22, 27])])
+    _, product, _ = plan_for(graph, find_gpu("sm_90")).steps
+    assert [param.dtype.torch for param in product.kernel.params if param.written] == [BF16]

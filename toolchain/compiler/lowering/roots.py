@@ -74,15 +74,25 @@ def _buffer_operands(node: Node) -> list[tuple[Node, tuple[int, ...] | None]]:
     return []
 
 
+def _is_scale(node: Node, sums: Node, depth: int = 2) -> bool:
+    """Whether the node is made of weights and of values that whole rows or images of the sums share."""
+    if is_weight(node) or _numel(node) < _numel(sums):
+        return True
+    is_inlined = depth > 0 and isinstance(node.op, g.View | g.Pointwise)
+    return is_inlined and all(_is_scale(arg, sums, depth - 1) for arg in node.args)
+
+
 def _with_bias_and_cast(product: Node, users: dict[Node, list[Node]]) -> Node:
-    """Returns the last of the product, its bias and its cast. These always stay in the product's kernel."""
-    end = product
-    for name in ("add", "cast"):
+    """Returns the last of the product, its scales, its bias and its cast. These always stay in the product's kernel."""
+    assert isinstance(product.op, g.Matmul | g.Conv)
+    end, is_quantized = product, product.op.encoding is not None
+
+    for name in (*(("sub", "cast", "mul", "mul") if is_quantized else ()), "add", "cast"):
         if len(users[end]) != 1:
             break
         (user,) = users[end]
         fits = user.op == g.Pointwise(name) and user.shape == end.shape and not _is_free(user)
-        if fits and all(arg is end or is_weight(arg) for arg in user.args):
+        if fits and all(arg is end or is_weight(arg) or (is_quantized and _is_scale(arg, end)) for arg in user.args):
             end = user
     return end
 

@@ -78,10 +78,13 @@ class QuantizedLayers:
             new_op = replace(new_op, fill=0 if of_zero else given.zero)
         right = stored.operand(b, Reading(shape, matrix_index(op, shape)), given.codes.dtype)
         dtype = DType.I32 if given.codes.dtype.is_int else DType.F32
-        sums = b.add(new_op, (given.codes, right, *rest), dtype, product.shape)
-        if given.zero != 0:
-            sums = b.pointwise("sub", sums, of_zero or self._sums_of_zero(b, product, weight, given.zero, rest))
+        # Experts look these up by each row's group. Found before the product, they can join its epilogue.
         column_scales = stored.column_scales and self._by_column(b, product, stored.column_scales, rest)
+        if given.zero != 0:
+            of_zero = of_zero or self._sums_of_zero(b, product, weight, given.zero, rest)
+        sums = b.add(new_op, (given.codes, right, *rest), dtype, product.shape)
+        if of_zero:
+            sums = b.pointwise("sub", sums, of_zero)
         for scale in filter(None, (column_scales, given.scale)):
             sums = b.pointwise("mul", b.cast(sums, DType.F32), scale)
         return sums
