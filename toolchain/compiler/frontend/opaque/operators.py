@@ -22,6 +22,7 @@ from toolchain.compiler.ir.opaque import NativeCode
 from toolchain.compiler.ir.sym import Sym
 from toolchain.compiler.pytorch.arguments import OpValue, by_name, leaves
 from toolchain.compiler.pytorch.fakes import Fake
+from toolchain.compiler.pytorch.internals import private
 from toolchain.errors import BuildOptionError
 
 
@@ -81,7 +82,7 @@ def _overloads(key: object) -> list[OpOverload]:
 
 def _body_of_triton_op(op: OpOverload) -> Callable[..., object] | None:
     """Returns the function that `torch.library.triton_op` made into this operator, if it did."""
-    kernel = getattr(OPDEFS.get(op.name()), "_init_fn", None)
+    kernel = private(OPDEFS[op.name()], "_init_fn") if op.name() in OPDEFS else None
     if not (inspect.isfunction(kernel) and kernel.__qualname__.startswith("triton_op.")):
         return None
     return inspect.getclosurevars(kernel).nonlocals["fn"]
