@@ -19,7 +19,7 @@ OPERATORS = PACKAGE / "compiler" / "frontend" / "opaque" / "vision"  # included 
 # The library's vectors never cross a library's boundary, so the ABI of passing them does not matter. Its
 # structures end with optional fields, which an initializer leaves out to make them zero.
 WARNINGS = ("-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-Wno-missing-field-initializers")
-LIBRARY_TYPES = ("-DTC_REAL=float", "-DTC_STORED=int8_t", "-DTC_BITS=4", "-DTC_SHORT_SUMS=1")
+LIBRARY_TYPES = ("-DTC_REAL=float", "-DTC_STORED=int8_t", "-DTC_BITS=4", "-DTC_SHORT_SUMS=0")
 
 
 def compile_commands(sources):

@@ -66,6 +66,10 @@ class Cases:
         x = codes(0, 255, rows, depth, dtype=torch.uint8)
         x[0] = 255
         weight = QuantizedWeight(constant(codes(-128, 127, 1, depth, columns)))
+        if rows > 50:  # most words are then safe from saturation, and a few are just not
+            small = torch.randint(-64, 65, (1, depth, columns), dtype=torch.int8)
+            small[0, 8:10, 5], small[0, 18:20, 69] = torch.tensor([65, 64]), torch.tensor([-1, -128])
+            weight = QuantizedWeight(constant(small))
         if short:
             floats = torch.randn(1, depth, columns)
             floats[..., 0], floats[..., 1] = 1, -1
@@ -109,7 +113,7 @@ def integer_cases(target):
     """Every height of tile, sums of several parts and with a ragged end, and a partial panel."""
     cases = Cases(target)
     for short in (False, True) if target.unsigned_codes else (False,):
-        for rows, depth, columns in ((1, 70, 33), (2, 4, 7), (7, 1130, 70), (11, 64, 130)):
+        for rows, depth, columns in ((1, 70, 33), (2, 4, 7), (7, 1130, 70), (11, 64, 130), (53, 1130, 70)):
             cases.bytes_by_bytes(rows, depth, columns, short)
     for channels, groups, zero in ((3, 1, 5), (36, 1, -128), (12, 2, 0)):
         cases.convolution(channels, groups, zero)

@@ -66,7 +66,7 @@ template <class Stored>
 void multiply_narrow_panel(const Panel<float>& panel, float* room);
 
 // The same for words of four 8-bit codes. The weights of the second have the promise `Encoding.short_sums`.
-void multiply_bytes(const Panel<int32_t>& panel, int32_t*);
+void multiply_bytes(const Panel<int32_t>& panel, int32_t* room);
 void multiply_short_sums(const Panel<int32_t>& panel, int32_t*);
 
 // The scales, and any shifts, of one panel of codes: [group][PANEL] each.
