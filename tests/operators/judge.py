@@ -3,6 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.operators.samples import GradientSample
 from tests.support import TOLERANCES
 
 UNINITIALISED = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()  # noqa: SIM905
@@ -56,7 +57,7 @@ def _precise(sample):
 
 
 def _defined(sample, results):
-    keep = DEFINED_PART.get(sample.op.name)
+    keep = None if isinstance(sample, GradientSample) else DEFINED_PART.get(sample.op.name)
     return keep(results, *sample.args, **sample.kwargs) if keep else results
 
 

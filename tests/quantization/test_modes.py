@@ -167,6 +167,41 @@ def test_channels_of_large_weights_do_not_cost_their_neighbours_precision(tmp_pa
     assert error(built(tmp_path, model, x, quantize="int4")(x), model(x)) < MODES["int4"][0]
 
 
+def test_weights_on_the_left_are_quantised(tmp_path):
+    class Left(nn.Linear):
+        def forward(self, x):
+            return self.weight @ x, self.weight @ x[0], self.weight @ x[1, :, 0]
+
+    model, x = Left(96, 64), torch.randn(3, 96, 5)
+    loaded = built(tmp_path, model, x, quantize="int8", calibrate=[(x,)], max_error=0.5)
+    assert loaded.manifest.quantization.error > 0
+    assert precisions(loaded) == ["float32 x int8"] * 3 and loaded.manifest.weight_bytes < 1.1 * 96 * 64
+    assert max(map(error, loaded(x), model(x))) < MODES["int8"][0]
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [
+        lambda m: m.codes * m.scales[m.order],
+        lambda m: m.codes * m.scales[0] + m.scales.T @ m.scales,
+        lambda m: m.codes * m.scales[0] * m.kept,
+        lambda m: m.kept * m.scales[0],
+        lambda m: m.wide * m.scales[0],
+    ],
+    ids=["act-order", "low-rank term", "pruned", "bits", "int16"],
+)
+def test_folding_widens_neither_a_weight_nor_what_is_added_to_it(weight, tmp_path):
+    model, x = nn.Module(), torch.randn(3, 128)
+    model.forward = lambda x: x @ weight(model)
+    tensors = {"codes": torch.randint(-128, 128, (128, 128), dtype=torch.int8), "scales": torch.randn(4, 128) / 100}
+    tensors |= {"order": torch.randperm(128) // 32, "kept": tensors["codes"] > 0, "wide": tensors["codes"].short() * 99}
+    for name, tensor in tensors.items():
+        model.register_buffer(name, tensor)
+    loaded = built(tmp_path, model, x)
+    assert loaded.manifest.weight_bytes < 2.3 * 128 * 128
+    assert error(loaded(x), model(x)) < 1e-6
+
+
 def test_weights_inside_a_branch_are_quantised(tmp_path):
     class Branching(nn.Module):
         def __init__(self):

@@ -16,7 +16,7 @@ from toolchain.compiler.fusion.axes import canonicalize
 from toolchain.compiler.fusion.neighbours import join_neighbours
 from toolchain.compiler.fusion.scatters import fuse_scatters
 from toolchain.compiler.fusion.sweep import fuse
-from toolchain.compiler.ir import printing, verify
+from toolchain.compiler.ir import data, printing, verify
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.plan import Plan, Step
 from toolchain.compiler.lowering.expand import expand
@@ -41,6 +41,7 @@ from toolchain.compiler.passes.quantization.request import Quantization
 from toolchain.compiler.passes.rewriting import Fates, in_every_graph, prune
 from toolchain.compiler.passes.simplify import simplify
 from toolchain.compiler.passes.sink_weights import sink_weights
+from toolchain.compiler.passes.weights_to_the_right import weights_to_the_right
 from toolchain.compiler.planning.in_place import write_in_place
 from toolchain.compiler.planning.linkage import Linkage
 from toolchain.compiler.planning.order import checks_first
@@ -106,6 +107,14 @@ def step_pass(name: str, transform: Callable[[tuple[Step, ...], Compilation], tu
     return Stage(name, Level.STEPS, run)
 
 
+def _weights_to_the_right(graph: Graph, c: Compilation) -> Graph:
+    def is_wanted(product: Node) -> bool:
+        is_asked = c.quantization is not None and bool(data.parameters_of(data.leaves(product.args[1])))
+        return is_asked or weight_kind(product, c.target) is not None
+
+    return weights_to_the_right(graph, is_wanted)
+
+
 def _merge_projections(graph: Graph, c: Compilation) -> Graph:
     kept = c.quantization.kept | c.quantization.tables if c.quantization else frozenset()
     return merge_projections(graph, partial(weight_kind, target=c.target), kept)
@@ -129,6 +138,9 @@ STAGES = (
     graph_pass("dead_code", lambda graph, c: prune(graph, c.fates), "removed, since no output depends on it"),
     graph_pass("cse", lambda graph, c: merge_equal_nodes(graph, c.fates), "merged into an equal node"),
     graph_pass("simplify", lambda graph, c: simplify(graph, c.fates), "simplified by an exact identity"),
+    graph_pass(
+        "weights_to_the_right", _weights_to_the_right, "it was transposed, so that its weights can be quantised"
+    ),
     graph_pass(
         "hold_quantized",
         lambda graph, c: hold_quantized_weights(graph, c.target, c.fates),

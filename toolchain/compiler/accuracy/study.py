@@ -48,7 +48,8 @@ def float_graphs(program: Program, target: Target) -> FloatGraphs:
     merging, quantizing = names.index("merge_projections"), names.index("quantize_weights")
 
     def after(stages: Sequence[Stage], graph: Graph) -> Graph:
-        return run_pipeline(Compilation(graph, target, program.pre_grad), stages).graph
+        any_request = Quantization("int8")  # these passes prepare for every mode alike
+        return run_pipeline(Compilation(graph, target, program.pre_grad, quantization=any_request), stages).graph
 
     unmerged = after(STAGES[:merging], program.graph)
     return FloatGraphs(

@@ -1,5 +1,6 @@
 """Matrix factorisations and solvers. QR is a loop of whole-matrix updates in float64, which suits small matrices."""
 
+from toolchain.compiler.frontend.core.functionalize import Ref
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Refusal
@@ -157,20 +158,25 @@ def inverse(c: OpCall, a: Node, *, check_errors: bool) -> list[Node]:
     return [result.node, _checked(c, _singular(factors), "linalg.inv_ex", check_errors)]
 
 
-def _determinant_factors(c: OpCall, a: Node) -> tuple[Term, list[Node]]:
-    factors, pivots, _ = blocked.lu(_matrix(c, a))
+def _determinant_factors(c: OpCall, given: Ref) -> tuple[Term, list[Node]]:
+    """As in eager, the factors of a contiguous matrix are those of its transpose. The gradient relies on that."""
+    a, (shape, strides) = given.read(c), given.meta.example
+    if not isinstance(a, Node):
+        raise Refusal("it has no lowering for complex tensors")
+    is_contiguous = all(n == 1 or s == dense for n, s, dense in zip(shape, strides, shapes.dense_strides(shape)))
+    factors, pivots, _ = blocked.lu(_matrix(c, c.transpose(a) if is_contiguous else a))
     diagonal = _diagonal(factors).to(DType.F64)
     return pivots.equals(pivots.positions(-1)).where(diagonal, -diagonal), [factors.node, (pivots + 1).node]
 
 
-@ops.lower("_linalg_det")
-def determinant(c: OpCall, a: Node) -> list[Node]:
+@ops.alias("_linalg_det")
+def determinant(c: OpCall, a: Ref) -> list[Node]:
     parts, saved = _determinant_factors(c, a)
     return [parts.reduce("prod", -1).reshape(c.shape).node, *saved]
 
 
-@ops.lower("_linalg_slogdet")
-def log_determinant(c: OpCall, a: Node) -> list[Node]:
+@ops.alias("_linalg_slogdet")
+def log_determinant(c: OpCall, a: Ref) -> list[Node]:
     parts, saved = _determinant_factors(c, a)
     sign = ((parts > 0).to(DType.F64) - (parts < 0).to(DType.F64)).reduce("prod", -1)
     return [*(x.reshape(c.shape).node for x in (sign, abs(parts).apply("log").reduce("sum", -1))), *saved]
