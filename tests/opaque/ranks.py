@@ -1,5 +1,6 @@
 """`python -m tests.opaque.ranks RANK FOLDER`: one of two ranks, which meet through a file in the folder."""
 
+import copy
 import os
 import sys
 from datetime import timedelta
@@ -9,6 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.export import Dim
 
 import toolchain
@@ -30,6 +35,16 @@ def every_collective(x):
     return doubled, *(result + 1 for result in results)
 
 
+def check_dtensors(path):
+    torch.manual_seed(0)
+    whole, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 6), nn.Linear(6, 4)).eval(), torch.randn(3, 5, 4)
+    styles = {"0": ColwiseParallel(), "2": RowwiseParallel(), "3": ColwiseParallel(output_layouts=Replicate())}
+    sharded = parallelize_module(copy.deepcopy(whole), init_device_mesh("cpu", (2,)), styles)
+    model = toolchain.load(toolchain.build((sharded, (x,)), path), threads=1)
+    assert_same(model(x), whole(x))
+    assert sum(launch.kind == "collective" for launch in model.manifest.launches) == 2
+
+
 def main(rank, folder):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=120))
@@ -42,6 +57,8 @@ def main(rank, folder):
         assert_same(model(x), every_collective(x.clone()))
     timed = toolchain.profile(folder / f"rank{rank}.tc", threads=1).launches
     assert [launch.time_us > 0 for launch in timed if launch.kind == "collective"] == [True] * 6
+
+    check_dtensors(folder / f"dtensors{rank}.tc")
 
     program = export(lambda x: functional.all_reduce(x, "sum", impatient) + 1, (x,))
     model = toolchain.load(toolchain.build(program, folder / f"impatient{rank}.tc"), threads=1)

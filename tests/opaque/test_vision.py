@@ -49,12 +49,14 @@ REGIONS = torch.tensor(
 )
 
 
-@pytest.mark.parametrize(("ratio", "aligned", "dtype"), [(2, False, torch.float32), (-1, True, torch.float64)])
-def test_roi_align(target, ratio, aligned, dtype):
+@pytest.mark.parametrize(
+    ("channels", "ratio", "aligned", "dtype"), [(9, 2, False, torch.float32), (3, -1, True, torch.float64)]
+)
+def test_roi_align(target, channels, ratio, aligned, dtype):
     def function(x, regions):
         return ops.roi_align(x, regions, 0.5, 3, 2, ratio, aligned)
 
-    x, regions = torch.randn(2, 5, 8, 9, dtype=dtype), REGIONS.to(dtype)
+    x, regions = torch.randn(2, channels, 8, 9, dtype=dtype), REGIONS.to(dtype)
     more = [(x[:, :, :3].contiguous(), regions[1:3]), (x, regions[:0])]
     model = check(function, x, regions, more=more, dynamic=[{2: Dim("h")}, {0: Dim("k", min=0)}], **target)
     with pytest.raises(IndexRangeError, match="index 2 is out of range"):
@@ -97,3 +99,16 @@ def test_torchvisions_own_functions(target):
 
     example = torch.randn(1, 4, 9, 9), torch.randn(1, 18, 9, 9), boxes(30), torch.rand(30), torch.randint(2, (30,))
     check(function, *example, **target)
+
+
+def test_batched_nms_of_any_number_of_boxes(target):
+    if not hasattr(ops, "roi_pool"):
+        pytest.skip("torchvision's operators do not load here")
+    from torchvision.ops import batched_nms
+
+    def function(boxes, scores, classes):
+        good = scores > 0.1
+        return batched_nms(boxes[good], scores[good], classes[good], 0.3)
+
+    example = boxes(1200, 100), torch.randperm(1200) / 1200, torch.randint(5, (1200,))
+    check(function, *example, more=[(example[0], example[1] * scale, example[2]) for scale in (0.125, 0)], **target)

@@ -17,10 +17,10 @@ from toolchain.compiler.export.callables import Function, drop_wrapper_from_name
 from toolchain.compiler.export.containers import dataclass_results
 from toolchain.compiler.export.examples import Arguments, DynamicShapes
 from toolchain.compiler.export.gradients import BackwardOrigins, TakesGradients, refusing_outside_optimizers
+from toolchain.compiler.export.library_patches import traceable_libraries
 from toolchain.compiler.export.origins import OriginFinder, is_model_code
 from toolchain.compiler.export.small_sizes import BranchLog, find_refused_sizes
 from toolchain.compiler.export.state.buffer_assignments import LostStateError, StateWatcher
-from toolchain.compiler.export.triton_launches import recorded_triton_launches
 from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 from toolchain.compiler.pytorch.eager_strides import may_lack_copies
 from toolchain.compiler.pytorch.export_notes import ExportNotes
@@ -90,7 +90,7 @@ def _patched(origins: OriginFinder, branches: BranchLog, takes_gradients: bool) 
         _gradient_trace() if takes_gradients else _ordinary_trace(),
         refusing_outside_optimizers(),
         patches.integer_unique_counts(),
-        recorded_triton_launches(),
+        traceable_libraries(),
         patches.no_printed_graph(),
         patches.no_logged_search_for_user_code(),
         patches.no_logged_shape_errors(),

@@ -66,7 +66,7 @@ class _PerThreadProperty(_PerThread):
 
 
 @contextlib.contextmanager
-def _replace(owner: type | ModuleType, name: str, replacement: object) -> Iterator[None]:
+def replace_in_thread(owner: type | ModuleType, name: str, replacement: object) -> Iterator[None]:
     """Replaces a function of a module, or a method or a property of a class."""
     with TRACING_LOCK:
         private(owner, name)
@@ -100,7 +100,7 @@ def _caller() -> FrameType:
 
 def whole_stack_traces(origins: OriginFinder) -> Patch:
     """Export keeps only the frames named `forward`, which hides the model's helper functions."""
-    return _replace(fx.proxy.TracerBase, "_filter_traceback_frames", lambda tracer, frames: origins.stack())
+    return replace_in_thread(fx.proxy.TracerBase, "_filter_traceback_frames", lambda tracer, frames: origins.stack())
 
 
 def true_module_paths(origins: OriginFinder) -> Patch:
@@ -111,7 +111,7 @@ def true_module_paths(origins: OriginFinder) -> Patch:
     def path_of_module(tracer: fx.Tracer, module: torch.nn.Module) -> str:
         return origins.path_of(module, recorded_path(tracer, module))
 
-    return _replace(tracer_class, "path_of_module", path_of_module)
+    return replace_in_thread(tracer_class, "path_of_module", path_of_module)
 
 
 def modules_in_bodies(origins: OriginFinder) -> Patch:
@@ -124,7 +124,7 @@ def modules_in_bodies(origins: OriginFinder) -> Patch:
             node.meta["nn_module_stack"] = {**node.meta.get("nn_module_stack", {}), module[0]: module}
         return node
 
-    return _replace(proxy_tensor.PythonKeyTracer, "create_node", create_node)
+    return replace_in_thread(proxy_tensor.PythonKeyTracer, "create_node", create_node)
 
 
 # Sizes and layouts
@@ -132,7 +132,7 @@ def modules_in_bodies(origins: OriginFinder) -> Patch:
 
 def kept_guard_stacks() -> Patch:
     """Export discards the stack that asked for each condition on sizes, which tells tc whether it must be checked."""
-    return _replace(ShapeEnv, "cleanup", lambda env: None)
+    return replace_in_thread(ShapeEnv, "cleanup", lambda env: None)
 
 
 def reported_branches(report: Callable[[torch.SymBool, FrameType], None]) -> Patch:
@@ -148,7 +148,7 @@ def reported_branches(report: Callable[[torch.SymBool, FrameType], None]) -> Pat
         return MethodType(decide, condition)
 
     # A property has returned by the time that PyTorch decides, so PyTorch still sees which frame asked.
-    return _replace(torch.SymBool, "__bool__", property(bound_method))
+    return replace_in_thread(torch.SymBool, "__bool__", property(bound_method))
 
 
 def recorded_contiguous() -> Patch:
@@ -158,7 +158,7 @@ def recorded_contiguous() -> Patch:
         # If the operator returned `x` itself, export would take later uses of `x` for uses of the result.
         return aten.contiguous.default(aten.alias.default(x), memory_format=memory_format)
 
-    return _replace(Tensor, "contiguous", contiguous)
+    return replace_in_thread(Tensor, "contiguous", contiguous)
 
 
 @contextlib.contextmanager
@@ -195,7 +195,7 @@ def dynamic_max_pool1d() -> Patch:
 
 def integer_unique_counts() -> Patch:
     """In PyTorch 2.11, the shape function for `unique` gives the inverse and the counts the dtype of the input."""
-    return _replace(fake_impls, "_unique", partial(meta_overrides.unique, private(fake_impls, "_unique")))
+    return replace_in_thread(fake_impls, "_unique", partial(meta_overrides.unique, private(fake_impls, "_unique")))
 
 
 # Gradients
@@ -209,8 +209,8 @@ def interrupted_by_autograd(signal: type[BaseException]) -> Iterator[None]:
         raise signal
 
     with (
-        _replace(torch.autograd, "_engine_run_backward", interrupt),
-        _replace(torch.autograd.forward_ad, "enter_dual_level", interrupt),
+        replace_in_thread(torch.autograd, "_engine_run_backward", interrupt),
+        replace_in_thread(torch.autograd.forward_ad, "enter_dual_level", interrupt),
     ):
         yield
 
@@ -227,8 +227,10 @@ def traced_below_autograd(note: Callable[[fx.Node], None]) -> Iterator[None]:
         return node
 
     with (
-        _replace(torch.export._trace, "make_fx", lambda f, **given: make_fx(f, **given | {"pre_dispatch": False})),
-        _replace(proxy_tensor.PythonKeyTracer, "create_node", noted_node),
+        replace_in_thread(
+            torch.export._trace, "make_fx", lambda f, **given: make_fx(f, **given | {"pre_dispatch": False})
+        ),
+        replace_in_thread(proxy_tensor.PythonKeyTracer, "create_node", noted_node),
         torch.autograd.set_multithreading_enabled(False),
     ):
         yield
@@ -295,7 +297,7 @@ def traced_data_attribute() -> Patch:
         elif _memory(x) != _memory(value):
             raise RuntimeError("export does not record an assignment to .data; write in place, with copy_")
 
-    return _replace(Tensor, "data", property(get_data, set_data))
+    return replace_in_thread(Tensor, "data", property(get_data, set_data))
 
 
 @contextlib.contextmanager
@@ -310,7 +312,7 @@ def reported_buffer_assignments(report: Callable[[torch.nn.Module, str, Tensor |
 
     unused_module = torch.nn.Module()
     with (
-        _replace(torch.export._trace, "register_buffer_assignment_hook", install_nothing),
+        replace_in_thread(torch.export._trace, "register_buffer_assignment_hook", install_nothing),
         register_module_buffer_registration_hook(_PerThread(lambda *_: None, report)),
     ):
         yield

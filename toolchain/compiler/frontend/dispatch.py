@@ -15,13 +15,13 @@ from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Lowering, LoweringKind
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, as_operand, scalar_node
-from toolchain.compiler.frontend.core.subclasses import Wrapped
+from toolchain.compiler.frontend.core.subclasses import Wrapped, taken_apart
 from toolchain.compiler.frontend.core.symbols import NoFormula, SizeEnv, Symbolic
 from toolchain.compiler.frontend.core.values import Complex, Number, Refusal, Value, each_part
 from toolchain.compiler.frontend.decompose import Decomposer
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.pytorch.arguments import OpValue, leaves, mapped
-from toolchain.compiler.pytorch.fakes import SYMBOLIC, Fake
+from toolchain.compiler.pytorch.fakes import SYMBOLIC, Fake, is_wrapper, plain_tensors
 
 _ALLOCATES = re.compile("aten::(new_)?empty(_like|_strided|_permuted)?")
 _MAX_RECURSION = 4  # PyTorch's decompositions and its primitives are defined in terms of each other
@@ -177,6 +177,16 @@ def call_on_subclass(
             return op(*operands, **named)
 
     return call_as(sizes, dispatched, op, [args, kwargs], fake)
+
+
+def construct_subclass(args: Sequence[OpValue], fake: Fake) -> Wrapped:
+    """Lowers the `flat_apply` with which export records that the model wraps a tensor, as in a DTensor."""
+    tensors = [x for x in args if isinstance(x, Ref)]
+    if not is_wrapper(fake) or len(tensors) != 1 or len(plain_tensors(fake)) != 1:
+        raise Refusal("it is supported only where it makes a tensor subclass around one tensor")
+    if any(isinstance(extent, SYMBOLIC) for extent in fake.shape):
+        raise Refusal(f"a {type(fake).__name__} cannot have a dynamic size")
+    return taken_apart(fake, lambda *_: tensors[0])
 
 
 def call_as(

@@ -17,7 +17,15 @@ from toolchain.compiler.frontend.core.random_streams import RegionStreams
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES, scalar_node
 from toolchain.compiler.frontend.core.symbols import Symbolic
 from toolchain.compiler.frontend.core.values import Number, Refusal
-from toolchain.compiler.frontend.dispatch import NoLowering, as_node, call_as, call_op, from_node, wrap_results
+from toolchain.compiler.frontend.dispatch import (
+    NoLowering,
+    as_node,
+    call_as,
+    call_op,
+    construct_subclass,
+    from_node,
+    wrap_results,
+)
 from toolchain.compiler.frontend.fallback import call_fallback
 from toolchain.compiler.frontend.ops.support.looping import repeated
 from toolchain.compiler.frontend.ops.support.terms import Term
@@ -323,6 +331,8 @@ def call_higher_order(
             return _inline(outer, call, args[0], args[1])
         case "wrap" | "tag_activation_checkpoint":
             return _inline(outer, call, args[0], args[1:])
+        case "flat_apply":
+            return construct_subclass(args, fake)
         case "out_dtype":
             return call_as(outer.sizes, _with_result_type, args[0], args, fake)
         case "auto_functionalized" | "auto_functionalized_v2":

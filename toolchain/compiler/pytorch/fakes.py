@@ -40,7 +40,8 @@ def plain_tensors(x: Any) -> list[torch.Tensor]:
     """Returns the tensors inside a wrapper subclass, or any other tensor alone."""
     if not is_wrapper(x):
         return [x]
-    return [tensor for name in x.__tensor_flatten__()[0] for tensor in plain_tensors(getattr(x, name))]
+    parts = (getattr(x, name) for name in x.__tensor_flatten__()[0])
+    return [tensor for part in parts if isinstance(part, torch.Tensor) for tensor in plain_tensors(part)]
 
 
 def storage_id(x: torch.Tensor) -> int:

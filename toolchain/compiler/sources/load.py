@@ -57,6 +57,11 @@ def _define_operators(path: Path) -> None:
     """Imports the modules that define a quantiser's operators, if the saved program calls any."""
     with zipfile.ZipFile(path) as archive:
         graphs = b"".join(archive.read(name) for name in archive.namelist() if re.search(r"models/\w+\.json$", name))
+    if b"triton_kernel_wrapper" in graphs:
+        raise BuildError(
+            f"{path} launches a Triton kernel, whose source a .pt2 file does not hold. Build the Python file that "
+            "defines the model"
+        )
     for namespace, module in _QUANTISERS.items():
         if f"torch.ops.{namespace}.".encode() in graphs:
             try:

@@ -135,6 +135,8 @@ def _scalar_type(value: float) -> str:
 
 def launch_triton(sizes: SizeEnv, call: Mapping[str, OpValue]) -> dict[str, Ref]:
     """`call` has the keywords of `triton_kernel_wrapper_mutation`, or of its functional form, whose copies result."""
+    if call.get("kernel_idx") not in kernel_side_table.id_to_kernel:
+        raise Refusal("its Triton kernel was not saved with the program; export the model in this process")
     c, kernel = OpCall(sizes), kernel_side_table.get_kernel(call["kernel_idx"])
     function: Any = kernel.fn if isinstance(kernel, Autotuner) else kernel
     if call["tma_descriptor_metadata"] or function.is_gluon():

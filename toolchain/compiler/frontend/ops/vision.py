@@ -20,15 +20,18 @@ ops = Table()
 
 _KERNELS = Path(__file__).parents[1] / "opaque" / "vision"
 _BOXES_IN_A_BLOCK = 64
+_READS_FOR_A_BIN = 16  # four pixels for each of four samples
 _MOST_CHANNELS_IN_A_BLOCK = 256
 
 
-def _kernels(name: str, arguments: Mapping[str, object], sizes: int, grid: Sequence[Sym], warps: int) -> PerDevice:
+def _kernels(
+    name: str, arguments: Mapping[str, object], sizes: int, grid: Sequence[Sym], warps: int, strided: bool = False
+) -> PerDevice:
     """`arguments` and `grid` are for the Triton kernel."""
     texts = tuple((key, str(value)) for key, value in arguments.items())
     module, config = (_KERNELS / "kernels.py").read_text(encoding="utf-8"), TritonConfig((), tuple(grid), warps, 1)
     return PerDevice(
-        NativeCode(name, _KERNELS / "kernels.cpp", ("-fno-exceptions", "-fno-trapping-math")),
+        NativeCode(name, _KERNELS / "kernels.cpp", ("-fno-exceptions", "-fno-trapping-math"), strided=strided),
         TritonCode(name, module, texts, ("i64",) * sizes, (config,), fuses_multiply_add=False),
     )
 
@@ -53,26 +56,29 @@ def nms(c: OpCall, boxes: Node, scores: Node, threshold: float) -> Node:
 def roi_align(
     c: OpCall, x: Node, regions: Node, scale: float, rows: Sym, columns: Sym, ratio: int, aligned: bool
 ) -> Node:
-    """The kernel takes the images, and gives the bins, with the channels last."""
+    """The kernel gives the bins with the channels last. It takes the images so too, if that repays their copy."""
     (batch, _, height, width), count = x.shape, regions.shape[0]
     channels, scale, ratio = static(x.shape[1], scale, ratio)
     if 0 in c.shape:
         return c.full(0, c.dtype, c.shape)
     c.require(sym.le(1, batch * height * width), "roi_align needs an image with at least one pixel")
     c.checked(c.select(regions, 1, 0), batch)
-    operands = c.permute(c.widen(x), (0, 2, 3, 1)), c.cast(regions, c.dtype.compute)
+    bin_count = count * rows * columns
+    is_last = channels >= 8 and shapes.estimate(bin_count) * _READS_FOR_A_BIN > shapes.estimate(batch * height * width)
+    operands = c.permute(c.widen(x), (0, 2, 3, 1)) if is_last else c.widen(x), c.cast(regions, c.dtype.compute)
     block = min(1 << (channels - 1).bit_length(), _MOST_CHANNELS_IN_A_BLOCK)
     sizes = {"batch": batch, "height": height, "width": width, "rows": rows, "columns": columns}
     arguments = {
         **{"images": "in0", "regions": "in1", "result": "out0"},
         **{name: f"n{k}" for k, name in enumerate(sizes, 1)},
         **{"CHANNELS": channels, "SCALE": float(scale), "RATIO": ratio, "ALIGNED": int(aligned), "BLOCK": block},
+        "CHANNELS_LAST": is_last,
     }
     grid = (sym.size("n0"), sym.ceildiv(channels, block), 1)
-    code = _kernels("roi_align", arguments, 1 + len(sizes), grid, warps=1)
-    call = encode_call("torchvision.roi_align", [TensorRef(0), TensorRef(1), float(scale), ratio, aligned], {})
+    code = _kernels("roi_align", arguments, 1 + len(sizes), grid, warps=1, strided=not is_last)
+    call = encode_call("torchvision.roi_align", [TensorRef(0), TensorRef(1), float(scale), ratio, aligned, is_last], {})
     bins = g.TensorType(c.dtype.compute, (count, rows, columns, channels))
-    (result,) = c.results(g.Opaque((bins,), code, call, (count * rows * columns, *sizes.values())), *operands)
+    (result,) = c.results(g.Opaque((bins,), code, call, (bin_count, *sizes.values())), *operands)
     return c.permute(result, (0, 3, 1, 2))
 
 

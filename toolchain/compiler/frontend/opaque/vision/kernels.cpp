@@ -62,36 +62,46 @@ Axis<T> axis_of(const tc_operator_call* call, T first, T last, int64_t bins, int
 }
 
 // Fills one row of bins of one region.
-template <class T>
+template <class T, bool ChannelsLast>
 void align_row(void* context, int64_t task) {
   const auto* call = static_cast<const tc_operator_call*>(context);
-  const tc_tensor &images = *tc_tensor_argument(call, 0), &result = call->results[0];
+  const tc_tensor &images = *tc_tensor_argument(call, 0), &regions = *tc_tensor_argument(call, 1);
+  const tc_tensor& result = call->results[0];
   const int64_t rows = result.shape[1], columns = result.shape[2], channels = result.shape[3];
-  const T* region = static_cast<const T*>(tc_tensor_argument(call, 1)->data) + task / rows * 5;
-  const Axis<T> y = axis_of(call, region[2], region[4], rows, images.shape[1]);
-  const Axis<T> x = axis_of(call, region[1], region[3], columns, images.shape[2]);
-  const int64_t number = region[0] > 0 && region[0] < images.shape[0] ? static_cast<int64_t>(region[0]) : 0;
-  const T* image = static_cast<const T*>(images.data) + number * y.extent * x.extent * channels;
-  const T count = larger<int64_t>(y.samples * x.samples, 1);
-  for (int64_t column = 0; column < columns; ++column) {
-    T* __restrict sums = static_cast<T*>(result.data) + (task * columns + column) * channels;
-    for (int64_t c = 0; c < channels; ++c) sums[c] = 0;
-    for (int64_t i = 0; i < y.samples; ++i) {
-      int64_t top, bottom, left, right;
-      T down, across;
-      if (!y.locate(task % rows, i, top, bottom, down)) continue;
-      const T *upper = image + top * x.extent * channels, *lower = image + bottom * x.extent * channels;
+  constexpr int kY = ChannelsLast ? 1 : 2, kX = kY + 1;
+  const int64_t channel_step = ChannelsLast ? 1 : images.strides[1];
+  auto region = [&](int k) { return static_cast<const T*>(regions.data)[task / rows * regions.strides[0] + k * regions.strides[1]]; };
+  const Axis<T> y = axis_of(call, region(2), region(4), rows, images.shape[kY]);
+  const Axis<T> x = axis_of(call, region(1), region(3), columns, images.shape[kX]);
+  const int64_t number = region(0) > 0 && region(0) < images.shape[0] ? static_cast<int64_t>(region(0)) : 0;
+  const T* image = static_cast<const T*>(images.data) + number * images.strides[0];
+  T* const row = static_cast<T*>(result.data) + task * columns * channels;
+  for (int64_t k = 0; k < columns * channels; ++k) row[k] = 0;
+  for (int64_t i = 0; i < y.samples; ++i) {
+    int64_t top, bottom, left, right;
+    T down, across;
+    if (!y.locate(task % rows, i, top, bottom, down)) continue;
+    const T *upper = image + top * images.strides[kY], *lower = image + bottom * images.strides[kY];
+    for (int64_t column = 0; column < columns; ++column) {
+      T* __restrict sums = row + column * channels;
       for (int64_t j = 0; j < x.samples; ++j) {
         if (!x.locate(column, j, left, right, across)) continue;
         for (int64_t c = 0; c < channels; ++c) {
-          sums[c] += (1 - down) * (1 - across) * upper[left * channels + c] +
-                     (1 - down) * across * upper[right * channels + c] +
-                     down * (1 - across) * lower[left * channels + c] + down * across * lower[right * channels + c];
+          const int64_t first = left * images.strides[kX] + c * channel_step;
+          const int64_t second = right * images.strides[kX] + c * channel_step;
+          sums[c] += (1 - down) * (1 - across) * upper[first] + (1 - down) * across * upper[second] +
+                     down * (1 - across) * lower[first] + down * across * lower[second];
         }
       }
     }
-    for (int64_t c = 0; c < channels; ++c) sums[c] /= count;
   }
+  const T count = larger<int64_t>(y.samples * x.samples, 1);
+  for (int64_t k = 0; k < columns * channels; ++k) row[k] /= count;
+}
+
+template <class T>
+tc_operator_task* row_task(bool channels_last) {
+  return channels_last ? align_row<T, true> : align_row<T, false>;
 }
 
 // (boxes, dropped, threshold)
@@ -106,10 +116,11 @@ int32_t nms(const tc_operator_call* call) {
   return 0;
 }
 
-// (images, regions, scale, sampling ratio, aligned)
+// (images, regions, scale, sampling ratio, aligned, channels last)
 int32_t roi_align(const tc_operator_call* call) {
   const tc_tensor& result = call->results[0];
-  tc_operator_task* const task = result.dtype == TC_FLOAT32 ? align_row<float> : align_row<double>;
+  const bool is_last = tc_integer_argument(call, 5);
+  tc_operator_task* const task = result.dtype == TC_FLOAT32 ? row_task<float>(is_last) : row_task<double>(is_last);
   call->parallel(call, result.shape[0] * result.shape[1], task, const_cast<tc_operator_call*>(call));
   return 0;
 }

@@ -107,6 +107,7 @@ def roi_align(
     RATIO: tl.constexpr,
     ALIGNED: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
 ):
     """Each program fills one block of the channels of one bin."""
     position = tl.program_id(0).to(tl.int64)
@@ -115,17 +116,23 @@ def roi_align(
     y_start, y_size, y_samples = axis_of(region + 2, rows, SCALE, RATIO, ALIGNED)
     x_start, x_size, x_samples = axis_of(region + 1, columns, SCALE, RATIO, ALIGNED)
     number = tl.minimum(tl.maximum(tl.load(region).to(tl.int64), 0), batch - 1)
-    image = images + number * height * width * CHANNELS + channels
+    image = images + number * height * width * CHANNELS
+    if CHANNELS_LAST:
+        pixels = image + channels
+        step = tl.full((), CHANNELS, tl.int64)
+    else:
+        pixels = image + channels * height * width
+        step = tl.full((), 1, tl.int64)
     sums = tl.zeros([BLOCK], y_start.dtype)
     for i in range(0, y_samples):
         top, bottom, down, y_inside = locate(y_start, y_size, y_samples, position // columns % rows, i, height)
-        upper, lower = image + top * width * CHANNELS, image + bottom * width * CHANNELS
+        upper, lower = pixels + top * width * step, pixels + bottom * width * step
         for j in range(0, x_samples):
             left, right, across, x_inside = locate(x_start, x_size, x_samples, position % columns, j, width)
             wanted = tl.where(y_inside & x_inside, CHANNELS, 0) > channels
-            sums += (1 - down) * (1 - across) * tl.load(upper + left * CHANNELS, wanted, 0.0)
-            sums += (1 - down) * across * tl.load(upper + right * CHANNELS, wanted, 0.0)
-            sums += down * (1 - across) * tl.load(lower + left * CHANNELS, wanted, 0.0)
-            sums += down * across * tl.load(lower + right * CHANNELS, wanted, 0.0)
+            sums += (1 - down) * (1 - across) * tl.load(upper + left * step, wanted, 0.0)
+            sums += (1 - down) * across * tl.load(upper + right * step, wanted, 0.0)
+            sums += down * (1 - across) * tl.load(lower + left * step, wanted, 0.0)
+            sums += down * across * tl.load(lower + right * step, wanted, 0.0)
     count = tl.maximum(y_samples * x_samples, 1).to(sums.dtype)
     tl.store(result + position * CHANNELS + channels, sums / count, channels < CHANNELS)
