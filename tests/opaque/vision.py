@@ -66,7 +66,7 @@ _OPERATORS = [
     (
         nms,
         "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor",
-        lambda boxes, *_: boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64),
+        lambda boxes, *_: boxes.new_empty(torch.library.get_ctx().create_unbacked_symint(), dtype=torch.int64),
     ),
     (
         roi_align,

@@ -1,4 +1,4 @@
-"""Lets export trace through libraries beside PyTorch's core. Each patch acts only if the model has imported its own."""
+"""Lets export trace through Triton, torchvision and DTensor. No patch imports its library."""
 
 import contextlib
 import sys
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops.triton_kernel_wrap import TraceableTritonKernelWrapper
+from torch._library.fake_impl import FakeImplCtx
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
@@ -20,7 +21,7 @@ _MOST_SHIFTED_ON_CPU, _MOST_SHIFTED_ON_GPU = 4000, 100_000
 
 @contextlib.contextmanager
 def traceable_libraries() -> Iterator[None]:
-    with _recorded_triton_launches(), _batched_nms_without_a_loop(), _constant_dtensor_specs():
+    with _recorded_triton_launches(), _nms_of_any_count(), _batched_nms_without_a_loop(), _constant_dtensor_specs():
         yield
 
 
@@ -42,6 +43,17 @@ def _recorded_triton_launches() -> Iterator[None]:
             for kind in (triton.JITFunction, triton.runtime.Autotuner):
                 stack.enter_context(replace_in_thread(kind, "run", recording(kind.run)))
         yield
+
+
+def _nms_of_any_count() -> contextlib.AbstractContextManager[None]:
+    """torchvision's fake `nms` claims that at least two boxes are kept, which the program would then assert."""
+    original = FakeImplCtx.create_unbacked_symint
+
+    def count(context: FakeImplCtx, **bounds: Any) -> torch.SymInt:
+        is_nms = private(context, "_op").name() == "torchvision::nms"
+        return context.new_dynamic_size() if is_nms else original(context, **bounds)
+
+    return replace_in_thread(FakeImplCtx, "create_unbacked_symint", count)
 
 
 def _batched_nms(boxes: torch.Tensor, scores: torch.Tensor, classes: torch.Tensor, threshold: float) -> torch.Tensor:

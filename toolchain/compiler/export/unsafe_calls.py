@@ -19,17 +19,22 @@ def _is_attention(target: object) -> bool:
     return isinstance(target, OpOverload) and target.namespace == "aten" and "scaled_dot_product" in target._opname
 
 
+def _is_roi_align(target: object) -> bool:
+    return isinstance(target, OpOverload) and target.name() == "torchvision::roi_align"
+
+
 def _may_be_unsafe(node: fx.Node) -> bool:
     if _is_attention(node.target):
         lengths = {str(arg.meta["val"].shape[-2]) for arg in node.args[1:3] if isinstance(arg, fx.Node)}
         return len(lengths) > 1
-    return _is_embedding_bag(node.target)
+    return _is_embedding_bag(node.target) or _is_roi_align(node.target)
 
 
 class _RejectUnsafeCalls(TorchDispatchMode):
     """Raises where eager would reach outside its tensors.
 
     Given ids but no bag, `embedding_bag` may write outside its result. Attention may have fewer values than keys.
+    torchvision's `roi_align` checks neither that an image has pixels nor that a region's image exists.
     """
 
     supports_higher_order_operators = True
@@ -50,6 +55,10 @@ class _RejectUnsafeCalls(TorchDispatchMode):
             given = by_name(func, args, kwargs or {})
             if given["key"].shape[-2] != given["value"].shape[-2]:
                 raise RuntimeError("an attention was given different numbers of keys and values")
+        if _is_roi_align(func):
+            images, regions = args[:2]
+            if len(regions) and (not images.numel() or regions[:, 0].max() >= len(images)):
+                raise RuntimeError("roi_align was given a region of an image that is empty or missing")
         return func(*args, **(kwargs or {}))
 
 
