@@ -68,6 +68,9 @@ def test_bare_and_wrapped_launches_in_the_model(gpu):
         y = x + 1
         user.add_coordinates_in_torch(y[:, None], 1 / rows)
         assert_same(model(x), y.sum(0))
+    record = model.artifact.provenance()
+    lines = [record.line(launch).text for launch in record.launches if launch.name.startswith("triton_add_")]
+    assert lines[0].startswith("wrap_triton(") and lines[1].startswith("user.add_rows[")
 
 
 def test_a_state_is_updated_where_it_lies(gpu):

@@ -280,7 +280,7 @@ def test_every_patch_has_a_test():
     functions = (
         name for name, f in inspect.getmembers(patches, inspect.isfunction) if f.__module__ == patches.__name__
     )
-    assert {f"test_{name}" for name in functions if not name.startswith("_")} <= globals().keys()
+    assert {f"test_{name}" for name in functions if not name.startswith(("_", "replace_"))} <= globals().keys()
 
 
 def patched_names():

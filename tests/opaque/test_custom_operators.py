@@ -85,6 +85,15 @@ def test_the_value_before_a_write_stays_for_its_readers():
     check(function, torch.randn(6), operators=in_c())
 
 
+def test_a_result_goes_straight_to_the_output():
+    def function(x):
+        y = mixed([x], [0.5], [2])
+        return y, y, y.t()
+
+    assert kinds(check(lambda x: function(x)[0], torch.randn(2, 3), operators=in_c())) == ["native"]
+    check(function, torch.randn(2, 3), operators=in_c())
+
+
 def test_the_refusal_names_all_three_ways():
     with pytest.raises(UnsupportedError, match=r"(?s)opaque.mixed.*operators=.*NativeOperator.*--allow-fallback"):
         compiled(lambda x: mixed([x], [1.0], [0]), torch.ones(2))

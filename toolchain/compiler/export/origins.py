@@ -20,6 +20,7 @@ from toolchain.trace.record.pytorch_files import is_pytorch_file
 
 _COMPILER_FOLDER = str(Path(__file__).parents[1])
 _LAYERS_FOLDER = str(Path(torch.nn.modules.__file__).parent)
+_TRITON_LAUNCHERS = ("/triton/runtime/jit.py", "/triton/runtime/autotuner.py")
 _GENERATED_FILE = "<eval_with_key>"  # the file name of the code that FX generates for a graph
 
 
@@ -28,6 +29,8 @@ def is_model_code(file: str, function: str) -> bool:
     """Whether a frame says something about the model. Of PyTorch's own frames, only its layers' `forward` does."""
     if is_pytorch_file(file):
         return file.startswith(_LAYERS_FOLDER) and function == "forward"
+    if file.endswith(_TRITON_LAUNCHERS):
+        return False
     return not file.startswith((_GENERATED_FILE, "<string>", _COMPILER_FOLDER)) and not file.endswith("contextlib.py")
 
 

@@ -179,7 +179,7 @@ def call_on_subclass(
     return call_as(sizes, dispatched, op, [args, kwargs], fake)
 
 
-def construct_subclass(args: Sequence[OpValue], fake: Fake) -> Wrapped:
+def construct_subclass(args: Sequence[OpValue], fake: OpValue) -> Wrapped:
     """Lowers the `flat_apply` with which export records that the model wraps a tensor, as in a DTensor."""
     tensors = [x for x in args if isinstance(x, Ref)]
     if not is_wrapper(fake) or len(tensors) != 1 or len(plain_tensors(fake)) != 1:

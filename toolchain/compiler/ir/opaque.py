@@ -1,14 +1,23 @@
 """The targets of an opaque launch: code that tc orders, times and gives memory to, but cannot look into."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from toolchain.compiler.ir.sym import Shape
 
 
-@dataclass(frozen=True)
-class NativeCode:
+class _Named:
+    """Printed IR shows only the name, and so holds no path."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name})"
+
+
+@dataclass(frozen=True, repr=False)
+class NativeCode(_Named):
     """A function of a C or C++ file, written against tc_operator.h. It gets the launch's call and all its buffers."""
 
     kind: ClassVar[str] = "native"
@@ -33,8 +42,8 @@ class TritonConfig:
     most_registers: int | None = None
 
 
-@dataclass(frozen=True)
-class TritonCode:
+@dataclass(frozen=True, repr=False)
+class TritonCode(_Named):
     """A Triton kernel and its arguments.
 
     An argument is source text that reads the launch's inputs `in0`, `in1`, its outputs `out0`, `out1` and its sizes
@@ -45,15 +54,15 @@ class TritonCode:
     device: ClassVar[str] = "cuda"
     capturable: ClassVar[bool] = True
     name: str
-    module: str = field(repr=False)  # defines the kernel under that name, and all that it uses
+    module: str  # defines the kernel under that name, and all that it uses
     arguments: tuple[tuple[str, str], ...]
     size_types: tuple[str, ...]  # "i32" or "i64" for each size
     configs: tuple[TritonConfig, ...]
     fuses_multiply_add: bool = True
 
 
-@dataclass(frozen=True)
-class Collective:
+@dataclass(frozen=True, repr=False)
+class Collective(_Named):
     """An exchange within the caller's process group. `toolchain.runtime.collectives` defines the launch's call."""
 
     kind: ClassVar[str] = "collective"

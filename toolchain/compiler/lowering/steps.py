@@ -253,8 +253,15 @@ class _RegionLowering:
             return self.buffer_of[arg] if takes_strides and not is_written else self.contiguous(arg, node, is_written)
 
         inputs = tuple(operand(k, arg) for k, arg in enumerate(node.args))
+        outputs = {
+            user.op.position: output
+            for user in self.users[node]
+            if isinstance(user.op, g.Result) and (output := self.reserved.get(user))
+            if output.strides == shapes.dense_strides(output.shape)
+        }
         results = [
-            inputs[aliases[k]] if k in aliases else temporary(kind, node=name) for k, kind in enumerate(op.results)
+            inputs[aliases[k]] if k in aliases else outputs.get(k) or temporary(kind, node=name)
+            for k, kind in enumerate(op.results)
         ]
         workspace = [temporary(TensorType(DType.U8, (op.workspace,)))] if op.workspace != 0 else []
         moved = sym.total(sym.product(buffer.shape) * buffer.dtype.size for buffer in (*inputs, *results))

@@ -70,7 +70,9 @@ void align_row(void* context, int64_t task) {
   const int64_t rows = result.shape[1], columns = result.shape[2], channels = result.shape[3];
   constexpr int kY = ChannelsLast ? 1 : 2, kX = kY + 1;
   const int64_t channel_step = ChannelsLast ? 1 : images.strides[1];
-  auto region = [&](int k) { return static_cast<const T*>(regions.data)[task / rows * regions.strides[0] + k * regions.strides[1]]; };
+  auto region = [&](int k) {
+    return static_cast<const T*>(regions.data)[task / rows * regions.strides[0] + k * regions.strides[1]];
+  };
   const Axis<T> y = axis_of(call, region(2), region(4), rows, images.shape[kY]);
   const Axis<T> x = axis_of(call, region(1), region(3), columns, images.shape[kX]);
   const int64_t number = region(0) > 0 && region(0) < images.shape[0] ? static_cast<int64_t>(region(0)) : 0;
