@@ -39,6 +39,8 @@ class StreamedSchedules:
         rows = power_of_two(max(FEWEST_ROWS, 1.5 * p.rows if p.grouped else self._most_rows), 2 * GROUP_ROWS)
         large = Schedule(rows if self._has_warp_groups else GROUP_ROWS, 128 // p.dots)
         if rows > GROUP_ROWS and p.programs(large) >= 1.5 * self._gpu.processors:
+            if p.grouped and p.rows < large.rows:  # most groups would leave half of a taller tile empty
+                return self._fitted(GROUP_ROWS, large.columns, 128, warps=4, slices=1)
             return self._fitted(large.rows, large.columns, 64, warps=4, slices=1)
         rows = min(rows, GROUP_ROWS)
         is_wide = p.programs(Schedule(rows, 32)) >= 2 * self._gpu.processors
