@@ -67,3 +67,10 @@ def test_replaced_weights_are_rounded_and_ordered_as_in_a_build(tmp_path, mode):
     fresh = toolchain.load(toolchain.build((new, (x,)), tmp_path / "new.tc", quantize=mode, **ON_GPU))
     assert torch.equal(swapped(x), fresh(x))
     assert (fresh(x).cpu() - new(x)).float().norm() < 0.15 * new(x).float().norm()
+
+
+def test_calibration_takes_tensors_that_lie_on_the_gpu(tmp_path):
+    net = nn.Sequential(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 32, 3, padding=1)).cuda()
+    x = torch.randn(4, 32, 12, 12, device="cuda")
+    model = toolchain.load(toolchain.build((net, (x,)), tmp_path / "m.tc", quantize="w8a8", calibrate=[(x,)]))
+    assert 0 < (model(x) - net(x)).norm() < 0.05 * net(x).norm()

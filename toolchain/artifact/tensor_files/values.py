@@ -116,5 +116,5 @@ def without_torch(value: object, origin: str) -> object:
         raise TensorFileError(f"{origin} holds a tensor of dtype {name}, which tc does not support")
     if value.layout is not torch.strided or value.is_nested or value.is_meta:
         raise TensorFileError(f"{origin} holds a sparse, nested or meta tensor, but a model takes dense data")
-    dense = value.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+    dense = value.detach().cpu().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
     return dtypes.from_storage(dense.view(getattr(torch, dtypes.storage_dtype(name).name)).numpy(), name)
