@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import toolchain
 from samples import training
@@ -95,6 +96,19 @@ def test_a_backward_node_leads_to_the_forward_line(tmp_path):
     assert {node.line.text for node in nodes} == {"score = self.classifier(guess)"}
     line = Guided.forward.__code__.co_firstlineno + 5
     assert any(node.backward for node in toolchain.provenance(path, f"test_autograd.py:{line}").nodes)
+
+
+def test_a_model_may_leave_it_to_its_caller_to_enable_gradients(tmp_path):
+    class Forces(nn.Linear):
+        def forward(self, x):
+            x = x.detach().requires_grad_()
+            hidden = checkpoint(super().forward, x, use_reentrant=False)
+            return hidden, torch.autograd.grad(hidden.tanh().sum(), x)[0]
+
+    source = Forces(3, 8), (torch.randn(5, 3),)
+    path = toolchain.build(source, tmp_path / "m.tc", dynamic_shapes=({0: torch.export.Dim("n", min=1)},))
+    assert toolchain.verify(source, path).passed
+    assert_same(toolchain.load(path)(x := torch.randn(1, 3)), source[0](x))
 
 
 def test_the_training_sample_matches_the_losses_of_eager(capsys):

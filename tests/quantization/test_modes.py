@@ -110,6 +110,40 @@ def test_each_expert_has_its_own_scales(mode):
             assert max(map(error, ours.flatten(0, -2), theirs.flatten(0, -2))) < 1.5 * MODES[mode][0]
 
 
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_experts_that_an_index_picks_are_stored_narrow(mode, tmp_path):
+    model = Experts().float()
+    model.forward = lambda x, ids: torch.einsum("ti,taoi->tao", x, model.grouped[ids])
+    x, ids = torch.randn(5, 64), torch.randint(4, (5, 2))
+    loaded = built(tmp_path, model, x, ids, quantize=mode)
+    assert loaded.manifest.weight_bytes < 4 * 72 * (64 * MODES[mode][1] / 8 + 8)
+    assert error(loaded(x, ids), model(x, ids)) < MODES[mode][0]
+
+
+def test_a_layer_that_saw_only_zeros_finds_its_scales_in_each_call(tmp_path):
+    model, x = nn.Linear(96, 96), torch.randn(8, 96) / 10
+    with pytest.warns(UserWarning, match="only with zeros"):
+        loaded = built(tmp_path, model, x, quantize="w8a8", calibrate=[(x * 0,)])
+    assert error(loaded(x), model(x)) < MODES["w8a8"][0]
+
+
+def test_verify_lets_a_few_labels_change(tmp_path):
+    class Labels(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).argmax(-1)
+
+    source = Labels(96, 300), (torch.randn(256, 96),)
+    path = toolchain.build(source, tmp_path / "m.tc", quantize="int4")
+    assert toolchain.verify(source, path).passed and not toolchain.verify(source, path, tolerance=0.01).passed
+
+
+def test_replaced_weights_lose_the_measured_error(tmp_path):
+    model, x = nn.Linear(64, 64), torch.randn(8, 64)
+    old = toolchain.build((model, (x,)), tmp_path / "m.tc", quantize="int8", replaceable=True, max_error=0.1)
+    toolchain.replace_weights(old, {"weight": torch.randn(64, 64)}, tmp_path / "new.tc")
+    assert toolchain.inspect(old).quantization.error and not toolchain.inspect(tmp_path / "new.tc").quantization.error
+
+
 def convolutions():
     return nn.Sequential(
         nn.Conv2d(3, 32, 7, 2, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(32, 48, 3, 1, 1),

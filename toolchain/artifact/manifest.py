@@ -187,6 +187,7 @@ class Manifest(msgspec.Struct, frozen=True):
     functions: tuple[Function, ...] = ()
     state: tuple[StateBuffer, ...] = ()
     replaceable: bool = False  # its weights can be replaced
+    needs_grad_mode: bool = False  # in eager, the model runs only if its caller enables gradients
     generation: Generation | None = None  # if it was built with --task generate
     quantization: QuantizationSummary | None = None  # with --quantize
 

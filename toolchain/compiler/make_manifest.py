@@ -67,6 +67,7 @@ def make_manifest(
             manifest.StateBuffer(port.name, port.dtype, cast(tuple[int, ...], port.shape)) for port, _ in stored.states
         ),
         replaceable=stored.is_replaceable,
+        needs_grad_mode=any(function.program.needs_grad_mode for function in functions),
         weight_bytes=plan.weight_bytes,
         state_bytes=plan.state_bytes,
         launches=tuple(_launch(site, one.sizes, backend, record) for one in functions for site in one.plan.sites()),

@@ -34,7 +34,7 @@ def write_replaced(artifact: Artifact, source: TensorSource, output: Path) -> tu
         raw = np.ascontiguousarray(tensor.array).reshape(-1).view(np.uint8)
         weights[position] = replace(weights[position], crc32=crc32(raw))
 
-    library = artifact.read(members.LIBRARY)
+    library, summary = artifact.read(members.LIBRARY), artifact.manifest.quantization
     with BlockPreparer(library) as preparer, ArtifactWriter(output) as writer:
         checksum = writer.add_aligned(members.WEIGHTS, _weight_chunks(artifact, table, given, preparer))
         for name in artifact.members:
@@ -42,6 +42,9 @@ def write_replaced(artifact: Artifact, source: TensorSource, output: Path) -> tu
                 writer.add(name, with_checksum(library, table.checksum_places, checksum), executable=True)
             elif name == members.WEIGHT_TABLE:
                 writer.add(name, encode(replace(table, weights=tuple(weights))))
+            elif name == members.MANIFEST and summary and summary.error is not None:  # that of the old weights
+                unmeasured = replace(summary, error=None, error_is_measured=False)
+                writer.add(name, encode(replace(artifact.manifest, quantization=unmeasured)))
             elif name not in (members.WEIGHTS, members.CHECKSUMS):
                 writer.add(name, artifact.read(name))
         for name, data in _trace_files(artifact).items():

@@ -105,13 +105,14 @@ class Choice:
         self._calls = calls
         if self._asked.mode == "int8":
             return
+        statistics = {key: one for key, one in statistics.items() if one.mean_square.any()}  # zeros show no range
         self._asked = replace(self._asked, statistics=statistics)
         reached = {weight for weight, _ in statistics} | self._asked.kept
         missed = [one for one in self._layers if one.is_product and not one.reason and one.weight not in reached]
         if missed:
             warnings.warn(
-                f"the calibration data does not reach {units.listed(one.flag for one in missed)}, "
-                "which is quantised as it would be with none",
+                f"the calibration data does not reach {units.listed(one.flag for one in missed)}, or only with zeros, "
+                "so that is quantised as it would be with none",
                 stacklevel=1,
             )
 

@@ -5,12 +5,14 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch._dynamo.exc import UserError
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from toolchain.compiler.export import examples, patches
 from toolchain.compiler.export.callables import Function, drop_wrapper_from_names
@@ -75,7 +77,11 @@ def _ordinary_trace() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _gradient_trace() -> Iterator[None]:
-    with patches.traced_below_autograd(BackwardOrigins().note), patches.whole_resizing():
+    with (
+        patches.traced_below_autograd(BackwardOrigins().note),
+        patches.whole_resizing(),
+        set_checkpoint_early_stop(False),
+    ):
         yield
 
 
@@ -113,7 +119,7 @@ def _trace(
         branches = BranchLog()
         with (
             _patched(OriginFinder(watcher.module, sys._getframe()), branches, watcher.takes_gradients),
-            torch.no_grad(),
+            torch.set_grad_enabled(watcher.needs_grad_mode),
         ):
             return watcher.traced(export), branches
 
@@ -126,6 +132,22 @@ def _trace(
         return attempt(defer_guards=True)
 
 
+def _first_trace(
+    watcher: StateWatcher, example: Arguments, shapes: DynamicShapes | None
+) -> tuple[ExportedProgram, BranchLog]:
+    """Finds out, and tells the watcher, whether the model takes gradients and whether it enables them itself."""
+    with contextlib.suppress(TakesGradients):
+        return _trace(watcher, example, shapes)
+    watcher.takes_gradients = True
+    try:
+        return _trace(watcher, example, shapes)
+    except RuntimeError as error:
+        if not re.search("not require grad|not have been used in the graph", str(error)):
+            raise
+    watcher.needs_grad_mode = True
+    return _trace(watcher, example, shapes)
+
+
 def _export(
     module: torch.nn.Module,
     example: Arguments,
@@ -136,21 +158,17 @@ def _export(
     dims = examples.dynamic_dims(module, example, shapes)
     traced_example = examples.for_tracing(example, dims)
     watcher = StateWatcher(module)
-    try:
-        exported, branches = _trace(watcher, traced_example, shapes)
-    except TakesGradients:
-        watcher.takes_gradients = True
-    if watcher.takes_gradients:
-        exported, branches = _trace(watcher, traced_example, shapes)
+    exported, branches = _first_trace(watcher, traced_example, shapes)
     if may_lack_copies(exported.graph_module):
         with patches.recorded_contiguous():
             exported, branches = _trace(watcher, traced_example, shapes)
     minima = examples.stated_minima(exported, example, dims)
-    ExportNotes(minima).attach_to(exported)  # the search for refused sizes needs the minima
+    notes = ExportNotes(minima, needs_grad_mode=watcher.needs_grad_mode)
+    notes.attach_to(exported)  # the search for refused sizes reads them
     with casts or contextlib.nullcontext():  # these two may run the model
         watcher.check(traced_example)
         refused = find_refused_sizes(module, exported, branches) if tries_small_sizes else ()
-        ExportNotes(minima, refused, casts=casts).attach_to(exported)
+        replace(notes, refused_sizes=refused, casts=casts).attach_to(exported)
     if isinstance(module, Function) and module.has_one_module:
         drop_wrapper_from_names(exported)
     set_private(exported, "_example_inputs", example)

@@ -24,7 +24,7 @@ from toolchain.compiler.export.examples import Arguments, resized, same_result
 from toolchain.compiler.export.state.module_snapshot import Snapshot, TensorCopier, storages
 from toolchain.compiler.export.unsafe_calls import rejecting_unsafe_calls
 from toolchain.compiler.pytorch.arguments import OpValue, by_name, written_parameters
-from toolchain.compiler.pytorch.export_notes import RefusedSize
+from toolchain.compiler.pytorch.export_notes import RefusedSize, needs_grad_mode
 from toolchain.compiler.pytorch.size_ranges import size_range
 
 SymbolValues = Mapping[sympy.Symbol, int]
@@ -112,7 +112,8 @@ class _Comparison:
             before.copy_tensors(TensorCopier(self.copies_parameters))
             for args, kwargs in pytree.tree_map_only(torch.Tensor, torch.clone, calls):
                 try:
-                    results = self.module(*args, **kwargs)
+                    with torch.set_grad_enabled(needs_grad_mode(self.exported)):
+                        results = self.module(*args, **kwargs)
                 except Exception:
                     return None
             buffers = dict(self.module.named_buffers(remove_duplicate=False))

@@ -41,7 +41,7 @@ from toolchain.compiler.ir.program import ModelTensor, Port, Program, Signature
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.pytorch.arguments import OpValue, by_name
 from toolchain.compiler.pytorch.eager_strides import corrected_values
-from toolchain.compiler.pytorch.export_notes import notes_of
+from toolchain.compiler.pytorch.export_notes import needs_grad_mode, notes_of
 from toolchain.compiler.pytorch.fakes import SYMBOLIC, dense_order, is_wrapper
 from toolchain.compiler.pytorch.internals import TRACING_LOCK, private, set_private
 from toolchain.compiler.pytorch.module_paths import ModulePaths
@@ -381,4 +381,5 @@ def _import(
         signature.examples(arguments),
         _device(exported),
         tensors=importer.model_tensors(updated),
+        needs_grad_mode=needs_grad_mode(exported),
     )

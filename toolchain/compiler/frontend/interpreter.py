@@ -31,6 +31,8 @@ from toolchain.compiler.pytorch.module_paths import has_slice
 from toolchain.errors import InternalError, UnsupportedError
 from toolchain.trace.record.origins import Fate, PreGradNode
 
+_SHAPE_QUERIES = (torch.ops.aten.size.default, torch.ops.aten.sym_size.default)
+
 
 def interpret(scope: Scope, module: fx.GraphModule, operands: Sequence[OpValue]) -> OpValue:
     """Lowers one FX graph into the graph that the scope's builder is building, and returns its outputs."""
@@ -167,6 +169,9 @@ class _Interpreter:
         if isinstance(fake, (*SYMBOLIC, int, float)) and not _reads_data(target, args):
             fates[record.name] = Fate.SIZE
             return unsimplified(node, args, self.sizes) or Symbolic.of(fake, self.sizes)
+        if target in _SHAPE_QUERIES:
+            fates[record.name] = Fate.SIZE
+            return [Symbolic.of(extent, self.sizes) for extent in fake]
         if not isinstance(target, OpOverload):
             raise NoLowering(record.op)
         if self.scope.parent is None and _is_assignment(node):

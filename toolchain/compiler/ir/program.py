@@ -68,3 +68,4 @@ class Program:
     name: str = "forward"
     node_prefix: str = ""  # of its nodes' names, which are so unique among an artifact's functions
     tensors: tuple[ModelTensor, ...] = ()  # of its module
+    needs_grad_mode: bool = False  # to run the module in eager

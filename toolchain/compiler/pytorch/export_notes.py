@@ -9,8 +9,8 @@ from torch.export import ExportedProgram
 from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 
 # Export records `self.buffer = value` as a `copy_` at the end of the graph, in a node whose name starts with this.
-IS_BACKWARD = "tc_is_backward"  # in the `meta` of a node that autograd's backward pass made
 ASSIGNMENT_NAME = "copy__default"
+IS_BACKWARD = "tc_is_backward"  # in the `meta` of a node that autograd's backward pass made
 _META_KEY = "tc_export_notes"
 
 
@@ -29,6 +29,7 @@ class ExportNotes:
     refused_sizes: tuple[RefusedSize, ...] = ()
     wrapper_prefix: str = ""  # that a wrapper of tc's own puts before the names of the module's tensors
     casts: DeferredCasts | None = None  # the weights that have yet to be converted
+    needs_grad_mode: bool = False  # the model takes gradients, and leaves it to its caller to enable them
 
     def attach_to(self, exported: ExportedProgram) -> None:
         exported.graph_module.meta[_META_KEY] = self
@@ -37,3 +38,7 @@ class ExportNotes:
 def notes_of(exported: ExportedProgram) -> ExportNotes | None:
     """Returns None for a program that tc did not export."""
     return exported.graph_module.meta.get(_META_KEY)
+
+
+def needs_grad_mode(exported: ExportedProgram) -> bool:
+    return (notes := notes_of(exported)) is not None and notes.needs_grad_mode

@@ -56,8 +56,8 @@ class Eager:
 
 
 @contextmanager
-def exact_inference() -> Iterator[None]:
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+def exact_inference(grad_mode: bool = False) -> Iterator[None]:
+    with torch.set_grad_enabled(grad_mode), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
 
 

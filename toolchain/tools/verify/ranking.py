@@ -123,7 +123,10 @@ class _Ranker:
         layers = named_layers(graphs, plain, target)
         is_whole = len(exported) == len(manifest.functions)
         known = {name for program in self.programs for name in tensors_by_name(program)}
-        if is_whole and (unknown := (kept | {weight for weight, _ in statistics}) - known):
+        unknown = (kept | {weight for weight, _ in statistics}) - known
+        if not is_whole and any(name.partition(".")[0] in (f.name for f in manifest.functions) for name in unknown):
+            raise OptionError("these functions' weights are named together, so rank them together: give no function")
+        if is_whole and unknown:
             raise OptionError(f"the source lacks the artifact's weight {min(unknown)}: give the build's source")
         # The first release, which recorded no summary, quantised no table that is only looked up.
         self._layers = [

@@ -130,11 +130,11 @@ def _compare_call(
 
 
 def _with_allowed_misses(comparison: Comparison, manifest: Manifest, tolerance: float) -> Comparison:
-    """Integers must be equal, unless the build's `--max-error` lets a fraction of them differ."""
+    """Integers must be equal, unless the build quantised: a fraction of them, such as labels, may then differ."""
     summary = manifest.quantization
-    if comparison.tolerance or comparison.error is None or not (summary and summary.max_error):
+    if comparison.tolerance or comparison.error is None or not (summary and summary.quantized_layers):
         return comparison
-    allowed = min(summary.max_error, tolerance)
+    allowed = min(summary.max_error or tolerance, tolerance)
     return replace(comparison, tolerance=allowed, passed=comparison.error <= allowed)
 
 
@@ -175,7 +175,7 @@ def _call_both(
         failure = error
     try:
         args, kwargs = eager.arguments(manifest, eager_inputs)
-        with exact_inference():
+        with exact_inference(manifest.needs_grad_mode and eager.program is None):
             result = eager.module(*args, **kwargs)
     except Exception as error:
         first_line = str(error).partition("\n")[0]

@@ -40,6 +40,7 @@ class StateWatcher:
         self.module, self.before = module, Snapshot(module)
         self.changes: list[Change] = []
         self.takes_gradients = False
+        self.needs_grad_mode = False  # as in `ExportNotes`
         self._leaves_gradients = False  # in the `grad` of a parameter
 
     @property
@@ -99,7 +100,10 @@ class StateWatcher:
 
     def check(self, example: Arguments) -> None:
         """Raises `LostStateError` if later calls depend on a change that the artifact would not keep."""
-        if self._leaves_gradients and EagerCheck(self.module, self.before, (), example, _CALLS).gradients_add_up():
+        if (
+            self._leaves_gradients
+            and EagerCheck(self.module, self.before, (), example, _CALLS, self.needs_grad_mode).gradients_add_up()
+        ):
             raise LostStateError(
                 "tc cannot compile this model: each call adds to the gradients that the last one left in `.grad`, "
                 "which an artifact does not keep. Call zero_grad() in each step, or add the gradients up in buffers."
@@ -113,7 +117,7 @@ class StateWatcher:
         ]
         calls = _CALLS + min(max(queue_lengths, default=0), _LONGEST_QUEUE)
         kept = [(change.owner, change.attribute) for change in self.kept]
-        eager = EagerCheck(self.module, self.before, kept, example, calls)
+        eager = EagerCheck(self.module, self.before, kept, example, calls, self.needs_grad_mode)
         lost = [change for change in self.changes if not _can_be_kept(change)]
         if eager.results_differ() or (lost and eager.data_flows()):
             raise LostStateError(_lost_state_message(lost or self.changes))

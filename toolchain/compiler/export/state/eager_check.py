@@ -64,15 +64,26 @@ class EagerCheck:
     """
 
     def __init__(
-        self, module: torch.nn.Module, before: Snapshot, kept: Collection[BufferName], example: Arguments, calls: int
+        self,
+        module: torch.nn.Module,
+        before: Snapshot,
+        kept: Collection[BufferName],
+        example: Arguments,
+        calls: int,
+        grad_mode: bool,
     ) -> None:
         self.module, self.before, self.kept, self.example, self.calls = module, before, kept, example, calls
+        self.grad_mode = grad_mode
 
     @contextlib.contextmanager
     def _on_copies(self) -> Iterator[None]:
         """Gives the module copies of its tensors for the time. If the model raises, the block ends quietly."""
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]), contextlib.suppress(Exception):
+            with (
+                torch.set_grad_enabled(self.grad_mode),
+                torch.random.fork_rng(devices=[]),
+                contextlib.suppress(Exception),
+            ):
                 self.before.copy_tensors(TensorCopier())
                 yield
         finally:

@@ -86,8 +86,6 @@ def calibrated_steps(statistics: InputStatistics, dtype: DType) -> tuple[torch.T
     """
     low, high = statistics.least.double().clamp(max=0), statistics.greatest.double().clamp(min=0)
     reach = torch.maximum(high, -low)
-    if not reach.any():
-        return torch.ones(len(reach)), 0 if dtype.is_float else int(dtype.lowest) + LARGEST_INT8 + 1
     coarseness = (reach / reach[reach > 0].median()).clamp(min=1).sqrt()
     least, greatest = float((low / coarseness).min()), float((high / coarseness).max())
     if dtype.is_float:

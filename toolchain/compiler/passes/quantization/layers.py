@@ -13,7 +13,7 @@ from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.pack_weights import is_direct, repeats_elements, tied_tables
 from toolchain.compiler.passes.quantization.products import LONGEST_INTEGER_SUM
 from toolchain.compiler.passes.quantization.request import Quantization
-from toolchain.compiler.passes.weights import is_weight
+from toolchain.compiler.passes.weights import behind_views, is_weight
 from toolchain.compiler.target import Target
 from toolchain.trace.record.origins import PreGradNode
 
@@ -23,7 +23,7 @@ _NARROWEST_TABLE = 16  # a shorter row would be mostly its scale
 
 @dataclass(frozen=True)
 class Layer:
-    node: Node  # a product, or a gather from a table [rows, width]
+    node: Node  # a product, or a gather from a table [*rows, width]
     weight: Node
     tensors: frozenset[str]  # the model's tensors that the weight is made from
     tied: Node | None = None  # of a gather: the product whose weights are the same table
@@ -42,13 +42,15 @@ def embedding_names(pre_grad: Iterable[PreGradNode]) -> frozenset[str]:
 def find_layers(graph: Graph, embeddings: Container[str]) -> list[Layer]:
     """Returns the layers of one graph, not those of its regions. `embeddings` is from `embedding_names`."""
     tables, layers = tied_tables(graph), []
+    picked = {behind_views(arg) for node in graph.nodes if isinstance(node.op, g.Matmul) for arg in node.args[:2]}
     for node in graph.nodes:
         op = node.op
         if isinstance(op, g.Matmul | g.Conv):
             weight = node.args[1]
-        elif isinstance(op, g.View) and len(node.args) > 1 and len(op.index) == 2 and op.fill.value == 0:
+        elif isinstance(op, g.View) and len(node.args) > 1 and len(op.index) >= 2 and op.fill.value == 0:
             weight = node.args[0]
-            if weight not in tables and not any(name in embeddings for name in node.origins):
+            is_expert = len(op.index) > 2 and node in picked
+            if not (is_expert or weight in tables or any(name in embeddings for name in node.origins)):
                 continue
         else:
             continue
@@ -84,7 +86,7 @@ def reason_to_stay_float(layer: Layer, request: Quantization, target: Target) ->
         return "its groups have too few outputs for a matrix kernel"
     if count < _FEWEST_WEIGHTS:
         return f"it has fewer than {_FEWEST_WEIGHTS} weights"
-    if layer.is_lookup and not layer.tied and shapes.estimate(layer.weight.shape[1]) < _NARROWEST_TABLE:
+    if layer.is_lookup and not layer.tied and shapes.estimate(layer.weight.shape[-1]) < _NARROWEST_TABLE:
         return f"its rows have fewer than {_NARROWEST_TABLE} weights"
     if isinstance(node.op, g.Matmul) and repeats_elements(layer.weight):
         return "its weights are a broadcast of fewer"

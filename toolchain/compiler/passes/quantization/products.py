@@ -92,7 +92,7 @@ class QuantizedLayers:
     def lookup(
         self, b: Builder, gather: Node, lookups: Sequence[Node], table: QuantizedWeight, tied: tuple[Node, DType] | None
     ) -> Node:
-        """Returns what takes the place of `gather`, which reads a table [N, K] and whose fill is zero.
+        """Returns what takes the place of `gather`, which reads a table [*N, K] and whose fill is zero.
 
         `tied` is a product that reads the same weights, and its left operand's type. The lookup reads its copy.
         """
@@ -104,7 +104,8 @@ class QuantizedLayers:
             stored = self._store(b, product, product.op, left, table)[0]
         else:
             stored = self._store_as(b, gather.args[0], table, plain_encoding(table))
-        row, column = gather.op.index
+        *place, column = gather.op.index
+        row = shapes.flatten(place, shapes.dense_strides(gather.args[0].shape[:-1]))
         return b.cast(stored.values(b, Reading(gather.shape, (0, column, row), gather.op.mask, lookups)), gather.dtype)
 
     def _store(

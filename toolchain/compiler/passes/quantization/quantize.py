@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from toolchain.compiler.ir import data, shapes
+from toolchain.compiler.ir import data, shapes, sym
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.data import tensor_bytes
@@ -96,7 +96,9 @@ class Quantizer:
     def _table(self, table: Node) -> QuantizedWeight:
         if table not in self._weights:
             r = Builder()
-            matrices = as_matrices(r, g.Matmul(), r.permute(table, (1, 0)))
+            matrices = as_matrices(
+                r, g.Matmul(), r.permute(r.reshape(table, (sym.product(table.shape[:-1]), table.shape[-1])), (1, 0))
+            )
             in_nibbles = self._request.mode == "int4"
             rounded = (
                 rounding.to_int4(matrices, self._target.weight_group) if in_nibbles else rounding.to_int8(matrices)

@@ -10,7 +10,7 @@ from toolchain.compiler.ir.program import Program
 
 @dataclass(frozen=True, eq=False)
 class InputStatistics:
-    """What calibration saw at a layer's input. Each is float32 [channels], and finite.
+    """What calibration saw at a layer's input. Each is float32 [channels], finite and not all zeros.
 
     A product's channels are its K, and a convolution's are all the channels of its input.
     """
