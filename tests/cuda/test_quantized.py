@@ -87,6 +87,12 @@ def test_both_operands_quantised(launcher, kind, dtype, changes):
     check(launcher, lambda b, x: gated(b, x, 96, kind), x, tolerance=EXACT if kind == "int8" else 4e-3, **changes)
 
 
+@pytest.mark.parametrize("changes", [LOOPED, BULK, ONE_ROW], ids=["looped", "bulk", "one-row"])
+def test_the_two_kinds_of_float8_in_one_product(launcher, changes):
+    x = codes(changes["rows"], 64, dtype=torch.float8_e5m2)
+    check(launcher, lambda b, x: project(b, x, 32, "float8"), x, tolerance=4e-3, **changes)
+
+
 @pytest.mark.parametrize("changes", [STREAMED, WARP_GROUPS | {"rows": 16}], ids=["warps", "warp-groups"])
 def test_experts(launcher, changes):
     def make(b, x, ends):

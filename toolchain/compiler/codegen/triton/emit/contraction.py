@@ -135,12 +135,17 @@ class _Product:
     def _right_tiles(self, scope: Scope, tile: Tile) -> list[str]:
         points = scope.spans[-1]
         lanes = tile.columns.lanes | points.lanes
-        return [scope.tile(value.args[1], self.dtype, lanes, points.inside, 0) for value in self.dots.values()]
+        return [scope.tile(dot.args[1], self._right_type(dot), lanes, points.inside, 0) for dot in self.dots.values()]
+
+    def _right_type(self, dot: Dot) -> DType:
+        """Weights take the left operand's type. But neither kind of float8 holds the other, and they may be mixed."""
+        return self.kernel.body[dot.args[1]].dtype if self.dtype.is_float8 else self.dtype
 
     def _add(self, totals: dict[int, str], left: str, rights: list[str]) -> None:
         for (k, total), right in zip(totals.items(), rights):
             if self.one_row:
-                a, b = (operators.cast(x, self.dtype, self.dots[k].dtype) for x in (left, right))
+                a = operators.cast(left, self.dtype, self.dots[k].dtype)
+                b = operators.cast(right, self._right_type(self.dots[k]), self.dots[k].dtype)
                 added = f"tl.fma({a}, {b}, {total})" if self.dtype.is_float else f"{a} * {b} + {total}"
             else:
                 added = dot(left, right, total, self.dtype, self.schedule)
@@ -155,8 +160,8 @@ class _Product:
         with self.writer.loop("step", self.steps, stop=self.steps * tile.has_terms) as step:  # `has_terms` is 0 or 1
             if self.schedule.bulk_loads:
                 left, rights = self.descriptors.operands(tile, (tile.part * self.steps + step) * self.schedule.reduce)
-                stored = (self.kernel.body[value.args[1]].dtype for value in self.dots.values())
-                rights = [operators.cast(right, dtype, self.dtype) for right, dtype in zip(rights, stored)]
+                types = ((self.kernel.body[dot.args[1]].dtype, self._right_type(dot)) for dot in self.dots.values())
+                rights = [operators.cast(right, *change) for right, change in zip(rights, types)]
             else:
                 left = self._left_tile(self._step(scope, tile, step, self.a_lane), tile)
                 rights = self._right_tiles(self._step(scope, tile, step, self.b_lane), tile)
