@@ -127,6 +127,11 @@ def test_a_layer_that_saw_only_zeros_finds_its_scales_in_each_call(tmp_path):
     assert error(loaded(x), model(x)) < MODES["w8a8"][0]
 
 
+def test_a_thin_layer_does_not_grow(tmp_path):
+    with pytest.warns(UserWarning, match="fewer than 8 terms"):
+        assert precisions(built(tmp_path, nn.Linear(2, 4096), torch.randn(3, 2), quantize="int4")) == []
+
+
 def test_verify_lets_a_few_labels_change(tmp_path):
     class Labels(nn.Linear):
         def forward(self, x):

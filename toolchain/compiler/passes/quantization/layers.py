@@ -18,6 +18,7 @@ from toolchain.compiler.target import Target
 from toolchain.trace.record.origins import PreGradNode
 
 _FEWEST_WEIGHTS = 4096  # rounding fewer would lose accuracy and save nothing
+_SHORTEST_SUM = 8  # the scales and the padding of a shorter one would outweigh its floats
 _NARROWEST_TABLE = 16  # a shorter row would be mostly its scale
 
 
@@ -90,6 +91,8 @@ def reason_to_stay_float(layer: Layer, request: Quantization, target: Target) ->
         return f"its rows have fewer than {_NARROWEST_TABLE} weights"
     if isinstance(node.op, g.Matmul) and repeats_elements(layer.weight):
         return "its weights are a broadcast of fewer"
+    if request.mode != "int8" and 0 < _sum_length(layer.tied or node) < _SHORTEST_SUM:
+        return f"its sums have fewer than {_SHORTEST_SUM} terms"
     if request.mode == "w8a8" and _sum_length(layer.tied or node) > LONGEST_INTEGER_SUM:
         return "its sums could overflow 32 bits"
     if not all(end.isfinite() for tensor in _fixed_tensors(layer.weight) for end in tensor.aminmax()):
