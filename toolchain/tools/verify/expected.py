@@ -52,7 +52,8 @@ def expected_values(record: Provenance, table: BufferTable) -> dict[tuple[int, i
         def later_ops(origin: str) -> list[str]:
             return [record.post_grad[name].op for name in record.pre_to_post[origin] if order[name] > order[node.name]]
 
-        finished = tuple(origin for origin in node.origins if set(later_ops(origin)) <= {"view", "result"})
+        free = {"view", "result"} if node.op == "opaque" else {"view"}
+        finished = tuple(origin for origin in node.origins if set(later_ops(origin)) <= free)
         in_order = node.op != "view" and not any(map(later_ops, finished))
         operators = {record.pre_grad[origin].op for origin in finished}
         launched = record.origins(record.launch(handle))

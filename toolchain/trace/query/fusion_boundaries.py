@@ -11,9 +11,7 @@ _BY_KIND = {
     "triton": "it is a kernel written in Triton",
     "collective": "it exchanges data with other processes",
 }
-_NOTHING_TO_JOIN = (
-    "it starts from inputs and weights, or from results behind a branch, loop, check, fallback or custom code"
-)
+_NOTHING_TO_JOIN = "it starts from inputs and weights, or from results behind a branch, loop, check or fallback"
 
 
 class FusionBoundary(msgspec.Struct, frozen=True):
