@@ -646,3 +646,17 @@ def forces_are_the_gradient_of_an_energy():
             return energy.detach(), -slope.detach()
 
     return Case(M(), (torch.randn(5, 3), torch.tensor([0, 0, 1, 2, 4]), torch.tensor([1, 2, 3, 4, 3])))
+
+
+@case
+def flex_attention_with_a_score_function():
+    """flex_attention with a distance penalty for each head and a causal cut."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def f(q, k, v):
+        def penalty(score, batch, head, i, j):
+            return torch.where(i >= j, score - (head + 1) * 0.25 * (i - j), -INF)
+
+        return flex_attention(q, k, v, score_mod=penalty)
+
+    return Case(f, tuple(torch.randn(1, 2, 12, 16) for _ in range(3)))

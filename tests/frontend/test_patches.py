@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from tests.support import ROOT, Function
 from toolchain.compiler.export import patches
@@ -140,6 +141,19 @@ def test_dynamic_max_pool1d():
     assert without_and_with(
         patches.dynamic_max_pool1d, lambda: stays_dynamic(lambda x: F.max_pool1d(x, 2), torch.ones(1, 2, 9), 2)
     ) == (False, True)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_dynamic_block_masks():
+    def attend(x):
+        mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, x.shape[2], x.shape[2], "cpu")
+        return flex_attention(x, x, x, block_mask=mask)
+
+    def takes_one_block():
+        program = export(attend, torch.ones(1, 1, 300, 16), dim=2)
+        return all(allowed.lower < 128 for allowed in program.range_constraints.values())
+
+    assert without_and_with(patches.dynamic_block_masks, takes_one_block) == (False, True)
 
 
 def test_integer_unique_counts():

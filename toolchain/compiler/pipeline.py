@@ -26,6 +26,7 @@ from toolchain.compiler.passes.cse import merge_equal_nodes
 from toolchain.compiler.passes.find_key_ranges import find_key_ranges
 from toolchain.compiler.passes.fold_affine import fold_affine
 from toolchain.compiler.passes.fold_constants import fold_constants
+from toolchain.compiler.passes.fold_positions import fold_positions
 from toolchain.compiler.passes.fold_ranges import fold_ranges
 from toolchain.compiler.passes.fuse_attention import fuse_attention
 from toolchain.compiler.passes.history import History
@@ -158,6 +159,11 @@ STAGES = (
     ),
     graph_pass(
         "fold_ranges", lambda graph, c: fold_ranges(graph, c.fates), "its value follows from the ranges of its operands"
+    ),
+    graph_pass(
+        "fold_positions",
+        lambda graph, c: fold_positions(graph, c.fates),
+        "its index is a formula of the query and the key",
     ),
     graph_pass(
         "simplify_folded", lambda graph, c: simplify(graph, c.fates), "simplified, now that its operands are known"

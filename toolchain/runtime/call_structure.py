@@ -14,6 +14,7 @@ import numpy as np
 
 from toolchain.artifact.manifest import Manifest, Tree
 from toolchain.errors import InputError
+from toolchain.runtime import block_masks
 from toolchain.runtime.arrays import Array
 
 ResultBuilder = Callable[[Sequence[Array]], object]
@@ -145,6 +146,8 @@ def _children(value: object, tree: Tree, path: str) -> list[tuple[str, object]]:
             raise InputError(f"{path} must be a {kind} of {count} items, but the call has {found}")
         return [(f"[{k}]", item) for k, item in enumerate(value)]
     keys: list[Any] = [dict_key(key) for key in tree["keys"]]
+    if tree.get("type") == block_masks.TYPE_NAME and hasattr(value, "mask_mod"):
+        value = block_masks.mask_fields(value)
     if isinstance(value, Mapping):
         if set(value) != set(keys):
             raise InputError(f"{path} must have the keys {keys}, but the call has {list(value)}")

@@ -86,7 +86,7 @@ class Simulator:
         def compute(node: Node, args: Sequence[Tensor], sizes: Mapping[str, int]) -> Tensor:
             if isinstance(node.op, g.Constant):
                 return self._weight(node.op.data)
-            if isinstance(node.op, g.Attention) and args[4:]:
+            if isinstance(node.op, g.Attention) and not isinstance(node.op, g.FlexAttention) and args[4:]:
                 args = _up_to_last_key(*args)
             value = interpreter.evaluate_node(self._sized.of(node, sizes), args)
             if observer:

@@ -95,6 +95,7 @@ def _patched(origins: OriginFinder, branches: BranchLog, takes_gradients: bool) 
         patches.reported_branches(branches.record),
         _gradient_trace() if takes_gradients else _ordinary_trace(),
         refusing_outside_optimizers(),
+        patches.dynamic_block_masks(),
         patches.integer_unique_counts(),
         traceable_libraries(),
         patches.no_printed_graph(),

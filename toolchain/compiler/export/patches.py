@@ -20,11 +20,13 @@ import torch
 import torch.export._trace
 from torch import Tensor, fx
 from torch._decomp.decompositions import upsample_compute_output_size
+from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nn.attention import flex_attention
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from toolchain.compiler.export import meta_overrides
@@ -196,6 +198,39 @@ def dynamic_max_pool1d() -> Patch:
 def integer_unique_counts() -> Patch:
     """In PyTorch 2.11, the shape function for `unique` gives the inverse and the counts the dtype of the input."""
     return replace_in_thread(fake_impls, "_unique", partial(meta_overrides.unique, private(fake_impls, "_unique")))
+
+
+def _without_guards() -> contextlib.AbstractContextManager[object]:
+    mode = detect_fake_mode()
+    return mode.shape_env.suppress_guards() if mode and mode.shape_env else contextlib.nullcontext()
+
+
+class _MaskWithoutLists(flex_attention.BlockMask):
+    """Hands `flex_attention` one element in place of each list, which it does not read in eager or in tc."""
+
+    def as_tuple(self, *args: Any, **kwargs: Any) -> Any:
+        fields = super().as_tuple(*args, **kwargs)
+        with _without_guards():
+            return tuple(x.new_zeros([1] * x.dim()) if isinstance(x, Tensor) else x for x in fields)
+
+
+@contextlib.contextmanager
+def dynamic_block_masks() -> Iterator[None]:
+    """Tracing a `BlockMask`'s lists fixes whether they have one block or several, although they are right for both."""
+
+    def unguarded(function: Callable[..., object], *args: object, **kwargs: object) -> object:
+        with _without_guards():
+            result = function(*args, **kwargs)
+        if type(result) is flex_attention.BlockMask and any(isinstance(n, torch.SymInt) for n in result.seq_lengths):
+            result.__class__ = _MaskWithoutLists
+        return result
+
+    with contextlib.ExitStack() as stack:
+        for name in ("_convert_mask_to_block_mask", "_create_sparse_block_from_block_mask"):
+            stack.enter_context(
+                replace_in_thread(flex_attention, name, partial(unguarded, private(flex_attention, name)))
+            )
+        yield
 
 
 # Gradients

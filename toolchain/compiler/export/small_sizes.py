@@ -14,6 +14,8 @@ from typing import NamedTuple
 import sympy
 import torch
 from torch import fx
+from torch._functorch import predispatch
+from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -72,6 +74,15 @@ class _Outcome(NamedTuple):
 
 class _WithoutSizeChecks(fx.Interpreter):
     """Runs a graph without its checks on sizes. tc makes those that the model itself asks for in any case."""
+
+    def run(self, *args: OpValue, **kwargs: OpValue) -> OpValue:
+        """A graph that raises inside `torch.vmap` would leave the whole thread in it."""
+        depth = len(retrieve_all_functorch_interpreters())
+        try:
+            return super().run(*args, **kwargs)
+        finally:
+            while len(retrieve_all_functorch_interpreters()) > depth:
+                predispatch._vmap_decrement_nesting()
 
     def call_function(self, target: fx.node.Target, args: tuple[OpValue, ...], kwargs: dict[str, OpValue]) -> object:
         if target is torch.ops.aten._assert_scalar.default:

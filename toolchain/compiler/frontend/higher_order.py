@@ -27,6 +27,7 @@ from toolchain.compiler.frontend.dispatch import (
     wrap_results,
 )
 from toolchain.compiler.frontend.fallback import call_fallback
+from toolchain.compiler.frontend.flex_attention import flex_attention
 from toolchain.compiler.frontend.ops.support.looping import repeated
 from toolchain.compiler.frontend.ops.support.terms import Term
 from toolchain.compiler.frontend.pre_grad import place
@@ -333,6 +334,8 @@ def call_higher_order(
             return _inline(outer, call, args[0], args[1:])
         case "flat_apply":
             return construct_subclass(args, fake)
+        case "flex_attention":
+            return flex_attention(outer, call, args, fake)
         case "out_dtype":
             return call_as(outer.sizes, _with_result_type, args[0], args, fake)
         case "auto_functionalized" | "auto_functionalized_v2":

@@ -40,6 +40,7 @@ from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.program import ModelTensor, Port, Program, Signature
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.pytorch.arguments import OpValue, by_name
+from toolchain.compiler.pytorch.block_lists import block_list_nodes
 from toolchain.compiler.pytorch.eager_strides import corrected_values
 from toolchain.compiler.pytorch.export_notes import needs_grad_mode, notes_of
 from toolchain.compiler.pytorch.fakes import SYMBOLIC, dense_order, is_wrapper
@@ -289,7 +290,8 @@ def _device(exported: ExportedProgram) -> str:
 
 def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
     """Traces the program again if it uses `torch.vmap`, since only that applies the batching rules."""
-    if not any(node.target is predispatch._add_batch_dim for node in exported.graph.nodes):
+    batching = {node for node in exported.graph.nodes if node.target is predispatch._add_batch_dim}
+    if batching <= block_list_nodes(exported.graph):
         return exported
     batched = exported.run_decompositions({})
     for name in ("_guards_code", "_example_inputs"):

@@ -25,6 +25,7 @@ from toolchain.compiler.frontend.sizes.conditions import unsimplified
 from toolchain.compiler.frontend.sizes.incidental_guards import is_among
 from toolchain.compiler.ir.graph import Node, Pointwise
 from toolchain.compiler.pytorch.arguments import OpValue, leaves, mapped
+from toolchain.compiler.pytorch.block_lists import block_list_nodes
 from toolchain.compiler.pytorch.export_notes import ASSIGNMENT_NAME
 from toolchain.compiler.pytorch.fakes import SYMBOLIC, Fake
 from toolchain.compiler.pytorch.module_paths import has_slice
@@ -45,7 +46,7 @@ class _Interpreter:
 
     def run(self, module: fx.GraphModule, operands: Sequence[OpValue]) -> OpValue:
         builder = self.sizes.builder
-        outer = builder.origins
+        outer, unread = builder.origins, block_list_nodes(module.graph)
         values: dict[fx.Node, OpValue] = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
         for node in module.graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -57,7 +58,9 @@ class _Interpreter:
                     record = replace(record, module=self.log.module_paths.resolve(record.module))
                 self.log.nodes.append(record)
                 builder.origins = (record.name,)
-                values[node] = self._call_or_refuse(node, record, args, dict(kwargs))
+                if node in unread:
+                    self.log.fates[record.name] = Fate.DEAD
+                values[node] = None if node in unread else self._call_or_refuse(node, record, args, dict(kwargs))
             elif node.op == "output":
                 builder.origins = outer
                 return args[0]

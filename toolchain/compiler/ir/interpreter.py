@@ -173,11 +173,28 @@ def _conv(op: g.Conv, x: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor
     return convolve(F.pad(x, padding, value=op.fill), weight, None, op.stride, 0, op.dilation, op.groups)
 
 
+def _causal(scores: Tensor) -> Tensor:
+    return scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+
+
+def _weighted(scores: Tensor, v: Tensor) -> Tensor:
+    return scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) @ v
+
+
 def _attention(op: g.Attention, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
     scores = q @ k.mT * op.scale + (0 if bias is None else bias)
+    return _weighted(_causal(scores) if op.causal else scores, v)
+
+
+def _flex_attention(op: g.FlexAttention, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensor:
+    *mask, scores = rest
+    scores = scores.expand(*q.shape[:-1], k.shape[-2])
+    scores = torch.where(mask[0] == 0, scores, -math.inf) if mask else scores
     if op.causal:
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-    return scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) @ v
+        scores = _causal(scores)
+    if op.statistic is g.Statistic.MAXIMUM:
+        return scores.amax(-1, keepdim=True)
+    return scores.logsumexp(-1, keepdim=True) if op.statistic else _weighted(scores, v)
 
 
 def _written_attention(op: g.WrittenAttention, q: Tensor, k: Tensor, v: Tensor, *bias: Tensor) -> Tensor:
@@ -272,6 +289,10 @@ def _arithmetic(op: g.Op, args: Sequence[Tensor], shape: Sequence[int]) -> Tenso
             return (rows @ args[1]).reshape(shape)
         case g.Conv():
             return _conv(op, x, args[1], shape)
+        case g.Scores():
+            return x @ args[1].mT * op.scale
+        case g.FlexAttention():
+            return _flex_attention(op, *args)
         case g.Attention():
             return _attention(op, *args[:4])
     raise InternalError(f"{type(op).__name__} has no value of its own")
@@ -287,7 +308,7 @@ def evaluate_node(node: Node, args: Sequence[Tensor]) -> Tensor:
         case g.Full():
             return torch.tensor(op.value, dtype=dtype.torch).expand(shape)
         case g.Iota():
-            return _formula(op.value, _points(shape)).expand(shape)
+            return _formula(op.value, _points(shape)).to(dtype.torch).expand(shape)
         case g.Pointwise():
             return _pointwise(op.name, args, dtype)
         case g.View() if dtype.torch in _WIDE_UNSIGNED:

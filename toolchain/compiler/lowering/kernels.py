@@ -286,11 +286,13 @@ def attention(scalar: ScalarBody, node: Node, allocate: Allocate) -> Launch:
     batch = _axes(node.shape[:-2], Role.PARALLEL)
     row, column = Axis("m0", node.shape[-2], Role.ROW), Axis("c0", node.shape[-1], Role.COLUMN)
     key, depth = Axis("r0", k.shape[-2], Role.REDUCE), Axis("d0", q.shape[-1], Role.DEPTH)
-    reads = zip(node.args, ((row, depth), (key, depth), (key, column), *[(row, key)] * 4))
+    reads = zip(node.args, ((row, depth), (key, depth), (key, column), *[(row, key)] * 5))
     operands = tuple(scalar.read(x, shapes.broadcast_index(x.shape, _point([*batch, *last]))) for x, last in reads)
     attend = loops.Attend(node.dtype, operands, op.scale, op.causal)
     if isinstance(op, g.WrittenAttention):
         attend = loops.WrittenAttend(node.dtype, operands, op.scale, op.causal, op.steps)
+    elif isinstance(op, g.FlexAttention):
+        attend = loops.FlexAttend(node.dtype, operands, op.scale, op.causal, op.statistic)
     value = scalar.body.add(attend)
     store = _store(scalar, allocate(range(len(node.shape))), _point([*batch, row, column]), value)
     per_element = key.extent * sym.ceildiv(depth.extent + column.extent, column.extent)
@@ -301,7 +303,8 @@ _BUILDERS = MappingProxyType(
     dict.fromkeys((g.Reduce, g.Scan, g.ArgSort), along_rows)
     | dict.fromkeys((SortKeys, MergeRuns), key_sort)
     | dict.fromkeys((g.Cholesky, g.Lu, g.SolveTriangular), factor)
-    | {g.ReduceSegments: segments, g.Fourier: fourier, g.Attention: attention, g.WrittenAttention: attention}
+    | dict.fromkeys((g.Attention, g.WrittenAttention, g.FlexAttention), attention)
+    | {g.ReduceSegments: segments, g.Fourier: fourier}
     | {g.Matmul: matmul, g.GroupedMatmul: grouped_matmul, g.Conv: conv}
 )
 

@@ -97,10 +97,10 @@ def _with_bias_and_cast(product: Node, users: dict[Node, list[Node]]) -> Node:
     return end
 
 
-def _required_roots(graph: Graph) -> Roots:
+def _required_roots(graph: Graph, inside: set[Node]) -> Roots:
     """Returns the nodes that must be stored because of their operator or of their reader's."""
     roots, users = Roots(), graph.users()
-    for node in graph.nodes:
+    for node in (node for node in graph.nodes if node not in inside):
         if not isinstance(node.op, _INLINABLE) or (isinstance(node.op, g.Concat) and len(node.args) > MASKED_PARTS):
             roots.reasons[node] = ""
         if isinstance(node.op, g.MultiResult | g.ReadSize):
@@ -148,7 +148,8 @@ def _before_barriers(graph: Graph) -> list[Node]:
 
 def choose_roots(graph: Graph) -> Roots:
     """Returns the required roots, and the nodes that inlining would compute twice or nest too deeply."""
-    roots, cheap = _required_roots(graph), _cheap_nodes(graph)
+    inside = graph.inside_attention()
+    roots, cheap = _required_roots(graph, inside), _cheap_nodes(graph) | inside
     for node in _before_barriers(graph):
         if node not in cheap:
             roots.reasons.setdefault(node, "its readers come after a step that ends fusion")
@@ -166,7 +167,7 @@ def choose_roots(graph: Graph) -> Roots:
         if node in roots.reasons:
             # The two parts of a transform share a kernel, and so one reading of the signal.
             ways = {((node.args, node.shape) if isinstance(node.op, g.Fourier) else node, False)}
-        for position, arg in enumerate(node.args):
+        for position, arg in enumerate(() if isinstance(node.op, g.Scores) else node.args):
             pointwise = isinstance(node.op, g.Pointwise)
             if isinstance(node.op, g.Attention):
                 readings[arg].add(((node, position), position >= 3))  # heads share a bias and a range
@@ -181,9 +182,9 @@ def choose_roots(graph: Graph) -> Roots:
     depths: dict[Node, int] = {}
     for node in graph.nodes:
         depth = 1 + max((depths[arg] for arg in node.args), default=0)
-        if depth > DEEPEST:
+        if depth > DEEPEST and node not in inside:
             roots.reasons.setdefault(node, "the expression would grow too deep")
-        depths[node] = 0 if node in roots.reasons else depth
+        depths[node] = 0 if node in roots.reasons or isinstance(node.op, g.Scores) else depth
     return roots
 
 

@@ -111,7 +111,12 @@ class ScalarBody:
             self.charge(node, 1)
         if isinstance(op, g.Iota):
             formula = sym.substitute(op.value, shapes.bind(index))
-            return self.body.add(loops.Index(DType.I64, formula, origin=self._origin))
+            wide = self.body.add(loops.Index(DType.I64, formula, origin=self._origin))
+            if node.dtype is DType.I64:
+                return wide
+            return self.body.add(loops.Apply(node.dtype, (wide,), "cast", origin=self._origin))
+        if isinstance(op, g.Scores):
+            return self.body.add(loops.Score(node.dtype, origin=self._origin))
         if isinstance(op, g.View):
             values = self.variables(args[1:], index, mask)
             source = tuple(sym.substitute(formula, values) for formula in op.index)

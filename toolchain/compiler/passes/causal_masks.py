@@ -1,7 +1,7 @@
 """Recognises a causal mask from the formula that makes it, at sizes that are dynamic or too large to fold."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -41,7 +41,7 @@ def _linear(node: Node) -> Sym | None:
     return first + sym.total(found[0] * i for found, i in zip(steps, shapes.axes(node.shape)))
 
 
-class _Formulas:
+class Formulas:
     """Finds each node's elements as a formula of their position.
 
     That of a float is a condition: 1 where the element is low enough to hide a key, and 0 where it is zero.
@@ -51,9 +51,22 @@ class _Formulas:
         self.gap = gap
         self.known: dict[Node, Sym] = {}
 
+    @staticmethod
+    def of(wanted: Iterable[Node], graph: Graph, gap: float) -> "Formulas":
+        """Returns the formulas of the wanted nodes and of what they are made from, as far as they have any."""
+        formulas, needed = Formulas(gap), set(wanted)
+        for node in reversed(graph.nodes):
+            if node in needed and isinstance(node.op, g.Pointwise | g.View):
+                needed.update(node.args)
+        for node in (node for node in graph.nodes if node in needed):
+            formulas.add(node)
+        return formulas
+
     def add(self, node: Node) -> None:
         found = self._of(node) if all(arg in self.known for arg in node.args) else None
-        if found is not None and len(sym.terms(found)) <= _MOST_TERMS and self._fits(found, node.dtype):
+        if found is None or len(sym.terms(found)) > _MOST_TERMS:
+            return
+        if isinstance(node.op, g.Position) or self._fits(found, node.dtype):
             self.known[node] = found
 
     def at(self, node: Node, index: Sequence[Sym]) -> Sym:
@@ -105,20 +118,16 @@ class _Formulas:
 
 
 def recognise_causal_masks(graph: Graph, fates: Fates) -> Graph:
-    biased = [node for node in graph.nodes if type(node.op) is g.Attention and len(node.args) == 4]
-    needed = {node.args[3] for node in biased}
-    for node in reversed(graph.nodes):
-        if node in needed and isinstance(node.op, g.Pointwise | g.View):
-            needed.update(node.args)
-    formulas = {gap: _Formulas(gap) for gap in {hiding_gap(node.args[0].dtype) for node in biased}}
-    for found in formulas.values():
-        for node in (node for node in graph.nodes if node in needed):
-            found.add(node)
+    biased = [
+        node for node in graph.nodes if type(node.op) in (g.Attention, g.FlexAttention) and len(node.mask_operands) == 1
+    ]
+    gaps = {hiding_gap(node.args[0].dtype) for node in biased}
+    formulas = {gap: Formulas.of((node.args[3] for node in biased), graph, gap) for gap in gaps}
     causal = {node for node in biased if formulas[hiding_gap(node.args[0].dtype)].is_causal(node.args[3])}
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         if node not in causal or not isinstance(node.op, g.Attention):
             return None
-        return b.add(replace(node.op, causal=True), args[:3], node.dtype, node.shape)
+        return b.add(replace(node.op, causal=True), (*args[:3], *args[4:]), node.dtype, node.shape)
 
     return prune_as_folded(rewrite(graph, rule), fates) if causal else graph

@@ -31,8 +31,8 @@ def constant_nodes(graph: Graph, fits: Callable[[Node], bool] = lambda node: Tru
     """Returns the nodes that depend on constants alone, by way of nodes that `fits` accepts."""
     found: set[Node] = set()
     for node in graph.nodes:
-        is_computable = not (isinstance(node.op, g.Input | g.State) or has_effect(node)) and found.issuperset(node.args)
-        if is_computable and is_static(node) and fits(node):
+        is_computable = not (isinstance(node.op, g.Input | g.State | g.Position | g.Scores) or has_effect(node))
+        if is_computable and found.issuperset(node.args) and is_static(node) and fits(node):
             found.add(node)
     return found
 

@@ -1,6 +1,7 @@
 """Emits the kernels that a driver of library/matrix.h runs: products, attention, transforms and factorisations."""
 
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 
 from toolchain.compiler.codegen.cpp import syntax
 from toolchain.compiler.codegen.cpp.blocks import BlockFunctions
@@ -11,6 +12,7 @@ from toolchain.compiler.ir import loops, shapes, sym
 from toolchain.compiler.ir.loops import Axis, Kernel, Role, steps_by_one
 
 HEAD_ROWS_AHEAD = 8  # a head's rows are too short, and too far apart, for hardware prefetch
+_STATISTICS = MappingProxyType({None: "kNone", g.Statistic.LOG_SUM_EXP: "kLogSumExp", g.Statistic.MAXIMUM: "kMaximum"})
 
 
 class _Tiles(BlockFunctions):
@@ -62,9 +64,19 @@ class _Tiles(BlockFunctions):
         self.out.line("")
         return "key_range"
 
+    def modify(self, name: str, modified: int, row: Axis, column: Axis) -> str:
+        """Emits a function that puts the new scores in the place of a block of scores, and returns its name."""
+
+        def body() -> None:
+            for k in loops.values_of(self.kernel, loops.Score):
+                self.emit.define(k, "load(line + q * W)")
+            self.out.line(f"store(line + q * W, {self.emit.value(modified)});")
+
+        return self._function(name, [row], column, [modified], ["line"], body, ragged=True)
+
     def attention(self, aggregate: loops.Attend) -> str:
         key, (depth,) = self.depth, self.kernel.with_role(Role.DEPTH)
-        q, k, v, *bias = aggregate.args[:4]
+        (q, k, v), bias = aggregate.args[:3], [] if aggregate.bias is None else [aggregate.bias]
         fields = [
             *(self.count(*axes) for axes in (self.batch, self.rows, [key], [depth], [self.column])),
             syntax.literal(self.dtype.convert(aggregate.scale), self.dtype),
@@ -74,11 +86,16 @@ class _Tiles(BlockFunctions):
             self.fill("fill_keys", [k], [key], depth, rows_ahead=HEAD_ROWS_AHEAD),
             self.fill("fill_values", [v], [key], self.column, rows_ahead=HEAD_ROWS_AHEAD),
             self.fill("fill_bias", bias, self.rows, key, ragged=True) if bias else "nullptr",
-            self.key_range(*aggregate.args[4:]) if aggregate.args[4:] else "nullptr",
+            self.key_range(*aggregate.key_range) if aggregate.key_range else "nullptr",
             self.finish(self.rows, self.column),
         ]
         if isinstance(aggregate, loops.WrittenAttend):
             fields += ["true", "true" if "fill" in aggregate.steps else "false"]
+        elif isinstance(aggregate, loops.FlexAttend):
+            (query,), modified = self.rows, aggregate.args[-1]
+            fields += ["false", "true", self.modify("modify_by_keys", modified, key, query)]
+            fields += [self.modify("modify_by_queries", modified, query, key)]
+            fields += [f"Statistic::{_STATISTICS[aggregate.statistic]}"]
         return f"attend<{self.real}>(args, {{{', '.join(fields)}}});"
 
 

@@ -108,7 +108,7 @@ def _is_same(old: object, new: object) -> bool:
 def storages(tree: object) -> set[StorageWeakRef]:
     """Returns the storages of the dense tensors in a pytree."""
     tensors = (x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor) and x.layout is torch.strided)
-    return {StorageWeakRef(x.untyped_storage()) for x in tensors}
+    return {StorageWeakRef(torch.func.debug_unwrap(x).untyped_storage()) for x in tensors}
 
 
 class TensorCopier:

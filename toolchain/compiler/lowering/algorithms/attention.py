@@ -40,5 +40,6 @@ def with_heads_as_rows(b: Builder, op: g.Attention, node: Node, args: tuple[Node
 
     k, v = (b.slice(x, len(batch), 0, heads // group, group) for x in (k, v))
     q = stacked(q, q.shape[-1])
-    operands = (q, k, v, *map(stacked, by_query, (k.shape[-2], 1, 1, 1)))
+    widths = [1 if 0 < place < len(node.mask_operands) else k.shape[-2] for place in range(len(by_query))]  # 1: a range
+    operands = (q, k, v, *map(stacked, by_query, widths))
     return b.reshape(b.add(op, operands, node.dtype, (*q.shape[:-1], v.shape[-1])), node.shape)

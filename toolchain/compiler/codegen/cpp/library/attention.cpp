@@ -34,6 +34,10 @@ TC_INLINE Reals biased(bool fills, Reals scores, Reals bias) {
   return !fills ? scores + bias : bias != 0 ? bias : scores;
 }
 
+Real statistic_of(const Attention<Real>& a, Real peak, Real total) {
+  return a.statistic == Statistic::kMaximum ? peak : peak + (Real)__builtin_log(total);
+}
+
 void scale(Real* data, int64_t count, int64_t step, Reals factor) {
   for (int64_t i = 0; i < count; ++i) store(data + i * step, load(data + i * step) * factor);
 }
@@ -109,7 +113,7 @@ void weigh(Real* scores, int64_t count, Real* peak, Real* total, Real* gathered,
 void many_queries(const void* context, int64_t task, void* scratch) {
   const Work& w = *(const Work*)context;
   const Attention<Real>& a = w.a;
-  const bool fills = a.bias_fills;
+  const bool fills = a.bias_fills, gathers = a.statistic == Statistic::kNone;
   // Later queries see more keys under a causal mask, so they go first.
   const int64_t batch = task / w.blocks;
   const Share vectors(ceil_div(a.queries, W), w.blocks, w.blocks - 1 - task % w.blocks);
@@ -159,6 +163,7 @@ void many_queries(const void* context, int64_t task, void* scratch) {
       }
       Real *gathered = all_gathered + panel * width * WIDTH, *peaks = statistics + 2 * panel * WIDTH;
       multiply_panel<Real>({keys, depth, all_queries + panel * depth * WIDTH, scores, WIDTH, seen, rows, a.depth});
+      if (a.modify_by_keys) a.modify_by_keys(w.args, {batch, 0, key, seen, first, rows, scores, WIDTH});
       for (int64_t i = 0; i < rows; i += W) {
         if (a.fill_bias && a.same_bias) {
           for (int64_t j = 0; j < seen; ++j)
@@ -174,6 +179,7 @@ void many_queries(const void* context, int64_t task, void* scratch) {
         }
         weigh(scores + i, seen, peaks + i, peaks + WIDTH + i, begun[panel] ? gathered + i : nullptr, a.width);
       }
+      if (!gathers) continue;
       multiply_panel<Real>({values, KEYS, scores, gathered, WIDTH, a.width, rows, seen, begun[panel] != 0});
       begun[panel] = true;
     }
@@ -185,6 +191,8 @@ void many_queries(const void* context, int64_t task, void* scratch) {
     if (!begun[panel]) __builtin_memset(gathered, 0, width * WIDTH * sizeof(Real));
     for (int64_t i = 0; i < rows; i += W)
       scale(gathered + i, a.width, WIDTH, reciprocal(a, load(statistics + (2 * panel + 1) * WIDTH + i)));
+    for (int64_t i = 0; !gathers && i < rows; ++i)
+      gathered[i] = statistic_of(a, statistics[2 * panel * WIDTH + i], statistics[(2 * panel + 1) * WIDTH + i]);
     transpose(gathered, WIDTH, a.width, rows, lying, width);
     a.finish(w.args, {batch, 0, first, rows, 0, a.width, lying, width});
   }
@@ -245,8 +253,11 @@ void few_queries(const void* context, int64_t batch, void* scratch) {
       Real *row = scores + i * KEYS, &peak = statistics[i], &total = statistics[rows + i];
       const int64_t seen = a.causal ? smaller(count, i + 1) : count;
       Reals highest = splat<Reals>(peak), sum = {};
+      for (int64_t j = 0; j < count; j += W)
+        store(row + j, score_keys(queries + i * depth, operand + j * depth, a.depth, depth));
+      if (a.modify_by_queries) a.modify_by_queries(w.args, {batch, 0, i, 1, key, count, row, KEYS});
       for (int64_t j = 0; j < count; j += W) {
-        Reals some = score_keys(queries + i * depth, operand + j * depth, a.depth, depth);
+        Reals some = load(row + j);
         if (a.fill_bias) some = biased(a.bias_fills, some, load(bias + (a.same_bias ? 0 : i * KEYS) + j));
         some = where(first_lanes(seen - j), some, splat<Reals>(HIDDEN));
         store(row + j, some);
@@ -270,8 +281,10 @@ void few_queries(const void* context, int64_t batch, void* scratch) {
       for (; e < width; e += W) gather<1>(scores + i * KEYS, count, operand + e, width, gathered + i * width + e);
     }
   }
-  for (int64_t i = 0; i < rows; ++i)
+  for (int64_t i = 0; i < rows; ++i) {
     scale(gathered + i * width, width / W, W, reciprocal(a, splat<Reals>(statistics[rows + i])));
+    if (a.statistic != Statistic::kNone) gathered[i * width] = statistic_of(a, statistics[i], statistics[rows + i]);
+  }
   a.finish(w.args, {batch, 0, 0, rows, 0, a.width, gathered, width});
 }
 

@@ -174,6 +174,8 @@ struct KeyRange {
   int64_t first, stop;
 };
 
+enum class Statistic : uint8_t { kNone, kLogSumExp, kMaximum };  // see `graph.Statistic`
+
 template <class T>
 struct Attention {
   int64_t batches, queries, keys, depth, width;
@@ -185,6 +187,9 @@ struct Attention {
   BlockFunction<T> finish;
   bool written_out;  // see `graph.WrittenAttention`
   bool bias_fills;
+  // A score function, which changes a block in place. The rows are keys in the first, and queries in the second.
+  BlockFunction<T> modify_by_keys, modify_by_queries;
+  Statistic statistic;
 };
 
 template <class T>

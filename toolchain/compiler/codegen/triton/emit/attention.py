@@ -6,11 +6,12 @@ from dataclasses import replace
 from toolchain.compiler.codegen.triton.emit import operators
 from toolchain.compiler.codegen.triton.emit.contraction import dot, in_last_part, partial_sums
 from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, program_ids, span
-from toolchain.compiler.codegen.triton.emit.writer import Writer
+from toolchain.compiler.codegen.triton.emit.writer import Lanes, Writer
 from toolchain.compiler.codegen.triton.scheduling.schedule import Schedule, block_count, extent
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Attend, Kernel, Role, WrittenAttend, values_of
+from toolchain.compiler.ir.graph import Statistic
+from toolchain.compiler.ir.loops import Attend, FlexAttend, Kernel, Role, Score, WrittenAttend, values_of
 from toolchain.compiler.ir.sym import Sym
 
 LOG2_E = math.log2(math.e)
@@ -19,6 +20,13 @@ _FEWEST_SHARED_KEYS = 256  # of a part of a range: fewer take less time than joi
 
 def emit_attention(writer: Writer, kernel: Kernel, schedule: Schedule) -> Sym:
     return _Flash(writer, kernel, schedule).emit()
+
+
+def modified_scores(scope: Scope, attend: FlexAttend, products: str, lanes: Lanes) -> str:
+    """Emits the score function on a tile of the queries' and keys' products, and returns its variable."""
+    for k in values_of(scope.kernel, Score):
+        scope.define(k, f"{products} * {operators.constant(attend.scale, attend.dtype)}", lanes)
+    return scope.tile(attend.args[-1], attend.dtype, lanes, 1, 0)
 
 
 class _Flash:
@@ -50,12 +58,13 @@ class _Flash:
         self.scales_late = plain and self.attend.scale > 0 and self.dtype.is_half
         self.range: tuple[Sym, Sym] | None = None  # the first key that the program reads, and the one after the last
         self.depth_steps = block_count(self.depth, schedule.depth)
+        self.statistic = self.attend.statistic if isinstance(self.attend, FlexAttend) else None
 
     def emit(self) -> Sym:
         writer, schedule, dtype = self.writer, self.schedule, self.attend.dtype
         if (
             self.depth_steps == schedule.split == block_count(self.keys, schedule.reduce) == 1
-            and not self.attend.args[4:]
+            and not self.attend.key_range
         ):
             self._load_at_once()
         else:
@@ -74,11 +83,11 @@ class _Flash:
             stop = sym.minimum(count, sym.ceildiv(self.first_row + schedule.rows, schedule.reduce))
         if unmasked != stop and sym.bounds(unmasked)[1] < 4:
             unmasked = 0
-        first_step, last_step = self._read_range(count) if self.attend.args[4:] else (0, count)
+        first_step, last_step = self._read_range(count) if self.attend.key_range else (0, count)
         parts: Sym = schedule.split
         if schedule.split > 1:
             share = sym.ceildiv(last_step - first_step, schedule.split)
-            if self.attend.args[4:]:
+            if self.attend.key_range:
                 share = sym.maximum(share, sym.ceildiv(_FEWEST_SHARED_KEYS, schedule.reduce))
                 used = sym.maximum(sym.ceildiv(last_step - first_step, share), 1)
                 parts = writer.counter("used_parts", writer.integer(used), schedule.split + 1)
@@ -96,7 +105,7 @@ class _Flash:
         schedule, self.writer.reuses_values = self.schedule, True
         q_depth, k_depth = (span(self.depth, schedule.depth, 0, lane) for lane in (self.q_depth, self.k_depth))
         k_keys, v_keys = (span(self.keys, schedule.reduce, 0, lane) for lane in (self.k_key, self.v_key))
-        places = ((q_depth,), (k_keys, k_depth), (v_keys,), (k_keys,))
+        places = ((q_depth,), (k_keys, k_depth), (v_keys,), (k_keys,), (k_keys,))
         operands = [(self.tile.within(*spans), [k]) for spans, k in zip(places, self.attend.args)]
         for scope, roots in operands:
             scope.load_early(roots, weights_only=True)
@@ -134,7 +143,11 @@ class _Flash:
         """`parts` is how many programs share the keys. Any further ones have nothing to do."""
         writer = self.writer
         if parts == 1:
-            self._finish(f"total * {self._reciprocal('weight')}[:, None]")
+            self._finish(
+                self._statistic("total", "peak[:, None]", "weight[:, None]")
+                if self.statistic
+                else f"total * {self._reciprocal('weight')}[:, None]"
+            )
         elif isinstance(parts, int):
             self._join_parts(parts)
         else:
@@ -143,6 +156,10 @@ class _Flash:
                     self._conclude(1)
                 with writer.block("else"):
                     self._join_parts(parts)
+
+    def _statistic(self, zeros: str, peak: str, weight: str) -> str:
+        """Returns source for the statistic. The sums, which stay zero, give it the tile's shape."""
+        return f"{zeros} + {peak}" + (f" + tl.log({weight})" if self.statistic is Statistic.LOG_SUM_EXP else "")
 
     def _reciprocal(self, weight: str) -> str:
         """Returns source for 1 / `weight`, the softmax's denominator.
@@ -203,7 +220,11 @@ class _Flash:
                 writer.line(f"share = flushed_exp2(({load('peak', other)} - highest) * {factor!r})")
                 writer.line(f"joined += {load('total', other)} * share")
                 writer.line(f"joined_weight += {load('weight', other)} * share")
-            self._finish(f"joined * {self._reciprocal('joined_weight')}")
+            self._finish(
+                self._statistic("joined", "tl.max(peaks, 1, keep_dims=True)", "joined_weight")
+                if self.statistic
+                else f"joined * {self._reciprocal('joined_weight')}"
+            )
 
     def _queries(self, depth_step: Sym) -> str:
         depth = span(self.depth, self.schedule.depth, depth_step, self.q_depth)
@@ -232,6 +253,12 @@ class _Flash:
         if isinstance(attend, WrittenAttend):
             for written in attend.steps:
                 writer.line(f"{scores} = {self._written_step(written, scores, keys)}")
+        elif isinstance(attend, FlexAttend):
+            scope = self.tile.within(keys)
+            modified = modified_scores(scope, attend, scores, self.rows.lanes | keys.lanes)
+            if attend.bias is not None:
+                modified = f'tl.where({scope.value(attend.bias)} == 0, {modified}, float("-inf"))'
+            writer.line(f"{scores} = {modified}")
         elif not fused:
             bias = "".join(f" + {self.tile.within(keys).value(k)}" for k in attend.args[3:4])
             writer.line(f"{scores} = {scores} * {attend.scale!r}{bias}")
@@ -248,10 +275,10 @@ class _Flash:
         else:
             shares = writer.let("shares", f"flushed_exp2(({scores} - {shift}[:, None]) * {factor})")
             decay = writer.let("decay", f"flushed_exp2((peak - {shift}) * {factor})")
-        v = self.tile.within(v_keys).tile(
-            attend.args[2], self.dtype, v_keys.lanes | self.columns.lanes, v_keys.inside, 0
-        )
-        narrowed = operators.cast(shares, attend.dtype, self.dtype)
-        writer.line(f"total = {dot(narrowed, v, f'total * {decay}[:, None]', self.dtype, schedule)}")
+        if not self.statistic:
+            lanes = v_keys.lanes | self.columns.lanes
+            v = self.tile.within(v_keys).tile(attend.args[2], self.dtype, lanes, v_keys.inside, 0)
+            narrowed = operators.cast(shares, attend.dtype, self.dtype)
+            writer.line(f"total = {dot(narrowed, v, f'total * {decay}[:, None]', self.dtype, schedule)}")
         writer.line(f"weight = weight * {decay} + tl.sum({shares}, 1)")
         writer.line(f"peak = {top}")

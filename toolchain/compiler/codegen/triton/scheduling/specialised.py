@@ -22,7 +22,17 @@ from toolchain.compiler.codegen.triton.scheduling.tensor_maps import (
     tiles_ahead,
 )
 from toolchain.compiler.codegen.triton.scheduling.tiling import ProductShape
-from toolchain.compiler.ir.loops import Attend, Kernel, Role, Store, WrittenAttend, lookups, steps_by_one, values_of
+from toolchain.compiler.ir.loops import (
+    Attend,
+    FlexAttend,
+    Kernel,
+    Role,
+    Store,
+    WrittenAttend,
+    lookups,
+    steps_by_one,
+    values_of,
+)
 from toolchain.compiler.ir.sym import Sym
 
 # Rows, the columns of all Dots together, and the number of consumers: of tiles that these share, and that they do not.
@@ -82,7 +92,8 @@ def attention_schedules(kernel: Kernel, gpu: Gpu) -> Iterator[Schedule]:
     """
     (attend,) = values_of(kernel, Attend).values()
     dtype, sizes = kernel.body[attend.args[0]].dtype, [extent(kernel.with_role(r)) for r in (Role.COLUMN, Role.DEPTH)]
-    plain = not isinstance(attend, WrittenAttend) and len(attend.args) in (3, 7) and attend.scale > 0
+    plain = not isinstance(attend, WrittenAttend) and (attend.bias is None or len(attend.key_range) == 3)
+    plain = plain and (attend.statistic is None if isinstance(attend, FlexAttend) else attend.scale > 0)
     if not (gpu.uses_gluon and dtype.is_half and plain and _stores_rows(kernel)):
         return
     if not all(isinstance(size, int) and size <= 256 for size in sizes):

@@ -126,7 +126,7 @@ def attention_maps(kernel: Kernel, schedule: Schedule) -> AttentionMaps | None:
     keys = tensor_map(kernel, k, [(key, schedule.reduce), (depth, schedule.depth)])
     boxes = [(key, schedule.reduce), (column, schedule.columns)]
     stop = sym.axis(STOP_KEY, key.extent + 1)
-    values = _bounded_map(kernel, v, boxes, stop) if attend.args[4:] else tensor_map(kernel, v, boxes)
+    values = _bounded_map(kernel, v, boxes, stop) if attend.key_range else tensor_map(kernel, v, boxes)
     queries = tensor_map(kernel, q, [(row, GROUP_ROWS), (depth, schedule.depth)])
     return AttentionMaps(queries, keys, values) if keys and values else None
 

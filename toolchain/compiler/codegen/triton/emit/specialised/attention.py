@@ -8,7 +8,7 @@ keys to its first, because usually only the last needs a mask.
 """
 
 from toolchain.compiler.codegen.triton.emit import operators
-from toolchain.compiler.codegen.triton.emit.attention import LOG2_E
+from toolchain.compiler.codegen.triton.emit.attention import LOG2_E, modified_scores
 from toolchain.compiler.codegen.triton.emit.scope import Scope, Span, named_digits, span
 from toolchain.compiler.codegen.triton.emit.specialised.partitions import (
     Operand,
@@ -24,7 +24,7 @@ from toolchain.compiler.codegen.triton.scheduling.schedule import GROUP_ROWS, Sc
 from toolchain.compiler.codegen.triton.scheduling.tensor_maps import STOP_KEY, attention_maps, tiles_ahead
 from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.loops import Attend, Kernel, Role, Store, values_of
+from toolchain.compiler.ir.loops import Attend, FlexAttend, Kernel, Role, Store, values_of
 from toolchain.compiler.ir.sym import Sym
 
 _MINUS_INFINITY = 'float("-inf")'
@@ -40,7 +40,7 @@ class _Flash:
     def __init__(self, writer: Writer, kernel: Kernel, schedule: Schedule) -> None:
         self.writer, self.kernel, self.schedule = writer, kernel, schedule
         ((self.result, self.attend),) = values_of(kernel, Attend).items()
-        self.dtype, self.ranged = kernel.body[self.attend.args[0]].dtype, len(self.attend.args) > 3
+        self.dtype, self.ranged = kernel.body[self.attend.args[0]].dtype, bool(self.attend.key_range)
         self.batch, self.rows, self.columns, self.keys, self.depth = map(kernel.with_role, Role)
         self.counts = {
             "band": extent(self.batch) // schedule.band,
@@ -146,7 +146,7 @@ class _Flash:
 
     def _find_ranges(self, batch: Span, first_row: Sym) -> Notes:
         """Emits the keys that any of the tile's queries sees, and those for which every query's bias is zero."""
-        writer, (first, stop, clear) = self.writer, self.attend.args[4:]
+        writer, (first, stop, clear) = self.writer, self.attend.key_range
         lane = writer.lane(
             "query", GROUP_ROWS, 0, writer.constant("one_warp", "gl.BlockedLayout([1, 1], [32, 1], [1, 1], [0, 1])")
         )
@@ -202,6 +202,8 @@ class _Flash:
         writer, schedule, top = self.writer, self.schedule, first_row + which * GROUP_ROWS
         queries, (first, stop, blocks) = self._queries(which, batch, top), self._key_blocks(first_row, notes)
         tile = Scope(writer, self.kernel, batch, self._rows(top + self.row))
+        if isinstance(self.attend, FlexAttend):
+            tile.hoist(self.attend.args[-1:])
         per_row = f"[{GROUP_ROWS}], {{}}, tl.float32, gl.SliceLayout(1, {self.scores_layout})"
         writer.line(f"peak, weight = gl.full({per_row.format(_MINUS_INFINITY)}), gl.full({per_row.format(0)})")
         writer.line(f"total = gl.full([{GROUP_ROWS}, {schedule.columns}], 0, tl.float32, {self.sums_layout})")
@@ -266,6 +268,11 @@ class _Flash:
         if stop is not None and stop % schedule.reduce != 0:
             inside, end = sym.lt(position, stop), sym.minimum(end, stop)
         seen = sym.le(position, top + self.row) if self.attend.causal else 1
+        keys = Span(self.keys, position, writer.lanes(self.key), inside)
+        if isinstance(self.attend, FlexAttend):
+            modified = modified_scores(tile.within(keys), self.attend, scores, writer.lanes(self.row, self.key))
+            writer.line(f"{scores} = {modified}")
+            scale = 1.0
 
         def hide(visible: Sym) -> None:
             if visible != 1:
@@ -292,8 +299,11 @@ class _Flash:
             ):
                 plain()
             with writer.block("else"):
-                bias = tile.within(Span(self.keys, position, writer.lanes(self.key), inside)).value(self.attend.args[3])
-                biased = writer.let("biased", f"({scores} * {scale!r} + {bias}) * {LOG2_E / 2!r}")
+                bias = tile.within(keys).value(self.attend.args[3])
+                masked = f"({scores} * {scale!r} + {bias})"
+                if isinstance(self.attend, FlexAttend):
+                    masked = f"tl.where({bias} == 0, {scores}, {_MINUS_INFINITY})"
+                biased = writer.let("biased", f"{masked} * {LOG2_E / 2!r}")
                 shift_by(f"gl.max({biased}, 1)")
                 writer.line(f"{powers} = ({biased} - {shift}[:, None]) * 2.0")
         else:
