@@ -92,7 +92,7 @@ def _compile_peer(mask: str, depth: int, options: argparse.Namespace) -> None:
 
 @torch.no_grad()
 def _measure(workload: Workload, artifact: str, rounds: int) -> Result:
-    with toolchain.load(artifact) as model:
+    with toolchain.load(artifact, verify=False) as model:
         calls = {"peer": replayed(workload.peer(), workload.operands), "tc": partial(model, *workload.program()[1])}
         error = relative_error(calls["tc"](), calls["peer"]())
         time_interleaved(calls, "cuda", 1, _TURN_SECONDS)  # else the first would have a cool GPU

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.export import Dim
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
 
 import toolchain
 from tests import flex_functions as flex
@@ -12,6 +12,8 @@ from toolchain.compiler.ir import graph as g
 from toolchain.errors import ToolchainError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+
+LIMIT = torch.tensor(30)
 
 
 def stored_bytes(function, *args):
@@ -93,6 +95,18 @@ def test_a_block_mask_as_an_input(tmp_path):
     assert_same(loaded(*operands, second), attend(*operands, second))
     with pytest.raises(ToolchainError, match=r"mask_mod.*was fixed"):
         loaded(*operands, create_block_mask(lambda b, h, i, j: numbers[i] < numbers[j], None, None, 40, 40, "cpu"))
+
+
+def test_a_global_tensor_of_a_mask_argument_is_an_input(tmp_path, monkeypatch):
+    def attend(q, k, v, mask):
+        return flex_attention(q, k, v, block_mask=mask)
+
+    mask = create_block_mask(and_masks(flex.causal, lambda b, h, i, j: j < LIMIT), None, None, 40, 40, "cpu")
+    inputs = (*flex.operands(40, 40), mask)
+    loaded = toolchain.load(toolchain.build((attend, inputs), tmp_path / "m.tc"))
+    assert toolchain.verify((attend, inputs), tmp_path / "m.tc").passed
+    monkeypatch.setitem(globals(), "LIMIT", torch.tensor(9))
+    assert_same(loaded(*inputs), attend(*inputs))
 
 
 def test_a_reduction_in_a_function():

@@ -32,6 +32,7 @@ def _function(function: types.FunctionType, path: str, visit: Visit) -> types.Fu
     captured = zip(code.co_freevars, function.__closure__ or ())
     cells = tuple(types.CellType(_replaced(cell.cell_contents, f"{path}.{name}", visit)) for name, cell in captured)
     scope = dict(function.__globals__)
+    scope.pop("__name__", None)  # with it, Dynamo would look the globals up in the real module
     for name in code.co_names:
         if name in scope and _is_value(scope[name]):
             scope[name] = visit(f"{path}.{name}", scope[name])

@@ -11,12 +11,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from toolchain.artifact.manifest import Manifest
+from toolchain.compiler.export.containers import MaskArgument
 from toolchain.compiler.export.examples import split_call
 from toolchain.compiler.export.functions import by_function
 from toolchain.compiler.export.state.module_snapshot import Snapshot, TensorCopier
 from toolchain.compiler.sources.load import load_models
 from toolchain.errors import BuildError, OptionError
-from toolchain.runtime.call_structure import result_builder
+from toolchain.runtime.call_structure import Record, result_builder
 from toolchain.tools.build import Source
 
 
@@ -33,13 +34,23 @@ class Eager:
     device: torch.device
     dtypes: frozenset[str]  # of its weights and its own example inputs
     program: torch.export.ExportedProgram | None  # if the source is one
+    masks: tuple[MaskArgument, ...] = ()  # among its own example inputs; an artifact does not hold their code
 
     def arguments(
         self, manifest: Manifest, leaves: Sequence[torch.Tensor]
     ) -> tuple[tuple[object, ...], dict[str, object]]:
         """Rebuilds the original call from the artifact's flat inputs."""
         args = tuple(result_builder(tree, True)(leaves) for _, tree in manifest.positional)
-        return args, {name: result_builder(tree, True)(leaves) for name, tree in manifest.keywords}
+        kwargs = {name: result_builder(tree, True)(leaves) for name, tree in manifest.keywords}
+        return pytree.tree_map_only(Record, self._as_mask, (args, kwargs)) if self.masks else (args, kwargs)
+
+    def _as_mask(self, fields: Record) -> object:
+        """Returns the block mask that has these fields, or the record itself if it stands for something else."""
+        for mask in self.masks:
+            texts = {name: leaf for name, leaf in zip(mask.names, mask.leaves) if isinstance(leaf, str)}
+            if list(fields) == mask.names and all(fields[name] == text for name, text in texts.items()):
+                return MaskArgument(fields.values(), mask.names)
+        return fields
 
     def copies(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [tensor.to(self.device, copy=True) for tensor in inputs]
@@ -140,4 +151,5 @@ def _describe(
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] + list(module.parameters())
     device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
     dtypes = frozenset(str(tensor.dtype).removeprefix("torch.") for tensor in tensors)
-    return Eager(module, device, dtypes, program)
+    parts = pytree.tree_leaves(call, is_leaf=lambda part: isinstance(part, MaskArgument))
+    return Eager(module, device, dtypes, program, tuple(part for part in parts if isinstance(part, MaskArgument)))
