@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from torch._higher_order_ops import while_loop
 from torch.export import Dim
 from torch.library import wrap_triton
 
@@ -71,6 +72,30 @@ def test_bare_and_wrapped_launches_in_the_model(gpu):
     record = model.artifact.provenance()
     lines = [record.line(launch).text for launch in record.launches if launch.name.startswith("triton_add_")]
     assert lines[0].startswith("wrap_triton(") and lines[1].startswith("user.add_rows[")
+
+
+def test_a_bare_launch_in_a_branch(gpu):
+    def summed(x):
+        total = torch.zeros(5)
+        user.add_rows[(2,)](x, total, 5, maxnreg=64)
+        return total
+
+    model = compiled(lambda x: torch.cond(x.sum() > 0, summed, lambda x: x[0] * 3, (x,)), torch.ones(2, 5), **gpu)
+    assert [model(torch.full((2, 5), value))[0].item() for value in (1.0, -1.0)] == [2, -3]
+
+    def looped(x):
+        return while_loop(lambda y: y.sum() < 50, lambda y: (summed(y).expand(2, 5).clone(),), (x,))[0]
+
+    assert compiled(looped, torch.ones(2, 5), **gpu)(torch.ones(2, 5))[0, 0].item() == 8
+
+
+def test_a_parameter_does_not_hide_a_constant_of_another_file(gpu):
+    def function(x):
+        y = x * 2
+        user.add_both_biases[(1,)](y, 10.0, 100.0)
+        return y
+
+    assert compiled(function, torch.ones(1), **gpu)(torch.ones(1)).item() == 2 + 10 + 100 - 2
 
 
 def test_a_state_is_updated_where_it_lies(gpu):

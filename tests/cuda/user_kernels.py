@@ -70,3 +70,8 @@ def add_rows(x, total, width, BLOCK: tl.constexpr):
 @triton.jit
 def fill(out, BLOCK: tl.constexpr):
     tl.store(out + tl.arange(0, BLOCK), BLOCK)
+
+
+@triton.jit
+def add_both_biases(x, BIAS, user_helpers_BIAS):
+    tl.store(x, tl.load(x) + BIAS + user_helpers_BIAS + user_helpers.BIAS)

@@ -1,5 +1,7 @@
 """flex_attention on the CPU, against eager."""
 
+import types
+
 import pytest
 import torch
 from torch.export import Dim
@@ -9,11 +11,12 @@ import toolchain
 from tests import flex_functions as flex
 from tests.support import assert_same, check, compiled, planned
 from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir.dtypes import DType
 from toolchain.errors import ToolchainError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
-LIMIT = torch.tensor(30)
+LIMIT, SETTINGS, LEFT_OUT = torch.tensor(30), None, {"key": torch.tensor(2)}
 
 
 def stored_bytes(function, *args):
@@ -35,6 +38,38 @@ def test_a_causal_mask_becomes_the_flag():
 
 def test_scores_of_16_bit_queries_stay_wide():
     check(flex.capped_window, *flex.operands(40, 40, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    "number",
+    [
+        lambda i, j: i * 1103515245 + j * 12345,
+        lambda i, j: i.int() * 1103515245 + j.int(),
+        lambda i, j: (i - j) ** 9 + (j << 40),
+        lambda i, j: ((j - i) // 3 ^ -i).abs().clamp(2, 30) * 100_000_000,
+    ],
+)
+def test_positions_wrap_only_where_eagers_do(number):
+    def attend(q, k, v):
+        mask = create_block_mask(lambda b, h, i, j: number(i, j) % 7 < 5, None, None, 37, 37, "cpu")
+        return flex_attention(q, k, v, lambda score, b, h, i, j: score + number(j, i) % 5, mask)
+
+    check(attend, *flex.operands(37, 37))
+
+
+def test_small_arithmetic_on_positions_is_in_int32():
+    def attend(q, k, v):
+        return flex_attention(q, k, v, lambda score, b, h, i, j: score + (i - j).abs() // 8 % 3 * (i + 5 > j))
+
+    assert DType.I64 not in {node.dtype for node in planned(attend, *flex.operands(40, 40)).graph.nodes}
+
+
+def test_the_example_of_a_captured_input_may_be_a_view():
+    def attend(q, k, v, bias):
+        return flex_attention(q, k, v, lambda score, b, h, i, j: score + bias[h, j])
+
+    example = (*flex.operands(20, 20), torch.randn(2, 50)[:, :20])
+    check(attend, *example)
 
 
 def test_documents_with_dynamic_lengths():
@@ -107,6 +142,28 @@ def test_a_global_tensor_of_a_mask_argument_is_an_input(tmp_path, monkeypatch):
     assert toolchain.verify((attend, inputs), tmp_path / "m.tc").passed
     monkeypatch.setitem(globals(), "LIMIT", torch.tensor(9))
     assert_same(loaded(*inputs), attend(*inputs))
+
+
+def below_limit(j):
+    return (j < LIMIT) & (j != SETTINGS.skipped) & LEFT_OUT["key"].ne(j)
+
+
+def test_a_mask_argument_is_followed_through_helpers_modules_and_containers(tmp_path, monkeypatch):
+    def attend(q, k, v, mask):
+        return flex_attention(q, k, v, block_mask=mask)
+
+    settings = types.ModuleType("settings")
+    settings.skipped = torch.tensor(1)
+    monkeypatch.setitem(globals(), "SETTINGS", settings)
+    inputs = (*flex.operands(40, 40), create_block_mask(lambda b, h, i, j: below_limit(j), None, None, 40, 40, "cpu"))
+    loaded = toolchain.load(toolchain.build((attend, inputs), tmp_path / "m.tc"))
+    monkeypatch.setitem(globals(), "LIMIT", torch.tensor(9))
+    monkeypatch.setitem(LEFT_OUT, "key", torch.tensor(5))
+    settings.skipped = torch.tensor(3)
+    assert_same(loaded(*inputs), attend(*inputs))
+    monkeypatch.setitem(globals(), "SETTINGS", types.SimpleNamespace(skipped=3))
+    with pytest.raises(ToolchainError, match="SETTINGS is a SimpleNamespace"):
+        loaded(*inputs)
 
 
 def test_a_reduction_in_a_function():

@@ -25,7 +25,10 @@ def every_collective(x):
     group, ranks, rows = dist.group.WORLD, dist.get_world_size(), x.shape[0]
     doubled = x * 2
     dist.all_reduce(doubled, dist.ReduceOp.MAX)
+    sent = x.cos()
+    dist.broadcast(sent, ranks - 1)
     results = (
+        sent,
         functional.all_reduce(x, "sum", group),
         functional.all_gather_tensor(x.t().contiguous().long(), 0, group),
         functional.reduce_scatter_tensor(x.t().contiguous(), "avg", 0, group),
@@ -56,7 +59,7 @@ def main(rank, folder):
         x = 5 * torch.randn(rows, 4)
         assert_same(model(x), every_collective(x.clone()))
     timed = toolchain.profile(folder / f"rank{rank}.tc", threads=1).launches
-    assert [launch.time_us > 0 for launch in timed if launch.kind == "collective"] == [True] * 6
+    assert [launch.time_us > 0 for launch in timed if launch.kind == "collective"] == [True] * 7
 
     check_dtensors(folder / f"dtensors{rank}.tc")
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import toolchain
 from tests.opaque.ranks import every_collective
 from tests.support import ROOT, assert_same, compiled
-from toolchain import RunError
+from toolchain import BuildError, RunError
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -53,6 +53,16 @@ def test_the_artifact_says_that_it_needs_pytorch(of_two_ranks):
 def test_a_missing_group_is_an_error(of_two_ranks):
     with pytest.raises(RunError, match=r"(?s)needs the process group '0'.*init_process_group.*dist.all_reduce"):
         toolchain.load(of_two_ranks)(torch.ones(3, 4))
+
+
+@pytest.mark.parametrize("exchange", [lambda x: dist.reduce(x, 0), lambda x: dist.barrier()])
+def test_other_exchanges_are_refused_with_their_line(exchange):
+    def model(x):
+        exchange(x)
+        return x + 1
+
+    with only_rank("gloo"), pytest.raises(BuildError, match=r"test_collectives.py.*write it with all_reduce"):
+        compiled(model, torch.ones(3))
 
 
 def test_a_wrong_world_size_is_an_error(of_two_ranks):

@@ -110,12 +110,19 @@ def test_the_refusal_names_all_three_ways():
         (lambda: {mixed: NativeOperator(SOURCE, workspace=lambda *_: 1.5)}, "whole number of bytes"),
         (lambda: {mixed: lambda parts, *_: parts[0].double()}, "returns a 1-d torch.float64 tensor"),
         (lambda: {mixed: lambda parts, *_: parts[0][:1]}, "sizes 1 and 2 must be equal"),
+        (lambda: {mixed: lambda parts, *_: parts[0].mul_(2)}, "writes to parts, which the operator does not mark"),
         (lambda: {mixed: lambda: 0}, "the definition of it failed"),
     ],
 )
 def test_a_wrong_definition_is_the_users_error(operators, message):
     with pytest.raises(BuildError, match=message):
         compiled(lambda x: mixed([x], [1.0], [0]), torch.ones(2), operators=operators())
+
+
+def test_one_file_has_one_set_of_flags():
+    operators = in_c() | {sums_and_scaled: NativeOperator(SOURCE, flags=["-DOTHER"])}
+    with pytest.raises(BuildError, match="different `flags`"):
+        compiled(lambda x: mixed([sums_and_scaled(x)[0]], [1.0], [0]), torch.ones(2, 3), operators=operators)
 
 
 @pytest.mark.parametrize(

@@ -63,9 +63,15 @@ def compile_native_operators(plan: Plan, target: Target) -> dict[str, KernelCode
     compiled: dict[str, KernelCode] = {}
     for path, launches in by_file.items():
         text = _text(path)
-        entries = {code.name: f"tc_operator_{cache.content_key(text, code.name)[:16]}" for _, code in launches}
-        source = _PRELUDE.format(source=path) + "".join(_ENTRY.format(entry=e, function=f) for f, e in entries.items())
         codes = list(dict.fromkeys(code for _, code in launches))
+        if len({(code.flags, code.include_dirs) for code in codes}) > 1:
+            raise BuildError(
+                f"the operators in {path} have different `flags` or `include_dirs`, but a file is compiled once. "
+                "Give them the same, or give each a file of its own that includes this one"
+            )
+        keys = {code.name: cache.content_key(text, code.name, *code.flags)[:16] for code in codes}
+        entries = {name: f"tc_operator_{key}" for name, key in keys.items()}
+        source = _PRELUDE.format(source=path) + "".join(_ENTRY.format(entry=e, function=f) for f, e in entries.items())
         own_flags = tuple(flag for flags in dict.fromkeys(code.link_flags for code in codes) for flag in flags)
         shared = KernelCode("cpp", text, "", (_compile(source, codes, target),), link_flags=own_flags)
         for launch, code in launches:
@@ -93,11 +99,10 @@ def _compile(source: str, codes: Sequence[NativeCode], target: Target) -> Path:
         *("-O3", "-ffp-contract=off", f"-ffile-prefix-map={path.parent}/="),
         *(("-Werror=implicit-function-declaration", "-Werror=incompatible-pointer-types") if is_c else _CPP_FLAGS),
         *(MACHINES[target.arch].flags if target.device == "cpu" else ()),
-        *(flag for own in dict.fromkeys(code.flags for code in codes) for flag in own),
+        *codes[0].flags,
     ]
-    folders = [folder for code in codes for folder in code.include_dirs]
     try:
-        return native.compile_object(source, flags, folders, target.machine, "c" if is_c else "c++")
+        return native.compile_object(source, flags, codes[0].include_dirs, target.machine, "c" if is_c else "c++")
     except InternalError as error:
         wanted = " and ".join(f"`int32_t {code.name}(const tc_operator_call* call)`" for code in codes)
         raise BuildError(f"{path}, which must define {wanted}, does not compile:\n{_complaint(error)}") from None

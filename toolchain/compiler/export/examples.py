@@ -74,10 +74,11 @@ def dynamic_dims(module: torch.nn.Module, example: Arguments, dynamic_shapes: Dy
 
 
 def for_tracing(example: Arguments, dims: DynamicDims) -> Arguments:
-    """Returns the example with two changes that export needs.
+    """Returns the example with the changes that export needs.
 
     Export fixes a size that is 0 or 1 in the example, so such a size grows if it was asked to be dynamic. Export also
-    takes a tensor that is passed twice for one input and ignores the other, so each repeat becomes a copy.
+    takes a tensor that is passed twice for one input and ignores the other, so each repeat becomes a copy. It
+    cannot trace a nested function that captures a view, so a view is detached from its base.
     """
     seen: set[int] = set()
 
@@ -89,6 +90,8 @@ def for_tracing(example: Arguments, dims: DynamicDims) -> Arguments:
                 shape[d] = max(2, dim.min or 0)
         is_repeat = id(x) in seen
         seen.add(id(x))
+        if x._is_view():
+            x = x.detach().requires_grad_(x.requires_grad)
         return resized(x, shape).clone() if is_repeat else resized(x, shape)
 
     return pytree.tree_map_only(torch.Tensor, adapted, example)

@@ -1,4 +1,4 @@
-"""Lets export trace through Triton, torchvision and DTensor. No patch imports its library."""
+"""Lets export trace through Triton, torchvision and `torch.distributed`. No patch imports its library."""
 
 import contextlib
 import sys
@@ -6,22 +6,33 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._higher_order_ops.triton_kernel_wrap import TraceableTritonKernelWrapper
+import torch.distributed as dist
+from torch._export import verifier
+from torch._higher_order_ops.triton_kernel_wrap import TraceableTritonKernelWrapper, triton_kernel_wrapper_mutation
 from torch._library.fake_impl import FakeImplCtx
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
+from torch.utils import _triton as triton_support
 
 from toolchain.compiler.export.patches import replace_in_thread
 from toolchain.compiler.pytorch.internals import private
 
 # With more coordinates than this, torchvision's `batched_nms` keeps the classes apart exactly.
 _MOST_SHIFTED_ON_CPU, _MOST_SHIFTED_ON_GPU = 4000, 100_000
+_UNRECORDED = "barrier reduce gather scatter reduce_scatter alltoall send recv recv_anysource"
 
 
 @contextlib.contextmanager
 def traceable_libraries() -> Iterator[None]:
-    with _recorded_triton_launches(), _nms_of_any_count(), _batched_nms_without_a_loop(), _constant_dtensor_specs():
+    with (
+        _recorded_triton_launches(),
+        _triton_launches_in_branches(),
+        _nms_of_any_count(),
+        _batched_nms_without_a_loop(),
+        _constant_dtensor_specs(),
+        _process_group_calls(),
+    ):
         yield
 
 
@@ -42,6 +53,28 @@ def _recorded_triton_launches() -> Iterator[None]:
         if triton := sys.modules.get("triton"):
             for kind in (triton.JITFunction, triton.runtime.Autotuner):
                 stack.enter_context(replace_in_thread(kind, "run", recording(kind.run)))
+        yield
+
+
+@contextlib.contextmanager
+def _triton_launches_in_branches() -> Iterator[None]:
+    """Dynamo traces the bodies of `cond` and `while_loop`, and knows a kernel there only if it finds a GPU.
+
+    Export then takes the launch for dead code, since it has no result, and its verifier misses that result.
+    """
+    has_triton, check_value = triton_support.has_triton, private(verifier, "_check_val")
+
+    def has_kernels() -> bool:
+        is_dynamo = sys._getframe(2).f_globals["__name__"] == "torch._dynamo.variables.builder"
+        return (is_dynamo and "triton" in sys.modules) or has_triton()
+
+    def check(node: torch.fx.Node) -> None:
+        if node.target is triton_kernel_wrapper_mutation:
+            node.meta.setdefault("val", None)
+        check_value(node)
+
+    torch.fx.has_side_effect(triton_kernel_wrapper_mutation)
+    with replace_in_thread(triton_support, "has_triton", has_kernels), replace_in_thread(verifier, "_check_val", check):
         yield
 
 
@@ -93,4 +126,25 @@ def _constant_dtensor_specs() -> Iterator[None]:
         if module and module.DTensorSpec not in pytree.SUPPORTED_NODES:
             pytree.register_constant(module.DTensorSpec)
             stack.callback(private(pytree, "_deregister_pytree_node"), module.DTensorSpec)
+        yield
+
+
+@contextlib.contextmanager
+def _process_group_calls() -> Iterator[None]:
+    """Export turns some of the collectives that work in place into functional ones, and fails on the others later."""
+
+    def broadcast(group: dist.ProcessGroup, tensors: list[torch.Tensor], options: Any) -> None:
+        from torch.distributed import _functional_collectives as functional
+
+        tensors[0].copy_(functional.broadcast(tensors[0], options.rootRank, group))
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise RuntimeError(
+            "export does not record this call of torch.distributed; write it with all_reduce, broadcast, all_gather, "
+            "reduce_scatter_tensor or all_to_all_single"
+        )
+
+    with contextlib.ExitStack() as stack:
+        for name, replacement in ({"broadcast": broadcast} | dict.fromkeys(_UNRECORDED.split(), refuse)).items():
+            stack.enter_context(replace_in_thread(dist.ProcessGroup, name, replacement))
         yield

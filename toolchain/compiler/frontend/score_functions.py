@@ -15,6 +15,7 @@ from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.frontend.dispatch import as_node
+from toolchain.compiler.frontend.narrow_positions import NarrowPositions
 from toolchain.compiler.frontend.pre_grad import place
 from toolchain.compiler.frontend.scope import Scope
 from toolchain.compiler.ir import graph as g
@@ -39,14 +40,16 @@ def _with_plain_indexing(function: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(function, graph)
 
 
-def _retype(function: fx.GraphModule, score: torch.dtype) -> None:
-    """Records the types that follow from a score of this type. Export traces with the queries', and eager widens it."""
-    first = function.graph.find_nodes(op="placeholder")[0]
-    if first.meta["val"].dtype is score:
-        return
-    with first.meta["val"].fake_mode:
-        first.meta["val"] = first.meta["val"].to(score)
-        changed = {first}
+def _retype(function: fx.GraphModule, dtypes: Sequence[torch.dtype]) -> None:
+    """Records the types that follow from arguments of these types.
+
+    Export traces with a score of the queries' type and positions in int32. Eager widens both.
+    """
+    arguments = dict(zip(function.graph.find_nodes(op="placeholder"), dtypes))
+    changed = {x for x, dtype in arguments.items() if x.meta["val"].dtype is not dtype}
+    with next(iter(arguments)).meta["val"].fake_mode:
+        for x in changed:
+            x.meta["val"] = x.meta["val"].to(arguments[x])
         for node in list(function.graph.nodes):
             if node.op != "call_function" or changed.isdisjoint(node.all_input_nodes):
                 continue
@@ -109,8 +112,7 @@ def lower_function(
 ) -> Node:
     """Returns the function's result for every score. `arguments` have the four leading dimensions."""
     function, c = _with_plain_indexing(traced), OpCall(scope.sizes)
-    if isinstance(arguments[0].op, g.Scores):
-        _retype(function, arguments[0].dtype.torch)
+    _retype(function, [x.dtype.torch if isinstance(x.op, g.Scores) else torch.int64 for x in arguments])
     metas = [Meta(x.meta["val"], c.sizes) for x in function.graph.find_nodes(op="placeholder")[: len(arguments)]]
     spread = {Builder().input("", meta.dtype, ()): c.cast(x, meta.dtype) for meta, x in zip(metas, arguments)}
     of_score = {single for single, x in spread.items() if isinstance(x.op, g.Scores)}
@@ -125,7 +127,7 @@ def lower_function(
     c.nodes[start:] = [node for node in c.nodes[start:] if node not in dependent]
     if result is None or sym.product(result.shape) != 1:
         raise Refusal("its score function and its mask function must each give a tensor of one element")
-    b = Builder()
+    b, positions = Builder(), NarrowPositions(list(spread.values()))
     b.nodes = c.nodes
     for node in list(dependent)[len(arguments) :]:
         b.origins = node.origins
@@ -135,5 +137,5 @@ def lower_function(
         whole = None if needs_launch and node in of_score else _for_every_score(b, node, spread)
         if whole is None:
             raise _refusal(scope, node, node in of_score)
-        spread[node] = whole
+        spread[node] = positions.narrowed(b, whole)
     return c.reshape(spread[result], spread[result].shape[:_LEADING]) if result in spread else c.reshape(result, ())

@@ -9,7 +9,7 @@ from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 from toolchain.compiler.custom_operators import NativeOperator, Operators
-from toolchain.compiler.frontend.core.functionalize import Ref
+from toolchain.compiler.frontend.core.functionalize import Ref, Storage
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.symbols import SizeEnv, Symbolic
 from toolchain.compiler.frontend.core.values import Refusal
@@ -48,7 +48,10 @@ class OwnOperators:
         args, kwargs = _with_defaults(op, args, kwargs)
         if isinstance(definition, NativeOperator):
             return _call_native(sizes, op, definition, args, kwargs, fake)
+        kept = _read_only(op, args, kwargs)
         result = Decomposer(sizes, call_op, (*active, op), "the definition").run(definition, args, kwargs)
+        if written := [name for name, storage, value in kept if storage.value is not value]:
+            raise Refusal(f"its definition writes to {written[0]}, which the operator does not mark as mutated")
         if result is NotImplemented:
             return result
         _check_results(result, fake)
@@ -95,6 +98,16 @@ def _with_defaults(
     given = by_name(op, args, kwargs)
     values = [(parameter, given.get(parameter.name, parameter.default_value)) for parameter in op._schema.arguments]
     return [x for p, x in values if not p.kwarg_only], {p.name: x for p, x in values if p.kwarg_only}
+
+
+def _read_only(
+    op: OpOverload, args: Sequence[OpValue], kwargs: dict[str, OpValue]
+) -> list[tuple[str, Storage, object]]:
+    """Returns the name, the storage and its value for each tensor that the schema does not let the operator write."""
+    given = by_name(op, args, kwargs)
+    tensors = [(p, x) for p in op._schema.arguments for x in leaves([given.get(p.name)]) if isinstance(x, Ref)]
+    writable = {id(x.storage) for p, x in tensors if p.is_write}
+    return [(p.name, x.storage, x.storage.value) for p, x in tensors if id(x.storage) not in writable]
 
 
 def _check_results(result: OpValue, fake: Fake) -> None:

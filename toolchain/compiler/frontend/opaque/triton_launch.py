@@ -5,6 +5,7 @@ out as eager has it, and tensors that share a storage share it here too.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
@@ -145,7 +146,7 @@ def launch_triton(sizes: SizeEnv, call: Mapping[str, OpValue]) -> dict[str, Ref]
     copies = {name: Ref.fresh(given[name].read(c), given[name].meta) for name in call.get("tensors_to_clone", ())}
     given |= copies
     parameters = {parameter.name: parameter for parameter in function.params}
-    if unknown := sorted(given.keys() - parameters.keys() - {"enable_fp_fusion"}):
+    if unknown := sorted(given.keys() - parameters.keys() - {"enable_fp_fusion", "maxnreg"}):
         raise Refusal(f"{function.__name__} has no parameter {unknown[0]}, and tc knows no such launch option")
     launch = _Launch(c, given, written_parameters(function))
     name = launch.module.define(function.__name__, function)
@@ -162,6 +163,8 @@ def launch_triton(sizes: SizeEnv, call: Mapping[str, OpValue]) -> dict[str, Ref]
         )
     else:
         configs = (TritonConfig((), launch.grid(call["grid"][0])),)
+    if "maxnreg" in given.keys() - parameters.keys():
+        configs = tuple(replace(config, most_registers=given["maxnreg"]) for config in configs)
     if not configs:
         raise Refusal("clusters are not supported: give the kernel a config with num_ctas=1")
     size_types, fuses = tuple(kind for _, kind in launch.sizes), given.get("enable_fp_fusion", True)

@@ -5,7 +5,7 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -77,9 +77,9 @@ class KernelModule:
             return repr(value)
         raise Refusal(f"its Triton kernel uses a value of type {type(value).__name__}, which tc cannot compile in")
 
-    def define(self, name: str, value: Any) -> str:
-        """Adds the value under that name, or under another if that is taken, and returns the name."""
-        while self._values.get(name, value) is not value:
+    def define(self, name: str, value: Any, hidden: Collection[str] = ()) -> str:
+        """Adds the value under that name, or under another if that is taken or hidden, and returns the name."""
+        while self._values.get(name, value) is not value or name in hidden:
             name += "_"
         if name in self._values:
             return name
@@ -97,7 +97,8 @@ class KernelModule:
     def _function(self, name: str, function: Any) -> str:
         source = re.sub(r"def \w+", f"def {name}", function.src, count=1).rstrip()
         used = dict(_globals_used(function, ast.parse(function.src)))
-        new = {text: self.define(text.rpartition(".")[2], value) for text, value in used.items()}
+        locals_ = function.fn.__code__.co_varnames
+        new = {text: self.define(text.replace(".", "_"), value, locals_) for text, value in used.items()}
         source = _renamed(source, {text: given for text, given in new.items() if given != text})
         if not isinstance(function, JITFunction):
             return f"@tc_triton.constexpr_function\n{source}"
