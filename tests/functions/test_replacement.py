@@ -60,7 +60,7 @@ MODELS = {
 def test_a_replacement_equals_a_fresh_build(name, device, tmp_path):
     make, example, options = MODELS[name]
     if "quantize" in options and device == "cuda":
-        pytest.skip("int8 weights are for the CPU")
+        pytest.skip("tests/cuda/test_quantized_models.py replaces quantised weights on CUDA")
     old, x = make().eval().requires_grad_(False).to(device), example().to(device)
     new = randomised(copy.deepcopy(old), 1)
     before, fresh = (

@@ -62,7 +62,8 @@ def _triton_launches_in_branches() -> Iterator[None]:
 
     Export then takes the launch for dead code, since it has no result, and its verifier misses that result.
     """
-    has_triton, check_value = triton_support.has_triton, private(verifier, "_check_val")
+    has_triton, is_impure = triton_support.has_triton, torch.fx.Node.is_impure
+    check_value = private(verifier, "_check_val")
 
     def has_kernels() -> bool:
         is_dynamo = sys._getframe(2).f_globals["__name__"] == "torch._dynamo.variables.builder"
@@ -73,8 +74,14 @@ def _triton_launches_in_branches() -> Iterator[None]:
             node.meta.setdefault("val", None)
         check_value(node)
 
-    torch.fx.has_side_effect(triton_kernel_wrapper_mutation)
-    with replace_in_thread(triton_support, "has_triton", has_kernels), replace_in_thread(verifier, "_check_val", check):
+    def is_kept(node: torch.fx.Node, *args: Any, **kwargs: Any) -> bool:
+        return node.target is triton_kernel_wrapper_mutation or is_impure(node, *args, **kwargs)
+
+    with (
+        replace_in_thread(triton_support, "has_triton", has_kernels),
+        replace_in_thread(torch.fx.Node, "is_impure", is_kept),
+        replace_in_thread(verifier, "_check_val", check),
+    ):
         yield
 
 
