@@ -80,7 +80,7 @@ def test_the_command_resumes_and_fails_on_a_fault(tmp_path, capsys):
 
 def test_the_core_operators_are_covered():
     names = (name.removeprefix("aten::").partition(".") for name in torch._C._dispatch_get_all_op_names())
-    packets = {name for name, _, _ in names if "::" not in name and "backward" not in name}
+    packets = {name for name, _, _ in names if "::" not in name}
     found = [getattr(torch.ops.aten, name) for name in sorted(packets) if hasattr(torch.ops.aten, name)]
     overloads = [getattr(packet, overload) for packet in found for overload in packet.overloads()]
     core = [op for op in overloads if torch.Tag.core in op.tags]
