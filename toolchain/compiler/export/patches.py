@@ -79,6 +79,19 @@ def replace_in_thread(owner: type | ModuleType, name: str, replacement: object) 
 
 
 @contextlib.contextmanager
+def _with_python_kernel(op: OpOverload, keys: Collection[Any], kernel: Callable[..., object] | None) -> Iterator[None]:
+    """Replaces, or with None removes, an operator's Python kernels. Other traces wait for the lock."""
+    kept = {key: function for key, function in op.py_kernels.items() if key not in keys}
+    with TRACING_LOCK:
+        try:
+            with mock.patch.dict(op.py_kernels, kept | (dict.fromkeys(keys, kernel) if kernel else {}), clear=True):
+                op._dispatch_cache.clear()
+                yield
+        finally:
+            op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
 def _filter_log(name: str, keep: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
     logger, log_filter = logging.getLogger(name), _PerThread(lambda record: True, keep)
     with TRACING_LOCK:
@@ -173,12 +186,8 @@ def _replace_composite(op: OpOverload, rule: Callable[..., object]) -> Iterator[
 
     with TRACING_LOCK:
         original = op.py_kernels.get(key) or partial(op._op_dk, key)
-        try:
-            with mock.patch.dict(op.py_kernels, {key: _PerThread(original, kernel)}):
-                op._dispatch_cache.clear()
-                yield
-        finally:
-            op._dispatch_cache.clear()
+        with _with_python_kernel(op, (key,), _PerThread(original, kernel)):
+            yield
 
 
 @contextlib.contextmanager
@@ -269,19 +278,6 @@ def traced_below_autograd(note: Callable[[fx.Node], None]) -> Iterator[None]:
         torch.autograd.set_multithreading_enabled(False),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _with_python_kernel(op: OpOverload, keys: Collection[Any], kernel: Callable[..., object] | None) -> Iterator[None]:
-    """Replaces, or with None removes, kernels that only a trace runs. Other traces wait for the lock."""
-    kept = {key: function for key, function in op.py_kernels.items() if key not in keys}
-    with TRACING_LOCK:
-        try:
-            with mock.patch.dict(op.py_kernels, kept | (dict.fromkeys(keys, kernel) if kernel else {}), clear=True):
-                op._dispatch_cache.clear()
-                yield
-        finally:
-            op._dispatch_cache.clear()
 
 
 @contextlib.contextmanager
