@@ -94,3 +94,13 @@ def test_heavy_collisions_and_long_sorts():
 
     values = torch.randint(-50, 50, (50_000,), device="cuda").float()
     check(f, torch.zeros(7, device="cuda"), torch.randint(7, (50_000,), device="cuda"), values, tolerance=0)
+
+
+def test_a_decomposition_takes_the_branch_of_the_gpu():
+    def model(x, mean, variance):
+        statistics = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[1:]
+        saved = torch.native_batch_norm(x.float(), None, None, mean, variance, False, 0.1, 1e-5)[1:]
+        sigmoid = torch.ops.aten.log_sigmoid_forward(x.float())
+        return *statistics, *saved, *sigmoid, x.float().quantile(0.3, 0)
+
+    check(model, torch.randn(33, 5, device="cuda").bfloat16() + 3, *torch.rand(2, 5, device="cuda").add(1).unbind())

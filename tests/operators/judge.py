@@ -24,6 +24,15 @@ def _top(results, x, k, dim=-1, largest=True, sorted=True):
     return [part if sorted else part.sort(dim).values for part in _one_of_equals(results, x, dim)]
 
 
+def _most_frequent(results, x, dim=-1, keepdim=False):
+    """On a GPU, eager returns any of the values that are equally frequent. On the CPU it returns the least."""
+    values, picked = _one_of_equals(results, x, dim)
+    if not x.is_cuda or x.dim() == 0 or x.numel() == 0:
+        return [values, picked]
+    values = values.reshape(picked.shape)
+    return [(x == values).sum(dim), picked == values]
+
+
 def _sorted(results, x, dim=-1, descending=False, stable=False):
     return results if stable else [*results[:-1], _picked(x, dim, results[-1])]
 
@@ -32,7 +41,8 @@ def _sorted(results, x, dim=-1, descending=False, stable=False):
 DEFINED_PART = {
     "topk": _top,
     "kthvalue": lambda results, x, k, *rest, **named: _one_of_equals(results, x, *rest, **named),
-    **dict.fromkeys(("median", "nanmedian", "mode"), _one_of_equals),
+    **dict.fromkeys(("median", "nanmedian"), _one_of_equals),
+    "mode": _most_frequent,
     **dict.fromkeys(("sort", "argsort"), _sorted),
     **dict.fromkeys(("resize_", "resize_as_"), lambda results, x, *_, **__: [results[0].flatten()[: x.numel()]]),
     **dict.fromkeys(UNINITIALISED, lambda results, *_, **__: []),

@@ -110,3 +110,15 @@ def fails_at_run_time(sample):
     except Exception as error:
         return bool(RUN_TIME_ERROR.search(str(error)))
     return False
+
+
+def divides_by_zero_unnoticed(sample):
+    """On a GPU, eager gives an arbitrary integer where on the CPU it raises. tc raises on both."""
+    tensors = sample.tensors()
+    if not any(x.is_cuda for x in tensors) or any(x.is_floating_point() for x in tensors):
+        return False
+    try:
+        sample([x.cpu() for x in tensors])
+    except Exception as error:
+        return "ZeroDivisionError" in str(error)
+    return False

@@ -16,6 +16,7 @@ from tests.operators.samples import (
     GradientSample,
     Program,
     chosen_samples,
+    divides_by_zero_unnoticed,
     failing_samples,
     fails_at_run_time,
     names_for,
@@ -119,7 +120,7 @@ def _try(op, dtype, device, count, seed, reference, dynamic, gradients):
     chosen = chosen_samples(op, dtype, device, count, seed)
     if gradients:
         chosen = [GradientSample(**vars(sample)) for sample in chosen if op.supports_autograd]
-    samples = [sample for sample in chosen if _runs_in_eager(sample)]
+    samples = [sample for sample in chosen if _runs_in_eager(sample) and not divides_by_zero_unnoticed(sample)]
     if device == "cpu" and not gradients:  # on CUDA, eager's own failed assertion would end the process
         failing = [sample for sample in chosen if sample not in samples and fails_at_run_time(sample)]
         for sample in [*failing[:1], *(failing_samples(op, device)[:3] if dtype is torch.float32 else ())]:

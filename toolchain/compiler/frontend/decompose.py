@@ -1,7 +1,7 @@
 """Runs a decomposition on fake tensors, and lowers each operator that it calls at once, with no new FX graph.
 
-The fake tensors live on the CPU in a shape environment of their own. So the exported program is left as it was, and
-every assumption that the decomposition makes about sizes can be collected and checked at run time.
+The fake tensors live on one device, in a shape environment of their own. So the exported program is left as it was,
+and every assumption that the decomposition makes about sizes can be collected and checked at run time.
 """
 
 import math
@@ -54,10 +54,11 @@ class Decomposer(TorchDispatchMode):
         call_op: Callable[..., object],
         active: tuple[OpOverload, ...],
         owner: str = "PyTorch's decomposition",
+        device: str = "cpu",
     ) -> None:
         """`owner` names the function in messages."""
         super().__init__()
-        self.owner = owner
+        self.owner, self.device = owner, torch.device(device)
         self.env = ShapeEnv(duck_shape=False)
         self.fake_mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self.sizes = SizeEnv(outer.builder, outer.symbols, self.env.var_to_range, outer.streams, outer.own_operators)
@@ -136,11 +137,10 @@ class Decomposer(TorchDispatchMode):
             meta, offset = x.meta, x.offset()
             shape, strides = list(map(self._symint, meta.shape)), list(map(self._symint, meta.strides))
             if offset == 0:
-                fake = torch.empty_strided(shape, strides, dtype=meta.torch_dtype)
+                fake = torch.empty_strided(shape, strides, dtype=meta.torch_dtype, device=self.device)
             else:
-                storage = torch.empty(
-                    self._symint(offset + shapes.span(meta.shape, meta.strides)), dtype=meta.torch_dtype
-                )
+                length = self._symint(offset + shapes.span(meta.shape, meta.strides))
+                storage = torch.empty(length, dtype=meta.torch_dtype, device=self.device)
                 fake = storage.as_strided(shape, strides, self._symint(offset))
             self.refs[id(fake)] = (fake, x)
             return fake
@@ -155,7 +155,7 @@ class Decomposer(TorchDispatchMode):
             if x.kind is int and isinstance(x.expr, sympy.Symbol):
                 _constrain(value, *x.sizes.range(x.expr))
             return value
-        return torch.device("cpu") if isinstance(x, torch.device) else x
+        return self.device if isinstance(x, torch.device) else x
 
     def _from_fake(self, x: object) -> OpValue:
         """Reverses `_to_fake`. A real tensor that the decomposition made becomes a constant."""

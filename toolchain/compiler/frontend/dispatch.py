@@ -153,7 +153,8 @@ def call_op(
         return _call_functional_form(c, op, functional, args, kwargs, fake, active)
     if active.count(op) < _MAX_RECURSION:
         for decomposition in operator_table.decompositions(op):
-            result = Decomposer(sizes, call_op, (*active, op)).run(decomposition, args, kwargs)
+            device = c.metas[0].device if c.metas and operator_table.follows_device(op, decomposition) else "cpu"
+            result = Decomposer(sizes, call_op, (*active, op), device=device).run(decomposition, args, kwargs)
             if result is not NotImplemented:
                 return decomposition_results(c, op, result, fake)
     if op in active:

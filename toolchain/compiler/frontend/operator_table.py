@@ -76,6 +76,15 @@ def decompositions(op: OpOverload) -> list[Callable[..., object]]:
     return found
 
 
+def follows_device(op: OpOverload, decomposition: Callable[..., object]) -> bool:
+    """Whether the decomposition runs on the device of the operator's result, and not always on the CPU.
+
+    Those in PyTorch's table copy what each device's kernel does. A composite operator stays on the CPU, since on a GPU
+    it may call cuDNN. The quantiles do not: on the CPU, PyTorch 2.11 reads the value of their argument.
+    """
+    return decomposition is decomposition_table.get(op) or op._schema.name in ("aten::quantile", "aten::nanquantile")
+
+
 def _overloads(namespace: str, name: str) -> Iterator[OpOverload]:
     packet = getattr(getattr(torch.ops, namespace), name, None)
     return (getattr(packet, overload) for overload in (packet.overloads() if packet else ()))
