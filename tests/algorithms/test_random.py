@@ -7,14 +7,14 @@ from torch._higher_order_ops import scan, while_loop
 
 import toolchain
 from tests.support import Function, compiled, planned
-from toolchain.compiler.ir import interpreter
+from toolchain.compiler.ir import evaluation
 from toolchain.errors import RunError, UnsupportedError
 
 COUNT = 20_000
 
 
 def philox(seed, stream, position):
-    return interpreter._philox(*(torch.as_tensor(x) for x in (seed, stream, position)))
+    return evaluation._philox(*(torch.as_tensor(x) for x in (seed, stream, position)))
 
 
 def signed(number):

@@ -13,7 +13,7 @@ from toolchain.compiler.codegen.triton.scheduling.gpu import find_gpu
 from toolchain.compiler.codegen.triton.scheduling.heuristics import choose, varying_rows
 from toolchain.compiler.codegen.triton.tune.launcher import Launcher
 from toolchain.compiler.ir import shapes, sym
-from toolchain.compiler.ir.interpreter import data_value
+from toolchain.compiler.ir.evaluation import data_value
 from toolchain.compiler.ir.plan import Launch, Space
 from toolchain.compiler.options import no_progress
 from toolchain.compiler.pipeline import STAGES, Compilation, Level, run_pipeline

@@ -17,7 +17,7 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.data import stored_bytes, tensor_bytes
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.encoding import Shift
-from toolchain.compiler.ir.interpreter import constant_value
+from toolchain.compiler.ir.evaluation import constant_value
 from toolchain.compiler.ir.plan import Launch, Space
 from toolchain.compiler.passes.matrices import as_matrices
 from toolchain.compiler.passes.quantization import rounding

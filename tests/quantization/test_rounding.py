@@ -5,7 +5,7 @@ import torch
 
 from toolchain.compiler.ir import data
 from toolchain.compiler.ir.builder import Builder
-from toolchain.compiler.ir.interpreter import constant_value
+from toolchain.compiler.ir.evaluation import constant_value
 from toolchain.compiler.passes.quantization import rounding
 from toolchain.compiler.pipeline import plan_graph
 from toolchain.compiler.storage import compiled_recipes

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from toolchain.errors import OptionError
 from toolchain.tools.arguments import as_path
 from toolchain.tools.quantities import parse_count, parse_percent, parse_size
-from toolchain.trace.record.json_io import read_limited
+from toolchain.trace.record.json_io import decode_text, read_limited
 
 # The figure of `artifact_totals` that each budget limits.
 LIMITED_FIGURES = MappingProxyType(
@@ -71,7 +71,7 @@ def configured_budgets(artifact: Path, folders: Iterable[Path], config: Path | N
 def _read_table(file: Path) -> object:
     """Returns the value of `tool.tc`, or None."""
     try:
-        text = read_limited(file, _LARGEST_CONFIG).decode("utf-8-sig")
+        text = decode_text(read_limited(file, _LARGEST_CONFIG))
         document = None if _DEEP_KEY.search(text) else tomllib.loads(text)
     except ValueError as error:
         raise OptionError(f"{file} is not valid TOML: {error}") from error

@@ -15,6 +15,7 @@ from toolchain.cli.render.generate import print_generation_profile
 from toolchain.cli.render.output import print_json, without_controls
 from toolchain.errors import InputError
 from toolchain.tools.generate import DEFAULT_TOKENS, generate
+from toolchain.trace.record.json_io import decode_text
 
 _ID_LIST = re.compile(r"\s*\[?\s*\d{1,18}(?:[\s,]+\d{1,18})*[\s,]*\]?\s*", re.ASCII)
 
@@ -86,9 +87,8 @@ def command(prompt: str | None, path: Path | None, ids: bool, top: int, as_json:
 
 
 def _read_standard_input() -> str:
-    data = sys.stdin.buffer.read()
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return decode_text(sys.stdin.buffer.read())
     except UnicodeDecodeError as error:
         raise InputError(f"the prompt is not UTF-8 text, at byte {error.start}") from None
 

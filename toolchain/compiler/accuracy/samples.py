@@ -15,6 +15,7 @@ from toolchain.compiler.accuracy.calls import Call, Episode, calls_in, check_fin
 from toolchain.errors import InputError, TensorFileError
 from toolchain.runtime.generation.loop import Prompt
 from toolchain.runtime.generation.prompts import read_sound
+from toolchain.trace.record.json_io import decode_text, is_utf16
 
 _DATA_SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth", ".json")
 
@@ -81,11 +82,10 @@ def _value(given: object) -> object:
 def _as_text(path: Path) -> str | None:
     """Returns None for a file that is empty or no text. Text that is not Unicode is refused."""
     data = path.read_bytes()
-    is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    if not data.strip() or (b"\0" in data and not is_wide) or data.startswith(b"\x80"):
+    if not data.strip() or (b"\0" in data and not is_utf16(data)) or data.startswith(b"\x80"):
         return None
     try:
-        return data.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+        return decode_text(data).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise InputError(f"it is no file of tensors, and no UTF-8 text at byte {error.start}: save it so") from None
 

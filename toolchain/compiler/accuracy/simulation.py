@@ -16,10 +16,11 @@ from torch import Tensor
 from toolchain.compiler.accuracy.calls import Call
 from toolchain.compiler.ir import data, interpreter
 from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir.evaluation import data_value, evaluate_node
 from toolchain.compiler.ir.graph import Data, Graph, Node
 from toolchain.compiler.ir.opaque import NativeCode, PerDevice
 from toolchain.compiler.passes.rewriting import prune, rewrite
-from toolchain.compiler.passes.weights import is_static
+from toolchain.compiler.passes.weights import constant_nodes
 from toolchain.compiler.pipeline import plan_graph
 from toolchain.compiler.storage.compiled_recipes import RecipeRunner
 from toolchain.errors import UnsupportedError
@@ -47,7 +48,7 @@ class Simulator:
         self._weights: dict[bytes, tuple[Data, Tensor]] = {}  # the data is held, since its key may be its address
         self._room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _PART_OF_MEMORY
         self._sized = interpreter.SizedNodes()
-        self._evaluate: Callable[[Data], Tensor] = interpreter.data_value
+        self._evaluate: Callable[[Data], Tensor] = data_value
 
     @contextmanager
     def ready_for(self, graphs: Iterable[Graph]) -> Iterator[None]:
@@ -59,7 +60,7 @@ class Simulator:
             try:
                 yield
             finally:
-                self._evaluate = interpreter.data_value
+                self._evaluate = data_value
 
     @torch.no_grad()
     def run(
@@ -88,7 +89,7 @@ class Simulator:
                 return self._weight(node.op.data)
             if isinstance(node.op, g.Attention) and not isinstance(node.op, g.FlexAttention) and args[4:]:
                 args = _up_to_last_key(*args)
-            value = interpreter.evaluate_node(self._sized.of(node, sizes), args)
+            value = evaluate_node(self._sized.of(node, sizes), args)
             if observer:
                 observer(node, args, value)
             if node in keep:
@@ -120,11 +121,7 @@ class Simulator:
 
 def with_weights_unpacked(graph: Graph) -> Graph:
     """Makes a constant of each product's operand that is computed from codes, so that it is unpacked only once."""
-    fixed: set[Node] = set()
-    for node in graph.nodes:
-        is_plain = isinstance(node.op, g.Constant | g.Full | g.Iota | g.Pointwise | g.View)
-        if is_plain and fixed.issuperset(node.args) and is_static(node):
-            fixed.add(node)
+    fixed = constant_nodes(graph, lambda node: isinstance(node.op, g.Constant | g.Full | g.Iota | g.Pointwise | g.View))
     products = (node for node in graph.nodes if isinstance(node.op, g.Matmul | g.Conv) and node.op.encoding)
     operands = fixed.intersection(node.args[1] for node in products)
     return prune(rewrite(graph, lambda b, node, _: b.stored(Data(node)) if node in operands else None))

@@ -18,9 +18,9 @@ from toolchain.compiler.ir.program import Program
 from toolchain.compiler.options import Progress, no_progress
 from toolchain.compiler.passes.quantization.layers import embedding_names, find_layers
 from toolchain.compiler.passes.quantization.products import channel_dim
-from toolchain.compiler.passes.quantization.quantize import Quantizer
+from toolchain.compiler.passes.quantization.quantize import quantize_layers
 from toolchain.compiler.passes.quantization.request import Quantization
-from toolchain.compiler.passes.rewriting import in_every_graph, rewrite
+from toolchain.compiler.passes.rewriting import in_every_graph
 from toolchain.compiler.pipeline import STAGES, Compilation, Stage, run_pipeline
 from toolchain.compiler.target import Target
 from toolchain.errors import InputError, RunError
@@ -182,10 +182,7 @@ class Study:
         def quantized(program: Program, graph: Graph) -> Graph:
             tensors, layers = tensors_by_name(program), find_layers(graph, embedding_names(program.pre_grad))
             chosen = [layer for layer in layers if weight_of(layer, tensors) in weights]
-            quantizer, own = Quantizer(chosen, request, self._target), {layer.node: layer for layer in chosen}
-            return with_weights_unpacked(
-                rewrite(graph, lambda b, node, args: quantizer.build(b, own[node], args) if node in own else None)
-            )
+            return with_weights_unpacked(quantize_layers(graph, chosen, request, self._target))
 
         called = (self._functions[name] for name in {one.call.function for episode in episodes for one in episode})
         return {one.program.name: in_every_graph(one.apart, partial(quantized, one.program)) for one in called}

@@ -10,7 +10,7 @@ import numpy as np
 from toolchain.artifact.manifest import Function, Generation
 from toolchain.compiler.accuracy.calls import Call, Episode, make_call
 from toolchain.errors import InputError
-from toolchain.runtime.generation.loop import Prompt
+from toolchain.runtime.generation.loop import Prompt, next_chunk
 from toolchain.runtime.input_files import InputFinder
 from toolchain.trace.record.formulas import evaluate
 
@@ -104,13 +104,10 @@ def prompt_calls(prompt: Prompt, functions: Mapping[str, Function], step: int) -
     """Yields calls that each read up to `step` tokens, as far as the functions allow."""
     if prompt.source is not None:
         yield make_call(functions["encode"], {"source": prompt.source[None], "row": 0})
-    whole = functions["prefill_chunk"].inputs[0].shape[1] if "prefill_chunk" in functions else None
-    most = next((one.max for one in functions["prefill"].symbols if not one.from_data and one.max), 1)
     done = 0
     while done < len(prompt.tokens):
-        left = len(prompt.tokens) - done
-        is_whole = isinstance(whole, int) and whole <= left
-        name, count = ("prefill_chunk", int(whole or 0)) if is_whole else ("prefill", min(left, most, step))
+        name, count = next_chunk(functions, len(prompt.tokens) - done)
+        count = min(count, step) if name == "prefill" else count
         yield read_tokens(functions[name], prompt.tokens[done : done + count], done)
         done += count
 

@@ -61,7 +61,7 @@ def _in_matrix_kernel(kernel: Kernel, access: loops.Load | loops.Store, device: 
 
     A GPU turns a tile round before it stores it, so there a store may be contiguous along the rows too.
     """
-    names = sym.names(access.offset).union(*(kernel.varies[k] for k in loops.lookups(access.offset)))
+    names = kernel.names_in(access.offset)
     if kernel.kind in (Kind.FOURIER, Kind.FACTOR):
         choices = list(kernel.axes)  # these transpose their blocks in any case
     else:

@@ -10,7 +10,7 @@ from toolchain.compiler.codegen.sizes import SizeBindings
 from toolchain.compiler.explain import estimates
 from toolchain.compiler.explain.accesses import classify, varying_axes
 from toolchain.compiler.explain.precision import precision_of
-from toolchain.compiler.ir import loops, plan, sym
+from toolchain.compiler.ir import loops, plan, shapes, sym
 from toolchain.compiler.ir.loops import Kernel, Role
 from toolchain.compiler.ir.plan import Launch, Plan, Step
 from toolchain.compiler.ir.sym import Sym
@@ -70,7 +70,7 @@ def _sites_with_trips(steps: Sequence[Step], sizes: SizeBindings, trips: int) ->
 def _describe(kernel: Kernel, sizes: Sequence[int], elements: Sequence[int], device: str) -> Iterator[Statement]:
     """`sizes` are the values of the kernel's size parameters, and `elements` the lengths of its buffers."""
     rates, accesses = estimates.RATES[device], classify(kernel, device)
-    values = {f"n{k}": value for k, value in enumerate(sizes)}
+    values = shapes.bind(sizes, "n")
 
     def number(e: Sym) -> int | None:
         found = sym.substitute(e, values)

@@ -1,7 +1,7 @@
 """Lowers one operator call: by its entry in the registry, by its functional form, or by a decomposition."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -121,6 +121,11 @@ def as_node(c: OpCall, value: object) -> Node:
 def from_node(c: OpCall, node: Node, fake: Fake) -> Value | Number:
     """Reverses `as_node`: returns the value that such a node carries, in the form that `wrap_results` takes."""
     return stored(node, Meta(fake, c.sizes)).read(c) if isinstance(fake, torch.Tensor) else Number(node)
+
+
+def results_from_nodes(c: OpCall, nodes: Iterator[Node], fake: Fake) -> OpValue:
+    """Returns an operator's own results. It takes a node for each, and leaves the rest in `nodes`."""
+    return wrap_results(c, mapped(lambda x: None if x is None else from_node(c, next(nodes), x), fake), fake)
 
 
 def call_op(

@@ -12,7 +12,7 @@ from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.scalars import NUMBER_TYPES
 from toolchain.compiler.frontend.core.symbols import NoFormula, SizeEnv, Symbolic
 from toolchain.compiler.frontend.core.values import Refusal
-from toolchain.compiler.frontend.dispatch import as_node, from_node, wrap_results
+from toolchain.compiler.frontend.dispatch import as_node, results_from_nodes
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.pytorch.arguments import OpValue, by_name, leaves, mapped
 from toolchain.compiler.pytorch.fakes import SYMBOLIC, Fake
@@ -73,7 +73,7 @@ class WholeCall:
     def finish(self, results: Sequence[g.Node]) -> OpValue:
         """Makes the writes, and returns the operator's own result."""
         c, fake, targets, nodes = self.c, self._fake, self._targets, iter(results)
-        result = wrap_results(c, mapped(lambda x: None if x is None else from_node(c, next(nodes), x), fake), fake)
+        result = results_from_nodes(c, nodes, fake)
         for target, node in zip(targets, nodes, strict=True):
             target.write(c, stored(node, target.meta).read(c))
         if targets and any(r.alias_info for r in self._op._schema.returns):

@@ -16,8 +16,7 @@ from toolchain.compiler.frontend.score_functions import lower_function
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.graph import Node, Statistic
-from toolchain.compiler.ir.interpreter import recipe_nodes
+from toolchain.compiler.ir.graph import Node, Statistic, recipe_nodes
 from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.pytorch.arguments import OpValue, leaves
 from toolchain.compiler.pytorch.fakes import Fake

@@ -24,6 +24,7 @@ from toolchain.compiler.frontend.dispatch import (
     call_op,
     construct_subclass,
     from_node,
+    results_from_nodes,
     wrap_results,
 )
 from toolchain.compiler.frontend.fallback import call_fallback
@@ -147,7 +148,7 @@ def _unpack_results(
 ) -> OpValue:
     """Returns the operator's own results, which come first in `nodes`. The rest are written to their operands."""
     results = iter(nodes)
-    own = wrap_results(c, mapped(lambda x: None if x is None else from_node(c, next(results), x), fake), fake)
+    own = results_from_nodes(c, results, fake)
     for position, node in zip(written, results, strict=True):
         if position < len(passed.passed):  # any other is a seed
             passed.write_back(c, position, node)

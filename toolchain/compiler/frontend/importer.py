@@ -202,8 +202,7 @@ class _Importer:
         if node.args or not isinstance(node.op, g.Input | g.Constant) or not origins:
             return node
         self.builder.origins = origins
-        op = g.View(shapes.axes(node.shape), 1, g.Full(node.dtype.convert(0)))
-        return self.builder.add(op, (node,), node.dtype, node.shape)
+        return self.builder.alias(node)
 
     def outputs(self, results: Sequence[object], names: Sequence[str]) -> list[tuple[g.Output, Port]]:
         specs = [s for s in self.exported.graph_signature.output_specs if s.kind is OutputKind.USER_OUTPUT]

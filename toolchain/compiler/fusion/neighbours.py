@@ -23,7 +23,7 @@ _LONGEST_OF_SEVERAL, _MOST_MULTIPLY_ADDS = 1024, 8e7  # of a product with severa
 def join_neighbours(steps: Sequence[Step], target: Target) -> tuple[Step, ...]:
     if not target.joins_neighbours:
         return tuple(steps)
-    readers = Counter(buffer for step in plan.walk(steps) for buffer, written in plan.accesses(step) if not written)
+    readers = plan.reader_counts(steps)
 
     def in_region(region: Sequence[Step]) -> tuple[Step, ...]:
         result: list[Step] = []

@@ -109,5 +109,4 @@ def _fuse_region(steps: Sequence[Step], readers: Counter[Buffer]) -> tuple[Step,
 
 
 def fuse(steps: Sequence[Step]) -> tuple[Step, ...]:
-    readers = Counter(buffer for step in plan.walk(steps) for buffer, written in plan.accesses(step) if not written)
-    return _fuse_region(steps, readers)
+    return _fuse_region(steps, plan.reader_counts(steps))

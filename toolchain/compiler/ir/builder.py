@@ -17,10 +17,6 @@ from toolchain.compiler.ir.sym import Expr, Sym
 from toolchain.errors import InternalError
 
 
-def _replaced(shape: Sequence[Sym], dim: int, value: Sym) -> tuple[Sym, ...]:
-    return (*shape[:dim], value, *shape[dim + 1 :])
-
-
 def _lookups_in_range(index: Sequence[Sym], shape: Sequence[Sym], count: int) -> Sym:
     """Returns the condition that the indices which read one of `count` index tensors lie inside `shape`."""
     data = {g.lookup_name(k) for k in range(count)}
@@ -97,6 +93,10 @@ class Builder:
         op = g.View(tuple(index), mask, g.Full(x.dtype.convert(fill)))
         return self.add(op, (x, *lookups), x.dtype, shape)
 
+    def alias(self, x: Node) -> Node:
+        """A view that changes nothing. It gives a value that has no origin of its own the builder's."""
+        return self.add(g.View(shapes.axes(x.shape), 1, g.Full(x.dtype.convert(0))), (x,), x.dtype, x.shape)
+
     def reshape(self, x: Node, shape: Sequence[Sym]) -> Node:
         return x if tuple(shape) == x.shape else self.view(x, shape, shapes.reshape_index(x.shape, tuple(shape)))
 
@@ -105,13 +105,18 @@ class Builder:
         point = shapes.axes(shape)
         return self.view(x, shape, [point[list(order).index(d)] for d in range(len(order))])
 
+    def transpose(self, x: Node, a: int = -2, b: int = -1) -> Node:
+        order = list(range(len(x.shape)))
+        order[a], order[b] = order[b], order[a]
+        return self.permute(x, order)
+
     def expand(self, x: Node, shape: Sequence[Sym]) -> Node:
         return self.view(x, shape, shapes.broadcast_index(x.shape, shapes.axes(shape)))
 
     def slice(self, x: Node, dim: int, start: Sym, length: Sym, step: Sym = 1) -> Node:
-        shape = _replaced(x.shape, dim, length)
+        shape = shapes.replaced(x.shape, dim, length)
         point = shapes.axes(shape)
-        return self.view(x, shape, _replaced(point, dim, start + step * point[dim]))
+        return self.view(x, shape, shapes.replaced(point, dim, start + step * point[dim]))
 
     def pad(self, x: Node, before: Sequence[Sym], shape: Sequence[Sym], fill: int | float = 0) -> Node:
         """`x` placed at offset `before` in a tensor of `shape`. Negative amounts crop."""
@@ -133,7 +138,7 @@ class Builder:
     def concat(self, parts: Sequence[Node], dim: int) -> Node:
         """Joins the parts along `dim`. Empty parts are left out."""
         kept = [part for part in parts if part.shape[dim] != 0] or [parts[0]]
-        shape = _replaced(kept[0].shape, dim, sym.total(part.shape[dim] for part in kept))
+        shape = shapes.replaced(kept[0].shape, dim, sym.total(part.shape[dim] for part in kept))
         return kept[0] if len(kept) == 1 else self.add(g.Concat(dim), kept, kept[0].dtype, shape)
 
     def scatter(
@@ -162,7 +167,7 @@ class Builder:
         return x if x.shape[dim] == 1 else self.add(g.Scan(kind, dim), (x,), x.dtype, x.shape)
 
     def argsort(self, x: Node, dim: int, descending: bool, count: Sym | None = None) -> Node:
-        shape = x.shape if count is None else _replaced(x.shape, dim, count)
+        shape = x.shape if count is None else shapes.replaced(x.shape, dim, count)
         if x.shape[dim] == 1:
             return self.full(0, DType.I64, shape)
         return self.add(g.ArgSort(dim, descending), (x,), DType.I64, shape)

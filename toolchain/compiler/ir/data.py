@@ -11,8 +11,8 @@ import torch
 
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
-from toolchain.compiler.ir.graph import Data, Node
-from toolchain.compiler.ir.interpreter import data_value, recipe_nodes
+from toolchain.compiler.ir.evaluation import data_value
+from toolchain.compiler.ir.graph import Data, Node, recipe_nodes
 
 _COMPARED_BY_VALUE = 1 << 16  # elements; larger tensors are equal only if they are the same memory
 _LARGE = 1 << 18  # elements

@@ -16,11 +16,6 @@ from toolchain.compiler.passes.rewriting import prune, rewrite, with_subgraphs
 from toolchain.compiler.target import Target
 
 
-def _alias(b: Builder, x: Node) -> Node:
-    """Returns an identity view of `x` with the builder's origin, so that the launch that reads it has that origin."""
-    return b.add(g.View(shapes.axes(x.shape), 1, g.Full(x.dtype.convert(0))), (x,), x.dtype, x.shape)
-
-
 def _sorts_of_integers(graph: Graph, target: Target) -> dict[Node, Node]:
     """Finds long sorts of signed integers that need the sorted values and not their positions.
 
@@ -65,14 +60,14 @@ def expand(graph: Graph, names: Mapping[Node, str], target: Target) -> Graph:
             case g.ArgSort() if node in value_sorts:
                 return sorting.sorted_integers(b, op, args[0], target.sort_run)
             case g.View() if node in gathers:
-                return _alias(b, args[1])
+                return b.alias(args[1])
             case g.ArgSort() if sorting.is_long(args[0], op.dim, target.sort_run):
                 return sorting.argsort(b, op, args[0], node.shape[op.dim], target.sort_run)
             case g.Fourier():
                 whole = replace(op, imaginary=False)
                 if (key := (whole, args, node.shape)) not in transforms:
                     transforms[key] = Transforms(b, target).transform(whole, args, node.shape[-1])
-                return _alias(b, transforms[key][op.imaginary])
+                return b.alias(transforms[key][op.imaginary])
             case g.Lu() if 0 < target.tallest_panel < sym.bounds(node.shape[-2])[1]:
                 return panels.lu_by_columns(b, args[0])
             case g.Conv():

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir import sym
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.ir.scalars import SCALAR_OPS
 from toolchain.compiler.passes.weights import is_plain_view, is_weight
@@ -26,10 +26,6 @@ _INLINABLE = (g.Pointwise, g.View, g.Concat, g.Full, g.Iota)
 class Roots:
     reasons: dict[Node, str] = field(default_factory=dict)  # why each root is one; "" if its operator demands it
     orders: dict[Node, tuple[int, ...]] = field(default_factory=dict)  # the layout that a reader wants, outermost first
-
-
-def _numel(node: Node) -> int:
-    return shapes.estimate(sym.product(node.shape))
 
 
 def _is_slice(node: Node) -> bool:
@@ -76,7 +72,7 @@ def _buffer_operands(node: Node) -> list[tuple[Node, tuple[int, ...] | None]]:
 
 def _is_scale(node: Node, sums: Node, depth: int = 2) -> bool:
     """Whether the node is made of weights and of values that whole rows or images of the sums share."""
-    if is_weight(node) or _numel(node) < _numel(sums):
+    if is_weight(node) or node.numel < sums.numel:
         return True
     is_inlined = depth > 0 and isinstance(node.op, g.View | g.Pointwise)
     return is_inlined and all(_is_scale(arg, sums, depth - 1) for arg in node.args)
@@ -172,7 +168,7 @@ def choose_roots(graph: Graph) -> Roots:
             if isinstance(node.op, g.Attention):
                 readings[arg].add(((node, position), position >= 3))  # heads share a bias and a range
                 continue
-            spread = isinstance(node.op, g.Pointwise | g.View) and _numel(node) > _numel(arg)
+            spread = isinstance(node.op, g.Pointwise | g.View) and node.numel > arg.numel
             if spread and is_plain_view(node) and _only_pads_or_shares_heads(node, ways):
                 spread = False
             same_place = (pointwise and not spread) or isinstance(node.op, g.Fourier)
@@ -191,7 +187,7 @@ def choose_roots(graph: Graph) -> Roots:
 def _only_pads_or_shares_heads(view: Node, ways: set[tuple[Hashable, bool]]) -> bool:
     """Whether a view that is larger than its source still costs little to compute through."""
     assert isinstance(view.op, g.View)
-    if view.op.mask != 1 and _numel(view) < 2 * _numel(view.args[0]):
+    if view.op.mask != 1 and view.numel < 2 * view.args[0].numel:
         return True
     for way, _ in ways:
         while isinstance(way, tuple):

@@ -11,8 +11,7 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.ir.interpreter import recipe_nodes
+from toolchain.compiler.ir.graph import Graph, Node, recipe_nodes
 from toolchain.compiler.passes.rewriting import rewrite
 from toolchain.compiler.passes.weights import behind_views, is_static, store, weight_value
 from toolchain.compiler.target import Target
@@ -113,7 +112,7 @@ def _range_of_function(b: Builder, bias: Node, with_zeros: bool) -> tuple[Node, 
     """The range of a mask function that reads nothing but constants is stored with the weights."""
     b.origins, seen = bias.origins, bias.args[0]
     is_fixed = all(is_static(node) and (node.args or isinstance(node.op, _FIXED)) for node in recipe_nodes(seen))
-    if not is_fixed or shapes.estimate(sym.product(seen.shape)) > _MOST_PREPARED:
+    if not is_fixed or seen.numel > _MOST_PREPARED:
         return _range_of_condition(b, seen, with_zeros)
     recipes = Builder()
     recipes.origins = b.origins

@@ -11,8 +11,8 @@ import torch
 from toolchain.compiler.ir import data
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.evaluation import evaluate_node
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.ir.interpreter import evaluate_node
 from toolchain.compiler.passes.rewriting import Fates, joined, prune, rewrite, settle
 from toolchain.compiler.passes.weights import constant_nodes, is_plain_view, store, weight_name
 from toolchain.compiler.passes.widening import widening_nodes
@@ -21,12 +21,8 @@ from toolchain.trace.record.origins import Fate
 ALWAYS_FOLDED = 1 << 20  # elements
 
 
-def _numel(node: Node) -> int:
-    return math.prod(extent for extent in node.shape if isinstance(extent, int))
-
-
 def _is_small_enough(node: Node) -> bool:
-    return isinstance(node.op, g.Constant) or _numel(node) <= max(ALWAYS_FOLDED, 2 * sum(map(_numel, node.args)))
+    return isinstance(node.op, g.Constant) or node.numel <= max(ALWAYS_FOLDED, 2 * sum(arg.numel for arg in node.args))
 
 
 def _foldable_nodes(graph: Graph) -> set[Node]:

@@ -5,8 +5,7 @@ An index with a formula makes an ordinary strided load in place of a gather, and
 
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
-from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.ir.interpreter import recipe_nodes
+from toolchain.compiler.ir.graph import Graph, Node, recipe_nodes
 from toolchain.compiler.passes.causal_masks import Formulas
 from toolchain.compiler.passes.rewriting import Fates, joined, prune_as_folded, rewrite
 

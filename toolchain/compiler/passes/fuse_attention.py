@@ -118,8 +118,7 @@ def fuse_attention(graph: Graph, target: Target) -> Graph:
             return None
         b.origins = joined(*(part.origins for part in reversed(found.nodes)), node.origins)
         q, transposed = rebuilt[found.nodes[-1]]
-        rank = len(q.shape)
-        operands = [q, b.permute(transposed, (*range(rank - 2), rank - 1, rank - 2)), args[1]]
+        operands = [q, b.transpose(transposed), args[1]]
         if found.bias:
             reader = next(part for part in found.nodes if found.bias in part.args)
             bias = rebuilt[reader][reader.args.index(found.bias)]

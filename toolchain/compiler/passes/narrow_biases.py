@@ -8,7 +8,14 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
 from toolchain.compiler.passes.rewriting import prune, rewrite
-from toolchain.compiler.passes.weights import is_plain_view, is_weight, store, weight_name, weight_origins, weight_value
+from toolchain.compiler.passes.weights import (
+    is_unmasked_view,
+    is_weight,
+    store,
+    weight_name,
+    weight_origins,
+    weight_value,
+)
 from toolchain.compiler.target import Target
 
 
@@ -20,7 +27,7 @@ def _is_widened(node: Node, dtype: DType) -> bool:
         return _is_widened(node.op.data.source, dtype)
     if node.op == g.Pointwise("cast"):
         return node.args[0].dtype is dtype
-    moves = isinstance(node.op, g.Concat) or (isinstance(node.op, g.View) and is_plain_view(node) and node.op.mask == 1)
+    moves = isinstance(node.op, g.Concat) or is_unmasked_view(node)
     return moves and all(_is_widened(arg, dtype) for arg in node.args)
 
 

@@ -40,11 +40,7 @@ def repeats_elements(weight: Node) -> bool:
     source = weight
     while source.args:
         source = source.args[0]
-    return len(weight.shape) > 2 and (not isinstance(source.op, g.Constant) or _numel(weight) > _numel(source))
-
-
-def _numel(node: Node) -> int:
-    return shapes.estimate(sym.product(node.shape))
+    return len(weight.shape) > 2 and (not isinstance(source.op, g.Constant) or weight.numel > source.numel)
 
 
 def tied_tables(graph: Graph) -> dict[Node, Node]:

@@ -7,8 +7,8 @@ import torch
 from toolchain.compiler.ir import data, shapes, sym
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
+from toolchain.compiler.ir.evaluation import constant_value
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.ir.interpreter import constant_value
 from toolchain.compiler.passes.rewriting import has_effect, joined
 
 
@@ -45,6 +45,10 @@ def is_widened(byte_count: int, stored_bytes: int) -> bool:
 def is_plain_view(node: Node) -> bool:
     """Whether the node is a view with no index tensors, and so not a gather."""
     return isinstance(node.op, g.View) and len(node.args) == 1
+
+
+def is_unmasked_view(node: Node) -> bool:
+    return isinstance(node.op, g.View) and is_plain_view(node) and node.op.mask == 1
 
 
 def behind_views(node: Node) -> Node:

@@ -10,11 +10,6 @@ from toolchain.compiler.passes.rewriting import joined, prune, rewrite
 from toolchain.compiler.passes.weights import constant_nodes, is_plain_view
 
 
-def _swapped(b: Builder, x: Node) -> Node:
-    rank = len(x.shape)
-    return b.permute(x, (*range(rank - 2), rank - 1, rank - 2))
-
-
 def _one_matrix(left: Node) -> Node:
     """Returns the matrix that a batch only repeats, or else the batch."""
     if not (isinstance(left.op, g.View) and is_plain_view(left) and left.args[0].shape == left.shape[-2:]):
@@ -27,7 +22,7 @@ def weights_to_the_right(graph: Graph, is_wanted: Callable[[Node], bool]) -> Gra
     constants, new = constant_nodes(graph), dict[Node, Node]()
 
     def turned(b: Builder, weight: Node, x: Node) -> Node:
-        return b.matmul(_swapped(b, x), _swapped(b, weight))
+        return b.matmul(b.transpose(x), b.transpose(weight))
 
     def rule(b: Builder, node: Node, args: tuple[Node, ...]) -> Node | None:
         new.update(zip(node.args, args))
@@ -37,6 +32,6 @@ def weights_to_the_right(graph: Graph, is_wanted: Callable[[Node], bool]) -> Gra
         if weight not in constants or x in constants or not is_wanted(turned(Builder(), weight, x)):
             return None
         b.origins = joined(node.args[0].origins if weight is not node.args[0] else (), node.origins)
-        return _swapped(b, turned(b, new[weight], args[1]))
+        return b.transpose(turned(b, new[weight], args[1]))
 
     return prune(rewrite(graph, rule))

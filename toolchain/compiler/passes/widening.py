@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass
 
-from toolchain.compiler.ir import data, shapes, sym
+from toolchain.compiler.ir import data
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Data, Graph, Node
@@ -31,7 +31,7 @@ class _Source:
 
 
 def _bytes(node: Node) -> int:
-    return shapes.estimate(sym.product(node.shape)) * node.dtype.size
+    return node.numel * node.dtype.size
 
 
 def _source(node: Node, operands: list[_Source], is_in_weights: bool) -> _Source:

@@ -15,7 +15,7 @@ def _traffic(launch: Launch) -> Sym:
     visits = [0] * len(launch.buffers)
     for item in kernel.items:
         if isinstance(item, loops.Load | loops.Store):
-            names = sym.names(item.offset).union(*(kernel.varies[k] for k in loops.lookups(item.offset)))
+            names = kernel.names_in(item.offset)
             visits[item.param] += shapes.estimate(sym.product(e for name, e in extents.items() if name in names))
     sizes = [sym.product(buffer.shape) for buffer in launch.buffers]
     parts = [min(size, count) if isinstance(size, int) else size for size, count in zip(sizes, visits)]

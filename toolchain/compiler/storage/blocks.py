@@ -10,8 +10,7 @@ from toolchain.compiler.codegen.host.wrapper import StoredTensors
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.data import Identities, byte_count, stored_bytes
-from toolchain.compiler.ir.graph import Data, Node
-from toolchain.compiler.ir.interpreter import recipe_nodes
+from toolchain.compiler.ir.graph import Data, Node, recipe_nodes
 from toolchain.compiler.ir.plan import ALIGNMENT, Plan, Space
 from toolchain.compiler.ir.program import ModelTensor, Port
 from toolchain.errors import InternalError, UnsupportedError

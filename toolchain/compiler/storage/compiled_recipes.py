@@ -15,10 +15,10 @@ from toolchain.compiler.codegen.cpp.backend import CppBackend
 from toolchain.compiler.codegen.cpp.in_process import KernelLibrary, LaunchTable
 from toolchain.compiler.codegen.cpp.source import kernel_source
 from toolchain.compiler.ir import graph as g
-from toolchain.compiler.ir import shapes, sym
+from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.data import leaves, recipe_text
-from toolchain.compiler.ir.graph import Data, Node
-from toolchain.compiler.ir.interpreter import constant_value, data_value, recipe_nodes
+from toolchain.compiler.ir.evaluation import constant_value, data_value
+from toolchain.compiler.ir.graph import Data, Node, recipe_nodes
 from toolchain.compiler.ir.plan import Buffer, Launch, Plan, Space
 from toolchain.compiler.options import Options, Progress, no_progress
 from toolchain.compiler.storage.blocks import only_moves_elements
@@ -36,7 +36,7 @@ def _work(data: Data) -> int:
     nodes = recipe_nodes(data.source)
     if not all(isinstance(node.op, _LOOP_OPERATORS) for node in nodes):
         return 0
-    return sum(shapes.estimate(sym.product(node.shape)) for node in nodes if isinstance(node.op, g.Pointwise))
+    return sum(node.numel for node in nodes if isinstance(node.op, g.Pointwise))
 
 
 def _with_operands(constants: Iterable[Data]) -> list[Data]:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder
-from toolchain.compiler.ir.graph import Data, Graph, Node
-from toolchain.compiler.ir.interpreter import recipe_nodes
+from toolchain.compiler.ir.graph import Data, Graph, Node, recipe_nodes
 from toolchain.compiler.ir.plan import Plan
 from toolchain.compiler.target import Target
 

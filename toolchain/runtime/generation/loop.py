@@ -1,11 +1,11 @@
 """The generation loop, on token ids: it reads the prompts in chunks, and then chooses and feeds a token at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from toolchain.artifact.manifest import Generation
+from toolchain.artifact.manifest import Function, Generation
 from toolchain.runtime.generation.calls import Calls
 
 _STEPS_AHEAD = 8  # that a GPU is given between two looks at its tokens, so that it does not wait for the host
@@ -25,6 +25,15 @@ class Sampling:
     top_k: int
     top_p: float
     ignore_stop: bool
+
+
+def next_chunk(functions: Mapping[str, Function], left: int) -> tuple[str, int]:
+    """Returns the function that reads the next of the `left` tokens of a prompt, and how many it takes."""
+    whole = functions["prefill_chunk"].inputs[0].shape[1] if "prefill_chunk" in functions else None
+    if isinstance(whole, int) and left >= whole:
+        return "prefill_chunk", whole
+    most = next((one.max for one in functions["prefill"].symbols if not one.from_data and one.max), 1)
+    return "prefill", min(left, most)
 
 
 class Loop:
@@ -81,16 +90,7 @@ class Loop:
     def _prefill(self, tokens: Sequence[int], row: int, padding: int) -> None:
         done = 0
         while done < len(tokens):
-            self._last_call, count = self._chunk(len(tokens) - done)
+            self._last_call, count = next_chunk(self._calls.functions, len(tokens) - done)
             chunk = [tokens[done : done + count]]
             self._calls.bound(self._last_call, input_ids=chunk, start=padding + done, row=row, padding=padding)()
             done += count
-
-    def _chunk(self, left: int) -> tuple[str, int]:
-        """Returns the function that takes the next tokens, and how many."""
-        functions = self._calls.functions
-        whole = functions["prefill_chunk"].inputs[0].shape[1] if "prefill_chunk" in functions else None
-        if isinstance(whole, int) and left >= whole:
-            return "prefill_chunk", whole
-        most = next((one.max for one in functions["prefill"].symbols if not one.from_data and one.max), 1)
-        return "prefill", min(left, most)

@@ -15,6 +15,7 @@ from toolchain.trace.record.json_io import (
     NewerVersionError,
     Quantity,
     decode,
+    decode_text,
     decode_versioned,
     gunzip_limited,
     read_limited,
@@ -92,8 +93,7 @@ def _read(path: Path) -> Profile | _TimesOnly | TorchTrace:
     data = read_limited(path, _LARGEST_PROFILE)
     try:
         data = gunzip_limited(data, _LARGEST_UNPACKED) if data[:2] == b"\x1f\x8b" else data
-        is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")  # PowerShell's `>` writes it
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode_text(data)
         fields = decode(text, dict[str, msgspec.Raw])
         if b"timing_method" in bytes(fields.get("otherData", b"")):
             raise ToolchainError(f"{path} is tc's Chrome trace, not a profile: save one with `tc run --save FILE`")

@@ -1,5 +1,6 @@
 """Reads and writes typed JSON, so that no size or depth of nesting in a file can hang or crash tc."""
 
+import codecs
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -43,6 +44,15 @@ def read_limited(path: Path, limit: int, error: type[ToolchainError] = Toolchain
     if count > limit:
         raise error(f"cannot read {path}: it is larger than the limit of {limit >> 20} MiB")
     return b"".join(chunks)
+
+
+def is_utf16(data: bytes) -> bool:
+    return data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def decode_text(data: bytes) -> str:
+    """Takes UTF-8, with or without a byte order mark, and the UTF-16 that PowerShell's `>` writes."""
+    return data.decode("utf-16" if is_utf16(data) else "utf-8-sig")
 
 
 def gunzip_limited(data: bytes, limit: int) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from toolchain.compiler.codegen.sizes import SizeBindings
-from toolchain.compiler.ir import plan, sym
+from toolchain.compiler.ir import plan, shapes, sym
 from toolchain.compiler.ir.loops import Kernel
 from toolchain.compiler.ir.plan import Plan
 from toolchain.compiler.ir.sym import Monomial, Sym
@@ -43,7 +43,7 @@ def _formulas(whole: Plan) -> Iterator[Sym]:
             yield step.value
     launches = (site for site in whole.sites() if isinstance(site, plan.Launch) and site.sizes)
     for name, values in dict.fromkeys((launch.name, launch.sizes) for launch in launches):
-        arguments = {f"n{k}": value for k, value in enumerate(values)}
+        arguments = shapes.bind(values, "n")
         yield from (sym.substitute(extreme, arguments) for extreme in _kernel_extremes(whole.kernels[name]))
 
 

@@ -20,7 +20,7 @@ from toolchain.compiler.codegen.triton.user_kernels.compile import UserVariant, 
 from toolchain.compiler.codegen.triton.user_kernels.tune import tune_user_kernels
 from toolchain.compiler.codegen.tuning.staging import Weights
 from toolchain.compiler.codegen.tuning.tuning_file import add_winners, read_winners
-from toolchain.compiler.ir import sym
+from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.loops import Kernel, Kind
 from toolchain.compiler.ir.plan import Launch, Opaque, Plan
 from toolchain.compiler.ir.sym import Shape
@@ -103,7 +103,7 @@ class TritonBackend:
         for variant in reversed(smaller):
             selected = sym.le(varying_rows(launch.kernel), int(variant.choice.most_rows))
             grid = selected * variant.source.grid + (1 - selected) * grid
-        return (sym.substitute(grid, {f"n{i}": size for i, size in enumerate(launch.sizes)}),)
+        return (sym.substitute(grid, shapes.bind(launch.sizes, "n")),)
 
     def _compile(self, kernels: Mapping[str, Kernel], progress: Progress) -> dict[str, list[Variant]]:
         self._check_float8(kernels)

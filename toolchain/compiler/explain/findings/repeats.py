@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from toolchain.compiler.explain.findings.evidence import WHEN_COSTLY, Evidence
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.graph import Node
-from toolchain.compiler.passes.weights import is_plain_view, is_static, is_weight
+from toolchain.compiler.passes.weights import is_plain_view, is_static, is_unmasked_view, is_weight
 from toolchain.trace.record import operators
 from toolchain.trace.record.operators import operator_name
 from toolchain.trace.record.statements import RecordedFinding
@@ -36,7 +36,7 @@ def work_on_copies(evidence: Evidence) -> Iterator[RecordedFinding]:
 
 def _repeating_origin(evidence: Evidence, node: Node) -> str | None:
     """Returns the pre-grad node by which a view repeats whole rows, or None if it does not."""
-    if not (isinstance(node.op, g.View) and is_plain_view(node) and node.op.mask == 1):
+    if not is_unmasked_view(node):
         return None
     source = node.args[0]
     if node.shape[-1:] != source.shape[-1:] or not 0 < 2 * evidence.elements(source) <= evidence.elements(node):

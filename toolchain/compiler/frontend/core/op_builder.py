@@ -13,13 +13,9 @@ from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.shapes import replaced
 from toolchain.compiler.ir.sym import Expr, Shape, Sym
 from toolchain.compiler.pytorch.arguments import OpValue
-
-
-def replaced(items: Sequence[Sym], dim: int, *values: Sym) -> Shape:
-    """Returns `items` with `values` in place of item `dim`. With no values, the item is dropped."""
-    return (*items[:dim], *values, *items[dim + 1 :])
 
 
 def wrap_dim(dim: int, rank: int) -> int:
@@ -201,11 +197,6 @@ class OpCall(Builder):
 
     def stack(self, parts: Sequence[Node], dim: int) -> Node:
         return self.concat([self.unsqueeze(part, dim) for part in parts], dim)
-
-    def transpose(self, x: Node, a: int = -2, b: int = -1) -> Node:
-        order = list(range(len(x.shape)))
-        order[a], order[b] = order[b], order[a]
-        return self.permute(x, order)
 
     def along(self, x: Node, dim: int, rank: int) -> Node:
         """Reshapes a 1-d tensor so that it broadcasts along `dim` of a tensor of `rank` dimensions."""

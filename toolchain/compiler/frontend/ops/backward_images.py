@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, static
+from toolchain.compiler.frontend.core.op_builder import OpCall, static
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.ops.grid_sample import antialiasing_window
 from toolchain.compiler.frontend.ops.interpolate import Scale, interpolation_taps, nearest_pixels, whole_factor
@@ -11,6 +11,7 @@ from toolchain.compiler.frontend.ops.pooling import PerDim, adaptive_bounds, win
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.shapes import replaced
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.pytorch.arguments import per_dim
 

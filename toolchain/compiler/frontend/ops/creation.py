@@ -6,13 +6,14 @@ from types import NotImplementedType
 import torch
 
 from toolchain.compiler.frontend.core.functionalize import Ref
-from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Complex, Number, Operand, Value, each_part
 from toolchain.compiler.frontend.ops import views
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.shapes import replaced
 from toolchain.compiler.ir.sym import Expr, Sym
 
 ops = Table()

@@ -20,10 +20,6 @@ _MAX_SWEEPS = 60  # about 10 are usual
 _TAYLOR_TERMS = 18  # enough for float64 at a norm of 1
 
 
-def _times(a: Term, b: Term) -> Term:
-    return Term(a.c, a.c.matmul(a.node, b.node))
-
-
 def _orthogonalized(a: Term, *companions: Term) -> list[Term]:
     """Jacobi's method: rotates pairs of columns until all are orthogonal. `companions` get the same rotations."""
     c, count = a.c, a.shape[-1]
@@ -106,7 +102,7 @@ def pseudo_inverse(c: OpCall, x: Node, *, atol: Node | None, rtol: Node | None, 
     squares = (columns * columns).reduce("sum", -2)
     values = squares.apply("sqrt")
     kept = values > absolute.apply("maximum", relative * values.reduce("max", -1))
-    result = _times(basis, kept.where(columns / squares, 0).transposed())
+    result = basis @ kept.where(columns / squares, 0).transposed()
     return (result.transposed() if _is_wide(x) else result).node
 
 
@@ -119,6 +115,6 @@ def matrix_exp(c: OpCall, x: Node) -> Node:
     needed = abs(a).reduce("sum", -1).reduce("max", -2).apply("log2").apply("ceil")
     halvings = ((needed > 0) & (needed < 1024)).where(needed, 0)
     small = a * (-halvings).apply("exp2")
-    (total,) = repeated(c, _TAYLOR_TERMS, lambda k, s: [one + _times(small, s) / (_TAYLOR_TERMS - k).to(s.dtype)], one)
+    (total,) = repeated(c, _TAYLOR_TERMS, lambda k, s: [one + (small @ s) / (_TAYLOR_TERMS - k).to(s.dtype)], one)
     halvings = halvings.to(DType.I64)
-    return repeated(c, halvings, lambda k, power: [(k < halvings).where(_times(power, power), power)], total)[0].node
+    return repeated(c, halvings, lambda k, power: [(k < halvings).where(power @ power, power)], total)[0].node

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from toolchain.compiler.frontend.core.meta import Meta
-from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.ops import indexing
 from toolchain.compiler.frontend.ops.ordering import bisect
@@ -13,6 +13,7 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import scalars, shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.shapes import replaced
 from toolchain.compiler.ir.sym import Sym
 
 ops = Table()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, static
+from toolchain.compiler.frontend.core.op_builder import OpCall, static
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.ops.interpolate import Scale, cubic_weights, interpolation_taps, scales
 from toolchain.compiler.frontend.ops.support.terms import Term, counting
@@ -14,6 +14,7 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.shapes import replaced
 from toolchain.compiler.ir.sym import Sym
 
 ops = Table()

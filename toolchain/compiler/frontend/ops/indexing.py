@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand, Refusal
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import scalars, shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.shapes import replaced
 from toolchain.compiler.ir.sym import Shape, Sym
 
 ops = Table()

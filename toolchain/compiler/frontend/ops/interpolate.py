@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from toolchain.compiler.frontend.core.functionalize import Ref
 from toolchain.compiler.frontend.core.meta import Meta
-from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, static
+from toolchain.compiler.frontend.core.op_builder import OpCall, static
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import each_part
 from toolchain.compiler.frontend.ops.support.terms import counting
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.shapes import replaced
 from toolchain.compiler.ir.sym import Sym
 
 ops = Table()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Operand, Refusal, promoted
 from toolchain.compiler.frontend.ops.indexing import at_least_1d, compacted, coordinates
@@ -16,6 +16,7 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.shapes import replaced
 from toolchain.compiler.ir.sym import Sym
 
 ops = Table()

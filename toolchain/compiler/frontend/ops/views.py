@@ -10,12 +10,13 @@ import torch
 
 from toolchain.compiler.frontend.core.functionalize import Recast, Ref, Reindex, steps_between
 from toolchain.compiler.frontend.core.meta import Meta
-from toolchain.compiler.frontend.core.op_builder import OpCall, replaced, wrap_dim
+from toolchain.compiler.frontend.core.op_builder import OpCall, wrap_dim
 from toolchain.compiler.frontend.core.registry import Table
 from toolchain.compiler.frontend.core.values import Complex, Refusal, Value, each_part
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.shapes import replaced
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.pytorch.fakes import dense_order
 

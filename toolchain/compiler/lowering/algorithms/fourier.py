@@ -14,8 +14,8 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
+from toolchain.compiler.ir.evaluation import constant_value
 from toolchain.compiler.ir.graph import Node
-from toolchain.compiler.ir.interpreter import constant_value
 from toolchain.compiler.ir.sym import Shape, Sym
 from toolchain.compiler.target import Target
 

@@ -7,8 +7,9 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
-from toolchain.compiler.passes.imported.recipes import is_unmasked_view, variety
+from toolchain.compiler.passes.imported.recipes import variety
 from toolchain.compiler.passes.spans import Spans
+from toolchain.compiler.passes.weights import is_unmasked_view
 
 _LEVELS = 256
 _CODES_PER_SHIFT = 4  # at least; a sum of two integers that are more alike in number joins the bits of one code

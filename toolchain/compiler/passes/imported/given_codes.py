@@ -4,9 +4,8 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.passes.imported.recipes import is_unmasked_view
 from toolchain.compiler.passes.rewriting import joined, prune, rewrite
-from toolchain.compiler.passes.weights import behind_views
+from toolchain.compiler.passes.weights import behind_views, is_unmasked_view
 from toolchain.compiler.target import Target
 
 

@@ -8,10 +8,11 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Shape
-from toolchain.compiler.passes.imported.recipes import compact_view, is_unmasked_view, through
+from toolchain.compiler.passes.imported.recipes import compact_view, through
 from toolchain.compiler.passes.quantization.operands import QuantizedInput
 from toolchain.compiler.passes.quantization.products import channel_dim
 from toolchain.compiler.passes.rewriting import joined
+from toolchain.compiler.passes.weights import is_unmasked_view
 
 _CODE_TYPES = (DType.I8, DType.U8, DType.F8E4M3, DType.F8E5M2)
 _WIDE_INTEGERS = (DType.I16, DType.I32, DType.I64)  # each holds any code less any zero point

@@ -12,8 +12,7 @@ from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.graph import Graph, Node
-from toolchain.compiler.ir.interpreter import recipe_nodes
+from toolchain.compiler.ir.graph import Graph, Node, recipe_nodes
 from toolchain.compiler.passes.imported.inputs import DequantizedInput, find_input
 from toolchain.compiler.passes.imported.matrices import Found, find_weight
 from toolchain.compiler.passes.matrices import as_matrices

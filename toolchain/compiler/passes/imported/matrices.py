@@ -8,10 +8,11 @@ from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.encoding import Shift
 from toolchain.compiler.ir.graph import Node
+from toolchain.compiler.ir.intervals import Span
 from toolchain.compiler.passes.imported.dequantization import Dequantization, read_dequantization
-from toolchain.compiler.passes.imported.recipes import narrowest_type, numel, opened, sampled, variety
+from toolchain.compiler.passes.imported.recipes import narrowest_type, opened, sampled, variety
 from toolchain.compiler.passes.quantization.operands import QuantizedWeight
-from toolchain.compiler.passes.spans import Span, Spans
+from toolchain.compiler.passes.spans import Spans
 from toolchain.compiler.passes.weights import is_widened, weight_name, weight_value
 
 _SMALLEST_GROUP = 8
@@ -47,7 +48,7 @@ def find_weight(matrices: Node, prefers_bytes: bool = False) -> Found | None:
     `prefers_bytes` asks for 8-bit codes even if 4 bits would do, unless the model holds them in fewer.
     """
     spans, recipe = Spans(numbers=True), opened(matrices)
-    form = read_dequantization(recipe, spans) if recipe and numel(recipe) else None
+    form = read_dequantization(recipe, spans) if recipe and recipe.numel else None
     if recipe is None or form is None or not form.roundings <= {matrices.dtype}:
         return None
     if form.codes.dtype is DType.BOOL or not data.leaves(form.codes):  # a mask or a formula, such as an identity
@@ -70,7 +71,7 @@ def _widths(form: Dequantization, prefers_bytes: bool) -> tuple[int, ...]:
 
 def _byte_count(weight: QuantizedWeight) -> int:
     sides = (weight.column_scales, weight.scales, weight.shifts)
-    return numel(weight.codes) * weight.bits // 8 + sum(numel(x) * x.dtype.size for x in sides if x)
+    return weight.codes.numel * weight.bits // 8 + sum(x.numel * x.dtype.size for x in sides if x)
 
 
 def _group_sizes(depth: int, likely: int) -> list[int]:
@@ -94,7 +95,7 @@ def _by_groups(r: Builder, x: Node, group: int) -> Node | None:
 def _grouped(r: Builder, form: Dequantization) -> tuple[int, list[Node | None]] | None:
     """Returns a size of group that the zero point, the scale and the offset allow, and those for each group."""
     sides = form.zero, form.scale, form.offset
-    likely = numel(form.codes) // max((variety(x) for x in sides if x), default=1)
+    likely = form.codes.numel // max((variety(x) for x in sides if x), default=1)
     for group in _group_sizes(shapes.estimate(form.codes.shape[1]), likely):
         grouped = [x and _by_groups(r, x, group) for x in sides]
         if all(new or not old for new, old in zip(grouped, sides)):

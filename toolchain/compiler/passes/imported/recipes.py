@@ -10,16 +10,11 @@ from toolchain.compiler.ir import data, shapes, sym
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
-from toolchain.compiler.ir.graph import Node
-from toolchain.compiler.ir.interpreter import recipe_nodes
+from toolchain.compiler.ir.graph import Node, recipe_nodes
 from toolchain.compiler.ir.sym import Shape, Sym
-from toolchain.compiler.passes.weights import is_plain_view, weight_value
+from toolchain.compiler.passes.weights import is_plain_view, is_unmasked_view, weight_value
 
 _DEEPEST = 64  # operators in a row; no quantiser needs as many
-
-
-def numel(node: Node) -> int:
-    return math.prod(map(shapes.estimate, node.shape))
 
 
 def _inner_recipe(node: Node) -> Node | None:
@@ -31,7 +26,7 @@ def _inner_recipe(node: Node) -> Node | None:
 
 def _by_formula(node: Node) -> Node:
     """Returns a plain view for a gather whose positions are `i // group`, as GPTQ's table of groups often is."""
-    if not (isinstance(op := node.op, g.View) and len(node.args) == 2 and (count := numel(node.args[1])) in node.shape):
+    if not (isinstance(op := node.op, g.View) and len(node.args) == 2 and (count := node.args[1].numel) in node.shape):
         return node
     lookup = node.args[1]
     if count not in lookup.shape or (positions := weight_value(lookup)) is None:
@@ -70,10 +65,6 @@ def through(view: Node, index: Sequence[Sym]) -> Shape:
     """Returns where in its source the elements of a plain view at `index` are."""
     assert isinstance(view.op, g.View)
     return tuple(sym.substitute(formula, shapes.bind(index)) for formula in view.op.index)
-
-
-def is_unmasked_view(node: Node) -> bool:
-    return isinstance(node.op, g.View) and is_plain_view(node) and node.op.mask == 1
 
 
 def sampled(r: Builder, x: Node, shape: Shape, index: Sequence[Sym]) -> Node:
@@ -125,8 +116,8 @@ def variety(node: Node) -> int:
         elif isinstance(one.op, g.Pointwise):  # a shift by several distances takes several codes out of each word
             count = math.prod(parts) if one.op.name in ("shr", "shl", "truncdiv") else max(parts)
         elif is_plain_view(one):  # a slice has its share
-            count = min(parts[0], -(-parts[0] * numel(one) // max(numel(one.args[0]), 1)))
+            count = min(parts[0], -(-parts[0] * one.numel // max(one.args[0].numel, 1)))
         else:
-            count = sum(parts) if isinstance(one.op, g.Concat) else numel(one)
-        counts[one] = min(count, numel(one))
+            count = sum(parts) if isinstance(one.op, g.Concat) else one.numel
+        counts[one] = min(count, one.numel)
     return counts[node]

@@ -74,7 +74,7 @@ def _fixed_tensors(node: Node) -> Iterator[torch.Tensor]:
 
 
 def reason_to_stay_float(layer: Layer, request: Quantization, target: Target) -> str | None:
-    node, count = layer.node, shapes.estimate(sym.product(layer.weight.shape))
+    node, count = layer.node, layer.weight.numel
     if not request.kept.isdisjoint(layer.tensors):
         return "it is kept in float"
     if layer.weight.dtype is DType.F64:

@@ -26,7 +26,7 @@ from toolchain.compiler.passes.weights import weight_name
 from toolchain.compiler.target import Target
 
 
-class Quantizer:
+class _Quantizer:
     """Builds the quantised form of some of one graph's `layers`."""
 
     def __init__(self, layers: Sequence[Layer], request: Quantization, target: Target) -> None:
@@ -134,11 +134,13 @@ def _times_steps(product: Node, matrices: Node, steps: torch.Tensor) -> Node:
     return r.pointwise("mul", r.cast(matrices, DType.F32), r.view(r.constant(steps), matrices.shape, (channel,)))
 
 
+def quantize_layers(graph: Graph, layers: Sequence[Layer], request: Quantization, target: Target) -> Graph:
+    quantizer, by_node = _Quantizer(layers, request, target), {layer.node: layer for layer in layers}
+    return rewrite(graph, lambda b, node, args: quantizer.build(b, by_node[node], args) if node in by_node else None)
+
+
 def quantize(graph: Graph, target: Target, request: Quantization | None, embeddings: Container[str]) -> Graph:
     if request is None:
         return graph
     layers = [layer for layer in find_layers(graph, embeddings) if not reason_to_stay_float(layer, request, target)]
-    quantizer, by_node = Quantizer(layers, request, target), {layer.node: layer for layer in layers}
-    return prune(
-        rewrite(graph, lambda b, node, args: quantizer.build(b, by_node[node], args) if node in by_node else None)
-    )
+    return prune(quantize_layers(graph, layers, request, target))

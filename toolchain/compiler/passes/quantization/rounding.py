@@ -39,11 +39,7 @@ def to_bytes(b: Builder, whole: Node, dtype: DType) -> Node:
 
 def float_columns(r: Builder, matrices: Node) -> Node:
     """Returns float32 [B, N, K], which is how most weights lie in memory."""
-    return r.cast(_transposed(r, matrices), DType.F32)
-
-
-def _transposed(r: Builder, x: Node) -> Node:
-    return r.permute(x, (0, 2, 1))
+    return r.cast(r.transpose(matrices), DType.F32)
 
 
 def _shared(r: Builder, recipe: Node) -> Node:
@@ -77,7 +73,7 @@ def to_int8(matrices: Node, short_sums_of: Sym = 0) -> QuantizedWeight:
         scales = r.pointwise("maximum", scales, scale_for(r, largest, _LARGEST_SHORT_SUM))
     scales = _shared(r, scales)
     codes = to_bytes(r, r.pointwise("round", r.pointwise("div", columns, scales)), DType.I8)
-    return QuantizedWeight(_transposed(r, codes), 8, _transposed(r, scales), short_sums=bool(short_sums_of))
+    return QuantizedWeight(r.transpose(codes), 8, r.transpose(scales), short_sums=bool(short_sums_of))
 
 
 def to_float8(matrices: Node) -> QuantizedWeight:
@@ -85,7 +81,7 @@ def to_float8(matrices: Node) -> QuantizedWeight:
     columns = float_columns(r, matrices)
     scales = _shared(r, scale_for(r, r.reduce("max", r.pointwise("abs", columns), (2,)), LARGEST_FLOAT8))
     codes = r.cast(clamped(r, r.pointwise("div", columns, scales), -LARGEST_FLOAT8, LARGEST_FLOAT8), DType.F8E4M3)
-    return QuantizedWeight(_transposed(r, codes), 8, _transposed(r, scales))
+    return QuantizedWeight(r.transpose(codes), 8, r.transpose(scales))
 
 
 def _nearest_nibble(r: Builder, x: Node) -> Node:
@@ -146,5 +142,5 @@ def to_int4(matrices: Node, group: int, mean_square: torch.Tensor | None = None)
     whole = r.reshape(to_bytes(r, nibbles, DType.I8), (*groups.shape[:2], groups.shape[2] * group))
     codes, scales = r.slice(whole, 2, 0, columns.shape[2]), r.reshape(scales, scales.shape[:3])
     return QuantizedWeight(
-        _transposed(r, codes), 4, _transposed(r, column_scales), group, _transposed(r, scales), rounds_left=True
+        r.transpose(codes), 4, r.transpose(column_scales), group, r.transpose(scales), rounds_left=True
     )

@@ -1,6 +1,6 @@
 // Sorting. Elements of every type become unsigned keys with the same order, so one routine serves all.
 #pragma once
-#include "vector.h"
+#include "integers.h"
 
 namespace tc::kernels {
 

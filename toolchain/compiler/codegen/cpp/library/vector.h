@@ -2,9 +2,8 @@
 // No intrinsics header is included: parsing one would take longer than compiling a kernel.
 // A bool is an int32 lane of all ones or all zeros, and a float of 8 or 16 bits is its bits.
 #pragma once
-#include "cpu/kernel.h"
+#include "tasks.h"
 
-#define TC_INLINE static inline __attribute__((always_inline))
 #define TC_EACH_LANE _Pragma("GCC unroll 16") for (int l = 0; l < W; ++l)
 #define TC_UNROLLED(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < n; ++i)
 
@@ -40,38 +39,6 @@ typedef vu16 vf16;
 typedef vu16 vbf16;
 typedef vu8 vf8e4m3;
 typedef vu8 vf8e5m2;
-
-// What every task of a kernel receives.
-struct Args {
-  tc_cpu* cpu;
-  void* const* buffers;
-  const int64_t* sizes;
-  int64_t units, tasks;
-};
-
-// The failure site that reports an allocation that the system refused.
-constexpr int OUT_OF_MEMORY = -1;
-
-// Index arithmetic. Divisors are positive.
-TC_INLINE int64_t floor_div(int64_t a, int64_t d) { return a / d - (a % d < 0); }
-TC_INLINE int64_t floor_mod(int64_t a, int64_t d) { return a % d + (a % d < 0 ? d : 0); }
-TC_INLINE int64_t ceil_div(int64_t a, int64_t d) { return (a + d - 1) / d; }
-TC_INLINE int64_t round_up(int64_t a, int64_t d) { return ceil_div(a, d) * d; }
-TC_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
-TC_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-
-// Into how many tasks that are worth a wake-up to cut `units` of work, `cost` each.
-TC_INLINE int64_t task_count(tc_cpu* cpu, int64_t units, double cost) {
-  const double worthwhile = double(units) * cost / 24000;
-  if (cpu->threads == 1 || worthwhile < 2) return 1;
-  return smaller(units, worthwhile < 4 * cpu->threads ? int64_t(worthwhile) : 4 * cpu->threads);
-}
-
-TC_INLINE void run_units(tc_cpu* cpu, void* const* buffers, const int64_t* sizes, int64_t units, double cost,
-                         tc_task* task) {
-  Args args{cpu, buffers, sizes, units, task_count(cpu, units, cost)};
-  cpu->parallel(cpu, args.tasks, task, &args);
-}
 
 template <class To, class From>
 TC_INLINE To bits(From v) {
@@ -397,95 +364,6 @@ TC_INLINE vi64 best_position(V best, vi64 position) {
   return splat<vi64>(position[winner]);
 }
 
-// GCC would convert these in halves, or lane by lane.
-TC_INLINE vi32 widen(vi8 x) {
-#if TC_LANES == 16 && __has_builtin(__builtin_ia32_pmovsxbd512_mask)
-  return __builtin_ia32_pmovsxbd512_mask(bits<vec<char>>(x), vi32{}, -1);
-#elif TC_LANES == 8 && __has_builtin(__builtin_ia32_pmovsxbd256)
-  return __builtin_ia32_pmovsxbd256(bits<vector_of<char, 16>::type>(vector_of<int64_t, 2>::type{bits<int64_t>(x)}));
-#else
-  return convert<vi32>(x);
-#endif
-}
-TC_INLINE vi32 widen(vu8 x) {
-#if TC_LANES == 16 && __has_builtin(__builtin_ia32_pmovzxbd512_mask)
-  return __builtin_ia32_pmovzxbd512_mask(bits<vec<char>>(x), vi32{}, -1);
-#elif TC_LANES == 8 && __has_builtin(__builtin_ia32_pmovzxbd256)
-  return __builtin_ia32_pmovzxbd256(bits<vector_of<char, 16>::type>(vector_of<int64_t, 2>::type{bits<int64_t>(x)}));
-#else
-  return convert<vi32>(x);
-#endif
-}
-TC_INLINE vu8 low_bytes(vi32 x) {
-#if TC_LANES == 8 && __has_builtin(__builtin_ia32_pshufb256)
-  typedef vector_of<char, 32>::type Bytes;
-  const vi32 halves = bits<vi32>(__builtin_ia32_pshufb256(bits<Bytes>(x), bits<Bytes>(splat<vi32>(0x0c080400))));
-  const auto both = __builtin_ia32_punpckldq128(__builtin_ia32_vextractf128_si256(halves, 0),
-                                                __builtin_ia32_vextractf128_si256(halves, 1));
-  return bits<vu8>(bits<vector_of<int64_t, 2>::type>(both)[0]);
-#else
-  return convert<vu8>(x);
-#endif
-}
-TC_INLINE vu32 widen(vu16 x) {
-#if TC_LANES == 16 && __has_builtin(__builtin_ia32_pmovzxwd512_mask)
-  return bits<vu32>(__builtin_ia32_pmovzxwd512_mask(bits<vi16>(x), vi32{}, -1));
-#elif TC_LANES == 8 && __has_builtin(__builtin_ia32_pmovzxwd256)
-  return bits<vu32>(__builtin_ia32_pmovzxwd256(bits<vi16>(x)));
-#else
-  return convert<vu32>(x);
-#endif
-}
-
-TC_INLINE vf32 from_bfloat16(vbf16 h) { return bits<vf32>(widen(h) << 16); }
-TC_INLINE vbf16 to_bfloat16(vf32 x) {
-  vu32 u = bits<vu32>(x);
-  vu32 rounded = (u + 0x7fffu + ((u >> 16) & 1u)) >> 16;
-  return convert<vu16>(x != x ? splat<vu32>(0x7fc0) : rounded);
-}
-TC_INLINE vf32 from_float16(vf16 h) {
-#if TC_LANES == 16 && __has_builtin(__builtin_ia32_vcvtph2ps512_mask)
-  return __builtin_ia32_vcvtph2ps512_mask(bits<vi16>(h), vf32{}, -1, 4);
-#elif TC_LANES == 8 && defined(__F16C__) && __has_builtin(__builtin_ia32_vcvtph2ps256)
-  return __builtin_ia32_vcvtph2ps256(bits<vi16>(h));
-#else
-  vu32 wide = convert<vu32>(h), magnitude = wide & 0x7fffu;
-  vu32 normal = (magnitude << 13) + (magnitude >= 0x7c00u ? splat<vu32>(224u << 23) : splat<vu32>(112u << 23));
-  vu32 subnormal = bits<vu32>(convert<vf32>(bits<vi32>(magnitude)) * 0x1p-24f);
-  return bits<vf32>((magnitude < 0x400u ? subnormal : normal) | ((wide & 0x8000u) << 16));
-#endif
-}
-TC_INLINE vf16 to_float16(vf32 x) {
-  vu32 u = bits<vu32>(x), magnitude = u & 0x7fffffffu;
-  vu32 normal = (magnitude - (112u << 23) + 0xfffu + ((magnitude >> 13) & 1u)) >> 13;
-  vu32 subnormal = bits<vu32>(bits<vf32>(magnitude) + 0.5f) - 0x3f000000u;  // the addition rounds to steps of 2^-24
-  vu32 beyond = magnitude > 0x7f800000u ? splat<vu32>(0x7e00) : splat<vu32>(0x7c00);
-  vu32 result = magnitude >= (143u << 23) ? beyond : magnitude < (113u << 23) ? subnormal : normal;
-  return convert<vu16>(result | ((u >> 16) & 0x8000u));
-}
-
-// A float8 is read as the float16 with the same fields. The exponent's bias is the same in e5m2, and 8 less in e4m3.
-TC_INLINE vf32 from_float8_e5m2(vf8e5m2 b) { return from_float16(convert<vu16>(b) << 8); }
-TC_INLINE vf32 from_float8_e4m3fn(vf8e4m3 b) {
-  const vu16 half = bits<vu16>(convert<vi16>(bits<vi8>(b)) << 7) & 0xbfff;
-  const vu16 is_nan = ((half & 0x3f80) + 0x80) & 0x4000;  // a carry out of seven ones completes a NaN's exponent
-  return from_float16(half | is_nan) * 256.0f;
-}
-// Rounds to nearest even. A magnitude that would get a code above `highest` gets that one.
-template <unsigned fraction_bits, unsigned bias, unsigned highest>
-TC_INLINE vu8 to_float8(vf32 x) {
-  constexpr unsigned dropped = 23 - fraction_bits, rebias = (127 - bias) << 23;
-  const vu32 u = bits<vu32>(x), magnitude = u & 0x7fffffffu;
-  const vu32 normal = (magnitude - rebias + ((1u << (dropped - 1)) - 1) + ((magnitude >> dropped) & 1u)) >> dropped;
-  const vu32 shifter = splat<vu32>(rebias + ((dropped + 1) << 23));  // its last place is worth the least subnormal
-  const vu32 subnormal = bits<vu32>(bits<vf32>(magnitude) + bits<vf32>(shifter)) - shifter;
-  vu32 code = magnitude < rebias + (1u << 23) ? subnormal : normal;
-  code = code > highest ? splat<vu32>(highest) : code;
-  return convert<vu8>((magnitude > 0x7f800000u ? splat<vu32>(0x7f) : code) | ((u >> 24) & 0x80u));
-}
-TC_INLINE vf8e4m3 to_float8_e4m3fn(vf32 x) { return to_float8<3, 7, 0x7e>(x); }
-TC_INLINE vf8e5m2 to_float8_e5m2(vf32 x) { return to_float8<2, 15, 0x7c>(x); }
-
 template <class V>
 TC_INLINE V magnitude(V a) {
   typedef decltype(a < a) M;
@@ -497,82 +375,5 @@ TC_INLINE V with_sign_of(V a, V b) {
   typedef decltype(a < a) M;
   return bits<V>(bits<M>(magnitude(a)) | (bits<M>(b) & bits<M>(-V{})));
 }
-
-// Integer operators that C++ leaves undefined, or lets trap, for some operands.
-template <class T>
-constexpr bool is_signed = T(-1) < T(0);
-template <class V>
-TC_INLINE V quotient(V a, V b) {
-  for (int l = 0; l < W; ++l) a[l] = b[l] == 0 ? 0 : is_signed<lane<V>> && b[l] == lane<V>(-1) ? -a[l] : a[l] / b[l];
-  return a;
-}
-template <class V>
-TC_INLINE V remainder(V a, V b) {
-  for (int l = 0; l < W; ++l) a[l] = b[l] == 0 || (is_signed<lane<V>> && b[l] == lane<V>(-1)) ? 0 : a[l] % b[l];
-  return a;
-}
-template <class V>
-TC_INLINE V power(V base, V exponent) {
-  for (int l = 0; l < W; ++l) {
-    uint64_t result = 1, factor = uint64_t(base[l]);
-    if (exponent[l] < 0) result = base[l] == 1 ? 1 : base[l] == lane<V>(-1) ? (exponent[l] & 1 ? -1 : 1) : 0;
-    for (lane<V> e = exponent[l]; e > 0; e >>= 1, factor *= factor) result *= e & 1 ? factor : 1;
-    base[l] = lane<V>(result);
-  }
-  return base;
-}
-template <class V>
-TC_INLINE V shift_left(V a, V n) {
-  constexpr lane<V> last = 8 * sizeof(lane<V>) - 1;
-  return (n < 0) | (n > last) ? V{} : a << (n & last);
-}
-template <class V>
-TC_INLINE V shift_right(V a, V n) {
-  constexpr lane<V> last = 8 * sizeof(lane<V>) - 1;
-  return (n < 0) | (n > last) ? (is_signed<lane<V>> ? a >> last : V{}) : a >> (n & last);
-}
-
-// The full products of the low halves of one register's 64-bit lanes.
-template <class V>
-TC_INLINE V widening_product(V a, uint32_t factor) {
-  typedef typename vector_of<int32_t, W>::type Words [[maybe_unused]];
-#if TC_LANES == 16 && __has_builtin(__builtin_ia32_pmuludq512_mask)
-  return (V)__builtin_ia32_pmuludq512_mask((Words)a, splat<Words>(factor), vector_of<long long, 8>::type{}, -1);
-#elif TC_LANES == 8 && defined(__AVX2__) && __has_builtin(__builtin_ia32_pmuludq256)
-  return (V)__builtin_ia32_pmuludq256((Words)a, splat<Words>(factor));
-#else
-  return (a & 0xffffffffu) * factor;
-#endif
-}
-// Each 32-bit word lies in the low half of a lane. What gathers in the high halves never reaches a low one.
-TC_INLINE vi64 philox(vi64 seed, vi64 stream, vi64 position) {
-  auto rounds = [](auto k0, auto c2, auto c0) __attribute__((always_inline)) {
-    auto k1 = k0 >> 32, c1 = c0 >> 32, c3 = c2 >> 32;
-    TC_UNROLLED(round, 10) {
-      const auto first = widening_product(c0, 0xd2511f53), second = widening_product(c2, 0xcd9e8d57);
-      c0 = (second >> 32) ^ c1 ^ k0, c2 = (first >> 32) ^ c3 ^ k1, c1 = second, c3 = first;
-      k0 += 0x9e3779b9, k1 += 0xbb67ae85;
-    }
-    return c1 << 32 | (c0 & 0xffffffffu);
-  };
-  return bits<vi64>(by_registers(rounds, bits<vu64>(seed), bits<vu64>(stream), bits<vu64>(position)));
-}
-
-// Memory for one task: the thread's scratch space if that is enough, else the heap. `data` is null if neither is.
-struct Scratch {
-  char* data;
-  void* owned = nullptr;
-  int64_t& note;
-  Scratch(tc_cpu* cpu, void* scratch, int64_t bytes) : data((char*)scratch + 64), note(*(int64_t*)scratch) {
-    if (bytes + 64 <= TC_SCRATCH_BYTES) return;
-    owned = __builtin_malloc(bytes + 64);
-    data = owned ? (char*)round_up((int64_t)owned, 64) : nullptr;
-    if (!owned) cpu->fail(cpu, OUT_OF_MEMORY, bytes);
-  }
-  // A task may leave something in the memory for the thread's next task of the launch. A negative number is nothing.
-  void hold(int64_t what) { note = what + 1; }
-  bool holds(int64_t what) const { return !owned && note == what + 1; }
-  ~Scratch() { __builtin_free(owned); }
-};
 
 }  // namespace tc::kernels

@@ -2,7 +2,8 @@
 // to a few units in the last place. elementary.h has the others, and float64.
 // TC_FAST_MATH picks shorter polynomials for exp, erf and tanh; docs/tuning.md gives their errors.
 #pragma once
-#include "vector.h"
+#include "conversions.h"
+#include "integers.h"
 
 namespace tc::kernels {
 

@@ -12,7 +12,7 @@ from toolchain.compiler.codegen.triton.scheduling.heuristics import varying_rows
 from toolchain.compiler.codegen.triton.tune.launcher import Launcher, Queue
 from toolchain.compiler.codegen.tuning.staging import Weights, staged_launches, staged_memory
 from toolchain.compiler.ir import plan as p
-from toolchain.compiler.ir import sym
+from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.plan import Launch, Plan
 from toolchain.compiler.ir.sym import Sym
 
@@ -32,7 +32,7 @@ class TuningRun:
 
     def _evaluate(self, launch: Launch, formula: Sym) -> int:
         """Returns the value that a formula of the kernel's sizes has in this launch."""
-        return self._example(sym.substitute(formula, {f"n{i}": size for i, size in enumerate(launch.sizes)}))
+        return self._example(sym.substitute(formula, shapes.bind(launch.sizes, "n")))
 
     def rows(self, launch: Launch) -> int:
         return self._evaluate(launch, varying_rows(launch.kernel))

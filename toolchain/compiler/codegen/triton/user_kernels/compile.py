@@ -16,7 +16,7 @@ from toolchain.compiler.codegen.triton.compile.versions import needed_driver, tr
 from toolchain.compiler.codegen.triton.emit.operators import signature_type
 from toolchain.compiler.codegen.triton.scheduling.gpu import Gpu
 from toolchain.compiler.codegen.tuning.tuning_file import Winner, unsuitable
-from toolchain.compiler.ir import sym
+from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.opaque import TritonCode, TritonConfig
 from toolchain.compiler.ir.plan import Opaque, Plan
@@ -45,9 +45,7 @@ class UserVariant:
     cubin: Cubin
 
     def grid(self, launch: Opaque) -> Shape:
-        return tuple(
-            sym.substitute(e, {f"n{k}": size for k, size in enumerate(launch.sizes)}) for e in self.config.grid
-        )
+        return tuple(sym.substitute(e, shapes.bind(launch.sizes, "n")) for e in self.config.grid)
 
     @property
     def scratch_bytes(self) -> int:

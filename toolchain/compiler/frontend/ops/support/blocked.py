@@ -51,10 +51,6 @@ def _padded_with_identity(a: Term, extra: Sym) -> Term:
     return ones.where(1, c.pad(a.node, (*[0] * (len(shape) - 2), extra, extra), shape))
 
 
-def _matmul(a: Term, b: Term) -> Term:
-    return Term(a.c, a.c.matmul(a.node, b.node))
-
-
 def _factor_block(op: g.Factor, x: Term, *others: Term) -> Term:
     """Adds the node that factorises or solves one block."""
     shape = (*x.shape[:-1], x.shape[-1] + 2) if isinstance(op, g.Lu) else x.shape
@@ -75,7 +71,7 @@ def solve_triangular(a: Term, b: Term, upper: bool, unit: bool) -> Term:
         solved = step * _BLOCK
         # A contiguous copy takes fewer cache lines than the block does inside the matrix.
         diagonal_block = Term(c, c.relayout(_submatrix(a, at, _BLOCK, at, _BLOCK).node, len(a.shape) - 1))
-        known = _matmul(_submatrix(a, at, _BLOCK, first_solved, solved), _submatrix(x, first_solved, solved, 0, width))
+        known = _submatrix(a, at, _BLOCK, first_solved, solved) @ _submatrix(x, first_solved, solved, 0, width)
         rest = _submatrix(x, at, _BLOCK, 0, width) - known
         return [_with_submatrix(x, at, 0, _factor_block(op, rest, diagonal_block))]
 
@@ -92,7 +88,7 @@ def cholesky(a: Term) -> Term:
 
     def factor_panel(step: Sym, a: Term) -> list[Term]:
         at, height = step * _BLOCK, (blocks - step) * _BLOCK
-        known = _matmul(_submatrix(a, at, _BLOCK, 0, at), _submatrix(a, at, height, 0, at).transposed())
+        known = _submatrix(a, at, _BLOCK, 0, at) @ _submatrix(a, at, height, 0, at).transposed()
         panel = _submatrix(a, at, height, at, _BLOCK).transposed() - known
         diagonal_block = _factor_block(g.Cholesky(), _submatrix(panel, 0, _BLOCK, 0, _BLOCK).transposed())
         solved = _factor_block(g.SolveTriangular(upper=False, unit=False), panel, diagonal_block)
@@ -133,7 +129,7 @@ def _eliminate_panel(step: Sym, a: Term) -> list[Term]:
     below = _submatrix(panel, _LU_BLOCK, height - _LU_BLOCK, 0, _LU_BLOCK)
     right = _submatrix(moved, 0, _LU_BLOCK, after, columns - after)
     upper = _factor_block(g.SolveTriangular(upper=False, unit=True), right, diagonal_block)
-    rest = _submatrix(moved, _LU_BLOCK, height - _LU_BLOCK, after, columns - after) - _matmul(below, upper)
+    rest = _submatrix(moved, _LU_BLOCK, height - _LU_BLOCK, after, columns - after) - below @ upper
     a = _with_submatrix(_with_submatrix(a, at, 0, moved), at, at, _submatrix(panel, 0, height, 0, _LU_BLOCK))
     a = _with_submatrix(_with_submatrix(a, at, after, upper), after, after, rest)
     return [_with_submatrix(a, at, columns + 1, _submatrix(panel, 0, _LU_BLOCK, _LU_BLOCK + 1, 1) + at)]

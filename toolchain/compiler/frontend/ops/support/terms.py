@@ -68,6 +68,9 @@ class Term:
     def transposed(self) -> Term:
         return Term(self.c, self.c.transpose(self.node))
 
+    def __matmul__(self, other: Term) -> Term:
+        return Term(self.c, self.c.matmul(self.node, other.node))
+
     def take(self, dim: int, index: Term) -> Term:
         return Term(self.c, self.c.take(self.node, wrap_dim(dim, len(self.shape)), index.node))
 
