@@ -31,7 +31,7 @@ def test_the_architecture_page_names_every_stage():
     assert [stage.name for stage in pipeline.STAGES if f"`{stage.name}`" not in page] == []
 
 
-@pytest.mark.parametrize("name", ["DEVELOPERS.md", "docs/architecture.md", "docs/extending.md"])
+@pytest.mark.parametrize("name", ["DEVELOPERS.md", "docs/architecture.md", "docs/back-ends.md", "docs/extending.md"])
 def test_the_files_that_a_page_names_exist(name):
     examples = {"ops/shrink.py", "passes/cancel_negations.py"}
     named = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / name).read_text())) - examples

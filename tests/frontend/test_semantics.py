@@ -11,12 +11,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from tests.frontend.reference import Evaluated, exported
 from tests.support import Function
+from toolchain.compiler.frontend.importer import import_program
 from toolchain.compiler.ir import graph as g
+from toolchain.compiler.ir.interpreter import evaluate_graph
 from toolchain.errors import RunError, UnsupportedError
 
 
@@ -430,3 +433,15 @@ def test_an_assignment_that_export_leaves_out_is_refused(as_buffer, strict):
     with pytest.raises(UnsupportedError, match=r"test_semantics.py:\d+ \(self.last = z\).*register_buffer"):
         Evaluated(program(True))
     agree(Evaluated(program(False)), Remembering(as_buffer, False), torch.randn(2))
+
+
+def test_batch_norm_saves_what_a_gpu_does_for_an_example_that_is_on_one():
+    def saved(x, mean, variance):
+        learnt = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 0.0)[1]
+        return learnt, *torch.native_batch_norm(x, None, None, mean, variance, False, 0.1, 0.0)[1:]
+
+    x, mean, variance = torch.tensor([[1.0], [1.0], [2.0]]).bfloat16(), torch.tensor([3.0]), torch.tensor([4.0])
+    with FakeTensorMode():
+        example = tuple(torch.empty(one.shape, dtype=one.dtype, device="cuda") for one in (x, mean, variance))
+    graph = import_program(torch.export.export(Function(saved), example)).graph
+    assert torch.cat(evaluate_graph(graph, [x, mean, variance])).tolist() == pytest.approx([4 / 3, 3, 0.5])

@@ -79,10 +79,13 @@ def decompositions(op: OpOverload) -> list[Callable[..., object]]:
 def follows_device(op: OpOverload, decomposition: Callable[..., object]) -> bool:
     """Whether the decomposition runs on the device of the operator's result, and not always on the CPU.
 
-    Those in PyTorch's table copy what each device's kernel does. A composite operator stays on the CPU, since on a GPU
-    it may call cuDNN. The quantiles do not: on the CPU, PyTorch 2.11 reads the value of their argument.
+    Those that PyTorch has in Python copy what each device's kernel does. Those in C++ stay on the CPU, since on a GPU
+    they may call cuDNN. The quantiles do not: on the CPU, PyTorch 2.11 reads the value of their argument.
     """
-    return decomposition is decomposition_table.get(op) or op._schema.name in ("aten::quantile", "aten::nanquantile")
+    if decomposition != op.decompose:
+        return decomposition is decomposition_table.get(op)
+    is_in_python = op.namespace == "aten" and torch._C.DispatchKey.CompositeImplicitAutograd in op.py_kernels
+    return is_in_python or op._schema.name in ("aten::quantile", "aten::nanquantile")
 
 
 def _overloads(namespace: str, name: str) -> Iterator[OpOverload]:

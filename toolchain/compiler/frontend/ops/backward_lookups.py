@@ -1,4 +1,4 @@
-"""The gradients of operators that look elements up: bags, grid sampling and edge padding. Also that of distances."""
+"""The gradients of operators that look elements up: bags, masks, grid sampling and edge padding, and of distances."""
 
 import itertools
 import math
@@ -65,6 +65,14 @@ def embedding_bag_scales(
 ) -> Tensor:
     products = _wide(gradient[_bag_of_each_id(ids, offsets)]) * weight[ids]
     return torch.where(ids == padding, 0, products.sum(1))
+
+
+@ops.decompose("masked_scatter_backward")
+def masked_scatter(gradient: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
+    """What the mask leaves out goes to a spare element."""
+    count, chosen = math.prod(shape), mask.expand_as(gradient).flatten()
+    places = torch.where(chosen, chosen.cumsum(0) - 1, count)
+    return gradient.new_zeros(count + 1).index_put([places], gradient.flatten())[:count].view(shape)
 
 
 @ops.decompose("_cdist_backward")

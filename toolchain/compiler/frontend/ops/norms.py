@@ -134,7 +134,9 @@ def batch_norm(
 def batch_norm_no_training(
     c: OpCall, x: Node, weight: Node | None, bias: Node | None, mean: Node, variance: Node, momentum: float, eps: float
 ) -> list[Node]:
-    saved = [c.full(0, meta.dtype, meta.shape) for meta in c.metas[1:]]  # for the backward pass
+    """A GPU also returns the mean and the reciprocal standard deviation. On the CPU those results are empty."""
+    saved = [_float(c, mean), c.pointwise("rsqrt", c.plus(_float(c, variance), eps))]
+    saved = [c.full(0, meta.dtype, meta.shape) if 0 in meta.shape else one for one, meta in zip(saved, c.metas[1:])]
     return [_with_running_statistics(c, x, weight, bias, mean, variance, eps), *saved]
 
 
