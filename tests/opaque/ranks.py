@@ -25,10 +25,13 @@ def every_collective(x):
     group, ranks, rows = dist.group.WORLD, dist.get_world_size(), x.shape[0]
     doubled = x * 2
     dist.all_reduce(doubled, dist.ReduceOp.MAX)
-    sent = x.cos()
-    dist.broadcast(sent, ranks - 1)
+    sent, gathered = x.cos(), x.new_empty(ranks * rows, x.shape[1])
+    handles = dist.broadcast(sent, ranks - 1, async_op=True), dist.all_gather_into_tensor(gathered, x, async_op=True)
+    for handle in handles:
+        handle.wait()
     results = (
         sent,
+        gathered,
         functional.all_reduce(x, "sum", group),
         functional.all_gather_tensor(x.t().contiguous().long(), 0, group),
         functional.reduce_scatter_tensor(x.t().contiguous(), "avg", 0, group),
@@ -59,7 +62,7 @@ def main(rank, folder):
         x = 5 * torch.randn(rows, 4)
         assert_same(model(x), every_collective(x.clone()))
     timed = toolchain.profile(folder / f"rank{rank}.tc", threads=1).launches
-    assert [launch.time_us > 0 for launch in timed if launch.kind == "collective"] == [True] * 7
+    assert [launch.time_us > 0 for launch in timed if launch.kind == "collective"] == [True] * 8
 
     check_dtensors(folder / f"dtensors{rank}.tc")
 

@@ -72,6 +72,8 @@ def test_the_inner_tensors_are_replaced_by_name():
     assert_same(loaded(x), other(x))
     loaded.load_weights({"0.weight.held.scale": torch.zeros(32, 1), "0.weight.scale": torch.ones(1, 1)})
     assert_same(loaded(x), other[0].bias.detach().expand(3, 32))
+    with pytest.raises(toolchain.InputError, match=r"holds it as .*'0.weight.scale'.*quantise or wrap it"):
+        loaded.load_weights({"0.weight": torch.zeros(32, 64)})
 
 
 def test_a_view_of_a_buffer_stays_a_subclass():

@@ -75,6 +75,8 @@ def refuse(problems: list[str], what: str) -> None:
 def _hint(name: object, wanted: Mapping[str, TensorType], earlier_problems: int) -> str:
     if not isinstance(name, str) or earlier_problems >= _MOST_SUGGESTIONS:
         return ""
+    if parts := [repr(known) for known in wanted if known.startswith(f"{name}.")]:
+        return f", which holds it as {units.listed(parts)}: quantise or wrap it as the model's was"
     near = [known for known in wanted if known.endswith(f".{name}") or name.endswith(f".{known}")]
     near = near or difflib.get_close_matches(name[:200], wanted, 1, 0.8)
     return f"; did you mean {near[0]!r}?" if near else ""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._export import verifier
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._higher_order_ops.triton_kernel_wrap import TraceableTritonKernelWrapper, triton_kernel_wrapper_mutation
 from torch._library.fake_impl import FakeImplCtx
 from torch._subclasses.fake_tensor import is_fake
@@ -32,6 +33,7 @@ def traceable_libraries() -> Iterator[None]:
         _batched_nms_without_a_loop(),
         _constant_dtensor_specs(),
         _process_group_calls(),
+        _asynchronous_collectives(),
     ):
         yield
 
@@ -136,14 +138,40 @@ def _constant_dtensor_specs() -> Iterator[None]:
         yield
 
 
+class _FinishedWork:
+    """The handle of a collective with `async_op=True`. The launches are ordered, so there is nothing to wait for."""
+
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+
+def _asynchronous_collectives() -> contextlib.AbstractContextManager[None]:
+    """Export refuses `async_op=True`. The call that waits at once gives the same tensors."""
+    original = private(_NonStrictTorchFunctionHandler, "_override")
+
+    def override(handler: object, called: Any, *operands: Any) -> tuple[Any, Any, Any]:
+        function, args, kwargs = original(handler, called, *operands)
+        if function is called or not kwargs.get("async_op"):
+            return function, args, kwargs
+
+        def finished(**named: object) -> _FinishedWork:
+            function(**named)
+            return _FinishedWork()
+
+        return finished, args, kwargs | {"async_op": False}
+
+    return replace_in_thread(_NonStrictTorchFunctionHandler, "_override", override)
+
+
 @contextlib.contextmanager
 def _process_group_calls() -> Iterator[None]:
     """Export turns some of the collectives that work in place into functional ones, and fails on the others later."""
 
-    def broadcast(group: dist.ProcessGroup, tensors: list[torch.Tensor], options: Any) -> None:
+    def broadcast(group: dist.ProcessGroup, tensors: list[torch.Tensor], options: Any) -> _FinishedWork:
         from torch.distributed import _functional_collectives as functional
 
         tensors[0].copy_(functional.broadcast(tensors[0], options.rootRank, group))
+        return _FinishedWork()
 
     def refuse(*args: object, **kwargs: object) -> None:
         raise RuntimeError(
