@@ -266,8 +266,10 @@ def slope_of_a_sine(x):
 
 
 def test_interrupted_by_autograd():
-    with contextlib.suppress(RuntimeError):  # some releases notice
-        assert export(slope_of_a_sine, X).constants
+    program = None
+    with contextlib.suppress(RuntimeError, AssertionError):  # some releases notice
+        program = export(slope_of_a_sine, X)
+    assert program is None or program.constants
     with patches.interrupted_by_autograd(KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         export(slope_of_a_sine, X)
     assert torch.equal(slope_of_a_sine(X), X.cos())
@@ -275,15 +277,45 @@ def test_interrupted_by_autograd():
 
 def test_traced_below_autograd():
     noted = []
-    with patches.traced_below_autograd(noted.append):
+    with patches.traced_below_autograd(), patches.noted_operators(noted.append):
         program = export(slope_of_a_sine, X)
     assert aten.cos.default in [node.target for node in noted]
     assert torch.equal(program.module()(2 * X), (2 * X).cos())
 
 
+def test_dynamic_pooling():
+    def is_unguarded():
+        with patches.traced_below_autograd():
+            program = export(lambda x: F.max_pool2d(x, 2), torch.ones(1, 1, 12, 4), dim=2)
+        return not any("Mod" in str(guard.expr) for guard in shape_env_of(program).guards)
+
+    assert without_and_with(patches.dynamic_pooling, is_unguarded) == (torch.__version__ >= "2.13", True)
+
+
+def test_noted_operators():
+    noted = []
+    with patches.noted_operators(noted.append):
+        export(torch.sin, X)
+    assert aten.sin.default in [node.target for node in noted]
+
+
+def test_reported_backward_failures():
+    failures = []
+    with patches.reported_backward_failures(failures.append), contextlib.suppress(RuntimeError):
+        X.sum().backward()
+    assert len(failures) == 1 and "does not require grad" in str(failures[0])
+
+
+def test_reported_fixed_sizes():
+    fixed = []
+    with patches.reported_fixed_sizes(lambda: fixed.append(True)), pytest.raises(RuntimeError) as raised:
+        torch.export.export(Function(lambda x: x.view(2, 2)), (X,), dynamic_shapes=(({0: Dim("n")},),))
+    assert fixed and "x.view" not in str(raised.value)
+
+
 def test_whole_resizing():
     def is_whole():
-        with patches.traced_below_autograd(lambda node: None):
+        with patches.traced_below_autograd():
             program = export(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), torch.ones(1, 1, 4, 4))
         return aten.upsample_bilinear2d.default in [node.target for node in program.graph.nodes]
 

@@ -39,8 +39,12 @@ def by_backward(x, w):
 
 class Reversed(torch.autograd.Function):
     @staticmethod
-    def forward(context, x):
+    def forward(x):
         return x.round()
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        pass
 
     @staticmethod
     def backward(context, gradient):
@@ -60,6 +64,9 @@ WAYS = {
     "grad_and_value": torch.func.grad_and_value(energy, (0, 1)),
     "jacrev": torch.func.jacrev(lambda x, w: (x @ w).sin().sum(0)),
     "jacfwd": torch.func.jacfwd(lambda x, w: (x @ w).sin().sum(0)),
+    "jacrev for each sample": torch.vmap(torch.func.jacrev(lambda x, w: (x @ w).sin()), (0, None)),
+    "jvp": lambda x, w: torch.func.jvp(lambda x: (x @ w).sin(), (x,), (x.cos(),)),
+    "own rule in a transform": torch.func.grad(lambda x, w: energy(Reversed.apply(x), w)),
     "for each sample": torch.vmap(torch.func.grad(energy, 1), (0, None)),
 }
 
@@ -96,6 +103,28 @@ def test_a_backward_node_leads_to_the_forward_line(tmp_path):
     assert {node.line.text for node in nodes} == {"score = self.classifier(guess)"}
     line = Guided.forward.__code__.co_firstlineno + 5
     assert any(node.backward for node in toolchain.provenance(path, f"test_autograd.py:{line}").nodes)
+
+
+def test_a_backward_function_of_the_model_has_its_own_line(tmp_path):
+    path = toolchain.build((own_rule, (torch.randn(5, 6), torch.randn(6, 7))), tmp_path / "m.tc")
+    (node,) = toolchain.provenance(path, f"test_autograd.py:{Reversed.backward.__code__.co_firstlineno + 2}").nodes
+    assert node.backward and node.line.text == "return -2 * gradient" and "Reversed.apply" in node.stack_trace
+    launches = toolchain.inspect(path).launches
+    assert (launches[0].backward, launches[-1].backward) == (False, True)
+
+
+def test_a_size_that_a_gradient_fixes_is_refused_with_its_line():
+    def model(x):
+        return torch.func.grad(lambda x: x.cumprod(0).sum())(x)
+
+    with pytest.raises(BuildError, match=r"became a constant at .*test_autograd.py:\d+.*CumprodBackward"):
+        compiled(model, torch.rand(5), dynamic=[{0: torch.export.Dim("n")}])
+
+
+def test_the_gradient_of_a_stepped_slice_holds_at_every_size():
+    gradient = torch.func.grad(lambda x: x[::2].sin().sum() + x[:, -4:9:3].square().sum())
+    others = [(torch.randn(rows, 5),) for rows in (1, 2, 3, 8)]
+    check(gradient, torch.randn(5, 5), more=others, dynamic=[{0: torch.export.Dim("n", min=1, max=8)}])
 
 
 def test_a_model_may_leave_it_to_its_caller_to_enable_gradients(tmp_path):

@@ -91,6 +91,9 @@ def test_lookups_and_distances(device):
         (lambda w, scales: F.embedding_bag(ids, w, offsets, mode="sum", per_sample_weights=scales), (5, 8), (5,)),
         (lambda w: F.embedding_bag(ids, w, offsets, mode="max") + F.embedding_bag(ids, w, offsets), (5, 8)),
         (torch.cdist, (2, 5, 3), (2, 4, 3)),
+        (lambda v, g: torch._weight_norm(v, g, 0), (3, 4, 2), (3, 1, 1)),
+        (lambda v, g: torch._weight_norm(v, g, 1), (3, 4), (1, 4)),
+        (lambda x: torch.fake_quantize_per_tensor_affine(x, 0.25, 1, -2, 3), (6, 5)),
         (lambda x, source: x.masked_scatter(x[0] > 0, source), (3, 5), (4, 4)),
         (
             lambda a: torch.det(a) + torch.det(a.mT * 2) + torch.slogdet(a + 3 * torch.eye(3, device=device))[1],

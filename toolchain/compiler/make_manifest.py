@@ -164,6 +164,7 @@ def _launch(
     site: Launch | External, sizes: SizeBindings, backend: Backend, record: Provenance | None
 ) -> ManifestLaunch:
     launch = site if isinstance(site, Launch) else None
+    costliest = record.costliest_node(record.launch(site.handle)) if record else None
     return ManifestLaunch(
         key=site.key,
         name=site.name,
@@ -176,4 +177,5 @@ def _launch(
         after=site.after,
         refusals=launch.refusals if launch and record else (),
         precision=precision_of(launch.kernel) if launch else None,
+        backward=bool(costliest and costliest.backward),
     )

@@ -62,7 +62,8 @@ def _plain_items(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yields the items, with the tensors inside a wrapper subclass in its place, named after their attributes."""
     for name, value in tensors.items():
         if hasattr(value, "__tensor_flatten__"):
-            yield from _plain_items({f"{name}.{part}": getattr(value, part) for part in value.__tensor_flatten__()[0]})
+            parts = {f"{name}.{part}": getattr(value, part) for part in value.__tensor_flatten__()[0]}
+            yield from _plain_items({key: x for key, x in parts.items() if hasattr(x, "dtype")})  # not a mesh
         else:
             yield name, value
 

@@ -67,9 +67,9 @@ def size_range(low: int | None, high: int | None) -> str:
     return "..".join("" if end is None else str(end) for end in (low, high))
 
 
-def location(frame: Frame | None) -> str:
+def location(frame: Frame | None, backward: bool = False) -> str:
     """Writes `model.py:12`, which `tc provenance` takes as a query."""
-    return f"{os.path.basename(frame.file)}:{frame.line}" if frame else ""
+    return f"{os.path.basename(frame.file)}:{frame.line}{' (backward)' * backward}" if frame else ""
 
 
 def quoted_line(frame: Frame | None) -> str:

@@ -128,7 +128,7 @@ def print_launches(
             launch.precision or "",
             launch.key,
             units.module(launch.module),
-            units.location(launch.line),
+            units.location(launch.line, launch.backward),
             units.resources(launch),
         ]
         for launch in launches

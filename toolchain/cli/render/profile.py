@@ -137,7 +137,7 @@ def _of_ceiling(launches: Sequence[ProfiledLaunch]) -> str:
 
 
 def _location_cells(launch: ProfiledLaunch) -> list[str]:
-    return [units.module(launch.module), units.location(launch.line)]
+    return [units.module(launch.module), units.location(launch.line, launch.backward)]
 
 
 def _source_cells(entry: TimeGroup | LineMemory) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +18,13 @@ from toolchain.compiler.export import examples, patches
 from toolchain.compiler.export.callables import Function, drop_wrapper_from_names
 from toolchain.compiler.export.containers import dataclass_results
 from toolchain.compiler.export.examples import Arguments, DynamicShapes
-from toolchain.compiler.export.gradients import BackwardOrigins, TakesGradients, refusing_outside_optimizers
+from toolchain.compiler.export.generators import recorded_generators
+from toolchain.compiler.export.gradients import (
+    BackwardOrigins,
+    TakesGradients,
+    refusing_outside_optimizers,
+    whole_stand_ins,
+)
 from toolchain.compiler.export.library_patches import traceable_libraries
 from toolchain.compiler.export.origins import OriginFinder, is_model_code
 from toolchain.compiler.export.small_sizes import BranchLog, find_refused_sizes
@@ -26,7 +32,7 @@ from toolchain.compiler.export.state.buffer_assignments import LostStateError, S
 from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 from toolchain.compiler.pytorch.eager_strides import may_lack_copies
 from toolchain.compiler.pytorch.export_notes import ExportNotes
-from toolchain.compiler.pytorch.internals import TRACING_LOCK, UntestedTorchError, set_private
+from toolchain.compiler.pytorch.internals import TRACING_LOCK, UntestedTorchError, private, set_private
 from toolchain.errors import BuildError, UnsupportedError
 from toolchain.trace.record.pytorch_files import is_pytorch_file
 
@@ -42,6 +48,11 @@ def _reason(error: Exception) -> str:
     reason = "\n".join(dict.fromkeys(reason.splitlines()))  # each input of a tied dimension repeats its complaint
     if re.search(r"Found <class '[\w.]+Cache'> in output", reason):
         return "it returns a cache object; pass use_cache=False, or keep the cache in buffers"
+    if lost := re.search(r"found a fake tensor in .*attribute: (\S+)\.", reason):
+        return (
+            f"it lost track of a tensor, at {lost[1]}. That happens to a gradient through a tensor subclass, such as "
+            "a DTensor: give the layers plain weights"
+        )
     if isinstance(error, GuardOnDataDependentSymNode):
         return (
             f"{reason.partition(' (unhinted')[0]}\nPython cannot branch or count on a tensor's values here: "
@@ -55,13 +66,17 @@ def _reason(error: Exception) -> str:
     return reason
 
 
-def _failure_message(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)[1:]
+def _place(frames: Sequence[traceback.FrameSummary]) -> str:
     own = [
         frame for frame in frames if not is_pytorch_file(frame.filename) and is_model_code(frame.filename, frame.name)
     ]
-    place = f" at {own[-1].filename}:{own[-1].lineno} ({own[-1].line})" if own else ""
-    return f"torch.export could not trace the model{place}: {type(error).__name__}: {_reason(error)}"
+    return f" at {own[-1].filename}:{own[-1].lineno} ({own[-1].line})" if own else ""
+
+
+def _failure_message(error: Exception) -> str:
+    place, notes = _place(traceback.extract_tb(error.__traceback__)[1:]), getattr(error, "__notes__", ())
+    head = f"torch.export could not trace the model{place}: {type(error).__name__}: {_reason(error)}"
+    return "\n".join([head, *notes])
 
 
 @contextlib.contextmanager
@@ -76,25 +91,52 @@ def _ordinary_trace() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _gradient_trace() -> Iterator[None]:
+def _gradient_trace(origins: OriginFinder, watcher: StateWatcher) -> Iterator[None]:
     with (
-        patches.traced_below_autograd(BackwardOrigins().note),
+        patches.traced_below_autograd(),
+        patches.noted_operators(BackwardOrigins(origins).note),
+        patches.reported_backward_failures(watcher.grad_mode_use.note_failure),
+        whole_stand_ins(watcher.module),
         patches.whole_resizing(),
+        patches.dynamic_pooling(),
         set_checkpoint_early_stop(False),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _patched(origins: OriginFinder, branches: BranchLog, takes_gradients: bool) -> Iterator[None]:
+def _noting_fixed_sizes(origins: OriginFinder) -> Iterator[None]:
+    """Adds to export's complaint about a dynamic size the lines that made sizes constant."""
+    places: dict[str, None] = {}
+
+    def report() -> None:
+        running = private(torch._C, "_current_autograd_node")()
+        cause = f", by PyTorch's {running.name()}" if running else ""
+        places[_place(origins.stack()) + cause] = None
+
+    try:
+        with patches.reported_fixed_sizes(report):
+            yield
+    except UserError as error:
+        if "to be a constant" in str(error):
+            for place in filter(None, list(places)[:3]):
+                error.add_note(f"A size became a constant{place}")
+        raise
+
+
+@contextlib.contextmanager
+def _patched(origins: OriginFinder, branches: BranchLog, watcher: StateWatcher) -> Iterator[None]:
+    watcher.grad_mode_use.traced = origins.functions
     with (
+        _noting_fixed_sizes(origins),
         patches.whole_stack_traces(origins),
         patches.true_module_paths(origins),
         patches.modules_in_bodies(origins),
         patches.kept_guard_stacks(),
         patches.reported_branches(branches.record),
-        _gradient_trace() if takes_gradients else _ordinary_trace(),
+        _gradient_trace(origins, watcher) if watcher.takes_gradients else _ordinary_trace(),
         refusing_outside_optimizers(),
+        recorded_generators(),
         patches.dynamic_block_masks(),
         patches.integer_unique_counts(),
         traceable_libraries(),
@@ -119,7 +161,7 @@ def _trace(
         )
         branches = BranchLog()
         with (
-            _patched(OriginFinder(watcher.module, sys._getframe()), branches, watcher.takes_gradients),
+            _patched(OriginFinder(watcher.module, sys._getframe()), branches, watcher),
             torch.set_grad_enabled(watcher.needs_grad_mode),
         ):
             return watcher.traced(export), branches
@@ -133,20 +175,39 @@ def _trace(
         return attempt(defer_guards=True)
 
 
-def _first_trace(
+def _trace_in_mode(
     watcher: StateWatcher, example: Arguments, shapes: DynamicShapes | None
 ) -> tuple[ExportedProgram, BranchLog]:
-    """Finds out, and tells the watcher, whether the model takes gradients and whether it enables them itself."""
+    """Finds out, and tells the watcher, whether the model takes gradients in the watcher's grad mode."""
     with contextlib.suppress(TakesGradients):
         return _trace(watcher, example, shapes)
     watcher.takes_gradients = True
-    try:
-        return _trace(watcher, example, shapes)
-    except RuntimeError as error:
-        if not re.search("not require grad|not have been used in the graph", str(error)):
-            raise
-    watcher.needs_grad_mode = True
     return _trace(watcher, example, shapes)
+
+
+def _first_trace(
+    module: torch.nn.Module, example: Arguments, shapes: DynamicShapes | None
+) -> tuple[StateWatcher, tuple[ExportedProgram, BranchLog]]:
+    """Traces with gradients off, unless the model takes them and leaves it to its caller to enable them."""
+    off, failure = StateWatcher(module), None
+    try:
+        traced = _trace_in_mode(off, example, shapes)
+    except RuntimeError as error:
+        failure = error
+        off.grad_mode_use.note_failure(error)
+    if off.grad_mode_use.is_needed or (torch.is_grad_enabled() and off.grad_mode_use.may_matter):
+        on = StateWatcher(module)
+        on.takes_gradients, on.needs_grad_mode = off.takes_gradients, True
+        try:
+            traced_on = _trace_in_mode(on, example, shapes)
+            if on.takes_gradients:
+                return on, traced_on
+        except Exception:
+            if on.takes_gradients and (off.grad_mode_use.is_needed or not off.takes_gradients):
+                raise
+    if failure:
+        raise failure
+    return off, traced
 
 
 def _export(
@@ -158,8 +219,7 @@ def _export(
 ) -> ExportedProgram:
     dims = examples.dynamic_dims(module, example, shapes)
     traced_example = examples.for_tracing(example, dims)
-    watcher = StateWatcher(module)
-    exported, branches = _first_trace(watcher, traced_example, shapes)
+    watcher, (exported, branches) = _first_trace(module, traced_example, shapes)
     if may_lack_copies(exported.graph_module):
         with patches.recorded_contiguous():
             exported, branches = _trace(watcher, traced_example, shapes)

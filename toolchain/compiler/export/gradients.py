@@ -8,12 +8,17 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import is_fake
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
+from toolchain.compiler.export.origins import OriginFinder
+from toolchain.compiler.export.patches import replace_in_thread
 from toolchain.compiler.pytorch.export_notes import IS_BACKWARD
 from toolchain.compiler.pytorch.internals import private
 
@@ -30,33 +35,91 @@ class BackwardOrigins:
     Autograd numbers its nodes as it makes them, and makes each just before the forward operator is traced.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, origins: OriginFinder) -> None:
+        self._origins, self._engine = origins, private(torch.autograd.graph, "_engine_run_backward").__code__
         self._next_numbers: list[int] = []  # for each traced operator: the number that autograd's next node gets
         self._operators: list[fx.Node] = []
 
     def note(self, node: fx.Node) -> None:
+        if node.op != "call_function":
+            return
         if running := private(torch._C, "_current_autograd_node")():
             position = bisect_right(self._next_numbers, running._sequence_nr())
             if position < len(self._operators):  # a parameter's accumulator has no forward operator
                 forward = self._operators[position].meta
                 node.meta |= {key: forward[key] for key in _PLACE if key in forward}
+                if own := self._origins.stack(inside=self._engine):  # a hook, or a backward function of the model's
+                    node.meta["stack_trace"] = f"{forward.get('stack_trace', '').rstrip()}\n{''.join(own.format())}"
             node.meta[IS_BACKWARD] = True
         self._next_numbers.append(private(torch.autograd, "_get_sequence_nr")())
         self._operators.append(node)
 
 
+def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    if target.requires_grad:
+        for hook in (private(source, "_backward_hooks") or {}).values():
+            target.register_hook(hook)
+        for hook in (private(source, "_post_accumulate_grad_hooks") or {}).values():
+            target.register_post_accumulate_grad_hook(hook)
+
+
+class _StandIns(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_id: dict[int, torch.Tensor] = {}
+
+    def _swapped(self, x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(self._swapped, x))
+        return self.by_id.get(id(x), x) if isinstance(x, torch.nn.Parameter) else x
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        return function(*self._swapped(args), **{name: self._swapped(x) for name, x in (kwargs or {}).items()})
+
+
+@contextmanager
+def whole_stand_ins(module: torch.nn.Module) -> Iterator[None]:
+    """A trace gives the module stand-ins for its parameters. These get the parameters' hooks.
+
+    They also take the place of a parameter that the model has kept elsewhere, such as in a list, which would otherwise
+    be a constant with no gradient.
+    """
+    real, mode = dict(module.named_parameters(remove_duplicate=False)), _StandIns()
+
+    def start(*_: object) -> None:
+        for name, stand_in in module.named_parameters(remove_duplicate=False):
+            if name in real and id(real[name]) not in mode.by_id:
+                copy_gradient_hooks(real[name], stand_in)
+                mode.by_id[id(real[name])] = stand_in
+
+    with (
+        module.register_forward_pre_hook(start),
+        module.register_forward_hook(lambda *_: mode.by_id.clear()),
+        mode,
+    ):
+        yield
+
+
 @contextmanager
 def refusing_outside_optimizers() -> Iterator[None]:
-    """A trace gives the module stand-ins for its parameters. An optimizer made earlier would step the real ones."""
-    tracing_thread = threading.current_thread()
+    """An optimizer that was made before the trace has state that is no buffer of the module.
 
-    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        if threading.current_thread() is tracing_thread and not all(map(is_fake, parameters)):
+    One that the call makes steps its parameters one by one, in operators that tc then fuses.
+    """
+    tracing_thread, made = threading.current_thread(), WeakSet[Optimizer]()
+    original = Optimizer.add_param_group
+
+    def add_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+        made.add(optimizer)
+        original(optimizer, param_group)
+        param_group.update({name: False for name in ("foreach", "fused") if name in param_group})
+
+    def check(optimizer: Optimizer, *_: object) -> None:
+        if threading.current_thread() is tracing_thread and optimizer not in made:
             raise RuntimeError(
                 f"this {type(optimizer).__name__} was made before the call, so an artifact could not keep its state. "
                 "Update the parameters in place, and keep any moments in buffers"
             )
 
-    with register_optimizer_step_pre_hook(check):
+    with register_optimizer_step_pre_hook(check), replace_in_thread(Optimizer, "add_param_group", add_group):
         yield

@@ -8,6 +8,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -45,6 +46,7 @@ class OriginFinder:
 
     def __init__(self, root: torch.nn.Module, start: FrameType) -> None:
         self._start = start
+        self.functions: dict[CodeType, dict[str, object]] = {}  # the model's that have been seen, with their globals
         self._nodes_by_name: dict[fx.GraphModule, dict[str, fx.Node]] = {}
         self._modules_by_id = {str(id(module)): module for module in root.modules()}
         # The proxies that export wraps modules in share their `__dict__`, so that identifies a module in either form.
@@ -75,12 +77,13 @@ class OriginFinder:
             self._nodes_by_name[module] = {node.name: node for node in module.graph.nodes}
         return self._nodes_by_name[module].get(name[1])
 
-    def stack(self) -> traceback.StackSummary:
-        """Returns the model's part of the current Python stack, outermost frame first."""
+    def stack(self, inside: CodeType | None = None) -> traceback.StackSummary:
+        """Returns the model's part of the current Python stack, or of what `inside` called, outermost frame first."""
         found: list[traceback.FrameSummary] = []
-        for frame in self._frames():
+        for frame in takewhile(lambda frame: frame.f_code is not inside, self._frames()):
             file, function = frame.f_code.co_filename, frame.f_code.co_name
             if is_model_code(file, function):
+                self.functions[frame.f_code] = frame.f_globals
                 if not (found and _is_decorator(frame.f_code)):
                     found.append(traceback.FrameSummary(file, frame.f_lineno, function, lookup_line=False))
             elif node := self._running_node(frame):

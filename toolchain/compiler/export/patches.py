@@ -8,6 +8,7 @@ raises. `tests/frontend/test_patches.py` shows what goes wrong without each one.
 import contextlib
 import inspect
 import logging
+import operator
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -17,9 +18,11 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._meta_registrations
 import torch.export._trace
 from torch import Tensor, fx
 from torch._decomp.decompositions import upsample_compute_output_size
+from torch._functorch import eager_transforms
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses import fake_impls
@@ -129,17 +132,26 @@ def true_module_paths(origins: OriginFinder) -> Patch:
     return replace_in_thread(tracer_class, "path_of_module", path_of_module)
 
 
-def modules_in_bodies(origins: OriginFinder) -> Patch:
-    """Export records no module for the operators in the body of a branch or a loop."""
+def noted_operators(note: Callable[[fx.Node], None]) -> Patch:
+    """Calls `note` on each node as it is traced."""
     original = private(proxy_tensor.PythonKeyTracer, "create_node")
 
     def create_node(*args: object, **kwargs: object) -> fx.Node:
         node = original(*args, **kwargs)
-        if node.op == "call_function" and (module := origins.module_in_body()):
-            node.meta["nn_module_stack"] = {**node.meta.get("nn_module_stack", {}), module[0]: module}
+        note(node)
         return node
 
     return replace_in_thread(proxy_tensor.PythonKeyTracer, "create_node", create_node)
+
+
+def modules_in_bodies(origins: OriginFinder) -> Patch:
+    """Export records no module for the operators in the body of a branch or a loop."""
+
+    def note(node: fx.Node) -> None:
+        if node.op == "call_function" and (module := origins.module_in_body()):
+            node.meta["nn_module_stack"] = {**node.meta.get("nn_module_stack", {}), module[0]: module}
+
+    return noted_operators(note)
 
 
 # Sizes and layouts
@@ -148,6 +160,18 @@ def modules_in_bodies(origins: OriginFinder) -> Patch:
 def kept_guard_stacks() -> Patch:
     """Export discards the stack that asked for each condition on sizes, which tells tc whether it must be checked."""
     return replace_in_thread(ShapeEnv, "cleanup", lambda env: None)
+
+
+def reported_fixed_sizes(report: Callable[[], None]) -> Patch:
+    """Calls `report` when a dynamic size becomes a constant. Export complains only at the end, and names no line."""
+    original = private(ShapeEnv, "_set_replacement")
+
+    def set_replacement(env: ShapeEnv, symbol: Any, value: Any, *args: object) -> None:
+        if value.is_Integer and symbol not in env.replacements and not env.is_unbacked_symint(symbol):
+            report()
+        original(env, symbol, value, *args)
+
+    return replace_in_thread(ShapeEnv, "_set_replacement", set_replacement)
 
 
 def reported_branches(report: Callable[[torch.SymBool, FrameType], None]) -> Patch:
@@ -204,6 +228,11 @@ def dynamic_max_pool1d() -> Patch:
     return _replace_composite(aten.max_pool1d.default, meta_overrides.max_pool1d)
 
 
+def dynamic_pooling() -> Patch:
+    """In PyTorch 2.11, the shape function for pooling fixes whether the stride divides a size."""
+    return replace_in_thread(torch._meta_registrations, "div_rtn", operator.floordiv)
+
+
 def integer_unique_counts() -> Patch:
     """In PyTorch 2.11, the shape function for `unique` gives the inverse and the counts the dtype of the input."""
     return replace_in_thread(fake_impls, "_unique", partial(meta_overrides.unique, private(fake_impls, "_unique")))
@@ -255,29 +284,36 @@ def interrupted_by_autograd(signal: type[BaseException]) -> Iterator[None]:
     with (
         replace_in_thread(torch.autograd, "_engine_run_backward", interrupt),
         replace_in_thread(torch.autograd.forward_ad, "enter_dual_level", interrupt),
+        replace_in_thread(eager_transforms, "grad_increment_nesting", interrupt),
     ):
         yield
 
 
 @contextlib.contextmanager
-def traced_below_autograd(note: Callable[[fx.Node], None]) -> Iterator[None]:
-    """Makes export record what autograd runs, in this thread, and calls `note` on each operator."""
-    make_fx, create_node = private(torch.export._trace, "make_fx"), proxy_tensor.PythonKeyTracer.create_node
-
-    def noted_node(*args: Any, **kwargs: Any) -> fx.Node:
-        node = create_node(*args, **kwargs)
-        if node.op == "call_function":
-            note(node)
-        return node
-
+def traced_below_autograd() -> Iterator[None]:
+    """Makes export record what autograd runs, in this thread."""
+    make_fx = private(torch.export._trace, "make_fx")
     with (
         replace_in_thread(
             torch.export._trace, "make_fx", lambda f, **given: make_fx(f, **given | {"pre_dispatch": False})
         ),
-        replace_in_thread(proxy_tensor.PythonKeyTracer, "create_node", noted_node),
         torch.autograd.set_multithreading_enabled(False),
     ):
         yield
+
+
+def reported_backward_failures(report: Callable[[RuntimeError], None]) -> Patch:
+    """A model may catch the error that autograd raises if gradients are off, and so hide that it needs them."""
+    original = private(torch.autograd, "_engine_run_backward")
+
+    def run(*args: object, **kwargs: object) -> object:
+        try:
+            return original(*args, **kwargs)
+        except RuntimeError as error:
+            report(error)
+            raise
+
+    return replace_in_thread(torch.autograd, "_engine_run_backward", run)
 
 
 @contextlib.contextmanager

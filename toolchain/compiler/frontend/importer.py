@@ -42,7 +42,7 @@ from toolchain.compiler.ir.sym import Shape
 from toolchain.compiler.pytorch.arguments import OpValue, by_name
 from toolchain.compiler.pytorch.block_lists import block_list_nodes
 from toolchain.compiler.pytorch.eager_strides import corrected_values
-from toolchain.compiler.pytorch.export_notes import needs_grad_mode, notes_of
+from toolchain.compiler.pytorch.export_notes import GENERATOR_EVENTS, needs_grad_mode, notes_of
 from toolchain.compiler.pytorch.fakes import SYMBOLIC, dense_order, is_wrapper
 from toolchain.compiler.pytorch.internals import TRACING_LOCK, private, set_private
 from toolchain.compiler.pytorch.module_paths import ModulePaths
@@ -292,6 +292,8 @@ def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
     batching = {node for node in exported.graph.nodes if node.target is predispatch._add_batch_dim}
     if batching <= block_list_nodes(exported.graph):
         return exported
+    if any(event.kind != "save" for node in exported.graph.nodes for event in node.meta.get(GENERATOR_EVENTS, ())):
+        raise UnsupportedError("tc cannot compile a model that uses torch.vmap and also sets a random generator")
     batched = exported.run_decompositions({})
     for name in ("_guards_code", "_example_inputs"):
         set_private(batched, name, private(exported, name))

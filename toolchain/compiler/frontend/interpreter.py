@@ -13,6 +13,7 @@ from toolchain.compiler.frontend import higher_order, operator_table
 from toolchain.compiler.frontend.core.functionalize import Ref, stored, stored_data
 from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.op_builder import OpCall
+from toolchain.compiler.frontend.core.random_streams import SeededByModel
 from toolchain.compiler.frontend.core.scalars import check
 from toolchain.compiler.frontend.core.subclasses import Wrapped
 from toolchain.compiler.frontend.core.symbols import Symbolic
@@ -26,7 +27,7 @@ from toolchain.compiler.frontend.sizes.incidental_guards import is_among
 from toolchain.compiler.ir.graph import Node, Pointwise
 from toolchain.compiler.pytorch.arguments import OpValue, leaves, mapped
 from toolchain.compiler.pytorch.block_lists import block_list_nodes
-from toolchain.compiler.pytorch.export_notes import ASSIGNMENT_NAME
+from toolchain.compiler.pytorch.export_notes import ASSIGNMENT_NAME, GENERATOR_EVENTS
 from toolchain.compiler.pytorch.fakes import SYMBOLIC, Fake
 from toolchain.compiler.pytorch.module_paths import has_slice
 from toolchain.errors import InternalError, UnsupportedError
@@ -92,6 +93,9 @@ class _Interpreter:
             return args[0][args[1]]
         if any(isinstance(x, _Unlowered) for x in leaves([args, kwargs])):
             return _Unlowered()
+        if events := node.meta.get(GENERATOR_EVENTS):
+            devices = (x.device.type for x in leaves(fake) if isinstance(x, torch.Tensor))
+            sizes.streams.follow(events, next(devices, "cpu"))
         start, known = len(sizes.builder.nodes), len(sizes.known)
         storages = {
             x.storage: (x.storage.value, x.storage.writer) for x in leaves([args, kwargs]) if isinstance(x, Ref)
@@ -109,7 +113,8 @@ class _Interpreter:
             storage.value, storage.writer = value, writer
         if len(sizes.known) == known:
             sizes.builder.nodes[start:] = [n for n in sizes.builder.nodes[start:] if not higher_order.is_effect(n)]
-        if self.log.allow_fallback and isinstance(node.target, OpOverload) and not _has_subclass(args, kwargs):
+        may_fall_back = self.log.allow_fallback and not isinstance(refusal, SeededByModel)
+        if may_fall_back and isinstance(node.target, OpOverload) and not _has_subclass(args, kwargs):
             try:
                 return call_fallback(sizes, node.target, args, kwargs, fake)
             except Refusal as error:

@@ -11,7 +11,17 @@ from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 # Export records `self.buffer = value` as a `copy_` at the end of the graph, in a node whose name starts with this.
 ASSIGNMENT_NAME = "copy__default"
 IS_BACKWARD = "tc_is_backward"  # in the `meta` of a node that autograd's backward pass made
+GENERATOR_EVENTS = "tc_generator_events"  # in the `meta` of a node that may draw: those since the last such node
 _META_KEY = "tc_export_notes"
+
+
+@dataclass(frozen=True)
+class GeneratorEvent:
+    """The model has saved a random generator's state, restored a saved one, or set any other."""
+
+    kind: str  # "save", "restore" or "seed"
+    device: str = ""  # whose generator; by default all
+    state: int = 0  # equal for a save and its restores
 
 
 @dataclass(frozen=True)

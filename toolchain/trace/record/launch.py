@@ -15,6 +15,7 @@ class _LaterFields(msgspec.Struct, frozen=True, kw_only=True):
     # The types that its product multiplies, such as "float32 x int8", or else the type in which it computes.
     # It is null for a fallback, and if the build does not say.
     precision: str | None = None
+    backward: bool = False  # its costliest node is part of a gradient
 
 
 class Launch(_LaterFields, frozen=True):

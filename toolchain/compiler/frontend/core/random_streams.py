@@ -4,20 +4,26 @@ A random element is `philox(seed, stream, position)`, a pure function, so no pas
 model's state holds the seed and the number of streams that earlier calls have used.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
 
 from toolchain.artifact.manifest import RANDOM_STATE
+from toolchain.compiler.frontend.core.values import Refusal
 from toolchain.compiler.ir import graph as g
 from toolchain.compiler.ir import shapes
 from toolchain.compiler.ir.builder import Builder
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Graph, Node
+from toolchain.compiler.pytorch.export_notes import GeneratorEvent
 
 _TEST_STREAMS = 1 << 32  # where the streams of a loop's condition start; those of its body start at 0
+
+
+class SeededByModel(Refusal):
+    """A draw that follows the model's own seeding. A fallback would ignore that too."""
 
 
 @dataclass
@@ -27,11 +33,30 @@ class Streams:
     start: Callable[[Builder], tuple[Node, Node]]
     used: int = 0
     last_origins: tuple[str, ...] = ()
+    position: int | None = 0  # of the next stream, or None if the model has seeded the generator itself
+    saved: dict[int, int | None] = field(default_factory=dict)
+
+    def follow(self, events: Iterable[GeneratorEvent], device: str) -> None:
+        """Does what the model did to PyTorch's generators before an operator on that device."""
+        for event in events:
+            if event.kind == "save":
+                self.saved[event.state] = self.position
+            elif event.device in ("", device):
+                self.position = self.saved.get(event.state) if event.kind == "restore" else None
+
+    def _next_number(self) -> int:
+        if (number := self.position) is None:
+            raise SeededByModel(
+                "the model seeds the generator before it, and tc does not draw PyTorch's numbers. Keep fixed numbers "
+                "in a buffer, or call seed() on the loaded model"
+            )
+        self.position, self.used = number + 1, max(self.used, number + 1)
+        return number
 
     def take(self, b: Builder) -> tuple[Node, Node]:
-        """Returns the seed, and the number of a stream that nothing else uses."""
-        self.used, self.last_origins = self.used + 1, b.origins
-        return self._numbered(b, self.used - 1)
+        """Returns the seed, and the number of the next stream."""
+        self.last_origins = b.origins
+        return self._numbered(b, self._next_number())
 
     def _numbered(self, b: Builder, number: int) -> tuple[Node, Node]:
         seed, first = self.start(b)
@@ -43,11 +68,7 @@ class Streams:
 
     def for_trips(self, step: Node) -> "Streams":
         """Returns the streams of a loop's body that reads the nodes around it. `step` is the number of the trip."""
-
-        @cache
-        def number() -> int:
-            self.used += 1
-            return self.used - 1
+        number = cache(self._next_number)
 
         def start(b: Builder) -> tuple[Node, Node]:
             self.last_origins = b.origins

@@ -1,4 +1,4 @@
-"""The gradients of operators that look elements up: bags, masks, grid sampling and edge padding, and of distances."""
+"""The gradients of operators that look elements up: bags, masks, grid sampling and edge padding, and of two norms."""
 
 import itertools
 import math
@@ -73,6 +73,13 @@ def masked_scatter(gradient: Tensor, mask: Tensor, shape: Sequence[int]) -> Tens
     count, chosen = math.prod(shape), mask.expand_as(gradient).flatten()
     places = torch.where(chosen, chosen.cumsum(0) - 1, count)
     return gradient.new_zeros(count + 1).index_put([places], gradient.flatten())[:count].view(shape)
+
+
+@ops.decompose("_weight_norm_interface_backward")
+def weight_norm(gradient: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    unit = _wide(direction) / norms
+    along = (gradient * unit).sum_to_size(norms.shape)
+    return length / norms * (gradient - unit * along), along.view(length.shape)
 
 
 @ops.decompose("_cdist_backward")

@@ -32,3 +32,6 @@ def item(c: OpCall, x: Node) -> Number:
 @ops.lower("is_nonzero")
 def is_nonzero(c: OpCall, x: Node) -> Number:
     return item(c, c.cast(x, DType.BOOL))
+
+
+ops.alias("_has_same_storage_numel")(lambda *_: None)  # forward-mode autograd has acted on the answer in the trace

@@ -282,23 +282,24 @@ def rrelu(
     return NotImplemented if training else leaky_relu(c, x, (lower + upper) / 2)
 
 
-def _fake_quantized(c: OpCall, x: Node, scale: Node, zero: Node, lowest: int, highest: int) -> Node:
-    """Returns the value that `x` has after it is quantised and dequantised."""
+def _fake_quantized(c: OpCall, x: Node, scale: Node, zero: Node, lowest: int, highest: int) -> Node | list[Node]:
+    """Returns `x` quantised and dequantised. A `cachemask` form also gives, for the gradient, what was not clipped."""
     step, origin = Term(c, c.cast(scale, c.dtype.compute)), c.cast(zero, c.dtype.compute)
     level = ((1 / step) * c.widen(x)).apply("round") + origin
-    return ((level.clamp(lowest, highest) - origin) * step).node
+    result = ((level.clamp(lowest, highest) - origin) * step).node
+    return [result, ((level >= lowest) & (level <= highest)).node] if c.metas[1:] else result
 
 
-@ops.lower("fake_quantize_per_tensor_affine")
-def fake_quantize(c: OpCall, x: Node, scale: Operand, zero: Operand, lowest: int, highest: int) -> Node:
+@ops.lower("fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask")
+def fake_quantize(c: OpCall, x: Node, scale: Operand, zero: Operand, lowest: int, highest: int) -> Node | list[Node]:
     step, origin = (c.reshape(c.tensor(number, DType.F32), ()) for number in (scale, zero))
     return _fake_quantized(c, x, step, origin, lowest, highest)
 
 
-@ops.lower("fake_quantize_per_channel_affine")
+@ops.lower("fake_quantize_per_channel_affine fake_quantize_per_channel_affine_cachemask")
 def fake_quantize_channels(
     c: OpCall, x: Node, scale: Node, zero: Node, dim: int, lowest: int, highest: int
-) -> Node | NotImplementedType:
+) -> Node | list[Node] | NotImplementedType:
     if zero.dtype.is_float:
         return NotImplemented
     step, origin = (c.along(numbers, dim % len(x.shape), len(x.shape)) for numbers in (scale, zero))

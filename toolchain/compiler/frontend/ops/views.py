@@ -165,6 +165,14 @@ def slice_(c: OpCall, x: Node, dim: int, start: Sym | None, stop: Sym | None, st
     return c.slice(x, dim, first, expected, step)
 
 
+@ops.linear("slice_backward")
+def slice_gradient(c: OpCall, gradient: Node, _: object, dim: int, start: Sym, stop: Sym, step: Sym) -> Node:
+    dim, point = wrap_dim(dim, len(c.shape)), shapes.axes(c.shape)
+    distance = point[dim] - _clamped(start, c.shape[dim])
+    is_taken = sym.within(distance, gradient.shape[dim] * step) * sym.eq(distance % step, 0)
+    return c.view(gradient, c.shape, replaced(point, dim, distance // step), is_taken)
+
+
 @ops.view("narrow.default")
 def narrow(c: OpCall, x: Node, dim: int, start: Sym, length: Sym) -> Node:
     dim = wrap_dim(dim, len(x.shape))

@@ -1,0 +1,180 @@
+"""What a trace loses of a model that takes gradients, unless tc sees to it: the grad mode, hooks and generators."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import toolchain
+from tests.frontend.reference import Evaluated, exported
+from tests.support import assert_same, compiled
+from toolchain.errors import UnsupportedError
+
+
+class Net(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.call = nn.Linear(4, 8), nn.Linear(8, 2), call
+        self.trainable = list(self.parameters())
+
+    def loss(self, x):
+        return self.second(self.first(x).tanh()).square().mean()
+
+    def forward(self, x):
+        return self.call(self, x)
+
+
+def step(net, x, **options):
+    optimizer = torch.optim.AdamW(net.trainable, 0.1, **options)
+    optimizer.zero_grad()
+    (loss := net.loss(x)).backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def asks_the_mode(net, x):
+    x = x * 2
+    return step(net, x) if torch.is_grad_enabled() else net.loss(x)
+
+
+def asks_a_tensor(net, x):
+    loss = net.loss(x.requires_grad_())
+    return torch.autograd.grad(loss, x)[0] if loss.requires_grad else torch.zeros_like(x)
+
+
+def catches_the_error(net, x):
+    try:
+        return torch.autograd.grad(net.loss(x.requires_grad_()), x)[0]
+    except RuntimeError:
+        return torch.zeros_like(x)
+
+
+def retains(net, x):
+    (hidden := net.first(x)).retain_grad()
+    net.zero_grad()
+    net.second(hidden).square().sum().backward()
+    return hidden.grad
+
+
+def of_a_stored_list(net, x):
+    return torch.autograd.grad(net.loss(x), net.trainable, materialize_grads=True)
+
+
+def updates_a_stored_list(net, x):
+    net.zero_grad()
+    (loss := net.loss(x)).backward()
+    with torch.no_grad():
+        for parameter in (one for one in net.trainable if one.grad is not None):
+            parameter -= 0.1 * parameter.grad
+    return loss.detach()
+
+
+def branches_afterwards(net, x):
+    slope = asks_a_tensor(net, x)
+    return torch.cond(slope.sum() > 0, torch.sin, torch.cos, (slope,))
+
+
+def assert_calls_match(make):
+    model, eager = Evaluated(exported(make(), torch.randn(3, 4))), make()
+    for x in torch.randn(3, 3, 4):
+        assert_same(model(x.clone()), eager(x.clone()))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        asks_the_mode,
+        asks_a_tensor,
+        catches_the_error,
+        retains,
+        of_a_stored_list,
+        updates_a_stored_list,
+        branches_afterwards,
+    ],
+)
+def test_a_model_does_what_it_does_in_eager(call):
+    assert_calls_match(lambda: Net(call))
+
+
+@pytest.mark.parametrize("option", ["foreach", "fused"])
+def test_an_optimizer_may_ask_for_its_own_kernels(option):
+    assert_calls_match(lambda: Net(lambda net, x: step(net, x, **{option: True})))
+
+
+def test_a_model_that_asks_is_built_for_the_callers_mode(tmp_path):
+    source = Net(asks_the_mode), (x := torch.randn(3, 4),)
+    path = toolchain.build(source, tmp_path / "m.tc")
+    assert toolchain.load(path).manifest.state and toolchain.verify(source, path).passed
+    with torch.no_grad():
+        assert not compiled(source[0], x).manifest.state
+
+
+def test_the_hooks_of_parameters_run():
+    def descend(parameter):
+        with torch.no_grad():
+            parameter -= parameter.grad
+        parameter.grad = None
+
+    def call(net, x):
+        (loss := net.loss(x)).backward()
+        return loss.detach()
+
+    def make():
+        net = Net(call)
+        net.first.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        for parameter in net.parameters():
+            parameter.register_post_accumulate_grad_hook(descend)
+        return net
+
+    assert_calls_match(make)
+
+
+@pytest.mark.filterwarnings("ignore:the model is in training mode")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_drops_the_same_elements_again(reentrant, device):
+    def model(x):
+        x = x.clone().requires_grad_()
+        kept = checkpoint(F.dropout, x, use_reentrant=reentrant)
+        between = F.dropout(x.detach())
+        kept.sum().backward()
+        return kept.detach(), x.grad, between, F.dropout(x.detach())
+
+    ones = torch.ones(200, device=device)
+    loaded = compiled(model, ones)
+    calls = [loaded(ones) for _ in range(2)]
+    assert all(torch.equal(kept, gradient) for kept, gradient, *_ in calls)
+    assert len({tuple(x.tolist()) for call in calls for x in call[1:]}) == 6
+
+
+def test_a_restored_generator_repeats_its_numbers():
+    def model(x):
+        with torch.random.fork_rng(devices=[]):
+            first = torch.rand_like(x)
+        return first, torch.rand_like(x), torch.rand_like(x)
+
+    first, again, other = Evaluated(exported(model, torch.ones(9)))(torch.ones(9))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+@pytest.mark.parametrize("allow_fallback", [False, True])
+def test_a_draw_after_the_models_own_seed_is_refused(allow_fallback):
+    def model(x, draws=True):
+        torch.manual_seed(1)
+        return x + torch.rand_like(x) if draws else x + 1
+
+    with pytest.raises(UnsupportedError, match=r"(?s)seeds the generator.*test_trace.py"):
+        Evaluated(exported(model, torch.ones(3)), allow_fallback)
+    assert Evaluated(exported(lambda x: model(x, False), torch.ones(1)))(torch.ones(1)) == [2]
+
+
+def test_a_model_that_only_asks_is_traced_once():
+    calls = []
+
+    def model(x):
+        calls.append(torch.is_grad_enabled())
+        return x * 2 if x.requires_grad else x + 1
+
+    exported(model, torch.ones(3))
+    assert calls == [False]
