@@ -165,6 +165,15 @@ def test_integer_unique_counts():
     assert unpatched is torch.float32 or torch.__version__ >= "2.12"
 
 
+def test_unwritten_constants():
+    def count_after_an_export():
+        count = torch.zeros(2)
+        export(lambda x: x[:2] + count.add_(1), X)
+        return count.tolist()
+
+    assert without_and_with(patches.unwritten_constants, count_after_an_export) == ([1, 1], [0, 0])
+
+
 def test_traced_data_attribute():
     def notices_an_assignment():
         def rebind(x):
@@ -299,11 +308,11 @@ def test_noted_operators():
     assert aten.sin.default in [node.target for node in noted]
 
 
-def test_reported_backward_failures():
-    failures = []
-    with patches.reported_backward_failures(failures.append), contextlib.suppress(RuntimeError):
-        X.sum().backward()
-    assert len(failures) == 1 and "does not require grad" in str(failures[0])
+def test_watched_backward():
+    seen, loss = [], X.clone().requires_grad_().sum()
+    with patches.watched_backward(lambda results: contextlib.nullcontext(seen.extend(results))):
+        loss.backward()
+    assert len(seen) == 1 and seen[0] is loss
 
 
 def test_reported_fixed_sizes():
@@ -351,7 +360,7 @@ def test_other_threads_see_pytorch_as_it_is():
         return x + 1
 
     export_program((Function(model), (X,)))
-    assert seen == [use_data()] == [([2.0] * 3, 0, True)]
+    assert seen[0] == use_data() == ([2.0] * 3, 0, True)
 
 
 def test_overlapping_exports_take_turns_and_leave_nothing_patched():

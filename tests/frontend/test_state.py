@@ -294,3 +294,21 @@ def test_an_assignment_to_data_is_refused_with_its_line():
 def test_a_program_exported_elsewhere_may_not_change_a_buffers_type(kind):
     with pytest.raises(UnsupportedError, match=r"must keep its type and its shape(.|\n)*test_state.py:\d+"):
         Evaluated(torch.export.export(kind(), (torch.ones(2),)))
+
+
+def test_a_build_does_not_write_to_tensors_outside_the_modules_tables():
+    class Decaying(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.steps, self.level = torch.zeros(2), nn.Buffer(torch.ones(2))
+            self.levels = [self.level]
+
+        def forward(self, x):
+            self.steps += 1
+            self.levels[0].mul_(0.5)
+            return x + self.steps + self.level
+
+    module, x = Decaying(), torch.zeros(2)
+    model = Evaluated(exported(module, x))
+    assert (module.steps.tolist(), module.level.tolist()) == ([0, 0], [1, 1])
+    assert [model(x)[0][0] for _ in range(2)] == [1.5, 2.25]

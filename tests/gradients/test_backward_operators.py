@@ -94,6 +94,7 @@ def test_lookups_and_distances(device):
         (lambda v, g: torch._weight_norm(v, g, 0), (3, 4, 2), (3, 1, 1)),
         (lambda v, g: torch._weight_norm(v, g, 1), (3, 4), (1, 4)),
         (lambda x: torch.fake_quantize_per_tensor_affine(x, 0.25, 1, -2, 3), (6, 5)),
+        (lambda x: torch.fake_quantize_per_tensor_affine(x, x.new_ones(1) / 4, x.new_ones(1).int(), -2, 3), (6, 5)),
         (lambda x, source: x.masked_scatter(x[0] > 0, source), (3, 5), (4, 4)),
         (
             lambda a: torch.det(a) + torch.det(a.mT * 2) + torch.slogdet(a + 3 * torch.eye(3, device=device))[1],

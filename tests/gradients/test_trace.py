@@ -3,13 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import get_rng_state, nn, set_rng_state
+from torch.autograd import grad as slope_of
 from torch.utils.checkpoint import checkpoint
 
 import toolchain
 from tests.frontend.reference import Evaluated, exported
 from tests.support import assert_same, compiled
-from toolchain.errors import UnsupportedError
+from toolchain.errors import BuildError, UnsupportedError
 
 
 class Net(nn.Module):
@@ -42,6 +43,33 @@ def asks_the_mode(net, x):
 def asks_a_tensor(net, x):
     loss = net.loss(x.requires_grad_())
     return torch.autograd.grad(loss, x)[0] if loss.requires_grad else torch.zeros_like(x)
+
+
+class Penalty:
+    def of(self, y, x):
+        if not y.requires_grad:
+            return 0.0
+        return slope_of(y, x)[0].square().sum()
+
+
+PENALTIES = (Penalty(),)
+
+
+def asks_in_a_helper(net, x):
+    return (loss := net.loss(x.requires_grad_())).detach() + PENALTIES[0].of(loss, x)
+
+
+def checkpoints_a_stored_parameter(net, x):
+    net.zero_grad()
+    (net.loss(x) + checkpoint(torch.sin, net.trainable[0], use_reentrant=True).sum()).backward()
+    return net.first.weight.grad
+
+
+def decays_a_stored_list(net, x):
+    with torch.no_grad():
+        for parameter in net.trainable:
+            parameter *= 0.5
+        return net.loss(x)
 
 
 def catches_the_error(net, x):
@@ -89,6 +117,9 @@ def assert_calls_match(make):
         asks_a_tensor,
         catches_the_error,
         retains,
+        asks_in_a_helper,
+        checkpoints_a_stored_parameter,
+        decays_a_stored_list,
         of_a_stored_list,
         updates_a_stored_list,
         branches_afterwards,
@@ -109,6 +140,19 @@ def test_a_model_that_asks_is_built_for_the_callers_mode(tmp_path):
     assert toolchain.load(path).manifest.state and toolchain.verify(source, path).passed
     with torch.no_grad():
         assert not compiled(source[0], x).manifest.state
+
+
+def test_a_parameter_that_cannot_be_followed_is_refused():
+    class Sine(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.sin())
+        backward = staticmethod(lambda context, gradient: gradient)
+
+    def call(net, x):
+        past_python = super(torch.autograd.Function, Sine).apply(net.trainable[0])
+        return torch.autograd.grad(net.loss(x) + past_python.sum(), net.trainable)
+
+    with pytest.raises(BuildError, match=r"test_trace.py:\d+.*cannot follow first.weight"):
+        exported(Net(call), torch.randn(3, 4))
 
 
 def test_the_hooks_of_parameters_run():
@@ -150,12 +194,16 @@ def test_a_checkpoint_drops_the_same_elements_again(reentrant, device):
 
 def test_a_restored_generator_repeats_its_numbers():
     def model(x):
+        state, first = get_rng_state(), torch.rand_like(x)
+        set_rng_state(state)
         with torch.random.fork_rng(devices=[]):
-            first = torch.rand_like(x)
+            torch.manual_seed(5)
         return first, torch.rand_like(x), torch.rand_like(x)
 
+    before = get_rng_state()
     first, again, other = Evaluated(exported(model, torch.ones(9)))(torch.ones(9))
     assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(get_rng_state(), before)
 
 
 @pytest.mark.parametrize("allow_fallback", [False, True])

@@ -51,6 +51,19 @@ def check_dtensors(path):
     assert sum(launch.kind == "collective" for launch in model.manifest.launches) == 2
 
 
+def check_a_collective_in_a_backward_pass(path):
+    def summed(gradient):
+        dist.all_reduce(gradient := gradient.clone())
+        return gradient
+
+    def model(x):
+        (y := x.requires_grad_().sin()).register_hook(summed)
+        return torch.autograd.grad(y.square().sum(), x)[0]
+
+    x = torch.randn(5)
+    assert_same(toolchain.load(toolchain.build((model, (x.clone(),)), path), threads=1)(x), model(x.clone()))
+
+
 def main(rank, folder):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=120))
@@ -65,6 +78,7 @@ def main(rank, folder):
     assert [launch.time_us > 0 for launch in timed if launch.kind == "collective"] == [True] * 8
 
     check_dtensors(folder / f"dtensors{rank}.tc")
+    check_a_collective_in_a_backward_pass(folder / f"backward{rank}.tc")
 
     program = export(lambda x: functional.all_reduce(x, "sum", impatient) + 1, (x,))
     model = toolchain.load(toolchain.build(program, folder / f"impatient{rank}.tc"), threads=1)

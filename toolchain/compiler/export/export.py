@@ -19,15 +19,16 @@ from toolchain.compiler.export.callables import Function, drop_wrapper_from_name
 from toolchain.compiler.export.containers import dataclass_results
 from toolchain.compiler.export.examples import Arguments, DynamicShapes
 from toolchain.compiler.export.generators import recorded_generators
+from toolchain.compiler.export.grad_mode import lacks_gradients, may_take_gradients
 from toolchain.compiler.export.gradients import (
     BackwardOrigins,
     TakesGradients,
     refusing_outside_optimizers,
-    whole_stand_ins,
 )
 from toolchain.compiler.export.library_patches import traceable_libraries
 from toolchain.compiler.export.origins import OriginFinder, is_model_code
 from toolchain.compiler.export.small_sizes import BranchLog, find_refused_sizes
+from toolchain.compiler.export.stand_ins import StandIns
 from toolchain.compiler.export.state.buffer_assignments import LostStateError, StateWatcher
 from toolchain.compiler.pytorch.deferred_casts import DeferredCasts
 from toolchain.compiler.pytorch.eager_strides import may_lack_copies
@@ -91,12 +92,20 @@ def _ordinary_trace() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _gradient_trace(origins: OriginFinder, watcher: StateWatcher) -> Iterator[None]:
+def _gradient_trace(origins: OriginFinder, watcher: StateWatcher, stand_ins: StandIns) -> Iterator[None]:
+    @contextlib.contextmanager
+    def backward(results: Sequence[object]) -> Iterator[None]:
+        try:
+            with stand_ins.in_backward(results):
+                yield
+        except RuntimeError as error:  # the model may catch it
+            watcher.lacked_gradients |= lacks_gradients(error)
+            raise
+
     with (
         patches.traced_below_autograd(),
         patches.noted_operators(BackwardOrigins(origins).note),
-        patches.reported_backward_failures(watcher.grad_mode_use.note_failure),
-        whole_stand_ins(watcher.module),
+        patches.watched_backward(backward),
         patches.whole_resizing(),
         patches.dynamic_pooling(),
         set_checkpoint_early_stop(False),
@@ -126,7 +135,7 @@ def _noting_fixed_sizes(origins: OriginFinder) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _patched(origins: OriginFinder, branches: BranchLog, watcher: StateWatcher) -> Iterator[None]:
-    watcher.grad_mode_use.traced = origins.functions
+    stand_ins = StandIns(watcher.module)
     with (
         _noting_fixed_sizes(origins),
         patches.whole_stack_traces(origins),
@@ -134,11 +143,13 @@ def _patched(origins: OriginFinder, branches: BranchLog, watcher: StateWatcher) 
         patches.modules_in_bodies(origins),
         patches.kept_guard_stacks(),
         patches.reported_branches(branches.record),
-        _gradient_trace(origins, watcher) if watcher.takes_gradients else _ordinary_trace(),
+        _gradient_trace(origins, watcher, stand_ins) if watcher.takes_gradients else _ordinary_trace(),
         refusing_outside_optimizers(),
         recorded_generators(),
+        stand_ins.in_place(),
         patches.dynamic_block_masks(),
         patches.integer_unique_counts(),
+        patches.unwritten_constants(),
         traceable_libraries(),
         patches.no_printed_graph(),
         patches.no_logged_search_for_user_code(),
@@ -194,8 +205,8 @@ def _first_trace(
         traced = _trace_in_mode(off, example, shapes)
     except RuntimeError as error:
         failure = error
-        off.grad_mode_use.note_failure(error)
-    if off.grad_mode_use.is_needed or (torch.is_grad_enabled() and off.grad_mode_use.may_matter):
+    is_needed = failure is not None and lacks_gradients(failure)
+    if is_needed or (torch.is_grad_enabled() and (off.lacked_gradients or may_take_gradients(module))):
         on = StateWatcher(module)
         on.takes_gradients, on.needs_grad_mode = off.takes_gradients, True
         try:
@@ -203,7 +214,7 @@ def _first_trace(
             if on.takes_gradients:
                 return on, traced_on
         except Exception:
-            if on.takes_gradients and (off.grad_mode_use.is_needed or not off.takes_gradients):
+            if on.takes_gradients and (is_needed or off.lacked_gradients or not off.takes_gradients):
                 raise
     if failure:
         raise failure

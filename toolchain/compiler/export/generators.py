@@ -5,14 +5,19 @@ noted on the next operator that may draw.
 """
 
 import contextlib
+import itertools
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
 
-from toolchain.compiler.export.patches import noted_operators, replace_in_thread
+from toolchain.compiler.export.patches import noted_operators, replace_for_all_threads, replace_in_thread
 from toolchain.compiler.pytorch.export_notes import GENERATOR_EVENTS, GeneratorEvent
 
 
@@ -22,19 +27,24 @@ class _Recorder:
         self._waiting: list[GeneratorEvent] = []
         self._graph: fx.Graph | None = None  # the model's own, and not that of a branch
 
-    def save(self, original: Callable[..., torch.Tensor], device: str, *args: object, **kwargs: object) -> torch.Tensor:
+    def save(self, device: str, original: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:
         state = original(*args, **kwargs)
         self._states[id(state)] = state
         self._waiting.append(GeneratorEvent("save", device, id(state)))
         return state
 
-    def restore(self, device_type: str, new_state: torch.Tensor, device: object = None) -> None:
+    def restore(
+        self, device: str, original: Callable[..., object], /, new_state: Any, *args: Any, **kwargs: Any
+    ) -> None:
         kind = "restore" if id(new_state) in self._states else "seed"
-        self._waiting.append(GeneratorEvent(kind, device_type, id(new_state)))
+        self._waiting.append(GeneratorEvent(kind, device, id(new_state)))
+        if not is_fake(new_state):
+            with _disable_current_modes():
+                original(new_state, *args, **kwargs)
 
-    def seed(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
-        self._waiting.append(GeneratorEvent("seed"))
-        original(*args, **kwargs)
+    def seed(self, device: str, original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        self._waiting.append(GeneratorEvent("seed", device))
+        return original(*args, **kwargs)
 
     def note(self, node: fx.Node) -> None:
         self._graph = self._graph or node.graph
@@ -43,16 +53,27 @@ class _Recorder:
             node.meta[GENERATOR_EVENTS], self._waiting = tuple(self._waiting), []
 
 
+class _WatchedGenerator:
+    """Stands for the CPU's generator in `torch.random`, whose functions all use it. Other threads go unrecorded."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        self._thread = threading.current_thread()
+        self._records: dict[str, Callable[..., object]] = {"get_state": recorder.save, "set_state": recorder.restore}
+        self._records |= dict.fromkeys(("manual_seed", "seed"), recorder.seed)
+
+    def __getattr__(self, name: str) -> object:
+        original = getattr(torch.default_generator, name)
+        is_recorded = name in self._records and threading.current_thread() is self._thread
+        return partial(self._records[name], "cpu", original) if is_recorded else original
+
+
 @contextlib.contextmanager
 def recorded_generators() -> Iterator[None]:
     recorder = _Recorder()
-    with contextlib.ExitStack() as stack:
-        for device, owners in (("cpu", (torch, torch.random)), ("cuda", (torch.cuda, torch.cuda.random))):
-            for owner in owners:
-                save = partial(recorder.save, owner.get_rng_state, device)
-                stack.enter_context(replace_in_thread(owner, "get_rng_state", save))
-                stack.enter_context(replace_in_thread(owner, "set_rng_state", partial(recorder.restore, device)))
-        for name in ("manual_seed", "manual_seed_all"):  # `torch.manual_seed` calls the second, on any machine
-            stack.enter_context(replace_in_thread(torch.cuda, name, partial(recorder.seed, getattr(torch.cuda, name))))
-        stack.enter_context(noted_operators(recorder.note))
+    on_gpu: dict[str, Callable[..., object]] = {"get_rng_state": recorder.save, "set_rng_state": recorder.restore}
+    on_gpu |= dict.fromkeys(("manual_seed", "manual_seed_all"), recorder.seed)
+    with noted_operators(recorder.note), contextlib.ExitStack() as stack:
+        stack.enter_context(replace_for_all_threads(torch.random, "default_generator", _WatchedGenerator(recorder)))
+        for owner, (name, record) in itertools.product((torch.cuda, torch.cuda.random), on_gpu.items()):
+            stack.enter_context(replace_in_thread(owner, name, partial(record, "cuda", getattr(owner, name))))
         yield

@@ -3,66 +3,88 @@
 Only a second trace can show that it does, so this reads the model's code to spare most models that trace.
 """
 
+import contextlib
+import functools
 import inspect
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from types import CodeType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
 
 import torch
 
-from toolchain.trace.record.pytorch_files import is_pytorch_file
-
 _QUESTIONS = frozenset({"is_grad_enabled", "requires_grad", "grad_fn"})
-_GRADIENTS = frozenset({"backward", "grad", "grad_and_value", "vjp", "jvp", "jacrev", "jacfwd", "jacobian", "hessian"})
-_METHODS = (staticmethod, classmethod, MethodType)
+_GRADIENTS = frozenset({"backward", "grad", "grad_and_value", "vjp", "jacrev", "jacobian", "hessian"})
 _LACKS_GRADIENTS = re.compile("n.t require grad|requires_grad=False|not have been used in the graph|use forward AD")
+_MOST_ITEMS = 1000  # a larger collection is a table of data
 
-Scope = Mapping[str, object]  # a function's globals
+
+def lacks_gradients(error: Exception) -> bool:
+    return bool(_LACKS_GRADIENTS.search(str(error)))
+
+
+def may_take_gradients(module: torch.nn.Module) -> bool:
+    """Whether the code that a call can reach asks about gradients, and names a way to take them."""
+    names = _Reach(module).names
+    return not (_QUESTIONS.isdisjoint(names) or _GRADIENTS.isdisjoint(names))
 
 
 def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if inspect.iscode(inner)))
 
 
-def _is_library(scope: Scope) -> bool:
-    package = str(scope.get("__name__")).partition(".")[0]
-    return package in ("torch", "toolchain") or (package != "__main__" and package in sys.stdlib_module_names)
+def _is_library(module_name: object) -> bool:
+    package = str(module_name).partition(".")[0]
+    return package in ("torch", "numpy", "toolchain") or (package != "__main__" and package in sys.stdlib_module_names)
 
 
-class GradModeUse:
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
-        self.traced: Mapping[CodeType, Scope] = {}  # the model's functions that have called an operator
-        self.is_needed = False  # autograd has complained that gradients are off
+class _Reach:
+    """Gathers the names in a model's functions. A name leads to that attribute of every object that has been met."""
 
-    def note_failure(self, error: Exception) -> None:
-        self.is_needed |= bool(_LACKS_GRADIENTS.search(str(error)))
-
-    @property
-    def may_matter(self) -> bool:
-        """Whether the model asks about gradients, and names a way to take them in any function that it can reach."""
-        own = {code: scope for code, scope in self.traced.items() if not is_pytorch_file(code.co_filename)}
-        asks = any(not _QUESTIONS.isdisjoint(code.co_names) for code in own)
-        return asks and any(not _GRADIENTS.isdisjoint(names) for names in self._reachable(own))
-
-    def _reachable(self, start: Mapping[CodeType, Scope]) -> Iterator[set[str]]:
-        """Yields the names in each function. A name leads to a global, and to that attribute of any of the modules."""
-        attributes: dict[str, list[object]] = defaultdict(list)
-        modules = list(self._module.modules())
-        for owner in (*modules, *{kind for module in modules for kind in type(module).__mro__}):
-            for name, value in vars(owner).items():
-                attributes[name].append(value.__func__ if isinstance(value, _METHODS) else value)
-        waiting, seen = list(start.items()), set(start)
+    def __init__(self, root: torch.nn.Module) -> None:
+        self.names = {"forward", "__call__"}
+        self._unnamed: dict[str, list[object]] = defaultdict(list)  # attributes that no function has read yet
+        waiting: list[object] = list(root.modules())
+        seen: dict[int, object] = {}
         while waiting:
-            code, scope = waiting.pop()
-            yield (names := _names(code))
-            found = [scope[name] for name in names if name in scope]
-            holders = [vars(x) for x in found if isinstance(x, ModuleType | type)]
-            found += [holder[name] for holder in holders for name in names if name in holder]
-            found += [value for name in (*names, "forward") for value in attributes.get(name, ())]
-            for function in map(inspect.unwrap, filter(inspect.isfunction, found)):
-                if inspect.isfunction(function) and function.__code__ not in seen:
-                    seen.add(function.__code__)
-                    waiting += [] if _is_library(function.__globals__) else [(function.__code__, function.__globals__)]
+            if id(x := waiting.pop()) not in seen:
+                seen[id(x)] = x
+                waiting += self._parts(x)
+
+    def _parts(self, x: Any) -> Iterator[object]:
+        kind = type(x)  # `isinstance` would ask a lazy module or a proxy for its class
+        if kind in (FunctionType, BuiltinFunctionType):
+            yield from self._in_function(x)
+        elif kind in (staticmethod, classmethod, MethodType, functools.partial, property):
+            yield from (getattr(x, name, None) for name in ("__func__", "__self__", "func", "args", "keywords", "fget"))
+        elif issubclass(kind, list | tuple | dict) and len(x) <= _MOST_ITEMS:
+            yield from x.values() if issubclass(kind, dict) else x
+        elif issubclass(kind, torch.nn.Module):
+            yield from (vars(x).get(name) for name in ("_forward_hooks", "_forward_pre_hooks"))
+            yield from (*self._attributes(vars(x)), kind)
+        elif issubclass(kind, type):
+            yield from () if _is_library(x.__module__) else (*self._attributes(vars(x)), *x.__bases__)
+        elif not _is_library(x.__name__ if kind is ModuleType else kind.__module__):
+            yield from (*self._attributes(getattr(x, "__dict__", {})), kind)
+
+    def _attributes(self, table: Mapping[str, object]) -> Iterator[object]:
+        for name, value in list(table.items()):
+            if name in self.names:
+                yield value
+            else:
+                self._unnamed[name].append(value)
+
+    def _in_function(self, function: FunctionType) -> Iterator[object]:
+        """A library's function counts only by its own name, which an alias would hide, and by what it wraps."""
+        is_own = not _is_library(function.__module__) and inspect.isfunction(function)
+        names = _names(function.__code__) if is_own else {function.__name__}
+        self.names |= names
+        for name in names:
+            yield from self._unnamed.pop(name, ())
+            yield function.__globals__.get(name) if is_own else None
+        for cell in getattr(function, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                yield cell.cell_contents
+        yield from getattr(function, "__defaults__", None) or ()

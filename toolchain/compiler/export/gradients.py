@@ -15,7 +15,6 @@ import torch
 from torch import fx
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.overrides import TorchFunctionMode
 
 from toolchain.compiler.export.origins import OriginFinder
 from toolchain.compiler.export.patches import replace_in_thread
@@ -53,51 +52,6 @@ class BackwardOrigins:
             node.meta[IS_BACKWARD] = True
         self._next_numbers.append(private(torch.autograd, "_get_sequence_nr")())
         self._operators.append(node)
-
-
-def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    if target.requires_grad:
-        for hook in (private(source, "_backward_hooks") or {}).values():
-            target.register_hook(hook)
-        for hook in (private(source, "_post_accumulate_grad_hooks") or {}).values():
-            target.register_post_accumulate_grad_hook(hook)
-
-
-class _StandIns(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.by_id: dict[int, torch.Tensor] = {}
-
-    def _swapped(self, x: Any) -> Any:
-        if type(x) in (list, tuple):
-            return type(x)(map(self._swapped, x))
-        return self.by_id.get(id(x), x) if isinstance(x, torch.nn.Parameter) else x
-
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        return function(*self._swapped(args), **{name: self._swapped(x) for name, x in (kwargs or {}).items()})
-
-
-@contextmanager
-def whole_stand_ins(module: torch.nn.Module) -> Iterator[None]:
-    """A trace gives the module stand-ins for its parameters. These get the parameters' hooks.
-
-    They also take the place of a parameter that the model has kept elsewhere, such as in a list, which would otherwise
-    be a constant with no gradient.
-    """
-    real, mode = dict(module.named_parameters(remove_duplicate=False)), _StandIns()
-
-    def start(*_: object) -> None:
-        for name, stand_in in module.named_parameters(remove_duplicate=False):
-            if name in real and id(real[name]) not in mode.by_id:
-                copy_gradient_hooks(real[name], stand_in)
-                mode.by_id[id(real[name])] = stand_in
-
-    with (
-        module.register_forward_pre_hook(start),
-        module.register_forward_hook(lambda *_: mode.by_id.clear()),
-        mode,
-    ):
-        yield
 
 
 @contextmanager

@@ -46,7 +46,6 @@ class OriginFinder:
 
     def __init__(self, root: torch.nn.Module, start: FrameType) -> None:
         self._start = start
-        self.functions: dict[CodeType, dict[str, object]] = {}  # the model's that have been seen, with their globals
         self._nodes_by_name: dict[fx.GraphModule, dict[str, fx.Node]] = {}
         self._modules_by_id = {str(id(module)): module for module in root.modules()}
         # The proxies that export wraps modules in share their `__dict__`, so that identifies a module in either form.
@@ -83,7 +82,6 @@ class OriginFinder:
         for frame in takewhile(lambda frame: frame.f_code is not inside, self._frames()):
             file, function = frame.f_code.co_filename, frame.f_code.co_name
             if is_model_code(file, function):
-                self.functions[frame.f_code] = frame.f_globals
                 if not (found and _is_decorator(frame.f_code)):
                     found.append(traceback.FrameSummary(file, frame.f_lineno, function, lookup_line=False))
             elif node := self._running_node(frame):

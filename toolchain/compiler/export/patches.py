@@ -1,4 +1,4 @@
-"""Every change that tc makes to PyTorch, each as a context manager.
+"""The changes that tc makes to PyTorch for an export, each as a context manager.
 
 A patch holds `TRACING_LOCK` while it is in place, so overlapping builds cannot undo patches in the wrong order. It acts
 only in the thread that made it, and other threads get PyTorch's own behaviour. If the name that it replaces is gone, it
@@ -11,7 +11,7 @@ import logging
 import operator
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from types import FrameType, MethodType, ModuleType
 from typing import Any
@@ -25,7 +25,7 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch._functorch import eager_transforms
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
-from torch._subclasses import fake_impls
+from torch._subclasses import fake_impls, fake_tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -79,6 +79,14 @@ def replace_in_thread(owner: type | ModuleType, name: str, replacement: object) 
         kind = _PerThreadProperty if inspect.isdatadescriptor(original) else _PerThread
         with mock.patch.object(owner, name, kind(original, replacement)):
             yield
+
+
+@contextlib.contextmanager
+def replace_for_all_threads(owner: ModuleType, name: str, replacement: object) -> Iterator[None]:
+    """The replacement must itself act as the original does in other threads."""
+    private(owner, name)
+    with TRACING_LOCK, mock.patch.object(owner, name, replacement):
+        yield
 
 
 @contextlib.contextmanager
@@ -302,16 +310,13 @@ def traced_below_autograd() -> Iterator[None]:
         yield
 
 
-def reported_backward_failures(report: Callable[[RuntimeError], None]) -> Patch:
-    """A model may catch the error that autograd raises if gradients are off, and so hide that it needs them."""
+def watched_backward(watch: Callable[[Sequence[object]], Patch]) -> Patch:
+    """Runs each backward pass in the context that `watch` gives for the results that it starts from."""
     original = private(torch.autograd, "_engine_run_backward")
 
-    def run(*args: object, **kwargs: object) -> object:
-        try:
-            return original(*args, **kwargs)
-        except RuntimeError as error:
-            report(error)
-            raise
+    def run(results: Sequence[object], *args: object, **kwargs: object) -> object:
+        with watch(results):
+            return original(results, *args, **kwargs)
 
     return replace_in_thread(torch.autograd, "_engine_run_backward", run)
 
@@ -349,6 +354,14 @@ def whole_resizing() -> Iterator[None]:
 def _memory(x: Tensor) -> str:
     """Describes the elements that a tensor refers to. It is text, as comparing dynamic sizes would add guards."""
     return repr((x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg(), storage_id(x)))
+
+
+def unwritten_constants() -> Patch:
+    """Export really runs arithmetic on a plain tensor and a number, so `self.count += 1` would change the module."""
+    original = private(fake_tensor, "should_allow_numbers_as_tensors")
+    return replace_in_thread(
+        fake_tensor, "should_allow_numbers_as_tensors", lambda op: original(op) and not op._schema.is_mutable
+    )
 
 
 def traced_data_attribute() -> Patch:

@@ -27,7 +27,7 @@ from toolchain.compiler.frontend.dispatch import as_node, bind_scalar, conform
 from toolchain.compiler.frontend.import_log import ImportLog
 from toolchain.compiler.frontend.interpreter import interpret, is_read
 from toolchain.compiler.frontend.opaque.operators import OwnOperators
-from toolchain.compiler.frontend.pre_grad import place
+from toolchain.compiler.frontend.pre_grad import place, pre_grad_node
 from toolchain.compiler.frontend.scope import Scope
 from toolchain.compiler.frontend.sizes.guards import check_guards
 from toolchain.compiler.frontend.sizes.incidental_guards import incidental_guards
@@ -287,13 +287,26 @@ def _device(exported: ExportedProgram) -> str:
     return "cuda" if any(isinstance(x, torch.Tensor) and x.device.type == "cuda" for x in values) else "cpu"
 
 
+def _refuse_draws_after_generator_changes(exported: ExportedProgram) -> None:
+    """A second trace loses the record of those changes."""
+    is_changed = False
+    for node in exported.graph.nodes:
+        is_changed |= any(event.kind != "save" for event in node.meta.get(GENERATOR_EVENTS, ()))
+        if is_changed and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            given = by_name(node.target, node.args, node.kwargs)
+            if given.get("train", True) and given.get("dropout_p", 0 if "attention" in node.name else 1):
+                raise UnsupportedError(
+                    f"the model sets a random generator before {place(pre_grad_node(node, node.name, None))}, which tc "
+                    "cannot follow in a model that also uses torch.vmap. Write that part with broadcasting"
+                )
+
+
 def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
     """Traces the program again if it uses `torch.vmap`, since only that applies the batching rules."""
     batching = {node for node in exported.graph.nodes if node.target is predispatch._add_batch_dim}
     if batching <= block_list_nodes(exported.graph):
         return exported
-    if any(event.kind != "save" for node in exported.graph.nodes for event in node.meta.get(GENERATOR_EVENTS, ())):
-        raise UnsupportedError("tc cannot compile a model that uses torch.vmap and also sets a random generator")
+    _refuse_draws_after_generator_changes(exported)
     batched = exported.run_decompositions({})
     for name in ("_guards_code", "_example_inputs"):
         set_private(batched, name, private(exported, name))

@@ -20,7 +20,7 @@ class GeneratorEvent:
     """The model has saved a random generator's state, restored a saved one, or set any other."""
 
     kind: str  # "save", "restore" or "seed"
-    device: str = ""  # whose generator; by default all
+    device: str  # whose generator
     state: int = 0  # equal for a save and its restores
 
 

@@ -19,7 +19,6 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from toolchain.compiler.export import patches
 from toolchain.compiler.export.examples import Arguments
-from toolchain.compiler.export.grad_mode import GradModeUse
 from toolchain.compiler.export.state.eager_check import BufferName, EagerCheck
 from toolchain.compiler.export.state.module_snapshot import Change, Snapshot
 from toolchain.compiler.pytorch.export_notes import ASSIGNMENT_NAME
@@ -42,7 +41,7 @@ class StateWatcher:
         self.changes: list[Change] = []
         self.takes_gradients = False
         self.needs_grad_mode = False  # as in `ExportNotes`
-        self.grad_mode_use = GradModeUse(module)
+        self.lacked_gradients = False  # autograd has complained that they are off
         self._leaves_gradients = False  # in the `grad` of a parameter
 
     @property

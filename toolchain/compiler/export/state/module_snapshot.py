@@ -13,7 +13,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-from toolchain.compiler.export.gradients import copy_gradient_hooks
+from toolchain.compiler.export.stand_ins import copy_gradient_hooks
 
 _IMMUTABLE = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 _OWN_TABLES = ("_buffers", "_parameters", "_modules")  # their entries read as attributes of the module
@@ -133,7 +133,7 @@ class TensorCopier:
         if id(x) not in self._copies:
             plain = copy.deepcopy(x.detach(), self._memo)
             self._copies[id(x)] = torch.nn.Parameter(plain, x.requires_grad) if is_parameter else plain
-            copy_gradient_hooks(x, self._copies[id(x)])
+            copy_gradient_hooks(x, self._copies[id(x)], self._copies[id(x)])
         return self._copies[id(x)]
 
 

@@ -41,7 +41,7 @@ class Streams:
         for event in events:
             if event.kind == "save":
                 self.saved[event.state] = self.position
-            elif event.device in ("", device):
+            elif event.device == device:
                 self.position = self.saved.get(event.state) if event.kind == "restore" else None
 
     def _next_number(self) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from types import NotImplementedType
+from typing import cast
 
 from toolchain.compiler.frontend.core.op_builder import OpCall
 from toolchain.compiler.frontend.core.registry import Table
@@ -294,6 +295,13 @@ def _fake_quantized(c: OpCall, x: Node, scale: Node, zero: Node, lowest: int, hi
 def fake_quantize(c: OpCall, x: Node, scale: Operand, zero: Operand, lowest: int, highest: int) -> Node | list[Node]:
     step, origin = (c.reshape(c.tensor(number, DType.F32), ()) for number in (scale, zero))
     return _fake_quantized(c, x, step, origin, lowest, highest)
+
+
+@ops.lower("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
+def fake_quantize_if_enabled(c: OpCall, x: Node, scale: Node, zero: Node, enabled: Node, *limits: int) -> list[Node]:
+    is_on = c.compare("ge", c.reshape(enabled, ()), 1)
+    result, is_inside = cast(list[Node], fake_quantize(c, x, scale, zero, *limits))
+    return [c.where(is_on, result, c.widen(x)), c.where(is_on, is_inside, True)]
 
 
 @ops.lower("fake_quantize_per_channel_affine fake_quantize_per_channel_affine_cachemask")
