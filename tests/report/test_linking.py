@@ -49,9 +49,12 @@ def test_a_choice_narrows_the_table_to_what_a_query_finds(page, transformer, ups
 def test_a_module_narrows_the_table_and_zooms_the_chart(page, transformer):
     page.goto(transformer.url)
     layer = page.locator('.module[title^="layers.1 "]')
+    whole = max(module.bounding_box()["width"] for module in page.locator(".module").all())
     narrow = layer.bounding_box()["width"]
+    assert narrow < whole - 1
     layer.click()
-    assert layer.bounding_box()["width"] > 1.5 * narrow and page.text_content("#scope") == "module layers.1"
+    assert layer.bounding_box()["width"] == pytest.approx(whole, abs=1)
+    assert page.text_content("#scope") == "module layers.1"
     assert sorted(listed_keys(page)) == transformer.keys("layers.1")
     page.click("#clear")
     assert layer.bounding_box()["width"] == narrow
