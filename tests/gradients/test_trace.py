@@ -206,15 +206,30 @@ def test_a_restored_generator_repeats_its_numbers():
     assert torch.equal(get_rng_state(), before)
 
 
-@pytest.mark.parametrize("allow_fallback", [False, True])
-def test_a_draw_after_the_models_own_seed_is_refused(allow_fallback):
-    def model(x, draws=True):
-        torch.manual_seed(1)
-        return x + torch.rand_like(x) if draws else x + 1
+@pytest.mark.parametrize("seed", [1, -1, 2**64 - 2])
+def test_the_models_own_seed_holds_in_every_call(seed, device):
+    def model(x):
+        free = torch.rand_like(x)
+        torch.manual_seed(seed)
+        first, second = torch.rand_like(x), torch.rand_like(x)
+        torch.manual_seed(seed)
+        return free, first, second, torch.rand_like(x)
 
-    with pytest.raises(UnsupportedError, match=r"(?s)seeds the generator.*test_trace.py"):
+    x = torch.ones(9, device=device)
+    with pytest.warns(UserWarning, match=r"not PyTorch's, at .*test_trace.py.*first, second"):
+        loaded = compiled(model, x)
+    results = [tuple(y.tolist()) for _ in range(2) for y in loaded(x)]
+    assert [results.index(one) for one in results] == [0, 1, 2, 1, 4, 1, 2, 1]
+
+
+@pytest.mark.parametrize("allow_fallback", [False, True])
+def test_a_draw_from_a_computed_state_is_refused(allow_fallback):
+    def model(x):
+        torch.set_rng_state(torch.get_rng_state().clone())
+        return x + torch.rand_like(x)
+
+    with pytest.raises(UnsupportedError, match=r"(?s)computed or copied.*test_trace.py"):
         Evaluated(exported(model, torch.ones(3)), allow_fallback)
-    assert Evaluated(exported(lambda x: model(x, False), torch.ones(1)))(torch.ones(1)) == [2]
 
 
 def test_a_model_that_only_asks_is_traced_once():

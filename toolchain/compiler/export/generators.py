@@ -7,6 +7,7 @@ noted on the next operator that may draw.
 import contextlib
 import itertools
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -36,15 +37,17 @@ class _Recorder:
     def restore(
         self, device: str, original: Callable[..., object], /, new_state: Any, *args: Any, **kwargs: Any
     ) -> None:
-        kind = "restore" if id(new_state) in self._states else "seed"
-        self._waiting.append(GeneratorEvent(kind, device, id(new_state)))
+        if id(new_state) in self._states or is_fake(new_state):  # the importer refuses one that was never saved
+            self._waiting.append(GeneratorEvent("restore", device, id(new_state)))
         if not is_fake(new_state):
-            with _disable_current_modes():
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
                 original(new_state, *args, **kwargs)
+                if id(new_state) not in self._states:  # a state from before the call acts as a seed does
+                    self._waiting.append(GeneratorEvent("seed", device, zlib.crc32(bytes(new_state.tolist()))))
 
-    def seed(self, device: str, original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        self._waiting.append(GeneratorEvent("seed", device))
-        return original(*args, **kwargs)
+    def seed(self, device: str, original: Callable[[int], object], /, seed: int) -> object:
+        self._waiting.append(GeneratorEvent("seed", device, int(seed)))
+        return original(seed)
 
     def note(self, node: fx.Node) -> None:
         self._graph = self._graph or node.graph
@@ -59,7 +62,7 @@ class _WatchedGenerator:
     def __init__(self, recorder: _Recorder) -> None:
         self._thread = threading.current_thread()
         self._records: dict[str, Callable[..., object]] = {"get_state": recorder.save, "set_state": recorder.restore}
-        self._records |= dict.fromkeys(("manual_seed", "seed"), recorder.seed)
+        self._records["manual_seed"] = recorder.seed
 
     def __getattr__(self, name: str) -> object:
         original = getattr(torch.default_generator, name)

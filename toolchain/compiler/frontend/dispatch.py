@@ -157,8 +157,10 @@ def call_op(
     if fake is not None and (functional := operator_table.functional_form(op)):
         return _call_functional_form(c, op, functional, args, kwargs, fake, active)
     if active.count(op) < _MAX_RECURSION:
+        metas = [*c.metas, *(x.meta for x in leaves([args, kwargs]) if isinstance(x, Ref))]
+        shared_device = metas[0].device if len({meta.device for meta in metas}) == 1 else "cpu"
         for decomposition in operator_table.decompositions(op):
-            device = c.metas[0].device if c.metas and operator_table.follows_device(op, decomposition) else "cpu"
+            device = shared_device if operator_table.follows_device(op, decomposition) else "cpu"
             result = Decomposer(sizes, call_op, (*active, op), device=device).run(decomposition, args, kwargs)
             if result is not NotImplemented:
                 return decomposition_results(c, op, result, fake)

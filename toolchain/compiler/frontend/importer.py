@@ -47,6 +47,7 @@ from toolchain.compiler.pytorch.fakes import SYMBOLIC, dense_order, is_wrapper
 from toolchain.compiler.pytorch.internals import TRACING_LOCK, private, set_private
 from toolchain.compiler.pytorch.module_paths import ModulePaths
 from toolchain.errors import BuildError, UnsupportedError
+from toolchain.trace.record.origins import PreGradNode
 
 _STATE = (InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _WEIGHTS = (InputKind.PARAMETER, *_STATE)
@@ -315,6 +316,15 @@ def _without_vmap(exported: ExportedProgram) -> ExportedProgram:
     return batched
 
 
+def _warn_if_seeded(draws: Sequence[PreGradNode]) -> None:
+    if draws:
+        warnings.warn(
+            f"the model seeds the generator itself, but gets tc's numbers and not PyTorch's, at {place(draws[0])}\n"
+            "They are the same in every call. If they must be eager's, draw them once and keep them in a buffer.",
+            stacklevel=1,
+        )
+
+
 def _warn_if_training(exported: ExportedProgram, program: Program) -> None:
     """Warns of training mode. tc compiles it faithfully, but it is seldom what was meant."""
     records = {record.name: record for record in program.pre_grad}
@@ -381,6 +391,7 @@ def _import(
         result_tree = signature.result_tree(exported, results)
     except Refusal as refusal:
         raise UnsupportedError(f"tc cannot compile this model: {refusal}") from None
+    _warn_if_seeded([record for record in log.nodes if record.name in importer.streams.seeded_origins])
     inputs = [node for node, _, _ in importer.inputs]
     graph = importer.builder.finish(inputs, [output for output, _ in outputs], updates)
     graph = _with_state(log.without_dead_refusals(graph))

@@ -13,7 +13,7 @@ from toolchain.compiler.frontend import higher_order, operator_table
 from toolchain.compiler.frontend.core.functionalize import Ref, stored, stored_data
 from toolchain.compiler.frontend.core.meta import Meta
 from toolchain.compiler.frontend.core.op_builder import OpCall
-from toolchain.compiler.frontend.core.random_streams import SeededByModel
+from toolchain.compiler.frontend.core.random_streams import UnknownGeneratorState
 from toolchain.compiler.frontend.core.scalars import check
 from toolchain.compiler.frontend.core.subclasses import Wrapped
 from toolchain.compiler.frontend.core.symbols import Symbolic
@@ -113,7 +113,7 @@ class _Interpreter:
             storage.value, storage.writer = value, writer
         if len(sizes.known) == known:
             sizes.builder.nodes[start:] = [n for n in sizes.builder.nodes[start:] if not higher_order.is_effect(n)]
-        may_fall_back = self.log.allow_fallback and not isinstance(refusal, SeededByModel)
+        may_fall_back = self.log.allow_fallback and not isinstance(refusal, UnknownGeneratorState)
         if may_fall_back and isinstance(node.target, OpOverload) and not _has_subclass(args, kwargs):
             try:
                 return call_fallback(sizes, node.target, args, kwargs, fake)

@@ -77,7 +77,7 @@ def decompositions(op: OpOverload) -> list[Callable[..., object]]:
 
 
 def follows_device(op: OpOverload, decomposition: Callable[..., object]) -> bool:
-    """Whether the decomposition runs on the device of the operator's result, and not always on the CPU.
+    """Whether the decomposition runs on the device that the operator's tensors share, and not always on the CPU.
 
     Those that PyTorch has in Python copy what each device's kernel does. Those in C++ stay on the CPU, since on a GPU
     they may call cuDNN. The quantiles do not: on the CPU, PyTorch 2.11 reads the value of their argument.

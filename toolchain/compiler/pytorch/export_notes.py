@@ -17,11 +17,11 @@ _META_KEY = "tc_export_notes"
 
 @dataclass(frozen=True)
 class GeneratorEvent:
-    """The model has saved a random generator's state, restored a saved one, or set any other."""
+    """The model has saved a random generator's state, restored a saved one, or seeded it."""
 
     kind: str  # "save", "restore" or "seed"
     device: str  # whose generator
-    state: int = 0  # equal for a save and its restores
+    value: int  # the seed, or a number that is equal for a save and its restores
 
 
 @dataclass(frozen=True)

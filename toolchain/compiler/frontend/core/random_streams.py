@@ -7,6 +7,7 @@ model's state holds the seed and the number of streams that earlier calls have u
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -22,8 +23,15 @@ from toolchain.compiler.pytorch.export_notes import GeneratorEvent
 _TEST_STREAMS = 1 << 32  # where the streams of a loop's condition start; those of its body start at 0
 
 
-class SeededByModel(Refusal):
-    """A draw that follows the model's own seeding. A fallback would ignore that too."""
+class UnknownGeneratorState(Refusal):
+    """A fallback would ignore that state too."""
+
+
+class _Position(NamedTuple):
+    """Of a stream."""
+
+    number: int = 0
+    seed: int | None = None  # if the model has set one, which then holds in every call
 
 
 @dataclass
@@ -33,34 +41,40 @@ class Streams:
     start: Callable[[Builder], tuple[Node, Node]]
     used: int = 0
     last_origins: tuple[str, ...] = ()
-    position: int | None = 0  # of the next stream, or None if the model has seeded the generator itself
-    saved: dict[int, int | None] = field(default_factory=dict)
+    seeded_origins: tuple[str, ...] = ()  # of the first draw from a seed of the model's own
+    position: _Position | None = field(default_factory=_Position)  # None after a state that tc does not know
+    saved: dict[int, _Position | None] = field(default_factory=dict)
 
     def follow(self, events: Iterable[GeneratorEvent], device: str) -> None:
         """Does what the model did to PyTorch's generators before an operator on that device."""
         for event in events:
             if event.kind == "save":
-                self.saved[event.state] = self.position
+                self.saved[event.value] = self.position
             elif event.device == device:
-                self.position = self.saved.get(event.state) if event.kind == "restore" else None
+                self.position = self.saved.get(event.value) if event.kind == "restore" else _Position(0, event.value)
 
-    def _next_number(self) -> int:
-        if (number := self.position) is None:
-            raise SeededByModel(
-                "the model seeds the generator before it, and tc does not draw PyTorch's numbers. Keep fixed numbers "
-                "in a buffer, or call seed() on the loaded model"
+    def _advance(self) -> _Position:
+        if (position := self.position) is None:
+            raise UnknownGeneratorState(
+                "the model gives the generator a state that it has computed or copied. Pass set_rng_state the very "
+                "tensor that get_rng_state returned"
             )
-        self.position, self.used = number + 1, max(self.used, number + 1)
-        return number
+        self.position = position._replace(number=position.number + 1)
+        if position.seed is None:
+            self.used = max(self.used, position.number + 1)
+        return position
 
     def take(self, b: Builder) -> tuple[Node, Node]:
         """Returns the seed, and the number of the next stream."""
-        self.last_origins = b.origins
-        return self._numbered(b, self._next_number())
+        return self._at(b, self._advance())
 
-    def _numbered(self, b: Builder, number: int) -> tuple[Node, Node]:
+    def _at(self, b: Builder, position: _Position) -> tuple[Node, Node]:
+        if position.seed is not None:
+            self.seeded_origins = self.seeded_origins or b.origins
+            return b.full(position.seed, DType.I64), b.full(position.number, DType.I64)
+        self.last_origins = b.origins
         seed, first = self.start(b)
-        return seed, b.pointwise("add", first, number)
+        return seed, b.pointwise("add", first, position.number)
 
     def new_seed(self, b: Builder) -> Node:
         """Returns a seed for a region."""
@@ -68,11 +82,10 @@ class Streams:
 
     def for_trips(self, step: Node) -> "Streams":
         """Returns the streams of a loop's body that reads the nodes around it. `step` is the number of the trip."""
-        number = cache(self._next_number)
+        position = cache(self._advance)
 
         def start(b: Builder) -> tuple[Node, Node]:
-            self.last_origins = b.origins
-            return b.pointwise("philox", *self._numbered(b, number()), step), b.full(0, DType.I64)
+            return b.pointwise("philox", *self._at(b, position()), step), b.full(0, DType.I64)
 
         return Streams(start)
 
