@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import toolchain
 from tests.frontend.reference import Evaluated, exported
-from tests.support import assert_same, compiled
+from tests.support import Function, assert_same, compiled
+from toolchain.compiler.export.grad_mode import may_take_gradients
 from toolchain.errors import BuildError, UnsupportedError
 
 
@@ -241,3 +242,20 @@ def test_a_model_that_only_asks_is_traced_once():
 
     exported(model, torch.ones(3))
     assert calls == [False]
+
+
+def test_reading_the_models_code_runs_none_of_it():
+    class Lazy(dict):
+        __slots__ = ()
+
+        def fail(self, *_):
+            raise ValueError
+
+        values = __len__ = __iter__ = __getattr__ = fail
+
+    class Proxy:
+        __slots__ = ()
+        __getattr__ = Lazy.fail
+
+    held = Lazy(), Proxy()
+    assert not may_take_gradients(Function(lambda x: held and x))

@@ -6,6 +6,7 @@ Only a second trace can show that it does, so this reads the model's code to spa
 import contextlib
 import functools
 import inspect
+import itertools
 import re
 import sys
 from collections import defaultdict
@@ -18,7 +19,7 @@ import torch
 _QUESTIONS = frozenset({"is_grad_enabled", "requires_grad", "grad_fn"})
 _GRADIENTS = frozenset({"backward", "grad", "grad_and_value", "vjp", "jacrev", "jacobian", "hessian"})
 _LACKS_GRADIENTS = re.compile("n.t require grad|requires_grad=False|not have been used in the graph|use forward AD")
-_MOST_ITEMS = 1000  # a larger collection is a table of data
+_MOST_ITEMS = 1000  # of a collection; a larger one is a table of data
 
 
 def lacks_gradients(error: Exception) -> bool:
@@ -54,20 +55,25 @@ class _Reach:
                 waiting += self._parts(x)
 
     def _parts(self, x: Any) -> Iterator[object]:
-        kind = type(x)  # `isinstance` would ask a lazy module or a proxy for its class
+        """It calls no method of `x`, which may be a lazy table or a proxy."""
+        kind = type(x)
         if kind in (FunctionType, BuiltinFunctionType):
             yield from self._in_function(x)
         elif kind in (staticmethod, classmethod, MethodType, functools.partial, property):
             yield from (getattr(x, name, None) for name in ("__func__", "__self__", "func", "args", "keywords", "fget"))
-        elif issubclass(kind, list | tuple | dict) and len(x) <= _MOST_ITEMS:
-            yield from x.values() if issubclass(kind, dict) else x
+        elif issubclass(kind, dict):
+            yield from itertools.islice(dict.values(x), _MOST_ITEMS)
+        elif issubclass(kind, list | tuple):
+            yield from itertools.islice((list if issubclass(kind, list) else tuple).__iter__(x), _MOST_ITEMS)
         elif issubclass(kind, torch.nn.Module):
             yield from (vars(x).get(name) for name in ("_forward_hooks", "_forward_pre_hooks"))
             yield from (*self._attributes(vars(x)), kind)
         elif issubclass(kind, type):
             yield from () if _is_library(x.__module__) else (*self._attributes(vars(x)), *x.__bases__)
         elif not _is_library(x.__name__ if kind is ModuleType else kind.__module__):
-            yield from (*self._attributes(getattr(x, "__dict__", {})), kind)
+            yield kind
+            with contextlib.suppress(AttributeError):  # it has only slots
+                yield from self._attributes(object.__getattribute__(x, "__dict__"))
 
     def _attributes(self, table: Mapping[str, object]) -> Iterator[object]:
         for name, value in list(table.items()):
