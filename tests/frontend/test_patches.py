@@ -359,8 +359,9 @@ def test_other_threads_see_pytorch_as_it_is():
             seen.append(pool.submit(use_data).result())
         return x + 1
 
-    export_program((Function(model), (X,)))
-    assert seen[0] == use_data() == ([2.0] * 3, 0, True)
+    with torch.no_grad():  # pytest's asserts lead to this file's gradients, which would cost a second trace
+        export_program((Function(model), (X,)))
+    assert seen == [use_data()] == [([2.0] * 3, 0, True)]
 
 
 def test_overlapping_exports_take_turns_and_leave_nothing_patched():

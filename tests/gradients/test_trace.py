@@ -259,3 +259,15 @@ def test_reading_the_models_code_runs_none_of_it():
 
     held = Lazy(), Proxy()
     assert not may_take_gradients(Function(lambda x: held and x))
+
+
+def test_under_vmap_only_a_real_draw_after_a_seed_is_refused():
+    def model(x, p):
+        torch.manual_seed(1)
+        x = F.dropout(torch.vmap(torch.sin)(x), 0.5, training=False)
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=p)
+
+    x = torch.randn(1, 2, 3, 4)
+    assert_same(Evaluated(exported(lambda x: model(x, 0.0), x))(x), model(x, 0.0))
+    with pytest.raises(UnsupportedError, match=r"sets a random generator before .*test_trace.py.*torch.vmap"):
+        Evaluated(exported(lambda x: model(x, 0.5), x))

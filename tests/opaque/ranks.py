@@ -50,6 +50,16 @@ def check_dtensors(path):
     assert_same(model(x), whole(x))
     assert sum(launch.kind == "collective" for launch in model.manifest.launches) == 2
 
+    model = toolchain.load(toolchain.build((sharded, (x,)), path, replaceable=True), threads=1)
+    model.load_weights({name: weight * 0 for name, weight in sharded.state_dict().items()})
+    assert not model(x).any()
+
+    def saliency(x):
+        return torch.autograd.grad(sharded(x.requires_grad_()).square().sum(), x)
+
+    with pytest.raises(toolchain.BuildError, match=r"lost track of a tensor.*DTensor"):
+        toolchain.build((saliency, (x.clone(),)), path)
+
 
 def check_a_collective_in_a_backward_pass(path):
     def summed(gradient):

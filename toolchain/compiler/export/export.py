@@ -20,11 +20,7 @@ from toolchain.compiler.export.containers import dataclass_results
 from toolchain.compiler.export.examples import Arguments, DynamicShapes
 from toolchain.compiler.export.generators import recorded_generators
 from toolchain.compiler.export.grad_mode import lacks_gradients, may_take_gradients
-from toolchain.compiler.export.gradients import (
-    BackwardOrigins,
-    TakesGradients,
-    refusing_outside_optimizers,
-)
+from toolchain.compiler.export.gradients import BackwardOrigins, TakesGradients, refusing_outside_optimizers
 from toolchain.compiler.export.library_patches import traceable_libraries
 from toolchain.compiler.export.origins import OriginFinder, is_model_code
 from toolchain.compiler.export.small_sizes import BranchLog, find_refused_sizes

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
+from torch import fx
 from torch._functorch import predispatch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
@@ -288,18 +289,25 @@ def _device(exported: ExportedProgram) -> str:
     return "cuda" if any(isinstance(x, torch.Tensor) and x.device.type == "cuda" for x in values) else "cpu"
 
 
+def _draws(node: fx.Node) -> bool:
+    """A dropout in eval mode, and an attention with no dropout, are tagged as random but draw nothing."""
+    if not (isinstance(op := node.target, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags):
+        return False
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    given = defaults | by_name(op, node.args, node.kwargs)
+    return bool(given.get("train", True) and given.get("dropout_p", 1))
+
+
 def _refuse_draws_after_generator_changes(exported: ExportedProgram) -> None:
     """A second trace loses the record of those changes."""
     is_changed = False
     for node in exported.graph.nodes:
         is_changed |= any(event.kind != "save" for event in node.meta.get(GENERATOR_EVENTS, ()))
-        if is_changed and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            given = by_name(node.target, node.args, node.kwargs)
-            if given.get("train", True) and given.get("dropout_p", 0 if "attention" in node.name else 1):
-                raise UnsupportedError(
-                    f"the model sets a random generator before {place(pre_grad_node(node, node.name, None))}, which tc "
-                    "cannot follow in a model that also uses torch.vmap. Write that part with broadcasting"
-                )
+        if is_changed and _draws(node):
+            raise UnsupportedError(
+                f"the model sets a random generator before {place(pre_grad_node(node, node.name, None))}, which tc "
+                "cannot follow in a model that also uses torch.vmap. Write that part with broadcasting"
+            )
 
 
 def _without_vmap(exported: ExportedProgram) -> ExportedProgram:

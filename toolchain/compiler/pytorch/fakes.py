@@ -19,11 +19,15 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 TYPICAL_SIZE = 3  # stands for a size that depends on the data, wherever layouts are compared by example
 
 
+def is_dense(shape: Sequence[int], strides: Sequence[int], order: Sequence[int] | None = None) -> bool:
+    """Whether the layout has no gaps, with the dimensions in that order from the outermost. By default row-major."""
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, shapes.dense_strides(shape, order)))
+
+
 def dense_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
     """Returns the dimensions from outermost to innermost, or None if the layout has gaps or overlaps."""
     order = sorted(range(len(shape)), key=lambda d: (-strides[d], shape[d] == 1))
-    dense = shapes.dense_strides(shape, order)
-    return order if all(n == 1 or a == b for n, a, b in zip(shape, strides, dense)) else None
+    return order if is_dense(shape, strides, order) else None
 
 
 def expression_of(value: SymNumber | int | float) -> sympy.Basic:

@@ -12,6 +12,7 @@ from toolchain.compiler.ir import shapes, sym
 from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.sym import Shape, Sym
+from toolchain.compiler.pytorch.fakes import is_dense
 
 ops = Table()
 _SWAPS_IN_A_TRIP = 16
@@ -160,11 +161,10 @@ def inverse(c: OpCall, a: Node, *, check_errors: bool) -> list[Node]:
 
 def _determinant_factors(c: OpCall, given: Ref) -> tuple[Term, list[Node]]:
     """As in eager, the factors of a contiguous matrix are those of its transpose. The gradient relies on that."""
-    a, (shape, strides) = given.read(c), given.meta.example
+    a = given.read(c)
     if not isinstance(a, Node):
         raise Refusal("it has no lowering for complex tensors")
-    is_contiguous = all(n == 1 or s == dense for n, s, dense in zip(shape, strides, shapes.dense_strides(shape)))
-    factors, pivots, _ = blocked.lu(_matrix(c, c.transpose(a) if is_contiguous else a))
+    factors, pivots, _ = blocked.lu(_matrix(c, c.transpose(a) if is_dense(*given.meta.example) else a))
     diagonal = _diagonal(factors).to(DType.F64)
     return pivots.equals(pivots.positions(-1)).where(diagonal, -diagonal), [factors.node, (pivots + 1).node]
 

@@ -19,6 +19,7 @@ from toolchain.compiler.ir.dtypes import DType
 from toolchain.compiler.ir.graph import Node
 from toolchain.compiler.ir.shapes import replaced
 from toolchain.compiler.ir.sym import Sym
+from toolchain.compiler.pytorch.fakes import is_dense
 
 ops = Table()
 _SMALL_IMAGE = 128  # height plus width; up to here, the CPU resizes any image with its channels-last kernel
@@ -83,8 +84,7 @@ def _nearest(c: OpCall, x: Node, dim: int, scale: Scale, exact: bool) -> Node:
 
 def _takes_channels_last_kernel(c: OpCall, x: Meta) -> Sym:
     shape, strides = x.example
-    dense = shapes.dense_strides(shape, (0, *range(2, len(shape)), 1))
-    suits = len(shape) > 3 and all(n == 1 or a == b for n, a, b in zip(shape, strides, dense))
+    suits = len(shape) > 3 and is_dense(shape, strides, (0, *range(2, len(shape)), 1))
     small = sym.le(sym.total(c.shape[2:]), _SMALL_IMAGE) if len(shape) == 4 else 0
     return sym.either(sym.lt(3, x.shape[1]) if suits else 0, small)
 
